@@ -1,0 +1,1 @@
+"""Tensor mathematics, with no Pyro in it."""

@@ -1,0 +1,16 @@
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the torch device that the tests run on")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.empty(0, device=request.config.getoption("--device")).device
