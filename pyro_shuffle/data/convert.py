@@ -1,0 +1,182 @@
+"""Turn what users pass into checked tensors, with errors that name the argument and the row."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_shuffle.errors import DataError
+
+
+class Labels(NamedTuple):
+    """The names that a pandas object came with, if any."""
+
+    rows: pd.Index | None = None
+    columns: pd.Index | None = None
+
+    @classmethod
+    def of(cls, value: Any) -> "Labels":
+        if isinstance(value, pd.DataFrame):
+            return cls(value.index, value.columns)
+        if isinstance(value, pd.Series):
+            return cls(value.index, None if value.name is None else pd.Index([value.name]))
+        return cls()
+
+    def place(self, index: Sequence[int]) -> str:
+        """Name a cell, such as "row 3, column 'age'"."""
+        text = f"row {index[0]}"
+        if self.rows is not None and not self.rows.equals(pd.RangeIndex(len(self.rows))):
+            text += f" (label {self.rows[index[0] : index[0] + 1].tolist()[0]!r})"
+        if len(index) == 2:
+            text += f", column {index[1] if self.columns is None else self.columns.tolist()[index[1]]!r}"
+        return text
+
+
+def numbers(value: Any, argument: str) -> Tensor:
+    """A copy of `value` with at least one dimension, in float64, int64 or bool unless it was a float tensor."""
+    if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
+        if len({item.shape for item in value}) > 1:
+            raise DataError(f"{argument} has rows of different lengths. Give every row the same shape.")
+        value = torch.stack(list(value))
+    tensor = (
+        value.detach().clone() if isinstance(value, Tensor) else torch.from_numpy(_array(value, argument))
+    )
+    if tensor.is_complex():
+        raise DataError(f"{argument} holds complex numbers. Pass its real and imaginary parts as columns.")
+    if tensor.dim() == 0:
+        raise DataError(f"{argument} is a single value. Pass one value for each row.")
+    if tensor.is_floating_point():
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor if tensor.dtype == torch.bool else tensor.long()
+
+
+def _array(value: Any, argument: str) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(object).filled(np.nan)
+    if isinstance(value, pd.DataFrame):
+        for name, column in value.items():
+            if column.dtype.kind in "mM":
+                raise DataError(f"{argument} has dates in column {name!r}. Convert them to numbers.")
+    try:
+        array = np.array(value, order="C")
+    except ValueError as error:
+        raise DataError(
+            f"{argument} has rows of different lengths. Give every row the same shape."
+        ) from error
+    if array.dtype.kind in "bc":
+        return array
+    if array.dtype.kind in "iuf":
+        return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+    if array.dtype.kind in "mM" or array.ndim == 0:
+        raise DataError(
+            f"{argument} must be an array, tensor or frame of numbers, not {type(value).__name__} "
+            f"of {array.dtype}. Convert it to numbers."
+        )
+    array = np.where(pd.isna(array), np.nan, array.astype(object))
+    for index, cell in np.ndenumerate(array):
+        if isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
+            raise DataError(
+                f"{argument} has {cell!r} at {Labels.of(value).place(index)}, which is not a number. Convert "
+                "the column to numbers; for categories, use pandas.get_dummies."
+            )
+    return array.astype(np.float64)
+
+
+def refuse(bad: Tensor, argument: str, labels: Labels, problem: str, advice: str) -> None:
+    """Raise for the first cell that `bad` marks."""
+    if bad.any():
+        cells = bad.nonzero()
+        more = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
+        raise DataError(f"{argument} has {problem} at {labels.place(cells[0].tolist())}{more}. {advice}")
+
+
+def inputs(value: Any, argument: str) -> Tensor:
+    """Numbers with none missing or infinite."""
+    tensor, labels = numbers(value, argument), Labels.of(value)
+    advice = "Inputs must be complete: impute it. Dropping the row would leave its output in the group."
+    refuse(tensor.isnan(), argument, labels, "a missing value", advice)
+    refuse(tensor.isinf(), argument, labels, "an infinite value", "Replace it with a finite number.")
+    return tensor
+
+
+def features(value: Any) -> Tensor:
+    """The inputs x as (N, ...); a vector is one column."""
+    x = inputs(value, "x")
+    columns = Labels.of(value).columns
+    if columns is not None and columns.has_duplicates:
+        raise DataError(f"x has two columns named {columns[columns.duplicated()][0]!r}. Rename one.")
+    return x[:, None] if x.dim() == 1 else x
+
+
+def outputs(value: Any) -> Tensor:
+    """The outputs y as (N,) or (N, q), where NaN is a missing output."""
+    y, labels = numbers(value, "y"), Labels.of(value)
+    if y.dim() > 2 or (y.dim() == 2 and y.shape[1] == 0):
+        raise DataError(f"y has shape {tuple(y.shape)}. Pass (N,) or (N, q); for sets, use Data.from_sets.")
+    refuse(y.isinf(), "y", labels, "an infinite value", "Replace it; NaN marks a missing output.")
+    return y
+
+
+def extras(values: Mapping[str, Any] | None, rows: int) -> dict[str, Tensor]:
+    """Named tensors with one entry for each of `rows` inputs."""
+    if values is not None and not isinstance(values, Mapping | pd.DataFrame):
+        raise DataError("extras must map names to values, such as extras={'years': years}.")
+    checked = {}
+    for name, value in ({} if values is None else values).items():
+        checked[name] = inputs(value, f"extras[{name!r}]")
+        same_length(f"extras[{name!r}]", len(checked[name]), rows)
+    return checked
+
+
+def group_codes(labels: Any, rows: int) -> tuple[np.ndarray, pd.Index]:
+    """Each row's group as a code from 0, in order of first appearance, and the codes' labels."""
+    if isinstance(labels, Tensor):
+        labels = labels.detach().cpu().numpy()
+    if isinstance(labels, pd.DataFrame):
+        labels = labels.iloc[:, 0] if labels.shape[1] == 1 else labels.to_numpy()
+    if not pd.api.types.is_list_like(labels) or getattr(labels, "ndim", 1) != 1:
+        raise DataError("groups must hold one label for each row, such as a column of site names.")
+    same_length("groups", len(labels), rows)
+    codes, names = pd.factorize(pd.Series(labels))
+    advice = "Give each row a label; a label that no other row has makes a paired row."
+    refuse(torch.from_numpy(codes < 0), "groups", Labels.of(labels), "a missing label", advice)
+    return codes, names
+
+
+def same_length(argument: str, length: int, rows: int) -> None:
+    if length != rows:
+        raise DataError(
+            f"{argument} has {length:,} rows but x has {rows:,}. Give one for each row of x"
+            + (", or use Data.from_sets for sets whose two sizes differ." if argument == "y" else ".")
+        )
+
+
+def join_sets(sets: Any, argument: str) -> tuple[Any, np.ndarray]:
+    """Concatenate a sequence of sets, and give their sizes."""
+    if isinstance(sets, np.ndarray | Tensor) and sets.ndim >= 2:
+        count, size, *cell = sets.shape
+        return sets.reshape(count * size, *cell), np.full(count, size)
+    if isinstance(sets, pd.DataFrame):
+        return join_sets(sets.to_numpy(), argument)
+    if not pd.api.types.is_list_like(sets) or not all(map(pd.api.types.is_list_like, sets)):
+        raise DataError(f"{argument} must be an array of shape (n, K, ...) or a list of sets.")
+    sizes = np.array([len(one) for one in sets], dtype=np.int64)
+    filled = {index: one for index, one in enumerate(sets) if len(one)}
+    if not filled:
+        raise DataError(f"{argument} is empty. Pass at least one set that has rows.")
+    if all(isinstance(one, pd.DataFrame | pd.Series) for one in filled.values()):
+        joined = pd.concat(filled.values())
+        return (joined if joined.index.is_unique else joined.reset_index(drop=True)), sizes
+    parts = {index: numbers(one, f"{argument}[{index}]") for index, one in filled.items()}
+    cell = next(iter(parts.values())).shape[1:]
+    for index, part in parts.items():
+        if part.shape[1:] != cell:
+            raise DataError(
+                f"{argument}[{index}] has rows of shape {tuple(part.shape[1:])}, but the first set's are "
+                f"{tuple(cell)}. Give every set the same columns."
+            )
+    tensor = torch.cat(list(parts.values()))
+    return (tensor if any(isinstance(one, Tensor) for one in sets) else tensor.numpy()), sizes

@@ -1,0 +1,249 @@
+"""The container for inputs, outputs and the groups in which their pairing is lost."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_shuffle.data import convert
+from pyro_shuffle.data.convert import Labels
+from pyro_shuffle.data.statistics import Moments, background_log_density, value_ranks
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.ops.groups import Groups
+
+
+class Outputs(NamedTuple):
+    """The outputs as a likelihood needs them."""
+
+    values: Tensor  # (N,) or (N, q); a missing cell holds another output's value, never NaN
+    observed: Tensor | None  # shaped like values; None when nothing is missing
+    background: Tensor | None  # (N,) log density without a partner; None when every output has one
+    partial: bool  # whether some row is missing in part
+
+
+class _Extras(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise DataError(
+            f"The model needs extras[{name!r}], but the extras given are {list(self)}. Pass "
+            f"extras={{{name!r}: ...}}, with one value for each row of x, to Data and to predict."
+        )
+
+
+class Data:
+    """Inputs and outputs whose pairing is lost within groups.
+
+    Args:
+        x: (N, d) inputs, or (N, ...) for a user's module. An array, tensor or frame of numbers.
+        y: (N,) or (N, q) outputs, where NaN is missing. With None, a model simulates them.
+        groups: N labels. Rows with one label are shuffled among themselves.
+        extras: named values for each input row, such as an exposure. Integers stay integers.
+
+    The data are copied, and rows keep their order. A float tensor keeps its precision. Arrays and frames
+    are fitted in float64; outside `fit` they show in torch's default dtype, as a Pyro program expects.
+    """
+
+    def __init__(self, x: Any, y: Any, groups: Any, extras: Mapping[str, Any] | None = None) -> None:
+        inputs = convert.features(x)
+        outputs = None if y is None else convert.outputs(y)
+        if outputs is not None:
+            convert.same_length("y", len(outputs), len(inputs))
+        codes, names = convert.group_codes(groups, len(inputs))
+        self._build(x, y, inputs, outputs, codes, codes, names, extras)
+
+    @classmethod
+    def paired(cls, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> Data:
+        """Ordinary data: row i of `y` belongs to row i of `x`."""
+        return cls(x, y, np.arange(len(x if hasattr(x, "__len__") else convert.features(x))), extras)
+
+    @classmethod
+    def from_sets(cls, xs: Any, ys: Any, extras: Mapping[str, Any] | None = None) -> Data:
+        """One group for each pair of sets: arrays (n, K, d) and (n, K), or lists of sets of any sizes.
+
+        Each of `extras` is laid out like `xs`. A set's two sizes may differ: every row of its smaller side
+        then has a partner. Filler rows, placed after all the real ones, make the sizes equal.
+        """
+        (x, input_sizes), (y, output_sizes) = convert.join_sets(xs, "xs"), convert.join_sets(ys, "ys")
+        if len(input_sizes) != len(output_sizes):
+            raise DataError(
+                f"xs has {len(input_sizes)} sets but ys has {len(output_sizes)}. Give each a pair."
+            )
+        flat = {}
+        for name, sets in (extras or {}).items():
+            flat[name], sizes = convert.join_sets(sets, f"extras[{name!r}]")
+            if not np.array_equal(sizes, input_sizes):
+                raise DataError(
+                    f"The sets of extras[{name!r}] differ in size from those of xs. Make them equal."
+                )
+        names = np.flatnonzero(input_sizes + output_sizes)
+        codes = [np.repeat(np.arange(len(names)), sizes[names]) for sizes in (input_sizes, output_sizes)]
+        data = cls.__new__(cls)
+        data._build(x, y, convert.features(x), convert.outputs(y), codes[0], codes[1], pd.Index(names), flat)
+        return data
+
+    @property
+    def x(self) -> Tensor:
+        """The inputs, (N, ...)."""
+        return self._cast(self._x)
+
+    @property
+    def y(self) -> Tensor | None:
+        """The outputs in the order given, with NaN where one is missing."""
+        return None if self._y is None else self._cast(self._y)
+
+    @property
+    def extras(self) -> Mapping[str, Tensor]:
+        """The named values of each input row."""
+        return _Extras({name: self._cast(value) for name, value in self._extras.items()})
+
+    @property
+    def groups(self) -> Tensor:
+        """Each input's group, as a code from 0 in order of first appearance."""
+        if self._codes is None:
+            raise DataError("New rows have no data.groups. Give the model its group codes through extras.")
+        return self._codes
+
+    @property
+    def num_groups(self) -> int:
+        return self._groups.count
+
+    def __len__(self) -> int:
+        return len(self._x)
+
+    def __repr__(self) -> str:
+        smallest, largest = int(self._groups.sizes.min()), self._groups.largest
+        sizes = f"{largest}" if smallest == largest else f"{smallest} to {largest}"
+        outputs = None if self._y is None else (self._num_outputs, *self._y.shape[1:])
+        return (
+            f"Data(x={(self._num_inputs, *self._x.shape[1:])}, y={outputs}, "
+            f"{self.num_groups} groups of {sizes}, extras={list(self._extras)})"
+        )
+
+    def _build(
+        self,
+        given_x: Any,
+        given_y: Any,
+        x: Tensor,
+        y: Tensor | None,
+        of_input: np.ndarray,
+        of_output: np.ndarray,
+        group_names: pd.Index,
+        extras: Mapping[str, Any] | None,
+    ) -> None:
+        if not len(x) or not len(of_output):
+            raise DataError(f"{'y' if len(x) else 'x'} is empty. Pass at least one row.")
+        self._x_labels, self._y_labels = Labels.of(given_x), Labels.of(given_y)
+        self._group_names = group_names
+        self._num_inputs, self._num_outputs = len(x), len(of_output)
+        tensors = [value for value, given in ((x, given_x), (y, given_y)) if isinstance(given, Tensor)]
+        floats = [value.dtype for value in tensors if value is not None and value.is_floating_point()]
+        self._follows_default = not floats
+        dtype = floats[0] if floats else torch.float64
+        device = x.device if y is None or isinstance(given_x, Tensor) else y.device
+        x = x.to(device, dtype)
+        checked = {
+            name: value.to(device, dtype if value.is_floating_point() else value.dtype)
+            for name, value in convert.extras(extras, len(x)).items()
+        }
+        self._x_moments = Moments.of(x)
+        self._extras_moments = {name: Moments.of(value) for name, value in checked.items()}
+
+        # Square each group up: filler inputs repeat row 0, and filler outputs are missing.
+        input_sizes, output_sizes = (
+            np.bincount(c, minlength=len(group_names)) for c in (of_input, of_output)
+        )
+        spare = output_sizes - input_sizes
+        of_input = np.concatenate([of_input, np.repeat(np.arange(len(spare)), spare.clip(min=0))])
+        of_output = np.concatenate([of_output, np.repeat(np.arange(len(spare)), (-spare).clip(min=0))])
+        rows = torch.arange(len(of_input), device=device)
+        self._real = None if len(rows) == len(x) else rows < len(x)
+        rows = rows * (rows < len(x))
+        self._x, self._extras = x[rows], {name: value[rows] for name, value in checked.items()}
+
+        self._y: Tensor | None = None
+        self._outputs: Outputs | None = None
+        self._y_moments = Moments(x.new_zeros(()), x.new_ones(()))
+        ranks = np.arange(len(rows))
+        if y is not None:
+            y = y.to(device, dtype)
+            self._y = torch.cat([y, y.new_full((len(rows) - len(y), *y.shape[1:]), torch.nan)])
+            self._outputs, self._y_moments = self._fill(self._y), Moments.of(y)
+            ranks = value_ranks(self._y.cpu().numpy())
+        self._groups = Groups.build(*map(torch.from_numpy, (of_input, of_output, ranks))).to(device)
+        self._codes: Tensor | None = self._groups.of_input
+
+    def _fill(self, y: Tensor) -> Outputs:
+        observed = ~y.isnan()
+        empty = (~observed.any(0)).reshape(-1).nonzero()
+        if len(empty):
+            columns = self._y_labels.columns
+            which = f"Column {int(empty[0]) if columns is None else columns[int(empty[0])]!r} of y"
+            raise DataError(
+                f"{which if y.dim() == 2 else 'y'} has no observed value. Pass some; to simulate, pass y=None."
+            )
+        background = None
+        if self._real is not None:
+            background = torch.from_numpy(background_log_density(y.double().cpu().numpy())).to(y)
+        if observed.all():
+            return Outputs(y, None, background, False)
+        filler = y.gather(0, observed.byte().argmax(0, keepdim=True))
+        partial = y.dim() == 2 and bool((observed.any(1) & ~observed.all(1)).any())
+        return Outputs(torch.where(observed, y, filler), observed, background, partial)
+
+    def _cast(self, value: Tensor) -> Tensor:
+        if self._follows_default and value.is_floating_point():
+            return value.to(torch.get_default_dtype())
+        return value
+
+    def _to(self, device: torch.device, dtype: torch.dtype | None = None) -> Data:
+        """A copy on `device` whose precision is fixed."""
+        dtype = dtype or self._x.dtype
+
+        def move(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.to(device, dtype if value.is_floating_point() else value.dtype)
+            if isinstance(value, Moments | Outputs):
+                return type(value)(*map(move, value))
+            if isinstance(value, dict):
+                return {name: move(item) for name, item in value.items()}
+            return value.to(device) if isinstance(value, Groups) else value
+
+        moved = copy.copy(self)
+        vars(moved).update(move(vars(self)), _follows_default=False)
+        return moved
+
+    def _take(self, rows: Tensor) -> Data:
+        """A view of some input rows. The outputs and the moments stay those of the whole."""
+        view = copy.copy(self)
+        view._x, view._extras = self._x[rows], {name: value[rows] for name, value in self._extras.items()}
+        view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
+        return view
+
+    def _with_inputs(self, x: Any, extras: Mapping[str, Any] | None) -> Data:
+        """A view of new input rows. A frame's columns, and any extras in it, are found by name."""
+        names = self._x_labels.columns
+        if isinstance(x, pd.DataFrame) and names is not None:
+            absent = [name for name in names if name not in x.columns]
+            if absent:
+                raise DataError(f"x lacks the fitted columns {absent}. It has {list(x.columns)}.")
+            extras = {name: x[name] for name in self._extras if name in x.columns} | dict(extras or {})
+            x = x[names]
+        inputs = convert.features(x)
+        if inputs.shape[1:] != self._x.shape[1:]:
+            expected = ", ".join(["N", *map(str, self._x.shape[1:])])
+            raise DataError(
+                f"x has shape {tuple(np.shape(x))}, but the model was fitted to inputs of shape ({expected}). "
+                "Pass the same columns, with one row for each prediction."
+            )
+        view = copy.copy(self)
+        view._x, view._codes, view._real = inputs.to(self._x), None, None
+        view._extras = {
+            name: value.to(self._x.device, self._x.dtype if value.is_floating_point() else value.dtype)
+            for name, value in convert.extras(extras, len(inputs)).items()
+        }
+        return view

@@ -1,0 +1,78 @@
+"""The one entry point for inference."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from numbers import Integral
+
+import torch
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.errors import DataError, FitWarning
+from pyro_shuffle.infer import matches
+from pyro_shuffle.infer.checks import check_model
+from pyro_shuffle.infer.em import EM
+from pyro_shuffle.infer.ssem import SSEM
+from pyro_shuffle.infer.target import Model, Target, isolated
+from pyro_shuffle.result import Result
+
+
+def fit(
+    model: Model,
+    data: Data,
+    method: SSEM | EM | None = None,
+    seed: int | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> Result:
+    """Fit a model to data.
+
+    The global random state, Pyro's parameter store and the user's modules are left as they were.
+
+    Args:
+        model: a `ps.ShuffledRegression`, or any Pyro program `model(data)` that calls `ps.shuffled` once.
+        data: a `ps.Data`.
+        method: `ps.SSEM(...)` or `ps.EM(...)`.
+        seed: one seed gives one result. By default it is drawn afresh, and noted in `result.plan`.
+        device: "cpu" or "cuda". By default, where the data are.
+        progress: show a progress bar.
+    """
+    if not isinstance(data, Data):
+        raise TypeError(
+            f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels)."
+        )
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a program such as ps.ShuffledRegression(), not {model!r}.")
+    method = SSEM() if method is None else method
+    if not isinstance(method, SSEM | EM):
+        raise TypeError(f"method must be ps.SSEM() or ps.EM(), not {method!r}.")
+    if data._y is None:
+        raise DataError("y is None, so there is nothing to fit. Pass the outputs to ps.Data.")
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+        raise ValueError(f"seed is {seed!r}. Give a whole number from 0, or None.")
+    seed = secrets.randbits(32) if seed is None else int(seed)
+    data = data._to(data._x.device if device is None else _usable(device))
+
+    with isolated(data, seed):
+        target = Target(model, data)
+        check_model(target)
+        # The model's own draws use the global stream, so the method takes a different one.
+        generator = torch.Generator(data._x.device).manual_seed(int(torch.randint(2**62, ())))
+        estimate = method._fit(target, generator, progress)
+    if data._groups.largest > matches.EXACT_UP_TO:
+        estimate.plan.notes.append(
+            f"matches() is exact in groups of up to {matches.EXACT_UP_TO}, and counts {matches.DRAWS:,} Metropolis "
+            "draws in larger ones"
+        )
+    estimate.plan.notes += [f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}"]
+    for doubt in estimate.doubts:
+        warnings.warn(doubt, FitWarning, stacklevel=2)
+    return Result(target, estimate, seed)
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device={device!r} is not available here ({error}). Use device='cpu'.") from error

@@ -1,0 +1,1 @@
+"""Inference. Everything here sees a model only through its trace."""

@@ -1,0 +1,129 @@
+"""Candidate sets for a model's current likelihood."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.distributions.grouped import checked_candidates
+from pyro_shuffle.distributions.outputs import pair_log_prob
+from pyro_shuffle.ops import candidates as ops
+from pyro_shuffle.ops.candidates import ABSENT
+from pyro_shuffle.ops.groups import invert
+
+# Families in which sorting finds the likeliest matching: what to sort by, and what all rows must share.
+_SORTABLE: dict[Any, tuple[str, str | None]] = {
+    distributions.Normal.log_prob: ("loc", "scale"),
+    distributions.Bernoulli.log_prob: ("logits", None),
+    distributions.Poisson.log_prob: ("rate", None),
+    distributions.NegativeBinomial.log_prob: ("logits", "total_count"),
+    distributions.Gamma.log_prob: ("mean", "concentration"),
+}
+
+
+def sort_key(fn: Distribution, data: Data) -> str | None:
+    """The attribute of `fn` whose order is that of the likeliest matching, if there is one."""
+    outputs = data._outputs
+    if outputs is None or outputs.observed is not None or data._real is not None or fn.event_shape:
+        return None
+    key, shared = _SORTABLE.get(type(fn).log_prob, (None, None))
+    # A parameter that was broadcast over the rows is the same for all of them, whatever its value.
+    return key if shared is None or getattr(fn, shared).stride(-1) == 0 else None
+
+
+def candidate_log_probs(fn: Distribution, data: Data, table: Tensor) -> Tensor:
+    """(M, G): each candidate's log-likelihood, and -inf for an absent one."""
+    return data._groups.sum(torch.where(table == ABSENT, -torch.inf, pair_log_prob(fn, data, table)))
+
+
+class CandidateRule:
+    """How a candidate set is made.
+
+    `choice` is "adjacent" (the likeliest matching and its K - 1 adjacent swaps), a size M, an (M, N) table,
+    or a function `(fn, data)` that returns one.
+    """
+
+    def __init__(self, choice: Any) -> None:
+        self.size: int | None = None
+        self._supplied: Callable[[Distribution, Data], Any] | None = None
+        self.is_fixed = False
+        if isinstance(choice, int | np.integer) and not isinstance(choice, bool) and choice >= 1:
+            self.size = int(choice)
+        elif callable(choice):
+            self._supplied = choice
+        elif isinstance(choice, Tensor | np.ndarray | list):
+            self._supplied, self.is_fixed = lambda fn, data: choice, True
+        elif not (isinstance(choice, str) and choice == "adjacent"):
+            raise ValueError(
+                f"candidates is {choice!r}. Give 'adjacent', a number of candidates, an (M, N) table of "
+                "matchings, or a function (fn, data) that returns one."
+            )
+
+    def sorts(self, fn: Distribution, data: Data) -> bool:
+        """Whether `build` only sorts, which needs no host and so can be compiled."""
+        few = self.size is None or self.size <= data._groups.most_distinct
+        return self._supplied is None and few and sort_key(fn, data) is not None
+
+    def describe(self, fn: Distribution, data: Data) -> str:
+        if self._supplied is not None:
+            return "the user's candidates"
+        best = (
+            "the sorted matching" if self.sorts(fn, data) else "the best assignment (by SciPy, on the host)"
+        )
+        if self.size == 1:
+            return best
+        if self.size is None:
+            return f"{best} and its {'adjacent' if self.sorts(fn, data) else 'K - 1 best'} swaps"
+        return f"{best} and swaps of it, up to {self.size} candidates"
+
+    def build(self, fn: Distribution, data: Data) -> Tensor:
+        """The (M, N) candidates under the likelihood `fn`."""
+        if self._supplied is not None:
+            return checked_candidates(data._groups, self._supplied(fn, data))
+        return self._sorted(fn, data) if self.sorts(fn, data) else self._assigned(fn, data)
+
+    def around(self, matching: Tensor, fn: Distribution, data: Data) -> Tensor:
+        """The first candidates: a starting matching and its adjacent swaps, unless the user supplies them."""
+        if self._supplied is not None:
+            return self.build(fn, data)
+        groups = data._groups
+        size = min(self.size or groups.most_distinct, groups.most_distinct)
+        return ops.adjacent_swaps(groups, invert(matching)[groups.outputs], size)
+
+    def _sorted(self, fn: Distribution, data: Data) -> Tensor:
+        groups, key = data._groups, sort_key(fn, data)
+        assert key is not None
+        order = groups.sort_inputs(getattr(fn, key))
+        if self.size in (None, groups.most_distinct):
+            return ops.adjacent_swaps(groups, order, groups.most_distinct)
+        shifted = torch.stack([groups.outputs, groups.outputs.roll(-1), groups.outputs.roll(1)])
+        own, later, earlier = pair_log_prob(fn, data, groups.pair(order, shifted))[:, order]
+        return ops.adjacent_swaps(groups, order, self.size or 1, own - later + (own - earlier).roll(-1))
+
+    def _assigned(self, fn: Distribution, data: Data) -> Tensor:
+        groups = data._groups
+        size = self.size or groups.largest
+        groups.check_table(size)
+        pairs = pair_log_prob(fn, data, groups.all_pairs()).detach().double()
+        table = groups.inputs.new_full((size, groups.rows), ABSENT)
+        for width, block in groups.blocks.items():
+            ties = groups.ties[block.outputs]
+            places = torch.arange(width, device=ties.device).expand_as(ties)
+            if data._real is not None:  # fillers come last in their group, and are interchangeable
+                places = places.minimum(data._real[block.inputs].sum(1, keepdim=True))
+            logits = block.logits(pairs)
+            # Impossible pairs stay finite here, so that the caller can name a group with no possible matching.
+            floor = logits.nan_to_num(0.0, 0.0, 0.0).abs().amax((1, 2), keepdim=True) * -4 * width - 1e3
+            logits = torch.where(logits.isfinite(), logits, floor)
+            found = ops.search(logits, places, ties - ties[:, :1], self.size or width)
+            outputs = block.outputs[:, None].expand_as(found).gather(-1, found.clamp(min=0))
+            table[: found.shape[1], block.inputs] = outputs.masked_fill(found == ABSENT, ABSENT).transpose(
+                0, 1
+            )
+        return table

@@ -1,0 +1,142 @@
+"""Run a function of the model for many chains at once, as one flat graph that is checked against the model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tensors = tuple[Tensor, ...]
+
+_CHECKED_CALLS = (1, 2, 64, 4096)
+
+
+class Compiled:
+    """`function(point, *arguments)`, which returns tensors for one chain, applied to a batch of chains.
+
+    Args:
+        function: a pure function that runs the model. Whatever changes between calls must be an argument.
+        in_dims: for each argument, 0 if it has a leading dimension of chains and None if they share it.
+        gradient: append the gradient of the first result, a scalar, with respect to the point.
+
+    A model that cannot be traced, or whose graph disagrees with it, runs chain by chain, and `refusal` says why.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensors], in_dims: tuple[int | None, ...], gradient: bool = False
+    ):
+        self._function, self._in_dims, self._gradient = function, in_dims, gradient
+        self._graphs: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
+        self._calls: dict[tuple[torch.Size, ...], int] = {}
+        self.refusal: str | None = None
+
+    def __call__(self, *arguments: Tensor) -> Tensors:
+        if self.refusal is None:
+            try:
+                return self._from_graph(arguments)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # an error of the model's own is raised again below
+                self.refusal = str(error).strip().split("\n")[0][:160] or type(error).__name__
+        chains = [self._eager(arguments, chain) for chain in range(len(arguments[0]))]
+        return tuple(torch.stack(parts) for parts in zip(*chains, strict=True))
+
+    def _from_graph(self, arguments: Tensors) -> Tensors:
+        key = tuple(argument.shape for argument in arguments)
+        if key not in self._graphs:
+            # Tracing elsewhere makes the first check one at a fresh point.
+            self._graphs[key], self._calls[key] = self._trace((arguments[0] + 0.01, *arguments[1:])), 0
+        results = self._graphs[key](*arguments)
+        self._calls[key] += 1
+        if self._calls[key] in _CHECKED_CALLS:
+            expected = self._eager(arguments, -1)
+            if not all(_agree(result[-1], other) for result, other in zip(results, expected, strict=True)):
+                raise RuntimeError("its traced graph gave different values")
+        return results
+
+    def _eager(self, arguments: Tensors, chain: int) -> Tensors:
+        point, *rest = (
+            a if dim is None else a[chain] for a, dim in zip(arguments, self._in_dims, strict=True)
+        )
+        if not self._gradient:
+            return self._function(point, *rest)
+        with torch.enable_grad():
+            point = point.detach().requires_grad_()
+            results = self._function(point, *rest)
+            (gradient,) = torch.autograd.grad(results[0] + 0 * point.sum(), point)
+        return (*(result.detach() for result in results), gradient)
+
+    def _with_gradient(self, *arguments: Tensor) -> Tensors:
+        def objective(*inner: Tensor) -> tuple[Tensor, Tensors]:
+            results = self._function(*inner)
+            return results[0], results
+
+        gradient, results = torch.func.grad(objective, has_aux=True)(*arguments)
+        return (*results, gradient)
+
+    def _trace(self, arguments: Tensors) -> Callable[..., Tensors]:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        from pyro_shuffle.infer.graph import mutates, simplify
+
+        function = self._with_gradient if self._gradient else self._function
+        arguments = tuple(argument.clone(memory_format=torch.contiguous_format) for argument in arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter(
+                "ignore"
+            )  # torch's notes on tracing; the model's own came in its eager runs
+            module = make_fx(lambda *flat: torch.vmap(function, self._in_dims)(*flat))(*arguments)
+            if mutates(module):
+                module = make_fx(torch.func.functionalize(module))(*arguments)
+            module = simplify(module)
+            if arguments[0].is_cuda:
+                return _cuda_graph(module, arguments)
+            script = torch.jit.trace(module, arguments, check_trace=False)
+
+        def run(*inputs: Tensor) -> Tensors:
+            with torch.jit.optimized_execution(False):
+                return tuple(script(*inputs))
+
+        return run
+
+
+def _cuda_graph(module: Callable[..., Any], arguments: Tensors) -> Callable[..., Tensors]:
+    """Replay all of the module's kernels with one launch, unless one of them needs the host."""
+    stream, debug_mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            module(*arguments)
+            torch.cuda.set_sync_debug_mode("error")
+            module(*arguments)
+    except RuntimeError:
+        return lambda *inputs: tuple(module(*inputs))
+    finally:
+        torch.cuda.set_sync_debug_mode(debug_mode)
+        torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = module(*arguments)
+
+    def replay(*inputs: Tensor, _constants: Any = module) -> Tensors:
+        for slot, value in zip(arguments, inputs, strict=True):
+            slot.copy_(value)
+        graph.replay()
+        return tuple(result.clone() for result in results)
+
+    return replay
+
+
+def _agree(result: Tensor, expected: Tensor) -> bool:
+    if result.shape != expected.shape:
+        return False
+    if not result.is_floating_point():  # rounding can tip the odd accept-or-reject decision
+        return int((result != expected).sum()) <= result.numel() // 100
+    finite = expected.isfinite()
+    if not torch.equal(finite, result.isfinite()):
+        return False
+    error, size = (torch.where(finite, value, 0).norm() for value in (result - expected, expected))
+    return bool(error <= torch.finfo(result.dtype).eps ** 0.4 * (size + 1e-2))

@@ -1,0 +1,1 @@
+"""Guides for Pyro's own SVI."""

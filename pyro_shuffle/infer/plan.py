@@ -1,0 +1,55 @@
+"""What a method hands back: its points, and a record of what ran."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pandas as pd
+from torch import Tensor
+
+from pyro_shuffle.infer.compiled import Compiled
+
+
+class Step(NamedTuple):
+    """One update, and the sites that it ran on."""
+
+    sites: tuple[str, ...]
+    update: str
+    exact: bool
+
+
+@dataclass
+class Plan:
+    """Which update ran on which site, and whether it is exact. Print it."""
+
+    method: str
+    steps: list[Step] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        steps = [
+            f"  {', '.join(step.sites)}: {step.update} [{'exact' if step.exact else 'approximate'}]"
+            for step in self.steps
+            if step.sites
+        ]
+        return "\n".join([self.method, *steps, *(f"  - {note}" for note in self.notes)])
+
+
+class Estimate(NamedTuple):
+    """The outcome of a fit."""
+
+    points: Tensor  # (chain, draw, P)
+    predictors: Tensor  # (E, P): the points whose predictions are averaged
+    matching: Tensor  # (N,) a likely matching
+    plan: Plan
+    history: pd.DataFrame
+    doubts: list[str]  # each is raised as a FitWarning
+
+
+def back_end(*functions: Compiled | None) -> str:
+    """A note on how the model was run."""
+    for function in functions:
+        if function is not None and function.refusal is not None:
+            return f"the model ran eagerly, which is slower, because it could not be compiled: {function.refusal}"
+    return "the model ran as a compiled graph, checked against the eager model"

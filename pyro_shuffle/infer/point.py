@@ -1,0 +1,61 @@
+"""What the two EM methods share: their settings' checks, the choice among starts, and doubts about a mode."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_shuffle.errors import FitError
+from pyro_shuffle.infer.evidence import can_sum, log_evidence
+from pyro_shuffle.infer.target import Target
+
+
+def require_counts(**settings: Any) -> None:
+    for name, value in settings.items():
+        if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or value < 1):
+            raise ValueError(f"{name} is {value!r}. Give a whole number of 1 or more.")
+
+
+def require_finite(when: str, *values: Tensor) -> None:
+    if not all(bool(value.isfinite().all()) for value in values):
+        raise FitError(
+            f"The loss became NaN or infinite {when}, so there is no result. Lower the learning rate, rescale "
+            "inputs that are far from 1 in size, and check that the model is defined for all values of its sites."
+        )
+
+
+def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bool) -> tuple[int, str]:
+    """The start with the highest posterior density, and a note on the choice."""
+    if len(points) == 1:
+        return 0, "one start"
+    runs = [target.run(point) for point in points]
+    summed = can_sum(runs[0])
+    scores = torch.stack(
+        [
+            (log_evidence(run) if summed else run.pairs(matching).sum()) + use_priors * run.log_prior
+            for run, matching in zip(runs, matchings, strict=True)
+        ]
+    ).nan_to_num(-math.inf)
+    measure = "with the matchings summed out" if summed else "at each start's own matching"
+    return int(scores.argmax()), (
+        f"the best of {len(points)} starts by log density {measure}; the worst was "
+        f"{float(scores.max() - scores.min()):.1f} lower"
+    )
+
+
+def collapsed(target: Target, point: Tensor) -> list[str]:
+    """Doubts about scales that ran to zero, where a joint mode says nothing about the posterior."""
+    now, before = target.split(point), target.split(target.first_point(0.0))
+    limit = 0.35 * math.log(torch.finfo(point.dtype).eps)
+    names = [n for n, site in target.sites.items() if site.positive and (now[n] - before[n] < limit).any()]
+    if not names:
+        return []
+    return [
+        f"The estimate of {', '.join(names)} collapsed to zero. Either the data are fitted exactly, or it is "
+        "the scale of other sites, whose joint mode is degenerate. Fix it at a value, or give it a prior that "
+        "vanishes at zero."
+    ]

@@ -1,0 +1,144 @@
+"""First matchings and first points."""
+
+from __future__ import annotations
+
+import torch
+from pyro.distributions import Normal
+from torch import Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.distributions.outputs import over_rows, pair_log_prob
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.infer.candidates import CandidateRule
+from pyro_shuffle.infer.target import Run, Target
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
+
+
+def well_grouped(data: Data) -> bool:
+    """Whether there are enough groups for their means to say roughly where a linear fit lies."""
+    return data.num_groups >= 2 * data._x[0].numel() + 10
+
+
+def random_matchings(data: Data, count: int, generator: torch.Generator) -> Tensor:
+    keys = torch.rand(count, len(data), generator=generator, dtype=torch.float64, device=data._x.device)
+    return data._groups.pair(data._groups.sort_inputs(keys))
+
+
+def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> Tensor:
+    """(count, N) matchings, each drawn under its own linear fit to the groups' means.
+
+    The means do not depend on the matching. The slopes are draws from a ridge posterior in mirrored pairs, so
+    where the means say little, as with one group, the starts point in all directions and take both signs.
+    """
+    groups, outputs = data._groups, data._outputs
+    assert outputs is not None and data._y is not None
+    if groups.largest == 1:
+        return groups.pair(groups.inputs).repeat(count, 1)
+    options: dict = {"generator": generator, "dtype": data._x.dtype, "device": data._x.device}
+    x, y = _standardised(data._x, data._x_moments), _standardised(data._y, data._y_moments)
+    slopes = _ridge_draws(data, x, y, count, options)
+    signal = x @ slopes  # (count, N, q)
+    spread = signal.square().mean(1, keepdim=True)
+    signal = signal * (0.9 / spread.clamp(min=0.9)).sqrt()
+    if not well_grouped(data):  # a strong start, since a flat fit is a stationary point
+        signal = signal * (0.6 / spread.clamp(1e-12, 0.6)).sqrt()
+    noise = (1 - signal.square().mean(1, keepdim=True)).sqrt()
+
+    # Sorting simulated outputs against the real ones gives nearly a posterior draw at any group size.
+    simulated = signal + noise * torch.randn(signal.shape, **options)
+    y = torch.where(y.isnan(), torch.randn(y.shape, **options), y)
+    direction = torch.linalg.eigh((signal.mT @ signal).mean(0))[1][:, -1]
+    matchings = groups.pair(groups.sort_inputs(simulated @ direction), groups.sort_outputs(y @ direction))
+    if y.shape[1] == 1:
+        return matchings
+    centre, scale = data._y_moments.like(y)
+    partners, uniforms = swap_noise(groups, count, 30, y.dtype, generator)
+    partners = pairings(groups, partners)
+    for index in range(count):
+        fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), data)
+        matchings[index] = swap(
+            lambda table, fn=fn: pair_log_prob(fn, data, table), matchings[index], partners, uniforms[index]
+        )
+    return matchings
+
+
+def _standardised(values: Tensor, moments: Moments) -> Tensor:
+    centre, scale = moments.like(values)
+    return ((values - centre) / scale).reshape(len(values), -1)
+
+
+def _ridge_draws(data: Data, x: Tensor, y: Tensor, count: int, options: dict) -> Tensor:
+    """(count, d, q) slopes from the regression of the groups' mean outputs on their mean inputs."""
+    groups = data._groups
+
+    def means(values: Tensor, group: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+        total = values.new_zeros(groups.count, values.shape[1])
+        order = group.argsort(stable=True)  # a segment sum, unlike index_add, has one result on a GPU
+        total, counts = (
+            torch.segment_reduce(part[order], "sum", lengths=groups.sizes, unsafe=True)
+            for part in (torch.where(seen, values, 0.0), seen.to(total.dtype))
+        )
+        return total / counts.clamp(min=1), counts.mean(1)
+
+    real = torch.ones_like(x[:, :1], dtype=torch.bool) if data._real is None else data._real[:, None]
+    (inputs, input_counts), (targets, output_counts) = (
+        means(x, groups.of_input, real),
+        means(y, groups.of_output, ~y.isnan()),
+    )
+    weights = input_counts.minimum(output_counts).sqrt()[:, None]
+    left, singular, right = torch.linalg.svd(inputs * weights, full_matrices=False)
+    targets = targets * weights
+    projected = left.mT @ targets
+
+    # The prior and noise variances are those of a grid with the highest marginal likelihood.
+    prior = torch.logspace(-1, 1, 5, dtype=x.dtype, device=x.device)[:, None, None] / x.shape[1]
+    noise = torch.logspace(-3, 0, 13, dtype=x.dtype, device=x.device)[None, :, None]
+    variances = prior * singular.square() + noise
+    rest = (targets.square().sum() - projected.square().sum()).clamp(min=0)
+    cost = (y.shape[1] * variances.log() + projected.square().sum(1) / variances).sum(-1)
+    cost = cost + (y.shape[1] * (len(inputs) - len(singular)) * noise.log() + rest / noise)[..., 0]
+    if well_grouped(data):
+        best = int(cost.argmin())
+        prior, noise = prior.flatten()[best // 13], noise.flatten()[best % 13]
+    else:
+        prior, noise = prior.flatten()[2], noise.flatten()[10]
+    shrink = (prior * singular.square() / (prior * singular.square() + noise))[:, None]
+    mean = right.mT @ (prior * singular[:, None] / (prior * singular.square() + noise)[:, None] * projected)
+    draws = prior.sqrt() * torch.randn((count + 1) // 2, *mean.shape, **options)
+    draws = draws - right.mT @ ((1 - (1 - shrink).sqrt()) * (right @ draws))
+    return mean + torch.stack([draws, -draws], 1).flatten(0, 1)[:count] * (count > 1)
+
+
+def first_points(target: Target, matchings: Tensor) -> tuple[Tensor, Tensor]:
+    """A point for each starting matching. A matching that the model rules out is replaced."""
+    middle = target.run(target.first_point(0.0))
+    if not middle.pairs(matchings).isfinite().all():
+        possible = CandidateRule(1).build(middle.fn, target.data)
+        matchings = possible.repeat(len(matchings), 1)
+        require_possible(middle, possible[0])
+    points = []
+    for matching in matchings:
+        # The jitter breaks symmetries. It shrinks where the inputs' units would make it overflow.
+        worst = 2 * middle.pairs(matching).mean().abs() + 10
+        for jitter in (0.1, 1e-3, 1e-5, 1e-8, 0.0):
+            point = target.first_point(jitter)
+            if target.is_network or -target.run(point).pairs(matching).mean() < worst:
+                break
+        points.append(point)
+    return torch.stack(points), matchings
+
+
+def require_possible(run: Run, matching: Tensor) -> None:
+    """Raise if the best matching of some group has no finite likelihood."""
+    bad = (~run.pairs(matching).isfinite())[invert(matching)]
+    if bad.any():
+        row, data = int(bad.nonzero()[0]), run.data
+        assert data._y is not None
+        group = data._group_names.tolist()[int(data._groups.of_output[row])]
+        raise DataError(
+            f"y has {data._y[row].tolist()} at {data._y_labels.place([row])}, and no matching of its group "
+            f"{group!r} gives it a finite likelihood at the model's starting values. Correct it, mark it "
+            "missing with NaN, or change the likelihood or the priors."
+        )

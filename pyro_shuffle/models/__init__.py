@@ -1,0 +1,1 @@
+"""The `shuffled` primitive and the built-in Pyro programs."""

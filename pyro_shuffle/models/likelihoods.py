@@ -1,0 +1,142 @@
+"""Likelihoods: how the regressor's output becomes a distribution over y."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions import constraints
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
+
+_LINKS = ("identity", "log", "logit")
+
+
+class _Default(NamedTuple):
+    """The default prior of a positive parameter, which is built from the parameter's typical size."""
+
+    text: str
+    prior: Callable[[Tensor], Distribution]
+    size: Callable[[Moments], Tensor]
+
+
+class Likelihood:
+    """A user's own likelihood.
+
+    Args:
+        fn: `fn(eta, **parameters)` gives the distribution of y. `eta` is the regressor's output, offset
+            included, with shape (N,) or (N, q).
+        priors: a prior for each parameter, by name, in any form that `ShuffledRegression` takes. Each
+            becomes a site, with one value for each column of y.
+        link: "identity", "log" or "logit": how `eta` relates to the mean of y. It only places and scales
+            the regressor's default priors; `fn` applies the inverse link itself.
+
+    Example:
+        ps.Likelihood(lambda eta, scale: dist.Laplace(eta, scale), priors={"scale": dist.HalfNormal(5.0)})
+    """
+
+    def __init__(
+        self, fn: Callable[..., Distribution], priors: Mapping[str, Any] | None = None, link: str = "identity"
+    ) -> None:
+        if not callable(fn):
+            raise TypeError("Likelihood takes a function from the regressor's output to a distribution.")
+        if link not in _LINKS:
+            raise ValueError(f"link is {link!r}. Choose from {_LINKS}.")
+        self._fn, self._link = fn, link
+        self._priors = check_priors(priors, list(priors or ()))
+        self._defaults: dict[str, _Default] = {}
+        self._text = f"{getattr(fn, '__name__', type(fn).__name__)}({', '.join(['eta', *self._priors])})"
+
+    def __repr__(self) -> str:
+        return f"Likelihood({self._text})"
+
+    def _describe(self) -> dict[str, str]:
+        defaults = {name: f"~ {default.text}" for name, default in self._defaults.items()}
+        return defaults | {name: describe(prior) for name, prior in self._priors.items()}
+
+    def _eta_moments(self, y: Moments, rows: int) -> Moments:
+        """Where `eta` lies, and how far it may be expected to vary."""
+        if self._link == "identity":
+            return y
+        floor = 0.5 / rows  # for outputs that are all 0, or all 1
+        if self._link == "log":
+            return Moments(torch.where(y.mean > 0, y.mean, floor).log(), torch.ones_like(y.sd))
+        return Moments(y.mean.clamp(floor, 1 - floor).logit(), torch.ones_like(y.sd))
+
+    def _distribution(self, sites: Sites, eta: Tensor, y: Moments) -> Distribution:
+        shape, labels = tuple(y.mean.shape), ("y",) * y.mean.dim()
+        values = {name: sites(name, shape, None) for name in self._priors}
+        for name, default in self._defaults.items():
+            size = default.size(y)
+            values[name] = sites(name, shape, default.prior(size), Coordinates(scale=size, labels=labels))
+        return self._fn(eta, **values)
+
+
+class _CentredStudentT(dist.StudentT):
+    """Predicts its centre, which is its mean wherever it has one."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+
+class _PositiveGamma(dist.Gamma):
+    """Leaves 0 out of the support, since the density there is 0 or infinite."""
+
+    support = constraints.positive
+
+
+def _built_in(text: str, fn: Callable[..., Distribution], link: str, **defaults: _Default) -> Likelihood:
+    likelihood = Likelihood(fn, link=link)
+    likelihood._text, likelihood._defaults = text, defaults
+    return likelihood
+
+
+def _normal(eta: Tensor, sigma: Tensor) -> Distribution:
+    return dist.Normal(eta, sigma)
+
+
+def _student_t(eta: Tensor, sigma: Tensor, df: Tensor) -> Distribution:
+    return _CentredStudentT(df, eta, sigma)
+
+
+def _bernoulli(eta: Tensor) -> Distribution:
+    return dist.Bernoulli(logits=eta)
+
+
+def _poisson(eta: Tensor) -> Distribution:
+    return dist.Poisson(eta.exp())
+
+
+def _negative_binomial(eta: Tensor, concentration: Tensor) -> Distribution:
+    return dist.NegativeBinomial(concentration, logits=eta - concentration.log())
+
+
+def _gamma(eta: Tensor, concentration: Tensor) -> Distribution:
+    return _PositiveGamma(concentration, concentration * (-eta).exp())
+
+
+_SIGMA = _Default("Exponential(mean = sd(y))", lambda size: dist.Exponential(1 / size), lambda y: y.sd)
+_DF = _Default("Gamma(2, 0.1)", lambda size: dist.Gamma(2.0, 1 / size), lambda y: torch.full_like(y.sd, 10))
+_CONCENTRATION = _Default(
+    "LogNormal(log 3, 2)", lambda size: dist.LogNormal(size.log(), 2.0), lambda y: torch.full_like(y.sd, 3)
+)
+
+BUILT_IN = {
+    "normal": _built_in("Normal(eta, sigma)", _normal, "identity", sigma=_SIGMA),
+    "student_t": _built_in("StudentT(df, eta, sigma)", _student_t, "identity", sigma=_SIGMA, df=_DF),
+    "bernoulli": _built_in("Bernoulli(logits = eta)", _bernoulli, "logit"),
+    "poisson": _built_in("Poisson(exp(eta))", _poisson, "log"),
+    "negative_binomial": _built_in(
+        "NegativeBinomial(mean = exp(eta), concentration)",
+        _negative_binomial,
+        "log",
+        concentration=_CONCENTRATION,
+    ),
+    "gamma": _built_in("Gamma(mean = exp(eta), concentration)", _gamma, "log", concentration=_CONCENTRATION),
+}

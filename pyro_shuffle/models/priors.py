@@ -1,0 +1,185 @@
+"""Sites of the built-in models: their default priors, the user's replacements, and sampler coordinates."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import inspect
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
+
+from pyro_shuffle.data import Data
+
+COORDINATES = "pyro_shuffle_coordinates"
+"""The key under which a site's `infer` dictionary holds its `Coordinates`."""
+
+_ARGUMENTS = ("name", "shape", "data")
+
+
+class Coordinates(NamedTuple):
+    """How a site's value follows from a standardised number u, whatever its prior.
+
+    A real site is `loc + scale * u`, and a positive one `scale * exp(u)`.
+    """
+
+    loc: Tensor | float = 0.0
+    scale: Tensor | float = 1.0
+    start: Callable[[], Tensor] | None = None  # draws a first u; it marks the weights of a network
+    labels: tuple[str, ...] = ()  # what each dimension runs over: "x" or "y" for their columns
+
+
+def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
+    """The user's priors, once each is known to name a site and to be of a usable kind."""
+    if priors is not None and not isinstance(priors, Mapping):
+        raise TypeError(
+            "priors must map site names to priors, such as priors={'coef': dist.Laplace(0., 1.)}."
+        )
+    for name, prior in (priors or {}).items():
+        if name not in names:
+            near = difflib.get_close_matches(str(name), names, 1)
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            raise ValueError(f"priors names {name!r}, but the model's sites are {list(names)}.{hint}")
+        if _is_function(prior):
+            _function_arguments(name, prior)
+        elif not isinstance(prior, Distribution | Tensor) and not (
+            np.asarray(prior).dtype.kind in "iuf" and np.isfinite(prior).all()
+        ):
+            raise TypeError(f"priors[{name!r}] is {prior!r}. Give a distribution, a number or a function.")
+    return dict(priors or {})
+
+
+def describe(prior: Any) -> str:
+    """A user's prior, as it follows the site's name in `print(model)`."""
+    if isinstance(prior, Distribution):
+        return f"~ {prior!r}"
+    if _is_function(prior):
+        return f"~ {getattr(prior, '__name__', type(prior).__name__)}(...)"
+    return f"= {prior!r} (fixed)"
+
+
+class Sites:
+    """Samples a built-in model's sites, each from the user's prior if there is one."""
+
+    def __init__(self, priors: Mapping[str, Any], data: Data) -> None:
+        self._priors, self._data, self._like = priors, data, data.x
+
+    def __call__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        default: Distribution | None,
+        coordinates: Coordinates | None = None,
+    ) -> Tensor:
+        infer = {} if coordinates is None else {COORDINATES: coordinates}
+        if name not in self._priors:
+            assert default is not None
+            return pyro.sample(name, _independent(default, shape), infer=infer)
+        positive = default is not None and _is_positive(default.support)
+        prior = self._priors[name]
+        if _is_function(prior):
+            offered = {"name": name, "shape": torch.Size(shape), "data": self._data}
+            with _Watch(name, infer) as watch:
+                prior = prior(**{key: offered[key] for key in _function_arguments(name, prior)})
+            if prior is None:
+                raise TypeError(f"The function in priors[{name!r}] returned None. Return the site's value.")
+            if not isinstance(prior, Distribution):
+                return self._record(name, prior, shape) if not watch.seen else _broadcast(name, prior, shape)
+        if not isinstance(prior, Distribution):
+            if positive and not (np.asarray(prior.cpu() if isinstance(prior, Tensor) else prior) > 0).all():
+                raise ValueError(f"priors[{name!r}] fixes it at {prior!r}, but it must be positive.")
+            return self._record(name, prior, shape)
+        if positive and not _is_positive(prior.support):
+            raise ValueError(
+                f"priors[{name!r}] allows negative values. Use a positive one, such as HalfNormal."
+            )
+        own = (*prior.batch_shape, *prior.event_shape)
+        _check_shape(name, own, shape)
+        return pyro.sample(name, _independent(_moved(prior, self._like), shape), infer=infer)
+
+    def _record(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
+        value = torch.as_tensor(value, dtype=self._like.dtype, device=self._like.device)
+        return pyro.deterministic(name, _broadcast(name, value, shape), event_dim=len(shape))
+
+
+class _Watch(Messenger):
+    """Notices whether a prior function samples the site itself, and lends it the coordinates if so."""
+
+    def __init__(self, name: str, infer: dict[str, Any]) -> None:
+        super().__init__()
+        self.name, self.infer, self.seen = name, infer, False
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if msg["name"] == self.name:
+            self.seen = True
+            msg["infer"].update(self.infer)
+
+
+def _is_function(prior: Any) -> bool:
+    return callable(prior) and not isinstance(prior, Distribution)
+
+
+def _function_arguments(name: str, function: Callable[..., Any]) -> list[str]:
+    wanted = []
+    for key, parameter in inspect.signature(function).parameters.items():
+        if key in _ARGUMENTS:
+            wanted.append(key)
+        elif parameter.default is parameter.empty and parameter.kind not in (
+            parameter.VAR_POSITIONAL,
+            parameter.VAR_KEYWORD,
+        ):
+            raise TypeError(
+                f"The function in priors[{name!r}] needs an argument {key!r}. It may take any of "
+                f"{', '.join(_ARGUMENTS)}, by those names, and returns the site's value."
+            )
+    return wanted
+
+
+def _is_positive(support: Constraint) -> bool:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    bound = getattr(support, "lower_bound", -1.0)
+    # A bound that is a tensor may depend on other sites, and reading it would break tracing.
+    return isinstance(bound, Tensor) or bound >= 0
+
+
+def _check_shape(name: str, own: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"priors[{name!r}] has shape {own}, which does not broadcast to the site's {shape}.")
+
+
+def _broadcast(name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    lead = max(value.dim() - len(shape), 0)
+    if lead < 2:  # two or more are the sample dimensions of an outer plate
+        lead = 0
+    _check_shape(name, tuple(value.shape[lead:]), shape)
+    return value.expand((*value.shape[:lead], *shape))
+
+
+def _independent(prior: Distribution, shape: tuple[int, ...]) -> Distribution:
+    """`prior` broadcast to the site's shape, as one event. Sample dimensions on the left are kept."""
+    batch = shape[: len(shape) - len(prior.event_shape)]
+    prior = prior.expand(torch.broadcast_shapes(prior.batch_shape, batch))
+    return dist.Independent(prior, len(batch)) if batch or not callable(prior) else prior
+
+
+def _moved(value: Any, like: Tensor) -> Any:
+    """A copy of a distribution with its tensors in the dtype and on the device of `like`."""
+    if isinstance(value, Tensor):
+        return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)
+    if isinstance(value, Distribution | Transform | Constraint):
+        moved = copy.copy(value)
+        vars(moved).update({key: _moved(item, like) for key, item in vars(value).items()})
+        return moved
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, like) for item in value)
+    return None if isinstance(value, weakref.ref) else value

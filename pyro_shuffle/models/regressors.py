@@ -1,0 +1,205 @@
+"""Regressors: Pyro programs from inputs to the linear predictor `eta`.
+
+Every site is in the data's own units. The moments of x and of eta enter only the default priors and the
+sampler's coordinates, so a draw of the sites means the same function on any data.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.models.priors import Coordinates, Sites
+
+_WIDTH = 2.5  # prior standard deviation of a standardised coefficient
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu}
+_COEF = f"~ Normal(0, {_WIDTH} s / sd(x))"
+
+
+class Regressor(Protocol):
+    def _describe(self) -> dict[str, str]:
+        """Each site's default prior, in terms of the centre m and the scale s of eta."""
+
+    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+        """Sample the sites, and give eta for each row of x."""
+
+
+class Linear:
+    """`eta = intercept + x @ coef`."""
+
+    def __repr__(self) -> str:
+        return "intercept + x @ coef"
+
+    def _describe(self) -> dict[str, str]:
+        return {"coef": _COEF, "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)"}
+
+    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+        _require_table(x)
+        slope, at_mean = _slope(sites, x, inputs, eta)
+        return _intercept(sites, eta.mean - at_mean, eta) + slope
+
+
+class MLP:
+    """A multi-layer perceptron whose layers' prior variances are sites too, with one for each input.
+
+    Args:
+        hidden: the number of units in each hidden layer.
+        activation: "tanh" or "relu".
+        skip: add `x @ coef` to the network's output.
+        standardize: scale the priors and the first weights to the data's columns. Without it the network
+            starts as a `torch.nn.Sequential` would on the raw data, as in the paper.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[int] | int = (20,),
+        *,
+        activation: str = "tanh",
+        skip: bool = True,
+        standardize: bool = True,
+    ) -> None:
+        self.hidden = (hidden,) if isinstance(hidden, int) else tuple(hidden)
+        if not self.hidden or not all(isinstance(units, int) and units > 0 for units in self.hidden):
+            raise ValueError(f"hidden is {hidden!r}. Give each layer's number of units, such as (20,).")
+        if activation not in _ACTIVATIONS:
+            raise ValueError(
+                f"activation is {activation!r}. Choose from {list(_ACTIVATIONS)}, or pass a module."
+            )
+        self.activation, self.skip, self.standardize = activation, skip, standardize
+
+    def __repr__(self) -> str:
+        return (
+            f"MLP(hidden={self.hidden}, activation={self.activation!r}, skip={self.skip}, "
+            f"standardize={self.standardize})"
+        )
+
+    def _describe(self) -> dict[str, str]:
+        variance = f"~ InverseGamma({_SHAPE}, {_RATE} / {{}})"
+        lines = {
+            "variance_1": variance.format("inputs") + ", one for each input",
+            "weight_1": "~ Normal(0, sqrt(variance_1) / sd(x))",
+            "bias_1": "~ Normal(-mean(x) @ weight_1, 1)",
+        }
+        for layer, fan_in in enumerate(self.hidden[:-1], start=2):
+            lines[f"variance_{layer}"] = variance.format(fan_in)
+            lines[f"weight_{layer}"] = f"~ Normal(0, sqrt(variance_{layer}))"
+            lines[f"bias_{layer}"] = "~ Normal(0, 1)"
+        lines["variance_out"] = variance.format(self.hidden[-1])
+        lines["weight_out"] = "~ Normal(0, sqrt(variance_out) s)"
+        return lines | (Linear()._describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
+
+    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+        _require_table(x)
+        if not self.standardize:
+            inputs, eta = (Moments(torch.zeros_like(m.mean), torch.ones_like(m.sd)) for m in (inputs, eta))
+        one, hidden = x.new_ones(()), x
+        for layer, units in enumerate(self.hidden, start=1):
+            fan_in, first = hidden.shape[-1], layer == 1
+            weight = _weight(sites, str(layer), (fan_in, units), 1 / inputs.sd[:, None] if first else one)
+            centre = -_times(inputs.mean[None], weight, 2, single=True) if first else 0 * one
+            start = partial(_uniform, (units,), fan_in)
+            bias = sites(
+                f"bias_{layer}", (units,), dist.Normal(centre, one), Coordinates(centre, start=start)
+            )
+            hidden = _ACTIVATIONS[self.activation](_times(hidden, weight, 2) + bias)
+        shape = (self.hidden[-1], *eta.mean.shape)
+        output = _times(hidden, _weight(sites, "out", shape, eta.sd), len(shape))
+        if not self.skip:
+            return _intercept(sites, eta.mean, eta) + output
+        return Linear()._predict(sites, x, inputs, eta) + output
+
+
+class Module:
+    """`eta = intercept + gain * module(x)`, with a site for each trainable parameter of the module."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        # Evaluation mode makes each row's output depend on that row alone.
+        self.module = copy.deepcopy(module).eval()
+        self.trainable = {name: p.detach() for name, p in self.module.named_parameters() if p.requires_grad}
+
+    def __repr__(self) -> str:
+        return f"intercept + gain * {type(self.module).__name__}(x)"
+
+    def _describe(self) -> dict[str, str]:
+        lines = {f"module.{name}": "~ Normal(0, 1)" for name in self.trainable}
+        return lines | {"gain": "~ LogNormal(log s, 0.5)", "intercept": f"~ Normal(m, {_WIDTH} s)"}
+
+    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+        state = {
+            name: value.detach().to(x.device, x.dtype if value.is_floating_point() else value.dtype)
+            for name, value in (*self.module.named_parameters(), *self.module.named_buffers())
+        }
+        prior = dist.Normal(x.new_zeros(()), x.new_ones(()))
+        for name, value in self.trainable.items():
+            coordinates = Coordinates(start=state[name].clone)
+            state[name] = sites(f"module.{name}", tuple(value.shape), prior, coordinates)
+        output = torch.func.functional_call(self.module, state, (x,))
+        shape = tuple(eta.mean.shape)
+        if not shape and output.shape[1:] == (1,):
+            output = output[:, 0]
+        if shape and output.shape[1:] != shape:
+            raise DataError(
+                f"The module returns shape {tuple(output.shape)}, but y has {shape[0]} columns. Give its last "
+                "layer one unit for each."
+            )
+        gain = sites("gain", shape, dist.LogNormal(eta.sd.log(), 0.5), Coordinates(scale=eta.sd))
+        return _intercept(sites, eta.mean, eta) + gain * output
+
+
+_SHAPE, _RATE = 1, 1  # of a layer's inverse-gamma variance, whose rate is divided by its number of inputs
+
+
+def _weight(sites: Sites, layer: str, shape: tuple[int, ...], scale: Tensor) -> Tensor:
+    """A layer's weights and their variance. In the first layer, each input has a variance of its own."""
+    fan_in, first = shape[0], layer == "1"
+    typical, labels = scale.new_full((), 1 / fan_in), ("x",) if first else ()
+    prior = dist.InverseGamma(torch.full_like(typical, _SHAPE), _RATE * typical)
+    variance = sites(
+        f"variance_{layer}", shape[: int(first)], prior, Coordinates(0.0, typical, labels=labels)
+    )
+    sd = variance.sqrt()[(..., *(None,) * (len(shape) - first))] * scale
+    coordinates = Coordinates(0.0, scale, partial(_uniform, shape, fan_in), labels)
+    return sites(f"weight_{layer}", shape, dist.Normal(0.0, sd), coordinates)
+
+
+def _slope(sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> tuple[Tensor, Tensor]:
+    """`x @ coef`, and its value at the mean of x."""
+    scale = eta.sd / (inputs.sd[:, None] if eta.sd.dim() else inputs.sd)
+    coordinates = Coordinates(scale=scale, labels=("x", "y"))
+    coef = sites("coef", tuple(scale.shape), dist.Normal(0.0, _WIDTH * scale), coordinates)
+    return _times(x, coef, scale.dim()), _times(inputs.mean[None], coef, scale.dim(), single=True)
+
+
+def _intercept(sites: Sites, centre: Tensor, eta: Moments) -> Tensor:
+    coordinates = Coordinates(centre, eta.sd, labels=("y",))
+    return sites("intercept", tuple(eta.sd.shape), dist.Normal(centre, _WIDTH * eta.sd), coordinates)
+
+
+def _times(x: Tensor, weight: Tensor, event_dim: int, single: bool = False) -> Tensor:
+    """`x @ weight`. Under an outer plate the weight is (..., 1, *event), where the 1 stands for the rows."""
+    if weight.dim() == event_dim:
+        return (x[0] if single else x) @ weight
+    weight = weight.squeeze(-event_dim - 1)
+    return x @ weight if event_dim == 2 else (x @ weight[..., None])[..., 0]
+
+
+def _uniform(shape: tuple[int, ...], fan_in: int) -> Tensor:
+    """The first values that `torch.nn.Linear` would take."""
+    return (2 * torch.rand(shape) - 1) / math.sqrt(fan_in)
+
+
+def _require_table(x: Tensor) -> None:
+    if x.dim() != 2:
+        raise DataError(
+            f"x has rows of shape {tuple(x.shape[1:])}, but this regressor takes (N, d). Flatten them, pass a "
+            "torch.nn.Module as the regressor, or use Data.from_sets if x holds sets."
+        )
