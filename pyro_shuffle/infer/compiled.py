@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from pyro_shuffle.infer.graph import record
 
 Tensors = tuple[Tensor, ...]
 
@@ -58,46 +61,33 @@ class Compiled:
         return results
 
     def _eager(self, arguments: Tensors, chain: int) -> Tensors:
-        point, *rest = (
-            a if dim is None else a[chain] for a, dim in zip(arguments, self._in_dims, strict=True)
-        )
+        own = [a if dim is None else a[chain] for a, dim in zip(arguments, self._in_dims, strict=True)]
+        return self._apply(self._function, *own)
+
+    def _apply(self, function: Callable[..., Tensors], point: Tensor, *rest: Tensor) -> Tensors:
         if not self._gradient:
-            return self._function(point, *rest)
+            return function(point, *rest)
         with torch.enable_grad():
             point = point.detach().requires_grad_()
-            results = self._function(point, *rest)
-            (gradient,) = torch.autograd.grad(results[0] + 0 * point.sum(), point)
+            results = function(point, *rest)
+            if not results[0].requires_grad:  # the model has no free sites
+                return (*results, torch.zeros_like(point))
+            (gradient,) = torch.autograd.grad(results[0].sum(), point, materialize_grads=True)
         return (*(result.detach() for result in results), gradient)
 
-    def _with_gradient(self, *arguments: Tensor) -> Tensors:
-        def objective(*inner: Tensor) -> tuple[Tensor, Tensors]:
-            results = self._function(*inner)
-            return results[0], results
-
-        gradient, results = torch.func.grad(objective, has_aux=True)(*arguments)
-        return (*results, gradient)
-
     def _trace(self, arguments: Tensors) -> Callable[..., Tensors]:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        from pyro_shuffle.infer.graph import mutates, simplify
-
-        function = self._with_gradient if self._gradient else self._function
         arguments = tuple(argument.clone(memory_format=torch.contiguous_format) for argument in arguments)
         with warnings.catch_warnings():
             warnings.simplefilter(
                 "ignore"
             )  # torch's notes on tracing; the model's own came in its eager runs
-            module = make_fx(lambda *flat: torch.vmap(function, self._in_dims)(*flat))(*arguments)
-            if mutates(module):
-                module = make_fx(torch.func.functionalize(module))(*arguments)
-            module = simplify(module)
+            module = record(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
             if arguments[0].is_cuda:
                 return _cuda_graph(module, arguments)
-            script = torch.jit.trace(module, arguments, check_trace=False)
+            script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
 
         def run(*inputs: Tensor) -> Tensors:
-            with torch.jit.optimized_execution(False):
+            with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():
                 return tuple(script(*inputs))
 
         return run

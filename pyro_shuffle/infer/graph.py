@@ -1,86 +1,155 @@
-"""Shrink a traced graph. Small models spend their time dispatching operations, not computing them."""
+"""Record a function's tensor operations as one small graph of fixed shapes.
 
+Small models spend their time dispatching operations, not computing them, so the recorder folds constants,
+merges reshapes and shares repeated work as it goes. `make_fx` followed by passes gives the same graph, but
+takes several times as long, which is most of a small fit. It is used only to remove awkward in-place writes.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.passes.dialect.common.cse_pass import CSEPass, get_CSE_banned_ops
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 aten = torch.ops.aten
 _RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze}
-_SAME_IF_NO_SMALLER = {aten.alias, aten.detach, aten.clone, aten.expand, aten.sum, aten.lift_fresh_copy}
+_RESHAPES |= {aten.alias, aten.detach, aten.clone, aten.expand, aten.sum}  # when they keep every element
 _TRANSPOSES = {aten.t, aten.transpose, aten.permute}
 _SHAPE_ONLY = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
+_NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1, aten.add: 0, aten.sub: 0}
 
 
-def mutates(module: fx.GraphModule) -> bool:
-    return any(
-        getattr(node.target, "_schema", None) and node.target._schema.is_mutable
-        for node in module.graph.nodes
-    )
+class _WritesThroughView(Exception):
+    pass
 
 
-def simplify(module: fx.GraphModule) -> fx.GraphModule:
-    """Fold constants, merge reshapes, and drop repeated and unused operations from a graph of fixed shapes."""
-    graph = module.graph
-    if mutates(module) or any("as_strided" in str(node.target) for node in graph.nodes):
-        return module
-    graph.eliminate_dead_code()
-    for node in list(graph.nodes):
-        if node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
-            with graph.inserting_before(node):
-                replacement = _folded(module, node) or _reshaped(graph, node)
-            if replacement is not None:
-                replacement.meta.setdefault("val", node.meta["val"])
-                node.replace_all_uses_with(replacement)
-    graph.eliminate_dead_code()
-    module = CSEPass(banned_ops=get_CSE_banned_ops())(module).graph_module
-    module.recompile()
-    return module
+def record(function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> fx.GraphModule:
+    """A graph that maps tensors shaped like `arguments` to the tuple of tensors that `function` returns."""
+    try:
+        return _Recorder().run(function, arguments)
+    except _WritesThroughView:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        module = make_fx(lambda *flat: function(*flat))(*arguments)
+        return _Recorder().run(make_fx(torch.func.functionalize(module))(*arguments), arguments)
 
 
-def _folded(module: fx.GraphModule, node: fx.Node) -> fx.Node | None:
-    """The node's value as a constant, if it depends on no input."""
-    operator: Any = node.target
-    shape_only = getattr(operator, "overloadpacket", None) in _SHAPE_ONLY
-    if not shape_only and any(parent.op != "get_attr" for parent in node.all_input_nodes):
-        return None
+class _Recorder(TorchDispatchMode):
+    """A tensor that depends on the arguments has a node. Every other tensor is a constant."""
 
-    def value(parent: fx.Node) -> Tensor:
-        if parent.op == "get_attr":
-            return getattr(module, str(parent.target))
-        like = parent.meta["val"]
-        return torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    def __init__(self) -> None:
+        super().__init__()
+        self.root, self.graph = torch.nn.Module(), fx.Graph()
+        self.nodes, self.viewed = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.constants: dict[int, tuple[Tensor, fx.Node]] = {}
+        self.known: dict[Any, fx.Node] = {}
 
-    args, kwargs = fx.map_arg(node.args, value), fx.map_arg(node.kwargs, value)
-    name = f"_folded_{node.name}"
-    module.register_buffer(name, operator(*args, **kwargs))
-    return module.graph.get_attr(name)
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports the compiler, which takes seconds
+
+    def run(self, function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> fx.GraphModule:
+        for index, argument in enumerate(arguments):
+            self._bind(argument, self.graph.placeholder(f"argument_{index}"))
+            self.viewed[argument] = True
+        with self:
+            results = function(*arguments)
+        self.graph.output(tuple(map(self._node, results)))
+        for node in reversed(list(self.graph.nodes)):
+            if node.op in ("call_function", "get_attr") and not node.users:
+                self.graph.erase_node(node)
+        return fx.GraphModule(self.root, self.graph)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [t for a in (*args, *kwargs.values()) for t in _flat(a) if isinstance(t, Tensor)]
+        varies = any(tensor in self.nodes for tensor in tensors) and func.overloadpacket not in _SHAPE_ONLY
+        if func._schema.is_mutable:
+            used = id(args[0]) in self.constants or (args[0] in self.viewed and args[0] in self.nodes)
+            if used or "out" in kwargs or (varies and args[0] not in self.nodes):
+                raise _WritesThroughView
+        result = func(*args, **kwargs)
+        if func.is_view:
+            for tensor in (args[0], *_flat(result)):
+                self.viewed[tensor] = True
+        if varies:
+            _require_fixed(func, tensors, result)
+            self._record(func, args, kwargs, result)
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if _keeps_elements(func, args, kwargs, result) and args[0] in self.nodes:
+            source = self.nodes[args[0]]
+            if source.target is aten.reshape.default:
+                source = source.args[0]
+            if source.meta["shape"] != result.shape:
+                source = self._call(aten.reshape.default, (source, list(result.shape)), {})
+            self._bind(result, source)
+            return
+        inputs, options = fx.node.map_aggregate((args, kwargs), self._node)
+        if func._schema.is_mutable:  # write to a copy, since nodes are shared
+            copy = self.graph.call_function(aten.clone.default, inputs[:1])
+            inputs = (copy, *inputs[1:])
+        node = self._call(func, inputs, options)
+        if isinstance(result, Tensor):
+            self._bind(result, node)
+        else:
+            for index, tensor in enumerate(result):
+                if tensor is not None:
+                    self._bind(tensor, self._call(operator.getitem, (node, index), {}))
+
+    def _call(self, target: Any, args: tuple, kwargs: dict) -> fx.Node:
+        key = (target, repr(args), repr(kwargs))
+        if key not in self.known:
+            name = f"node_{len(self.known)}"
+            self.known[key] = self.graph.create_node("call_function", target, args, kwargs, name)
+        return self.known[key]
+
+    def _bind(self, tensor: Tensor, node: fx.Node) -> None:
+        self.nodes[tensor], node.meta["shape"] = node, tensor.shape
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value in self.nodes:
+            return self.nodes[value]
+        if id(value) not in self.constants:
+            name = f"constant_{len(self.constants)}"
+            # A view, or a tensor that has one, could be written to later in the recording.
+            self.root.register_buffer(
+                name, value.detach().clone() if value in self.viewed else value.detach()
+            )
+            self.constants[id(value)] = value, self.graph.create_node("get_attr", name)
+        return self.constants[id(value)][1]
 
 
-def _reshaped(graph: fx.Graph, node: fx.Node) -> fx.Node | None:
-    """One reshape, or none, in place of a chain of operations that leave the elements in their order."""
-    result, source = node.meta["val"], node
-    while _keeps_elements(source):
-        source = source.all_input_nodes[0]
-    if source is node:
-        return None
-    if source.meta["val"].shape == result.shape:
-        return source
-    return graph.call_function(aten.reshape.default, (source, list(result.shape)))
+def _flat(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
 
 
-def _keeps_elements(node: fx.Node) -> bool:
-    packet = getattr(node.target, "overloadpacket", None)
-    if len(node.all_input_nodes) != 1:
+def _require_fixed(func: Any, tensors: list[Tensor], result: Any) -> None:
+    if func is aten.index.Tensor:
+        dynamic = any(index.dtype == torch.bool for index in tensors[1:])
+    else:
+        dynamic = torch.Tag.dynamic_output_shape in func.tags or func.overloadpacket is aten.as_strided
+    if dynamic or not all(part is None or isinstance(part, Tensor) for part in _flat(result)):
+        raise RuntimeError(f"its shapes or its control flow depend on its values (in {func})")
+
+
+def _keeps_elements(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    """Whether the result holds the first argument's elements, in their order."""
+    before, packet = args[0], func.overloadpacket
+    if not isinstance(before, Tensor) or not isinstance(result, Tensor):
         return False
-    before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
-    if not isinstance(before, Tensor) or not isinstance(after, Tensor):
-        return False
-    if before.dtype != after.dtype or before.numel() != after.numel():
+    if before.dtype != result.dtype or before.numel() != result.numel():
         return False
     if packet in _TRANSPOSES:
         return sum(size > 1 for size in before.shape) <= 1
-    if packet in (aten.mul, aten.div, aten.pow):
-        return isinstance(node.args[1], int | float) and node.args[1] == 1 and not node.kwargs
-    return packet in _RESHAPES or packet in _SAME_IF_NO_SMALLER
+    if packet in _NEUTRAL:
+        return isinstance(args[1], int | float) and args[1] == _NEUTRAL[packet] and not kwargs
+    return packet in _RESHAPES
