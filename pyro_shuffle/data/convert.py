@@ -1,6 +1,6 @@
 """Turn what users pass into checked tensors, with errors that name the argument and the row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +75,8 @@ def _array(value: Any, argument: str) -> np.ndarray:
             f"{argument} must be an array, tensor or frame of numbers, not {type(value).__name__} "
             f"of {array.dtype}. Convert it to numbers."
         )
-    array = np.where(pd.isna(array), np.nan, array.astype(object))
+    array = np.array(value, dtype=object)  # afresh, since one string in a list turns its numbers to text
+    array = np.where(pd.isna(array), np.nan, array)
     for index, cell in np.ndenumerate(array):
         if isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
             raise DataError(
@@ -102,21 +103,23 @@ def inputs(value: Any, argument: str) -> Tensor:
     return tensor
 
 
-def features(value: Any) -> Tensor:
+def features(value: Any, argument: str = "x") -> Tensor:
     """The inputs x as (N, ...); a vector is one column."""
-    x = inputs(value, "x")
+    x = inputs(value, argument)
     columns = Labels.of(value).columns
     if columns is not None and columns.has_duplicates:
-        raise DataError(f"x has two columns named {columns[columns.duplicated()][0]!r}. Rename one.")
+        raise DataError(f"{argument} has two columns named {columns[columns.duplicated()][0]!r}. Rename one.")
     return x[:, None] if x.dim() == 1 else x
 
 
-def outputs(value: Any) -> Tensor:
+def outputs(value: Any, argument: str = "y") -> Tensor:
     """The outputs y as (N,) or (N, q), where NaN is a missing output."""
-    y, labels = numbers(value, "y"), Labels.of(value)
+    y, labels = numbers(value, argument), Labels.of(value)
     if y.dim() > 2 or (y.dim() == 2 and y.shape[1] == 0):
-        raise DataError(f"y has shape {tuple(y.shape)}. Pass (N,) or (N, q); for sets, use Data.from_sets.")
-    refuse(y.isinf(), "y", labels, "an infinite value", "Replace it; NaN marks a missing output.")
+        raise DataError(
+            f"{argument} has shape {tuple(y.shape)}. Pass (N,) or (N, q); for sets, use Data.from_sets."
+        )
+    refuse(y.isinf(), argument, labels, "an infinite value", "Replace it; NaN marks a missing output.")
     return y
 
 
@@ -135,6 +138,8 @@ def group_codes(labels: Any, rows: int) -> tuple[np.ndarray, pd.Index]:
     """Each row's group as a code from 0, in order of first appearance, and the codes' labels."""
     if isinstance(labels, Tensor):
         labels = labels.detach().cpu().numpy()
+    if isinstance(labels, pd.MultiIndex):
+        labels = labels.to_flat_index()
     if isinstance(labels, pd.DataFrame):
         labels = labels.iloc[:, 0] if labels.shape[1] == 1 else labels.to_numpy()
     if not pd.api.types.is_list_like(labels) or getattr(labels, "ndim", 1) != 1:
@@ -168,6 +173,13 @@ def join_sets(sets: Any, argument: str) -> tuple[Any, np.ndarray]:
     if not filled:
         raise DataError(f"{argument} is empty. Pass at least one set that has rows.")
     if all(isinstance(one, pd.DataFrame | pd.Series) for one in filled.values()):
+        columns = {i: list(one.columns) for i, one in filled.items() if isinstance(one, pd.DataFrame)}
+        for index, names in columns.items():
+            if set(names) != set(first := next(iter(columns.values()))):
+                raise DataError(
+                    f"{argument}[{index}] has the columns {names}, but the first set has {first}. Give every "
+                    "set the same columns."
+                )
         joined = pd.concat(filled.values())
         return (joined if joined.index.is_unique else joined.reset_index(drop=True)), sizes
     parts = {index: numbers(one, f"{argument}[{index}]") for index, one in filled.items()}
@@ -180,3 +192,16 @@ def join_sets(sets: Any, argument: str) -> tuple[Any, np.ndarray]:
             )
     tensor = torch.cat(list(parts.values()))
     return (tensor if any(isinstance(one, Tensor) for one in sets) else tensor.numpy()), sizes
+
+
+def checked_sets(
+    check: Callable[[Any, str], Tensor], joined: Any, sizes: np.ndarray, argument: str
+) -> Tensor:
+    """`check` on the result of `join_sets`. An error names the set, and the row within it."""
+    try:
+        return check(joined, argument)
+    except DataError:
+        rows = getattr(joined, "iloc", joined)
+        for index, end in enumerate(sizes.cumsum()):
+            check(rows[end - sizes[index] : end], f"{argument}[{index}]")
+        raise

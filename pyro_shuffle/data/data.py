@@ -80,10 +80,13 @@ class Data:
                 raise DataError(
                     f"The sets of extras[{name!r}] differ in size from those of xs. Make them equal."
                 )
+            convert.checked_sets(convert.inputs, flat[name], sizes, f"extras[{name!r}]")
         names = np.flatnonzero(input_sizes + output_sizes)
         codes = [np.repeat(np.arange(len(names)), sizes[names]) for sizes in (input_sizes, output_sizes)]
+        inputs = convert.checked_sets(convert.features, x, input_sizes, "xs")
+        outputs = convert.checked_sets(convert.outputs, y, output_sizes, "ys")
         data = cls.__new__(cls)
-        data._build(x, y, convert.features(x), convert.outputs(y), codes[0], codes[1], pd.Index(names), flat)
+        data._build(x, y, inputs, outputs, codes[0], codes[1], pd.Index(names), flat)
         return data
 
     @property
