@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyro.distributions
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -22,6 +23,7 @@ _SORTABLE: dict[Any, tuple[str, str | None]] = {
     distributions.Normal.log_prob: ("loc", "scale"),
     distributions.Bernoulli.log_prob: ("logits", None),
     distributions.Poisson.log_prob: ("rate", None),
+    pyro.distributions.Poisson.log_prob: ("rate", None),  # Pyro overrides torch's
     distributions.NegativeBinomial.log_prob: ("logits", "total_count"),
     distributions.Gamma.log_prob: ("mean", "concentration"),
 }
@@ -38,8 +40,14 @@ def sort_key(fn: Distribution, data: Data) -> str | None:
 
 
 def candidate_log_probs(fn: Distribution, data: Data, table: Tensor) -> Tensor:
-    """(M, G): each candidate's log-likelihood, and -inf for an absent one."""
-    return data._groups.sum(torch.where(table == ABSENT, -torch.inf, pair_log_prob(fn, data, table)))
+    """(M, G): each candidate's log weight, and -inf for an absent one.
+
+    This is its log-likelihood, unless the group has both filler inputs and tied outputs.
+    """
+    log_probs = data._groups.sum(torch.where(table == ABSENT, -torch.inf, pair_log_prob(fn, data, table)))
+    if data._real is None:
+        return log_probs
+    return log_probs + ops.log_share(data._groups, table, data._real, log_probs.dtype)
 
 
 class CandidateRule:
@@ -85,7 +93,11 @@ class CandidateRule:
     def build(self, fn: Distribution, data: Data) -> Tensor:
         """The (M, N) candidates under the likelihood `fn`."""
         if self._supplied is not None:
-            return checked_candidates(data._groups, self._supplied(fn, data))
+            table = checked_candidates(data._groups, self._supplied(fn, data))
+            values = data._groups.ties[table]
+            return ops.drop_repeats(
+                data._groups, table, values if data._real is None else values * data._real
+            )
         return self._sorted(fn, data) if self.sorts(fn, data) else self._assigned(fn, data)
 
     def around(self, matching: Tensor, fn: Distribution, data: Data) -> Tensor:

@@ -93,10 +93,24 @@ def _grow(logits: Tensor, codes: Tensor, size: int) -> Tensor:
     return torch.nn.functional.pad(pool, (0, 0, 0, size - pool.shape[1]), value=ABSENT)
 
 
-def drop_repeats(groups: Groups, table: Tensor) -> Tensor:
-    """Mark as absent each candidate that an earlier row of `table` already holds for its group."""
-    table = table.clone()
+def drop_repeats(groups: Groups, table: Tensor, values: Tensor | None = None) -> Tensor:
+    """Mark as absent each candidate that an earlier row of `table` already holds for its group.
+
+    Candidates are compared by `values`, which is shaped like `table`, or else by their outputs.
+    """
+    values, table = torch.where(table == ABSENT, ABSENT, table if values is None else values), table.clone()
     for row in range(1, len(table)):
-        repeated = (groups.sum((table[:row] != table[row]).long()) == 0).any(0)
+        repeated = (groups.sum((values[:row] != values[row]).long()) == 0).any(0)
         table[row] = table[row].masked_fill(repeated[groups.of_input], ABSENT)
     return table
+
+
+def log_share(groups: Groups, table: Tensor, real: Tensor, dtype: torch.dtype) -> Tensor:
+    """(..., G): the log of how many matchings each candidate stands for, over the most that one could.
+
+    Permuting tied outputs, or the inputs that are not `real`, changes nothing. But the two kinds of move
+    coincide where c such inputs hold equal outputs, which leaves c! times fewer distinct matchings.
+    """
+    values, filler = groups.ties[table], (~real).to(dtype).expand(table.shape)
+    counts = torch.zeros_like(filler).scatter_add(-1, values, filler).gather(-1, values).clamp(min=1)
+    return -groups.sum(filler * (counts + 1).lgamma() / counts)
