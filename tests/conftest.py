@@ -1,3 +1,4 @@
+import pyro
 import pytest
 import torch
 from hypothesis import settings
@@ -14,3 +15,14 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def device(request):
     return torch.empty(0, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture
+def defaults(device):
+    """For running Pyro programs by hand: float64 on the device, a fixed seed and an empty parameter store."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    with device, pyro.get_param_store().scope():
+        yield
+    torch.set_default_dtype(previous)
