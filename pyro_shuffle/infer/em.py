@@ -161,7 +161,7 @@ class EM:
         for iteration in range(self.iterations):
             run = target.run(point)
             expectation = e_step(run, iteration, expectation if iteration else None)
-            objective = expectation.log_sum - constant + (run.log_prior if self.use_priors else 0)
+            objective = expectation.log_sum - constant + (run.mode_prior if self.use_priors else 0)
             require_finite(f"at iteration {iteration + 1}", objective, point)
             objectives.append(float(objective))
             bar.update()

@@ -26,7 +26,7 @@ class MStep:
     def _loss(self, point: Tensor, table: Tensor, weights: Tensor) -> tuple[Tensor]:
         run = self._target.run(point)
         total = (weights * torch.where(weights > 0, run.pairs(table), 0.0)).sum()
-        return (-(total + run.log_prior if self._use_priors else total) / len(run.data),)
+        return (-(total + run.mode_prior if self._use_priors else total) / len(run.data),)
 
     def solve(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
         """Maximise from afar, whitening again on the way."""

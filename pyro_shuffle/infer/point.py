@@ -36,7 +36,7 @@ def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bo
     summed = can_sum(runs[0])
     scores = torch.stack(
         [
-            (log_evidence(run) if summed else run.pairs(matching).sum()) + use_priors * run.log_prior
+            (log_evidence(run) if summed else run.pairs(matching).sum()) + use_priors * run.mode_prior
             for run, matching in zip(runs, matchings, strict=True)
         ]
     ).nan_to_num(-math.inf)

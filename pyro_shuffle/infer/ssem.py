@@ -27,9 +27,9 @@ from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.ops.batches import Batcher
 
 _STEPS = 1500
-_ROUNDS = 4
-_HOLD = 0.1
-_RATE = 0.02
+_ROUNDS = 3
+_HOLD = 0.03
+_RATE = 0.03
 _REPORTS = 40
 
 
@@ -39,7 +39,7 @@ class SSEM:
 
     Args:
         epochs: passes over the data. By default, enough for 1,500 steps and at least 20.
-        batch_size: rows in a mini-batch. By default an eighth of the data, from 64 to 1,024.
+        batch_size: rows in a mini-batch. By default from 64 to 1,024, rising with the size of the data.
         learning_rate: Adam's step, in standardised coordinates.
         candidates: "swaps" keeps one matching alive by Metropolis swaps, which suits groups of any size. The
             others are sparse sets: "adjacent" (the likeliest matching and its K - 1 adjacent swaps), a size M,
@@ -137,7 +137,7 @@ class _Fit:
             self.tables = stack_tables(
                 [self.rule.around(m, target.run(p).fn, data) for p, m in zip(points, matchings, strict=True)]
             )
-        size = settings.batch_size or min(max(len(data) // 8, 64), 1024)
+        size = settings.batch_size or max(min(max(len(data) // 8, 64), 160), min(len(data) // 75, 1024))
         batcher = Batcher(data._groups, size, whole=self.shuffled and self.rule is not None)
         self.epochs = settings.epochs or max(20, -(-_STEPS // batcher.count))
         self.batch_size = batcher.size

@@ -79,7 +79,7 @@ class Trainer:
         else:
             total = torch.where(used, run.pairs(table[0]), 0.0).sum()
         if self._use_priors:
-            total = total + run.log_prior * (used.sum().to(total.dtype) / len(self._target.data))
+            total = total + run.mode_prior * (used.sum().to(total.dtype) / len(self._target.data))
         return (total / -self._batcher.size,)
 
     def epoch(self, tables: Tensor, learning_rate: float, generator: torch.Generator) -> Tensor:

@@ -42,6 +42,16 @@ class Run(NamedTuple):
     fn: Distribution  # what the model passed to `shuffled`
     values: dict[str, Tensor]  # the latent sites, parameters and deterministic sites
     log_prior: Tensor  # in the data's units, with all other observed sites
+    log_spread: Tensor | float  # the sum of the log prior deviations of a network's weights
+
+    @property
+    def mode_prior(self) -> Tensor:
+        """The log prior that a point estimate maximises.
+
+        A network's weights count in units of their prior deviation. In their own units the joint mode would
+        shrink weights and variances to zero together, and leave a linear model.
+        """
+        return self.log_prior + self.log_spread
 
     def pairs(self, table: Tensor) -> Tensor:
         """The log-likelihood of output `table[..., k]` at each input k."""
@@ -113,7 +123,7 @@ class Target:
         with handler, Capture() as capture:
             self.model(data)
         terms = handler.terms or [data._x.new_zeros(())]
-        return Run(data, *capture.call(data), handler.values, sum(terms[1:], terms[0]))
+        return Run(data, *capture.call(data), handler.values, sum(terms[1:], terms[0]), handler.log_spread)
 
 
 class _Substitute(Messenger):
@@ -124,6 +134,7 @@ class _Substitute(Messenger):
         self.target, self.raws = target, raws
         self.values: dict[str, Tensor] = {}
         self.terms: list[Tensor] = []
+        self.log_spread: Tensor | float = 0.0
         self._stand_ins = _StandIns(
             {id(tensor): raws[name] for name, tensor in target.modules.items() if name in raws}
         )
@@ -160,8 +171,10 @@ class _Substitute(Messenger):
             self.values[name] = msg["value"]
             return
         if msg["value"] is None:
-            raw = self.raw(msg)
-            msg["value"] = self.values[name] = constrain(raw, fn.support, msg["infer"].get(COORDINATES))
+            raw, coordinates = self.raw(msg), msg["infer"].get(COORDINATES)
+            msg["value"] = self.values[name] = constrain(raw, fn.support, coordinates)
+            if coordinates is not None and coordinates.spread is not None:
+                self.log_spread = self.log_spread + coordinates.spread.log().mean() * raw.numel()
         elif msg["is_observed"] and msg["value"].shape == fn.shape() and not msg["infer"].get("is_auxiliary"):
             self.values[name] = msg["value"]
         self.terms.append(scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"]).sum())

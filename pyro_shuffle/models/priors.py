@@ -36,6 +36,7 @@ class Coordinates(NamedTuple):
     scale: Tensor | float = 1.0
     start: Callable[[], Tensor] | None = None  # draws a first u; it marks the weights of a network
     labels: tuple[str, ...] = ()  # what each dimension runs over: "x" or "y" for their columns
+    spread: Tensor | None = None  # the default prior's standard deviation, where other sites set it
 
 
 def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
@@ -80,10 +81,12 @@ class Sites:
         default: Distribution | None,
         coordinates: Coordinates | None = None,
     ) -> Tensor:
+        if coordinates is not None and name in self._priors:
+            coordinates = coordinates._replace(spread=None)
         infer = {} if coordinates is None else {COORDINATES: coordinates}
         if name not in self._priors:
             assert default is not None
-            return pyro.sample(name, _independent(default, shape), infer=infer)
+            return _sample(name, default, shape, infer)
         positive = default is not None and _is_positive(default.support)
         prior = self._priors[name]
         if _is_function(prior):
@@ -104,7 +107,7 @@ class Sites:
             )
         own = (*prior.batch_shape, *prior.event_shape)
         _check_shape(name, own, shape)
-        return pyro.sample(name, _independent(_moved(prior, self._like), shape), infer=infer)
+        return _sample(name, _moved(prior, self._like), shape, infer)
 
     def _record(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         value = torch.as_tensor(value, dtype=self._like.dtype, device=self._like.device)
@@ -122,6 +125,12 @@ class _Watch(Messenger):
         if msg["name"] == self.name:
             self.seen = True
             msg["infer"].update(self.infer)
+
+
+def _sample(name: str, prior: Distribution, shape: tuple[int, ...], infer: dict[str, Any]) -> Tensor:
+    value = pyro.sample(name, _independent(prior, shape), infer=infer)
+    # A parallel Predictive passes posterior draws as (draws, *shape), with no dimension for the rows.
+    return value[:, None] if value.dim() == len(shape) + 1 else value
 
 
 def _is_function(prior: Any) -> bool:

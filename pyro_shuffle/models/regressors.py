@@ -21,6 +21,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.priors import Coordinates, Sites
 
 _WIDTH = 2.5  # prior standard deviation of a standardised coefficient
+_RATE, _OUTPUT_RATE = 1, 10  # of the inverse-gamma variances, before dividing by the number of inputs
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu}
 _COEF = f"~ Normal(0, {_WIDTH} s / sd(x))"
 
@@ -83,7 +84,7 @@ class MLP:
         )
 
     def _describe(self) -> dict[str, str]:
-        variance = f"~ InverseGamma({_SHAPE}, {_RATE} / {{}})"
+        variance = f"~ InverseGamma(1, {_RATE} / {{}})"
         lines = {
             "variance_1": variance.format("inputs") + ", one for each input",
             "weight_1": "~ Normal(0, sqrt(variance_1) / sd(x))",
@@ -93,7 +94,7 @@ class MLP:
             lines[f"variance_{layer}"] = variance.format(fan_in)
             lines[f"weight_{layer}"] = f"~ Normal(0, sqrt(variance_{layer}))"
             lines[f"bias_{layer}"] = "~ Normal(0, 1)"
-        lines["variance_out"] = variance.format(self.hidden[-1])
+        lines["variance_out"] = f"~ InverseGamma(1, {_OUTPUT_RATE} / {self.hidden[-1]})"
         lines["weight_out"] = "~ Normal(0, sqrt(variance_out) s)"
         return lines | (Linear()._describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
 
@@ -101,12 +102,15 @@ class MLP:
         _require_table(x)
         if not self.standardize:
             inputs, eta = (Moments(torch.zeros_like(m.mean), torch.ones_like(m.sd)) for m in (inputs, eta))
-        one, hidden = x.new_ones(()), x
+        # Wide first weights put the units' bends inside the data; torch's own start is nearly linear.
+        one, hidden, gain = x.new_ones(()), x, 3.0 if self.standardize else 1.0
         for layer, units in enumerate(self.hidden, start=1):
             fan_in, first = hidden.shape[-1], layer == 1
-            weight = _weight(sites, str(layer), (fan_in, units), 1 / inputs.sd[:, None] if first else one)
+            weight = _weight(
+                sites, str(layer), (fan_in, units), 1 / inputs.sd[:, None] if first else one, gain
+            )
             centre = -_times(inputs.mean[None], weight, 2, single=True) if first else 0 * one
-            start = partial(_uniform, (units,), fan_in)
+            start = partial(_uniform, (units,), 2.0 if self.standardize else 1 / math.sqrt(fan_in))
             bias = sites(
                 f"bias_{layer}", (units,), dist.Normal(centre, one), Coordinates(centre, start=start)
             )
@@ -155,20 +159,15 @@ class Module:
         return _intercept(sites, eta.mean, eta) + gain * output
 
 
-_SHAPE, _RATE = 1, 1  # of a layer's inverse-gamma variance, whose rate is divided by its number of inputs
-
-
-def _weight(sites: Sites, layer: str, shape: tuple[int, ...], scale: Tensor) -> Tensor:
+def _weight(sites: Sites, layer: str, shape: tuple[int, ...], scale: Tensor, gain: float = 1.0) -> Tensor:
     """A layer's weights and their variance. In the first layer, each input has a variance of its own."""
-    fan_in, first = shape[0], layer == "1"
-    typical, labels = scale.new_full((), 1 / fan_in), ("x",) if first else ()
-    prior = dist.InverseGamma(torch.full_like(typical, _SHAPE), _RATE * typical)
-    variance = sites(
-        f"variance_{layer}", shape[: int(first)], prior, Coordinates(0.0, typical, labels=labels)
-    )
+    fan_in, first, last = shape[0], layer == "1", layer == "out"
+    rate, labels = scale.new_full((), (_OUTPUT_RATE if last else _RATE) / fan_in), ("x",) if first else ()
+    prior = dist.InverseGamma(torch.ones_like(rate), rate)
+    variance = sites(f"variance_{layer}", shape[: int(first)], prior, Coordinates(0.0, rate, labels=labels))
     sd = variance.sqrt()[(..., *(None,) * (len(shape) - first))] * scale
-    coordinates = Coordinates(0.0, scale, partial(_uniform, shape, fan_in), labels)
-    return sites(f"weight_{layer}", shape, dist.Normal(0.0, sd), coordinates)
+    start = partial(_uniform, shape, gain / math.sqrt(fan_in))
+    return sites(f"weight_{layer}", shape, dist.Normal(0.0, sd), Coordinates(0.0, scale, start, labels, sd))
 
 
 def _slope(sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> tuple[Tensor, Tensor]:
@@ -192,9 +191,8 @@ def _times(x: Tensor, weight: Tensor, event_dim: int, single: bool = False) -> T
     return x @ weight if event_dim == 2 else (x @ weight[..., None])[..., 0]
 
 
-def _uniform(shape: tuple[int, ...], fan_in: int) -> Tensor:
-    """The first values that `torch.nn.Linear` would take."""
-    return (2 * torch.rand(shape) - 1) / math.sqrt(fan_in)
+def _uniform(shape: tuple[int, ...], bound: float) -> Tensor:
+    return bound * (2 * torch.rand(shape) - 1)
 
 
 def _require_table(x: Tensor) -> None:
