@@ -1,0 +1,105 @@
+"""Shuffle a real data set's outputs within groups, fit it, and compare with two ordinary regressions."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import LinearRegression
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.fit import fit
+from pyro_shuffle.infer.ssem import SSEM
+from pyro_shuffle.models.regression import ShuffledRegression
+
+GROUP_SIZE = 4
+FOLDS = 5
+IGNORED, SHUFFLED, PAIRED = "Ignoring the shuffle", "Shuffled regression", "With the true pairs"
+_COLOURS = {IGNORED: "#D55E00", SHUFFLED: "#0072B2", PAIRED: "#555555"}
+
+
+class Comparison(NamedTuple):
+    """Each row's output and fold, and each fit's prediction of it from the other folds."""
+
+    y: np.ndarray
+    folds: np.ndarray
+    predictions: dict[str, np.ndarray]
+
+    def errors(self, name: str) -> np.ndarray:
+        """One fit's root mean squared error in each fold."""
+        squares = np.square(self.predictions[name] - self.y)
+        return np.sqrt(np.bincount(self.folds, squares) / np.bincount(self.folds))
+
+
+def compare(x: np.ndarray, y: np.ndarray, device: str = "cpu", seed: int = 0) -> Comparison:
+    """Cross-validate the three linear fits, with each fold's training outputs shuffled afresh."""
+    rng = np.random.default_rng(seed)
+    folds = rng.permutation(len(y)) % FOLDS
+    predictions = {name: np.empty(len(y)) for name in _COLOURS}
+    for fold in range(FOLDS):
+        test, train = folds == fold, rng.permutation(np.flatnonzero(folds != fold))
+        groups = np.arange(len(train)) // GROUP_SIZE
+        shuffled = train[np.lexsort((rng.random(len(train)), groups))]
+        data = Data(x[train], y[shuffled], groups)
+        fits = {
+            IGNORED: LinearRegression().fit(x[train], y[shuffled]),
+            SHUFFLED: fit(ShuffledRegression(), data, SSEM(), seed=seed, device=device, progress=False),
+            PAIRED: LinearRegression().fit(x[train], y[train]),
+        }
+        for name, fitted in fits.items():
+            predictions[name][test] = fitted.predict(x[test])
+    return Comparison(y, folds, predictions)
+
+
+def table(comparison: Comparison) -> str:
+    lines = [f"{'':<22}{'Test RMSE':>10}   Range over folds"]
+    for name in comparison.predictions:
+        errors = comparison.errors(name)
+        lines.append(f"{name:<22}{errors.mean():>10.1f}   {errors.min():.1f} to {errors.max():.1f}")
+    return "\n".join(lines)
+
+
+def draw(comparison: Comparison) -> Figure:
+    """Held-out predictions against the truth, in one panel for each fit."""
+    figure = Figure(figsize=(9, 3.6), dpi=100, layout="constrained")
+    panels = figure.subplots(1, len(_COLOURS), sharex=True, sharey=True)
+    for axes, (name, colour) in zip(panels, _COLOURS.items(), strict=True):
+        axes.axline((0, 0), slope=1, color="0.7", linewidth=1, zorder=0)
+        axes.scatter(comparison.predictions[name], comparison.y, s=9, color=colour, alpha=0.6, linewidths=0)
+        axes.set_title(f"{name}\ntest RMSE {comparison.errors(name).mean():.1f}", color=colour, fontsize=11)
+        axes.set(xlabel="Predicted", xlim=(0, 360), ylim=(0, 360))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("Observed")
+    figure.suptitle(f"Diabetes progression, with the training outputs shuffled in groups of {GROUP_SIZE}")
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m pyro_shuffle.demo", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="the folder for demo.png")
+    parser.add_argument("--device", default="cpu", metavar="D", help="a torch device, such as cuda")
+    options = parser.parse_args(argv)
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    path = options.out / "demo.png"
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        print(
+            f"Diabetes progression in {len(y)} patients, from {x.shape[1]} measurements.\n"
+            f"Training outputs are shuffled in groups of {GROUP_SIZE}; errors average {FOLDS} folds.\n",
+            flush=True,
+        )
+        comparison = compare(x, y, options.device)
+        print(table(comparison))
+        draw(comparison).savefig(path)
+    except (OSError, ValueError) as error:  # a folder that cannot be written, or a device that is not there
+        parser.error(str(error))
+    print(f"\nSaved {path}")
+
+
+if __name__ == "__main__":
+    main()
