@@ -1,0 +1,41 @@
+import re
+from pathlib import Path
+
+import pytest
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+pytest.importorskip("ipykernel")
+
+FOLDER = Path(__file__).parents[1] / "tutorials"
+every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+
+
+def check_outputs(notebook):
+    """Every cell ran, in order, some drew pictures, and none warned or printed a path."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    for output in outputs:
+        text = output.get("text") or output.get("data", {}).get("text/plain", "")
+        assert output.output_type != "error"
+        assert "Warning" not in text
+        assert not re.search(r"(^|\s)/\w+/\w+|%\|", text), text
+
+
+@every_notebook
+def test_is_committed_with_its_outputs_and_listed(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    check_outputs(notebook)
+    assert f"({path.name})" in (FOLDER / "README.md").read_text(encoding="utf-8")
+
+
+@every_notebook
+def test_runs(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # the kernel's own back end puts figures in the outputs
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=180, resources={"metadata": {"path": tmp_path}}).execute()
+    check_outputs(notebook)
