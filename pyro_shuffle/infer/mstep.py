@@ -10,12 +10,13 @@ from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.target import Target
 
 _MAX_DENSE = 400  # the most parameters for which the Hessian is formed
+_REACHES = (1e-2, 1e-4, 1e-6, 1e-9)  # how far to look for a kink, in whitened units
 
 
 class MStep:
     """Maximises `log prior + sum(weights * log f(y[table] | x))` by L-BFGS, whitened by the Hessian.
 
-    For a linear Normal model the objective is quadratic in the coefficients, so this is weighted least squares.
+    For a linear Normal model the objective is quadratic in the coefficients: this is weighted least squares.
     """
 
     def __init__(self, target: Target, use_priors: bool) -> None:
@@ -39,31 +40,51 @@ class MStep:
 
     def improve(self, point: Tensor, table: Tensor, weights: Tensor, iterations: int) -> tuple[Tensor, float]:
         """A point that is no worse, and the gain in log density."""
-        from scipy.optimize import minimize
-
         if not len(point):
             return point, 0.0
-        seen: list[tuple[float, Tensor]] = []
+        point, gain, level = self._descend(point, table, weights, iterations, self.axes)
+        if level or self._target.is_network or len(point) > _MAX_DENSE:
+            return point, gain
+        # L-BFGS stalls at a kink, such as a Laplace prior's. Hold the coordinates that sit at one.
+        axes = point.new_ones(len(point)).diag() if self.axes is None else self.axes
+        for reach in _REACHES:
+            step = reach * axes.norm(dim=1)
+            below, above = (
+                self.compiled(at[None], table, weights)[1][0] for at in (point - step, point + step)
+            )
+            held = (below < 0) & (above > 0)
+            if held.any() and not held.all():
+                point, more, _ = self._descend(point, table, weights, iterations, axes * ~held[:, None])
+                gain += more
+        return point, gain
+
+    def _descend(
+        self, point: Tensor, table: Tensor, weights: Tensor, iterations: int, axes: Tensor | None
+    ) -> tuple[Tensor, float, bool]:
+        """L-BFGS along `axes`: the best point, its gain, and whether the loss is level there."""
+        from scipy.optimize import minimize
+
+        seen: list[tuple[float, float, Tensor]] = []
 
         def objective(move: np.ndarray) -> tuple[float, np.ndarray]:
             step = torch.from_numpy(move).to(point)
-            trial = point + (step if self.axes is None else self.axes @ step)
+            trial = point + (step if axes is None else axes @ step)
             loss, gradient = (value[0] for value in self.compiled(trial[None], table, weights))
-            slope = (gradient if self.axes is None else gradient @ self.axes).double().cpu().numpy()
+            slope = (gradient if axes is None else gradient @ axes).double().cpu().numpy()
             value = float(loss)
             if not (np.isfinite(value) and np.isfinite(slope).all()):
                 # A steep wall sends the line search back towards the last good point.
                 return (seen[0][0] if seen else 0.0) + 1e3, 1e3 * move / max(move @ move, 1e-300)
-            seen.append((value, trial))
+            seen.append((value, np.abs(slope).max(), trial))
             return value, slope
 
         precision = torch.finfo(point.dtype).eps
         options = {"maxiter": iterations, "ftol": 4 * precision, "gtol": precision**0.55}
         minimize(objective, np.zeros(len(point)), jac=True, method="L-BFGS-B", options=options)
         if not seen:
-            return point, 0.0
-        loss, best = min(seen, key=lambda trial: trial[0])
-        return best, (seen[0][0] - loss) * len(self._target.data)
+            return point, 0.0, True
+        loss, steepest, best = min(seen, key=lambda trial: trial[0])
+        return best, (seen[0][0] - loss) * len(self._target.data), bool(steepest < precision**0.3)
 
     def whiten(self, point: Tensor, table: Tensor, weights: Tensor) -> None:
         if self._target.is_network or not 0 < len(point) <= _MAX_DENSE:
