@@ -234,7 +234,8 @@ class Data:
             absent = [name for name in names if name not in x.columns]
             if absent:
                 raise DataError(f"x lacks the fitted columns {absent}. It has {list(x.columns)}.")
-            extras = {name: x[name] for name in self._extras if name in x.columns} | dict(extras or {})
+            found = {name: x[name] for name in self._extras if name in x.columns}
+            extras = found | convert.extras(extras, len(x))
             x = x[names]
         inputs = convert.features(x)
         if inputs.shape[1:] != self._x.shape[1:]:

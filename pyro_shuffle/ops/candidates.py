@@ -111,6 +111,6 @@ def log_share(groups: Groups, table: Tensor, real: Tensor, dtype: torch.dtype) -
     Permuting tied outputs, or the inputs that are not `real`, changes nothing. But the two kinds of move
     coincide where c such inputs hold equal outputs, which leaves c! times fewer distinct matchings.
     """
-    values, filler = groups.ties[table], (~real).to(dtype).expand(table.shape)
+    values, filler = groups.ties[table], (~real & (table != ABSENT)).to(dtype)
     counts = torch.zeros_like(filler).scatter_add(-1, values, filler).gather(-1, values).clamp(min=1)
     return -groups.sum(filler * (counts + 1).lgamma() / counts)
