@@ -84,7 +84,12 @@ class Compiled:
             module = record(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
             if arguments[0].is_cuda:
                 return _cuda_graph(module, arguments)
-            script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
+            try:
+                script = torch.jit.trace(
+                    lambda *inputs: module.forward(*inputs), arguments, check_trace=False
+                )
+            except RuntimeError:  # it rejects a few operations, such as a convolution's gradient
+                script = module.forward
 
         def run(*inputs: Tensor) -> Tensors:
             with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():

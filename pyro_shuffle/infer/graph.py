@@ -70,7 +70,8 @@ class _Recorder(TorchDispatchMode):
         tensors = [t for a in (*args, *kwargs.values()) for t in _flat(a) if isinstance(t, Tensor)]
         varies = any(tensor in self.nodes for tensor in tensors) and func.overloadpacket not in _SHAPE_ONLY
         if func._schema.is_mutable:
-            used = id(args[0]) in self.constants or (args[0] in self.viewed and args[0] in self.nodes)
+            used = id(args[0]) in self.constants or id(args[0]._base) in self.constants
+            used = used or (args[0] in self.viewed and args[0] in self.nodes)
             if used or "out" in kwargs or (varies and args[0] not in self.nodes):
                 raise _WritesThroughView
         result = func(*args, **kwargs)
@@ -98,7 +99,7 @@ class _Recorder(TorchDispatchMode):
         node = self._call(func, inputs, options)
         if isinstance(result, Tensor):
             self._bind(result, node)
-        else:
+        elif result is not None:  # a check, such as Cholesky's, returns nothing
             for index, tensor in enumerate(result):
                 if tensor is not None:
                     self._bind(tensor, self._call(operator.getitem, (node, index), {}))
