@@ -1,0 +1,166 @@
+"""Check device handling with no GPU.
+
+The data stay on the CPU while torch's default device is `meta`, so a tensor made without `device=` lands
+elsewhere, as it would beside CUDA data. A dispatch mode fails when the two meet, and counts host syncs.
+"""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from reference import fit, simulate
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import pyro_shuffle as ps
+from pyro_shuffle.guides import SparseGuide
+from pyro_shuffle.ops import candidates, swaps
+from pyro_shuffle.ops.batches import Batcher
+from pyro_shuffle.ops.groups import Groups, invert
+
+aten = torch.ops.aten
+X, Y, GROUPS = simulate([4, 1, 3, 2] * 5)
+DATA = ps.Data(X, Y, GROUPS)
+_SYNCS = {
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten.equal,
+    aten.allclose,
+    aten._unique2,
+    aten.masked_select,
+    aten.bincount,
+}
+_COPIES = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist}
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.syncs, self.mixed = 0, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if len({tensor.device for tensor in tensors}) > 1:
+            self.mixed.append(func)  # kept, since a caller may catch the error and fall back
+            raise AssertionError(f"{func} mixes devices")
+        masks = func.overloadpacket is aten.index and any(t.dtype == torch.bool for t in tensors[1:])
+        self.syncs += masks or func.overloadpacket in _SYNCS
+        return func(*args, **(kwargs or {}))
+
+
+class CountCopies(TorchFunctionMode):
+    """Copies to the host do nothing to a CPU tensor, so they never reach the dispatcher."""
+
+    def __init__(self, watch):
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.watch.syncs += func in _COPIES
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def watched():
+    with pyro.validation_enabled(False), torch.device("meta"), Watch() as watch, CountCopies(watch):
+        yield watch
+    assert not watch.mixed
+
+
+def test_the_check_notices_a_stray_tensor_and_each_kind_of_sync():
+    values = torch.arange(3.0)
+    with pytest.raises(AssertionError, match="mixes devices"), watched():
+        values + torch.ones(3)
+    with watched() as watch:
+        float(values[0]), values.tolist(), values.cpu(), values[values > 0], bool(values.any())
+    assert watch.syncs == 5
+
+
+def own_model(data):
+    w = pyro.sample("w", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+    ps.shuffled("y", dist.Laplace(data.x @ w, pyro.param("b", torch.tensor(1.0)).abs()), data)
+
+
+FITS = {
+    "exact": (
+        ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, 1.0), "sigma": 0.5}),
+        ps.EM("exact", tolerance=1, starts=1),
+    ),
+    "assignment": (
+        ps.ShuffledRegression(likelihood="student_t"),
+        ps.EM(candidates=6, tolerance=10, starts=1),
+    ),
+    "swaps": (own_model, ps.SSEM(epochs=3, starts=2)),
+    "paper": (ps.ShuffledRegression("mlp"), ps.SSEM.paper(DATA, epochs=3, refresh=1)),
+    "module": (ps.ShuffledRegression(torch.nn.Linear(2, 1)), ps.SSEM(epochs=3, starts=1, validation=DATA)),
+}
+
+
+@pytest.mark.parametrize("case", FITS)
+def test_a_fit_stays_on_the_datas_device(case):
+    model, method = FITS[case]
+    with watched():
+        data = (
+            ps.Data.from_sets([X[:4], X[4:6], X[6:11]], [Y[:3], Y[3:7], Y[7:12]]) if case == "swaps" else DATA
+        )
+        result = fit(model, data, method, "cpu")
+        assert np.isfinite(result.predict(X)).all() and len(result.matches())
+    assert "compiled graph" in str(result.plan)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"candidates": "adjacent", "validation": DATA}], ids=["swaps", "adjacent"]
+)
+def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
+    # Both runs make the same number of progress reports, and check their graphs as often.
+    monkeypatch.setattr("pyro_shuffle.infer.ssem._REPORTS", 2)
+    counts = []
+    for epochs in (4, 12):
+        method = ps.SSEM(epochs=epochs, batch_size=25, starts=1, plain=True, **options)
+        with watched() as watch:
+            fit(ps.ShuffledRegression(), DATA, method, "cpu")
+        counts.append(watch.syncs)
+    assert counts[0] == counts[1] > 0
+
+
+def test_the_model_and_the_guide_follow_the_data_outside_fit():
+    model = ps.ShuffledRegression("mlp", "student_t", priors={"coef": dist.Laplace(0.0, 1.0), "sigma": 1.0})
+    fixed = ps.ShuffledRegression(priors={"coef": 1.0, "intercept": 0.0, "sigma": 1.0})
+    with watched():
+        assert pyro.poutine.trace(model).get_trace(DATA).log_prob_sum().isfinite()
+        guide = SparseGuide(fixed, lambda rest: lambda data: None, candidates=3)
+        matching = guide(DATA)
+        assert guide.matchings.log_prob(matching).isfinite().all()
+
+
+def test_ops_follow_their_arguments_without_syncing():
+    groups, generator = DATA._groups, torch.Generator().manual_seed(0)
+    keys, real = torch.randn(50, dtype=torch.float64), torch.arange(50) < 45
+    with watched() as watch:
+        order = groups.sort_inputs(keys)
+        table = candidates.adjacent_swaps(groups, order, 3, keys)
+        pairing, uniforms = swaps.swap_noise(groups, 1, 2, keys.dtype, generator)
+        results = [
+            candidates.drop_repeats(groups, table),
+            candidates.log_share(groups, table, real, keys.dtype),
+            candidates.adjacent_swaps(groups, order, 4),
+            swaps.swap(lambda m: keys * keys[m], table[0], swaps.pairings(groups, pairing), uniforms[0]),
+            groups.is_matching(invert(table[0])),
+            groups.all_pairs(),
+            *Batcher(groups, 16, whole=True).deal(generator),
+            *Batcher(groups, 16, whole=False).deal(generator),
+        ]
+    assert watch.syncs == 0 and {result.device.type for result in results} == {"cpu"}
+
+
+def test_ops_that_use_the_host_follow_their_arguments():
+    codes, logits = torch.arange(8) // 4, torch.randn(2, 4, 4, dtype=torch.float64)
+    ties = torch.arange(4).expand(2, 4)
+    with watched():
+        block = Groups.build(codes, codes, ties.flatten()).blocks[4]
+        results = [*block, candidates.search(logits, ties, ties, 9)]
+    assert {result.device.type for result in results} == {"cpu"}
