@@ -41,10 +41,10 @@ def test_groups_of_one_give_ordinary_regression(likelihood, regression, method, 
     assert (np.abs(difference) < tolerance * maximum_likelihood(x, y, groups, likelihood)[1][:3]).all()
 
 
-def fitted(priors, method, device):
+def fitted(priors, method, device, **changes):
     kind, options, tolerance = METHODS[method]
     model = ps.ShuffledRegression(priors={"sigma": 0.5, "intercept": FLAT} | priors)
-    return fit(model, ps.Data.paired(X, Y), kind(**options), device), tolerance * ERROR
+    return fit(model, ps.Data.paired(X, Y), kind(**options | changes), device), tolerance * ERROR
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -56,7 +56,9 @@ def test_a_normal_prior_is_ridge(method, device):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_laplace_prior_is_the_lasso(method, device):
-    result, tolerance = fitted({"coef": dist.Laplace(0.0, 0.5**2 / 100 / 0.7)}, method, device)
+    # Adam hops to and fro across the kink, which leaves a zero off until its steps are small.
+    step = {"learning_rate": 0.003, "epochs": 750} if method == "SSEM" else {}
+    result, tolerance = fitted({"coef": dist.Laplace(0.0, 0.5**2 / 100 / 0.7)}, method, device, **step)
     expected = linear_model.Lasso(alpha=0.7, tol=1e-12).fit(X, Y).coef_
     assert expected[0] > 0 and expected[1] == 0
     np.testing.assert_allclose(estimate(result, "coef"), expected, atol=tolerance)
