@@ -20,17 +20,13 @@ class Experiments:
         self.seeds = range(1 if self.quick else 5)
         self.load = cache(partial(uci.load, self.arguments.data))
 
-    def run(
-        self, name: str, size: int, method: str, seed: int, groups: int | None = None, **changes: object
-    ) -> dict:
+    def run(self, name: str, size: int, method: str, seed: int, groups: int | None = None, **changes: object) -> dict:
         def work() -> dict:
             split = uci.split(*self.load(name), size, seed)
             split = split._replace(train=split.train.first(groups or len(split.train.x)))
             fit = {
                 "SLR": recipes.slr,
-                "SDR": partial(
-                    recipes.sdr, **{"epochs": 20 if self.quick else 2000, "patience": 200, **changes}
-                ),
+                "SDR": partial(recipes.sdr, **{"epochs": 20 if self.quick else 2000, "patience": 200, **changes}),
                 "default": partial(recipes.default, with_validation=False),
             }[method]
             result = fit(split, seed, self.arguments.device)
@@ -41,9 +37,7 @@ class Experiments:
                 record["loss"] = (-result.history["objective"] / split.train.y.size).tolist()
             return record
 
-        return self.journal.run(
-            work, data=name, size=size, method=method, seed=seed, groups=groups, **changes
-        )
+        return self.journal.run(work, data=name, size=size, method=method, seed=seed, groups=groups, **changes)
 
     def grid(self) -> np.ndarray:
         x = self.load("mpg_1d")[0]
@@ -51,9 +45,7 @@ class Experiments:
 
     def sweep(self, axes: plt.Axes, name: str, size: int, method: str, setting: str, values: list) -> None:
         values = values[:2] if self.quick else values
-        errors = [
-            [self.run(name, size, method, s, **{setting: v})["error"] for s in self.seeds] for v in values
-        ]
+        errors = [[self.run(name, size, method, s, **{setting: v})["error"] for s in self.seeds] for v in values]
         style = {"label": method, "color": COLOURS[method], "marker": "o", "capsize": 3}
         axes.errorbar(values, np.mean(errors, 1), np.std(errors, 1), **style)
         axes.set(xscale="log", ylabel="test MSE")
@@ -63,13 +55,9 @@ class Experiments:
     def figure_3(self, panels: list[plt.Axes]) -> None:
         x, y = self.load("mpg_1d")
         panels[0].plot(x, y, ".", color="0.75", label="true pairs")
-        panels[0].set(
-            title="(a) MPG-1D, K = 16", xlabel="horsepower, standardised", ylabel="miles per gallon"
-        )
+        panels[0].set(title="(a) MPG-1D, K = 16", xlabel="horsepower, standardised", ylabel="miles per gallon")
         for method, colour in COLOURS.items():
-            panels[0].plot(
-                self.grid(), self.run("mpg_1d", 16, method, 0)["curve"], color=colour, label=method
-            )
+            panels[0].plot(self.grid(), self.run("mpg_1d", 16, method, 0)["curve"], color=colour, label=method)
             self.sweep(panels[1], "mpg_1d", 4, method, "groups", [4, 8, 16, 32, 58])
             self.sweep(panels[2], "abalone", 4, method, "groups", [10, 30, 100, 300])
         panels[1].set(title="(b) MPG-1D, K = 4", xlabel="training groups")

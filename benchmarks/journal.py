@@ -13,9 +13,7 @@ import torch
 def options(description: str, data: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     if data:
-        parser.add_argument(
-            "--data", type=Path, required=True, help="the folder with the data sets' CSV files"
-        )
+        parser.add_argument("--data", type=Path, required=True, help="the folder with the data sets' CSV files")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/runs"), help="where results are kept")
     parser.add_argument("--quick", action="store_true", help="a small part, to check that it works")
     parser.add_argument("--device", default="cpu")

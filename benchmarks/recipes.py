@@ -26,9 +26,7 @@ def paired_networks(splits: list[Split], epochs: int, seed: int = 0) -> list[flo
     test = stacked([(split.test_x, split.test_y) for split in splits])
     count, width = len(splits), x.shape[-1]
     shapes = [((width, 20), width), ((1, 20), width), ((20, 1), 20), ((1, 1), 20)]
-    weights = [
-        ((2 * torch.rand(count, *shape) - 1) / fan_in**0.5).requires_grad_() for shape, fan_in in shapes
-    ]
+    weights = [((2 * torch.rand(count, *shape) - 1) / fan_in**0.5).requires_grad_() for shape, fan_in in shapes]
     adam = torch.optim.Adam(weights, lr=0.001, fused=True)
 
     def errors(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,9 @@ from pyro_shuffle.errors import DataError, FitWarning
 from pyro_shuffle.infer import matches
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.em import EM
+from pyro_shuffle.infer.mcmc import MCMC
 from pyro_shuffle.infer.ssem import SSEM
+from pyro_shuffle.infer.svi import SVI
 from pyro_shuffle.infer.target import Model, Target, isolated
 from pyro_shuffle.result import Result
 
@@ -21,7 +23,7 @@ from pyro_shuffle.result import Result
 def fit(
     model: Model,
     data: Data,
-    method: SSEM | EM | None = None,
+    method: MCMC | SSEM | EM | SVI | None = None,
     seed: int | None = None,
     device: str | torch.device | None = None,
     progress: bool = True,
@@ -33,20 +35,18 @@ def fit(
     Args:
         model: a `ps.ShuffledRegression`, or any Pyro program `model(data)` that calls `ps.shuffled` once.
         data: a `ps.Data`.
-        method: `ps.SSEM(...)` or `ps.EM(...)`.
+        method: `ps.MCMC()`, the default, or `ps.SVI()` for a posterior; `ps.SSEM()` or `ps.EM()` for a mode.
         seed: one seed gives one result. By default it is drawn afresh, and noted in `result.plan`.
         device: "cpu" or "cuda". By default, where the data are.
         progress: show a progress bar.
     """
     if not isinstance(data, Data):
-        raise TypeError(
-            f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels)."
-        )
+        raise TypeError(f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels).")
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a program such as ps.ShuffledRegression(), not {model!r}.")
-    method = SSEM() if method is None else method
-    if not isinstance(method, SSEM | EM):
-        raise TypeError(f"method must be ps.SSEM() or ps.EM(), not {method!r}.")
+    method = MCMC() if method is None else method
+    if not isinstance(method, MCMC | SSEM | EM | SVI):
+        raise TypeError(f"method must be ps.MCMC(), ps.SVI(), ps.SSEM() or ps.EM(), not {method!r}.")
     if data._y is None:
         raise DataError("y is None, so there is nothing to fit. Pass the outputs to ps.Data.")
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
@@ -60,7 +60,7 @@ def fit(
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(data._x.device).manual_seed(int(torch.randint(2**62, ())))
         estimate = method._fit(target, generator, progress)
-    if data._groups.largest > matches.EXACT_UP_TO:
+    if estimate.pairs is None and data._groups.largest > matches.EXACT_UP_TO:
         estimate.plan.notes.append(
             f"matches() is exact in groups of up to {matches.EXACT_UP_TO}, and counts {matches.DRAWS:,} Metropolis "
             "draws in larger ones"

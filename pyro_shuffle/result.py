@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.infer import matches
+from pyro_shuffle.infer import convergence, draws, linkages, matches
 from pyro_shuffle.infer.plan import Estimate, Plan
 from pyro_shuffle.infer.point import require_counts
-from pyro_shuffle.infer.predict import predict_mean
 from pyro_shuffle.infer.target import Target, isolated
+
+_PREDICTIVE_DRAWS = 4000
 
 
 class Result:
@@ -25,54 +26,115 @@ class Result:
     Attributes:
         posterior: `{site: array (chain, draw, ...)}`, in the data's units. A point estimate is (1, 1, ...).
         plan: which update ran on which site, and whether it is exact. Print it.
-        history: the objective at each epoch or iteration, and the validation score if there is one.
+        history: the objective at each epoch, iteration or step; for MCMC, the kernels' statistics at each draw.
+
+    Methods that take `x` find a frame's columns by name, and any extras in it, if the model was fitted to a frame.
+    Those that draw give the same draws each time.
     """
 
     def __init__(self, target: Target, estimate: Estimate, seed: int) -> None:
         self._target, self._estimate, self._seed = target, estimate, seed
+        self._is_mode = estimate.pairs is None
         self.plan: Plan = estimate.plan
         self.history: pd.DataFrame = estimate.history
         with isolated(target.data, seed):
-            values = target.run(estimate.points[0, 0]).values
-        self.posterior: dict[str, np.ndarray] = {
-            name: value.detach().cpu().numpy()[None, None].copy() for name, value in values.items()
-        }
+            values = draws.site_values(target, estimate.points, estimate.with_rows)
+        self.posterior: dict[str, np.ndarray] = {name: value.cpu().numpy() for name, value in values.items()}
 
     def __repr__(self) -> str:
         return f"{self.plan.method}\n{self.summary().to_string(max_rows=40)}"
 
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
-        """The mean output for each row of `x`, in the output's own units: (N,) or (N, q).
+        """The posterior mean of the output for each row of `x`, in its own units: (N,) or (N, q)."""
+        return np.concatenate([part.mean(0) for part in self._draws(x, extras, noise=False)])
 
-        If the model was fitted to a frame, a frame's columns are found by name, and so are any extras in it.
+    def predict_interval(
+        self, x: Any, prob: float = 0.9, noise: bool = True, extras: Mapping[str, Any] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper ends of a central interval for a new output, or for its mean if not `noise`.
+
+        For a point estimate, the interval for a new output takes the parameters as known.
         """
-        data = self._target.data._with_inputs(x, extras)
-        with isolated(data, self._seed):
-            return predict_mean(self._target, self._estimate.predictors, data).cpu().numpy()
+        tails = _tails(prob)
+        if self._is_mode and not noise:
+            raise ValueError("A point estimate has no interval for the mean. Fit by ps.MCMC() to get one.")
+        parts = self._draws(x, extras, noise, _PREDICTIVE_DRAWS if noise else None)
+        lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)
+        return lower, upper
 
-    def summary(self) -> pd.DataFrame:
-        """A row for each parameter, such as `coef[age]`. For a point estimate, `mean` is the estimate."""
-        names = [
-            label for name, value in self.posterior.items() for label in self._labels(name, value.shape[2:])
-        ]
-        means = [value.mean((0, 1), dtype=float).reshape(-1) for value in self.posterior.values()]
-        return pd.DataFrame({"mean": np.concatenate([[], *means])}, index=pd.Index(names, name="parameter"))
+    def predict_draws(self, x: Any, n: int = 1000, extras: Mapping[str, Any] | None = None) -> np.ndarray:
+        """`n` draws from the posterior predictive distribution of the rows of `x`: (n, N) or (n, N, q)."""
+        require_counts(n=n)
+        return np.concatenate(list(self._draws(x, extras, True, n)), 1)
 
-    def matches(self, top: int = 16) -> pd.DataFrame:
+    def _draws(
+        self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
+    ) -> Iterator[np.ndarray]:
+        """For some rows at a time, `count` draws that are spread evenly over the points, or one for each."""
+        data, target = self._target.data._with_inputs(x, extras), self._target.for_new_rows()
+        points = self._estimate.predictors
+        count = count or len(points)
+        if count < len(points):
+            points = points[torch.linspace(0, len(points) - 1, count, device=points.device).long()]
+        elif self._target.sites.keys() & self._target.per_row.keys():  # each draw needs its own per-row sites
+            points = points.repeat(-(-count // len(points)), 1)
+        for index, part in enumerate(draws.row_chunks(data, count)):
+            with isolated(data, self._seed + index):
+                found = draws.row_draws(target, points, part, noise, -(-count // len(points)))
+            yield found[np.linspace(0, len(found) - 1, count).round().astype(int)].cpu().numpy()
+
+    def summary(self, prob: float = 0.9) -> pd.DataFrame:
+        """A row for each parameter, such as `coef[age]`.
+
+        The columns are `mean`, `sd`, the ends `lower` and `upper` of a central interval, the bulk `ess` and
+        `r_hat`. A point estimate has `mean` alone. A network's weights are not identified, so ignore theirs.
+        """
+        tails = _tails(prob)
+        names = [label for name, value in self.posterior.items() for label in self._labels(name, value.shape[2:])]
+        lead = self._estimate.points.shape[:2]
+        values = np.concatenate([np.zeros((*lead, 0)), *(v.reshape(*lead, -1) for v in self.posterior.values())], 2)
+        columns = {"mean": values.mean((0, 1))}
+        if not self._is_mode:
+            (lower, upper), (rhat, ess) = np.quantile(values, tails, (0, 1)), convergence.rhat_and_ess(values)
+            columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
+        return pd.DataFrame(columns, index=pd.Index(names, name="parameter"))
+
+    def matches(self, top: int = 64) -> pd.DataFrame:
         """The `top` likeliest inputs of each observed output: `group`, `output`, `input` and `probability`.
 
-        Rows go by their pandas labels, or else by position. `input` is missing for "no partner". For a point
-        estimate the probabilities take the parameters as known, whatever candidates the fit used.
+        Rows go by their pandas labels, or else by position. `input` is missing for "no partner". The
+        probabilities are averaged over the posterior. For a point estimate they take the parameters as known.
         """
         require_counts(top=top)
         return matches.match_table(self._target.data, self._pairs, top)
 
+    def linkages(self, n: int | None = None) -> pd.DataFrame:
+        """Whole one-to-one linkages, with columns `draw`, `output` and `input`, labelled as in `matches`.
+
+        Args:
+            n: how many to draw from the posterior; repeat an analysis on each, and pool the results. By default,
+                the one linkage with the most correct links in expectation. An analysis of that one alone
+                overstates how strongly the outputs depend on the inputs.
+        """
+        require_counts(n=n)
+        states = self._estimate.states
+        if n is None:
+            matchings = linkages.best_linkage(self._pairs, states.matching[0])[None]
+        else:
+            with isolated(self._target.data, self._seed):
+                matchings = linkages.draw_linkages(self._target, states, n, self._is_mode, self._generator())
+        return linkages.linkage_table(self._target.data, matchings)
+
     @cached_property
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        point = self._estimate.points[0, 0]
+        if self._estimate.pairs is not None:
+            return self._estimate.pairs
+        point, matching = (part[0] for part in self._estimate.states)
         with isolated(self._target.data, self._seed):
-            generator = torch.Generator(point.device).manual_seed(self._seed)
-            return matches.pairs_at(self._target.run(point), self._estimate.matching, generator)
+            return matches.pairs_at(self._target.run(point), matching, self._generator())
+
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self._estimate.points.device).manual_seed(self._seed)
 
     def _labels(self, name: str, shape: tuple[int, ...]) -> list[str]:
         if not shape:
@@ -83,6 +145,12 @@ class Result:
         axes = [columns.get(kind) for kind in (*kinds, *[""] * len(shape))[: len(shape)]]
         ranges = [range(n) if a is None or len(a) != n else a for a, n in zip(axes, shape, strict=True)]
         return [f"{name}[{', '.join(map(str, index))}]" for index in itertools.product(*ranges)]
+
+
+def _tails(prob: float) -> list[float]:
+    if not 0 < prob < 1:
+        raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
+    return [(1 - prob) / 2, (1 + prob) / 2]
 
 
 _USUAL_LABELS = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",)}

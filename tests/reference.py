@@ -116,10 +116,7 @@ def maximum_likelihood(x, y, groups, likelihood="normal"):
     theta = optimize.minimize(lambda at: -total(at), truth, method="BFGS", options={"gtol": 1e-4}).x
     steps = 1e-3 * np.eye(len(theta))
     hessian = [
-        [
-            total(theta + a + b) - total(theta + a - b) - total(theta - a + b) + total(theta - a - b)
-            for b in steps
-        ]
+        [total(theta + a + b) - total(theta + a - b) - total(theta - a + b) + total(theta - a - b) for b in steps]
         for a in steps
     ]
     return theta, np.sqrt(np.diag(np.linalg.inv(np.array(hessian) / -4e-6)))

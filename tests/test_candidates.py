@@ -36,9 +36,7 @@ CASES = [*FAMILIES, "rounded", "varying noise", "varying dispersion", "vector", 
 
 def problem(case, device):
     """A model with no free sites, its data, `pairs[input, output]` by SciPy, the outputs and the groups."""
-    x, y, groups = simulate(
-        SIZES, {"varying dispersion": "gamma"}.get(case, case if case in FAMILIES else "normal")
-    )
+    x, y, groups = simulate(SIZES, {"varying dispersion": "gamma"}.get(case, case if case in FAMILIES else "normal"))
     offset = np.random.default_rng(1).normal(size=len(x))
     eta = (x @ [0.8, -0.3] + 0.2 + offset)[:, None]
     if case == "varying noise":
@@ -250,9 +248,7 @@ def test_pyros_svi_finds_the_maximum(elbo, device):
         svi.step(data)
     found = {name: array(value) for name, value in guide.guide.median().items()}
     theta, errors = maximum_likelihood(x, y, groups)
-    assert (
-        np.abs(np.r_[found["intercept"], found["coef"], np.log(found["sigma"])] - theta) < errors / 2
-    ).all()
+    assert (np.abs(np.r_[found["intercept"], found["coef"], np.log(found["sigma"])] - theta) < errors / 2).all()
 
 
 def test_the_guide_refreshes_on_schedule_and_for_new_data(small, device):

@@ -94,14 +94,7 @@ def strided(a, b):
 
 
 def mixed_types(a, b):
-    return (
-        (a > 0) * 1
-        + (a > 0) * 1.0
-        + (a * 3).long() / 1
-        + a.div(1, rounding_mode="floor")
-        + (1 - b)
-        + b.float() ** 1
-    )
+    return (a > 0) * 1 + (a > 0) * 1.0 + (a * 3).long() / 1 + a.div(1, rounding_mode="floor") + (1 - b) + b.float() ** 1
 
 
 def several_results(a, b):
@@ -150,9 +143,7 @@ def compare(model, y, device):
             with torch.enable_grad():
                 point = point.clone().requires_grad_()
                 (expected,) = log_joint(point, matching)
-                torch.testing.assert_close(
-                    (value, gradient), (expected, *torch.autograd.grad(expected, point))
-                )
+                torch.testing.assert_close((value, gradient), (expected, *torch.autograd.grad(expected, point)))
     return compiled.refusal
 
 
@@ -187,9 +178,7 @@ def test_a_convolutional_module_compiles(device):
         torch.nn.ReLU(inplace=True),
         torch.nn.Flatten(),
     )
-    assert (
-        compare(ps.ShuffledRegression(torch.nn.Sequential(*layers, torch.nn.Linear(3, 1))), Y, device) is None
-    )
+    assert compare(ps.ShuffledRegression(torch.nn.Sequential(*layers, torch.nn.Linear(3, 1))), Y, device) is None
 
 
 @pytest.mark.usefixtures("defaults")

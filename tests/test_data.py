@@ -49,9 +49,7 @@ def test_any_kind_of_label(labels):
     assert data.groups.tolist() == [0, 1, 0, 2, 1, 0] and data.num_groups == 3
 
 
-@pytest.mark.parametrize(
-    "dtype", [bool, np.uint8, np.int32, np.uint64, np.float16, np.float32, ">f8", object]
-)
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.uint64, np.float16, np.float32, ">f8", object])
 def test_any_numeric_array(dtype):
     x, y = (X % 2).astype(dtype), (Y > 2).astype(dtype)
     data = ps.Data.paired(x[::-1], y)

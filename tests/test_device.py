@@ -104,17 +104,13 @@ FITS = {
 def test_a_fit_stays_on_the_datas_device(case):
     model, method = FITS[case]
     with watched():
-        data = (
-            ps.Data.from_sets([X[:4], X[4:6], X[6:11]], [Y[:3], Y[3:7], Y[7:12]]) if case == "swaps" else DATA
-        )
+        data = ps.Data.from_sets([X[:4], X[4:6], X[6:11]], [Y[:3], Y[3:7], Y[7:12]]) if case == "swaps" else DATA
         result = fit(model, data, method, "cpu")
         assert np.isfinite(result.predict(X)).all() and len(result.matches())
     assert "compiled graph" in str(result.plan)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"candidates": "adjacent", "validation": DATA}], ids=["swaps", "adjacent"]
-)
+@pytest.mark.parametrize("options", [{}, {"candidates": "adjacent", "validation": DATA}], ids=["swaps", "adjacent"])
 def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
     # Both runs make the same number of progress reports, and check their graphs as often.
     monkeypatch.setattr("pyro_shuffle.infer.ssem._REPORTS", 2)

@@ -57,9 +57,7 @@ def irls_step(theta, x, y, groups, e_step):
     eta = design @ theta[:-1]
     pairs = stats.norm.logpdf(y, eta[:, None], np.exp(theta[-1]))
     weights = (
-        marginals(pairs, groups)
-        if e_step == "exact"
-        else sparse_weights(pairs, eta, y, groups, e_step == "sparse")
+        marginals(pairs, groups) if e_step == "exact" else sparse_weights(pairs, eta, y, groups, e_step == "sparse")
     )
     coef = np.linalg.lstsq(design, weights @ y)[0]
     return np.r_[coef, np.log((weights * (y - (design @ coef)[:, None]) ** 2).sum() / len(y)) / 2]
@@ -87,9 +85,7 @@ def test_exact_em_maximises_the_enumerated_likelihood(likelihood, device):
     found = theta_of(result, likelihood)
     # A gap of 1e-5 in log density, the tolerance, is 0.0045 standard errors.
     assert (np.abs(found - theta) < 0.02 * errors).all()
-    assert result.history["objective"].iloc[-1] == pytest.approx(
-        summed_likelihood(x, y, groups, likelihood)(found)
-    )
+    assert result.history["objective"].iloc[-1] == pytest.approx(summed_likelihood(x, y, groups, likelihood)(found))
 
 
 def test_the_plan_reports_the_mass_that_the_candidates_hold(device):

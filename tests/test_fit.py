@@ -52,9 +52,7 @@ def test_single_precision(method, device):
 def test_a_single_row(device):
     model = ps.ShuffledRegression(priors={"sigma": 1.0})
     for method in (ps.EM(), QUICK):
-        assert fit(model, ps.Data.paired([[1.0]], [3.0]), method, device).predict([[1.0]]) == pytest.approx(
-            3, abs=0.1
-        )
+        assert fit(model, ps.Data.paired([[1.0]], [3.0]), method, device).predict([[1.0]]) == pytest.approx(3, abs=0.1)
 
 
 def test_an_exact_fit_is_flagged(device):

@@ -22,9 +22,7 @@ from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
 INF = math.inf
 # Rows 0 and 1 both need column 0, though no row or column is empty.
 INFEASIBLE = [[0.0, -INF, -INF], [0.0, -INF, -INF], [0.0, 0.0, 0.0]]
-WIDE = arrays(
-    float, (5, 5), elements=st.floats(-3, 3) | st.floats(-5000, 5000) | st.just(-INF), fill=st.nothing()
-)
+WIDE = arrays(float, (5, 5), elements=st.floats(-3, 3) | st.floats(-5000, 5000) | st.just(-INF), fill=st.nothing())
 
 
 @pytest.fixture(autouse=True)
@@ -241,8 +239,7 @@ def test_frequency_test_catches_transposed_logits(randn):
 def test_generator_decides_the_draws(randn, device):
     logits, state = randn(4, 6, 6), torch.get_rng_state()
     first, again, other = (
-        permanent.sample_matchings(logits, (5,), torch.Generator(device).manual_seed(seed))
-        for seed in (1, 1, 2)
+        permanent.sample_matchings(logits, (5,), torch.Generator(device).manual_seed(seed)) for seed in (1, 1, 2)
     )
     assert first.equal(again) and not first.equal(other) and state.equal(torch.get_rng_state())
 

@@ -64,9 +64,7 @@ def require_maximum(result, x, maximum, tolerance):
 
 
 @pytest.mark.parametrize(("method", "tolerance"), [(ps.EM("exact"), 0.05), (SSEM, 0.5)], ids=["EM", "SSEM"])
-@pytest.mark.parametrize(
-    "build", [lambda: parameters, Registered, Declared], ids=["param", "module", "PyroModule"]
-)
+@pytest.mark.parametrize("build", [lambda: parameters, Registered, Declared], ids=["param", "module", "PyroModule"])
 def test_parameters_and_modules_are_fitted_and_left_alone(build, method, tolerance, maximum, device):
     torch.manual_seed(0)
     model = build()
@@ -89,9 +87,7 @@ def test_an_exposure_and_an_area_code_follow_their_rows(device):
     def model(data):
         w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
         area = pyro.sample("area", dist.Normal(0.0, 2.0).expand([3]).to_event(1))
-        ps.shuffled(
-            "y", dist.Poisson(data.extras["years"] * (area[data.extras["area"]] + data.x @ w).exp()), data
-        )
+        ps.shuffled("y", dist.Poisson(data.extras["years"] * (area[data.extras["area"]] + data.x @ w).exp()), data)
 
     rng = np.random.default_rng(0)
     extras, truth = (
@@ -186,8 +182,6 @@ def test_a_conditioned_site_and_a_factor_are_honoured(device):
         pyro.factor("penalty", -20 * w**2)
         observe(pyro.sample("b", dist.Normal(0.0, 1.0)) + w * data.x[:, 0], data)
 
-    result = fit(
-        poutine.condition(penalised, {"b": torch.tensor(2.0)}), ps.Data.paired(X, Y), ps.EM(), device
-    )
+    result = fit(poutine.condition(penalised, {"b": torch.tensor(2.0)}), ps.Data.paired(X, Y), ps.EM(), device)
     expected = X[:, 0] @ (Y - 2) / (X[:, 0] @ X[:, 0] + 41)
     assert result.summary()["mean"].to_dict() == pytest.approx({"w": expected, "b": 2.0})

@@ -35,9 +35,7 @@ def test_groups_of_one_give_ordinary_regression(likelihood, regression, method, 
     model = ps.ShuffledRegression(likelihood=likelihood)
     result = fit(model, ps.Data.paired(x, y), kind(use_priors=False, **options), device)
     regression.fit(x, y)
-    difference = (
-        estimate(result, "intercept", "coef") - np.r_[regression.intercept_, regression.coef_.ravel()]
-    )
+    difference = estimate(result, "intercept", "coef") - np.r_[regression.intercept_, regression.coef_.ravel()]
     assert (np.abs(difference) < tolerance * maximum_likelihood(x, y, groups, likelihood)[1][:3]).all()
 
 
@@ -78,9 +76,7 @@ def test_em_solves_a_lasso_with_many_correlated_columns(alpha, device):
 def test_a_positive_prior_is_non_negative_least_squares(device):
     with pytest.warns(ps.FitWarning, match="coef collapsed to zero"):
         result, tolerance = fitted({"coef": dist.HalfNormal(1e6)}, "EM", device)
-    np.testing.assert_allclose(
-        estimate(result, "coef"), optimize.nnls(CENTRED, Y - Y.mean())[0], atol=tolerance
-    )
+    np.testing.assert_allclose(estimate(result, "coef"), optimize.nnls(CENTRED, Y - Y.mean())[0], atol=tolerance)
 
 
 def test_a_fixed_site_stays_fixed_and_the_rest_adapt(device):

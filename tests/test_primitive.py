@@ -40,9 +40,7 @@ def test_the_trace_has_one_log_prob_for_each_group(missing, device):
     assert [frame.name for frame in nodes["y"]["cond_indep_stack"]] == ["groups"]
     each = stats.norm.logpdf(y[matching], X @ array(nodes["w"]["value"]), 0.7)
     np.testing.assert_allclose(array(nodes["y"]["log_prob"]), [np.nansum(each[r]) for r in rows])
-    np.testing.assert_allclose(
-        array(nodes["y_matching"]["log_prob"]), [-math.lgamma(len(r) + 1) for r in rows]
-    )
+    np.testing.assert_allclose(array(nodes["y_matching"]["log_prob"]), [-math.lgamma(len(r) + 1) for r in rows])
 
 
 def test_conditioning_on_every_matching_sums_to_the_permanent(device):
@@ -51,16 +49,12 @@ def test_conditioning_on_every_matching_sums_to_the_permanent(device):
     matchings, scores = enumerate_group(pairs, np.arange(4))
     data, found = on_device(device, x, y, groups), []
     for matching in matchings:
-        nodes = sites(
-            poutine.condition(model, {"w": torch.ones(2), "y_matching": torch.tensor(matching)}), data
-        )
+        nodes = sites(poutine.condition(model, {"w": torch.ones(2), "y_matching": torch.tensor(matching)}), data)
         found.append(float(nodes["y"]["log_prob"] + nodes["y_matching"]["log_prob"]))
     np.testing.assert_allclose(found, scores - np.log(24))
 
 
-@pytest.mark.parametrize(
-    ("matching", "valid"), [([1, 0, 3, 3], [True, False]), ([2, 1, 0, 3], [False, False])]
-)
+@pytest.mark.parametrize(("matching", "valid"), [([1, 0, 3, 3], [True, False]), ([2, 1, 0, 3], [False, False])])
 def test_a_matching_must_be_one_to_one_within_groups(matching, valid, device):
     data = on_device(device, X[:4], Y[:4], [0, 0, 1, 1])
     prior = sites(model, data)["y_matching"]["fn"]
@@ -92,9 +86,7 @@ def test_simulated_outputs_follow_their_matching(how, device):
 
 def test_outputs_can_be_given_by_condition(device):
     fixed = {"w": torch.ones(2), "y_matching": torch.arange(10)}
-    given = sites(
-        poutine.condition(model, fixed | {"y": torch.tensor(Y)}), ps.Data(torch.tensor(X), None, GROUPS)
-    )
+    given = sites(poutine.condition(model, fixed | {"y": torch.tensor(Y)}), ps.Data(torch.tensor(X), None, GROUPS))
     observed = sites(poutine.condition(model, fixed), on_device(device, X, Y, GROUPS))
     torch.testing.assert_close(given["y"]["log_prob"], observed["y"]["log_prob"])
 
@@ -132,9 +124,7 @@ def test_a_set_with_spare_inputs_averages_over_their_choices():
     assert np.exp(special.logsumexp(found)) / 6 == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    "program", [model, ps.ShuffledRegression(), ps.ShuffledRegression("mlp", "student_t")]
-)
+@pytest.mark.parametrize("program", [model, ps.ShuffledRegression(), ps.ShuffledRegression("mlp", "student_t")])
 def test_render_model(program, device):
     source = pyro.render_model(program, (on_device(device, X, Y, GROUPS),), render_distributions=True).source
     assert "y_matching -> y" in source and "cluster_groups" in source

@@ -20,9 +20,7 @@ Y3 = np.stack([Y, 10 * Y[::-1], Y**2], 1)
 def traced(model, data):
     trace = poutine.trace(model).get_trace(data)
     trace.compute_log_prob()
-    samples = {
-        name: node for name, node in trace.nodes.items() if node["type"] == "sample" and name != "groups"
-    }
+    samples = {name: node for name, node in trace.nodes.items() if node["type"] == "sample" and name != "groups"}
     return tuple({name: array(node[key]) for name, node in samples.items()} for key in ("value", "log_prob"))
 
 
@@ -67,9 +65,7 @@ def regressors():
 
 @pytest.mark.parametrize("regressor", ["linear", "mlp", "deep", "module"])
 def test_print_lists_every_site(regressor, device):
-    model = ps.ShuffledRegression(
-        regressors()[regressor], "student_t", {"df": 4, "sigma": dist.HalfNormal(2.0)}
-    )
+    model = ps.ShuffledRegression(regressors()[regressor], "student_t", {"df": 4, "sigma": dist.HalfNormal(2.0)})
     lines = {line.split()[0]: line for line in str(model).splitlines()}
     assert set(traced(model, on_device(device, X, Y, GROUPS))[0]) <= set(lines)
     assert "= 4 (fixed)" in lines["df"] and "HalfNormal" in lines["sigma"]
@@ -100,9 +96,7 @@ def test_the_model_simulates_from_posterior_samples_without_outputs():
 
 
 def test_the_mlp_computes_what_its_sites_say(device):
-    values, log_probs = traced(
-        ps.ShuffledRegression(ps.MLP(3, activation="tanh")), on_device(device, X, Y, GROUPS)
-    )
+    values, log_probs = traced(ps.ShuffledRegression(ps.MLP(3, activation="tanh")), on_device(device, X, Y, GROUPS))
     hidden = np.tanh(X @ values["weight_1"] + values["bias_1"])
     eta = values["intercept"] + X @ values["coef"] + hidden @ values["weight_out"]
     expected = stats.norm.logpdf(Y[values["y_matching"]], eta, values["sigma"]).sum()
@@ -124,9 +118,7 @@ def test_the_mlp_computes_what_its_sites_say(device):
     ],
 )
 def test_a_distribution_replaces_a_prior(prior, expected, device):
-    values, log_probs = traced(
-        ps.ShuffledRegression(priors={"coef": prior()}), on_device(device, X, Y, GROUPS)
-    )
+    values, log_probs = traced(ps.ShuffledRegression(priors={"coef": prior()}), on_device(device, X, Y, GROUPS))
     assert values["coef"].shape == (2,)
     assert log_probs["coef"] == pytest.approx(expected.logpdf(values["coef"]).sum())
 
@@ -138,9 +130,7 @@ def test_a_number_fixes_a_site(value, device):
 
 
 def test_a_function_samples_a_site(device):
-    values, log_probs = traced(
-        ps.ShuffledRegression(priors={"coef": horseshoe}), on_device(device, X, Y, GROUPS)
-    )
+    values, log_probs = traced(ps.ShuffledRegression(priors={"coef": horseshoe}), on_device(device, X, Y, GROUPS))
     expected = stats.norm.logpdf(values["coef"], 0, values["tau"] * values["local"]).sum()
     assert log_probs["coef"] == pytest.approx(expected)
 
@@ -154,9 +144,7 @@ def test_a_function_can_build_a_site_from_others(device):
 
 
 def test_a_likelihood_of_ones_own(device):
-    laplace = ps.Likelihood(
-        lambda eta, scale: dist.Laplace(eta, scale), priors={"scale": dist.HalfNormal(5.0)}
-    )
+    laplace = ps.Likelihood(lambda eta, scale: dist.Laplace(eta, scale), priors={"scale": dist.HalfNormal(5.0)})
     model = ps.ShuffledRegression(likelihood=laplace, priors={"scale": dist.Exponential(2.0)})
     values, log_probs = traced(model, on_device(device, X, Y3, GROUPS))
     eta = values["intercept"] + X @ values["coef"]

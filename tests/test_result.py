@@ -17,9 +17,7 @@ OFFSET = np.linspace(-0.1, 0.1, 50)
 
 def at_the_truth(data, device, likelihood="normal", **parameters):
     priors = {"coef": COEF, "intercept": INTERCEPT} | FAMILIES[likelihood][1] | parameters
-    return fit(
-        ps.ShuffledRegression(likelihood=likelihood, priors=priors), data, ps.EM("wta", starts=1), device
-    )
+    return fit(ps.ShuffledRegression(likelihood=likelihood, priors=priors), data, ps.EM("wta", starts=1), device)
 
 
 def as_matrix(matches, rows):
@@ -62,9 +60,7 @@ def test_predict_takes_arrays_tensors_and_frames_by_name(result):
 @pytest.mark.parametrize("rows", [0, 1, 20_000])
 def test_predict_takes_any_number_of_rows(rows, result):
     rows = np.arange(rows) % 50
-    np.testing.assert_allclose(
-        result.predict(X[rows], {"t": OFFSET[rows]}), eta_of(result)[rows], strict=True
-    )
+    np.testing.assert_allclose(result.predict(X[rows], {"t": OFFSET[rows]}), eta_of(result)[rows], strict=True)
 
 
 @pytest.mark.parametrize(
@@ -109,9 +105,7 @@ def test_vector_outputs_are_labelled_by_column(device):
     expected = np.linalg.lstsq(design, y)[0]
     np.testing.assert_allclose(result.predict(FRAME), design @ expected, atol=1e-5)
     means = result.summary()["mean"]
-    assert [means["coef[age, v]"], means["intercept[w]"]] == pytest.approx(
-        [expected[0, 1], expected[2, 2]], abs=1e-5
-    )
+    assert [means["coef[age, v]"], means["intercept[w]"]] == pytest.approx([expected[0, 1], expected[2, 2]], abs=1e-5)
 
 
 def test_matches_go_by_the_users_labels_with_the_likeliest_first(result):

@@ -42,9 +42,7 @@ def test_each_likelihood_recovers_its_coefficients(likelihood, device):
 )
 def test_other_settings_reach_the_same_maximum(options, device):
     x, y, groups = simulate(SIZES)
-    result = fit(
-        LINEAR, ps.Data(x, y, groups), ps.SSEM(epochs=200, starts=2, use_priors=False, **options), device
-    )
+    result = fit(LINEAR, ps.Data(x, y, groups), ps.SSEM(epochs=200, starts=2, use_priors=False, **options), device)
     theta, errors = maximum_likelihood(x, y, groups)
     assert (np.abs(theta_of(result) - theta) < errors / 2).all()
 

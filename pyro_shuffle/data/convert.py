@@ -41,9 +41,7 @@ def numbers(value: Any, argument: str) -> Tensor:
         if len({item.shape for item in value}) > 1:
             raise DataError(f"{argument} has rows of different lengths. Give every row the same shape.")
         value = torch.stack(list(value))
-    tensor = (
-        value.detach().clone() if isinstance(value, Tensor) else torch.from_numpy(_array(value, argument))
-    )
+    tensor = value.detach().clone() if isinstance(value, Tensor) else torch.from_numpy(_array(value, argument))
     if tensor.is_complex():
         raise DataError(f"{argument} holds complex numbers. Pass its real and imaginary parts as columns.")
     if tensor.dim() == 0:
@@ -55,7 +53,7 @@ def numbers(value: Any, argument: str) -> Tensor:
 
 def _array(value: Any, argument: str) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(object).filled(np.nan)
+        value = np.ma.filled(value.astype(object), np.nan)
     if isinstance(value, pd.DataFrame):
         for name, column in value.items():
             if column.dtype.kind in "mM":
@@ -63,9 +61,7 @@ def _array(value: Any, argument: str) -> np.ndarray:
     try:
         array = np.array(value, order="C")
     except ValueError as error:
-        raise DataError(
-            f"{argument} has rows of different lengths. Give every row the same shape."
-        ) from error
+        raise DataError(f"{argument} has rows of different lengths. Give every row the same shape.") from error
     if array.dtype.kind in "bc":
         return array
     if array.dtype.kind in "iuf":
@@ -116,9 +112,7 @@ def outputs(value: Any, argument: str = "y") -> Tensor:
     """The outputs y as (N,) or (N, q), where NaN is a missing output."""
     y, labels = numbers(value, argument), Labels.of(value)
     if y.dim() > 2 or (y.dim() == 2 and y.shape[1] == 0):
-        raise DataError(
-            f"{argument} has shape {tuple(y.shape)}. Pass (N,) or (N, q); for sets, use Data.from_sets."
-        )
+        raise DataError(f"{argument} has shape {tuple(y.shape)}. Pass (N,) or (N, q); for sets, use Data.from_sets.")
     refuse(y.isinf(), argument, labels, "an infinite value", "Replace it; NaN marks a missing output.")
     return y
 
@@ -194,9 +188,7 @@ def join_sets(sets: Any, argument: str) -> tuple[Any, np.ndarray]:
     return (tensor if any(isinstance(one, Tensor) for one in sets) else tensor.numpy()), sizes
 
 
-def checked_sets(
-    check: Callable[[Any, str], Tensor], joined: Any, sizes: np.ndarray, argument: str
-) -> Tensor:
+def checked_sets(check: Callable[[Any, str], Tensor], joined: Any, sizes: np.ndarray, argument: str) -> Tensor:
     """`check` on the result of `join_sets`. An error names the set, and the row within it."""
     try:
         return check(joined, argument)

@@ -70,16 +70,12 @@ class Data:
         """
         (x, input_sizes), (y, output_sizes) = convert.join_sets(xs, "xs"), convert.join_sets(ys, "ys")
         if len(input_sizes) != len(output_sizes):
-            raise DataError(
-                f"xs has {len(input_sizes)} sets but ys has {len(output_sizes)}. Give each a pair."
-            )
+            raise DataError(f"xs has {len(input_sizes)} sets but ys has {len(output_sizes)}. Give each a pair.")
         flat = {}
         for name, sets in (extras or {}).items():
             flat[name], sizes = convert.join_sets(sets, f"extras[{name!r}]")
             if not np.array_equal(sizes, input_sizes):
-                raise DataError(
-                    f"The sets of extras[{name!r}] differ in size from those of xs. Make them equal."
-                )
+                raise DataError(f"The sets of extras[{name!r}] differ in size from those of xs. Make them equal.")
             convert.checked_sets(convert.inputs, flat[name], sizes, f"extras[{name!r}]")
         names = np.flatnonzero(input_sizes + output_sizes)
         codes = [np.repeat(np.arange(len(names)), sizes[names]) for sizes in (input_sizes, output_sizes)]
@@ -157,9 +153,7 @@ class Data:
         self._extras_moments = {name: Moments.of(value) for name, value in checked.items()}
 
         # Square each group up: filler inputs repeat row 0, and filler outputs are missing.
-        input_sizes, output_sizes = (
-            np.bincount(c, minlength=len(group_names)) for c in (of_input, of_output)
-        )
+        input_sizes, output_sizes = (np.bincount(c, minlength=len(group_names)) for c in (of_input, of_output))
         spare = output_sizes - input_sizes
         of_input = np.concatenate([of_input, np.repeat(np.arange(len(spare)), spare.clip(min=0))])
         of_output = np.concatenate([of_output, np.repeat(np.arange(len(spare)), (-spare).clip(min=0))])

@@ -6,6 +6,7 @@ group. So the value's last dimension runs over rows where the batch's runs over 
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ class GroupedDistribution(TorchDistribution):
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> GroupedDistribution:
         if torch.broadcast_shapes(self.batch_shape, batch_shape) != tuple(batch_shape):
             raise ValueError(f"Cannot expand a batch of {tuple(self.batch_shape)} to {tuple(batch_shape)}.")
-        expanded = object.__new__(type(self))
-        vars(expanded).update(vars(self), _batch_shape=torch.Size(batch_shape))
+        expanded = copy.copy(self)
+        expanded._batch_shape = torch.Size(batch_shape)
         return expanded
 
     def _rows_shape(self, sample_shape: tuple[int, ...]) -> torch.Size:
@@ -50,9 +51,7 @@ class UniformMatchings(GroupedDistribution):
         super().__init__(data._groups)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        keys = torch.rand(
-            self._rows_shape(sample_shape), dtype=torch.float64, device=self._groups.sizes.device
-        )
+        keys = torch.rand(self._rows_shape(sample_shape), dtype=torch.float64, device=self._groups.sizes.device)
         return self._groups.pair(self._groups.sort_inputs(keys))
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -81,9 +80,7 @@ class CandidateMatchings(GroupedDistribution):
         present = self.candidates[:, groups.inputs[groups.starts]] != ABSENT
         logits = data.x.new_zeros(present.shape) if logits is None else logits
         if logits.shape != present.shape:
-            raise ValueError(
-                f"logits has shape {tuple(logits.shape)}; expected (M, G) = {tuple(present.shape)}."
-            )
+            raise ValueError(f"logits has shape {tuple(logits.shape)}; expected (M, G) = {tuple(present.shape)}.")
         self.logits = logits.masked_fill(~present, -torch.inf).log_softmax(0)
         super().__init__(groups)
 

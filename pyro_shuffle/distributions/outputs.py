@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from pyro.distributions import Independent, constraints
 from torch import Tensor
@@ -25,11 +27,7 @@ def over_rows(fn: Distribution, data: Data) -> Distribution:
         event = tuple(fn.event_shape)
     if event and not fn.event_shape and shape[-1:] == event:
         fn = Independent(fn, 1)
-    if (
-        fn.event_shape != event
-        or fn.batch_shape[-1:] not in ((), (1,), (rows,))
-        or fn.batch_shape == (rows, 1)
-    ):
+    if fn.event_shape != event or fn.batch_shape[-1:] not in ((), (1,), (rows,)) or fn.batch_shape == (rows, 1):
         raise ValueError(
             f"The distribution passed to shuffled has shape {shape}, but one output for each input row has "
             f"shape {(rows, *event)}. Compute its parameters from data.x and data.extras, row by row, and "
@@ -38,7 +36,7 @@ def over_rows(fn: Distribution, data: Data) -> Distribution:
     return fn if fn.batch_shape[-1:] == (rows,) else fn.expand((*fn.batch_shape[:-1], rows))
 
 
-def cells(fn: Distribution) -> Distribution:
+def cells(fn: Distribution) -> Any:
     """The distribution of single cells, if those of a row are independent; else `fn`."""
     while isinstance(fn, torch.distributions.Independent):
         fn = fn.base_dist

@@ -81,9 +81,7 @@ class CandidateRule:
     def describe(self, fn: Distribution, data: Data) -> str:
         if self._supplied is not None:
             return "the user's candidates"
-        best = (
-            "the sorted matching" if self.sorts(fn, data) else "the best assignment (by SciPy, on the host)"
-        )
+        best = "the sorted matching" if self.sorts(fn, data) else "the best assignment (by SciPy, on the host)"
         if self.size == 1:
             return best
         if self.size is None:
@@ -95,9 +93,7 @@ class CandidateRule:
         if self._supplied is not None:
             table = checked_candidates(data._groups, self._supplied(fn, data))
             values = data._groups.ties[table]
-            return ops.drop_repeats(
-                data._groups, table, values if data._real is None else values * data._real
-            )
+            return ops.drop_repeats(data._groups, table, values if data._real is None else values * data._real)
         return self._sorted(fn, data) if self.sorts(fn, data) else self._assigned(fn, data)
 
     def around(self, matching: Tensor, fn: Distribution, data: Data) -> Tensor:
@@ -135,7 +131,5 @@ class CandidateRule:
             logits = torch.where(logits.isfinite(), logits, floor)
             found = ops.search(logits, places, ties - ties[:, :1], self.size or width)
             outputs = block.outputs[:, None].expand_as(found).gather(-1, found.clamp(min=0))
-            table[: found.shape[1], block.inputs] = outputs.masked_fill(found == ABSENT, ABSENT).transpose(
-                0, 1
-            )
+            table[: found.shape[1], block.inputs] = outputs.masked_fill(found == ABSENT, ABSENT).transpose(0, 1)
         return table

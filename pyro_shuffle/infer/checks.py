@@ -8,12 +8,13 @@ from torch.distributions import constraints
 from pyro_shuffle.data import convert
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.infer.handlers import Start
 from pyro_shuffle.infer.target import Run, Target
 from pyro_shuffle.models.primitive import matching_site
 
 _PER_ROW = (
     "Compute each row from data.x and data.extras alone. A tensor of rows that the model closes over, a mean "
-    "over data.x, a latent site with one value for each row, dropout and batch normalisation all break "
+    "over data.x, a plate of fixed size over the rows, dropout and batch normalisation all break "
     "mini-batches and prediction. Pass per-row values through Data(..., extras=...)."
 )
 
@@ -69,34 +70,32 @@ def _check_sites(target: Target, point: Tensor, name: str) -> None:
     with target.substitute(point), poutine.block(hide=[name, matching_site(name)]), poutine.trace() as tracer:
         target.model(target.data)
     matching, observed = (tracer.trace.nodes.get(site) for site in (matching_site(name), name))
-    if (
-        matching is None
-        or observed is None
-        or matching["is_observed"]
-        or observed["value"] is not outputs.values
-    ):
+    if matching is None or observed is None or matching["is_observed"] or observed["value"] is not outputs.values:
         raise ValueError(
             f"The model conditions or hides {matching_site(name)!r} or {name!r}, which fit would ignore. Put "
             "the outputs in ps.Data, and give rows whose partner is known a group of their own."
         )
-    if (
-        observed["mask"] is not None
-        or not isinstance(observed["scale"], int | float)
-        or observed["scale"] != 1
-    ):
+    if observed["mask"] is not None or not isinstance(observed["scale"], int | float) or observed["scale"] != 1:
         raise ValueError("ps.shuffled cannot be scaled or masked. To leave an output out, make it NaN.")
 
 
 def _check_rows(target: Target, point: Tensor) -> None:
-    """A subset of the rows must get the likelihood that it has in the whole."""
+    """A subset of the rows must get the likelihood that it has in the whole. Also finds the per-row values."""
     data, groups = target.data, target.data._groups
     if len(data) < 2:
         return
     table = groups.pair(groups.inputs)
-    rows = torch.randperm(len(data), device=table.device)[: max(1, min(len(data) // 2 - 1, 257))]
-    whole = target.run(point)
+    rows = torch.randperm(len(data), device=table.device)[: min(max(len(data) // 2 - 1, 2), len(data) - 1, 257)]
+    whole, view = target.run(point), data._take(rows)
     try:
-        part = target.run(point, data._take(rows))
+        for name, value in target.execute(Start(point, 0.0), view).values.items():
+            sizes = zip(value.shape, whole.values[name].shape, strict=True)
+            if dims := [dim for dim, (size, whole_size) in enumerate(sizes) if size != whole_size]:
+                target.per_row[name] = dims[0]
+        handler = target.substitute(point)
+        for name in target.per_row.keys() & target.sites.keys():
+            handler.raws[name] = handler.raws[name].index_select(target.per_row[name], rows)
+        part = target.execute(handler, view)
         found = part.pairs(table[rows])
     except DataError:
         raise
@@ -108,11 +107,10 @@ def _check_rows(target: Target, point: Tensor) -> None:
         return a.shape == b.shape and torch.allclose(a, b, tolerance, tolerance, equal_nan=True)
 
     if not close(found, whole.pairs(table)[rows]):
-        raise ValueError(
-            f"A row's likelihood changes with the other rows that the model is given. {_PER_ROW}"
-        )
-    if not close(part.log_prior, whole.log_prior):
-        raise ValueError(
-            "The model's other sites change with the rows that it is given. Make priors constants, not "
-            "statistics of data.x, and observe per-row values only through ps.shuffled."
-        )
+        raise ValueError(f"A row's likelihood changes with the other rows that the model is given. {_PER_ROW}")
+    for name, term in whole.terms.items():
+        if not (name in target.per_row and name in target.sites) and not close(part.terms[name], term):
+            raise ValueError(
+                f"The model's other sites change with the rows that it is given, as {name!r} does. Make priors "
+                "constants, not statistics of data.x, and observe per-row values only through ps.shuffled."
+            )

@@ -28,9 +28,7 @@ class Compiled:
     A model that cannot be traced, or whose graph disagrees with it, runs chain by chain, and `refusal` says why.
     """
 
-    def __init__(
-        self, function: Callable[..., Tensors], in_dims: tuple[int | None, ...], gradient: bool = False
-    ):
+    def __init__(self, function: Callable[..., Tensors], in_dims: tuple[int | None, ...], gradient: bool = False):
         self._function, self._in_dims, self._gradient = function, in_dims, gradient
         self._graphs: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
         self._calls: dict[tuple[torch.Size, ...], int] = {}
@@ -78,16 +76,12 @@ class Compiled:
     def _trace(self, arguments: Tensors) -> Callable[..., Tensors]:
         arguments = tuple(argument.clone(memory_format=torch.contiguous_format) for argument in arguments)
         with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # torch's notes on tracing; the model's own came in its eager runs
+            warnings.simplefilter("ignore")  # torch's notes on tracing; the model's own came in its eager runs
             module = record(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
             if arguments[0].is_cuda:
                 return _cuda_graph(module, arguments)
             try:
-                script = torch.jit.trace(
-                    lambda *inputs: module.forward(*inputs), arguments, check_trace=False
-                )
+                script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
             except RuntimeError:  # it rejects a few operations, such as a convolution's gradient
                 script = module.forward
 

@@ -12,10 +12,11 @@ from tqdm.auto import tqdm
 
 from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.candidates import CandidateRule, candidate_log_probs
+from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.evidence import candidate_mass
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.point import collapsed, require_counts, require_finite
+from pyro_shuffle.infer.point import collapsed, require_counts, require_finite, require_global_and_continuous
 from pyro_shuffle.infer.target import Run, Target
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.candidates import ABSENT
@@ -97,16 +98,13 @@ class EM:
     def __post_init__(self) -> None:
         if self.e_step not in ("exact", "sparse", "wta"):
             raise ValueError(f"e_step is {self.e_step!r}. Choose 'exact', 'sparse' or 'wta'.")
-        if self.e_step != "sparse" and not (
-            isinstance(self.candidates, str) and self.candidates == "adjacent"
-        ):
-            raise ValueError(
-                f"e_step={self.e_step!r} uses no candidates. Leave them out, or choose 'sparse'."
-            )
+        if self.e_step != "sparse" and not (isinstance(self.candidates, str) and self.candidates == "adjacent"):
+            raise ValueError(f"e_step={self.e_step!r} uses no candidates. Leave them out, or choose 'sparse'.")
         CandidateRule(self.candidates)
         require_counts(refresh=self.refresh, iterations=self.iterations, starts=self.starts)
 
     def _fit(self, target: Target, generator: torch.Generator, progress: bool) -> Estimate:
+        require_global_and_continuous(target, "EM")
         data, groups = target.data, target.data._groups
         if self.e_step == "exact" and groups.largest > MAX_EXACT:
             raise ValueError(
@@ -119,10 +117,7 @@ class EM:
         count = self.starts or (1 if starts.well_grouped(data) or groups.largest == 1 else 8)
         points, matchings = starts.first_points(target, starts.group_mean_matchings(data, count, generator))
         with tqdm(desc="EM", unit=" iterations", disable=not progress) as bar:
-            climbs = [
-                self._climb(target, e_step, m_step, *start, bar)
-                for start in zip(points, matchings, strict=True)
-            ]
+            climbs = [self._climb(target, e_step, m_step, *start, bar) for start in zip(points, matchings, strict=True)]
         point, expectation, objectives, converged = max(climbs, key=lambda climb: climb[2][-1])
 
         run = target.run(point)
@@ -139,9 +134,9 @@ class EM:
         doubts = collapsed(target, point)
         if not converged:
             doubts.append(f"EM had not converged after {self.iterations} iterations. Raise `iterations`.")
-        matching = groups.pair(groups.inputs) if self.e_step == "exact" else expectation.table[0]
+        matching = CandidateRule(1).build(run.fn, data)[0] if self.e_step == "exact" else expectation.table[0]
         history = pd.DataFrame({"objective": objectives}).rename_axis("iteration")
-        return Estimate(point[None, None], point[None], matching, plan, history, doubts)
+        return Estimate(point[None, None], point[None], State(point[None], matching[None]), plan, history, doubts)
 
     def _climb(
         self, target: Target, e_step: EStep, m_step: MStep, point: Tensor, matching: Tensor, bar: tqdm
@@ -152,9 +147,7 @@ class EM:
         weights[0] = 1
         table = matching.expand_as(weights)
         point = (
-            m_step.improve(point, table, weights, 30)[0]
-            if target.is_network
-            else m_step.solve(point, table, weights)
+            m_step.improve(point, table, weights, 30)[0] if target.is_network else m_step.solve(point, table, weights)
         )
         constant = target.data._groups.log_orderings(point.dtype).sum()
         objectives: list[float] = []

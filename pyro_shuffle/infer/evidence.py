@@ -22,9 +22,7 @@ def log_evidence(run: Run) -> Tensor:
     pairs, total = run.pairs(groups.all_pairs()), -groups.log_orderings(run.log_prior.dtype).sum()
     for size, block in groups.blocks.items():
         logits = block.logits(pairs)
-        total += (
-            log_permanent(logits) if size <= _QUICK else bethe_log_permanent_and_marginals(logits)[0]
-        ).sum()
+        total += (log_permanent(logits) if size <= _QUICK else bethe_log_permanent_and_marginals(logits)[0]).sum()
     return total
 
 

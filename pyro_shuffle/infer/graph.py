@@ -122,9 +122,7 @@ class _Recorder(TorchDispatchMode):
         if id(value) not in self.constants:
             name = f"constant_{len(self.constants)}"
             # A view, or a tensor that has one, could be written to later in the recording.
-            self.root.register_buffer(
-                name, value.detach().clone() if value in self.viewed else value.detach()
-            )
+            self.root.register_buffer(name, value.detach().clone() if value in self.viewed else value.detach())
             self.constants[id(value)] = value, self.graph.create_node("get_attr", name)
         return self.constants[id(value)][1]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.infer.target import Run
-from pyro_shuffle.ops.groups import Groups
+from pyro_shuffle.ops.groups import Groups, invert
 from pyro_shuffle.ops.permanent import log_permanent_and_marginals
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
 
@@ -18,19 +18,47 @@ DRAWS = 1000
 _KEPT = 256  # inputs counted for each output
 
 
-class PairCounts:
-    """Running counts of the pairs in a stream of matchings, keeping only each output's commonest inputs."""
+def pair_counts(groups: Groups) -> DenseCounts | PairCounts:
+    """Running counts of the pairs in a stream of matchings, whose size does not grow with the stream."""
+    dense = groups.largest <= _KEPT and groups.largest * groups.rows <= 16_000_000
+    return DenseCounts(groups) if dense else PairCounts(groups)
+
+
+class DenseCounts:
+    """Counts of every pair, for small groups."""
+
+    is_cheap = True
 
     def __init__(self, groups: Groups) -> None:
-        self._rows, self._waiting, self.draws = groups.rows, [], 0  # type: ignore[var-annotated]
+        self._groups, self._places, self.draws = groups, groups.ranks[invert(groups.outputs)], 0
+        self._counts = groups.inputs.new_zeros(groups.largest, groups.rows, dtype=torch.int32)
+
+    def add(self, matchings: Tensor) -> None:
+        """Count matchings (chains, N)."""
+        self._counts.scatter_add_(0, self._places[matchings], torch.ones_like(matchings, dtype=torch.int32))
+        self.draws += len(matchings)
+
+    def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Outputs, inputs and their frequencies."""
+        groups, (places, inputs) = self._groups, self._counts.nonzero(as_tuple=True)
+        outputs = groups.outputs[groups.starts[groups.of_input[inputs]] + places]
+        return outputs, inputs, self._counts[places, inputs].double() / self.draws
+
+
+class PairCounts:
+    """Counts of each output's commonest inputs only, for large groups."""
+
+    is_cheap = False
+
+    def __init__(self, groups: Groups) -> None:
+        self._rows, self.draws = groups.rows, 0
+        self._waiting: list[Tensor] = []
         self._codes, self._counts = groups.inputs.new_zeros(0), groups.inputs.new_zeros(0)
         self._kept = min(_KEPT, max(32, 8_000_000 // groups.rows))
 
     def add(self, matchings: Tensor) -> None:
         """Count matchings (chains, N)."""
-        self._waiting.append(
-            (matchings * self._rows + torch.arange(self._rows, device=matchings.device)).flatten()
-        )
+        self._waiting.append((matchings * self._rows + torch.arange(self._rows, device=matchings.device)).flatten())
         self.draws += len(matchings)
         if len(self._waiting) * len(matchings) >= self._kept:
             self._merge()
@@ -38,9 +66,7 @@ class PairCounts:
     def _merge(self) -> None:
         fresh = torch.cat([self._codes[:0], *self._waiting])
         codes, inverse = torch.cat([self._codes, fresh]).unique(return_inverse=True)
-        counts = torch.zeros_like(codes).index_add(
-            0, inverse, torch.cat([self._counts, torch.ones_like(fresh)])
-        )
+        counts = torch.zeros_like(codes).index_add(0, inverse, torch.cat([self._counts, torch.ones_like(fresh)]))
         keep = top_by_output(codes // self._rows, counts, self._kept)
         self._codes, self._counts, self._waiting = codes[keep], counts[keep], []
 
@@ -70,7 +96,7 @@ def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> tuple[Te
             found = torch.broadcast_tensors(block.outputs[:, None], block.inputs[..., None], marginals)
             parts.append([part.flatten() for part in found])
     if groups.largest > EXACT_UP_TO:
-        counts = PairCounts(groups)
+        counts = pair_counts(groups)
         for draw in range(-DRAWS // 4, DRAWS):
             pairing, uniforms = swap_noise(groups, 1, 8, run.log_prior.dtype, generator)
             matching = swap(run.pairs, matching, pairings(groups, pairing), uniforms[0])

@@ -21,21 +21,28 @@ class MStep:
 
     def __init__(self, target: Target, use_priors: bool) -> None:
         self._target, self._use_priors = target, use_priors
-        self.compiled = Compiled(self._loss, (0, None, None), gradient=True)
+        self.compiled = Compiled(self._loss, (0, None, None, None), gradient=True)
+        self._barrier = target.data._x.new_zeros(())
         self.axes: Tensor | None = None  # (P, P): columns along which the loss per row has unit curvature
 
-    def _loss(self, point: Tensor, table: Tensor, weights: Tensor) -> tuple[Tensor]:
+    def _loss(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:
         run = self._target.run(point)
         total = (weights * torch.where(weights > 0, run.pairs(table), 0.0)).sum()
+        total = total + barrier * run.log_jacobian
         return (-(total + run.mode_prior if self._use_priors else total) / len(run.data),)
 
     def solve(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
-        """Maximise from afar, whitening again on the way."""
+        """Come near the maximum from afar, whitening again on the way.
+
+        The Jacobian keeps bounded sites off their bounds, where no gradient could move them again.
+        """
+        self._barrier = torch.ones_like(self._barrier)
         for _ in range(20):
             self.whiten(point, table, weights)
             point, gain = self.improve(point, table, weights, 50)
             if gain < 0.01:
                 break
+        self._barrier = torch.zeros_like(self._barrier)
         return point
 
     def improve(self, point: Tensor, table: Tensor, weights: Tensor, iterations: int) -> tuple[Tensor, float]:
@@ -50,7 +57,7 @@ class MStep:
         for reach in _REACHES:
             step = reach * axes.norm(dim=1)
             below, above = (
-                self.compiled(at[None], table, weights)[1][0] for at in (point - step, point + step)
+                self.compiled(at[None], table, weights, self._barrier)[1][0] for at in (point - step, point + step)
             )
             held = (below < 0) & (above > 0)
             if held.any() and not held.all():
@@ -69,7 +76,7 @@ class MStep:
         def objective(move: np.ndarray) -> tuple[float, np.ndarray]:
             step = torch.from_numpy(move).to(point)
             trial = point + (step if axes is None else axes @ step)
-            loss, gradient = (value[0] for value in self.compiled(trial[None], table, weights))
+            loss, gradient = (value[0] for value in self.compiled(trial[None], table, weights, self._barrier))
             slope = (gradient if axes is None else gradient @ axes).double().cpu().numpy()
             value = float(loss)
             if not (np.isfinite(value) and np.isfinite(slope).all()):
@@ -92,7 +99,7 @@ class MStep:
         try:
             with torch.enable_grad():
                 hessian = torch.autograd.functional.hessian(
-                    lambda at: self._loss(at, table, weights)[0], point
+                    lambda at: self._loss(at, table, weights, self._barrier)[0], point
                 )
         except (RuntimeError, NotImplementedError):  # no second derivative; the search is slower, not wrong
             return

@@ -9,10 +9,11 @@ import pandas as pd
 from torch import Tensor
 
 from pyro_shuffle.infer.compiled import Compiled
+from pyro_shuffle.infer.density import State
 
 
 class Step(NamedTuple):
-    """One update, and the sites that it ran on."""
+    """One update, the sites that it ran on, and whether it is free of any approximation."""
 
     sites: tuple[str, ...]
     update: str
@@ -40,11 +41,13 @@ class Estimate(NamedTuple):
     """The outcome of a fit."""
 
     points: Tensor  # (chain, draw, P)
-    predictors: Tensor  # (E, P): the points whose predictions are averaged
-    matching: Tensor  # (N,) a likely matching
+    predictors: Tensor  # (E, P): the points, less their per-row sites, whose predictions are averaged
+    states: State  # some whole points, each with a matching that goes with it
     plan: Plan
     history: pd.DataFrame
     doubts: list[str]  # each is raised as a FitWarning
+    pairs: tuple[Tensor, Tensor, Tensor] | None = None  # outputs, inputs, probabilities; None for a mode
+    with_rows: bool = True  # whether `points` hold the per-row sites
 
 
 def back_end(*functions: Compiled | None) -> str:

@@ -59,3 +59,13 @@ def collapsed(target: Target, point: Tensor) -> list[str]:
         "the scale of other sites, whose joint mode is degenerate. Fix it at a value, or give it a prior that "
         "vanishes at zero."
     ]
+
+
+def require_global_and_continuous(target: Target, method: str) -> None:
+    for name, site in target.sites.items():
+        if site.discrete is not None or name in target.per_row:
+            kind = "is discrete" if site.discrete is not None else "is a latent site with one value for each row"
+            raise ValueError(
+                f"The site {name!r} {kind}, which {method} cannot update. Use ps.MCMC(), or sum it out of the "
+                "model, as dist.MixtureSameFamily does."
+            )

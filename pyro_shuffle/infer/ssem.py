@@ -15,11 +15,18 @@ from tqdm.auto import tqdm
 from pyro_shuffle.data import Data
 from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.candidates import CandidateRule
+from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.em import EM
 from pyro_shuffle.infer.evidence import candidate_mass
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.point import best_start, collapsed, require_counts, require_finite
+from pyro_shuffle.infer.point import (
+    best_start,
+    collapsed,
+    require_counts,
+    require_finite,
+    require_global_and_continuous,
+)
 from pyro_shuffle.infer.stochastic import CandidateRefresh, SwapRefresh, Trainer, Validation, stack_tables
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.models.primitive import matching_site
@@ -89,17 +96,13 @@ class SSEM:
         return cls(validation=validation, **(recipe | changes))
 
     def __post_init__(self) -> None:
-        require_counts(
-            **{n: getattr(self, n) for n in ("epochs", "batch_size", "refresh", "starts", "patience")}
-        )
+        require_counts(**{n: getattr(self, n) for n in ("epochs", "batch_size", "refresh", "starts", "patience")})
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate is {self.learning_rate!r}. Give a positive number.")
         if self.start not in ("means", "linear", "random"):
             raise ValueError(f"start is {self.start!r}. Choose 'means', 'linear' or 'random'.")
         if self.validation is not None and not isinstance(self.validation, Data):
-            raise TypeError(
-                f"validation must be a ps.Data of held-out groups, not {type(self.validation).__name__}."
-            )
+            raise TypeError(f"validation must be a ps.Data of held-out groups, not {type(self.validation).__name__}.")
         if self.patience is not None and self.validation is None:
             raise ValueError("patience needs held-out groups to watch. Pass validation=ps.Data(...).")
         self._rule()
@@ -109,15 +112,16 @@ class SSEM:
         return None if swaps else CandidateRule(self.candidates)
 
     def _fit(self, target: Target, generator: torch.Generator, progress: bool) -> Estimate:
-        fit = _Fit(self, target, generator)
+        require_global_and_continuous(target, "SSEM")
+        fit = StochasticFit(self, target, generator)
         fit.train(progress)
         return fit.estimate()
 
 
-class _Fit:
+class StochasticFit:
     """One run of SSEM on a target."""
 
-    def __init__(self, settings: SSEM, target: Target, generator: torch.Generator) -> None:
+    def __init__(self, settings: SSEM, target: Target, generator: torch.Generator, steps: int = _STEPS) -> None:
         self.settings, self.target, self.generator = settings, target, generator
         data, self.rule = target.data, settings._rule()
         self.shuffled = data._groups.largest > 1
@@ -139,7 +143,7 @@ class _Fit:
             )
         size = settings.batch_size or max(min(max(len(data) // 8, 64), 160), min(len(data) // 75, 1024))
         batcher = Batcher(data._groups, size, whole=self.shuffled and self.rule is not None)
-        self.epochs = settings.epochs or max(20, -(-_STEPS // batcher.count))
+        self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
         self.batch_size = batcher.size
         self.trainer = Trainer(target, points, batcher, settings.use_priors, axes)
         self.points = points
@@ -156,9 +160,7 @@ class _Fit:
             count = min(max(4000 // sum(target.sizes), 1), 8)
         else:
             count = 1 if not self.shuffled else 4 if starts.well_grouped(data) else 16
-        count = settings.starts or min(
-            count, max(1, 400_000 // len(data)) if starts.well_grouped(data) else count
-        )
+        count = settings.starts or min(count, max(1, 400_000 // len(data)) if starts.well_grouped(data) else count)
         if settings.start == "random" or not self.shuffled:
             return starts.random_matchings(data, count, self.generator)
         if settings.start == "means":
@@ -167,9 +169,7 @@ class _Fit:
         flat._x = data._x.reshape(len(data), -1)
         flat._x_moments = type(data._x_moments)(*(moment.reshape(-1) for moment in data._x_moments))
         linear = EM(starts=1, tolerance=0.01, iterations=100)
-        return linear._fit(Target(ShuffledRegression(), flat), self.generator, False).matching.repeat(
-            count, 1
-        )
+        return linear._fit(Target(ShuffledRegression(), flat), self.generator, False).states.matching.repeat(count, 1)
 
     def train(self, progress: bool) -> None:
         settings, trainer, epochs = self.settings, self.trainer, self.epochs
@@ -183,14 +183,10 @@ class _Fit:
                 if moves and epoch > hold and epoch % settings.refresh == 0:
                     self.tables = self.refresh(trainer.points, self.tables, self.generator)
                 elapsed = (epoch + 0.5) / epochs
-                rate = settings.learning_rate * (
-                    1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed))
-                )
+                rate = settings.learning_rate * (1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed)))
                 self.objectives.append(trainer.epoch(self.tables, rate, self.generator))
                 averaged = averaged + 1 if not settings.plain and elapsed > 2 / 3 else 0
-                self.points = (
-                    self.points.lerp(trainer.points, 1 / averaged) if averaged else trainer.points.clone()
-                )
+                self.points = self.points.lerp(trainer.points, 1 / averaged) if averaged else trainer.points.clone()
                 bar.update()
                 reporting = (epoch + 1) % report == 0 or epoch + 1 == epochs
                 if self.validation is not None and (reporting or self.rule is not None):
@@ -210,15 +206,11 @@ class _Fit:
     def estimate(self) -> Estimate:
         settings, target, points = self.settings, self.target, self.points
         objectives = torch.stack(self.objectives)
-        notes = [
-            f"{len(objectives)} epochs in batches of {self.batch_size} rows, from start={settings.start!r}"
-        ]
+        notes = [f"{len(objectives)} epochs in batches of {self.batch_size} rows, from start={settings.start!r}"]
         if self.validation is not None:
             require_finite("on the validation groups", self.validation.best)
             points, best = self.validation.best_points, int(self.validation.best.argmax())
-            notes.append(
-                f"kept epoch {int(self.validation.best_epoch[best]) + 1}, the best on the validation groups"
-            )
+            notes.append(f"kept epoch {int(self.validation.best_epoch[best]) + 1}, the best on the validation groups")
         elif target.is_network:
             best = int(objectives[-max(1, len(objectives) // 3) :].mean(0).argmax())
         else:
@@ -226,9 +218,7 @@ class _Fit:
             notes.append(note)
         point, predictors = points[best], points if target.is_network else points[best, None]
         if len(predictors) > 1:
-            notes.append(
-                f"predict averages {len(points)} networks; posterior and matches use the best of them"
-            )
+            notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
 
         run = target.run(point)
         update = "Metropolis swaps"
@@ -254,5 +244,10 @@ class _Fit:
             scores = torch.stack(list(self.scores.values()))[:, best].cpu().numpy()
             history["validation"] = pd.Series(scores, index=list(self.scores))
         return Estimate(
-            point[None, None], predictors, self.tables[best, 0], plan, history, collapsed(target, point)
+            point[None, None],
+            predictors,
+            State(point[None], self.tables[best, :1]),
+            plan,
+            history,
+            collapsed(target, point),
         )

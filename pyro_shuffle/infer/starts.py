@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from pyro.distributions import Normal
 from torch import Tensor
@@ -58,9 +60,7 @@ def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> 
     partners = pairings(groups, partners)
     for index in range(count):
         fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), data)
-        matchings[index] = swap(
-            lambda table, fn=fn: pair_log_prob(fn, data, table), matchings[index], partners, uniforms[index]
-        )
+        matchings[index] = swap(partial(pair_log_prob, fn, data), matchings[index], partners, uniforms[index])
     return matchings
 
 
@@ -74,11 +74,10 @@ def _ridge_draws(data: Data, x: Tensor, y: Tensor, count: int, options: dict) ->
     groups = data._groups
 
     def means(values: Tensor, group: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-        total = values.new_zeros(groups.count, values.shape[1])
         order = group.argsort(stable=True)  # a segment sum, unlike index_add, has one result on a GPU
         total, counts = (
             torch.segment_reduce(part[order], "sum", lengths=groups.sizes, unsafe=True)
-            for part in (torch.where(seen, values, 0.0), seen.to(total.dtype))
+            for part in (torch.where(seen, values, 0.0), seen.to(values.dtype))
         )
         return total / counts.clamp(min=1), counts.mean(1)
 

@@ -13,7 +13,8 @@ from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.evidence import can_sum, log_evidence
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.batches import Batcher
-from pyro_shuffle.ops.candidates import ABSENT
+from pyro_shuffle.ops.candidates import ABSENT, log_share
+from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
 
 _BETAS = (0.9, 0.999)
@@ -58,23 +59,19 @@ class Trainer:
     With `axes`, Adam works in the coordinates that those columns span.
     """
 
-    def __init__(
-        self, target: Target, points: Tensor, batcher: Batcher, use_priors: bool, axes: Tensor | None
-    ) -> None:
+    def __init__(self, target: Target, points: Tensor, batcher: Batcher, use_priors: bool, axes: Tensor | None) -> None:
         self._target, self._batcher, self._use_priors, self._axes = target, batcher, use_priors, axes
         self.points, self._steps = points.clone(), 0
         self._mean, self._square = torch.zeros_like(points), torch.zeros_like(points)
         in_dims = (0, 0, None, None, None, 0) if batcher.whole else (0, 0, None, None)
         self.compiled = Compiled(self._loss, in_dims, gradient=True)
 
-    def _loss(
-        self, point: Tensor, table: Tensor, rows: Tensor, used: Tensor, *choice: Tensor
-    ) -> tuple[Tensor]:
+    def _loss(self, point: Tensor, table: Tensor, rows: Tensor, used: Tensor, *choice: Tensor) -> tuple[Tensor]:
         run = self._target.run(point, self._target.data._take(rows))
         if choice:  # the E-step: adding Gumbel noise and taking the largest draws by responsibility
-            leaders, gumbel = choice
+            leaders, noise = choice
             pairs = torch.where(used, run.pairs(table), 0.0)
-            best = gumbel.index_add(-1, leaders, pairs.detach()).argmax(0)
+            best = noise.index_add(-1, leaders, pairs.detach()).argmax(0)
             total = pairs.gather(0, best[leaders][None]).sum()
         else:
             total = torch.where(used, run.pairs(table[0]), 0.0).sum()
@@ -88,11 +85,12 @@ class Trainer:
         table = tables[:, :, batches.rows].movedim(2, 0).contiguous()
         arguments = [table, batches.rows, batches.used]
         if self._batcher.whole:
-            uniform = torch.rand(
-                table.shape, generator=generator, dtype=self.points.dtype, device=table.device
-            )
-            gumbel = -(-uniform.clamp(min=1e-30).log()).log()
-            arguments += [batches.leaders, gumbel.masked_fill(table == ABSENT, -torch.inf)]
+            noise = gumbel(self.points, generator, *table.shape)
+            if (real := self._target.data._real) is not None:
+                groups = self._target.data._groups
+                shares = log_share(groups, tables, real, noise.dtype)
+                noise = noise + shares[..., groups.of_input[batches.rows]].movedim(2, 0)
+            arguments += [batches.leaders, noise.masked_fill(table == ABSENT, -torch.inf)]
         losses = []
         for batch in zip(*(argument.unbind() for argument in arguments), strict=True):
             loss, gradient = self.compiled(self.points, *batch)
@@ -133,17 +131,13 @@ class Validation:
             )
         names = [labels.columns for labels in (data._x_labels, fitted._x_labels)]
         if names[0] is not None and names[1] is not None and not names[0].equals(names[1]):
-            raise DataError(
-                f"validation has the columns {list(names[0])}. Give it {list(names[1])}, in that order."
-            )
+            raise DataError(f"validation has the columns {list(names[0])}. Give it {list(names[1])}, in that order.")
         self._target, self._rule = target.on(data), rule
         run = self._target.run(points[0])
         check_support(run, "validation's y")
         if rule is None and not can_sum(run):
             raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
-        self._compiled = (
-            Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.data) else None
-        )
+        self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.data) else None
         self.best_points, self.best = points.clone(), points.new_full((len(points),), -torch.inf)
         self.best_epoch = torch.zeros_like(self.best, dtype=torch.long)
 
@@ -155,9 +149,7 @@ class Validation:
         return ((log_probs.logsumexp(0) - run.data._groups.log_orderings(point.dtype)).sum(),)
 
     def update(self, points: Tensor, epoch: int) -> Tensor:
-        scores = (
-            self._compiled(points)[0] if self._compiled else torch.stack([self._score(p)[0] for p in points])
-        )
+        scores = self._compiled(points)[0] if self._compiled else torch.stack([self._score(p)[0] for p in points])
         better = scores > self.best
         self.best, self.best_epoch = (
             torch.where(better, scores, self.best),

@@ -38,9 +38,7 @@ def shuffled(name: str, fn: Distribution, data: Data) -> Tensor | None:
         The outputs, in their own order; None at prediction.
     """
     if not isinstance(data, Data):
-        raise TypeError(
-            f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}."
-        )
+        raise TypeError(f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}.")
     return _shuffled(name, over_rows(fn, data), data)
 
 
@@ -72,7 +70,5 @@ class Capture(Messenger):
             )
         name, fn, given = self._calls[0]
         if given is not data:
-            raise ValueError(
-                "The model passes other data to ps.shuffled. Pass on its own argument, model(data)."
-            )
+            raise ValueError("The model passes other data to ps.shuffled. Pass on its own argument, model(data).")
         return name, fn

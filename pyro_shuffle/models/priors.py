@@ -42,9 +42,7 @@ class Coordinates(NamedTuple):
 def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
     """The user's priors, once each is known to name a site and to be of a usable kind."""
     if priors is not None and not isinstance(priors, Mapping):
-        raise TypeError(
-            "priors must map site names to priors, such as priors={'coef': dist.Laplace(0., 1.)}."
-        )
+        raise TypeError("priors must map site names to priors, such as priors={'coef': dist.Laplace(0., 1.)}.")
     for name, prior in (priors or {}).items():
         if name not in names:
             near = difflib.get_close_matches(str(name), names, 1)
@@ -102,9 +100,7 @@ class Sites:
                 raise ValueError(f"priors[{name!r}] fixes it at {prior!r}, but it must be positive.")
             return self._record(name, prior, shape)
         if positive and not _is_positive(prior.support):
-            raise ValueError(
-                f"priors[{name!r}] allows negative values. Use a positive one, such as HalfNormal."
-            )
+            raise ValueError(f"priors[{name!r}] allows negative values. Use a positive one, such as HalfNormal.")
         own = (*prior.batch_shape, *prior.event_shape)
         _check_shape(name, own, shape)
         return _sample(name, _moved(prior, self._like), shape, infer)
@@ -153,7 +149,7 @@ def _function_arguments(name: str, function: Callable[..., Any]) -> list[str]:
     return wanted
 
 
-def _is_positive(support: Constraint) -> bool:
+def _is_positive(support: Any) -> bool:
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     bound = getattr(support, "lower_bound", -1.0)

@@ -39,24 +39,16 @@ class ShuffledRegression:
         offset: str | None = None,
     ) -> None:
         self._regressor = _regressor(regressor)
-        if not isinstance(likelihood, Likelihood) and not (
-            isinstance(likelihood, str) and likelihood in BUILT_IN
-        ):
-            raise ValueError(
-                f"likelihood is {likelihood!r}. Choose from {list(BUILT_IN)}, or a ps.Likelihood."
-            )
+        if not isinstance(likelihood, Likelihood) and not (isinstance(likelihood, str) and likelihood in BUILT_IN):
+            raise ValueError(f"likelihood is {likelihood!r}. Choose from {list(BUILT_IN)}, or a ps.Likelihood.")
         self._likelihood = BUILT_IN[likelihood] if isinstance(likelihood, str) else likelihood
         regression, noise = self._regressor._describe(), self._likelihood._describe()
         if shared := regression.keys() & noise.keys():
-            raise ValueError(
-                f"The regressor already has sites named {sorted(shared)}. Rename the likelihood's."
-            )
+            raise ValueError(f"The regressor already has sites named {sorted(shared)}. Rename the likelihood's.")
         self._defaults = regression | noise
         self._priors = check_priors(priors, self._defaults)
         if offset is not None and not isinstance(offset, str):
-            raise TypeError(
-                "offset is the name of an extra. Pass its values as Data(..., extras={name: values})."
-            )
+            raise TypeError("offset is the name of an extra. Pass its values as Data(..., extras={name: values}).")
         self._offset = offset
 
     def __call__(self, data: Data) -> Tensor | None:
@@ -85,9 +77,7 @@ class ShuffledRegression:
             "y_matching": "~ uniform within each group",
         }
         body = "".join(f"  {name:<{width}} {text}\n" for name, text in lines.items())
-        return (
-            f"ShuffledRegression\n{body}  where m = {centre} and s = {'sd(y)' if link == 'identity' else 1}"
-        )
+        return f"ShuffledRegression\n{body}  where m = {centre} and s = {'sd(y)' if link == 'identity' else 1}"
 
     @staticmethod
     def _offsets(data: Data, name: str, output: torch.Size) -> Tensor:

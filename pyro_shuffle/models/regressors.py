@@ -72,9 +72,7 @@ class MLP:
         if not self.hidden or not all(isinstance(units, int) and units > 0 for units in self.hidden):
             raise ValueError(f"hidden is {hidden!r}. Give each layer's number of units, such as (20,).")
         if activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"activation is {activation!r}. Choose from {list(_ACTIVATIONS)}, or pass a module."
-            )
+            raise ValueError(f"activation is {activation!r}. Choose from {list(_ACTIVATIONS)}, or pass a module.")
         self.activation, self.skip, self.standardize = activation, skip, standardize
 
     def __repr__(self) -> str:
@@ -106,14 +104,10 @@ class MLP:
         one, hidden, gain = x.new_ones(()), x, 3.0 if self.standardize else 1.0
         for layer, units in enumerate(self.hidden, start=1):
             fan_in, first = hidden.shape[-1], layer == 1
-            weight = _weight(
-                sites, str(layer), (fan_in, units), 1 / inputs.sd[:, None] if first else one, gain
-            )
+            weight = _weight(sites, str(layer), (fan_in, units), 1 / inputs.sd[:, None] if first else one, gain)
             centre = -_times(inputs.mean[None], weight, 2, single=True) if first else 0 * one
             start = partial(_uniform, (units,), 2.0 if self.standardize else 1 / math.sqrt(fan_in))
-            bias = sites(
-                f"bias_{layer}", (units,), dist.Normal(centre, one), Coordinates(centre, start=start)
-            )
+            bias = sites(f"bias_{layer}", (units,), dist.Normal(centre, one), Coordinates(centre, start=start))
             hidden = _ACTIVATIONS[self.activation](_times(hidden, weight, 2) + bias)
         shape = (self.hidden[-1], *eta.mean.shape)
         output = _times(hidden, _weight(sites, "out", shape, eta.sd), len(shape))

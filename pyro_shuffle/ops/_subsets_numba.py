@@ -116,9 +116,7 @@ def _rescale_by_duals(reduced: np.ndarray) -> float:
 
 
 @_compiled_sums
-def _fill(
-    reduced: np.ndarray, sets: np.ndarray, bounds: np.ndarray, weights: np.ndarray, table: np.ndarray
-) -> None:
+def _fill(reduced: np.ndarray, sets: np.ndarray, bounds: np.ndarray, weights: np.ndarray, table: np.ndarray) -> None:
     size = len(reduced)
     table[0] = 1.0
     for a in range(size):
@@ -135,9 +133,7 @@ def _fill(
 
 
 @_compiled
-def _forward(
-    logits: np.ndarray, sets: np.ndarray, bounds: np.ndarray, work: np.ndarray, table: np.ndarray
-) -> float:
+def _forward(logits: np.ndarray, sets: np.ndarray, bounds: np.ndarray, work: np.ndarray, table: np.ndarray) -> float:
     """One group's log permanent. Where it is finite, ``work[1]`` holds the weights that made ``table``."""
     shift = _rescale_by_maxima(logits, work[0])
     if not shift > -np.inf:

@@ -117,6 +117,4 @@ def _walk_back(logits: Tensor, uniforms: Tensor) -> Tensor:
 
 def sample_matchings(logits: Tensor, uniforms: Tensor) -> Tensor:
     """(G, K, K) and uniforms (S, G, K) to matchings (S, G, K)."""
-    return torch.cat(
-        list(map(_walk_back, logits.split(_chunk(logits)), uniforms.split(_chunk(logits), 1))), 1
-    )
+    return torch.cat(list(map(_walk_back, logits.split(_chunk(logits)), uniforms.split(_chunk(logits), 1))), 1)

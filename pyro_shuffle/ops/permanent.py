@@ -22,9 +22,7 @@ MAX_EXACT = 20
 def check_square(logits: Tensor) -> int:
     """Return K, or raise ``ValueError`` unless the shape is (..., K, K)."""
     if logits.dim() < 2 or logits.shape[-1] != logits.shape[-2] or logits.shape[-1] == 0:
-        raise ValueError(
-            f"logits must be square, (..., K, K) with K >= 1, but has shape {tuple(logits.shape)}."
-        )
+        raise ValueError(f"logits must be square, (..., K, K) with K >= 1, but has shape {tuple(logits.shape)}.")
     return logits.shape[-1]
 
 
@@ -100,9 +98,7 @@ _sample.register_fake(lambda logits, uniforms: uniforms.new_empty(uniforms.shape
 
 
 def _hessian_product(logits: Tensor, direction: Tensor) -> Tensor:
-    return (
-        _subsets_torch.hessian_product(_flat(logits), _flat(direction)).reshape(logits.shape).to(logits.dtype)
-    )
+    return _subsets_torch.hessian_product(_flat(logits), _flat(direction)).reshape(logits.shape).to(logits.dtype)
 
 
 class _Permanent(torch.autograd.Function):

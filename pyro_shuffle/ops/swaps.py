@@ -43,9 +43,7 @@ def swap(score: Callable[[Tensor], Tensor], matching: Tensor, partners: Tensor, 
         proposed = score(proposal).clamp(min=_IMPOSSIBLE)
         gain = current.scatter(-1, matching, proposed - current)  # by output
         # The two outputs of a pair must share one threshold; the lower-numbered one supplies it.
-        accept = (proposed - current + gain.gather(-1, proposal)) > threshold.gather(
-            -1, matching.minimum(proposal)
-        )
+        accept = (proposed - current + gain.gather(-1, proposal)) > threshold.gather(-1, matching.minimum(proposal))
         matching = torch.where(accept, proposal, matching)
         current = torch.where(accept, proposed, current)
     return matching

@@ -23,7 +23,7 @@ class SparseGuide:
     """A guide that draws each group's matching from a few candidates, in proportion to their likelihoods.
 
     Under `TraceEnum_ELBO(max_plate_nesting=1)` the candidates are summed over, which is sparse EM with a gradient
-    M-step. Under `Trace_ELBO` one is drawn at each step, which is SSEM.
+    M-step. With `enumerate=False` one is drawn at each step, which is SSEM.
 
     Args:
         model: a program `model(data)` that calls `ps.shuffled`.
@@ -32,6 +32,7 @@ class SparseGuide:
         candidates: "adjacent" (the likeliest matching and its K - 1 adjacent swaps), a size M, an (M, N) table
             of matchings, or a function `(fn, data)` that returns one.
         refresh: rebuild the candidates every so many calls, and whenever the data change.
+        enumerate: mark the matching for enumeration. Turn it off for `Trace_ELBO`.
 
     After a call, `self.matchings` is the `CandidateMatchings` distribution that was used.
     """
@@ -43,8 +44,10 @@ class SparseGuide:
         *,
         candidates: Any = "adjacent",
         refresh: int = 10,
+        enumerate: bool = True,
     ) -> None:
         require_counts(refresh=refresh)
+        self._infer = {"enumerate": "parallel"} if enumerate else {}
         self._model, self._rule, self._refresh = model, CandidateRule(candidates), refresh
         self.guide = guide(self._rest) if guide else AutoDelta(self._rest, init_loc_fn=init_to_mean)
         self.matchings: CandidateMatchings | None = None
@@ -71,4 +74,4 @@ class SparseGuide:
             self.matchings = CandidateMatchings(data, table, candidate_log_probs(fn, data, table))
         self._data, self._calls = data, self._calls + 1
         with pyro.plate(PLATE, data.num_groups, dim=-1, device=table.device):
-            return pyro.sample(matching_site(name), self.matchings, infer={"enumerate": "parallel"})
+            return pyro.sample(matching_site(name), self.matchings, infer=dict(self._infer))

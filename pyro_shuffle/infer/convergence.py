@@ -1,0 +1,61 @@
+"""R-hat and effective sample size on ranks, as in Vehtari and colleagues (2021)."""
+
+import numpy as np
+
+MAX_RHAT, MIN_ESS = 1.05, 100
+
+
+def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split R-hat and bulk ESS of `draws` (chain, draw, M). Both are NaN for a constant, or under 4 draws."""
+    from scipy.special import ndtri
+    from scipy.stats import rankdata
+
+    half, size = draws.shape[1] // 2, draws.shape[2]
+    if half < 2:
+        return np.full(size, np.nan), np.full(size, np.nan)
+    split = np.concatenate([draws[:, :half], draws[:, -half:]]).astype(float)
+    total = len(split) * half
+
+    def scores(values: np.ndarray) -> np.ndarray:
+        return ndtri((rankdata(values.reshape(total, size), axis=0) - 0.375) / (total + 0.25)).reshape(split.shape)
+
+    def variances(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        within = values.var(1, ddof=1).mean(0)
+        return within, within * (half - 1) / half + values.mean(1).var(0, ddof=1)
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bulk = scores(split)
+        within, pooled = variances(bulk)
+        folded_within, folded_pooled = variances(scores(np.abs(split - np.median(split, (0, 1)))))
+        rhat = np.sqrt(np.fmax(pooled / within, folded_pooled / folded_within))
+
+        spectrum = np.fft.rfft(bulk - bulk.mean(1, keepdims=True), 2 * half, axis=1)
+        covariance = np.fft.irfft(np.abs(spectrum) ** 2, axis=1)[:, :half].mean(0) / half
+        correlation = 1 - (within - covariance) / pooled
+        correlation[0] = 1
+        # Geyer's estimator: sums of adjacent lags are positive and fall, and the rest is noise.
+        pairs = np.minimum.accumulate(correlation[: half // 2 * 2].reshape(-1, 2, size).sum(1)).clip(min=0)
+        ess = total / np.maximum(2 * pairs.sum(0) - 1, 1 / np.log10(total))
+    constant = np.ptp(split, axis=(0, 1)) == 0
+    return np.where(constant, np.nan, rhat), np.where(constant, np.nan, ess)
+
+
+def doubts(names: list[str], draws: np.ndarray) -> list[str]:
+    """What the chains' agreement and autocorrelation say against `draws` (chain, draw, len(names))."""
+    rhat, ess = rhat_and_ess(draws)
+    found = []
+    if (rhat > MAX_RHAT).any():
+        worst = int(np.nanargmax(rhat))
+        found.append(
+            f"The chains disagree: R-hat is {rhat[worst]:.2f} for {names[worst]}, above {MAX_RHAT}. Raise `draws` "
+            "and `warmup`. If it persists, the posterior has several modes that the chains do not cross."
+        )
+    if (ess < MIN_ESS).any():
+        worst = int(np.nanargmin(ess))
+        found.append(
+            f"The effective sample size is {ess[worst]:.0f} for {names[worst]}, below {MIN_ESS}, so its interval "
+            "is unreliable. Raise `draws` or `thin`."
+        )
+    if draws.shape[1] < 4:
+        found.append("There are too few draws to judge convergence. Raise `draws`.")
+    return found

@@ -1,0 +1,202 @@
+"""Pyro handlers that set a model's sites from unconstrained numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import Distribution, biject_to, constraints, transform_to
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from pyro_shuffle.models.priors import COORDINATES
+
+
+class Site(NamedTuple):
+    """A latent site or a `pyro.param`."""
+
+    shape: torch.Size  # of its unconstrained value
+    positive: bool = False
+    network: bool = False  # whether it holds weights of a network
+    labels: tuple[str, ...] = ()
+    discrete: torch.dtype | None = None  # the dtype of a discrete site's values
+    parameter: bool = False  # whether it is a `pyro.param`, which has no prior
+
+
+class Substitute(Messenger):
+    """Gives each site its value from unconstrained numbers, and collects the log densities.
+
+    The sites in `from_prior` are sampled. `modules` holds the parameters of a user's modules, by site name.
+    """
+
+    def __init__(
+        self,
+        sites: dict[str, Site],
+        raws: dict[str, Tensor],
+        modules: dict[str, Tensor],
+        from_prior: Collection[str] = (),
+    ) -> None:
+        super().__init__()
+        self.sites, self.raws, self.modules, self.from_prior = sites, raws, modules, from_prior
+        self.values: dict[str, Tensor] = {}
+        self.fns: dict[str, Distribution] = {}
+        self.terms: dict[str, Tensor] = {}
+        self.log_spread: Tensor | float = 0.0
+        self.log_jacobian: Tensor | float = 0.0
+        self._stand_ins = _StandIns({id(tensor): raws[name] for name, tensor in modules.items() if name in raws})
+        self._mode: Any = self._stand_ins if modules else nullcontext()
+
+    def __enter__(self) -> Substitute:
+        self._mode.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._mode.__exit__(*exception)
+
+    def raw(self, msg: dict[str, Any]) -> Tensor:
+        name = msg["name"]
+        if name not in self.raws:
+            raise ValueError(f"The site {name!r} appears in some runs of the model only. Sample it in every run.")
+        return self.raws[name]
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        name, fn = msg["name"], msg["fn"]
+        if site_is_subsample(msg):
+            if fn.subsample_size not in (None, fn.size):
+                raise ValueError(f"The plate {name!r} subsamples. Remove that: fit makes its own mini-batches.")
+            return
+        if name in self.values:
+            raise ValueError(f"The model has two sites named {name!r}. Rename one.")
+        if msg["infer"].get("_deterministic"):
+            self.values[name] = msg["value"]
+            return
+        if name in self.from_prior:
+            return
+        if msg["value"] is None:
+            msg["value"] = self.values[name] = self._constrain(self.raw(msg), msg)
+        elif msg["is_observed"] and msg["value"].shape == fn.shape() and not msg["infer"].get("is_auxiliary"):
+            self.values[name] = msg["value"]
+        self.fns[name] = fn
+        self.terms[name] = scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"])
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        if msg["value"] is None:
+            raw, constraint = self.raw(msg), _parameter_constraint(msg)
+            msg["value"] = self.values[msg["name"]] = transform_to(constraint)(raw)
+
+    def _constrain(self, raw: Tensor, msg: dict[str, Any]) -> Tensor:
+        """A site's value in the data's units."""
+        support, coordinates = msg["fn"].support, msg["infer"].get(COORDINATES)
+        if (dtype := self.sites[msg["name"]].discrete) is not None:
+            return raw.detach().round().to(dtype)
+        if coordinates is not None and coordinates.spread is not None:
+            self.log_spread = self.log_spread + coordinates.spread.log().mean() * raw.numel()
+        if _base(support) is constraints.real:
+            return raw if coordinates is None else coordinates.loc + coordinates.scale * raw
+        if _is_half_line(support):
+            self.log_jacobian = self.log_jacobian + raw.sum()
+            return raw.exp() if coordinates is None else coordinates.scale * raw.exp()
+        transform = biject_to(support)
+        value = transform(raw)
+        self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(raw, value).sum()
+        return value
+
+
+class Start(Substitute):
+    """Chooses a first value for each site as it appears, and records the site."""
+
+    def __init__(self, like: Tensor, jitter: float) -> None:
+        super().__init__({}, {}, {})
+        self._like, self._jitter, self._mode = like, jitter, self._stand_ins
+
+    def raw(self, msg: dict[str, Any]) -> Tensor:
+        name = msg["name"]
+        if name not in self.raws:
+            raw, self.sites[name] = self._parameter(msg) if msg["type"] == "param" else self._latent(msg)
+            self.raws[name] = raw.detach().to(self._like, copy=True)
+            if name in self.modules:
+                self._stand_ins.values[id(self.modules[name])] = self.raws[name]
+        return self.raws[name]
+
+    def _latent(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
+        fn, coordinates = msg["fn"], msg["infer"].get(COORDINATES)
+        if fn.support.is_discrete:
+            value = fn.sample()
+            return value, Site(value.shape, discrete=value.dtype)
+        transform = biject_to(fn.support)
+        shape = torch.Size(transform.inverse_shape(fn.shape()))
+        network = coordinates is not None and coordinates.start is not None
+        if network:
+            raw = coordinates.start()
+        elif coordinates is not None:
+            raw = self._jitter * torch.randn(shape)
+        else:
+            raw = transform.inv(_middle(fn)).nan_to_num(0.0, 0.0, 0.0) + self._jitter * torch.randn(shape)
+        return raw, Site(shape, _is_half_line(fn.support), network, coordinates.labels if coordinates else ())
+
+    def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
+        name, constraint = msg["name"], _parameter_constraint(msg)
+        value = msg["args"][1] if len(msg["args"]) > 1 else msg["kwargs"].get("init_tensor")
+        if value is None and name not in pyro.get_param_store():
+            raise ValueError(f"pyro.param({name!r}) has no first value. Give it one: fit ignores the global store.")
+        value = pyro.get_param_store()[name] if value is None else value() if callable(value) else value
+        network = isinstance(value, torch.nn.Parameter) and constraint is constraints.real
+        if network:
+            self.modules[name] = value
+        raw = transform_to(constraint).inv(value)
+        return raw, Site(raw.shape, network=network, parameter=True)
+
+
+class _StandIns(TorchFunctionMode):
+    """Replaces a module's parameters wherever they are used, since `pyro.module` ignores what handlers return."""
+
+    def __init__(self, values: dict[int, Tensor]) -> None:
+        super().__init__()
+        self.values = values
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            return func(*args)  # `pyro.module` registers only the parameters for which this is true
+        args, kwargs = tree_map_only(Tensor, lambda t: self.values.get(id(t), t), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _base(support: constraints.Constraint) -> constraints.Constraint:
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def _is_half_line(support: constraints.Constraint) -> bool:
+    support = _base(support)
+    bound = getattr(support, "lower_bound", None)
+    return isinstance(bound, int | float) and bound == 0 and not hasattr(support, "upper_bound")
+
+
+def _middle(fn: Distribution) -> Tensor:
+    """The mean of `fn` where it has one, and elsewhere the median of some draws."""
+    try:
+        mean = fn.mean
+    except NotImplementedError:
+        mean = torch.full(fn.batch_shape + fn.event_shape, torch.nan)
+    if mean.isfinite().all():
+        return mean
+    try:
+        draws = fn.sample(torch.Size([50]))
+    except NotImplementedError:  # an improper prior
+        return mean
+    return torch.where(mean.isfinite(), mean, draws.median(0).values)
+
+
+def _parameter_constraint(msg: dict[str, Any]) -> constraints.Constraint:
+    stored = pyro.get_param_store()._constraints.get(msg["name"])  # PyroModule puts its constraints there
+    return stored or msg["kwargs"].get("constraint", constraints.real)

@@ -1,0 +1,185 @@
+"""Gibbs draws for sites whose traced priors are conjugate. Each draw's form is checked against the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor, distributions
+
+from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.errors import FitError
+from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.kernels.base import Info, Kernel, checking, continuous_sites
+from pyro_shuffle.infer.kernels.hmc import HMC
+from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.target import Run
+from pyro_shuffle.ops.noise import normal
+
+_MAX_PROBES = 4_000_000  # coefficients times rows times chains
+
+
+def _is_normal(fn: distributions.Distribution) -> bool:
+    return type(cells(fn)).log_prob is distributions.Normal.log_prob
+
+
+class _NormalBlock:
+    """Sites with Normal priors that enter every Normal site, and the Normal outputs, linearly."""
+
+    text = "conjugate Gibbs (Normal)"
+
+    def __init__(self, density: Density, sites: Sequence[str]) -> None:
+        self.sites, self.index, self._target = tuple(sites), density.indices(sites), density._target
+        self._linearise = density._compile(self._normal_equations, (0, 0))
+
+    def _residuals(self, point: Tensor, matching: Tensor) -> Tensor:
+        run = self._target.run(point)
+        outputs, fn = run.data._outputs, cells(run.fn)
+        assert outputs is not None
+        residual = (outputs.values[matching] - fn.mean) / fn.stddev
+        if outputs.observed is not None:
+            residual = residual * outputs.observed[matching]
+        if run.data._real is not None:
+            residual = residual * run.data._real.reshape(-1, *(1,) * (residual.dim() - 1))
+        priors = [(run.values[n] - f.mean) / f.stddev for n, f in run.fns.items() if n in run.values and _is_normal(f)]
+        return torch.cat([part.reshape(-1) for part in (residual, *priors)])
+
+    def _normal_equations(self, point: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
+        # The residuals are linear in these sites, so a unit step in each gives its column of the design.
+        steps = torch.nn.functional.one_hot(self.index, len(point)).to(point.dtype)
+        probes = point + torch.cat([torch.zeros_like(steps[:1]), steps])
+        residuals = torch.vmap(self._residuals, (0, None))(probes, matching).double()
+        design = residuals[1:] - residuals[0]
+        return design @ design.T, -(design @ residuals[0])
+
+    def draw(self, state: State, generator: Generator) -> tuple[Tensor, Tensor]:
+        """New values, and the gain in log density that conjugacy predicts for them."""
+        precision, pull = self._linearise(*state)
+        factor = torch.linalg.cholesky_ex(precision).L
+        centre = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)
+        noise = normal(centre, generator)
+        move = torch.linalg.solve_triangular(factor.mT, centre + noise, upper=True)[..., 0]
+        gain = (centre.square() - noise.square()).sum((1, 2)) / 2
+        return state.point[:, self.index] + move.to(state.point.dtype), gain
+
+
+class _GammaBlock:
+    """Inverse-gamma variances and gamma precisions or rates, which are independent given the other sites.
+
+    On its logarithm u, such a site has log density `a v - b exp(v)` with v = -u or u. Two gradients give a and b.
+    """
+
+    text = "conjugate Gibbs (gamma)"
+
+    def __init__(self, density: Density, sites: Sequence[str], run: Run) -> None:
+        self.sites, self.index, self._density = tuple(sites), density.indices(sites), density
+        sizes = density._target.sites
+        signs = [_gamma_sign(run.fns[name]) for name in sites for _ in range(sizes[name].shape.numel())]
+        self._signs = run.log_prior.new_tensor(signs)
+
+    def draw(self, state: State, generator: Generator) -> tuple[Tensor, Tensor]:
+        shifted = state.point.index_add(1, self.index, self._signs.expand(len(state.point), -1))
+        here, there = (
+            self._signs * self._density.gradient(State(point, state.matching))[1][:, self.index]
+            for point in (state.point, shifted)
+        )
+        rate = (here - there) / (torch.e - 1)  # b exp(v), at the current v
+        shape = (here + rate).nan_to_num(1.0).clamp(min=1e-6)
+        move = (torch._standard_gamma(shape, generator) / rate).log()
+        return state.point[:, self.index] + self._signs * move, (shape * move - rate * move.expm1()).sum(1)
+
+
+def _gamma_sign(fn: distributions.Distribution) -> float:
+    fn = cells(fn)
+    if type(fn).__name__ == "InverseGamma":
+        return -1.0
+    return float(isinstance(fn, distributions.Gamma | distributions.Exponential))
+
+
+_Block = _NormalBlock | _GammaBlock
+
+
+def _agrees(density: Density, block: _Block, state: State, values: Tensor, gain: Tensor) -> bool:
+    """Whether the model's own change in log density is the one that conjugacy predicts."""
+    before = density.log_prob(state)
+    after = density.log_prob(State(state.point.index_copy(1, block.index, values), state.matching))
+    slack = torch.finfo(values.dtype).eps ** 0.6 * (10 + before.abs() + gain.abs())
+    return bool(((after - before - gain).abs() <= slack.clamp(max=0.05 + 1e-6 * gain.abs())).all())
+
+
+def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> list[_Block]:
+    """Blocks of those of `names` whose priors have a conjugate family, and whose draws agree with the model."""
+    target = density._target
+    run, generator = target.run(state.point[0]), torch.Generator(state.point.device).manual_seed(0)
+    names = [name for name in names if name in run.fns and not target.sites[name].network]
+
+    def qualifies(block: _Block) -> bool:
+        return all(_agrees(density, block, state, *block.draw(state, generator)) for _ in range(2))
+
+    def largest(build: type, sites: list[str], *arguments: Run) -> list[_Block]:
+        """The block of all the sites if it qualifies, or else of those that can join one by one."""
+        if not sites or qualifies(block := build(density, sites, *arguments)):
+            return [block] if sites else []
+        found: list[_Block] = []
+        for name in sites if len(sites) > 1 else ():
+            if qualifies(block := build(density, [*(found[0].sites if found else ()), name], *arguments)):
+                found = [block]
+        return found
+
+    linear = [name for name in names if _is_normal(run.fn) and _is_normal(run.fns[name])]
+    if len(target.indices(linear)) * state.matching.numel() > _MAX_PROBES:
+        linear = []
+    return largest(_NormalBlock, linear) + largest(_GammaBlock, [n for n in names if _gamma_sign(run.fns[n])], run)
+
+
+class Conjugate(Kernel):
+    """Exact Gibbs draws for sites whose priors, as traced, are conjugate.
+
+    Two cases qualify: Normal priors on sites that enter a Normal likelihood linearly, and gamma or inverse-gamma
+    priors on precisions, rates and variances. The kernel compares its own log density with the model's at set-up
+    and as it runs. A site that fails the comparison gets HMC, and `result.plan` says so.
+
+    Args:
+        sites: by default, all the continuous ones.
+    """
+
+    _found: list[_Block] | None = None
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        self.sites, self._calls = continuous_sites(self, density), 0
+        self._blocks = conjugate_blocks(density, state, self.sites) if self._found is None else list(self._found)
+        self._general: list[HMC] = []
+        self._fall_back([n for n in self.sites if all(n not in block.sites for block in self._blocks)], state)
+
+    def _fall_back(self, sites: Sequence[str], state: State) -> None:
+        if sites:
+            self._general.append(HMC(sites))
+            self._general[-1].setup(self.density, state, self.warmup - self._calls)
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        info: Info = {}
+        for block in list(self._blocks):
+            values, gain = block.draw(state, generator)
+            if not checking(self._calls, self.warmup) or _agrees(self.density, block, state, values, gain):
+                state = State(state.point.index_copy(1, block.index, values), state.matching)
+            elif self._calls < 0.9 * self.warmup:
+                self._blocks.remove(block)
+                self._fall_back(block.sites, state)
+            else:
+                raise FitError(
+                    f"The sites {list(block.sites)} looked conjugate in warm-up, but are not so everywhere in the "
+                    "posterior. Pass kernels=[ps.kernels.Swaps(), ps.kernels.HMC()] to ps.MCMC."
+                )
+        self._calls += 1
+        for kernel in self._general:
+            state, latest = kernel(state, generator)
+            info = latest | {"divergent": latest["divergent"] | info.get("divergent", False)}
+        return state, info
+
+    def _steps(self) -> list[Step]:
+        general = [step for kernel in self._general for step in kernel._steps()]
+        return [Step(block.sites, block.text, True) for block in self._blocks] + [
+            step._replace(update=f"{step.update}, since the model's density has no closed form in them")
+            for step in general
+        ]

@@ -1,0 +1,147 @@
+"""Variational inference with any of Pyro's autoguides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO, autoguide
+from torch import Generator, Tensor
+from tqdm.auto import tqdm
+
+from pyro_shuffle.infer.chains import first_state
+from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.kernels.matchings import ExactMatchings, Swaps
+from pyro_shuffle.infer.matches import pair_counts
+from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
+from pyro_shuffle.infer.point import require_counts, require_finite, require_global_and_continuous
+from pyro_shuffle.infer.target import Target
+
+_EXACT_UP_TO = 10
+_FULL_RANK_UP_TO = 64
+_LINKED = 256  # draws whose matchings are counted
+
+
+@dataclass(frozen=True, eq=False)
+class SVI:
+    """Stochastic variational inference: an autoguide for the continuous sites, and a guide for the matchings.
+
+    The matchings' guide is their exact conditional given the other sites, in groups of up to 10 rows. In larger
+    groups it is a chain of swaps that lags behind those sites, which makes intervals too narrow.
+
+    Args:
+        guide: an autoguide class, or any function that makes a guide from a model, such as
+            `functools.partial(AutoLowRankMultivariateNormal, rank=3)`. Its model has one site: the continuous
+            sites, unconstrained and whitened. By default `AutoMultivariateNormal`, or `AutoNormal` above 64 numbers.
+        steps: of Adam.
+        learning_rate: Adam's first step, in whitened coordinates. It decays.
+        particles: draws from the guide at each step.
+        draws: how many to take from the fitted guide.
+    """
+
+    guide: Callable[..., Any] | None = None
+    _: KW_ONLY
+    steps: int = 1000
+    learning_rate: float = 0.05
+    particles: int = 8
+    draws: int = 2000
+
+    def __post_init__(self) -> None:
+        require_counts(steps=self.steps, particles=self.particles, draws=self.draws)
+        if not self.learning_rate > 0:
+            raise ValueError(f"learning_rate is {self.learning_rate!r}. Give a positive number.")
+        if self.guide is not None and (isinstance(self.guide, torch.nn.Module) or not callable(self.guide)):
+            raise TypeError(
+                "guide must make a guide from a model: pass the class, as in guide=AutoNormal, not an instance. To "
+                "train a guide that you built, use pyro.infer.SVI on ps.marginalize(model)."
+            )
+
+    def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
+        require_global_and_continuous(target, "SVI")
+        if not target.sites:
+            raise ValueError("The model has no continuous site for a guide to fit. Use ps.MCMC().")
+        model = _Whitened(target, self.particles, generator)
+        small = len(model.centre) <= _FULL_RANK_UP_TO
+        guide = (self.guide or (autoguide.AutoMultivariateNormal if small else autoguide.AutoNormal))(model)
+        elbo = Trace_ELBO(num_particles=self.particles, vectorize_particles=True, max_plate_nesting=0)
+        losses = []
+        with torch.enable_grad(), tqdm(range(self.steps), desc="SVI", disable=not progress) as steps:
+            with poutine.trace(param_only=True) as tracer:
+                guide()
+            parameters = [
+                site["value"].unconstrained() if hasattr(site["value"], "unconstrained") else site["value"]
+                for site in tracer.trace.nodes.values()
+            ]
+            adam = torch.optim.Adam(parameters, betas=(0.9, 0.99))
+            for step in steps:
+                adam.param_groups[0]["lr"] = self.learning_rate * min(1.0, 0.01 + 1.5 * (1 - step / self.steps))
+                adam.zero_grad()
+                loss = elbo.differentiable_loss(model, guide)
+                loss.backward()
+                adam.step()
+                losses.append(loss.detach())
+        history = -torch.stack(losses)
+        require_finite("during SVI", history)
+        with poutine.trace() as tracer, pyro.plate("draws", self.draws, dim=-1):
+            guide()
+        points = model.point(tracer.trace.nodes["z"]["value"].detach().expand(self.draws, -1))
+
+        counts, states = pair_counts(target.data._groups), []
+        for some in points[:_LINKED].split(self.particles):
+            some = torch.cat([some, points[:1].expand(self.particles - len(some), -1)])
+            for _ in range(1 if model.exact else 5):
+                state = model.rematch(some)
+            counts.add(state.matching)
+            states.append(state)
+        plan = Plan(f"SVI: {self.draws} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
+        plan.steps = [step._replace(exact=model.exact) for step in model.kernel._steps()]
+        plan.steps.append(Step(tuple(target.sites), f"{type(guide).__name__}, {self.steps} steps", False))
+        doubts = (
+            []
+            if model.exact
+            else [
+                f"SVI's intervals are too narrow with groups of more than {_EXACT_UP_TO} rows. Use ps.MCMC() for them."
+            ]
+        )
+        kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
+        frame = pd.DataFrame({"objective": history.cpu().numpy()}).rename_axis("step")
+        return Estimate(points[None], points, kept, plan, frame, doubts, counts.pairs())
+
+
+class _Whitened:
+    """The posterior as a Pyro program with one site, `z`, which is roughly standard normal given the matching."""
+
+    def __init__(self, target: Target, particles: int, generator: Generator) -> None:
+        self.density, self._generator = Density(target), generator
+        first = first_state(self.density, 1 if target.is_network else max(particles, 4), generator)
+        best = int(self.density.log_prob(first).argmax())
+        self.centre = first.point[best]
+        self._state = State(*(part[best].repeat(particles, 1) for part in first))
+        self.exact = target.data._groups.largest <= _EXACT_UP_TO
+        self.kernel = ExactMatchings() if self.exact else Swaps()
+        self.kernel.setup(self.density, self._state, 0)
+
+    def point(self, z: Tensor) -> Tensor:
+        axes = self.density._axes
+        return self.centre + (z / self._state.matching.shape[1] ** 0.5 if axes is None else z @ axes.T)
+
+    def rematch(self, points: Tensor) -> State:
+        self._state = self.kernel(State(points, self._state.matching), self._generator)[0]
+        return self._state
+
+    def __call__(self) -> None:
+        z = pyro.sample("z", dist.Normal(torch.zeros_like(self.centre), 1.0).to_event(1).mask(False))
+        if z.numel() != self._state.point.numel():  # the guide is looking the model over
+            return
+        points = self.point(z).reshape(self._state.point.shape)
+        # By Fisher's identity, the gradient at a drawn matching is unbiased for that with matchings summed out.
+        with torch.no_grad(), poutine.block():
+            log_prob, gradient = self.density.gradient(self.rematch(points.detach()))
+        value = log_prob.to(z.dtype) + (gradient * (points - points.detach())).sum(1)
+        pyro.factor("posterior", value.reshape(z.shape[:-1]))

@@ -1,0 +1,24 @@
+"""MCMC kernels, to compose by site name in `ps.MCMC(kernels=[...])`."""
+
+from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.kernels.adapter import PyroKernel
+from pyro_shuffle.infer.kernels.base import Kernel
+from pyro_shuffle.infer.kernels.conjugate import Conjugate
+from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
+from pyro_shuffle.infer.kernels.hmc import HMC
+from pyro_shuffle.infer.kernels.jumps import Jumps
+from pyro_shuffle.infer.kernels.matchings import CandidateMoves, ExactMatchings, Swaps
+
+__all__ = [
+    "HMC",
+    "CandidateMoves",
+    "Conjugate",
+    "Density",
+    "DiscreteGibbs",
+    "ExactMatchings",
+    "Jumps",
+    "Kernel",
+    "PyroKernel",
+    "State",
+    "Swaps",
+]
