@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.model_selection import train_test_split
 
 TITLES = {"mpg_1d": "MPG-1D", "mpg": "MPG", "abalone": "Abalone", "boston": "Boston", "concrete": "Concrete"}
+TITLES_AND_AIRFOIL = TITLES | {"airfoil": "Airfoil"}
 SIZES = (2, 4, 8, 16)
 
 # Table 6 of the paper: mean test MSE at each of SIZES.
@@ -40,6 +41,14 @@ PUBLISHED = {
         "boston": (11.68, 12.36, 18.71, 48.57),
         "concrete": (107.20, 111.24, 126.46, 156.73),
     },
+}
+
+# The lowest figure in each cell of that table and of Table 3 in Gaussian Processes for Shuffled Regression (2025).
+BEST_PUBLISHED = PUBLISHED["SDR"] | {
+    "mpg": (7.60, 8.47, 9.05, 10.65),
+    "boston": (11.19, 11.44, 17.11, 39.11),
+    "concrete": (45.05, 58.57, 68.19, 137.26),
+    "airfoil": (9.05, 14.11, 17.21, 22.44),
 }
 
 

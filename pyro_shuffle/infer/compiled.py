@@ -80,6 +80,9 @@ class Compiled:
             module = record(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
             if arguments[0].is_cuda:
                 return _cuda_graph(module, arguments)
+            # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
+            # each call, and faulting their pages in again costs more than the arithmetic.
+            torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
             try:
                 script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
             except RuntimeError:  # it rejects a few operations, such as a convolution's gradient

@@ -96,7 +96,10 @@ class _Recorder(TorchDispatchMode):
         if func._schema.is_mutable:  # write to a copy, since nodes are shared
             copy = self.graph.call_function(aten.clone.default, inputs[:1])
             inputs = (copy, *inputs[1:])
-        node = self._call(func, inputs, options)
+        if func is aten.tanh.default and result.is_cpu and result.numel() > 2000:
+            node = self._call(_tanh, inputs, {})
+        else:
+            node = self._call(func, inputs, options)
         if isinstance(result, Tensor):
             self._bind(result, node)
         elif result is not None:  # a check, such as Cholesky's, returns nothing
@@ -125,6 +128,11 @@ class _Recorder(TorchDispatchMode):
             self.root.register_buffer(name, value.detach().clone() if value in self.viewed else value.detach())
             self.constants[id(value)] = value, self.graph.create_node("get_attr", name)
         return self.constants[id(value)][1]
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """On CPUs that MKL does not favour, this takes less than half the time of `torch.tanh`."""
+    return (x + x).sigmoid_().mul_(2).sub_(1)
 
 
 def _flat(value: Any) -> Any:

@@ -65,7 +65,9 @@ def default_kernels(density: Density, state: State) -> list[Kernel]:
     kernels: list[Kernel] = []
     if len(continuous) < len(target.sites):
         kernels.append(DiscreteGibbs())
-    blocks = conjugate_blocks(density, state, continuous)
+    # A network's linear terms stay with its weights, which they trade off against.
+    offered = [name for name in continuous if target.sites[name].positive or not target.is_network]
+    blocks = conjugate_blocks(density, state, offered)
     rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
     if not target.is_network and len(rest) > 1:  # coupled sites mix better when HMC moves them together
         blocks, rest = [], continuous
