@@ -119,7 +119,7 @@ class Result:
         require_counts(n=n)
         states = self._estimate.states
         if n is None:
-            matchings = linkages.best_linkage(self._pairs, states.matching[0])[None]
+            matchings = linkages.best_linkage(self._target.data, self._pairs, states.matching[0])[None]
         else:
             with isolated(self._target.data, self._seed):
                 matchings = linkages.draw_linkages(self._target, states, n, self._is_mode, self._generator())

@@ -10,6 +10,7 @@ from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.handlers import Start
 from pyro_shuffle.infer.target import Run, Target
+from pyro_shuffle.models.marginalize import SummedOutputs
 from pyro_shuffle.models.primitive import matching_site
 
 _PER_ROW = (
@@ -70,7 +71,9 @@ def _check_sites(target: Target, point: Tensor, name: str) -> None:
     with target.substitute(point), poutine.block(hide=[name, matching_site(name)]), poutine.trace() as tracer:
         target.model(target.data)
     matching, observed = (tracer.trace.nodes.get(site) for site in (matching_site(name), name))
-    if matching is None or observed is None or matching["is_observed"] or observed["value"] is not outputs.values:
+    summed = observed is not None and isinstance(observed["fn"], SummedOutputs)
+    latent = summed or (matching is not None and not matching["is_observed"])
+    if not latent or observed is None or observed["value"] is not outputs.values:
         raise ValueError(
             f"The model conditions or hides {matching_site(name)!r} or {name!r}, which fit would ignore. Put "
             "the outputs in ps.Data, and give rows whose partner is known a group of their own."
@@ -80,7 +83,7 @@ def _check_sites(target: Target, point: Tensor, name: str) -> None:
 
 
 def _check_rows(target: Target, point: Tensor) -> None:
-    """A subset of the rows must get the likelihood that it has in the whole. Also finds the per-row values."""
+    """A subset of the rows must get the likelihood that it has in the whole. Also finds the values of rows."""
     data, groups = target.data, target.data._groups
     if len(data) < 2:
         return
@@ -114,3 +117,6 @@ def _check_rows(target: Target, point: Tensor) -> None:
                 f"The model's other sites change with the rows that it is given, as {name!r} does. Make priors "
                 "constants, not statistics of data.x, and observe per-row values only through ps.shuffled."
             )
+    for name, value in whole.values.items():
+        if name not in target.per_row and not close(part.values[name].double(), value.double()):
+            target.over_rows.append(name)

@@ -11,7 +11,7 @@ def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from scipy.stats import rankdata
 
     half, size = draws.shape[1] // 2, draws.shape[2]
-    if half < 2:
+    if half < 2 or not size:
         return np.full(size, np.nan), np.full(size, np.nan)
     split = np.concatenate([draws[:, :half], draws[:, -half:]]).astype(float)
     total = len(split) * half

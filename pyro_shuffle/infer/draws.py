@@ -22,7 +22,7 @@ _SAMPLES = 4_000  # in all, for a mean that has no formula
 def over_points(function: Callable[[Tensor], Any], points: Tensor, rows: int) -> Iterator[dict[str, Tensor]]:
     """`function`, which returns a dictionary of tensors, over `points` (E, P), a stack of results at a time."""
     batched = len(points) > 1
-    for part in points.split(max(1, _CELLS // rows)):
+    for part in points.split(max(1, _CELLS // max(rows, 1))):
         if batched:
             try:
                 with warnings.catch_warnings():
@@ -39,12 +39,13 @@ def over_points(function: Callable[[Tensor], Any], points: Tensor, rows: int) ->
 def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Tensor]:
     """Each site's values at `points` (chain, draw, P). Without rows, they are points of `target.for_new_rows()`."""
     data = target.data
-    if not (with_rows and target.per_row):
+    of_rows = {*target.per_row, *target.over_rows}
+    if not (with_rows and of_rows):
         target, data = target.for_new_rows(), data._take(torch.arange(min(len(data), 2), device=points.device))
 
     def values(point: Tensor) -> dict[str, Tensor]:
         found = target.run(point, data).values
-        return {name: value for name, value in found.items() if with_rows or name not in target.per_row}
+        return {name: value for name, value in found.items() if with_rows or name not in of_rows}
 
     parts = list(over_points(values, points.flatten(0, 1), len(data)))
     return {name: torch.cat([part[name] for part in parts]).unflatten(0, points.shape[:2]) for name in parts[0]}

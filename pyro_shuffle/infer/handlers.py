@@ -95,7 +95,7 @@ class Substitute(Messenger):
 
     def _constrain(self, raw: Tensor, msg: dict[str, Any]) -> Tensor:
         """A site's value in the data's units."""
-        support, coordinates = msg["fn"].support, msg["infer"].get(COORDINATES)
+        support, coordinates = _support(msg["fn"]), msg["infer"].get(COORDINATES)
         if (dtype := self.sites[msg["name"]].discrete) is not None:
             return raw.detach().round().to(dtype)
         if coordinates is not None and coordinates.spread is not None:
@@ -132,7 +132,7 @@ class Start(Substitute):
         if fn.support.is_discrete:
             value = fn.sample()
             return value, Site(value.shape, discrete=value.dtype)
-        transform = biject_to(fn.support)
+        transform = biject_to(_support(fn))
         shape = torch.Size(transform.inverse_shape(fn.shape()))
         network = coordinates is not None and coordinates.start is not None
         if network:
@@ -141,7 +141,7 @@ class Start(Substitute):
             raw = self._jitter * torch.randn(shape)
         else:
             raw = transform.inv(_middle(fn)).nan_to_num(0.0, 0.0, 0.0) + self._jitter * torch.randn(shape)
-        return raw, Site(shape, _is_half_line(fn.support), network, coordinates.labels if coordinates else ())
+        return raw, Site(shape, _is_half_line(_support(fn)), network, coordinates.labels if coordinates else ())
 
     def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         name, constraint = msg["name"], _parameter_constraint(msg)
@@ -168,6 +168,15 @@ class _StandIns(TorchFunctionMode):
             return func(*args)  # `pyro.module` registers only the parameters for which this is true
         args, kwargs = tree_map_only(Tensor, lambda t: self.values.get(id(t), t), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _support(fn: Distribution) -> constraints.Constraint:
+    """The support of `fn`. A mixture's has no transform, so that of its components stands in if they share it."""
+    if isinstance(support := fn.support, constraints.MixtureSameFamilyConstraint):
+        shared = support.base_constraint
+        if not any(isinstance(bound, Tensor) for bound in vars(_base(shared)).values()):
+            return shared
+    return support
 
 
 def _base(support: constraints.Constraint) -> constraints.Constraint:

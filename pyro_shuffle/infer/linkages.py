@@ -19,13 +19,17 @@ _EXACT_UP_TO = 12
 _ROUNDS = 100
 
 
-def best_linkage(pairs: tuple[Tensor, Tensor, Tensor], matching: Tensor) -> Tensor:
+def best_linkage(data: Data, pairs: tuple[Tensor, Tensor, Tensor], matching: Tensor) -> Tensor:
     """The matching with the most correct links in expectation. `matching` makes sure that there is one."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
     outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
     rows, known = len(matching), matching.cpu().numpy()
+    # Any filler input is the right one for an output with no partner, and a missing output makes no link.
+    filler = inputs >= data._num_inputs
+    unmatched = np.bincount(outputs[filler], probabilities[filler], rows)
+    probabilities = np.where(filler, unmatched[outputs], probabilities) * _observed(data)[outputs]
     weights = np.concatenate([probabilities, np.zeros(rows)])
     graph = coo_array((weights, (np.r_[inputs, np.arange(rows)], np.r_[outputs, known])), (rows, rows)).tocsr()
     graph.data = np.round(2e6 - 1e6 * graph.data)  # whole positive costs, on which the solver always ends
@@ -60,8 +64,7 @@ def draw_linkages(target: Target, states: State, count: int, fresh: bool, genera
 
 def linkage_table(data: Data, matchings: Tensor) -> pd.DataFrame:
     """Each observed output's input in each of `matchings` (n, N), under the user's labels."""
-    assert data._y is not None
-    outputs = (~data._y.isnan().reshape(len(data), -1).all(1)).nonzero()[:, 0].cpu().numpy()
+    outputs = np.flatnonzero(_observed(data))
     inputs = invert(matchings).cpu().numpy()[:, outputs]
     return pd.DataFrame(
         {
@@ -70,3 +73,8 @@ def linkage_table(data: Data, matchings: Tensor) -> pd.DataFrame:
             "input": labelled(inputs.ravel(), data._x_labels.rows, data._num_inputs),
         }
     )
+
+
+def _observed(data: Data) -> np.ndarray:
+    assert data._y is not None
+    return ~data._y.isnan().reshape(len(data), -1).all(1).cpu().numpy()

@@ -141,6 +141,7 @@ class _Record:
             )
         doubts += convergence.doubts(*watched(target, shared))
         if not self._whole:
-            plan.notes.append(f"posterior leaves out {', '.join(target.per_row)}, too large with a value for each row")
+            names = ", ".join([*target.per_row, *target.over_rows])
+            plan.notes.append(f"posterior leaves out {names}: a value for each row at each draw is too much to keep")
         states = State(*(torch.cat(parts) for parts in zip(*self._states, strict=True)))
         return Estimate(points, shared.flatten(0, 1), states, plan, history, doubts, self._counts.pairs(), self._whole)

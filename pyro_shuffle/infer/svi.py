@@ -94,11 +94,11 @@ class SVI:
 
         counts, states = pair_counts(target.data._groups), []
         for some in points[:_LINKED].split(self.particles):
-            some = torch.cat([some, points[:1].expand(self.particles - len(some), -1)])
+            padded = torch.cat([some, points[:1].expand(self.particles - len(some), -1)])
             for _ in range(1 if model.exact else 5):
-                state = model.rematch(some)
-            counts.add(state.matching)
-            states.append(state)
+                matchings = model.rematch(padded).matching[: len(some)]
+            counts.add(matchings)
+            states.append(State(some, matchings))
         plan = Plan(f"SVI: {self.draws} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
         plan.steps = [step._replace(exact=model.exact) for step in model.kernel._steps()]
         plan.steps.append(Step(tuple(target.sites), f"{type(guide).__name__}, {self.steps} steps", False))

@@ -81,6 +81,7 @@ class Target:
         self.sites: dict[str, Site] = start.sites
         self.modules = start.modules
         self.per_row: dict[str, int] = {}  # values with an entry for each row, and in which dimension
+        self.over_rows: list[str] = []  # deterministic values that summarise all the rows, such as an R²
         self._from_prior: Collection[str] = ()
 
     @property

@@ -40,10 +40,10 @@ def _summed(name: str, fn: Distribution, data: Data) -> Tensor:
         )
     observed = None if data._outputs is None else data._cast(data._outputs.values)
     with pyro.plate(PLATE, data.num_groups, dim=-1, device=data._x.device):
-        return pyro.sample(name, _SummedOutputs(fn, data), obs=observed)
+        return pyro.sample(name, SummedOutputs(fn, data), obs=observed)
 
 
-class _SummedOutputs(ShuffledOutputs):
+class SummedOutputs(ShuffledOutputs):
     """The outputs under a uniform matching that is not seen."""
 
     def __init__(self, fn: Distribution, data: Data) -> None:

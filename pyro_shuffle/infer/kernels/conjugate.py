@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +18,8 @@ from pyro_shuffle.infer.target import Run
 from pyro_shuffle.ops.noise import normal
 
 _MAX_PROBES = 4_000_000  # coefficients times rows times chains
+_SPREAD = 4.0  # how much wider than the conditional the trial draws of a check are
+_REACH = 8.0  # between a gamma site's two gradients: far, so that a tiny rate is not lost in their rounding
 
 
 def _is_normal(fn: distributions.Distribution) -> bool:
@@ -52,12 +55,12 @@ class _NormalBlock:
         design = residuals[1:] - residuals[0]
         return design @ design.T, -(design @ residuals[0])
 
-    def draw(self, state: State, generator: Generator) -> tuple[Tensor, Tensor]:
-        """New values, and the gain in log density that conjugacy predicts for them."""
+    def draw(self, state: State, generator: Generator, spread: float = 1) -> tuple[Tensor, Tensor]:
+        """New values, and the gain in log density that conjugacy predicts for them. A `spread` is for checks."""
         precision, pull = self._linearise(*state)
         factor = torch.linalg.cholesky_ex(precision).L
         centre = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)
-        noise = normal(centre, generator)
+        noise = spread * normal(centre, generator)
         move = torch.linalg.solve_triangular(factor.mT, centre + noise, upper=True)[..., 0]
         gain = (centre.square() - noise.square()).sum((1, 2)) / 2
         return state.point[:, self.index] + move.to(state.point.dtype), gain
@@ -77,15 +80,18 @@ class _GammaBlock:
         signs = [_gamma_sign(run.fns[name]) for name in sites for _ in range(sizes[name].shape.numel())]
         self._signs = run.log_prior.new_tensor(signs)
 
-    def draw(self, state: State, generator: Generator) -> tuple[Tensor, Tensor]:
-        shifted = state.point.index_add(1, self.index, self._signs.expand(len(state.point), -1))
+    def draw(self, state: State, generator: Generator, spread: float = 1) -> tuple[Tensor, Tensor]:
+        shifted = state.point.index_add(1, self.index, self._signs.expand(len(state.point), -1), alpha=_REACH)
         here, there = (
             self._signs * self._density.gradient(State(point, state.matching))[1][:, self.index]
             for point in (state.point, shifted)
         )
-        rate = (here - there) / (torch.e - 1)  # b exp(v), at the current v
+        rate = (here - there) / math.expm1(_REACH)  # b exp(v), at the current v
         shape = (here + rate).nan_to_num(1.0).clamp(min=1e-6)
-        move = (torch._standard_gamma(shape, generator) / rate).log()
+        gamma = torch._standard_gamma(shape, generator)
+        move = (gamma / rate).log()
+        if spread != 1:
+            move = move + ((spread - 1) * (gamma / shape).log()).clamp(-3, 3)
         return state.point[:, self.index] + self._signs * move, (shape * move - rate * move.expm1()).sum(1)
 
 
@@ -99,12 +105,17 @@ def _gamma_sign(fn: distributions.Distribution) -> float:
 _Block = _NormalBlock | _GammaBlock
 
 
-def _agrees(density: Density, block: _Block, state: State, values: Tensor, gain: Tensor) -> bool:
+def _agrees(density: Density, block: _Block, state: State, values: Tensor, gain: Tensor, leeway: float = 1) -> bool:
     """Whether the model's own change in log density is the one that conjugacy predicts."""
     before = density.log_prob(state)
     after = density.log_prob(State(state.point.index_copy(1, block.index, values), state.matching))
     slack = torch.finfo(values.dtype).eps ** 0.6 * (10 + before.abs() + gain.abs())
-    return bool(((after - before - gain).abs() <= slack.clamp(max=0.05 + 1e-6 * gain.abs())).all())
+    return bool(((after - before - gain).abs() <= leeway * slack.clamp(max=0.05 + 1e-6 * gain.abs())).all())
+
+
+def _agrees_widely(density: Density, block: _Block, state: State, generator: Generator) -> bool:
+    """Whether that holds in the tails too. Draws seldom reach a clamp there, yet most mass can lie beyond it."""
+    return _agrees(density, block, state, *block.draw(state, generator, _SPREAD))
 
 
 def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> list[_Block]:
@@ -114,7 +125,7 @@ def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> li
     names = [name for name in names if name in run.fns and not target.sites[name].network]
 
     def qualifies(block: _Block) -> bool:
-        return all(_agrees(density, block, state, *block.draw(state, generator)) for _ in range(2))
+        return all(_agrees_widely(density, block, state, generator) for _ in range(2))
 
     def largest(build: type, sites: list[str], *arguments: Run) -> list[_Block]:
         """The block of all the sites if it qualifies, or else of those that can join one by one."""
@@ -159,11 +170,16 @@ class Conjugate(Kernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         info: Info = {}
+        early = self._calls < 0.9 * self.warmup
+        leeway = 1 if early else 5  # so that rounding which only just passed in warm-up does not end the fit
         for block in list(self._blocks):
             values, gain = block.draw(state, generator)
-            if not checking(self._calls, self.warmup) or _agrees(self.density, block, state, values, gain):
+            if not checking(self._calls, self.warmup) or (
+                _agrees(self.density, block, state, values, gain, leeway)
+                and (not early or _agrees_widely(self.density, block, state, generator))
+            ):
                 state = State(state.point.index_copy(1, block.index, values), state.matching)
-            elif self._calls < 0.9 * self.warmup:
+            elif early:
                 self._blocks.remove(block)
                 self._fall_back(block.sites, state)
             else:

@@ -32,6 +32,8 @@ class DiscreteGibbs(Kernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         for update in self._updates:
+            if checking(self._calls, self.warmup):
+                update.require_same_values(state)
             if update.owners is not None:
                 drawn, expected = update.at_once(state, generator)
                 if not checking(self._calls, self.warmup) or update.agrees(drawn, expected):
@@ -64,10 +66,20 @@ class _Update:
                 "distribution, such as a Categorical, or pass a kernel of your own."
             )
         support = fn.enumerate_support(expand=False)
+        self._counted = hasattr(fn, "total_count")  # its values, unlike a Categorical's, are set by a tensor's
         self._values = support.reshape(len(support), -1).to(state.point)  # (V, width)
         self._index = density.indices([name]).view(-1, self._values.shape[1])  # (B, width)
         self._terms = density._compile(self._all_terms, (0, 0))
         self.owners = self._find_owners(state)
+
+    def require_same_values(self, state: State) -> None:
+        """The values were listed once, so the list must not follow another site."""
+        for point in state.point[:4] if self._counted else ():
+            if (cells(self._density._target.run(point).fns[self.name]).total_count != len(self._values) - 1).any():
+                raise ValueError(
+                    f"The possible values of the site {self.name!r} depend on another site. Give it a Categorical "
+                    "over all the values that it can ever take, with probability 0 for those that it cannot."
+                )
 
     def _all_terms(self, point: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
         """Each term of the log density, and numbers that depend on the same elements whatever the matching."""
@@ -135,7 +147,7 @@ class _Update:
             ]
         )
         logits = terms.new_zeros(len(terms), chains, count + 1).index_add(2, self.owners, terms)
-        choice = (logits + gumbel(logits, generator)).argmax(0)
+        choice = _pick(logits, gumbel(logits, generator))
         expected = terms.gather(0, choice[None, :, self.owners])[0]
         return State(self._set(state.point, choice[:, :count]), state.matching), expected
 
@@ -150,7 +162,10 @@ class _Update:
         for index, jitter in zip(self._index, noise, strict=True):
             trials = point.repeat(choices, 1).index_copy(1, index, values)
             logits = self._density.log_prob(State(trials, matchings)).view(choices, chains)
-            point = point.index_copy(
-                1, index, self._values[(logits.nan_to_num(-torch.inf, neginf=-torch.inf) + jitter).argmax(0)]
-            )
+            point = point.index_copy(1, index, self._values[_pick(logits, jitter)])
         return State(point, state.matching)
+
+
+def _pick(logits: Tensor, noise: Tensor) -> Tensor:
+    """A draw along the first dimension, given Gumbel noise. A value whose density is undefined is never drawn."""
+    return (logits.nan_to_num(-torch.inf, neginf=-torch.inf) + noise).argmax(0)

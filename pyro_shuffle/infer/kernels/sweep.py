@@ -32,6 +32,7 @@ class Sweep:
             kernel.setup(density, state, warmup)
         self._matching = matching_site(target.run(state.point[0]).name)
         self._paired = target.data._groups.largest == 1
+        density.indices([name for kernel in self.kernels for name in kernel.sites if name != self._matching])
         updated = {name for kernel in self.kernels if not isinstance(kernel, Jumps) for name in kernel.sites}
         if left := [n for n in (*target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
             raise ValueError(
