@@ -11,6 +11,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from quadrature import sample
 from reference import fit, simulate
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -121,6 +122,45 @@ def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
             fit(ps.ShuffledRegression(), DATA, method, "cpu")
         counts.append(watch.syncs)
     assert counts[0] == counts[1] > 0
+
+
+def with_discrete_sites(data):
+    w = pyro.sample("w", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+    precision, on = (
+        pyro.sample("precision", dist.Gamma(2.0, 1.0)),
+        pyro.sample("on", dist.Bernoulli(0.5).expand([2]).to_event(1)),
+    )
+    with pyro.plate("rows", len(data)):
+        z = pyro.sample("z", dist.Bernoulli(0.2))
+    shift = pyro.sample("shift", dist.Laplace(0.0, 1.0))
+    ps.shuffled("y", dist.Normal(data.x @ (on * w) + z * shift, precision.rsqrt()), data)
+
+
+def test_mcmc_stays_on_the_datas_device_and_does_not_sync_at_each_sweep(monkeypatch):
+    # The swaps that a GPU runs. Exact draws and the table of swaps are the CPU's own loops.
+    monkeypatch.setattr("pyro_shuffle.infer.kernels.matchings._TABLE_WIDTH", 0)
+    counts = []
+
+    class Count(ps.kernels.Kernel):
+        def __call__(self, state, generator):
+            counts.append(watch.syncs)
+            return state, {}
+
+    names = ["DiscreteGibbs", "Conjugate", "Jumps", "Swaps", "CandidateMoves"]
+    kernels = [Count(), *(getattr(ps.kernels, name)() for name in names)]
+    with watched() as watch:
+        result = sample(with_discrete_sites, DATA, "cpu", kernels, chains=2, draws=12, warmup=12)
+        assert np.isfinite(result.predict_interval(X[:2])).all() and len(result.matches())
+        assert len(result.linkages()) == 50 and len(result.linkages(30)) == 1500
+    assert all(text in str(result.plan) for text in ("compiled graph", "(Normal)", "(gamma)", "HMC", "at once"))
+    # A graph is checked against the model on its 64th call, so a few sweeps may sync.
+    assert np.count_nonzero(np.diff(counts[12:])) <= 4
+
+
+def test_svi_stays_on_the_datas_device():
+    with watched():
+        result = fit(ps.ShuffledRegression(), DATA, ps.SVI(steps=3, draws=8), "cpu")
+        assert np.isfinite(result.predict(X)).all() and len(result.linkages(2))
 
 
 def test_the_model_and_the_guide_follow_the_data_outside_fit():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import numpy as np
 import pyro
@@ -90,6 +91,22 @@ def test_there_are_no_side_effects(device):
         assert global_state(device) == before
     torch.testing.assert_close(module.state_dict(), weights, rtol=0, atol=0)
     assert module.training and all(parameter.grad is None for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("method", [ps.MCMC(5, 12, 2), ps.SVI(steps=5, draws=16)], ids=["MCMC", "SVI"])
+def test_a_posterior_has_no_side_effects_and_one_result_for_a_seed(method, device):
+    def outcome(seed):
+        result = fit(LINEAR, ps.Data(X, Y, GROUPS // 5), method, device, seed)
+        return result.posterior["coef"], result.predict_draws(X, 3), result.linkages(20)["input"].to_numpy()
+
+    with pyro.get_param_store().scope(), warnings.catch_warnings(action="ignore", category=ps.FitWarning):
+        pyro.param("coef", torch.ones(7))
+        before = global_state(device)
+        first = outcome(0)
+        assert global_state(device) == before
+        torch.rand(1), np.random.rand(), random.random()
+        for part, again, other in zip(first, outcome(0), outcome(1), strict=True):
+            assert np.array_equal(part, again) and not np.array_equal(part, other)
 
 
 def test_one_seed_gives_one_result(device):

@@ -153,7 +153,7 @@ REFUSED = {
         lambda d: observe(weight() * torch.dropout(d.x[:, 0], 0.5, True), d),
         "changes with the other rows",
     ),
-    "row effects": (row_effects, "data.x and data.extras alone"),
+    "row effects": (row_effects, "'u' is a latent site with one value for each row, which SSEM cannot update"),
     "prior from x": (
         lambda d: observe(pyro.sample("w", dist.Normal(0.0, d.x.std())), d),
         "other sites change",

@@ -1,0 +1,292 @@
+"""Each kernel alone against the exact posterior, and with a planted fault, which the same check must notice."""
+
+from functools import cache
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from quadrature import POSITIVE, REAL, Exact, Mismatch, assert_frequencies, matchings, sample, updates
+from reference import on_device
+from scipy import stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.infer.kernels import conjugate, discrete
+from pyro_shuffle.infer.kernels import matchings as matching_kernels
+from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
+from pyro_shuffle.ops import _swaps_numba
+from pyro_shuffle.ops.groups import Block
+
+GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 0, 3])
+X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4])
+Y = np.array([1.1, -0.2, 2.3, 0.9, 1.7, -0.9, 0.2, 0.6, 0.4, 1.5])
+ROWS = np.arange(len(X))
+normal = stats.norm.logpdf
+
+MATCHING_KERNELS = {
+    "exact": ExactMatchings(),
+    "table": Swaps(),
+    "rounds": Swaps(),
+    "candidates": CandidateMoves(),
+}
+
+
+def match(kernel, model, data, device, monkeypatch):
+    if kernel == "rounds":
+        monkeypatch.setattr(matching_kernels, "_TABLE_WIDTH", 0)
+    draws = 600 if kernel == "candidates" and data._real is not None else 200  # neighbours alone travel slowly
+    return sample(model, data, device, [MATCHING_KERNELS[kernel]], draws=draws, warmup=draws // 5)
+
+
+def known_line(data):
+    ps.shuffled("y", dist.Normal(data.x[:, 0], 0.8), data)
+
+
+def check_known_line(kernel, device, monkeypatch):
+    result = match(kernel, known_line, on_device(device, X[:, None], Y, GROUPS), device, monkeypatch)
+    Exact(lambda: (0.0, lambda i, j: normal(Y[j], X[i], 0.8)), GROUPS).check(result)
+
+
+@pytest.mark.parametrize("kernel", MATCHING_KERNELS)
+def test_matchings_in_groups_of_mixed_sizes(kernel, device, monkeypatch):
+    check_known_line(kernel, device, monkeypatch)
+
+
+@pytest.mark.parametrize("kernel", MATCHING_KERNELS)
+def test_matchings_with_ties_missing_outputs_and_filler_inputs(kernel, device, monkeypatch):
+    xs, ys = [X[:5], X[5:7], X[7:]], [[1, 1, 0, 3, np.nan], [0, 2, 5, 2], [4, 1]]
+    data = ps.Data.from_sets([x[:, None] for x in xs], ys)
+    background, y = data._outputs.background.numpy(), np.r_[np.concatenate(ys), np.nan]
+
+    def model(data):
+        ps.shuffled("y", dist.Poisson(data.x[:, 0].exp()), data)
+
+    def pair(i, j):
+        return 0.0 if np.isnan(y[j]) else background[j] if i >= len(X) else stats.poisson.logpmf(y[j], np.exp(X[i]))
+
+    inputs, outputs = [0] * 5 + [1] * 2 + [2] * 3 + [1] * 2, [0] * 5 + [1] * 4 + [2] * 3
+    Exact(lambda: (0.0, pair), inputs, output_groups=outputs).check(match(kernel, model, data, device, monkeypatch))
+
+
+@pytest.mark.parametrize("kernel", MATCHING_KERNELS)
+def test_matchings_of_vector_outputs_that_rule_some_pairs_out(kernel, device, monkeypatch):
+    y = np.c_[Y, np.roll(Y, 3)]
+    y[2, 1] = y[4, 0] = np.nan
+
+    def model(data):
+        centre = data.x * data.x.new_tensor([1.0, -0.5])
+        ps.shuffled("y", dist.Uniform(centre - 2.5 - data.x / 4, centre + 2.6), data)
+
+    def pair(i, j):
+        return np.nansum(stats.uniform.logpdf(y[j], X[i] * np.array([1.0, -0.5]) - 2.5 - X[i] / 4, 5.1 + X[i] / 4))
+
+    exact = Exact(lambda: (0.0, pair), GROUPS)
+    assert exact.links()[0, 2] == 0
+    exact.check(match(kernel, model, on_device(device, X[:, None], y, GROUPS), device, monkeypatch))
+
+
+@pytest.mark.parametrize("kernel", MATCHING_KERNELS)
+def test_a_fault_in_a_matching_kernel_is_noticed(kernel, device, monkeypatch):
+    logits, table, noise = Block.logits, _swaps_numba.swap_table, matching_kernels.swap_noise
+    if kernel == "exact":  # inputs and outputs confused
+        monkeypatch.setattr(Block, "logits", lambda *arguments: logits(*arguments).mT)
+    elif kernel == "candidates":  # every draw accepted
+        monkeypatch.setattr(matching_kernels, "uniform", lambda like, generator, *shape: like.new_zeros(shape))
+    else:  # the wrong temperature
+        monkeypatch.setattr(_swaps_numba, "swap_table", lambda pairs, *rest: table(pairs / 1.5, *rest))
+        monkeypatch.setattr(matching_kernels, "swap_noise", lambda *a: (noise(*a)[0], noise(*a)[1] ** 1.5))
+    with pytest.raises(Mismatch):
+        check_known_line(kernel, device, monkeypatch)
+
+
+def line(data):
+    w = pyro.sample("w", dist.Normal(0.5, 1.0))
+    b = pyro.sample("b", dist.Normal(w / 2, 0.7))
+    variance = pyro.sample("variance", dist.InverseGamma(3.0, 2.0))
+    ps.shuffled("y", dist.Normal(b + w * data.x[:, 0], variance.sqrt()), data)
+
+
+@cache
+def exact_line(paired):
+    def program(w, b, variance):
+        prior = normal(w, 0.5, 1) + normal(b, w / 2, 0.7) + stats.invgamma.logpdf(variance, 3, scale=2)
+        return prior, lambda i, j: normal(Y[j], b + w * X[i], variance**0.5)
+
+    return Exact(program, ROWS if paired else GROUPS, w=REAL, b=REAL, variance=POSITIVE)
+
+
+def check_paired_line(kernel, device):
+    result = sample(line, on_device(device, X[:, None], Y, ROWS), device, [kernel], draws=150)
+    exact_line(True).check(result)
+    return updates(result)
+
+
+def test_hmc_alone(device):
+    assert all("HMC" in check for site, check in check_paired_line(HMC(), device).items() if site != "y_matching")
+
+
+def test_conjugate_draws_alone(device):
+    normals, gammas = "conjugate Gibbs (Normal)", "conjugate Gibbs (gamma)"
+    assert check_paired_line(Conjugate(), device) == {
+        "y_matching": "known",
+        "w": normals,
+        "b": normals,
+        "variance": gammas,
+    }
+
+
+def test_conjugate_draws_of_a_rate_and_of_several_precisions(device):
+    def model(data):
+        rate = pyro.sample("rate", dist.Exponential(0.5))
+        pyro.sample("count", dist.Poisson(3 * rate), obs=torch.tensor(4.0))
+        precision = pyro.sample("precision", dist.Gamma(torch.tensor([0.5, 3.0]), rate).to_event(1))
+        ps.shuffled("y", dist.Normal(data.x[:, 0], precision[(data.x[:, 0] > 1.5).long()].rsqrt()), data)
+
+    def program(rate, precision_0, precision_1):
+        prior = stats.expon.logpdf(rate, scale=2) + stats.poisson.logpmf(4, 3 * rate)
+        prior += stats.gamma.logpdf(precision_0, 0.5, scale=1 / rate) + stats.gamma.logpdf(
+            precision_1, 3, scale=1 / rate
+        )
+        return prior, lambda i, j: normal(Y[j], X[i], (precision_1 if X[i] > 1.5 else precision_0) ** -0.5)
+
+    result = sample(model, on_device(device, X[:, None], Y, ROWS), device, [Conjugate("rate"), Conjugate("precision")])
+    assert updates(result)["rate"] == updates(result)["precision"] == "conjugate Gibbs (gamma)"
+    Exact(program, ROWS, rate=POSITIVE, precision_0=POSITIVE, precision_1=POSITIVE).check(result)
+
+
+@pytest.mark.parametrize("fault", ["jacobian", "normal", "gamma"])
+def test_a_fault_in_a_continuous_kernel_is_noticed(fault, device, monkeypatch):
+    noise, gamma = conjugate.normal, torch._standard_gamma
+    if fault == "jacobian":
+        monkeypatch.setattr(ps.kernels.Density, "_prior", lambda self, run: run.log_prior)
+    elif fault == "normal":
+        monkeypatch.setattr(conjugate, "normal", lambda *arguments: 0.85 * noise(*arguments))
+    else:
+        monkeypatch.setattr(torch, "_standard_gamma", lambda shape, generator=None: gamma(shape + 1, generator))
+    with pytest.raises(Mismatch):
+        check_paired_line(HMC() if fault == "jacobian" else Conjugate(), device)
+
+
+class OnlyJumps(ps.kernels.Kernel):
+    """A sweep does not count `Jumps` as an update, since it mixes too slowly alone on real problems."""
+
+    def setup(self, density, state, warmup):
+        self.jumps = Jumps()
+        self.jumps.setup(density, state, warmup)
+        self.sites = self.jumps.sites
+
+    def __call__(self, state, generator):
+        return self.jumps(state, generator)
+
+
+def check_jumps(device, draws):
+    x, groups = np.c_[X, np.roll(X, 4) - 0.5][:6], np.array([0, 0, 1, 0, 1, 0])
+
+    def model(data):
+        w = pyro.sample("w", dist.Normal(torch.tensor([0.3, 0.0]), 0.8).to_event(1))
+        ps.shuffled("y", dist.Normal(data.x @ w, pyro.sample("sigma", dist.LogNormal(0.0, 0.3))), data)
+
+    def program(w_0, w_1, sigma):
+        prior = normal(w_0, 0.3, 0.8) + normal(w_1, 0, 0.8) + stats.lognorm.logpdf(sigma, 0.3)
+        return prior, lambda i, j: normal(Y[j], w_0 * x[i, 0] + w_1 * x[i, 1], sigma)
+
+    data = on_device(device, x, Y[:6], groups)
+    result = sample(model, data, device, [OnlyJumps(), ExactMatchings()], chains=64, draws=draws, warmup=draws // 2)
+    assert 0.1 < result.history["jumped"].mean() < 0.9
+    Exact(program, groups, w_0=REAL, w_1=REAL, sigma=POSITIVE).check(result)
+
+
+def test_jumps_as_the_only_move_of_the_parameters(device):
+    check_jumps(device, 300)
+
+
+def test_jumps_that_forget_the_old_matching_are_noticed(device, monkeypatch):
+    def sort(self, proposal, point, matching):
+        run = self.density._target.run(proposal)
+        return (run.data._groups.pair(self._order(run)),)
+
+    monkeypatch.setattr(Jumps, "_carried", sort)
+    with pytest.raises(Mismatch):
+        check_jumps(device, 100)
+
+
+SHIFTS, SHARES = np.array([0.0, 1.0, -1.5]), np.array([0.5, 0.3, 0.2])
+
+
+def check_plate(family, device):
+    def model(data):
+        with pyro.plate("rows", len(data)):
+            z = pyro.sample("z", family(torch.tensor(SHARES)))
+        shift = torch.tensor(SHIFTS)[z] if z.dim() == 1 else z @ torch.tensor(SHIFTS)
+        ps.shuffled("y", dist.Normal(data.x[:, 0] + shift, 0.8), data)
+
+    y = np.where(ROWS == 3, np.nan, Y)
+    result = sample(model, on_device(device, X[:, None], y, ROWS), device, [DiscreteGibbs()], warmup=5)
+    assert "the whole plate at once" in updates(result)["z"]
+    z, weights = result.posterior["z"], SHARES * np.exp(np.nan_to_num(normal((y - X)[:, None], SHIFTS, 0.8)))
+    events = z[..., None] == np.arange(3) if z.ndim == 3 else z
+    assert_frequencies(events, (weights / weights.sum(1, keepdims=True)).ravel())
+
+
+@pytest.mark.parametrize("family", [dist.Categorical, dist.OneHotCategorical])
+def test_a_plate_of_discrete_sites_at_once(family, device):
+    check_plate(family, device)
+
+
+def check_coupled(device):
+    x = np.c_[X, X + np.roll(X, 1) / 3, np.roll(X, 5)] / 3
+
+    def model(data):
+        z = pyro.sample("z", dist.Bernoulli(torch.tensor([0.3, 0.5, 0.6])).to_event(1))
+        k = pyro.sample("k", dist.Binomial(2, logits=z[0] - z[1]))
+        ps.shuffled("y", dist.Normal(data.x @ z + k / 3, 0.8), data)
+
+    def program(z_0, z_1, z_2, k):
+        z = np.c_[z_0, z_1, z_2]
+        prior = stats.bernoulli.logpmf(z, [0.3, 0.5, 0.6]).sum(1) + stats.binom.logpmf(
+            k, 2, 1 / (1 + np.exp(z_1 - z_0))
+        )
+        return prior, lambda i, j: normal(Y[j], z @ x[i] + k / 3, 0.8)
+
+    result = sample(model, on_device(device, x, Y, ROWS), device, [DiscreteGibbs()], warmup=10)
+    assert "one element at a time" in updates(result)["z"]
+    Exact(program, ROWS, z_0=[0, 1], z_1=[0, 1], z_2=[0, 1], k=[0, 1, 2]).check(result)
+
+
+def test_coupled_discrete_sites_in_turn(device):
+    check_coupled(device)
+
+
+@pytest.mark.parametrize("way", ["at once", "in turn"])
+def test_a_fault_in_the_discrete_kernel_is_noticed(way, device, monkeypatch):
+    noise = discrete.gumbel
+    monkeypatch.setattr(discrete, "gumbel", lambda *arguments: 0.7 * noise(*arguments))
+    with pytest.raises(Mismatch):
+        check_plate(dist.Categorical, device) if way == "at once" else check_coupled(device)
+
+
+def test_a_discrete_value_at_which_the_density_is_undefined_is_never_drawn(device):
+    def model(data):
+        with pyro.plate("rows", len(data)):
+            z = pyro.sample("z", dist.Categorical(torch.tensor([1e-9, 0.5, 0.5])))
+        ps.shuffled("y", dist.Normal(data.x[:, 0], z.to(data.x.dtype)), data)
+
+    result = sample(model, on_device(device, X[:, None], Y, ROWS), device, [DiscreteGibbs()], warmup=5)
+    one, two = (stats.norm.pdf(Y, X, scale) for scale in (1, 2))
+    assert_frequencies(result.posterior["z"] == 2, two / (one + two))
+    assert result.posterior["z"].min() == 1
+
+
+COMPOSED = {
+    "conjugate and exact": [Conjugate(), ExactMatchings()],
+    "hmc and candidates": [HMC(), CandidateMoves()],
+    "one of each": [Conjugate("variance"), HMC(["b"]), Swaps("y_matching"), Conjugate("w"), Jumps(["w", "b"])],
+}
+
+
+@pytest.mark.parametrize("case", COMPOSED)
+def test_kernels_composed(case, device):
+    result = sample(line, on_device(device, X[:, None], Y, GROUPS), device, COMPOSED[case], chains=48, draws=200)
+    exact_line(False).check(result)
+    assert matchings(result).shape == (48, 200, 10) and all(step.exact for step in result.plan.steps)
