@@ -15,7 +15,7 @@ import pyro_shuffle as ps
 LIKELIHOODS = ("normal", "poisson", "bernoulli")
 DESIGNS = {"4": [4] * 24, "16": [16] * 14, "64": [64] * 3, "mixed": [1] * 6 + [2, 2, 3, 3, 5, 5, 8, 13, 21, 32]}
 BINS = np.array([0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0001])
-METHOD = ps.MCMC(draws=100, warmup=100, chains=2)
+METHOD = ps.MCMC(draws=100, warmup=100)
 
 
 def trial(likelihood: str, design: str, seed: int, device: str = "cpu", method: ps.MCMC = METHOD) -> dict:

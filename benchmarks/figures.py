@@ -17,7 +17,7 @@ class Experiments:
         self.arguments = options(__doc__).parse_args()
         self.journal = Journal("figures", self.arguments)
         self.quick = self.arguments.quick
-        self.seeds = range(1 if self.quick else 5)
+        self.seeds = range(1 if self.quick else 3)
         self.load = cache(partial(uci.load, self.arguments.data))
 
     def run(self, name: str, size: int, method: str, seed: int, groups: int | None = None, **changes: object) -> dict:

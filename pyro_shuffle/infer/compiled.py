@@ -24,12 +24,20 @@ class Compiled:
         function: a pure function that runs the model. Whatever changes between calls must be an argument.
         in_dims: for each argument, 0 if it has a leading dimension of chains and None if they share it.
         gradient: append the gradient of the first result, a scalar, with respect to the point.
+        value: with `gradient`, keep that first result. Leaving it out saves the work that only it needs.
 
     A model that cannot be traced, or whose graph disagrees with it, runs chain by chain, and `refusal` says why.
     """
 
-    def __init__(self, function: Callable[..., Tensors], in_dims: tuple[int | None, ...], gradient: bool = False):
+    def __init__(
+        self,
+        function: Callable[..., Tensors],
+        in_dims: tuple[int | None, ...],
+        gradient: bool = False,
+        value: bool = True,
+    ):
         self._function, self._in_dims, self._gradient = function, in_dims, gradient
+        self._first = 0 if value else 1
         self._graphs: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
         self._calls: dict[tuple[torch.Size, ...], int] = {}
         self.refusal: str | None = None
@@ -69,9 +77,9 @@ class Compiled:
             point = point.detach().requires_grad_()
             results = function(point, *rest)
             if not results[0].requires_grad:  # the model has no free sites
-                return (*results, torch.zeros_like(point))
+                return (*results[self._first :], torch.zeros_like(point))
             (gradient,) = torch.autograd.grad(results[0].sum(), point, materialize_grads=True)
-        return (*(result.detach() for result in results), gradient)
+        return (*(result.detach() for result in results[self._first :]), gradient)
 
     def _trace(self, arguments: Tensors) -> Callable[..., Tensors]:
         arguments = tuple(argument.clone(memory_format=torch.contiguous_format) for argument in arguments)

@@ -84,7 +84,9 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if _keeps_elements(func, args, kwargs, result) and args[0] in self.nodes:
+        if func in (aten.add.Tensor, aten.mul.Tensor) and not kwargs and args[0] not in self.nodes:
+            args = args[::-1]  # constants go second
+        if isinstance(args[0], Tensor) and args[0] in self.nodes and self._keeps_elements(func, args, kwargs, result):
             source = self.nodes[args[0]]
             if source.target is aten.reshape.default:
                 source = source.args[0]
@@ -106,6 +108,19 @@ class _Recorder(TorchDispatchMode):
             for index, tensor in enumerate(result):
                 if tensor is not None:
                     self._bind(tensor, self._call(operator.getitem, (node, index), {}))
+
+    def _keeps_elements(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+        """Whether the result holds the first argument's elements, in their order."""
+        before, packet = args[0], func.overloadpacket
+        if not isinstance(result, Tensor) or before.dtype != result.dtype or before.numel() != result.numel():
+            return False
+        if packet in _TRANSPOSES:
+            return sum(size > 1 for size in before.shape) <= 1
+        if packet in _NEUTRAL and not kwargs and len(args) == 2:
+            if isinstance(args[1], Tensor):
+                return args[1] not in self.nodes and bool((args[1] == _NEUTRAL[packet]).all())
+            return args[1] == _NEUTRAL[packet]
+        return packet in _RESHAPES
 
     def _call(self, target: Any, args: tuple, kwargs: dict) -> fx.Node:
         key = (target, repr(args), repr(kwargs))
@@ -146,17 +161,3 @@ def _require_fixed(func: Any, tensors: list[Tensor], result: Any) -> None:
         dynamic = torch.Tag.dynamic_output_shape in func.tags or func.overloadpacket is aten.as_strided
     if dynamic or not all(part is None or isinstance(part, Tensor) for part in _flat(result)):
         raise RuntimeError(f"its shapes or its control flow depend on its values (in {func})")
-
-
-def _keeps_elements(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
-    """Whether the result holds the first argument's elements, in their order."""
-    before, packet = args[0], func.overloadpacket
-    if not isinstance(before, Tensor) or not isinstance(result, Tensor):
-        return False
-    if before.dtype != result.dtype or before.numel() != result.numel():
-        return False
-    if packet in _TRANSPOSES:
-        return sum(size > 1 for size in before.shape) <= 1
-    if packet in _NEUTRAL:
-        return isinstance(args[1], int | float) and args[1] == _NEUTRAL[packet] and not kwargs
-    return packet in _RESHAPES

@@ -33,7 +33,7 @@ from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.ops.batches import Batcher
 
-_STEPS = 1500
+_STEPS = 1200
 _ROUNDS = 3
 _HOLD = 0.03
 _RATE = 0.03
@@ -45,7 +45,7 @@ class SSEM:
     """Sparse stochastic EM, which finds a posterior mode with mini-batches and Adam.
 
     Args:
-        epochs: passes over the data. By default, enough for 1,500 steps and at least 20.
+        epochs: passes over the data. By default, enough for 1,200 steps and at least 20.
         batch_size: rows in a mini-batch. By default from 64 to 1,024, rising with the size of the data.
         learning_rate: Adam's step, in standardised coordinates.
         candidates: "swaps" keeps one matching alive by Metropolis swaps, which suits groups of any size. The

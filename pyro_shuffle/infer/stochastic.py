@@ -64,9 +64,9 @@ class Trainer:
         self.points, self._steps = points.clone(), 0
         self._mean, self._square = torch.zeros_like(points), torch.zeros_like(points)
         in_dims = (0, 0, None, None, None, 0) if batcher.whole else (0, 0, None, None)
-        self.compiled = Compiled(self._loss, in_dims, gradient=True)
+        self.compiled = Compiled(self._loss, in_dims, gradient=True, value=False)
 
-    def _loss(self, point: Tensor, table: Tensor, rows: Tensor, used: Tensor, *choice: Tensor) -> tuple[Tensor]:
+    def _loss(self, point: Tensor, table: Tensor, rows: Tensor, used: Tensor, *choice: Tensor) -> tuple[Tensor, Tensor]:
         run = self._target.run(point, self._target.data._take(rows))
         if choice:  # the E-step: adding Gumbel noise and taking the largest draws by responsibility
             leaders, noise = choice
@@ -75,12 +75,11 @@ class Trainer:
             total = pairs.gather(0, best[leaders][None]).sum()
         else:
             total = torch.where(used, run.pairs(table[0]), 0.0).sum()
-        if self._use_priors:
-            total = total + run.mode_prior * (used.sum().to(total.dtype) / len(self._target.data))
-        return (total / -self._batcher.size,)
+        objective = total + run.mode_prior / self._batcher.count if self._use_priors else total
+        return objective / -self._batcher.size, total
 
     def epoch(self, tables: Tensor, learning_rate: float, generator: torch.Generator) -> Tensor:
-        """One pass over the data with candidates `tables` (starts, M, N). Returns each start's objective."""
+        """One pass over the data with candidates `tables` (starts, M, N). Returns each start's log-likelihood."""
         batches = self._batcher.deal(generator)
         table = tables[:, :, batches.rows].movedim(2, 0).contiguous()
         arguments = [table, batches.rows, batches.used]
@@ -91,12 +90,12 @@ class Trainer:
                 shares = log_share(groups, tables, real, noise.dtype)
                 noise = noise + shares[..., groups.of_input[batches.rows]].movedim(2, 0)
             arguments += [batches.leaders, noise.masked_fill(table == ABSENT, -torch.inf)]
-        losses = []
+        totals = []
         for batch in zip(*(argument.unbind() for argument in arguments), strict=True):
-            loss, gradient = self.compiled(self.points, *batch)
+            total, gradient = self.compiled(self.points, *batch)
             self._adam(gradient, learning_rate)
-            losses.append(loss)
-        return torch.stack(losses).sum(0) * -self._batcher.size
+            totals.append(total)
+        return torch.stack(totals).sum(0)
 
     def _adam(self, gradient: Tensor, learning_rate: float) -> None:
         self._steps += 1
