@@ -124,9 +124,8 @@ def test_an_autoguide_on_a_marginalized_model(data, exact, defaults):
         assert_near({name: array(value) for name, value in guide(data).items()}, exact)
 
 
-def test_fit_takes_a_marginalized_model(data, device):
-    plain, summed = (sample(m, data, device, chains=2, draws=5, warmup=5) for m in (model, ps.marginalize(model)))
-    np.testing.assert_array_equal(summed.posterior["w"], plain.posterior["w"])
+def test_fit_takes_a_marginalized_model(data, exact, device):
+    exact.check(sample(ps.marginalize(model), data, device, chains=16, draws=60, warmup=30), precision=0.06)
 
 
 def test_pyros_mcmc_drives_the_kernels(data, exact, defaults):

@@ -172,7 +172,8 @@ class _StandIns(TorchFunctionMode):
 
 def _support(fn: Distribution) -> constraints.Constraint:
     """The support of `fn`. A mixture's has no transform, so that of its components stands in if they share it."""
-    if isinstance(support := fn.support, constraints.MixtureSameFamilyConstraint):
+    support: Any = fn.support
+    if isinstance(support, constraints.MixtureSameFamilyConstraint):
         shared = support.base_constraint
         if not any(isinstance(bound, Tensor) for bound in vars(_base(shared)).values()):
             return shared
