@@ -24,7 +24,7 @@ def model(data):
     return ps.shuffled("y", dist.Bernoulli(logits=intercept + data.x @ coef), data)
 
 
-def simulate(rows=4000, group_size=4, seed=0):
+def simulate(rows=2000, group_size=4, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(rows, 2))
     y = rng.binomial(1, expit(TRUTH["intercept"] + x @ TRUTH["coef"]))
@@ -34,14 +34,15 @@ def simulate(rows=4000, group_size=4, seed=0):
 
 
 def fit(data, device="cpu", seed=0):
-    # The exact E-step sums over every matching, which is quick in small groups. ps.SSEM() takes any size.
-    return ps.fit(model, data, method=ps.EM(e_step="exact"), seed=seed, device=device, progress=False)
+    return ps.fit(model, data, seed=seed, device=device, progress=False)
 
 
 def main(device="cpu"):
     result = fit(simulate(), device)
     print(result.summary().assign(truth=np.hstack(list(TRUTH.values()))).round(2))
-    print(f"P(y = 1) at x = (1, 0): {result.predict([[1.0, 0.0]])[0]:.2f}")
+    x = [[1.0, 0.0]]
+    lower, upper = result.predict_interval(x, noise=False)
+    print(f"P(y = 1) at x = (1, 0): {result.predict(x)[0]:.2f}, with 90% interval {lower[0]:.2f} to {upper[0]:.2f}")
 
 
 if __name__ == "__main__":

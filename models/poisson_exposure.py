@@ -35,8 +35,7 @@ def simulate(rows=1000, group_size=4, seed=0):
 
 
 def fit(data, device="cpu", seed=0):
-    # The exact E-step sums over every matching, which is quick in small groups. ps.SSEM() takes any size.
-    return ps.fit(model, data, method=ps.EM(e_step="exact"), seed=seed, device=device, progress=False)
+    return ps.fit(model, data, seed=seed, device=device, progress=False)
 
 
 def main(device="cpu"):

@@ -1,10 +1,12 @@
 import ast
+import dataclasses
 import itertools
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyro
 import pytest
 import torch
 from scipy import optimize, special, stats
@@ -19,59 +21,142 @@ def load(name):
     return SimpleNamespace(**runpy.run_path(str(FOLDER / f"{name}.py")))
 
 
-# Each regression again, in SciPy: log p(y | eta) and the log prior, at theta = (intercept, *coef[, sigma]).
+@pytest.fixture
+def run_script(device, monkeypatch, capsys):
+    """Runs a model as a script, with some settings of its MCMC replaced. Gives its names, data and result."""
+    fit = ps.fit
+
+    def run(name, **settings):
+        fits = []
+
+        def short_fit(model, data, method=None, **options):
+            assert options["device"] == str(device)
+            fits.append((data, fit(model, data, dataclasses.replace(method or ps.MCMC(), **settings), **options)))
+            return fits[-1][1]
+
+        monkeypatch.setattr(ps, "fit", short_fit)
+        monkeypatch.setattr("sys.argv", [name, "--device", str(device)])
+        names = runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+        printed = capsys.readouterr().out
+        assert all(word in printed for word in ("coef[1]", "lower", "upper", "truth"))
+        return SimpleNamespace(**names), *fits[0]
+
+    return run
+
+
+SHORT = {"draws": 200, "warmup": 100}
+
+
+def weibull(y, eta, theta, x, extras):
+    arguments = y[..., 0], theta[3], 0, np.exp(eta)
+    return np.where(y[..., 1], stats.weibull_min.logpdf(*arguments), stats.weibull_min.logsf(*arguments))
+
+
+# Each regression again, in SciPy: log p(y | eta) and the log prior, with theta in the order of the model's TRUTH.
 REFERENCES = {
     "linear": (
-        lambda y, eta, theta, extras: stats.norm.logpdf(y, eta, abs(theta[-1])),
+        lambda y, eta, theta, x, extras: stats.norm.logpdf(y, eta, theta[4]),
         lambda theta: stats.norm.logpdf(theta, 0, 5).sum(),
     ),
     "logistic": (
-        lambda y, eta, theta, extras: stats.bernoulli.logpmf(y, special.expit(eta)),
+        lambda y, eta, theta, x, extras: special.log_expit((2 * y - 1) * eta),
         lambda theta: stats.norm.logpdf(theta, 0, 2.5).sum(),
     ),
     "poisson_exposure": (
-        lambda y, eta, theta, extras: stats.poisson.logpmf(y, extras["years"] * np.exp(eta)),
+        lambda y, eta, theta, x, extras: stats.poisson.logpmf(y, extras["years"] * np.exp(eta)),
         lambda theta: stats.norm.logpdf(theta, 0, [2.5, 1, 1]).sum(),
+    ),
+    "robust": (
+        lambda y, eta, theta, x, extras: stats.t.logpdf(y, 1 + theta[4], eta, theta[3]),
+        lambda theta: stats.norm.logpdf(theta[:4], 0, 5).sum() + stats.gamma.logpdf(theta[4], 2, scale=10),
+    ),
+    "varying_noise": (
+        lambda y, eta, theta, x, extras: stats.norm.logpdf(y, eta, theta[3] * np.exp(x @ theta[4:])),
+        lambda theta: stats.norm.logpdf(theta, 0, [5, 5, 5, 5, 1, 1]).sum(),
+    ),
+    "censored": (
+        weibull,
+        lambda theta: stats.norm.logpdf(theta[:3], 0, [2.5, 1, 1]).sum() + stats.lognorm.logpdf(theta[3], 1),
     ),
 }
 
 
-def mode_by_enumeration(name, data, start):
-    """The posterior mode with every matching listed, and its standard errors from the curvature."""
+def posterior_by_enumeration(name, data, start, count=300):
+    """Means, standard deviations and their effective sample size, by importance sampling over every matching."""
     log_likelihood, log_prior = REFERENCES[name]
-    shape = (data.num_groups, len(data) // data.num_groups)
-    x, y = data.x.double().numpy(), data.y.double().numpy().reshape(shape)
-    extras = {key: value.double().numpy().reshape(*shape, 1) for key, value in data.extras.items()}
-    inputs = np.arange(shape[1])
+    groups, size = data.num_groups, len(data) // data.num_groups
+    x = data.x.double().numpy().reshape(groups, size, 1, -1)
+    y = data.y.double().numpy().reshape(groups, 1, size, *data.y.shape[1:])
+    extras = {key: value.double().numpy().reshape(groups, size, 1) for key, value in data.extras.items()}
+    inputs = np.arange(size)
     matchings = np.array(list(itertools.permutations(inputs)))
 
     def loss(theta):
-        eta = (theta[0] + x @ theta[1 : 1 + x.shape[1]]).reshape(*shape, 1)
-        pairs = log_likelihood(y[:, None], eta, theta, extras)
-        return -special.logsumexp(pairs[:, inputs, matchings].sum(-1), axis=1).sum() - log_prior(theta)
+        pairs = log_likelihood(y, theta[0] + x @ theta[1 : 1 + x.shape[-1]], theta, x, extras)
+        total = special.logsumexp(pairs[:, inputs, matchings].sum(-1), axis=1).sum() + log_prior(theta)
+        return np.nan_to_num(-total, nan=np.inf)  # NaN where a scale is negative
 
-    mode = optimize.minimize(loss, start, method="BFGS", tol=1e-3).x
+    mode = optimize.minimize(loss, start, method="L-BFGS-B", bounds=np.sort(np.outer(start, [0.3, 3]))).x
     hessian = optimize.approx_fprime(mode, lambda theta: optimize.approx_fprime(theta, loss, 1e-4), 1e-4)
-    return mode, np.sqrt(np.linalg.inv(hessian).diagonal())
+    proposal = stats.multivariate_t(mode, np.linalg.inv((hessian + hessian.T) / 2), df=10, seed=0)
+    thetas = proposal.rvs(count)
+    weights = special.softmax([-loss(theta) for theta in thetas] - proposal.logpdf(thetas))
+    mean = weights @ thetas
+    return mean, np.sqrt(weights @ (thetas - mean) ** 2), 1 / (weights @ weights)
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-def test_a_regression_agrees_with_enumeration_and_with_the_truth(name, device):
-    program = load(name)
-    data, truth = program.simulate(), np.hstack(list(program.TRUTH.values()))
-    posterior = program.fit(data, device).posterior
-    estimate = np.hstack([posterior[site][0, 0] for site in program.TRUTH])
-    mode, errors = mode_by_enumeration(name, data, truth)
-    np.testing.assert_array_less(errors, abs(truth) / 4)  # so that the bounds below exclude zero
-    np.testing.assert_array_less(abs(estimate - mode), 0.05 * errors)
-    np.testing.assert_array_less(abs(estimate - truth), 4 * errors)
+def test_a_regression_agrees_with_enumeration_and_with_the_truth(name, run_script):
+    # Yes-or-no outputs say the least about the matching, so they mix the most slowly.
+    program, data, result = run_script(name, **SHORT, thin=4 if name == "logistic" else 1)
+    summary, truth = result.summary(), np.hstack(list(program.TRUTH.values()))
+    mean, sd, ess = posterior_by_enumeration(name, data, truth)
+    assert ess > 100
+    error = np.sqrt(1 / summary["ess"] + 1 / ess)  # of the two means' difference, in standard deviations
+    np.testing.assert_array_less(sd, abs(truth) / 3)  # so that the data say something about each parameter
+    np.testing.assert_array_less(abs(summary["mean"] - mean), 4 * error * sd)
+    np.testing.assert_array_less(abs(np.log(summary["sd"] / sd)), 4 * error)
+    np.testing.assert_array_less(abs(summary["mean"] - truth), 4 * sd)
 
 
-@pytest.mark.parametrize("name", REFERENCES)
-def test_a_regression_runs_as_a_script(name, device, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", [name, "--device", str(device)])
-    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
-    assert "coef[1]" in capsys.readouterr().out
+def test_the_censored_distribution_predicts_whole_lifetimes(defaults):
+    fn, reference = load("censored").CensoredWeibull(torch.tensor([3.0]), 1.5), stats.weibull_min(1.5, scale=3)
+    scores = fn.log_prob(torch.tensor([[2.0, 1.0], [2.0, 0.0]]))
+    np.testing.assert_allclose(scores.cpu(), [reference.logpdf(2), reference.logsf(2)])
+    np.testing.assert_allclose(fn.mean.cpu(), [[reference.mean(), 1]])
+    time, failed = fn.sample([2000])[:, 0].cpu().numpy().T
+    assert failed.all() and stats.kstest(time, reference.cdf).pvalue > 1e-4
+
+
+def test_random_effects_recover_the_truth_and_each_area(run_script):
+    program, _, result = run_script("random_effects", **SHORT, thin=1)
+    summary, effects = result.summary(), program.true_effects()
+    np.testing.assert_array_less(abs(summary["mean"] - np.hstack([*program.TRUTH.values(), effects])), 4 * summary.sd)
+    # An area's level is known far better than the intercept and the effect that add up to it.
+    levels = result.posterior["intercept"][..., None] + result.posterior["effect"]
+    predicted = result.predict(np.zeros((program.AREAS, 2)), extras={"area": np.arange(program.AREAS)})
+    np.testing.assert_allclose(predicted, levels.mean((0, 1)), atol=1e-6)
+    assert levels.std((0, 1)).max() < program.TRUTH["area_sd"] / 3
+    scores = (predicted - program.TRUTH["intercept"] - effects) / levels.std((0, 1))
+    assert 1e-4 < stats.chi2.cdf(scores @ scores, program.AREAS) < 1 - 1e-4
+
+
+def test_the_horseshoe_keeps_large_coefficients_and_shrinks_the_rest(run_script):
+    program, data, result = run_script("sparse", draws=500, warmup=100, thin=3)
+    assert not any("HMC" in step.update for step in result.plan.steps)
+    for site, truth in program.TRUTH.items():
+        draws = result.posterior[site]
+        np.testing.assert_array_less(abs(draws.mean((0, 1)) - truth), 4 * draws.std((0, 1)))
+    # Where the truth is zero, its error is below the standard error of least squares with the true pairs.
+    truth, x = np.array(program.TRUTH["coef"]), data.x.numpy()
+    variances = program.TRUTH["sigma"] ** 2 * np.linalg.inv(x.T @ x).diagonal()
+    assert np.mean(result.posterior["coef"].mean((0, 1))[truth == 0] ** 2) < variances[truth == 0].mean() / 2
+
+
+def test_two_gamma_sites_make_a_half_cauchy(defaults):
+    with pyro.plate("draws", 2000):
+        draws = load("sparse").half_cauchy("scale", 0.05)
+    assert stats.kstest(draws.cpu(), stats.halfcauchy(scale=0.05).cdf).pvalue > 1e-4
 
 
 def test_the_network_classifies_as_well_as_a_linear_classifier_with_the_true_labels(device):
@@ -101,5 +186,5 @@ def test_a_model_is_listed_and_uses_only_public_names(path):
         if isinstance(node, ast.ImportFrom):
             assert not node.module.startswith("pyro_shuffle")
         if isinstance(node, ast.Attribute):
-            assert not node.attr.startswith("_")
+            assert node.attr == "__init__" or not node.attr.startswith("_")
             assert getattr(node.value, "id", None) != "ps" or node.attr in ps.__all__
