@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -83,16 +83,20 @@ class Result:
                 found = draws.row_draws(target, points, part, noise, -(-count // len(points)))
             yield found[np.linspace(0, len(found) - 1, count).round().astype(int)].cpu().numpy()
 
-    def summary(self, prob: float = 0.9) -> pd.DataFrame:
-        """A row for each parameter, such as `coef[age]`.
+    def summary(self, prob: float = 0.9, sites: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """A row for each parameter, such as `coef[age]`, of all the sites or of those named.
 
         The columns are `mean`, `sd`, the ends `lower` and `upper` of a central interval, the bulk `ess` and
         `r_hat`. A point estimate has `mean` alone. A network's weights are not identified, so ignore theirs.
         """
         tails = _tails(prob)
-        names = [label for name, value in self.posterior.items() for label in self._labels(name, value.shape[2:])]
+        chosen = self.posterior if sites is None else [sites] if isinstance(sites, str) else sites
+        if unknown := [name for name in chosen if name not in self.posterior]:
+            raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
+        posterior = {name: self.posterior[name] for name in chosen}
+        names = [label for name, value in posterior.items() for label in self._labels(name, value.shape[2:])]
         lead = self._estimate.points.shape[:2]
-        values = np.concatenate([np.zeros((*lead, 0)), *(v.reshape(*lead, -1) for v in self.posterior.values())], 2)
+        values = np.concatenate([np.zeros((*lead, 0)), *(v.reshape(*lead, -1) for v in posterior.values())], 2)
         columns = {"mean": values.mean((0, 1))}
         if not self._is_mode:
             (lower, upper), (rhat, ess) = np.quantile(values, tails, (0, 1)), convergence.rhat_and_ess(values)

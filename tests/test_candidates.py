@@ -237,7 +237,7 @@ def test_the_elbo_of_a_sparse_set_is_the_mass_it_holds_plus_the_prior(elbo, devi
 def test_pyros_svi_finds_the_maximum(elbo, device):
     x, y, groups = simulate([2, 1, 2] * 30)  # in pairs, the adjacent candidates are all there are
     model, data = ps.ShuffledRegression(), on_device(device, x, y, groups)
-    guide = SparseGuide(model)
+    guide = SparseGuide(model, enumerate=isinstance(elbo, TraceEnum_ELBO))
     svi = SVI(
         model,
         guide,

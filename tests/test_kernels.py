@@ -35,7 +35,7 @@ MATCHING_KERNELS = {
 def match(kernel, model, data, device, monkeypatch):
     if kernel == "rounds":
         monkeypatch.setattr(matching_kernels, "_TABLE_WIDTH", 0)
-    draws = 600 if kernel == "candidates" and data._real is not None else 200  # neighbours alone travel slowly
+    draws = 1200 if kernel == "candidates" and data._real is not None else 200  # neighbours alone travel slowly
     return sample(model, data, device, [MATCHING_KERNELS[kernel]], draws=draws, warmup=draws // 5)
 
 

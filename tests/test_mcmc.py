@@ -404,3 +404,27 @@ def test_a_model_that_cannot_be_compiled_gives_the_same_posterior(data, device):
     result = sample(model, data, device, [RandomWalk("w"), Swaps()], chains=8, draws=60, warmup=10)
     Exact(program, GROUPS, w=REAL).check(result, precision=0.1)
     assert "ran eagerly" in str(result.plan)
+
+
+def regression_data(rows=60, width=3):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, width))
+    return ps.Data(x, rng.permuted(rng.normal(x[:, 0], 0.5).reshape(-1, 2), axis=1).ravel(), np.arange(rows) // 2)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_a_vector_prior_with_no_mean_can_start(device):
+    model = ps.ShuffledRegression(priors={"coef": dist.Cauchy(0.0, 1.0), "sigma": dist.HalfCauchy(2.5)})
+    assert "HalfCauchy(scale: 2.5)" in str(model)
+    result = ps.fit(model, regression_data(), ps.MCMC(50, 50, thin=1), 0, device, progress=False)
+    summary = result.summary(sites="coef")
+    assert (abs(summary["mean"] - [1, 0, 0]) < 4 * summary["sd"]).all()
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_chains_do_not_start_where_rounding_makes_a_mode(device):
+    model = ps.ShuffledRegression(likelihood="student_t", priors={"df": dist.Pareto(1.0, 0.5)})
+    result = ps.fit(model, regression_data(), ps.MCMC(50, 50, thin=1), 0, device, progress=False)
+    assert np.median(result.posterior["df"], 1).max() < 1e6  # the prior's mass beyond that is 0.001
+    lower, upper = result.predict_interval(np.zeros((1, 3)))
+    assert 0.6 < (upper - lower)[0] / (2 * 1.645 * 0.5) < 1.6

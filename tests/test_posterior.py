@@ -200,7 +200,7 @@ def test_running_counts_keep_each_outputs_likeliest_inputs(device):
         assert len(counts._codes) + sum(map(len, counts._waiting)) <= 2 * 16 * 300
     outputs, inputs, frequencies = map(array, counts.pairs())
     true = (drawn[:, inputs] == outputs).mean(0)
-    assert (frequencies <= true).all() and (true > 0.2).sum() == 600
+    assert (frequencies <= true + 1e-12).all() and (true > 0.2).sum() == 600
     np.testing.assert_array_equal(frequencies[true > 0.2], true[true > 0.2])
 
 

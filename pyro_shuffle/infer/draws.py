@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pyro_shuffle.infer.target import Target
 
 _CELLS = 200_000  # points times rows in one call of the model
 _KEPT = 8_000_000  # draws times rows in memory at once
+_WATCHED = 500  # entries of each site
 _SAMPLES = 4_000  # in all, for a mean that has no formula
 
 
@@ -61,9 +63,13 @@ def watched(target: Target, points: Tensor) -> tuple[list[str], np.ndarray]:
         rows = torch.linspace(0, target.data._num_inputs - 1, 20, device=points.device).long().unique()
         means = row_draws(target.for_new_rows(), points.flatten(0, 1), target.data._take(rows), noise=False)
         values = {name: value for name, value in values.items() if name == "sigma"}
-        values["a prediction"] = means.unflatten(0, points.shape[:2])
-    flat = [value.reshape(*points.shape[:2], -1)[..., :500].double() for value in values.values()]
-    names = [name for name, value in zip(values, flat, strict=True) for _ in range(value.shape[2])]
+        values["prediction"] = means.unflatten(0, points.shape[:2])
+    flat = [value.reshape(*points.shape[:2], -1)[..., :_WATCHED].double() for value in values.values()]
+    names = [
+        f"{name}{list(index) if index else ''}"
+        for name, value in values.items()
+        for index in islice(np.ndindex(*value.shape[2:]), _WATCHED)
+    ]
     return names, torch.cat([points[..., :0].double(), *flat], 2).cpu().numpy()
 
 

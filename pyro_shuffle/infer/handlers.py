@@ -28,6 +28,7 @@ class Site(NamedTuple):
     labels: tuple[str, ...] = ()
     discrete: torch.dtype | None = None  # the dtype of a discrete site's values
     parameter: bool = False  # whether it is a `pyro.param`, which has no prior
+    bounded: bool = False  # whether its support has any edge
 
 
 class Substitute(Messenger):
@@ -141,7 +142,8 @@ class Start(Substitute):
             raw = self._jitter * torch.randn(shape)
         else:
             raw = transform.inv(_middle(fn)).nan_to_num(0.0, 0.0, 0.0) + self._jitter * torch.randn(shape)
-        return raw, Site(shape, _is_half_line(_support(fn)), network, coordinates.labels if coordinates else ())
+        support, labels = _support(fn), coordinates.labels if coordinates else ()
+        return raw, Site(shape, _is_half_line(support), network, labels, bounded=_base(support) is not constraints.real)
 
     def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         name, constraint = msg["name"], _parameter_constraint(msg)
@@ -166,7 +168,12 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return func(*args)  # `pyro.module` registers only the parameters for which this is true
-        args, kwargs = tree_map_only(Tensor, lambda t: self.values.get(id(t), t), (args, kwargs or {}))
+        args, kwargs = tree_map_only(
+            Tensor,
+            lambda tensor: self.values.get(id(tensor), tensor),
+            (args, kwargs or {}),
+            is_leaf=lambda value: isinstance(value, torch.Size),  # `Tensor.new` reads a plain tuple as data
+        )
         return func(*args, **kwargs)
 
 

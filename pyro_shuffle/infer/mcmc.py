@@ -34,8 +34,8 @@ class MCMC:
     """Markov chain Monte Carlo, whose draws follow the exact posterior. All chains run in one batch.
 
     Args:
-        draws: how many to keep from each chain. By default 1,000, or 300 for a network.
-        warmup: sweeps of each chain that tune the kernels and are discarded. By default 400, or 200 for a network.
+        draws: how many to keep from each chain. By default 1,000, or 250 for a network.
+        warmup: sweeps of each chain that tune the kernels and are discarded. By default 400, or 150 for a network.
         chains: how many, each from a start of its own.
         kernels: `ps.kernels` to run in turn. Together they must update every site. By default they are chosen
             from the model's trace.
@@ -56,8 +56,8 @@ class MCMC:
 
     def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
         network = target.is_network
-        draws = self.draws or (300 if network else 1000)
-        warmup = (200 if network else 400) if self.warmup is None else self.warmup
+        draws = self.draws or (250 if network else 1000)
+        warmup = (150 if network else 400) if self.warmup is None else self.warmup
         density = Density(target)
         state = first_state(density, self.chains, generator)
         sweep, record = Sweep(density, state, self.kernels, warmup), _Record(target, state, draws)
@@ -137,7 +137,7 @@ class _Record:
         if "divergent" in history and (divergences := int(history["divergent"].sum())):
             doubts.append(
                 f"{divergences} of {len(history)} draws met a divergent trajectory, so the chains may miss part of "
-                "the posterior. Raise HMC's target_accept, or write hierarchical sites in non-centred form."
+                "the posterior. Pass kernels with a higher HMC(target_accept=...), or reparametrise the model."
             )
         doubts += convergence.doubts(*watched(target, shared))
         if not self._whole:

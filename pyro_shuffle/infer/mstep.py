@@ -10,6 +10,7 @@ from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.target import Target
 
 _MAX_DENSE = 400  # the most parameters for which the Hessian is formed
+_LEAP = 10.0  # the furthest that one search takes the log of a bounded site; rounding makes false modes far out
 _REACHES = (1e-2, 1e-4, 1e-6, 1e-9)  # how far to look for a kink, in whitened units
 
 
@@ -22,6 +23,7 @@ class MStep:
     def __init__(self, target: Target, use_priors: bool) -> None:
         self._target, self._use_priors = target, use_priors
         self.compiled = Compiled(self._loss, (0, None, None, None), gradient=True)
+        self._bounded = target.indices([name for name, site in target.sites.items() if site.bounded])
         self._barrier = target.data._x.new_zeros(())
         self.axes: Tensor | None = None  # (P, P): columns along which the loss per row has unit curvature
 
@@ -79,7 +81,8 @@ class MStep:
             loss, gradient = (value[0] for value in self.compiled(trial[None], table, weights, self._barrier))
             slope = (gradient if axes is None else gradient @ axes).double().cpu().numpy()
             value = float(loss)
-            if not (np.isfinite(value) and np.isfinite(slope).all()):
+            leaps = bool(((trial - point)[self._bounded].abs() > _LEAP).any())
+            if leaps or not (np.isfinite(value) and np.isfinite(slope).all()):
                 # A steep wall sends the line search back towards the last good point.
                 return (seen[0][0] if seen else 0.0) + 1e3, 1e3 * move / max(move @ move, 1e-300)
             seen.append((value, np.abs(slope).max(), trial))
@@ -108,4 +111,5 @@ class MStep:
         curvatures, axes = torch.linalg.eigh(hessian * scale * scale[:, None])
         curvatures = curvatures.abs()
         flat = curvatures < 100 * torch.finfo(point.dtype).eps
-        self.axes = (scale[:, None] * axes * torch.where(flat, 1.0, curvatures).rsqrt()).to(point)
+        # The symmetric root is unique, where the eigenvectors alone depend on rounding.
+        self.axes = (scale[:, None] * (axes * torch.where(flat, 1.0, curvatures).rsqrt() @ axes.T)).to(point)

@@ -28,23 +28,28 @@ def require_finite(when: str, *values: Tensor) -> None:
         )
 
 
-def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bool) -> tuple[int, str]:
-    """The start with the highest posterior density, and a note on the choice."""
+def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bool) -> tuple[int, Tensor, str]:
+    """The start with the highest posterior density, the point to report, and a note on the choice."""
     if len(points) == 1:
-        return 0, "one start"
-    runs = [target.run(point) for point in points]
-    summed = can_sum(runs[0])
-    scores = torch.stack(
-        [
-            (log_evidence(run) if summed else run.pairs(matching).sum()) + use_priors * run.mode_prior
-            for run, matching in zip(runs, matchings, strict=True)
-        ]
-    ).nan_to_num(-math.inf)
+        return 0, points[0], "one start"
+    summed = can_sum(target.run(points[0]))
+
+    def score(point: Tensor, matching: Tensor) -> Tensor:
+        run = target.run(point)
+        total = log_evidence(run) if summed else run.pairs(matching).sum()
+        return (total + run.mode_prior if use_priors else total).nan_to_num(-math.inf)
+
+    scores = torch.stack([score(*start) for start in zip(points, matchings, strict=True)])
+    best = int(scores.argmax())
     measure = "with the matchings summed out" if summed else "at each start's own matching"
-    return int(scores.argmax()), (
+    note = (
         f"the best of {len(points)} starts by log density {measure}; the worst was "
         f"{float(scores.max() - scores.min()):.1f} lower"
     )
+    # Starts that found one mode differ by Monte Carlo error, which their mean reduces.
+    if summed and score(points.mean(0), matchings[best]) > scores[best]:
+        return best, points.mean(0), f"{note}; their mean, which is better still, is reported"
+    return best, points[best], note
 
 
 def collapsed(target: Target, point: Tensor) -> list[str]:

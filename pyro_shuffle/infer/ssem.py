@@ -214,7 +214,7 @@ class StochasticFit:
         elif target.is_network:
             best = int(objectives[-max(1, len(objectives) // 3) :].mean(0).argmax())
         else:
-            best, note = best_start(target, points, self.tables[:, 0], settings.use_priors)
+            best, points[best], note = best_start(target, points, self.tables[:, 0], settings.use_priors)
             notes.append(note)
         point, predictors = points[best], points if target.is_network else points[best, None]
         if len(predictors) > 1:

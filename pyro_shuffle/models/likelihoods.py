@@ -84,6 +84,11 @@ class _CentredStudentT(dist.StudentT):
     def mean(self) -> Tensor:
         return self.loc
 
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        # torch fills a tensor in place, which cannot be batched over posterior draws.
+        normal = torch.randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
+        return self.loc + self.scale * normal * (self._chi2.rsample(sample_shape) / self.df).rsqrt()
+
 
 class _PositiveGamma(dist.Gamma):
     """Leaves 0 out of the support, since the density there is 0 or infinite."""

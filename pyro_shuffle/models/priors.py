@@ -17,6 +17,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
+from torch.distributions.utils import lazy_property
 
 from pyro_shuffle.data import Data
 
@@ -60,10 +61,22 @@ def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> di
 def describe(prior: Any) -> str:
     """A user's prior, as it follows the site's name in `print(model)`."""
     if isinstance(prior, Distribution):
-        return f"~ {prior!r}"
+        return f"~ {_written(prior)}"
     if _is_function(prior):
         return f"~ {getattr(prior, '__name__', type(prior).__name__)}(...)"
     return f"= {prior!r} (fixed)"
+
+
+def _written(prior: Distribution) -> str:
+    """A distribution with its parameters, some of which its own `repr` leaves out."""
+    if isinstance(prior, torch.distributions.Independent):
+        return _written(prior.base_dist)
+    names = [name for name in prior.arg_constraints if not isinstance(getattr(type(prior), name, None), lazy_property)]
+    if not names or len(names) < len(prior.arg_constraints):
+        return repr(prior)
+    values = {name: getattr(prior, name).detach().cpu().numpy() for name in names}
+    options: dict = {"threshold": 6, "separator": ", ", "formatter": {"all": "{:g}".format}}
+    return f"{type(prior).__name__}({', '.join(f'{n}: {np.array2string(v, **options)}' for n, v in values.items())})"
 
 
 class Sites:

@@ -148,7 +148,8 @@ class Conjugate(Kernel):
 
     Two cases qualify: Normal priors on sites that enter a Normal likelihood linearly, and gamma or inverse-gamma
     priors on precisions, rates and variances. The kernel compares its own log density with the model's at set-up
-    and as it runs. A site that fails the comparison gets HMC, and `result.plan` says so.
+    and as it runs. A site that fails the comparison gets HMC, and `result.plan` says so. Sites of
+    one family are drawn as one block, so give those that depend on each other non-linearly separate kernels.
 
     Args:
         sites: by default, all the continuous ones.

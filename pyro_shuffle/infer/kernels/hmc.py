@@ -29,7 +29,7 @@ class HMC(Kernel):
     Args:
         sites: by default, all the continuous ones.
         target_accept: the acceptance rate that the step size aims at. Raise it if there are divergences.
-        max_steps: the most leapfrog steps in a sweep. By default 128, or 24 for a network.
+        max_steps: the most leapfrog steps in a sweep. By default 128, or 48 for a network.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class HMC(Kernel):
         self.sites = continuous_sites(self, density)
         self._index = density.indices(self.sites)
         network = any(density._target.sites[name].network for name in self.sites)
-        self._most = self.max_steps or (24 if network else 128)
+        self._most = self.max_steps or (48 if network else 128)
         self._metric = Metric(self._first_axes(state, network), gradients_only=network)
         self._step = StepSize(state.point.new_full(state.point.shape[:1], 0.25), self.target_accept)
         self._length = float(self._most if network else min(4, self._most))
