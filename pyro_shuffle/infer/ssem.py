@@ -53,7 +53,7 @@ class SSEM:
             an (M, N) table of matchings, or a function `(fn, data)` that returns one.
         refresh: update the candidates every so many epochs.
         start: where the first matchings come from: "means" (a linear fit to the groups' means), "linear" (the
-            paper's SLR) or "random".
+            paper's SLR) or "random". With a table of candidates, they are its first row.
         starts: how many runs go side by side. A network predicts with their average, any other model with the
             best. By default up to 8, or 16 if there are few groups.
         validation: held-out shuffled groups. Each start keeps the epoch that scores best on them.
@@ -161,6 +161,8 @@ class StochasticFit:
         else:
             count = 1 if not self.shuffled else 4 if starts.well_grouped(data) else 16
         count = settings.starts or min(count, max(1, 400_000 // len(data)) if starts.well_grouped(data) else count)
+        if self.rule is not None and self.rule.is_fixed:  # any other start may lie outside the candidates
+            return self.rule.build(target.run(target.first_point(0.0)).fn, data)[0].repeat(count, 1)
         if settings.start == "random" or not self.shuffled:
             return starts.random_matchings(data, count, self.generator)
         if settings.start == "means":
