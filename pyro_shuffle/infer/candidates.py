@@ -110,9 +110,8 @@ class CandidateRule:
         order = groups.sort_inputs(getattr(fn, key))
         if self.size in (None, groups.most_distinct):
             return ops.adjacent_swaps(groups, order, groups.most_distinct)
-        shifted = torch.stack([groups.outputs, groups.outputs.roll(-1), groups.outputs.roll(1)])
-        own, later, earlier = pair_log_prob(fn, data, groups.pair(order, shifted))[:, order]
-        return ops.adjacent_swaps(groups, order, self.size or 1, own - later + (own - earlier).roll(-1))
+        gains = ops.adjacent_gains(groups, order, lambda table: pair_log_prob(fn, data, table))
+        return ops.adjacent_swaps(groups, order, self.size or 1, -gains)
 
     def _assigned(self, fn: Distribution, data: Data) -> Tensor:
         groups = data._groups

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.infer.density import State
-from pyro_shuffle.infer.matches import labelled
+from pyro_shuffle.infer.matches import labelled, observed_rows
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.permanent import sample_matchings
@@ -29,7 +29,7 @@ def best_linkage(data: Data, pairs: tuple[Tensor, Tensor, Tensor], matching: Ten
     # Any filler input is the right one for an output with no partner, and a missing output makes no link.
     filler = inputs >= data._num_inputs
     unmatched = np.bincount(outputs[filler], probabilities[filler], rows)
-    probabilities = np.where(filler, unmatched[outputs], probabilities) * _observed(data)[outputs]
+    probabilities = np.where(filler, unmatched[outputs], probabilities) * observed_rows(data)[outputs]
     weights = np.concatenate([probabilities, np.zeros(rows)])
     graph = coo_array((weights, (np.r_[inputs, np.arange(rows)], np.r_[outputs, known])), (rows, rows)).tocsr()
     graph.data = np.round(2e6 - 1e6 * graph.data)  # whole positive costs, on which the solver always ends
@@ -51,7 +51,7 @@ def draw_linkages(target: Target, states: State, count: int, fresh: bool, genera
             pairs, matchings = run.pairs(groups.all_pairs()), matching.repeat(copies, 1)
             for block in groups.blocks.values():
                 draws = sample_matchings(block.logits(pairs), (copies,), generator)
-                matchings[:, block.inputs] = block.outputs.expand_as(draws).gather(-1, draws)
+                matchings[:, block.inputs] = block.outputs_at(draws)
             drawn.append(matchings)
             continue
         for copy in range(copies):
@@ -64,7 +64,7 @@ def draw_linkages(target: Target, states: State, count: int, fresh: bool, genera
 
 def linkage_table(data: Data, matchings: Tensor) -> pd.DataFrame:
     """Each observed output's input in each of `matchings` (n, N), under the user's labels."""
-    outputs = np.flatnonzero(_observed(data))
+    outputs = np.flatnonzero(observed_rows(data))
     inputs = invert(matchings).cpu().numpy()[:, outputs]
     return pd.DataFrame(
         {
@@ -73,8 +73,3 @@ def linkage_table(data: Data, matchings: Tensor) -> pd.DataFrame:
             "input": labelled(inputs.ravel(), data._x_labels.rows, data._num_inputs),
         }
     )
-
-
-def _observed(data: Data) -> np.ndarray:
-    assert data._y is not None
-    return ~data._y.isnan().reshape(len(data), -1).all(1).cpu().numpy()

@@ -112,8 +112,7 @@ def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> tuple[Te
 def match_table(data: Data, pairs: tuple[Tensor, Tensor, Tensor], top: int) -> pd.DataFrame:
     """The `top` likeliest inputs of each observed output, under the user's labels."""
     outputs, inputs, probabilities = (part.cpu() for part in pairs)
-    assert data._y is not None
-    observed = ~data._y.isnan().reshape(len(data), -1).all(1).cpu()
+    observed = torch.from_numpy(observed_rows(data))
     # All filler inputs mean the same thing: no partner.
     codes, inverse = (outputs * len(data) + inputs.clamp(max=data._num_inputs)).unique(return_inverse=True)
     probabilities = probabilities.new_zeros(len(codes)).index_add(0, inverse, probabilities)
@@ -128,6 +127,12 @@ def match_table(data: Data, pairs: tuple[Tensor, Tensor, Tensor], top: int) -> p
             "probability": probabilities[keep].clamp(max=1).numpy(),
         }
     )
+
+
+def observed_rows(data: Data) -> np.ndarray:
+    """Whether each output has any cell that is not missing."""
+    assert data._y is not None
+    return ~data._y.isnan().reshape(len(data), -1).all(1).cpu().numpy()
 
 
 def labelled(rows: np.ndarray, labels: pd.Index | None, count: int) -> pd.Series:

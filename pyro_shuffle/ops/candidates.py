@@ -4,6 +4,8 @@ A set is an (M, N) table whose rows are matchings, with the best first. A group 
 candidates holds ABSENT in its spare rows. Matchings that differ only among tied rows count as one.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,13 @@ def adjacent_swaps(groups: Groups, order: Tensor, size: int, costs: Tensor | Non
     table = torch.where(slots == slot.roll(1), outputs.roll(1), table)
     table = torch.where(slots <= groups.sum(allowed[invert(groups.inputs)].long())[group], table, ABSENT)
     return groups.pair(order, table)
+
+
+def adjacent_gains(groups: Groups, order: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
+    """The gain in `score` from swapping each position with the next. It means nothing at a group's last one."""
+    shifted = torch.stack([groups.outputs, groups.outputs.roll(-1), groups.outputs.roll(1)])
+    own, later, earlier = score(groups.pair(order, shifted))[:, order]
+    return later - own + (earlier - own).roll(-1)
 
 
 def search(logits: Tensor, input_ties: Tensor, output_ties: Tensor, size: int) -> Tensor:

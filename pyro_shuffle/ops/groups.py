@@ -24,6 +24,10 @@ class Block(NamedTuple):
         """Cut (..., g, K, K), inputs by outputs, from values laid out like `Groups.all_pairs`."""
         return pairs[..., : self.inputs.shape[1], :][..., self.inputs].movedim(-3, -1)
 
+    def outputs_at(self, columns: Tensor) -> Tensor:
+        """The outputs that `columns` (..., g, K) of the logits stand for."""
+        return self.outputs.expand_as(columns).gather(-1, columns)
+
 
 @dataclass(frozen=True)
 class Groups:

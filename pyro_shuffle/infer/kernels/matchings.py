@@ -14,6 +14,7 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.point import require_counts
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.ops.candidates import adjacent_gains
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import gumbel, uniform
 from pyro_shuffle.ops.permanent import MAX_EXACT, sample_matchings
@@ -61,7 +62,7 @@ class ExactMatchings(_MatchingKernel):
         for size, block in self._groups.blocks.items():
             if size > 1:
                 draws = sample_matchings(block.logits(pairs), generator=generator)
-                matching[:, block.inputs] = block.outputs.expand_as(draws).gather(-1, draws)
+                matching[:, block.inputs] = block.outputs_at(draws)
         return self._moved(state, matching)
 
 
@@ -144,9 +145,7 @@ class CandidateMoves(_MatchingKernel):
         A group's last position stands for no swap.
         """
         groups = self._groups
-        shifted = torch.stack([groups.outputs, groups.outputs.roll(-1), groups.outputs.roll(1)])
-        own, later, earlier = run.pairs(groups.pair(holders, shifted))[:, holders]
-        gains = torch.where(self._last, 0.0, later - own + (earlier - own).roll(-1))
+        gains = torch.where(self._last, 0.0, adjacent_gains(groups, holders, run.pairs))
         weights = -torch.logaddexp(torch.zeros_like(gains), -gains)
         return weights, groups.sum(weights.exp()[invert(groups.inputs)]).log()
 
