@@ -56,11 +56,14 @@ class MCMC:
 
     def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
         network = target.is_network
-        draws = self.draws or (250 if network else 1000)
-        warmup = (150 if network else 400) if self.warmup is None else self.warmup
         density = Density(target)
         state = first_state(density, self.chains, generator)
-        sweep, record = Sweep(density, state, self.kernels, warmup), _Record(target, state, draws)
+        sweep = Sweep(density, state, self.kernels)
+        costly = network and not sweep.is_fused
+        draws = self.draws or (250 if costly else 1000)
+        warmup = (150 if costly else 400) if self.warmup is None else self.warmup
+        sweep.setup(state, warmup)
+        record = _Record(target, state, draws)
         doubts, thin = [], self.thin or 1
         with tqdm(total=warmup + draws, desc="MCMC", unit=" draws", disable=not progress) as bar:
             late = []
@@ -86,6 +89,7 @@ class MCMC:
 
         plan = Plan(f"MCMC: {self.chains} chain(s) of {record.count} draws", sweep.steps())
         plan.notes = [f"{warmup} sweeps of warm-up, then {thin} for each draw", back_end(*density._compiled)]
+        plan.notes += sweep.notes
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
         return record.estimate(plan, doubts)

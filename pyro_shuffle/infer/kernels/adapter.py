@@ -43,7 +43,8 @@ class PyroKernel(MCMCKernel):
             check_model(self._target)
             density = Density(self._target)
             self._state = first_state(density, 1, self._generator)
-            self._sweep = Sweep(density, self._state, self._kernels, warmup_steps)
+            self._sweep = Sweep(density, self._state, self._kernels)
+            self._sweep.setup(self._state, warmup_steps)
             self._initial = self._values()
 
     @property

@@ -5,12 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from torch import Generator, Tensor
+from torch import Generator, Tensor, distributions
 
+from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.plan import Step
 
 Info = dict[str, Tensor]
+
+
+class Disqualified(Exception):
+    """A kernel that keeps its own form of the density found that the model's differs."""
 
 
 class Kernel(ABC):
@@ -45,6 +50,10 @@ def continuous_sites(kernel: Kernel, density: Density) -> tuple[str, ...]:
         if sites[name].discrete is not None:
             raise ValueError(f"{type(kernel).__name__} cannot update the discrete site {name!r}. Use DiscreteGibbs.")
     return tuple(n for n, site in sites.items() if site.discrete is None and (n in kernel.sites or not kernel.sites))
+
+
+def is_normal(fn: distributions.Distribution) -> bool:
+    return type(cells(fn)).log_prob is distributions.Normal.log_prob
 
 
 def checking(calls: int, warmup: int) -> bool:

@@ -11,7 +11,7 @@ from torch import Generator, Tensor, distributions
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
-from pyro_shuffle.infer.kernels.base import Info, Kernel, checking, continuous_sites
+from pyro_shuffle.infer.kernels.base import Info, Kernel, checking, continuous_sites, is_normal
 from pyro_shuffle.infer.kernels.hmc import HMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
@@ -20,10 +20,6 @@ from pyro_shuffle.ops.noise import normal
 _MAX_PROBES = 4_000_000  # coefficients times rows times chains
 _SPREAD = 4.0  # how much wider than the conditional the trial draws of a check are
 _REACH = 8.0  # between a gamma site's two gradients: far, so that a tiny rate is not lost in their rounding
-
-
-def _is_normal(fn: distributions.Distribution) -> bool:
-    return type(cells(fn)).log_prob is distributions.Normal.log_prob
 
 
 class _NormalBlock:
@@ -44,7 +40,7 @@ class _NormalBlock:
             residual = residual * outputs.observed[matching]
         if run.data._real is not None:
             residual = residual * run.data._real.reshape(-1, *(1,) * (residual.dim() - 1))
-        priors = [(run.values[n] - f.mean) / f.stddev for n, f in run.fns.items() if n in run.values and _is_normal(f)]
+        priors = [(run.values[n] - f.mean) / f.stddev for n, f in run.fns.items() if n in run.values and is_normal(f)]
         return torch.cat([part.reshape(-1) for part in (residual, *priors)])
 
     def _normal_equations(self, point: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +133,7 @@ def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> li
                 found = [block]
         return found
 
-    linear = [name for name in names if _is_normal(run.fn) and _is_normal(run.fns[name])]
+    linear = [name for name in names if is_normal(run.fn) and is_normal(run.fns[name])]
     if len(target.indices(linear)) * state.matching.numel() > _MAX_PROBES:
         linear = []
     return largest(_NormalBlock, linear) + largest(_GammaBlock, [n for n in names if _gamma_sign(run.fns[n])], run)

@@ -7,34 +7,51 @@ from collections.abc import Sequence
 
 from torch import Generator
 
+from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
-from pyro_shuffle.infer.kernels.base import Info, Kernel
+from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel
 from pyro_shuffle.infer.kernels.conjugate import Conjugate, conjugate_blocks
 from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
+from pyro_shuffle.infer.kernels.fused import FusedLinear
+from pyro_shuffle.infer.kernels.fused_network import FusedNetwork
 from pyro_shuffle.infer.kernels.hmc import HMC
 from pyro_shuffle.infer.kernels.jumps import Jumps
 from pyro_shuffle.infer.kernels.matchings import ExactMatchings, Swaps
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.starts import well_grouped
+from pyro_shuffle.infer.target import Target
 from pyro_shuffle.models.primitive import matching_site
 
 _EXACT_UP_TO = 5  # beyond this, swaps give more for their cost
 
 
 class Sweep:
-    """Runs `kernels` in turn, or the ones that suit the model."""
+    """Runs `kernels` in turn, or the ones that suit the model. Call `setup` first."""
 
-    def __init__(self, density: Density, state: State, kernels: Sequence[Kernel] | None, warmup: int) -> None:
-        target = density._target
-        self.kernels = default_kernels(density, state) if kernels is None else [copy.copy(k) for k in kernels]
+    def __init__(self, density: Density, state: State, kernels: Sequence[Kernel] | None) -> None:
+        self._density, self._calls = density, 0
+        self._matching = matching_site(density._target.run(state.point[0]).name)
+        self._paired = density._target.data._groups.largest == 1
+        self.notes: list[str] = []
+        if kernels is not None:
+            self.kernels = [copy.copy(kernel) for kernel in kernels]
+        elif fused := FusedLinear.qualifying(density, state) or FusedNetwork.qualifying(density, state):
+            self.kernels = [*_jumps(density._target), fused]
+        else:
+            self.kernels = general_kernels(density, state)
+
+    @property
+    def is_fused(self) -> bool:
+        return any(isinstance(kernel, FusedLinear) for kernel in self.kernels)
+
+    def setup(self, state: State, warmup: int) -> None:
+        density, self._warmup = self._density, warmup
         for kernel in self.kernels:
             kernel.density, kernel.warmup = density, warmup
             kernel.setup(density, state, warmup)
-        self._matching = matching_site(target.run(state.point[0]).name)
-        self._paired = target.data._groups.largest == 1
         density.indices([name for kernel in self.kernels for name in kernel.sites if name != self._matching])
         updated = {name for kernel in self.kernels if not isinstance(kernel, Jumps) for name in kernel.sites}
-        if left := [n for n in (*target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
+        if left := [n for n in (*density._target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
             raise ValueError(
                 f"No kernel updates {', '.join(map(repr, left))}. Add one for each to `kernels`: Swaps for the "
                 "matching, HMC for continuous sites, DiscreteGibbs for discrete ones."
@@ -43,11 +60,26 @@ class Sweep:
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         info: Info = {}
         for kernel in self.kernels:
-            state, latest = kernel(state, generator)
+            try:
+                state, latest = kernel(state, generator)
+            except Disqualified:
+                self._fall_back(state)
+                return self(state, generator)
             if "divergent" in latest and "divergent" in info:
                 latest = latest | {"divergent": latest["divergent"] | info["divergent"]}
             info |= latest
+        self._calls += 1
         return state, info
+
+    def _fall_back(self, state: State) -> None:
+        if self._calls >= 0.9 * self._warmup:
+            raise FitError(
+                "The model looked like a built-in one in warm-up, but differs from it in part of the posterior. "
+                "Pass kernels=[ps.kernels.Swaps(), ps.kernels.HMC()] to ps.MCMC."
+            )
+        self.notes.append("the fused kernels' density differed from the model's in warm-up, so the general ones ran")
+        self.kernels, warmup, self._calls = general_kernels(self._density, state), self._warmup - self._calls, 0
+        self.setup(state, warmup)
 
     def steps(self) -> list[Step]:
         known = [Step((self._matching,), "known", True)] * self._paired
@@ -59,7 +91,14 @@ def check_kernels(kernels: Sequence[Kernel] | None) -> None:
         raise TypeError("kernels must be a list such as [ps.kernels.Swaps(), ps.kernels.HMC()].")
 
 
-def default_kernels(density: Density, state: State) -> list[Kernel]:
+def _jumps(target: Target) -> list[Kernel]:
+    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    if target.data._groups.largest == 1 or not continuous or target.is_network or well_grouped(target.data):
+        return []
+    return [Jumps([name for name in continuous if name not in target.per_row])]
+
+
+def general_kernels(density: Density, state: State) -> list[Kernel]:
     target = density._target
     data, largest = target.data, target.data._groups.largest
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
@@ -79,7 +118,6 @@ def default_kernels(density: Density, state: State) -> list[Kernel]:
     if rest:
         kernels.append(HMC(rest))
     if largest > 1:
-        if continuous and not target.is_network and not well_grouped(data):
-            kernels.append(Jumps([name for name in continuous if name not in target.per_row]))
+        kernels += _jumps(target)
         kernels.append(ExactMatchings() if largest <= _EXACT_UP_TO and not data._x.is_cuda else Swaps())
     return kernels
