@@ -8,7 +8,9 @@ from pyro_shuffle.infer.em import EM
 from pyro_shuffle.infer.mcmc import MCMC
 from pyro_shuffle.infer.ssem import SSEM
 from pyro_shuffle.infer.svi import SVI
+from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.likelihoods import Likelihood
+from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.marginalize import marginalize
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.regression import ShuffledRegression
@@ -18,6 +20,8 @@ from pyro_shuffle.result import Result
 __version__ = "0.1.0"
 __all__ = [
     "EM",
+    "IBP",
+    "NCFR",
     "MCMC",
     "MLP",
     "SSEM",

@@ -5,6 +5,7 @@ from pyro_shuffle.infer.kernels.adapter import PyroKernel
 from pyro_shuffle.infer.kernels.base import Kernel
 from pyro_shuffle.infer.kernels.conjugate import Conjugate
 from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
+from pyro_shuffle.infer.kernels.factors import Factors
 from pyro_shuffle.infer.kernels.hmc import HMC
 from pyro_shuffle.infer.kernels.jumps import Jumps
 from pyro_shuffle.infer.kernels.matchings import CandidateMoves, ExactMatchings, Swaps
@@ -16,6 +17,7 @@ __all__ = [
     "Density",
     "DiscreteGibbs",
     "ExactMatchings",
+    "Factors",
     "Jumps",
     "Kernel",
     "PyroKernel",

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyro_shuffle.infer import convergence, draws, linkages, matches
 from pyro_shuffle.infer.plan import Estimate, Plan
-from pyro_shuffle.infer.point import require_counts
+from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.target import Target, isolated
 
 _PREDICTIVE_DRAWS = 4000
@@ -71,7 +71,7 @@ class Result:
         self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
     ) -> Iterator[np.ndarray]:
         """For some rows at a time, `count` draws that are spread evenly over the points, or one for each."""
-        data, target = self._target.data._with_inputs(x, extras), self._target.for_new_rows()
+        data, target = self._target.data._with_inputs(x, extras), self._target.for_new_rows(means=not noise)
         points = self._estimate.predictors
         count = count or len(points)
         if count < len(points):

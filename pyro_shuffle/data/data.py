@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from pyro_shuffle.data import convert
 from pyro_shuffle.data.convert import Labels
-from pyro_shuffle.data.statistics import Moments, background_log_density, value_ranks
+from pyro_shuffle.data.statistics import Moments, background_log_density, noise_floor, value_ranks
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.ops.groups import Groups
 
@@ -111,6 +112,11 @@ class Data:
     def num_groups(self) -> int:
         return self._groups.count
 
+    @cached_property
+    def _y_floor(self) -> Tensor:
+        assert self._y is not None
+        return noise_floor(self._y)
+
     def __len__(self) -> int:
         return len(self._x)
 
@@ -173,6 +179,7 @@ class Data:
             ranks = value_ranks(self._y.cpu().numpy())
         self._groups = Groups.build(*map(torch.from_numpy, (of_input, of_output, ranks))).to(device)
         self._codes: Tensor | None = self._groups.of_input
+        self._whole = True  # False in a view of some rows, or of new ones
 
     def _fill(self, y: Tensor) -> Outputs:
         observed = ~y.isnan()
@@ -217,6 +224,7 @@ class Data:
     def _take(self, rows: Tensor) -> Data:
         """A view of some input rows. The outputs and the moments stay those of the whole."""
         view = copy.copy(self)
+        view._whole = False
         view._x, view._extras = self._x[rows], {name: value[rows] for name, value in self._extras.items()}
         view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
         return view
@@ -239,6 +247,7 @@ class Data:
                 "Pass the same columns, with one row for each prediction."
             )
         view = copy.copy(self)
+        view._whole = False
         view._x, view._codes, view._real = inputs.to(self._x), None, None
         view._extras = {
             name: value.to(self._x.device, self._x.dtype if value.is_floating_point() else value.dtype)

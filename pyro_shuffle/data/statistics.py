@@ -25,6 +25,19 @@ class Moments(NamedTuple):
         return Moments(self.mean.to(tensor), self.sd.to(tensor))
 
 
+def noise_floor(y: Tensor) -> Tensor:
+    """For each column of `y`, the least noise that a mixture should be allowed, as a share of its spread.
+
+    A component could otherwise shrink onto a repeated value, whose density has no bound. The floor is the root of the
+    chance that two of the column's values are equal, times 0.7, and at least 0.001.
+    """
+    ordered = y.T.sort(1).values.nan_to_num(torch.inf).contiguous()
+    seen = ordered.isfinite()
+    equals = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered) - 1
+    chance = (equals * seen).sum(1).double() / (seen.sum(1) * (seen.sum(1) - 1)).clamp(min=1)
+    return (0.7 * chance.sqrt()).clamp(min=1e-3)
+
+
 def value_ranks(y: np.ndarray) -> np.ndarray:
     """Integers that order the rows of `y` and are equal for equal rows. Missing values come last."""
     y = np.nan_to_num(y.reshape(len(y), -1), nan=np.inf)

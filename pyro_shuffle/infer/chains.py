@@ -25,7 +25,7 @@ class _ConditionalMode(MStep):
         self._density = density
         with torch.enable_grad():
             point = general_point(target).requires_grad_()
-            total = target.run(point).pairs(groups.pair(groups.inputs)).sum() + 0 * point.sum()
+            total = target.run(point).pairs(groups.any_matching).sum() + 0 * point.sum()
             gradient = torch.autograd.grad(total, point)[0]
         seen = [name for name, part in target.split(gradient).items() if (part != 0).any()]
         self.free = torch.zeros_like(point, dtype=torch.bool)
@@ -39,6 +39,9 @@ class _ConditionalMode(MStep):
 def first_state(density: Density, chains: int, generator: Generator) -> State:
     """Each chain gets a matching of its own, and a point near the mode given that matching."""
     target = density._target
+    if target.is_factor_model:  # its kernel builds the factors in warm-up
+        points = torch.stack([target.first_point(0.0) for _ in range(chains)])
+        return State(points, starts.group_mean_matchings(target.data, chains, generator))
     if target.is_network and all(s.discrete is None and n not in target.per_row for n, s in target.sites.items()):
         fit = StochasticFit(SSEM(starts=chains), target, generator, _NETWORK_STEPS)
         fit.train(progress=False)

@@ -35,7 +35,7 @@ def check_model(target: Target) -> None:
 
 def general_point(target: Target) -> Tensor:
     """A random point at which the likelihood is moderate, so that no coincidence or overflow hides a fault."""
-    identity = target.data._groups.pair(target.data._groups.inputs)
+    identity = target.data._groups.any_matching
     for jitter in (0.3, 1e-2, 1e-4, 1e-6, 1e-9):
         point = target.first_point(jitter)
         if target.run(point).pairs(identity).nan_to_num(torch.inf, neginf=0.0).abs().median() < 1e3:
@@ -87,7 +87,7 @@ def _check_rows(target: Target, point: Tensor) -> None:
     data, groups = target.data, target.data._groups
     if len(data) < 2:
         return
-    table = groups.pair(groups.inputs)
+    table = groups.any_matching
     rows = torch.randperm(len(data), device=table.device)[: min(max(len(data) // 2 - 1, 2), len(data) - 1, 257)]
     whole, view = target.run(point), data._take(rows)
     try:

@@ -49,20 +49,20 @@ def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Te
         found = target.run(point, data).values
         return {name: value for name, value in found.items() if with_rows or name not in of_rows}
 
-    parts = list(over_points(values, points.flatten(0, 1), len(data)))
+    parts = list(over_points(values, points.flatten(0, 1), len(data) + sum(target.sizes) // 4))
     return {name: torch.cat([part[name] for part in parts]).unflatten(0, points.shape[:2]) for name in parts[0]}
 
 
 def watched(target: Target, points: Tensor) -> tuple[list[str], np.ndarray]:
     """Names and draws (chain, draw, M) of the quantities on which to judge convergence.
 
-    A network's weights are not identified, so its predictions stand in for them.
+    A network's weights and a model's factors are not identified, so predictions stand in for them.
     """
     values = site_values(target, points, with_rows=False)
-    if target.is_network:
+    if target.is_unlabelled:
         rows = torch.linspace(0, target.data._num_inputs - 1, 20, device=points.device).long().unique()
-        means = row_draws(target.for_new_rows(), points.flatten(0, 1), target.data._take(rows), noise=False)
-        values = {name: value for name, value in values.items() if name == "sigma"}
+        means = row_draws(target.for_new_rows(means=True), points.flatten(0, 1), target.data._take(rows), noise=False)
+        values = {name: value for name, value in values.items() if name in ("sigma", "num_factors")}
         values["prediction"] = means.unflatten(0, points.shape[:2])
     flat = [value.reshape(*points.shape[:2], -1)[..., :_WATCHED].double() for value in values.values()]
     names = [
@@ -74,7 +74,7 @@ def watched(target: Target, points: Tensor) -> tuple[list[str], np.ndarray]:
 
 
 def row_chunks(data: Data, draws: int) -> Iterator[Data]:
-    size = max(1, min(_KEPT // draws, 16_384))
+    size = max(1, min(_KEPT // (draws * data._y_moments.mean.numel()), 16_384))
     return map(data._take, torch.arange(len(data), device=data._x.device).split(size))
 
 
@@ -87,7 +87,8 @@ def row_draws(target: Target, points: Tensor, data: Data, noise: bool, count: in
             return {"y": fn.sample(torch.Size([count or 1])).to(point.dtype)}
         return {"y": _mean(fn, -(-_SAMPLES // len(points)))[None]}
 
-    draws = torch.cat([part["y"] for part in over_points(output, points, len(data) * (count or 1))]).flatten(0, 1)
+    cells = len(data) * (count or 1) * max(target.width // 4, 1) + sum(target.sizes) // 4
+    draws = torch.cat([part["y"] for part in over_points(output, points, cells)]).flatten(0, 1)
     if draws.isnan().any():
         raise ValueError(
             "The likelihood has no mean for some of these rows. Give the model a subclass of its distribution "

@@ -16,7 +16,8 @@ from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.evidence import candidate_mass
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.point import collapsed, require_counts, require_finite, require_global_and_continuous
+from pyro_shuffle.infer.guards import require_counts, require_finite
+from pyro_shuffle.infer.point import collapsed, require_global_and_continuous
 from pyro_shuffle.infer.target import Run, Target
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.candidates import ABSENT

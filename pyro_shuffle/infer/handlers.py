@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from torch.distributions import Distribution, biject_to, constraints, transform_
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from pyro_shuffle.models.priors import COORDINATES
+from pyro_shuffle.distributions.spiked import Spiked
+from pyro_shuffle.models.priors import COORDINATES, Coordinates
 
 
 class Site(NamedTuple):
@@ -29,12 +30,15 @@ class Site(NamedTuple):
     discrete: torch.dtype | None = None  # the dtype of a discrete site's values
     parameter: bool = False  # whether it is a `pyro.param`, which has no prior
     bounded: bool = False  # whether its support has any edge
+    spiked: bool = False  # whether it is either exactly 0 or continuous; it counts as discrete, but is not rounded
+    unlabelled: bool = False  # whether it depends on the order, sign or scale of latent factors
+    linear: bool = False  # whether the outputs' mean is linear in it
 
 
 class Substitute(Messenger):
     """Gives each site its value from unconstrained numbers, and collects the log densities.
 
-    The sites in `from_prior` are sampled. `modules` holds the parameters of a user's modules, by site name.
+    The sites in `from_prior` are sampled, or take their means if `means` is set and they enter linearly. `modules` holds the parameters of a user's modules, by site name.
     """
 
     def __init__(
@@ -43,9 +47,12 @@ class Substitute(Messenger):
         raws: dict[str, Tensor],
         modules: dict[str, Tensor],
         from_prior: Collection[str] = (),
+        means: bool = False,
     ) -> None:
         super().__init__()
         self.sites, self.raws, self.modules, self.from_prior = sites, raws, modules, from_prior
+        self.means = means
+        self.inverses: dict[str, Callable[[Tensor], Tensor]] = {}  # from a continuous site's value to its raw one
         self.values: dict[str, Tensor] = {}
         self.fns: dict[str, Distribution] = {}
         self.terms: dict[str, Tensor] = {}
@@ -81,6 +88,8 @@ class Substitute(Messenger):
             self.values[name] = msg["value"]
             return
         if name in self.from_prior:
+            if self.means and msg["infer"].get(COORDINATES, Coordinates()).linear:
+                msg["value"] = fn.mean
             return
         if msg["value"] is None:
             msg["value"] = self.values[name] = self._constrain(self.raw(msg), msg)
@@ -96,17 +105,22 @@ class Substitute(Messenger):
 
     def _constrain(self, raw: Tensor, msg: dict[str, Any]) -> Tensor:
         """A site's value in the data's units."""
-        support, coordinates = _support(msg["fn"]), msg["infer"].get(COORDINATES)
-        if (dtype := self.sites[msg["name"]].discrete) is not None:
-            return raw.detach().round().to(dtype)
+        name, support, coordinates = msg["name"], _support(msg["fn"]), msg["infer"].get(COORDINATES)
+        if (dtype := self.sites[name].discrete) is not None:
+            return raw if self.sites[name].spiked else raw.detach().round().to(dtype)
         if coordinates is not None and coordinates.spread is not None:
             self.log_spread = self.log_spread + coordinates.spread.log().mean() * raw.numel()
+        loc, scale = (0.0, 1.0) if coordinates is None else coordinates[:2]
         if _base(support) is constraints.real:
-            return raw if coordinates is None else coordinates.loc + coordinates.scale * raw
-        if _is_half_line(support):
+            self.inverses[name] = lambda value: (value - loc) / scale
+            return raw if coordinates is None else loc + scale * raw
+        if _is_half_line(support) or (coordinates is not None and isinstance(_base(support), constraints.greater_than)):
+            bound = _base(support).lower_bound
             self.log_jacobian = self.log_jacobian + raw.sum()
-            return raw.exp() if coordinates is None else coordinates.scale * raw.exp()
+            self.inverses[name] = lambda value: ((value - bound) / scale).clamp(min=1e-30).log()
+            return raw.exp() if coordinates is None else bound + scale * raw.exp()
         transform = biject_to(support)
+        self.inverses[name] = transform.inv
         value = transform(raw)
         self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(raw, value).sum()
         return value
@@ -130,9 +144,11 @@ class Start(Substitute):
 
     def _latent(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         fn, coordinates = msg["fn"], msg["infer"].get(COORDINATES)
+        given = coordinates or Coordinates()
+        marks: dict = {"labels": given.labels, "unlabelled": given.unlabelled, "linear": given.linear}
         if fn.support.is_discrete:
             value = fn.sample()
-            return value, Site(value.shape, discrete=value.dtype)
+            return value, Site(value.shape, discrete=value.dtype, spiked=isinstance(_base(fn.support), Spiked), **marks)
         transform = biject_to(_support(fn))
         shape = torch.Size(transform.inverse_shape(fn.shape()))
         network = coordinates is not None and coordinates.start is not None
@@ -142,8 +158,8 @@ class Start(Substitute):
             raw = self._jitter * torch.randn(shape)
         else:
             raw = transform.inv(_middle(fn)).nan_to_num(0.0, 0.0, 0.0) + self._jitter * torch.randn(shape)
-        support, labels = _support(fn), coordinates.labels if coordinates else ()
-        return raw, Site(shape, _is_half_line(support), network, labels, bounded=_base(support) is not constraints.real)
+        support = _support(fn)
+        return raw, Site(shape, _is_half_line(support), network, bounded=_base(support) is not constraints.real, **marks)
 
     def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         name, constraint = msg["name"], _parameter_constraint(msg)
@@ -187,7 +203,7 @@ def _support(fn: Distribution) -> constraints.Constraint:
     return support
 
 
-def _base(support: constraints.Constraint) -> constraints.Constraint:
+def _base(support: constraints.Constraint) -> Any:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support

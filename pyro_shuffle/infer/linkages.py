@@ -40,6 +40,8 @@ def best_linkage(data: Data, pairs: tuple[Tensor, Tensor, Tensor], matching: Ten
 def draw_linkages(target: Target, states: State, count: int, fresh: bool, generator: Generator) -> Tensor:
     """(count, N) posterior matchings. Stored ones are used as they are if there are enough and they are not `fresh`."""
     stored = len(states.point)
+    if target.data._groups.largest == 1:
+        return states.matching[:1].expand(count, -1)
     order = torch.randperm(stored, generator=generator, device=states.point.device)
     if count <= stored and not fresh:
         return states.matching[order[:count]]

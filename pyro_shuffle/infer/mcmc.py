@@ -20,7 +20,7 @@ from pyro_shuffle.infer.kernels.base import Info, Kernel
 from pyro_shuffle.infer.kernels.sweep import Sweep, check_kernels
 from pyro_shuffle.infer.matches import pair_counts
 from pyro_shuffle.infer.plan import Estimate, Plan, back_end
-from pyro_shuffle.infer.point import require_counts, require_finite
+from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.target import Target
 
 _MAX_THIN = 8
@@ -55,25 +55,22 @@ class MCMC:
         check_kernels(self.kernels)
 
     def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
-        network = target.is_network
         density = Density(target)
         state = first_state(density, self.chains, generator)
         sweep = Sweep(density, state, self.kernels)
-        costly = network and not sweep.is_fused
-        draws = self.draws or (250 if costly else 1000)
-        warmup = (150 if costly else 400) if self.warmup is None else self.warmup
+        draws, warmup, thin = _default_length(target, sweep.is_fused)
+        draws, warmup, thin = self.draws or draws, warmup if self.warmup is None else self.warmup, self.thin or thin
         sweep.setup(state, warmup)
         record = _Record(target, state, draws)
-        doubts, thin = [], self.thin or 1
+        doubts = []
         with tqdm(total=warmup + draws, desc="MCMC", unit=" draws", disable=not progress) as bar:
             late = []
             for index in range(warmup):
                 state = sweep(state, generator)[0]
-                if index >= warmup // 2 and self.thin is None and not network:
+                if index >= warmup // 2 and thin is None:
                     late.append(state.point[:, record.shared])
                 bar.update()
-            if len(late) >= 50:
-                thin = _thinning(torch.stack(late, 1))
+            thin = thin or (_thinning(torch.stack(late, 1)) if len(late) >= 50 else 1)
             try:
                 for _ in range(draws):
                     divergent: Tensor | bool = False
@@ -93,6 +90,15 @@ class MCMC:
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
         return record.estimate(plan, doubts)
+
+
+def _default_length(target: Target, fused: bool) -> tuple[int, int, int | None]:
+    """Draws, warm-up and thinning, which is None where warm-up can choose it from the sites' autocorrelation."""
+    if target.is_factor_model:  # each draw is large, so keep few
+        return 250, 300, 3
+    if target.is_network:
+        return (700, 300, 1) if fused else (250, 150, 1)
+    return 1000, 400, 1 if target.is_unlabelled else None
 
 
 def _thinning(draws: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""What the two EM methods share: their settings' checks, the choice among starts, and doubts about a mode."""
+"""What the two EM methods share: the choice among starts, and doubts about a mode."""
 
 from __future__ import annotations
 
@@ -12,20 +12,6 @@ from torch import Tensor
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.evidence import can_sum, log_evidence
 from pyro_shuffle.infer.target import Target
-
-
-def require_counts(**settings: Any) -> None:
-    for name, value in settings.items():
-        if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or value < 1):
-            raise ValueError(f"{name} is {value!r}. Give a whole number of 1 or more.")
-
-
-def require_finite(when: str, *values: Tensor) -> None:
-    if not all(bool(value.isfinite().all()) for value in values):
-        raise FitError(
-            f"The loss became NaN or infinite {when}, so there is no result. Lower the learning rate, rescale "
-            "inputs that are far from 1 in size, and check that the model is defined for all values of its sites."
-        )
 
 
 def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bool) -> tuple[int, Tensor, str]:

@@ -37,7 +37,7 @@ def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> 
     groups, outputs = data._groups, data._outputs
     assert outputs is not None and data._y is not None
     if groups.largest == 1:
-        return groups.pair(groups.inputs).repeat(count, 1)
+        return groups.any_matching.repeat(count, 1)
     options: dict = {"generator": generator, "dtype": data._x.dtype, "device": data._x.device}
     x, y = _standardised(data._x, data._x_moments), _standardised(data._y, data._y_moments)
     slopes = _ridge_draws(data, x, y, count, options)

@@ -20,7 +20,8 @@ from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.matchings import ExactMatchings, Swaps
 from pyro_shuffle.infer.matches import pair_counts
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.point import require_counts, require_finite, require_global_and_continuous
+from pyro_shuffle.infer.guards import require_counts, require_finite
+from pyro_shuffle.infer.point import require_global_and_continuous
 from pyro_shuffle.infer.target import Target
 
 _EXACT_UP_TO = 10

@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.outputs import pair_log_prob
 from pyro_shuffle.infer.handlers import Site, Start, Substitute
+from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.primitive import Capture
 
 Model = Callable[[Data], Any]
@@ -32,6 +33,7 @@ class Run(NamedTuple):
     log_jacobian: Tensor | float  # from the point to the data's units, up to a constant
     fns: dict[str, Distribution]  # the distribution at each other site
     terms: dict[str, Tensor]  # and its log density, not summed over plates
+    inverses: dict[str, Callable[[Tensor], Tensor]]  # from a continuous site's value to its part of the point
 
     @property
     def mode_prior(self) -> Tensor:
@@ -75,14 +77,15 @@ class Target:
     """
 
     def __init__(self, model: Model, data: Data) -> None:
-        self.model, self.data = model, data
+        self.program, self.model, self.data = model, with_usage(model), data
         start = Start(data._x, 0.0)
         self.execute(start, data)
         self.sites: dict[str, Site] = start.sites
-        self.modules = start.modules
+        self._all_sites, self.modules = start.sites, start.modules
         self.per_row: dict[str, int] = {}  # values with an entry for each row, and in which dimension
         self.over_rows: list[str] = []  # deterministic values that summarise all the rows, such as an R²
         self._from_prior: Collection[str] = ()
+        self._means = False
 
     @property
     def sizes(self) -> list[int]:
@@ -91,6 +94,21 @@ class Target:
     @property
     def is_network(self) -> bool:
         return any(site.network for site in self.sites.values())
+
+    @property
+    def is_unlabelled(self) -> bool:
+        """Whether many values of the sites give one function, so that convergence is judged on predictions."""
+        return any(site.network or site.unlabelled for site in self.sites.values())
+
+    @property
+    def is_factor_model(self) -> bool:
+        return "factors" in self.sites and self.sites["factors"].linear
+
+    @property
+    def width(self) -> int:
+        """About how many numbers the model computes for each row."""
+        per_row = sum(site.shape[1:].numel() for name, site in self._all_sites.items() if name in self.per_row)
+        return max(self.data._y_moments.mean.numel(), per_row)
 
     def indices(self, names: Collection[str]) -> Tensor:
         """The places of some sites in a point, in the model's order."""
@@ -106,11 +124,14 @@ class Target:
             setattr(other.data, name, getattr(self.data, name))
         return other
 
-    def for_new_rows(self) -> Target:
-        """The target whose points leave out the per-row sites, which it samples from their priors."""
+    def for_new_rows(self, means: bool = False) -> Target:
+        """The target whose points leave out the per-row sites, which it samples from their priors.
+
+        With `means`, those in which the outputs' mean is linear take their own means.
+        """
         other = copy.copy(self)
         other.sites = {name: site for name, site in self.sites.items() if name not in self.per_row}
-        other._from_prior = self.per_row.keys()
+        other._from_prior, other._means = self.per_row.keys(), means
         return other
 
     def first_point(self, jitter: float) -> Tensor:
@@ -126,7 +147,7 @@ class Target:
 
     def substitute(self, point: Tensor) -> Substitute:
         """A handler that fixes the model's sites at `point`."""
-        return Substitute(self.sites, self.split(point), self.modules, self._from_prior)
+        return Substitute(self.sites, self.split(point), self.modules, self._from_prior, self._means)
 
     def run(self, point: Tensor, data: Data | None = None) -> Run:
         """Execute the model at `point`, on its own data or on a view of other rows."""
@@ -147,4 +168,5 @@ class Target:
             handler.log_jacobian,
             handler.fns,
             handler.terms,
+            handler.inverses,
         )

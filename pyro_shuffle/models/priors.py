@@ -30,7 +30,7 @@ _ARGUMENTS = ("name", "shape", "data")
 class Coordinates(NamedTuple):
     """How a site's value follows from a standardised number u, whatever its prior.
 
-    A real site is `loc + scale * u`, and a positive one `scale * exp(u)`.
+    A real site is `loc + scale * u`, and one with a lower bound is `bound + scale * exp(u)`.
     """
 
     loc: Tensor | float = 0.0
@@ -38,6 +38,8 @@ class Coordinates(NamedTuple):
     start: Callable[[], Tensor] | None = None  # draws a first u; it marks the weights of a network
     labels: tuple[str, ...] = ()  # what each dimension runs over: "x" or "y" for their columns
     spread: Tensor | None = None  # the default prior's standard deviation, where other sites set it
+    unlabelled: bool = False  # whether it depends on the order, sign or scale of latent factors
+    linear: bool = False  # whether the outputs' mean is linear in this per-row site, so that its mean can stand in
 
 
 def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:

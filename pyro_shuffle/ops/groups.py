@@ -86,6 +86,11 @@ class Groups:
         """Each position's place in its group, from 0."""
         return torch.arange(self.rows, device=self.starts.device) - self.starts[self.of_position]
 
+    @property
+    def any_matching(self) -> Tensor:
+        """One valid matching, which for paired data is the only one."""
+        return self.pair(self.inputs)
+
     def sum(self, values: Tensor) -> Tensor:
         """Add values by input, (..., N), into (..., G)."""
         return values.new_zeros((*values.shape[:-1], self.count)).index_add(-1, self.of_input, values)

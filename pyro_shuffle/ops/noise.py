@@ -4,13 +4,27 @@ import torch
 from torch import Generator, Tensor
 
 
-def uniform(like: Tensor, generator: Generator, *shape: int) -> Tensor:
+def uniform(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     return torch.rand(shape or like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-def normal(like: Tensor, generator: Generator, *shape: int) -> Tensor:
+def normal(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     return torch.randn(shape or like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-def gumbel(like: Tensor, generator: Generator, *shape: int) -> Tensor:
+def gumbel(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     return -(-uniform(like, generator, *shape).clamp(min=1e-30).log()).log()
+
+
+def gamma(concentration: Tensor, generator: Generator | None) -> Tensor:
+    return torch._standard_gamma(concentration, generator)
+
+
+def beta(first: Tensor, second: Tensor, generator: Generator | None) -> Tensor:
+    draws = gamma(torch.stack(torch.broadcast_tensors(first, second)), generator)
+    return draws[0] / draws.sum(0)
+
+
+def bulk_normal(like: Tensor, generator: Generator, *shape: int) -> Tensor:
+    """Normal draws of float32 resolution, which a CPU makes several times as fast. They are for large arrays."""
+    return torch.randn(shape or like.shape, generator=generator, dtype=torch.float32, device=like.device).to(like.dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import CandidateMatchings
 from pyro_shuffle.infer.candidates import CandidateRule, candidate_log_probs
-from pyro_shuffle.infer.point import require_counts
+from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.target import Model
 from pyro_shuffle.models.primitive import PLATE, Capture, matching_site
 

@@ -15,7 +15,7 @@ from pyro_shuffle.infer.kernels.base import Info, Kernel, checking, continuous_s
 from pyro_shuffle.infer.kernels.hmc import HMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
-from pyro_shuffle.ops.noise import normal
+from pyro_shuffle.ops.noise import gamma, normal
 
 _MAX_PROBES = 4_000_000  # coefficients times rows times chains
 _SPREAD = 4.0  # how much wider than the conditional the trial draws of a check are
@@ -84,10 +84,10 @@ class _GammaBlock:
         )
         rate = (here - there) / math.expm1(_REACH)  # b exp(v), at the current v
         shape = (here + rate).nan_to_num(1.0).clamp(min=1e-6)
-        gamma = torch._standard_gamma(shape, generator)
-        move = (gamma / rate).log()
+        drawn = gamma(shape, generator)
+        move = (drawn / rate).log()
         if spread != 1:
-            move = move + ((spread - 1) * (gamma / shape).log()).clamp(-3, 3)
+            move = move + ((spread - 1) * (drawn / shape).log()).clamp(-3, 3)
         return state.point[:, self.index] + self._signs * move, (shape * move - rate * move.expm1()).sum(1)
 
 

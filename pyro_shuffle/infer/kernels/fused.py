@@ -18,7 +18,7 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.groups import invert
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import gamma, normal, uniform
 
 _MAX_INPUTS = 1000
 _RELAXATION = -0.7  # Adler's (1981): a draw lands across its mean from the last, which offsets the matching's drag
@@ -121,8 +121,8 @@ class FusedLinear(Kernel):
     def _draw_sigma(self, current: Tensor, squares: Tensor, generator: Generator) -> Tensor:
         """A proposal from the likelihood, then a random step, which serves where the prior outweighs the data."""
         rows = len(self._y)
-        gamma = torch._standard_gamma(torch.full_like(squares, rows / 2), generator)
-        proposal, thresholds = (squares / (2 * gamma)).log() / 2, uniform(squares, generator, 3, len(squares))
+        drawn = gamma(torch.full_like(squares, rows / 2), generator)
+        proposal, thresholds = (squares / (2 * drawn)).log() / 2, uniform(squares, generator, 3, len(squares))
         step = normal(squares, generator) * 2 / rows**0.5 * 0.03 ** thresholds[2].square()
         options = torch.stack([current, proposal, current + step, proposal + step])
         prior = self._sigma_log_prior(options)

@@ -15,7 +15,7 @@ from pyro_shuffle.infer.kernels.base import Info
 from pyro_shuffle.infer.kernels.fused import FusedLinear, draw_normal
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import gamma, normal, uniform
 
 _LEAPFROGS, _ACCEPT = 60, 0.8
 _CURVATURE_IN, _CURVATURE_OUT = 0.05, 0.1  # the mean square of a unit's slope and value, less their linear parts
@@ -96,8 +96,8 @@ class FusedNetwork(FusedLinear):
 
         squares = weights.square().sum(1)
         rate = self._rate + torch.cat([squares[:, :-2], squares[:, -1:]], 1) / 2
-        gamma = torch._standard_gamma((self._shape + weights.shape[1] / 2).expand_as(rate), generator)
-        point[:, self._variances] = (rate / gamma).log() - self._log_scale
+        drawn = gamma((self._shape + weights.shape[1] / 2).expand_as(rate), generator)
+        point[:, self._variances] = (rate / drawn).log() - self._log_scale
         return super()._means(point) + (last[:, None, inputs:] @ hidden)[:, 0], info
 
     def _trajectory(

@@ -12,6 +12,7 @@ from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel
 from pyro_shuffle.infer.kernels.conjugate import Conjugate, conjugate_blocks
 from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
+from pyro_shuffle.infer.kernels.factors import Factors
 from pyro_shuffle.infer.kernels.fused import FusedLinear
 from pyro_shuffle.infer.kernels.fused_network import FusedNetwork
 from pyro_shuffle.infer.kernels.hmc import HMC
@@ -32,9 +33,12 @@ class Sweep:
         self._density, self._calls = density, 0
         self._matching = matching_site(density._target.run(state.point[0]).name)
         self._paired = density._target.data._groups.largest == 1
+        self._chosen = kernels is None
         self.notes: list[str] = []
         if kernels is not None:
             self.kernels = [copy.copy(kernel) for kernel in kernels]
+        elif density._target.is_factor_model:
+            self.kernels = [Factors()]
         elif fused := FusedLinear.qualifying(density, state) or FusedNetwork.qualifying(density, state):
             self.kernels = [*_jumps(density._target), fused]
         else:
@@ -49,6 +53,8 @@ class Sweep:
         for kernel in self.kernels:
             kernel.density, kernel.warmup = density, warmup
             kernel.setup(density, state, warmup)
+            if self._chosen and isinstance(kernel, Factors):  # only now is it known which sites it leaves
+                self.kernels += _for_the_rest(density._target, kernel.sites)
         density.indices([name for kernel in self.kernels for name in kernel.sites if name != self._matching])
         updated = {name for kernel in self.kernels if not isinstance(kernel, Jumps) for name in kernel.sites}
         if left := [n for n in (*density._target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
@@ -89,6 +95,14 @@ class Sweep:
 def check_kernels(kernels: Sequence[Kernel] | None) -> None:
     if kernels is not None and not (isinstance(kernels, Sequence) and all(isinstance(k, Kernel) for k in kernels)):
         raise TypeError("kernels must be a list such as [ps.kernels.Swaps(), ps.kernels.HMC()].")
+
+
+def _for_the_rest(target: Target, updated: Sequence[str]) -> list[Kernel]:
+    discrete, continuous = (
+        [name for name, site in target.sites.items() if name not in updated and (site.discrete is None) == wanted]
+        for wanted in (False, True)
+    )
+    return [*[DiscreteGibbs(discrete)] * bool(discrete), *[HMC(continuous, max_steps=32)] * bool(continuous)]
 
 
 def _jumps(target: Target) -> list[Kernel]:

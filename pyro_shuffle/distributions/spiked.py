@@ -1,0 +1,92 @@
+"""Per-row distributions whose entries are switched on or off, each column at its own rate."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+from torch.distributions.constraints import Constraint
+
+
+class Spiked(Constraint):
+    """Real numbers, among which 0 has a probability of its own. No gradient-based method can move such a site."""
+
+    is_discrete = True
+
+    def check(self, value: Tensor) -> Tensor:
+        return value.isfinite()
+
+
+def log_used(usage: Tensor, rows: int) -> Tensor:
+    """The log probability that at least one of `rows` uses each feature, or 0 for an empty slot."""
+    return (-torch.expm1(rows * torch.log1p(-torch.where(usage > 0, usage, 1.0)))).log()
+
+
+class Switches(TorchDistribution):
+    """A (rows, slots) matrix whose column k is Bernoulli(`usage[k]`).
+
+    With `tasted`, each column of positive usage is conditioned on having a 1, as those of a buffet are.
+    """
+
+    arg_constraints: dict[str, Any] = {}
+    support = constraints.independent(constraints.boolean, 2)
+
+    def __init__(self, usage: Tensor, rows: int, tasted: bool) -> None:
+        self.usage, self.tasted = usage, tasted
+        super().__init__(usage.shape[:-1], torch.Size((rows, usage.shape[-1])), validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Switches:
+        return Switches(self.usage.expand(*batch_shape, -1), self.event_shape[0], self.tasted)
+
+    @property
+    def mean(self) -> Tensor:
+        rate = self.usage * (-log_used(self.usage, self.event_shape[0])).exp() if self.tasted else self.usage
+        return rate[..., None, :].expand(self.shape())
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        usage, rows, shape = self.usage[..., None, :], self.event_shape[0], self.shape(torch.Size(sample_shape))
+        on = torch.rand(shape, dtype=usage.dtype, device=usage.device) < usage
+        if self.tasted:  # the first user is a truncated geometric draw, and later rows are free
+            share = torch.rand((*shape[:-2], 1, shape[-1]), dtype=usage.dtype, device=usage.device)
+            first = (torch.log1p(-share * log_used(usage, rows).exp()) / torch.log1p(-usage)).floor()
+            first, row = first.clamp(max=rows - 1), torch.arange(rows, device=usage.device)[:, None]
+            on = (usage > 0) & ((row == first) | (on & (row > first)))
+        return on.to(usage.dtype)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        rows, counts = self.event_shape[0], value.sum(-2)
+        total = torch.xlogy(counts, self.usage) + torch.special.xlog1py(rows - counts, -self.usage)
+        if self.tasted:
+            total = torch.where((self.usage > 0) & (counts == 0), -torch.inf, total - log_used(self.usage, rows))
+        return total.sum(-1)
+
+
+class SpikeAndSlab(TorchDistribution):
+    """A (rows, slots) matrix that is Normal(`loc`, `scale`) where `switches` are on, and 0 elsewhere."""
+
+    arg_constraints: dict[str, Any] = {}
+    support = constraints.independent(Spiked(), 2)
+
+    def __init__(self, switches: Switches, loc: Tensor, scale: Tensor) -> None:
+        self.switches, self.loc, self.scale = switches, loc, scale
+        batch = torch.broadcast_shapes(switches.batch_shape, loc.shape[:-2], scale.shape[:-2])
+        super().__init__(batch, switches.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> SpikeAndSlab:
+        return SpikeAndSlab(self.switches.expand(batch_shape), self.loc, self.scale)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.switches.mean * self.loc
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        noise = torch.randn(self.shape(torch.Size(sample_shape)), dtype=self.loc.dtype, device=self.loc.device)
+        return self.switches.expand(self.batch_shape).sample(sample_shape) * (self.loc + self.scale * noise)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        on = (value != 0).to(value.dtype)
+        slab = ((value - self.loc) / self.scale).square() / 2 + (self.scale.log() + math.log(2 * math.pi) / 2)
+        return self.switches.log_prob(on) - (on * slab).sum((-1, -2))

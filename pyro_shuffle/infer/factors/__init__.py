@@ -1,0 +1,1 @@
+"""Inference for `NCFR`, on its sites in standardised units."""

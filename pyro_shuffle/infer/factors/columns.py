@@ -1,0 +1,78 @@
+"""Gibbs draws of which rows use each factor and of their values: factor by factor, all rows at once."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.factors.parameters import Parameters
+from pyro_shuffle.ops.noise import bulk_normal, uniform
+from pyro_shuffle.ops.ridge import Basis
+
+
+class Rows(NamedTuple):
+    """What the factors have to explain, by input row."""
+
+    x: Tensor  # (N, d)
+    target: Tensor  # (B, q, N): the outputs less their linear part, over sigma
+    live: Tensor | None  # (B, N): 0 for a row with no observed output, else 1; None if there is no such row
+
+
+class Regression(NamedTuple):
+    """The prior of the factors' means: `offset` (B, W, N) plus a function with `prior` (B, 1, r + 1) in `basis`."""
+
+    basis: Basis
+    prior: Tensor
+    offset: Tensor | None
+
+
+def draw_columns(
+    at: Parameters, rows: Rows, sparse: bool, generator: Generator, regression: Regression | None = None
+) -> Tensor:
+    """Update `at.factors`, and give the factors' means (B, W, N).
+
+    A factor's switches are drawn with its values integrated out. With a `regression` so are its means, which the
+    caller must then use in place of `at.slopes` and `at.factor_mean`.
+    """
+    factors, means, loadings = at.factors, at.factor_means(rows.x), at.loadings / at.sigma[:, None]
+    gram, pulls = loadings @ loadings.mT, loadings @ rows.target
+    strengths = gram.diagonal(0, 1, 2).clamp(min=1e-12)[..., None]
+    gram = gram * (1 - torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device))
+    variances, noise = at.factor_variance[..., None], bulk_normal(factors, generator)
+    live = None if rows.live is None else rows.live > 0
+    # Row n sees factor k as `pull / strength`, with variance `1 / strength` if it is off and `wide` if it is on.
+    wide = variances + 1 / strengths
+    trust = variances / wide
+    if sparse:
+        thresholds = uniform(factors, generator).logit_().sub_(at.usage.logit()[..., None]).mul_(2)
+        penalties = (wide * strengths).log()
+    for k in range(factors.shape[1]):
+        seen = torch.baddbmm(pulls[:, k, None], gram[:, k, None], factors, alpha=-1)[:, 0].div_(strengths[:, k])
+        mean, on = means[:, k], None
+        if sparse:
+            odds = (seen.square() * strengths[:, k]).sub_((seen - mean).square_().div_(wide[:, k])).sub_(penalties[:, k])
+            on = (odds if live is None else odds * live) > thresholds[:, k]
+            on = torch.where(on.any(1, keepdim=True), on, factors[:, k] != 0)  # a factor keeps at least one row
+        if regression is not None:
+            # Rows that do not see the factor get a made-up sighting, so that every factor shares one design.
+            sighted = on if live is None else live if on is None else on & live
+            if sighted is not None:
+                fresh = noise[:, k] if live is None else bulk_normal(mean, generator)  # off rows need none below
+                sightings = torch.where(sighted, seen, mean.addcmul(wide[:, k].sqrt(), fresh))
+            else:
+                sightings = seen
+            offset = None if regression.offset is None else regression.offset[:, k]
+            mean = means[:, k] = _draw_mean(sightings, offset, wide[:, k], regression, generator)
+        weight = trust[:, k] if live is None else trust[:, k] * live
+        values = mean.lerp(seen, weight).addcmul_((variances[:, k] * (1 - weight)).sqrt(), noise[:, k])
+        factors[:, k] = values if on is None else values.mul_(on)
+    return means
+
+
+def _draw_mean(seen: Tensor, offset: Tensor | None, noise: Tensor, prior: Regression, generator: Generator) -> Tensor:
+    vectors, variance = prior.basis.vectors, prior.prior[:, 0]
+    coordinates, weight = (seen if offset is None else seen - offset) @ vectors, variance / (variance + noise)
+    mean = (weight * coordinates).addcmul_((weight * noise).sqrt(), bulk_normal(coordinates, generator)) @ vectors.T
+    return mean if offset is None else mean + offset

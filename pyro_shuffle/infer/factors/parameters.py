@@ -1,0 +1,56 @@
+"""The sites of `NCFR` for a batch of chains, in float64 and in units that standardise x and y."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+SLOTTED = ("usage", "loadings", "slopes", "factor_mean", "factor_variance", "loading_variance", "factors")
+
+
+@dataclass
+class Parameters:
+    """B chains, with W slots, N rows, d inputs and q outputs. Updates replace the fields, or write to them."""
+
+    usage: Tensor  # (B, W): 0 for an empty slot, and 1 for a dense factor
+    loadings: Tensor  # (B, W, q)
+    slopes: Tensor  # (B, W, d)
+    factor_mean: Tensor  # (B, W)
+    factor_variance: Tensor  # (B, W)
+    loading_variance: Tensor  # (B, W)
+    factors: Tensor  # (B, W, N), by input row: 0 where a row does not use a factor
+    direct: Tensor  # (B, q, d)
+    baseline: Tensor  # (B, q)
+    sigma: Tensor  # (B, q)
+    slope_variance: Tensor  # (B,), like the rest
+    direct_variance: Tensor
+    alpha: Tensor
+    concentration: Tensor
+
+    def factor_means(self, x: Tensor) -> Tensor:
+        """(B, W, N): each factor's mean where it is on."""
+        return self.slopes @ x.T + self.factor_mean[..., None]
+
+    def linear_part(self, x: Tensor) -> Tensor:
+        """(B, q, N): the outputs' mean with all factors off."""
+        return self.direct @ x.T + self.baseline[..., None]
+
+    def factor_part(self) -> Tensor:
+        """(B, q, N): what the factors add to it."""
+        return self.loadings.mT @ self.factors
+
+    def take(self, slots: Tensor) -> Parameters:
+        """A copy of the slots (B, M) of each chain. It shares the other fields."""
+        chains = torch.arange(len(slots), device=slots.device)[:, None]
+        return replace(self, **{name: getattr(self, name)[chains, slots] for name in SLOTTED})
+
+    def put(self, slots: Tensor, other: Parameters, accept: Tensor | None = None) -> None:
+        """Write the slots of `other` into `slots` (B, M), for the chains that `accept`."""
+        chains = torch.arange(len(slots), device=slots.device)[:, None]
+        for name in SLOTTED:
+            own, new = getattr(self, name), getattr(other, name)
+            if accept is not None:
+                new = torch.where(accept.view(-1, *(1,) * (new.dim() - 1)), new, own[chains, slots])
+            own[chains, slots] = new

@@ -1,0 +1,159 @@
+"""Between a factor model's trace and its `Parameters`, and which of its priors have the form that updates assume."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_shuffle.distributions.buffet import BuffetUsage
+from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.distributions.spiked import SpikeAndSlab, Switches
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.infer.compiled import Compiled
+from pyro_shuffle.infer.factors.parameters import Parameters
+from pyro_shuffle.infer.target import Run, Target
+from pyro_shuffle.ops.ridge import Basis
+
+_SHARED = ("slope_variance", "direct_variance", "alpha", "concentration")
+_NAMES = ("usage", "loadings", "slopes", "factor_mean", "factor_variance", "loading_variance", "direct", "baseline")
+_NAMES += ("sigma", *_SHARED)  # type: ignore[assignment]
+_WEIGHTS = {"loadings": "loading_variance", "slopes": "slope_variance", "direct": "direct_variance"}
+_ANY_PRIOR = ("sigma", "slope_variance", "direct_variance", "concentration")
+_FAMILIES = {"alpha": "Gamma", "factor_variance": "InverseGamma", "loading_variance": "InverseGamma"}
+_FAMILIES |= {"factor_mean": "Normal", "baseline": "Normal"}
+
+
+class Reader:
+    """A factor model as its updates see it.
+
+    Attributes:
+        own: the sites whose traced priors are as the updates assume. They leave the others as they are.
+        priors: the distribution, cell by cell, of each own site whose prior depends on no other.
+        x, y: the standardised inputs (N, d) and outputs (q, N), with 0 in the `missing` cells.
+    """
+
+    def __init__(self, target: Target) -> None:
+        data, self.target = target.data, target
+        assert data._y is not None
+        if data._real is not None:
+            raise DataError("Some groups have more outputs than inputs, which NCFR cannot fit. Leave those groups out.")
+        self.x_unit, self.y_unit = data._x_moments.sd.double(), data._y_moments.sd.double()
+        self.x, self._y_centre = (data._x.double() - data._x_moments.mean) / self.x_unit, data._y_moments.mean.double()
+        y = ((data._y.double() - self._y_centre) / self.y_unit).T.contiguous()
+        self.y, self.missing = y.nan_to_num(), y.isnan() if y.isnan().any() else None
+        self.sparse, self.slots = "usage" in target.sites, target.sites["factors"].shape[1]
+        ends = zip(target.sites, torch.tensor(target.sizes).cumsum(0).tolist(), target.sizes, strict=True)
+        self._places = {name: slice(end - size, end) for name, end, size in ends}
+        self.compiled = Compiled(lambda point: self.values(target.run(point)), (0,))
+
+        run = target.run(target.first_point(0.5))
+        self._inverses, self._shapes = run.inverses, {name: value.shape for name, value in run.values.items()}
+        self.priors = {n: cells(run.fns[n]) for n in (*_ANY_PRIOR, *_FAMILIES) if n in target.sites and n in run.fns}
+        self.priors = {
+            name: fn
+            for name, fn in self.priors.items()
+            if not fn.event_shape and _FAMILIES.get(name, type(fn).__name__) == type(fn).__name__
+        }
+        self.own = {*self.priors, *(name for name in _WEIGHTS if name in target.sites and _WEIGHTS[name] in run.values)}
+        for _ in range(2):
+            self.own -= self.differences(target.run(target.first_point(0.5)))
+
+    @cached_property
+    def basis(self) -> Basis:
+        return Basis(self.x)
+
+    def is_shared(self, name: str) -> bool:
+        """Whether a variance is one number for all outputs or all factors."""
+        return not self._shapes[name]
+
+    def mean_variance(self, name: str) -> float:
+        """The standardised prior variance of `baseline` or `factor_mean`, or 0 if it is not an own site."""
+        return self._mean_variances[name] if name in self.own else 0.0
+
+    @cached_property
+    def _mean_variances(self) -> dict[str, float]:
+        units = {"factor_mean": 1.0, "baseline": self.y_unit}
+        return {n: float((self.priors[n].stddev / unit)[0]) ** 2 for n, unit in units.items() if n in self.priors}
+
+    def log_prior(self, name: str, log_value: Tensor) -> Tensor:
+        """The log density of the logarithm of a positive own site, in the data's units, cell by cell."""
+        fn, value = self.priors[name], log_value.exp()
+        return torch.where(fn.support.check(value), fn.log_prob(value) + log_value, -torch.inf)
+
+    def values(self, run: Run) -> tuple[Tensor, ...]:
+        """One chain's fields, but for `factors`. A site that the model lacks gets a neutral value."""
+        found = {name: value.double() for name, value in run.values.items() if name in _NAMES}
+        one, units = self.x.new_ones(()), self.y_unit / self.x_unit[:, None]
+        found = dict.fromkeys(_NAMES, one) | {"direct": 0 * units} | found
+        found["loadings"], found["slopes"] = found["loadings"] / self.y_unit, found["slopes"] * self.x_unit
+        found["direct"], found["sigma"] = (found["direct"] / units).T, found["sigma"] / self.y_unit
+        found["baseline"] = (found["baseline"] - self._y_centre) / self.y_unit
+        for name in ("usage", "factor_variance", "loading_variance"):
+            found[name] = found[name].expand(self.slots)
+        return tuple(found[name] for name in _NAMES)
+
+    def read(self, points: Tensor) -> Parameters:
+        """The fields at `points` (B, P). They may share memory with it, so `take` them before any write."""
+        fields = {name: value.contiguous() for name, value in zip(_NAMES, self.compiled(points), strict=True)}
+        factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT
+        return Parameters(**fields, factors=factors.double())
+
+    def at(self, run: Run) -> Parameters:
+        """The fields of one run, as a batch of one."""
+        fields = {name: value[None] for name, value in zip(_NAMES, self.values(run), strict=True)}
+        return Parameters(**fields, factors=run.values["factors"].T.double()[None])
+
+    def write(self, points: Tensor, new: Parameters, names: set[str]) -> Tensor:
+        """A copy of `points` in which the factors, their usage and the sites `names` have their `new` values."""
+        points, values = points.clone(), {name: getattr(new, name) for name in _NAMES}
+        values["loadings"], values["slopes"] = new.loadings * self.y_unit, new.slopes / self.x_unit
+        values["direct"], values["sigma"] = new.direct.mT * (self.y_unit / self.x_unit[:, None]), new.sigma * self.y_unit
+        values["baseline"] = self._y_centre + new.baseline * self.y_unit
+        for name in names & self._inverses.keys() & values.keys():
+            value = values[name][:, 0] if values[name].dim() > 1 + len(self._shapes[name]) else values[name]
+            points[:, self._places[name]] = self._inverses[name](value).reshape(len(points), -1)
+        if self.sparse:
+            points[:, self._places["usage"]] = self._inverses.get("usage", torch.clone)(new.usage)
+        points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).copy_(new.factors.mT)
+        return points
+
+    def differences(self, run: Run) -> set[str]:
+        """The sites whose log density in `run` is not what the updates assume. "y" stands for the outputs."""
+        at, rows = self.at(run), len(self.x)
+        assumed = {name: fn.log_prob(run.values[name]).sum() for name, fn in self.priors.items()}
+        log_units = {"loadings": self.y_unit.log(), "slopes": -self.x_unit.log(), "baseline": self.y_unit.log()}
+        log_units |= {"direct": self.y_unit.log()[:, None] - self.x_unit.log(), "factor_mean": 0 * at.factor_mean}
+        variances = {name: getattr(at, variance)[0][..., None] for name, variance in _WEIGHTS.items()}
+        variances |= {name: at.alpha.new_tensor(value) for name, value in self._mean_variances.items()}
+        for name, variance in variances.items():
+            assumed[name] = (_log_normal(getattr(at, name), variance) - log_units[name]).sum()
+        loc, scale = at.factor_means(self.x)[0].T, at.factor_variance[0].sqrt()
+        fn = dist.Normal(loc, scale)
+        if self.sparse:
+            sticks = not self.target.sites["usage"].spiked
+            fn = SpikeAndSlab(Switches(at.usage[0], rows, tasted=not sticks), loc, scale)
+            if not sticks:
+                assumed["usage"] = BuffetUsage(at.alpha[0], rows, self.slots, at.concentration[0]).log_prob(at.usage[0])
+        assumed["factors"] = fn.log_prob(at.factors[0].T).sum()
+        matching = run.data._groups.any_matching
+        residuals = self.y[:, matching] - at.linear_part(self.x) - at.factor_part()
+        terms = _log_normal(residuals, at.sigma[..., None].square()) - self.y_unit.log()[:, None]
+        assumed["y"] = (terms if self.missing is None else terms * ~self.missing[:, matching]).sum()
+
+        traced = {name: term.sum(dtype=torch.float64) for name, term in (run.terms | {"y": run.pairs(matching)}).items()}
+        slack = torch.finfo(run.data._x.dtype).eps ** 0.5
+        sizes = {name: run.values.get(name, self.y).numel() for name in assumed}
+        return {
+            name
+            for name, value in assumed.items()
+            if name in {*self.own, "y", "usage", "factors"}
+            and not (value - traced[name]).abs() <= slack * (sizes[name] + value.abs())
+        }
+
+
+def _log_normal(values: Tensor, variance: Tensor) -> Tensor:
+    return -(values.square() / variance + variance.log() + math.log(2 * math.pi)) / 2

@@ -1,0 +1,196 @@
+"""Nonparametric conditional factor regression (Bargi and colleagues, 2014)."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.distributions import constraints
+from torch import Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.distributions.buffet import BuffetUsage, StickBreakingBuffet
+from pyro_shuffle.distributions.spiked import SpikeAndSlab, Switches
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.models.buffets import IBP
+from pyro_shuffle.models.primitive import shuffled
+from pyro_shuffle.models.priors import COORDINATES, Coordinates, Sites, check_priors, describe
+
+_DEFAULTS = {
+    "alpha": "~ Gamma(1, 50)",
+    "concentration": "",
+    "slope_variance": "~ LogNormal(log(0.1 / inputs), 4)",
+    "slopes": "~ Normal(0, sqrt(slope_variance) / sd(x))",
+    "factor_mean": "~ Normal(0, 1)",
+    "factor_variance": "~ InverseGamma(1, 0.3)",
+    "loading_variance": "~ InverseGamma(1, 0.05)",
+    "loadings": "~ Normal(0, sqrt(loading_variance) sd(y))",
+    "direct_variance": "~ LogNormal(log(0.1 / inputs), 4)",
+    "direct": "~ Normal(0, sqrt(direct_variance) sd(y) / sd(x))",
+    "baseline": "~ Normal(mean(y), 2.5 sd(y))",
+    "sigma": "~ floor + Exponential(mean = sd(y)), where the floor rises with the share of tied values",
+}
+_VARIANCES = {"slopes": "slope_variance", "loadings": "loading_variance", "direct": "direct_variance"}
+_UNLABELLED = Coordinates(unlabelled=True)
+
+
+class NCFR:
+    """A Pyro program, `model(data)`, in which many inputs predict many outputs through sparse latent factors.
+
+    Print it to see the model and its priors. It takes paired or shuffled data, with y of shape (N, q).
+
+    Args:
+        factors: `ps.IBP()`, the default, which learns their number; or an integer, for that many dense ones (CFR).
+        noise: "diagonal" gives each output and each factor its own variance. "isotropic" gives the outputs one, in
+            their own units, and the factors another.
+        gates: "constant": each factor is used at its own rate, whatever the inputs.
+        direct: add a shrunken linear term beside the factors. Without it, this is the paper's model.
+        priors: replacements by site name, as for `ShuffledRegression`.
+    """
+
+    def __init__(
+        self,
+        factors: IBP | int | None = None,
+        noise: str = "diagonal",
+        gates: str = "constant",
+        direct: bool = True,
+        priors: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._factors = IBP() if factors is None else factors
+        if not isinstance(self._factors, IBP) and (
+            not isinstance(factors, Integral) or isinstance(factors, bool) or factors < 1
+        ):
+            raise ValueError(f"factors is {factors!r}. Give a ps.IBP, or a whole number of 1 or more.")
+        if noise not in ("diagonal", "isotropic"):
+            raise ValueError(f"noise is {noise!r}. Choose 'diagonal' or 'isotropic'.")
+        if gates != "constant":
+            raise ValueError(f"gates is {gates!r}, but only 'constant' is available.")
+        self._isotropic, self._direct, self._sticks = noise == "isotropic", bool(direct), 0
+        fixed: dict[str, Any] = {}
+        absent = [] if direct else ["direct", "direct_variance"]
+        if isinstance(self._factors, IBP):
+            fixed = {"concentration": self._factors.concentration}
+            fixed |= {} if self._factors.alpha is None else {"alpha": self._factors.alpha}
+        else:
+            absent += ["alpha", "concentration"]
+        priors = check_priors(priors, [name for name in _DEFAULTS if name not in absent])
+        if "alpha" in fixed and "alpha" in priors:
+            raise ValueError("alpha is both fixed by IBP(alpha=...) and in priors. Give one or the other.")
+        for name, variance in _VARIANCES.items():
+            if name in priors and variance in priors:
+                raise ValueError(f"priors replaces {name!r}, so {variance!r} has no effect. Leave it out.")
+            absent += [variance] * (name in priors)
+        self._priors, self._names = fixed | priors, [name for name in _DEFAULTS if name not in absent]
+
+    def __call__(self, data: Data) -> Tensor | None:
+        if data._y is None or data._y.dim() != 2 or data._x.dim() != 2:
+            raise DataError(
+                "NCFR takes x of shape (N, d) and y of shape (N, q). For one output, use ps.ShuffledRegression or "
+                "pass y[:, None]. To simulate, pass any y of the right shape and use poutine.uncondition."
+            )
+        sites, inputs, outputs = Sites(self._priors, data), *(m.like(data.x) for m in (data._x_moments, data._y_moments))
+        x, one, (d,), (q,) = data.x - inputs.mean, data.x.new_ones(()), inputs.sd.shape, outputs.sd.shape
+        usage, slots = self._usage(sites, data, q)
+
+        shrinkage = dist.LogNormal((0.1 / d * one).log(), 4 * one)
+        slopes = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, ("factor", "x"))
+        mean = sites("factor_mean", (slots,), dist.Normal(0 * one, one), _UNLABELLED)
+        shape = () if self._isotropic else (slots,)
+        variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _UNLABELLED)
+        loc, scale = x @ slopes.T + mean, variance.sqrt()
+        fn = dist.Normal(loc, scale).to_event(2)
+        if usage is not None:
+            fn = SpikeAndSlab(Switches(usage, len(data), tasted=data._whole and not self._sticks), loc, scale)
+        factors = pyro.sample("factors", fn, infer={COORDINATES: Coordinates(unlabelled=True, linear=True)})
+
+        spread = dist.InverseGamma(one, 0.05 * one)
+        loadings = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))
+        coordinates = Coordinates(outputs.mean, outputs.sd, labels=("y",), unlabelled=True)
+        baseline = sites("baseline", (q,), dist.Normal(outputs.mean, 2.5 * outputs.sd), coordinates)
+        effects = loadings if usage is None else usage[:, None] * loadings
+        predictor, coef = baseline + factors @ loadings, slopes.T @ effects
+        if self._direct:
+            direct = self._weights(sites, "direct", (d, q), outputs.sd / inputs.sd[:, None], (), shrinkage, ("x", "y"))
+            predictor, coef = predictor + x @ direct, coef + direct
+        pyro.deterministic("coef", coef)
+        pyro.deterministic("intercept", baseline + mean @ effects - inputs.mean @ coef)
+        return shuffled("y", dist.Normal(predictor, self._sigma(sites, data, outputs)), data)
+
+    def _usage(self, sites: Sites, data: Data, outputs: int) -> tuple[Tensor | None, int]:
+        """Each factor's rate, or None if they are dense, and the number of slots."""
+        one, rows = data.x.new_ones(()), data._groups.rows
+        if not isinstance(self._factors, IBP):
+            pyro.deterministic("num_factors", one.long() * self._factors)
+            return None, int(self._factors)
+        slots = self._sticks or self._factors.max_factors or min(2 * outputs + 8, 64)
+        alpha = sites("alpha", (), dist.Gamma(one, 50 * one), Coordinates())
+        concentration = sites("concentration", (), dist.Gamma(one, one), Coordinates())
+        fn = StickBreakingBuffet(alpha, slots) if self._sticks else BuffetUsage(alpha, rows, slots, concentration)
+        usage = pyro.sample("usage", fn, infer={COORDINATES: _UNLABELLED})
+        pyro.deterministic("num_factors", (usage > (1 / rows if self._sticks else 0)).sum())
+        return usage, slots
+
+    def _weights(
+        self,
+        sites: Sites,
+        name: str,
+        shape: tuple[int, int],
+        unit: Tensor,
+        variance_shape: tuple[int, ...],
+        variance_prior: dist.Distribution,
+        labels: tuple[str, str],
+    ) -> Tensor:
+        """A matrix with Normal entries, and the site for their variance unless the user replaced their prior."""
+        prior = None
+        if name not in self._priors:
+            variance = sites(_VARIANCES[name], variance_shape, variance_prior, _UNLABELLED)
+            prior = dist.Normal(0.0, variance.sqrt()[..., None] * unit)
+        return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True))
+
+    def _sigma(self, sites: Sites, data: Data, outputs: Moments) -> Tensor:
+        size, floor = outputs.sd, data._y_floor.to(outputs.sd) * outputs.sd
+        if self._isotropic:
+            size, floor = size.square().mean().sqrt(), floor.square().mean().sqrt()
+        return sites("sigma", tuple(size.shape), _AboveFloor(floor, size), Coordinates(scale=size, labels=("y",)))
+
+    def _truncated(self, slots: int) -> NCFR:
+        """The same model with a stick-breaking buffet of `slots` factors, all of whose shared sites are continuous."""
+        other = copy.copy(self)
+        other._sticks = slots
+        return other
+
+    def __repr__(self) -> str:
+        sparse = isinstance(self._factors, IBP)
+        lines = {
+            "y": f"~ Normal(baseline + factors @ loadings{' + u @ direct' * self._direct}, sigma)",
+            "factors": f"~ {'switches * ' * sparse}Normal(factor_mean + u @ slopes.T, sqrt(factor_variance))",
+        }
+        if isinstance(self._factors, IBP):
+            cap = self._factors.max_factors or "min(2 outputs + 8, 64)"
+            lines["switches, usage"] = f"~ IndianBuffet(alpha, concentration), with at most {cap} factors"
+        lines |= {name: describe(self._priors[name]) if name in self._priors else _DEFAULTS[name] for name in self._names}
+        body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())
+        kind = "NCFR" if sparse else f"NCFR with {self._factors} dense factor(s)"
+        noise = "isotropic" if self._isotropic else "diagonal"
+        return f"{kind}, {noise} noise\n{body}  where u = x - mean(x), and the mean of y is intercept + x @ coef"
+
+
+class _AboveFloor(dist.TransformedDistribution):
+    """`floor` plus an exponential draw whose mean is `size`."""
+
+    def __init__(self, floor: Tensor, size: Tensor) -> None:
+        self.floor, self.size = torch.broadcast_tensors(floor, size)
+        super().__init__(dist.Exponential(1 / self.size), [dist.transforms.AffineTransform(self.floor, 1.0)])
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> _AboveFloor:
+        return _AboveFloor(self.floor.expand(batch_shape), self.size)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> constraints.Constraint:
+        return constraints.greater_than(self.floor)
