@@ -10,8 +10,8 @@ from pyro_shuffle.infer.ssem import SSEM
 from pyro_shuffle.infer.svi import SVI
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.likelihoods import Likelihood
-from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.marginalize import marginalize
+from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP
@@ -21,9 +21,9 @@ __version__ = "0.1.0"
 __all__ = [
     "EM",
     "IBP",
-    "NCFR",
     "MCMC",
     "MLP",
+    "NCFR",
     "SSEM",
     "SVI",
     "Data",

@@ -33,7 +33,7 @@ def fit(
     The global random state, Pyro's parameter store and the user's modules are left as they were.
 
     Args:
-        model: a `ps.ShuffledRegression`, or any Pyro program `model(data)` that calls `ps.shuffled` once.
+        model: a `ps.ShuffledRegression`, a `ps.NCFR`, or any Pyro program `model(data)` that calls `ps.shuffled` once.
         data: a `ps.Data`.
         method: `ps.MCMC()`, the default, or `ps.SVI()` for a posterior; `ps.SSEM()` or `ps.EM()` for a mode.
         seed: one seed gives one result. By default it is drawn afresh, and noted in `result.plan`.
@@ -68,7 +68,7 @@ def fit(
     estimate.plan.notes += [f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}"]
     for doubt in estimate.doubts:
         warnings.warn(doubt, FitWarning, stacklevel=2)
-    return Result(target, estimate, seed)
+    return Result(estimate.target or target, estimate, seed)
 
 
 def _usable(device: str | torch.device) -> torch.device:

@@ -3,6 +3,7 @@
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.adapter import PyroKernel
 from pyro_shuffle.infer.kernels.base import Kernel
+from pyro_shuffle.infer.kernels.buffet import Buffet
 from pyro_shuffle.infer.kernels.conjugate import Conjugate
 from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.kernels.factors import Factors
@@ -12,6 +13,7 @@ from pyro_shuffle.infer.kernels.matchings import CandidateMoves, ExactMatchings,
 
 __all__ = [
     "HMC",
+    "Buffet",
     "CandidateMoves",
     "Conjugate",
     "Density",

@@ -12,9 +12,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.infer import convergence, draws, linkages, matches
-from pyro_shuffle.infer.plan import Estimate, Plan
+from pyro_shuffle.diagnostics.alignment import Loadings, align
+from pyro_shuffle.infer import convergence, draws, linkages, matches, scores
+from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.guards import require_counts
+from pyro_shuffle.infer.plan import Estimate, Plan
 from pyro_shuffle.infer.target import Target, isolated
 
 _PREDICTIVE_DRAWS = 4000
@@ -67,6 +69,44 @@ class Result:
         require_counts(n=n)
         return np.concatenate(list(self._draws(x, extras, True, n)), 1)
 
+    def predict_log_density(self, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
+        """(N,): the log posterior predictive density of each row of `y` at its own row of `x`. NaN cells are left out.
+
+        A model's per-row sites are summed out by Monte Carlo, which errs on the low side.
+        """
+        data = self._target.data._with_pairs(x, y, extras)
+        with isolated(data, self._seed):
+            points = self._estimate.predictors
+            if not self._target.is_factor_model and self._target.sites.keys() & self._target.per_row.keys():
+                points = points.repeat(-(-_PREDICTIVE_DRAWS // len(points)), 1)
+            shared = self._target.for_new_rows()
+            check_support(shared.run(points[0], data), "y")
+            found = scores.log_densities(self._target, points, data, self._generator())
+        return (found.logsumexp(0) - np.log(len(found))).cpu().numpy()
+
+    def impute(self, n: int | None = None) -> np.ndarray:
+        """The fitted `y`, with each missing cell at its posterior mean; or `n` copies with draws in those cells.
+
+        The draws come from the whole states that were kept, which for a large model are few.
+        """
+        require_counts(n=n)
+        data, filling = self._target.data, self._estimate.imputed
+        assert data._y is not None
+        if n is not None or filling is None:
+            with isolated(data, self._seed):
+                filling = scores.missing_cells(self._target, self._estimate.states, n)
+        y = data._y.expand(n or 1, *data._y.shape)
+        filled = y.masked_scatter(y.isnan(), filling)[:, : data._num_outputs].cpu().numpy()
+        return filled[0] if n is None else filled
+
+    def loadings(self) -> Loadings:
+        """The factors of `NCFR`, aligned over draws and chains: `.response`, `.input`, `.usage` and `.stability`."""
+        if not self._target.is_factor_model:
+            raise ValueError("Only ps.NCFR has loadings. For this model, see summary() or posterior.")
+        data = self._target.data
+        root = torch.linalg.qr(data._x.double() - data._x_moments.mean, mode="r").R.T / len(data) ** 0.5
+        return align(self.posterior, root.cpu().numpy(), data._y_moments.sd.cpu().numpy())
+
     def _draws(
         self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
     ) -> Iterator[np.ndarray]:
@@ -75,7 +115,7 @@ class Result:
         points = self._estimate.predictors
         count = count or len(points)
         if count < len(points):
-            points = points[torch.linspace(0, len(points) - 1, count, device=points.device).long()]
+            points = scores.evenly(points, count)
         elif self._target.sites.keys() & self._target.per_row.keys():  # each draw needs its own per-row sites
             points = points.repeat(-(-count // len(points)), 1)
         for index, part in enumerate(draws.row_chunks(data, count)):
@@ -88,9 +128,13 @@ class Result:
 
         The columns are `mean`, `sd`, the ends `lower` and `upper` of a central interval, the bulk `ess` and
         `r_hat`. A point estimate has `mean` alone. A network's weights are not identified, so ignore theirs.
+        Sites that depend on the order of latent factors are left out unless they are named.
         """
         tails = _tails(prob)
-        chosen = self.posterior if sites is None else [sites] if isinstance(sites, str) else sites
+        chosen = [sites] if isinstance(sites, str) else sites
+        if chosen is None:
+            hidden = {name for name, site in self._target.sites.items() if site.unlabelled}
+            chosen = [name for name in self.posterior if name not in hidden]
         if unknown := [name for name in chosen if name not in self.posterior]:
             raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
         posterior = {name: self.posterior[name] for name in chosen}

@@ -14,7 +14,7 @@ from reference import array, enumerate_group, fit, frequency_p_value, members, o
 from scipy import signal, special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer import convergence, linkages, matches, mcmc
+from pyro_shuffle.infer import convergence, linkages, matches, record
 
 GROUPS = np.array(list("abaacbab"))
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1])
@@ -234,7 +234,7 @@ def stored_numbers(value):
 
 
 def test_what_is_stored_does_not_grow_with_draws_times_rows(device, monkeypatch):
-    monkeypatch.setattr(mcmc, "_KEPT_ENTRIES", 5000)
+    monkeypatch.setattr(record, "_KEPT_ENTRIES", 5000)
     x, y, groups = simulate([2] * 200)
     few, many = (sample(with_row_values, ps.Data(x, y, groups), device, chains=2, draws=n, warmup=5) for n in (40, 200))
     assert stored_numbers(many._estimate) - stored_numbers(few._estimate) < 160 * 2 * 3 + 400

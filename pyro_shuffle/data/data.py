@@ -229,6 +229,22 @@ class Data:
         view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
         return view
 
+    def _with_pairs(self, x: Any, y: Any, extras: Mapping[str, Any] | None) -> Data:
+        """A view of new inputs, each with its own output. A frame's columns are found by name."""
+        view, names = self._with_inputs(x, extras), self._y_labels.columns
+        if isinstance(y, pd.DataFrame) and names is not None:
+            if absent := [name for name in names if name not in y.columns]:
+                raise DataError(f"y lacks the fitted columns {absent}. It has {list(y.columns)}.")
+            y = y[names]
+        assert self._y is not None and self._outputs is not None
+        view._y_labels, view._y = Labels.of(y), convert.outputs(y).to(self._x)
+        if view._y.shape != (expected := (len(view), *self._y.shape[1:])):
+            raise DataError(f"y has shape {tuple(view._y.shape)}. Give one output for each row of x: {expected}.")
+        observed = ~view._y.isnan()
+        partial = observed.dim() == 2 and bool((observed.any(1) & ~observed.all(1)).any())
+        view._outputs = Outputs(torch.where(observed, view._y, self._outputs.values[0]), observed, None, partial)
+        return view
+
     def _with_inputs(self, x: Any, extras: Mapping[str, Any] | None) -> Data:
         """A view of new input rows. A frame's columns, and any extras in it, are found by name."""
         names = self._x_labels.columns

@@ -85,7 +85,7 @@ def row_draws(target: Target, points: Tensor, data: Data, noise: bool, count: in
         fn = target.run(point, data).fn
         if noise:
             return {"y": fn.sample(torch.Size([count or 1])).to(point.dtype)}
-        return {"y": _mean(fn, -(-_SAMPLES // len(points)))[None]}
+        return {"y": mean_of(fn, -(-_SAMPLES // len(points)))[None]}
 
     cells = len(data) * (count or 1) * max(target.width // 4, 1) + sum(target.sizes) // 4
     draws = torch.cat([part["y"] for part in over_points(output, points, cells)]).flatten(0, 1)
@@ -97,7 +97,7 @@ def row_draws(target: Target, points: Tensor, data: Data, noise: bool, count: in
     return draws
 
 
-def _mean(fn: Distribution, samples: int) -> Tensor:
+def mean_of(fn: Distribution, samples: int) -> Tensor:
     if isinstance(fn, torch.distributions.Categorical):
         return fn.probs @ torch.arange(fn.probs.shape[-1], dtype=fn.probs.dtype, device=fn.probs.device)
     try:

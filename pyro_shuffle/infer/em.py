@@ -14,9 +14,10 @@ from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.candidates import CandidateRule, candidate_log_probs
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.evidence import candidate_mass
+from pyro_shuffle.infer.factors.em import fit_dense
+from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.point import collapsed, require_global_and_continuous
 from pyro_shuffle.infer.target import Run, Target
 from pyro_shuffle.models.primitive import matching_site
@@ -74,7 +75,9 @@ class SparseEStep:
 class EM:
     """Full-batch expectation maximisation, which finds a posterior mode. Its objective never falls.
 
-    For a linear Normal model the M-step is weighted least squares, so this is IRLS, the paper's SLR.
+    For a linear Normal model the M-step is weighted least squares, so this is IRLS, the paper's SLR. For
+    `NCFR(factors=K)` on paired rows, the factors are integrated out, and only `iterations`, `tolerance` and
+    `use_priors` apply.
 
     Args:
         e_step: "exact" sums over all matchings, in groups of up to 20. "sparse" sums over a candidate set, and
@@ -105,6 +108,8 @@ class EM:
         require_counts(refresh=self.refresh, iterations=self.iterations, starts=self.starts)
 
     def _fit(self, target: Target, generator: torch.Generator, progress: bool) -> Estimate:
+        if target.is_factor_model:
+            return fit_dense(target, self.iterations, self.tolerance, self.use_priors, generator)
         require_global_and_continuous(target, "EM")
         data, groups = target.data, target.data._groups
         if self.e_step == "exact" and groups.largest > MAX_EXACT:

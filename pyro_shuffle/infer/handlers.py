@@ -38,7 +38,8 @@ class Site(NamedTuple):
 class Substitute(Messenger):
     """Gives each site its value from unconstrained numbers, and collects the log densities.
 
-    The sites in `from_prior` are sampled, or take their means if `means` is set and they enter linearly. `modules` holds the parameters of a user's modules, by site name.
+    The sites in `from_prior` are sampled, or take their means if `means` is set and they enter linearly.
+    `modules` holds the parameters of a user's modules, by site name.
     """
 
     def __init__(
@@ -107,7 +108,7 @@ class Substitute(Messenger):
         """A site's value in the data's units."""
         name, support, coordinates = msg["name"], _support(msg["fn"]), msg["infer"].get(COORDINATES)
         if (dtype := self.sites[name].discrete) is not None:
-            return raw if self.sites[name].spiked else raw.detach().round().to(dtype)
+            return raw.detach() if self.sites[name].spiked else raw.detach().round().to(dtype)
         if coordinates is not None and coordinates.spread is not None:
             self.log_spread = self.log_spread + coordinates.spread.log().mean() * raw.numel()
         loc, scale = (0.0, 1.0) if coordinates is None else coordinates[:2]
@@ -159,7 +160,9 @@ class Start(Substitute):
         else:
             raw = transform.inv(_middle(fn)).nan_to_num(0.0, 0.0, 0.0) + self._jitter * torch.randn(shape)
         support = _support(fn)
-        return raw, Site(shape, _is_half_line(support), network, bounded=_base(support) is not constraints.real, **marks)
+        return raw, Site(
+            shape, _is_half_line(support), network, bounded=_base(support) is not constraints.real, **marks
+        )
 
     def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         name, constraint = msg["name"], _parameter_constraint(msg)

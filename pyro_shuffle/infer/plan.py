@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.density import State
+from pyro_shuffle.infer.target import Target
 
 
 class Step(NamedTuple):
@@ -48,6 +49,8 @@ class Estimate(NamedTuple):
     doubts: list[str]  # each is raised as a FitWarning
     pairs: tuple[Tensor, Tensor, Tensor] | None = None  # outputs, inputs, probabilities; None for a mode
     with_rows: bool = True  # whether `points` hold the per-row sites
+    imputed: Tensor | None = None  # the posterior means of the missing cells, where `states` are too few to give them
+    target: Target | None = None  # the model that the points belong to, if the method changed its form
 
 
 def back_end(*functions: Compiled | None) -> str:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.evidence import can_sum, log_evidence
 from pyro_shuffle.infer.target import Target
 

@@ -18,9 +18,9 @@ from pyro_shuffle.infer.candidates import CandidateRule
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.em import EM
 from pyro_shuffle.infer.evidence import candidate_mass
+from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.point import best_start, collapsed, require_global_and_continuous
 from pyro_shuffle.infer.stochastic import CandidateRefresh, SwapRefresh, Trainer, Validation, stack_tables
 from pyro_shuffle.infer.target import Target

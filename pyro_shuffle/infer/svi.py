@@ -17,10 +17,12 @@ from tqdm.auto import tqdm
 
 from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.factors.batched import START_ROWS, Batched
+from pyro_shuffle.infer.factors.finish import TRUNCATED, corrected
+from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.kernels.matchings import ExactMatchings, Swaps
 from pyro_shuffle.infer.matches import pair_counts
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.point import require_global_and_continuous
 from pyro_shuffle.infer.target import Target
 
@@ -36,25 +38,30 @@ class SVI:
     The matchings' guide is their exact conditional given the other sites, in groups of up to 10 rows. In larger
     groups it is a chain of swaps that lags behind those sites, which makes intervals too narrow.
 
+    For `NCFR` on paired rows, a short chain on some of them gives the start and the number of factors. The buffet is
+    cut to that many sticks, and each step draws the factors of a mini-batch.
+
     Args:
         guide: an autoguide class, or any function that makes a guide from a model, such as
             `functools.partial(AutoLowRankMultivariateNormal, rank=3)`. Its model has one site: the continuous
             sites, unconstrained and whitened. By default `AutoMultivariateNormal`, or `AutoNormal` above 64 numbers.
         steps: of Adam.
         learning_rate: Adam's first step, in whitened coordinates. It decays.
-        particles: draws from the guide at each step.
-        draws: how many to take from the fitted guide.
+        particles: draws from the guide at each step. By default 8, or 2 for `NCFR`.
+        draws: how many to take from the fitted guide. By default 2,000, or 500 for `NCFR`.
+        batch_size: for `NCFR`, the rows in each step. By default 512.
     """
 
     guide: Callable[..., Any] | None = None
     _: KW_ONLY
     steps: int = 1000
     learning_rate: float = 0.05
-    particles: int = 8
-    draws: int = 2000
+    particles: int | None = None
+    draws: int | None = None
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
-        require_counts(steps=self.steps, particles=self.particles, draws=self.draws)
+        require_counts(steps=self.steps, particles=self.particles, draws=self.draws, batch_size=self.batch_size)
         if not self.learning_rate > 0:
             raise ValueError(f"learning_rate is {self.learning_rate!r}. Give a positive number.")
         if self.guide is not None and (isinstance(self.guide, torch.nn.Module) or not callable(self.guide)):
@@ -64,13 +71,53 @@ class SVI:
             )
 
     def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
+        if target.is_factor_model:
+            return self._fit_factors(target, generator, progress)
         require_global_and_continuous(target, "SVI")
         if not target.sites:
             raise ValueError("The model has no continuous site for a guide to fit. Use ps.MCMC().")
-        model = _Whitened(target, self.particles, generator)
+        if self.batch_size is not None:
+            raise ValueError("batch_size is for ps.NCFR. For mini-batches of a shuffled regression, use ps.SSEM().")
+        particles = self.particles or 8
+        model = _Whitened(target, particles, generator)
+        points, history, step = self._train(model, target, particles, self.draws or 2000, progress)
+
+        counts, states = pair_counts(target.data._groups), []
+        for some in points[:_LINKED].split(particles):
+            padded = torch.cat([some, points[:1].expand(particles - len(some), -1)])
+            for _ in range(1 if model.exact else 5):
+                matchings = model.rematch(padded).matching[: len(some)]
+            counts.add(matchings)
+            states.append(State(some, matchings))
+        plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
+        plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel._steps()), step]
+        narrow = f"SVI's intervals are too narrow with groups of more than {_EXACT_UP_TO} rows. Use ps.MCMC() for them."
+        kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
+        return Estimate(points[None], points, kept, plan, history, [narrow] * (not model.exact), counts.pairs())
+
+    def _fit_factors(self, target: Target, generator: Generator, progress: bool) -> Estimate:
+        particles, size = self.particles or 2, self.batch_size or 512
+        model = Batched(target, particles, size, generator)
+        target, slots = model.target, model.reader.slots
+        points, history, step = self._train(model, target.for_new_rows(), particles, self.draws or 500, progress)
+        state, imputed = model.whole(points)
+        counts = pair_counts(target.data._groups)
+        counts.add(state.matching)
+        local = Step(("factors",), f"Gibbs passes over mini-batches of {min(size, len(target.data))} rows", False)
+        plan = Plan(f"SVI: {len(points)} draws from the fitted guide", [local, step], [back_end(model.compiled)])
+        if model.reader.sparse:
+            plan.notes.append(f"the buffet was cut to the {slots} factor(s) of a chain on up to {START_ROWS:,} rows")
+        doubts = [TRUNCATED.format(slots=slots, name="usage", share=1)] * model.filled
+        found = counts.pairs(), False, imputed, target
+        return corrected(target, Estimate(points[None], points, state, plan, history, doubts, *found), generator)
+
+    def _train(
+        self, model: _Whitened | Batched, target: Target, particles: int, draws: int, progress: bool
+    ) -> tuple[Tensor, pd.DataFrame, Step]:
+        """Draws from the fitted guide, the objective at each step, and what ran."""
         small = len(model.centre) <= _FULL_RANK_UP_TO
         guide = (self.guide or (autoguide.AutoMultivariateNormal if small else autoguide.AutoNormal))(model)
-        elbo = Trace_ELBO(num_particles=self.particles, vectorize_particles=True, max_plate_nesting=0)
+        elbo = Trace_ELBO(num_particles=particles, vectorize_particles=True, max_plate_nesting=0)
         losses = []
         with torch.enable_grad(), tqdm(range(self.steps), desc="SVI", disable=not progress) as steps:
             with poutine.trace(param_only=True) as tracer:
@@ -89,30 +136,11 @@ class SVI:
                 losses.append(loss.detach())
         history = -torch.stack(losses)
         require_finite("during SVI", history)
-        with poutine.trace() as tracer, pyro.plate("draws", self.draws, dim=-1):
+        with poutine.trace() as tracer, pyro.plate("draws", draws, dim=-1):
             guide()
-        points = model.point(tracer.trace.nodes["z"]["value"].detach().expand(self.draws, -1))
-
-        counts, states = pair_counts(target.data._groups), []
-        for some in points[:_LINKED].split(self.particles):
-            padded = torch.cat([some, points[:1].expand(self.particles - len(some), -1)])
-            for _ in range(1 if model.exact else 5):
-                matchings = model.rematch(padded).matching[: len(some)]
-            counts.add(matchings)
-            states.append(State(some, matchings))
-        plan = Plan(f"SVI: {self.draws} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
-        plan.steps = [step._replace(exact=model.exact) for step in model.kernel._steps()]
-        plan.steps.append(Step(tuple(target.sites), f"{type(guide).__name__}, {self.steps} steps", False))
-        doubts = (
-            []
-            if model.exact
-            else [
-                f"SVI's intervals are too narrow with groups of more than {_EXACT_UP_TO} rows. Use ps.MCMC() for them."
-            ]
-        )
-        kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
+        points = model.point(tracer.trace.nodes["z"]["value"].detach().expand(draws, -1))
         frame = pd.DataFrame({"objective": history.cpu().numpy()}).rename_axis("step")
-        return Estimate(points[None], points, kept, plan, frame, doubts, counts.pairs())
+        return points, frame, Step(tuple(target.sites), f"{type(guide).__name__}, {self.steps} steps", False)
 
 
 class _Whitened:

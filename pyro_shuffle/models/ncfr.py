@@ -21,6 +21,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, Sites, check_priors, describe
+from pyro_shuffle.ops.noise import normal
 
 _DEFAULTS = {
     "alpha": "~ Gamma(1, 50)",
@@ -52,6 +53,8 @@ class NCFR:
         gates: "constant": each factor is used at its own rate, whatever the inputs.
         direct: add a shrunken linear term beside the factors. Without it, this is the paper's model.
         priors: replacements by site name, as for `ShuffledRegression`.
+        correct: if the inputs turn out to decide which factors a row uses, the implied regression is biased. `fit`
+            then warns, and adds a ridge regression of the residuals to the direct term. With False, it never does.
     """
 
     def __init__(
@@ -61,6 +64,8 @@ class NCFR:
         gates: str = "constant",
         direct: bool = True,
         priors: Mapping[str, Any] | None = None,
+        *,
+        correct: bool = True,
     ) -> None:
         self._factors = IBP() if factors is None else factors
         if not isinstance(self._factors, IBP) and (
@@ -72,6 +77,7 @@ class NCFR:
         if gates != "constant":
             raise ValueError(f"gates is {gates!r}, but only 'constant' is available.")
         self._isotropic, self._direct, self._sticks = noise == "isotropic", bool(direct), 0
+        self._correct = bool(correct)
         fixed: dict[str, Any] = {}
         absent = [] if direct else ["direct", "direct_variance"]
         if isinstance(self._factors, IBP):
@@ -94,7 +100,10 @@ class NCFR:
                 "NCFR takes x of shape (N, d) and y of shape (N, q). For one output, use ps.ShuffledRegression or "
                 "pass y[:, None]. To simulate, pass any y of the right shape and use poutine.uncondition."
             )
-        sites, inputs, outputs = Sites(self._priors, data), *(m.like(data.x) for m in (data._x_moments, data._y_moments))
+        sites, inputs, outputs = (
+            Sites(self._priors, data),
+            *(m.like(data.x) for m in (data._x_moments, data._y_moments)),
+        )
         x, one, (d,), (q,) = data.x - inputs.mean, data.x.new_ones(()), inputs.sd.shape, outputs.sd.shape
         usage, slots = self._usage(sites, data, q)
 
@@ -104,7 +113,7 @@ class NCFR:
         shape = () if self._isotropic else (slots,)
         variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _UNLABELLED)
         loc, scale = x @ slopes.T + mean, variance.sqrt()
-        fn = dist.Normal(loc, scale).to_event(2)
+        fn = _Normal(loc, scale).to_event(2)
         if usage is not None:
             fn = SpikeAndSlab(Switches(usage, len(data), tasted=data._whole and not self._sticks), loc, scale)
         factors = pyro.sample("factors", fn, infer={COORDINATES: Coordinates(unlabelled=True, linear=True)})
@@ -174,11 +183,19 @@ class NCFR:
         if isinstance(self._factors, IBP):
             cap = self._factors.max_factors or "min(2 outputs + 8, 64)"
             lines["switches, usage"] = f"~ IndianBuffet(alpha, concentration), with at most {cap} factors"
-        lines |= {name: describe(self._priors[name]) if name in self._priors else _DEFAULTS[name] for name in self._names}
+        lines |= {
+            name: describe(self._priors[name]) if name in self._priors else _DEFAULTS[name] for name in self._names
+        }
         body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())
         kind = "NCFR" if sparse else f"NCFR with {self._factors} dense factor(s)"
         noise = "isotropic" if self._isotropic else "diagonal"
         return f"{kind}, {noise} noise\n{body}  where u = x - mean(x), and the mean of y is intercept + x @ coef"
+
+
+class _Normal(dist.Normal):
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        # torch fills a tensor in place, which cannot be batched over posterior draws.
+        return self.loc + self.scale * normal(self.loc, None, *self._extended_shape(sample_shape))
 
 
 class _AboveFloor(dist.TransformedDistribution):

@@ -21,7 +21,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.priors import Coordinates, Sites
 
 _WIDTH = 2.5  # prior standard deviation of a standardised coefficient
-_RATE, _OUTPUT_RATE = 1, 10  # of the inverse-gamma variances, before dividing by the number of inputs
+_RATE, _OUTPUT_RATE = 0.2, 2  # of the inverse-gamma variances, before dividing by the number of inputs
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu}
 _COEF = f"~ Normal(0, {_WIDTH} s / sd(x))"
 
@@ -158,7 +158,8 @@ def _weight(sites: Sites, layer: str, shape: tuple[int, ...], scale: Tensor, gai
     fan_in, first, last = shape[0], layer == "1", layer == "out"
     rate, labels = scale.new_full((), (_OUTPUT_RATE if last else _RATE) / fan_in), ("x",) if first else ()
     prior = dist.InverseGamma(torch.ones_like(rate), rate)
-    variance = sites(f"variance_{layer}", shape[: int(first)], prior, Coordinates(0.0, rate, labels=labels))
+    # Fits start well above the rate, or a mode would shrink the units away before they had learned anything.
+    variance = sites(f"variance_{layer}", shape[: int(first)], prior, Coordinates(0.0, 5 * rate, labels=labels))
     sd = variance.sqrt()[(..., *(None,) * (len(shape) - first))] * scale
     start = partial(_uniform, shape, gain / math.sqrt(fan_in))
     return sites(f"weight_{layer}", shape, dist.Normal(0.0, sd), Coordinates(0.0, scale, start, labels, sd))

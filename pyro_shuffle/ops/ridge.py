@@ -25,10 +25,16 @@ class Basis:
         slopes = slope_variance[..., None, None] * self.energy
         return torch.nn.functional.pad(slopes, (0, 1), value=mean_variance * self.rows)
 
-    def weights(self, coordinates: Tensor, variance: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:
-        """Slopes (chains, M, d) and means (chains, M). Slopes that the inputs cannot see come from their prior."""
+    def coordinates(self, slopes: Tensor, means: Tensor) -> Tensor:
+        """(..., r + 1), from slopes (..., d) and means (...)."""
+        return torch.cat([slopes @ self._right.T * self._singular, means[..., None] * self.rows**0.5], -1)
+
+    def weights(
+        self, coordinates: Tensor, variance: Tensor | None, generator: Generator | None
+    ) -> tuple[Tensor, Tensor]:
+        """Slopes (chains, M, d) and means (chains, M). Slopes that the inputs cannot see are prior draws, or 0."""
         seen, means = coordinates[..., :-1] / self._singular, coordinates[..., -1] / self.rows**0.5
-        if generator is None or len(self._right) == self.x.shape[1]:
+        if generator is None or variance is None or len(self._right) == self.x.shape[1]:
             return seen @ self._right, means
         prior = variance.sqrt()[:, None, None] * bulk_normal(seen, generator, *seen.shape[:2], self.x.shape[1])
         return prior + (seen - prior @ self._right.T) @ self._right, means

@@ -29,12 +29,18 @@ class Regression(NamedTuple):
 
 
 def draw_columns(
-    at: Parameters, rows: Rows, sparse: bool, generator: Generator, regression: Regression | None = None
+    at: Parameters,
+    rows: Rows,
+    sparse: bool,
+    generator: Generator,
+    regression: Regression | None = None,
+    tasted: bool = True,
 ) -> Tensor:
     """Update `at.factors`, and give the factors' means (B, W, N).
 
     A factor's switches are drawn with its values integrated out. With a `regression` so are its means, which the
-    caller must then use in place of `at.slopes` and `at.factor_mean`.
+    caller must then use in place of `at.slopes` and `at.factor_mean`. With `tasted`, as in a buffet's own rows, a
+    draw that leaves a factor with no row is rejected.
     """
     factors, means, loadings = at.factors, at.factor_means(rows.x), at.loadings / at.sigma[:, None]
     gram, pulls = loadings @ loadings.mT, loadings @ rows.target
@@ -52,9 +58,12 @@ def draw_columns(
         seen = torch.baddbmm(pulls[:, k, None], gram[:, k, None], factors, alpha=-1)[:, 0].div_(strengths[:, k])
         mean, on = means[:, k], None
         if sparse:
-            odds = (seen.square() * strengths[:, k]).sub_((seen - mean).square_().div_(wide[:, k])).sub_(penalties[:, k])
+            odds = (
+                (seen.square() * strengths[:, k]).sub_((seen - mean).square_().div_(wide[:, k])).sub_(penalties[:, k])
+            )
             on = (odds if live is None else odds * live) > thresholds[:, k]
-            on = torch.where(on.any(1, keepdim=True), on, factors[:, k] != 0)  # a factor keeps at least one row
+            if tasted:
+                on = torch.where(on.any(1, keepdim=True), on, factors[:, k] != 0)
         if regression is not None:
             # Rows that do not see the factor get a made-up sighting, so that every factor shares one design.
             sighted = on if live is None else live if on is None else on & live

@@ -28,7 +28,11 @@ class _Pair:
     """The likelihood of each row under the four settings of two factors' switches."""
 
     def __init__(self, pair: Parameters, rows: Rows, residual: Tensor) -> None:
-        loadings, means, variances = pair.loadings / pair.sigma[:, None], pair.factor_means(rows.x), pair.factor_variance
+        loadings, means, variances = (
+            pair.loadings / pair.sigma[:, None],
+            pair.factor_means(rows.x),
+            pair.factor_variance,
+        )
         gram, pulls = (loadings @ loadings.mT)[..., None], loadings @ residual
         if rows.live is not None:
             gram, pulls = gram * rows.live[:, None, None], pulls * rows.live[:, None]
@@ -135,7 +139,9 @@ def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generat
         gain = density - _log_prior(white, old.loading_variance[:, 1:] / at.sigma.square())
         log_ratio = log_ratio - torch.logaddexp(gain + math.log(0.8), torch.full_like(gain, math.log(0.2)))
         _redraw_on_death(new, "loadings", birth, old.loading_variance[:, 1:], generator)
-    return move.finish(new, torch.where(birth, log_ratio, -log_ratio), (larger > 0) & (larger <= model.slots), generator)
+    return move.finish(
+        new, torch.where(birth, log_ratio, -log_ratio), (larger > 0) & (larger <= model.slots), generator
+    )
 
 
 def _redraw_on_death(new: Parameters, name: str, birth: Tensor, variance: Tensor, generator: Generator) -> None:
@@ -182,7 +188,9 @@ def split_or_merge(model: Reader, at: Parameters, rows: Rows, generator: Generat
             _redraw_on_death(new, name, split, variance, generator)
     chosen = chosen if "loadings" in model.own else old.loadings[:, 1]
     log_ratio = log_ratio + partners(chosen)[chains, first] + ((larger - 1).double() / larger).log()
-    return move.finish(new, torch.where(split, log_ratio, -log_ratio), (larger > 1) & (larger <= model.slots), generator)
+    return move.finish(
+        new, torch.where(split, log_ratio, -log_ratio), (larger > 1) & (larger <= model.slots), generator
+    )
 
 
 def rotate(model: Reader, at: Parameters, rows: Rows, generator: Generator) -> Tensor:

@@ -42,13 +42,15 @@ class Reader:
         if data._real is not None:
             raise DataError("Some groups have more outputs than inputs, which NCFR cannot fit. Leave those groups out.")
         self.x_unit, self.y_unit = data._x_moments.sd.double(), data._y_moments.sd.double()
-        self.x, self._y_centre = (data._x.double() - data._x_moments.mean) / self.x_unit, data._y_moments.mean.double()
-        y = ((data._y.double() - self._y_centre) / self.y_unit).T.contiguous()
+        self._x_centre, self._y_centre = data._x_moments.mean.double(), data._y_moments.mean.double()
+        self.x, y = self.inputs(data._x), self.in_standard_units(data._y.double()).T.contiguous()
         self.y, self.missing = y.nan_to_num(), y.isnan() if y.isnan().any() else None
         self.sparse, self.slots = "usage" in target.sites, target.sites["factors"].shape[1]
         ends = zip(target.sites, torch.tensor(target.sizes).cumsum(0).tolist(), target.sizes, strict=True)
         self._places = {name: slice(end - size, end) for name, end, size in ends}
-        self.compiled = Compiled(lambda point: self.values(target.run(point)), (0,))
+        self._shared, row = target.for_new_rows(means=True), data._take(data._groups.inputs[:1])
+        self._index = target.indices(self._shared.sites)
+        self.compiled = Compiled(lambda point: self.values(self._shared.run(point, row)), (0,))
 
         run = target.run(target.first_point(0.5))
         self._inverses, self._shapes = run.inverses, {name: value.shape for name, value in run.values.items()}
@@ -65,6 +67,24 @@ class Reader:
     @cached_property
     def basis(self) -> Basis:
         return Basis(self.x)
+
+    @property
+    def y_or_nan(self) -> Tensor:
+        return self.y if self.missing is None else self.y.masked_fill(self.missing, torch.nan)
+
+    def inputs(self, x: Tensor) -> Tensor:
+        return (x.double() - self._x_centre) / self.x_unit
+
+    def in_standard_units(self, y: Tensor) -> Tensor:
+        return (y - self._y_centre) / self.y_unit
+
+    def in_units(self, y: Tensor) -> Tensor:
+        return self._y_centre + y * self.y_unit
+
+    def standardised(self, coef: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
+        """Slopes (B, q, d) and means (B, q), from a regression in the data's units."""
+        coef = coef.double()
+        return (coef * self.x_unit[:, None] / self.y_unit).mT, self.in_standard_units(intercept + self._x_centre @ coef)
 
     def is_shared(self, name: str) -> bool:
         """Whether a variance is one number for all outputs or all factors."""
@@ -91,28 +111,36 @@ class Reader:
         found = dict.fromkeys(_NAMES, one) | {"direct": 0 * units} | found
         found["loadings"], found["slopes"] = found["loadings"] / self.y_unit, found["slopes"] * self.x_unit
         found["direct"], found["sigma"] = (found["direct"] / units).T, found["sigma"] / self.y_unit
-        found["baseline"] = (found["baseline"] - self._y_centre) / self.y_unit
+        found["baseline"] = self.in_standard_units(found["baseline"])
         for name in ("usage", "factor_variance", "loading_variance"):
             found[name] = found[name].expand(self.slots)
         return tuple(found[name] for name in _NAMES)
 
-    def read(self, points: Tensor) -> Parameters:
-        """The fields at `points` (B, P). They may share memory with it, so `take` them before any write."""
+    def read_shared(self, points: Tensor) -> Parameters:
+        """The fields at points (B, P) that lack the factors, for no rows."""
         fields = {name: value.contiguous() for name, value in zip(_NAMES, self.compiled(points), strict=True)}
-        factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT
-        return Parameters(**fields, factors=factors.double())
+        return Parameters(**fields, factors=fields["usage"][..., None][..., :0])
+
+    def read(self, points: Tensor) -> Parameters:
+        """The fields at whole points. They may share memory with them, so `take` them before any write."""
+        at = self.read_shared(points.index_select(1, self._index))
+        at.factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT.double()
+        return at
 
     def at(self, run: Run) -> Parameters:
         """The fields of one run, as a batch of one."""
         fields = {name: value[None] for name, value in zip(_NAMES, self.values(run), strict=True)}
-        return Parameters(**fields, factors=run.values["factors"].T.double()[None])
+        return Parameters(**fields, factors=run.values.get("factors", self.x[:0, :1]).T.double()[None])
 
     def write(self, points: Tensor, new: Parameters, names: set[str]) -> Tensor:
         """A copy of `points` in which the factors, their usage and the sites `names` have their `new` values."""
         points, values = points.clone(), {name: getattr(new, name) for name in _NAMES}
         values["loadings"], values["slopes"] = new.loadings * self.y_unit, new.slopes / self.x_unit
-        values["direct"], values["sigma"] = new.direct.mT * (self.y_unit / self.x_unit[:, None]), new.sigma * self.y_unit
-        values["baseline"] = self._y_centre + new.baseline * self.y_unit
+        values["direct"], values["sigma"] = (
+            new.direct.mT * (self.y_unit / self.x_unit[:, None]),
+            new.sigma * self.y_unit,
+        )
+        values["baseline"] = self.in_units(new.baseline)
         for name in names & self._inverses.keys() & values.keys():
             value = values[name][:, 0] if values[name].dim() > 1 + len(self._shapes[name]) else values[name]
             points[:, self._places[name]] = self._inverses[name](value).reshape(len(points), -1)
@@ -144,7 +172,9 @@ class Reader:
         terms = _log_normal(residuals, at.sigma[..., None].square()) - self.y_unit.log()[:, None]
         assumed["y"] = (terms if self.missing is None else terms * ~self.missing[:, matching]).sum()
 
-        traced = {name: term.sum(dtype=torch.float64) for name, term in (run.terms | {"y": run.pairs(matching)}).items()}
+        traced = {
+            name: term.sum(dtype=torch.float64) for name, term in (run.terms | {"y": run.pairs(matching)}).items()
+        }
         slack = torch.finfo(run.data._x.dtype).eps ** 0.5
         sizes = {name: run.values.get(name, self.y).numel() for name in assumed}
         return {

@@ -21,7 +21,9 @@ def _regression(model: Reader, at: Parameters, slopes: str, variance: Tensor, me
         offset = getattr(at, slopes) @ model.x.T
     if mean not in model.own:
         offset = getattr(at, mean)[..., None] + (0 * model.x[:, 0] if offset is None else offset)
-    return Regression(model.basis, model.basis.prior(variance * (slopes in model.own), model.mean_variance(mean)), offset)
+    return Regression(
+        model.basis, model.basis.prior(variance * (slopes in model.own), model.mean_variance(mean)), offset
+    )
 
 
 def factor_regression(model: Reader, at: Parameters) -> Regression:
@@ -90,14 +92,18 @@ def draw_outputs(model: Reader, at: Parameters, y: Tensor, generator: Generator)
         rest = (torch.baddbmm(y, at.loadings.mT, at.factors, alpha=-1).square_().sum(2) - squares.sum(2)).clamp(min=0)
 
         def log_density(logs: Tensor) -> Tensor:
-            noise = (2 * logs).exp() / model.y_unit.square()
+            sigma = floor + logs.exp()
+            noise = (sigma / model.y_unit).square()
             total = log_evidence(squares, prior + noise[..., None])
             total = total - ((basis.rows - seen.shape[2]) * noise.log() + rest / noise) / 2
-            return (total.sum(-1, keepdim=True) if shared else total) + model.log_prior("sigma", logs)
+            total = total.sum(-1, keepdim=True) if shared else total
+            return total + model.log_prior("sigma", sigma.log()) + logs - sigma.log()
 
-        logs = (at.sigma * model.y_unit).log()[:, : 1 if shared else None]
+        # The draws can press against a floor, so move by the logarithm of their height above it.
+        floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
+        logs = ((at.sigma * model.y_unit)[:, : 1 if shared else None] - floor).clamp(min=1e-300).log()
         fine = (2 * basis.rows * (y.shape[1] if shared else 1)) ** -0.5
-        at.sigma = lattice_draw(log_density, logs, fine, generator).exp() / model.y_unit
+        at.sigma = (floor + lattice_draw(log_density, logs, fine, generator).exp()) / model.y_unit
     _draw_ridge(model, at, ("direct", "direct_variance", "baseline"), seen, at.sigma.square()[..., None], generator)
 
 

@@ -32,6 +32,8 @@ def rematch(model: Reader, at: Parameters, matching: Tensor, generator: Generato
     rounds = min(groups.largest, 16)
     pairing, uniforms = swap_noise(groups, len(matching), rounds, left.dtype, generator)
     partners = pairings(groups, pairing)[:, None].expand(-1, len(matching), -1)
-    moved = swap(lambda table: torch.linalg.vecdot(left[chains, table], right), matching, partners, uniforms.transpose(0, 1))
+    moved = swap(
+        lambda table: torch.linalg.vecdot(left[chains, table], right), matching, partners, uniforms.transpose(0, 1)
+    )
     at.factors = factors.gather(2, moved[:, None].expand_as(factors))
     return moved

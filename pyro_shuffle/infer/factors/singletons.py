@@ -22,13 +22,15 @@ def replace_singletons(at: Parameters, rows: Rows, spike: float, penalty: float,
         spike: the chance that a row is offered exactly one factor, and not a Poisson number.
         penalty: subtracted from the log acceptance ratio for each factor offered. Above 0, the move is not exact.
     """
-    (chains, slots, size), on = at.factors.shape, at.factors != 0
+    (chains, _, size), on = at.factors.shape, at.factors != 0
     rate = (at.alpha * at.concentration / (at.concentration + size - 1))[:, None].expand(chains, size)
     offered = torch.where(uniform(rate, generator) < spike, 1.0, torch.poisson(rate, generator))
     old, empty = on.sum(2) == 1, at.usage == 0
     place, totals = empty.cumsum(1), offered.cumsum(1)
     new = empty & (place <= totals[:, -1:])
-    owner = torch.where(old, on.byte().argmax(2), torch.searchsorted(totals, place.to(totals.dtype))).clamp(max=size - 1)
+    owner = torch.where(old, on.byte().argmax(2), torch.searchsorted(totals, place.to(totals.dtype))).clamp(
+        max=size - 1
+    )
 
     # What each slot's row has left once its singletons are off, as that slot sees it.
     loadings, kept = at.loadings / at.sigma[:, None], at.factors * ~old[..., None]
@@ -38,7 +40,9 @@ def replace_singletons(at: Parameters, rows: Rows, spike: float, penalty: float,
     means = (at.slopes * rows.x[owner]).sum(2) + at.factor_mean
 
     # One matrix holds a block for each row's old factors and one for its new ones.
-    together = (owner[..., None] == owner[:, None]) & ((old[..., None] & old[:, None]) | (new[..., None] & new[:, None]))
+    together = (owner[..., None] == owner[:, None]) & (
+        (old[..., None] & old[:, None]) | (new[..., None] & new[:, None])
+    )
     precision = gram * together * (live if isinstance(live, float) else live[..., None])
     root = torch.linalg.cholesky_ex(precision + (1 / at.factor_variance).diag_embed()).L
     white = torch.linalg.solve_triangular(root, (pulls + means / at.factor_variance)[..., None], upper=False)

@@ -70,7 +70,9 @@ def _adopt(model: Reader, at: Parameters, factors: Tensor, y: Tensor) -> None:
     at.slopes, at.factor_mean = torch.zeros_like(at.slopes), factors.sum(2) / on.sum(2).clamp(min=1)
     at.factor_variance = torch.ones_like(at.usage)
     at.loading_variance = at.loadings.square().mean(2) + 0.01
-    at.slope_variance, at.direct_variance = (torch.full_like(at.alpha, share / model.x.shape[1]) for share in (0.5, 0.01))
+    at.slope_variance, at.direct_variance = (
+        torch.full_like(at.alpha, share / model.x.shape[1]) for share in (0.5, 0.01)
+    )
 
 
 def _unmixed(sources: Tensor, generator: Generator) -> Tensor:
@@ -95,7 +97,9 @@ def _densest(values: Tensor) -> Tensor:
 def settle(model: Reader, density: Density, state: State) -> State:
     """Move the sites that have other priors, which a start cannot set directly, to where they suit the factors."""
     sites = model.target.sites
-    others = [n for n, site in sites.items() if site.discrete is None and n not in model.own and n != "factors"]
+    others = [
+        n for n, site in sites.items() if site.discrete is None and n not in model.own and n not in ("factors", "usage")
+    ]
     if not others:
         return state
     index, point = density.indices(others), state.point.clone()

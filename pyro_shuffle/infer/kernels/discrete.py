@@ -10,7 +10,13 @@ from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.base import Info, Kernel, checking
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.noise import gumbel
+
+
+def enumerable(target: Target) -> tuple[str, ...]:
+    """The discrete sites, but for those of buffets and factor models, which have kernels of their own."""
+    return tuple(name for name, site in target.sites.items() if site.discrete is not None and not site.unlabelled)
 
 
 class DiscreteGibbs(Kernel):
@@ -26,8 +32,7 @@ class DiscreteGibbs(Kernel):
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         density.indices(self.sites)
-        sites = density._target.sites
-        self.sites = self.sites or tuple(name for name, site in sites.items() if site.discrete is not None)
+        self.sites = self.sites or enumerable(density._target)
         self._updates, self._calls = [_Update(density, name, state) for name in self.sites], 0
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:

@@ -48,7 +48,9 @@ class Factors(Kernel):
         rotations: proposals in each sweep to rotate two factors.
     """
 
-    def __init__(self, births: str = "data", *, start: int | None = None, restarts: int = 5, rotations: int = 1) -> None:
+    def __init__(
+        self, births: str = "data", *, start: int | None = None, restarts: int = 5, rotations: int = 1
+    ) -> None:
         super().__init__()
         if births not in _BIRTHS:
             raise ValueError(f"births is {births!r}. Choose from {list(_BIRTHS)}.")

@@ -10,10 +10,10 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
 from pyro_shuffle.infer.kernels.base import Info, Kernel, continuous_sites
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.ops.noise import normal, uniform
 
 _TURNING = 0.1  # the share of trajectories that should end on their way back

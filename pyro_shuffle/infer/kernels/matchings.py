@@ -9,9 +9,9 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernels.base import Info, Kernel
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.candidates import adjacent_gains

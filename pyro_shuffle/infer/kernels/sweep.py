@@ -10,8 +10,9 @@ from torch import Generator
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel
+from pyro_shuffle.infer.kernels.buffet import Buffet, buffets
 from pyro_shuffle.infer.kernels.conjugate import Conjugate, conjugate_blocks
-from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
+from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs, enumerable
 from pyro_shuffle.infer.kernels.factors import Factors
 from pyro_shuffle.infer.kernels.fused import FusedLinear
 from pyro_shuffle.infer.kernels.fused_network import FusedNetwork
@@ -60,7 +61,7 @@ class Sweep:
         if left := [n for n in (*density._target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
             raise ValueError(
                 f"No kernel updates {', '.join(map(repr, left))}. Add one for each to `kernels`: Swaps for the "
-                "matching, HMC for continuous sites, DiscreteGibbs for discrete ones."
+                "matching, HMC for continuous sites, DiscreteGibbs for discrete ones, Buffet for a buffet."
             )
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
@@ -117,7 +118,9 @@ def general_kernels(density: Density, state: State) -> list[Kernel]:
     data, largest = target.data, target.data._groups.largest
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
     kernels: list[Kernel] = []
-    if len(continuous) < len(target.sites):
+    if buffets(target):
+        kernels.append(Buffet())
+    if enumerable(target):
         kernels.append(DiscreteGibbs())
     # A network's linear terms stay with its weights, which they trade off against.
     offered = [name for name in continuous if target.sites[name].positive or not target.is_network]

@@ -1,0 +1,48 @@
+"""What a fit says of outputs: the density of new ones, and the values of missing ones."""
+
+from __future__ import annotations
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.infer.density import State
+from pyro_shuffle.infer.draws import mean_of, over_points
+from pyro_shuffle.infer.factors.local import rows_log_likelihood
+from pyro_shuffle.infer.factors.reader import Reader
+from pyro_shuffle.infer.target import Target
+from pyro_shuffle.ops.groups import invert
+
+_FACTOR_DRAWS = 100
+
+
+def evenly(points: Tensor, count: int) -> Tensor:
+    """At most `count` of `points`, spread over them."""
+    return points[torch.linspace(0, len(points) - 1, min(count, len(points)), device=points.device).long()]
+
+
+def log_densities(target: Target, points: Tensor, data: Data, generator: Generator) -> Tensor:
+    """(E, N): the log density of each output of the paired view `data`, under E of the shared `points`."""
+    assert data._y is not None
+    if target.is_factor_model:
+        model = Reader(target)
+        x, y = model.inputs(data._x), model.in_standard_units(data._y.double()).T
+        parts = evenly(points, _FACTOR_DRAWS).split(10)
+        found = torch.cat(
+            [rows_log_likelihood(model.read_shared(part), x, y, model.sparse, generator) for part in parts]
+        )
+        return found - model.y_unit.log() @ (~y.isnan()).double()
+    shared, rows = target.for_new_rows(), torch.arange(len(data), device=points.device)
+    parts = over_points(lambda point: {"y": shared.run(point, data).pairs(rows)}, points, len(data) * target.width)
+    return torch.cat([part["y"] for part in parts])
+
+
+def missing_cells(target: Target, states: State, count: int | None) -> Tensor:
+    """The mean over `states` of each missing cell, or `count` draws of them."""
+    assert target.data._y is not None
+    missing, found, stored = target.data._y.isnan(), [], len(states.point)
+    for index in evenly(torch.arange(stored, device=missing.device), count or 200).tolist():
+        fn, held = target.run(states.point[index]).fn, invert(states.matching[index])
+        values = mean_of(fn, 100)[None] if count is None else fn.sample(torch.Size([-(-count // stored)]))
+        found.append(values[:, held][:, missing].to(states.point.dtype))
+    return torch.cat(found).mean(0) if count is None else evenly(torch.cat(found), count)
