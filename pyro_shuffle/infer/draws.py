@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.infer.target import Target
+from pyro_shuffle.ops.noise import uniform
 
 _CELLS = 200_000  # points times rows in one call of the model
 _KEPT = 8_000_000  # draws times rows in memory at once
@@ -63,6 +64,9 @@ def watched(target: Target, points: Tensor) -> tuple[list[str], np.ndarray]:
         rows = torch.linspace(0, target.data._num_inputs - 1, 20, device=points.device).long().unique()
         means = row_draws(target.for_new_rows(means=True), points.flatten(0, 1), target.data._take(rows), noise=False)
         values = {name: value for name, value in values.items() if name in ("sigma", "num_factors")}
+        if "num_factors" in values:  # a count that seldom moves would be judged by its rare excursions alone
+            generator = torch.Generator(points.device).manual_seed(0)
+            values["num_factors"] = values["num_factors"] + uniform(points[..., 0], generator)
         values["prediction"] = means.unflatten(0, points.shape[:2])
     flat = [value.reshape(*points.shape[:2], -1)[..., :_WATCHED].double() for value in values.values()]
     names = [

@@ -85,7 +85,8 @@ class EM:
         candidates: for "sparse": "adjacent", a size M, an (M, N) table, or a function `(fn, data)` giving one.
         refresh: rebuild the candidates every so many iterations.
         iterations: the most iterations for each start.
-        tolerance: stop once the gain still to come, in log density, is estimated to be below this.
+        tolerance: stop once the gain still to come, in log density, is estimated to be below this. For a factor
+            model, once 25 iterations gain less than this for each cell of y.
         starts: how many starts to run; the best is kept. By default 1, or 8 if there are few groups.
         use_priors: if False, maximise the likelihood alone.
     """

@@ -85,7 +85,7 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
         if objectives:
             optimiser.step(closure)
         objectives.append(float(objective()))
-        slack = max(tolerance * marginal.y.numel() / 100, 10 * torch.finfo(point.dtype).eps * abs(objectives[-1]))
+        slack = max(tolerance * marginal.y.numel(), 10 * torch.finfo(point.dtype).eps * abs(objectives[-1]))
         converged = converged or (len(objectives) > 1 and objectives[-1] - objectives[-2] < slack)
     point = point.index_copy(0, target.indices(names), free.detach())[None]
     at = model.read(point)

@@ -2,7 +2,7 @@
 
 Each proposes new weights and rates for two slots, and is accepted with their switches and values summed out; those
 are then drawn afresh. A draw that leaves a factor with no row is rejected. The factors must fill the first slots, in
-an order that is uniformly random. Births and splits add one after the last, and deaths and merges remove the last.
+an order that is uniformly random. Births and splits add one after the last, and a merge removes the last.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, softplus
 
 from pyro_shuffle.infer.factors.columns import Rows
 from pyro_shuffle.infer.factors.parameters import Parameters
@@ -21,6 +21,7 @@ from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, inside, log_intens
 from pyro_shuffle.ops.noise import bulk_normal, gumbel, normal, uniform
 
 _WIDTHS = (1.0, 0.3, 0.1, 0.03)  # of a split's new weights around the line through the old ones
+_RARE = 3.0  # rows; a factor with more is less often offered a death
 _LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings
 
 
@@ -113,17 +114,23 @@ def _pick(logits: Tensor, generator: Generator) -> Tensor:
 
 
 def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generator) -> Tensor:
-    """Add a factor with a rate from the prior and loadings aimed at a row's residual, or remove one."""
-    count, coins = (at.usage > 0).sum(1), uniform(at.alpha, generator, 3, len(at.alpha))
+    """Add a factor with a rate from the prior and loadings aimed at a row's residual, or remove one.
+
+    Rare factors are the ones that come and go, so a death favours them. That spoils the order of the slots.
+    """
+    count, coins = (at.usage > 0).sum(1), uniform(at.alpha, generator, 2, len(at.alpha))
     birth, size = coins[0] < 0.5, rows.x.shape[0]
     larger, chains = count + birth, torch.arange(len(count), device=count.device)
-    move = _Move(at, rows, (coins[1] * (larger - 1).clamp(min=0)).long(), larger - 1)
+    frailty = (at.usage > 0) / (size * at.usage + _RARE)
+    second = torch.where(birth, count, _pick(frailty.log(), generator)).clamp(max=frailty.shape[1] - 1)
+    others = frailty.scatter(1, second[:, None], 0.0)
+    move = _Move(at, rows, (uniform(others, generator) + (others > 0)).argmax(1), second)
     old, new = move.old, replace(move.old)
     usage = torch.where(birth, draw_new_usage(size, at.concentration, generator), old.usage[:, 1])
     new.usage = torch.stack([old.usage[:, 0], usage * birth], 1)
     # The rate's proposal is its prior given that some row uses the factor.
-    expected = at.alpha * harmonic(size, at.concentration)
-    log_ratio = (expected / larger / -torch.expm1(size * torch.log1p(-usage))).log()
+    expected, picked = at.alpha * harmonic(size, at.concentration), 1 / (1 + others.sum(1) * (size * usage + _RARE))
+    log_ratio = (expected * picked / -torch.expm1(size * torch.log1p(-usage))).log()
     if "loadings" in model.own:
         # Aim at what the first slot's mean leaves, since its values are about to be redrawn.
         first = (old.usage[:, :1] * old.factor_means(rows.x)[:, 0])[:, None]
@@ -133,11 +140,11 @@ def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generat
         logits = (lengths + 1e-9).log().mul(2).log_softmax(1)
         aim = residual[chains, :, _pick(logits, generator)]
         aimed = (normal(aim, generator) + normal(count.double(), generator)[:, None] * aim) * at.sigma
-        new.loadings = _with_second(old, "loadings", birth & (coins[2] < 0.8), aimed)
+        new.loadings = _with_second(old, "loadings", birth & (coins[1] < 0.5), aimed)
         white = new.loadings[:, 1] / at.sigma
         density = (logits + _log_aimed(white, (white[:, None] @ residual)[:, 0], lengths, 1.0)).logsumexp(1)
         gain = density - _log_prior(white, old.loading_variance[:, 1:] / at.sigma.square())
-        log_ratio = log_ratio - torch.logaddexp(gain + math.log(0.8), torch.full_like(gain, math.log(0.2)))
+        log_ratio = log_ratio - softplus(gain, threshold=40) + math.log(2)
         _redraw_on_death(new, "loadings", birth, old.loading_variance[:, 1:], generator)
     return move.finish(
         new, torch.where(birth, log_ratio, -log_ratio), (larger > 0) & (larger <= model.slots), generator

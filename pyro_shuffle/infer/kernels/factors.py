@@ -134,8 +134,8 @@ class Factors(Kernel):
         if at.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.own and self.rotations:
             info["rotated"] = sum(pairs.rotate(model, at, rows, generator).double() for _ in range(self.rotations))
         if self.births == "data" and at.usage.shape[1] > 1:
-            info["born_or_died"] = pairs.birth_or_death(model, at, rows, generator)
             info["split_or_merged"] = pairs.split_or_merge(model, at, rows, generator)
+            info["born_or_died"] = pairs.birth_or_death(model, at, rows, generator)
         elif self.births != "none":
             spike = min(singletons.SPIKES / len(rows.x), 0.5) * (self.births == "spike_and_slab")
             cooling = self.births == "annealed" and self._calls < self.warmup
