@@ -28,21 +28,25 @@ class Journal:
         arguments.out.mkdir(parents=True, exist_ok=True)
         self.stem = arguments.out / f"{name}{'-quick' if arguments.quick else ''}-{arguments.device}"
         self.path = self.stem.with_suffix(".jsonl")
-        # With one thread, processor time is the time that a run would take on an idle machine.
-        self._clock = time.process_time if arguments.device == "cpu" else time.perf_counter
+        self._device = arguments.device
         text = self.path.read_text() if self.path.exists() else ""
         whole = text[: text.rfind("\n") + 1]
         if whole != text:  # a kill cut the last line short
             self.path.write_text(whole)
         self.records = [json.loads(line) for line in whole.splitlines()]
 
+    @staticmethod
+    def clock(device: str) -> float:
+        """With one thread, processor time is the time that a run would take on an idle machine."""
+        return time.process_time() if device == "cpu" else time.perf_counter()
+
     def run(self, work: Callable[[], dict], **key: object) -> dict:
         """The record of `key`, made by `work` unless the journal has it."""
         for record in self.records:
             if record["key"] == key:
                 return record
-        start = self._clock()
-        record = {"key": key, **work(), "seconds": self._clock() - start}
+        start = self.clock(self._device)
+        record = {"key": key, **work(), "seconds": self.clock(self._device) - start}
         self.records.append(record)
         with self.path.open("a") as file:
             file.write(json.dumps(record) + "\n")

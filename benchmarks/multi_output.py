@@ -1,0 +1,95 @@
+"""Data with many outputs, simulated and real, and the linear baselines for them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.cross_decomposition import PLSRegression
+from sklearn.datasets import load_digits
+from sklearn.linear_model import RidgeCV
+from sklearn.model_selection import KFold, train_test_split
+
+REAL = ("yeast", "mice", "nutrimouse", "oes10", "atp1d", "wq", "digits")
+PENALTIES = np.logspace(-2, 5, 40)
+
+
+class Split(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    test_x: np.ndarray
+    test_y: np.ndarray
+
+    def error(self, prediction: np.ndarray) -> float:
+        return float(np.mean((prediction - self.test_y) ** 2))
+
+
+def recipe(seed: int, factors: int = 20, rows: int = 900, tests: int = 100) -> tuple[Split, np.ndarray, np.ndarray]:
+    """70 inputs drive factors that are each on in half of the rows, and those 50 outputs. Also loadings and slopes."""
+    rng = np.random.default_rng(seed)
+    x, slopes = rng.normal(size=(rows + tests, 70)), rng.normal(size=(70, factors)) / 70**0.5
+    loadings = rng.normal(size=(factors, 50))
+    hidden = rng.normal(x @ slopes, 0.3) * (rng.random((len(x), factors)) < 0.5)
+    y = rng.normal(hidden @ loadings, 0.5)
+    return Split(x[:rows], y[:rows], x[rows:], y[rows:]), loadings, slopes @ loadings / 2
+
+
+def real(folder: Path, name: str, seed: int) -> Split:
+    """Three quarters to train. Columns are standardised by them, except the pixels that are to be predicted."""
+    if name == "digits":
+        x, y = np.hsplit(load_digits().data, 2)
+    else:
+        x, y = (pd.read_csv(folder / f"{name}_{side}.csv").to_numpy(float) for side in "xy")
+    x, test_x, y, test_y = train_test_split(x, y, test_size=0.25, random_state=seed)
+
+    def standardised(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
+        return [(part - train.mean(0)) / np.where(np.ptp(train, axis=0), train.std(0), 1) for part in (train, test)]
+
+    (x, test_x), (y, test_y) = standardised(x, test_x), (y, test_y) if name == "digits" else standardised(y, test_y)
+    return Split(x, y, test_x, test_y)
+
+
+def ridge(split: Split) -> np.ndarray:
+    return RidgeCV(PENALTIES).fit(split.x, split.y).predict(split.test_x)
+
+
+def best_ridge_error(split: Split, coef: np.ndarray) -> float:
+    """The distance of ridge's coefficients from the truth, at the penalty that makes it least."""
+    x = split.x - split.x.mean(0)
+    fits = (np.linalg.solve(x.T @ x + penalty * np.eye(x.shape[1]), x.T @ split.y) for penalty in PENALTIES)
+    return min(float(np.linalg.norm(fit - coef)) for fit in fits)
+
+
+def _by_rank(predictions, split: Split) -> np.ndarray:
+    """`predictions(x, y, new, ranks)` at the rank that five-fold cross-validation prefers."""
+    ranks = np.arange(1, min(21, split.x.shape[1] + 1, len(split.x) * 4 // 5 - 1))
+    errors = sum(
+        np.array(
+            [
+                np.sum((one - split.y[test]) ** 2)
+                for one in predictions(split.x[fit], split.y[fit], split.x[test], ranks)
+            ]
+        )
+        for fit, test in KFold(5).split(split.x)
+    )
+    return predictions(split.x, split.y, split.test_x, ranks[[errors.argmin()]])[0]
+
+
+def pls(split: Split) -> np.ndarray:
+    def predictions(x, y, new, ranks):
+        model = PLSRegression(ranks[-1], scale=False).fit(x, y)
+        scores = model.transform(new)
+        return [y.mean(0) + scores[:, :rank] @ model.y_loadings_[:, :rank].T for rank in ranks]
+
+    return _by_rank(predictions, split)
+
+
+def reduced_rank(split: Split) -> np.ndarray:
+    """Ridge, projected onto the leading directions of its fitted values."""
+
+    def predictions(x, y, new, ranks):
+        model = RidgeCV(PENALTIES).fit(x, y)
+        axes = np.linalg.svd(model.predict(x) - y.mean(0), full_matrices=False)[2]
+        return [y.mean(0) + (model.predict(new) - y.mean(0)) @ axes[:rank].T @ axes[:rank] for rank in ranks]
+
+    return _by_rank(predictions, split)
