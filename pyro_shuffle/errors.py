@@ -1,4 +1,8 @@
-"""The package's exceptions and warnings."""
+"""The package's exceptions, warnings and findings."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
 
 
 class DataError(ValueError):
@@ -10,4 +14,25 @@ class FitError(RuntimeError):
 
 
 class FitWarning(UserWarning):
-    """A result exists, but there is a reason to doubt it."""
+    """A result exists, but there is a reason to doubt it. `code` is that of its finding."""
+
+    code = ""
+
+
+CODES = ("misfit", "unidentified", "modes", "candidates", "truncation", "divergences", "rhat", "ess", "approximate")
+"""The codes of findings, in the order in which to attend to them."""
+
+
+class Finding(NamedTuple):
+    """A reason to doubt a fit. The message says what was seen, what it means and what to try."""
+
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message}"
+
+    def warning(self) -> FitWarning:
+        warning = FitWarning(str(self))
+        warning.code = self.code
+        return warning

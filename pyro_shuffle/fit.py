@@ -9,7 +9,7 @@ from numbers import Integral
 import torch
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.errors import DataError, FitWarning
+from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer import matches
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.em import EM
@@ -30,7 +30,8 @@ def fit(
 ) -> Result:
     """Fit a model to data.
 
-    The global random state, Pyro's parameter store and the user's modules are left as they were.
+    The global random state, Pyro's parameter store and the user's modules are left as they were. Each finding of
+    `result.diagnose()` is raised as a `ps.FitWarning`.
 
     Args:
         model: a `ps.ShuffledRegression`, a `ps.NCFR`, or any Pyro program `model(data)` that calls `ps.shuffled` once.
@@ -66,9 +67,10 @@ def fit(
             "draws in larger ones"
         )
     estimate.plan.notes += [f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}"]
-    for doubt in estimate.doubts:
-        warnings.warn(doubt, FitWarning, stacklevel=2)
-    return Result(estimate.target or target, estimate, seed)
+    result = Result(estimate.target or target, estimate, seed)
+    for finding in result.diagnose():
+        warnings.warn(finding.warning(), stacklevel=2)
+    return result
 
 
 def _usable(device: str | torch.device) -> torch.device:

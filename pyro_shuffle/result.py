@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_shuffle.diagnostics import chains, cost, export, misfit
 from pyro_shuffle.diagnostics.alignment import Loadings, align
+from pyro_shuffle.diagnostics.names import entries
+from pyro_shuffle.errors import CODES, Finding
 from pyro_shuffle.infer import convergence, draws, linkages, matches, scores
 from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.guards import require_counts
@@ -44,11 +47,21 @@ class Result:
         self.posterior: dict[str, np.ndarray] = {name: value.cpu().numpy() for name, value in values.items()}
 
     def __repr__(self) -> str:
-        return f"{self.plan.method}\n{self.summary().to_string(max_rows=40)}"
+        findings = [textwrap.fill(str(finding), 100, subsequent_indent="  ") for finding in self.diagnose()]
+        table = self.summary().to_string(max_rows=40, float_format="{:.4g}".format)
+        return "\n".join([self.plan.method, table, *(findings or ["No findings."])])
 
-    def predict(self, x: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
-        """The posterior mean of the output for each row of `x`, in its own units: (N,) or (N, q)."""
-        return np.concatenate([part.mean(0) for part in self._draws(x, extras, noise=False)])
+    def predict(self, x: Any, extras: Mapping[str, Any] | None = None, *, best_draw: bool = False) -> np.ndarray:
+        """The posterior mean of the output for each row of `x`, in its own units: (N,) or (N, q).
+
+        With `best_draw`, it is the mean under the one MCMC draw of highest likelihood, which is usually worse.
+        """
+        points = self._estimate.predictors
+        if best_draw:
+            if "log_likelihood" not in self.history:
+                raise ValueError("best_draw needs draws from ps.MCMC(). Leave it out.")
+            points = points[self.history["log_likelihood"].argmax(), None]
+        return np.concatenate([part.mean(0) for part in self._draws(x, extras, False, points=points)])
 
     def predict_interval(
         self, x: Any, prob: float = 0.9, noise: bool = True, extras: Mapping[str, Any] | None = None
@@ -108,11 +121,16 @@ class Result:
         return align(self.posterior, root.cpu().numpy(), data._y_moments.sd.cpu().numpy())
 
     def _draws(
-        self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
+        self,
+        x: Any,
+        extras: Mapping[str, Any] | None,
+        noise: bool,
+        count: int | None = None,
+        points: Tensor | None = None,
     ) -> Iterator[np.ndarray]:
         """For some rows at a time, `count` draws that are spread evenly over the points, or one for each."""
         data, target = self._target.data._with_inputs(x, extras), self._target.for_new_rows(means=not noise)
-        points = self._estimate.predictors
+        points = self._estimate.predictors if points is None else points
         count = count or len(points)
         if count < len(points):
             points = scores.evenly(points, count)
@@ -138,7 +156,7 @@ class Result:
         if unknown := [name for name in chosen if name not in self.posterior]:
             raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
         posterior = {name: self.posterior[name] for name in chosen}
-        names = [label for name, value in posterior.items() for label in self._labels(name, value.shape[2:])]
+        names = [label for name, value in posterior.items() for label in entries(self._target, name, value.shape[2:])]
         lead = self._estimate.points.shape[:2]
         values = np.concatenate([np.zeros((*lead, 0)), *(v.reshape(*lead, -1) for v in posterior.values())], 2)
         columns = {"mean": values.mean((0, 1))}
@@ -173,6 +191,73 @@ class Result:
                 matchings = linkages.draw_linkages(self._target, states, n, self._is_mode, self._generator())
         return linkages.linkage_table(self._target.data, matchings)
 
+    def diagnose(self) -> list[Finding]:
+        """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`."""
+        return list(self._findings)
+
+    def shuffle_cost(self) -> cost.ShuffleCost:
+        """Each parameter's spread against what paired data would give, and how many rows can be re-identified."""
+        spread = None if self._is_mode else self._spread.copy()
+        return cost.ShuffleCost(spread, *cost.reidentification(self._target.data, self._pairs))
+
+    def to_arviz(self, groups: Sequence[str] = export.GROUPS) -> Any:
+        """The fit as an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
+
+        The log-likelihood is by group, with the matching and any per-row sites summed out. It and the predictive
+        draws take evenly spaced draws if all would take too long or too much memory.
+
+        Args:
+            groups: which of the costly ones to add: "log_likelihood", "posterior_predictive", and "prior", which
+                brings "prior_predictive". The posterior, the sample statistics and the data are always there.
+        """
+        groups = [groups] if isinstance(groups, str) else groups
+        if unknown := [name for name in groups if name not in export.GROUPS]:
+            raise ValueError(f"groups names {unknown[0]!r}. Choose among {export.GROUPS}.")
+        with isolated(self._target.data, self._seed):
+            return export.Export(self._target, self._estimate, self._generator()).tree(
+                self.posterior, groups, self._findings
+            )
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        target, estimate = self._target, self._estimate
+        found = list(estimate.findings)
+        with isolated(target.data, self._seed):
+            if estimate.traces is not None:
+                found += chains.chain_findings(*chains.watched(target, estimate))
+            found += chains.start_findings(target, estimate)
+            vague = not self._is_mode and cost.may_be_unidentified(target, estimate)
+        if vague:
+            found += cost.unidentified_findings(target, self._spread, self.summary(sites=self._identified))
+        if self._checks is not None:
+            found += misfit.misfit_findings(target, self._checks)
+        return sorted(found, key=lambda finding: CODES.index(finding.code))
+
+    def _replicates(self) -> misfit.Replicates | None:
+        with isolated(self._target.data, self._seed):
+            return misfit.replicate(self._target, self._estimate.predictors, self._generator())
+
+    @cached_property
+    def _checks(self) -> pd.DataFrame | None:
+        replicates = self._replicates()
+        if replicates is None:
+            self.plan.notes.append("the fit was not checked for misfit, since its groups' outputs cannot be simulated")
+        return None if replicates is None else misfit.checks(replicates)
+
+    @cached_property
+    def _identified(self) -> list[str]:
+        return cost.identified_sites(self._target, self.posterior)
+
+    @cached_property
+    def _spread(self) -> pd.DataFrame:
+        sd = self.summary(sites=self._identified)["sd"]
+        paired = sd
+        if self._target.data._groups.largest > 1 and self._identified:
+            with isolated(self._target.data, self._seed):
+                found = cost.paired_sds(self._target, self._estimate.states, self._identified, self._generator())
+            paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)
+        return pd.DataFrame({"sd": sd, "paired_sd": paired, "ratio": sd / paired})
+
     @cached_property
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
         if self._estimate.pairs is not None:
@@ -184,21 +269,8 @@ class Result:
     def _generator(self) -> torch.Generator:
         return torch.Generator(self._estimate.points.device).manual_seed(self._seed)
 
-    def _labels(self, name: str, shape: tuple[int, ...]) -> list[str]:
-        if not shape:
-            return [name]
-        data, site = self._target.data, self._target.sites.get(name)
-        columns = {"x": data._x_labels.columns, "y": data._y_labels.columns}
-        kinds = site.labels if site is not None and site.labels else _USUAL_LABELS.get(name, ())
-        axes = [columns.get(kind) for kind in (*kinds, *[""] * len(shape))[: len(shape)]]
-        ranges = [range(n) if a is None or len(a) != n else a for a, n in zip(axes, shape, strict=True)]
-        return [f"{name}[{', '.join(map(str, index))}]" for index in itertools.product(*ranges)]
-
 
 def _tails(prob: float) -> list[float]:
     if not 0 < prob < 1:
         raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
     return [(1 - prob) / 2, (1 + prob) / 2]
-
-
-_USUAL_LABELS = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",)}

@@ -14,6 +14,7 @@ from reference import array, enumerate_group, fit, frequency_p_value, members, o
 from scipy import signal, special, stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.diagnostics.chains import chain_findings
 from pyro_shuffle.infer import convergence, linkages, matches, record
 
 GROUPS = np.array(list("abaacbab"))
@@ -72,15 +73,15 @@ def test_ess_and_rhat_of_autoregressive_draws(rho):
     draws = signal.lfilter([1], [1, -rho], np.random.default_rng(0).normal(size=(4, 2200, 20)), axis=1)[:, 200:]
     rhat, ess = convergence.rhat_and_ess(np.exp(draws))
     assert ess.mean() == pytest.approx(8000 * (1 - rho) / (1 + rho), rel=4.5 * ess.std() / ess.mean() / 20**0.5 + 0.02)
-    assert abs(rhat - 1).max() < 0.05 and convergence.doubts(["w"] * 20, draws) == []
+    assert abs(rhat - 1).max() < 0.05 and chain_findings(["w"] * 20, draws) == []
 
 
 @pytest.mark.parametrize("fault", ["location", "scale", "trend", "stuck"])
 def test_rhat_notices_chains_that_disagree(fault):
     draws, odd = np.random.default_rng(0).normal(size=(4, 500)), np.array([[1], [0], [0], [0]])
     faulty = {"location": draws + odd, "scale": draws * 4.0**odd, "trend": draws + np.linspace(0, 2, 500)}
-    found = convergence.doubts(["fine", "bad"], np.stack([draws, faulty.get(fault, odd + 0 * draws)], 2))
-    assert "R-hat" in found[0] and "for bad" in found[0]
+    found = chain_findings(["fine", "bad"], np.stack([draws, faulty.get(fault, odd + 0 * draws)], 2))
+    assert any(finding.code == "rhat" and "for bad" in finding.message for finding in found)
 
 
 def test_predictions_equal_the_closed_form(paired):

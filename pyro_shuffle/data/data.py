@@ -229,6 +229,12 @@ class Data:
         view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
         return view
 
+    def _paired_by(self, matching: Tensor) -> Data:
+        """The same rows, in groups of one that `matching` makes."""
+        paired, rows = copy.copy(self), torch.arange(len(self), device=matching.device)
+        paired._groups = Groups.build(rows, matching.argsort(), rows)
+        return paired
+
     def _with_pairs(self, x: Any, y: Any, extras: Mapping[str, Any] | None) -> Data:
         """A view of new inputs, each with its own output. A frame's columns are found by name."""
         view, names = self._with_inputs(x, extras), self._y_labels.columns

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-MAX_RHAT, MIN_ESS = 1.05, 100
-
 
 def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Split R-hat and bulk ESS of `draws` (chain, draw, M). Both are NaN for a constant, or under 4 draws."""
@@ -38,24 +36,3 @@ def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ess = total / np.maximum(2 * pairs.sum(0) - 1, 1 / np.log10(total))
     constant = np.ptp(split, axis=(0, 1)) == 0
     return np.where(constant, np.nan, rhat), np.where(constant, np.nan, ess)
-
-
-def doubts(names: list[str], draws: np.ndarray) -> list[str]:
-    """What the chains' agreement and autocorrelation say against `draws` (chain, draw, len(names))."""
-    rhat, ess = rhat_and_ess(draws)
-    found = []
-    if (rhat > MAX_RHAT).any():
-        worst = int(np.nanargmax(rhat))
-        found.append(
-            f"The chains disagree: R-hat is {rhat[worst]:.2f} for {names[worst]}, above {MAX_RHAT}. Raise `draws` "
-            "and `warmup`. If it persists, the posterior has several modes that the chains do not cross."
-        )
-    if (ess < MIN_ESS).any():
-        worst = int(np.nanargmin(ess))
-        found.append(
-            f"The effective sample size is {ess[worst]:.0f} for {names[worst]}, below {MIN_ESS}, so its interval "
-            "is unreliable. Raise `draws` or `thin`."
-        )
-    if draws.shape[1] < 4:
-        found.append("There are too few draws to judge convergence. Raise `draws`.")
-    return found

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.infer.target import Target
-from pyro_shuffle.ops.noise import uniform
 
 _CELLS = 200_000  # points times rows in one call of the model
 _KEPT = 8_000_000  # draws times rows in memory at once
-_WATCHED = 500  # entries of each site
 _SAMPLES = 4_000  # in all, for a mean that has no formula
 
 
@@ -52,29 +48,6 @@ def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Te
 
     parts = list(over_points(values, points.flatten(0, 1), len(data) + sum(target.sizes) // 4))
     return {name: torch.cat([part[name] for part in parts]).unflatten(0, points.shape[:2]) for name in parts[0]}
-
-
-def watched(target: Target, points: Tensor) -> tuple[list[str], np.ndarray]:
-    """Names and draws (chain, draw, M) of the quantities on which to judge convergence.
-
-    A network's weights and a model's factors are not identified, so predictions stand in for them.
-    """
-    values = site_values(target, points, with_rows=False)
-    if target.is_unlabelled:
-        rows = torch.linspace(0, target.data._num_inputs - 1, 20, device=points.device).long().unique()
-        means = row_draws(target.for_new_rows(means=True), points.flatten(0, 1), target.data._take(rows), noise=False)
-        values = {name: value for name, value in values.items() if name in ("sigma", "num_factors")}
-        if "num_factors" in values:  # a count that seldom moves would be judged by its rare excursions alone
-            generator = torch.Generator(points.device).manual_seed(0)
-            values["num_factors"] = values["num_factors"] + uniform(points[..., 0], generator)
-        values["prediction"] = means.unflatten(0, points.shape[:2])
-    flat = [value.reshape(*points.shape[:2], -1)[..., :_WATCHED].double() for value in values.values()]
-    names = [
-        f"{name}{list(index) if index else ''}"
-        for name, value in values.items()
-        for index in islice(np.ndindex(*value.shape[2:]), _WATCHED)
-    ]
-    return names, torch.cat([points[..., :0].double(), *flat], 2).cpu().numpy()
 
 
 def row_chunks(data: Data, draws: int) -> Iterator[Data]:

@@ -13,12 +13,12 @@ from tqdm.auto import tqdm
 from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.candidates import CandidateRule, candidate_log_probs
 from pyro_shuffle.infer.density import State
-from pyro_shuffle.infer.evidence import candidate_mass
+from pyro_shuffle.infer.evidence import judge_candidates
 from pyro_shuffle.infer.factors.em import fit_dense
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
-from pyro_shuffle.infer.point import collapsed, require_global_and_continuous
+from pyro_shuffle.infer.point import collapsed, require_global_and_continuous, unfinished
 from pyro_shuffle.infer.target import Run, Target
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.candidates import ABSENT
@@ -136,14 +136,14 @@ class EM:
             Step(tuple(target.sites), "M-step by L-BFGS", True),
         ]
         plan.notes = [f"{len(objectives)} iterations; best of {count} start(s)", back_end(m_step.compiled)]
-        if not exact and (mass := candidate_mass(run, expectation.table)) is not None:
-            plan.notes.append(f"the candidates hold a median {mass:.2g} of a group's posterior mass")
-        doubts = collapsed(target, point)
-        if not converged:
-            doubts.append(f"EM had not converged after {self.iterations} iterations. Raise `iterations`.")
+        notes, findings = ([], []) if exact else judge_candidates(run, expectation.table)
+        plan.notes += notes
+        findings += collapsed(target, point) + unfinished(self.iterations) * (not converged)
+        rivals = torch.stack([climb[0] for climb in climbs]), point.new_tensor([climb[2][-1] for climb in climbs])
         matching = CandidateRule(1).build(run.fn, data)[0] if self.e_step == "exact" else expectation.table[0]
         history = pd.DataFrame({"objective": objectives}).rename_axis("iteration")
-        return Estimate(point[None, None], point[None], State(point[None], matching[None]), plan, history, doubts)
+        state = State(point[None], matching[None])
+        return Estimate(point[None, None], point[None], state, plan, history, findings, rivals=rivals)
 
     def _climb(
         self, target: Target, e_step: EStep, m_step: MStep, point: Tensor, matching: Tensor, bar: tqdm

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.candidates import candidate_log_probs
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
 from pyro_shuffle.ops.permanent import log_permanent
 
 _QUICK = 12  # the largest group whose permanent is cheap enough to take many times
+_MEASURED, _ENOUGH = 16, 0.5  # the largest group whose candidates are weighed, and the mass that they should hold
 _MAX_PAIRS = 4_000_000
 
 
@@ -26,10 +28,24 @@ def log_evidence(run: Run) -> Tensor:
     return total
 
 
+def judge_candidates(run: Run, table: Tensor) -> tuple[list[str], list[Finding]]:
+    """A note for the plan on the mass that the candidates hold, and a finding if that is little."""
+    mass, groups = candidate_mass(run, table), run.data._groups
+    notes = [] if mass is None else [f"the candidates hold a median {mass:.2g} of a group's posterior mass"]
+    if mass is not None and mass < _ENOUGH:
+        seen = notes[0].capitalize()
+    elif groups.sizes[groups.of_input].median() > _MEASURED:
+        seen = f"Most rows are in groups of over {_MEASURED}, where candidates hold almost none of the posterior mass"
+    else:
+        return notes, []
+    advice = "so slopes come out too steep and the noise too small. Use ps.MCMC(), or ps.SSEM() with its default swaps."
+    return notes, [Finding("candidates", f"{seen}, {advice}")]
+
+
 def candidate_mass(run: Run, table: Tensor) -> float | None:
     """The median share of a group's posterior that its candidates hold, over some groups of 2 to 16 rows."""
     groups = run.data._groups
-    blocks = {size: block for size, block in groups.blocks.items() if 1 < size <= 16}
+    blocks = {size: block for size, block in groups.blocks.items() if 1 < size <= _MEASURED}
     if not blocks:
         return None
     held = candidate_log_probs(run.fn, run.data, table).logsumexp(0)

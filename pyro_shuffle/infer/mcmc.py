@@ -11,10 +11,10 @@ import torch
 from torch import Generator, Tensor
 from tqdm.auto import tqdm
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer import convergence
 from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.density import Density
-from pyro_shuffle.infer.draws import watched
 from pyro_shuffle.infer.factors.finish import corrected, truncation
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernels.base import Kernel
@@ -62,7 +62,7 @@ class MCMC:
         draws, warmup, thin = self.draws or draws, warmup if self.warmup is None else self.warmup, self.thin or thin
         sweep.setup(state, warmup)
         record = Record(target, state, draws)
-        doubts = []
+        findings = []
         with tqdm(total=warmup + draws, desc="MCMC", unit=" draws", disable=not progress) as bar:
             late = []
             for index in range(warmup):
@@ -82,16 +82,16 @@ class MCMC:
             except KeyboardInterrupt:
                 if not record.count:
                     raise
-                doubts.append(f"Sampling was interrupted: the result holds {record.count} of {draws} draws a chain.")
+                message = f"Sampling was interrupted: the result holds {record.count} of {draws} draws a chain."
+                findings.append(Finding("truncation", f"{message} They are valid, but fewer. Fit again for the rest."))
 
         plan = Plan(f"MCMC: {self.chains} chain(s) of {record.count} draws", sweep.steps())
         plan.notes = [f"{warmup} sweeps of warm-up, then {thin} for each draw", back_end(*density._compiled)]
         plan.notes += sweep.notes
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
-        estimate = corrected(target, record.estimate(plan, doubts), generator)
-        shared = estimate.predictors.unflatten(0, estimate.points.shape[:2])
-        estimate.doubts.extend([*convergence.doubts(*watched(target, shared)), *truncation(target, estimate)])
+        estimate = corrected(target, record.estimate(plan, findings), generator)
+        estimate.findings.extend(truncation(target, estimate))
         return estimate
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.target import Target
@@ -46,11 +47,13 @@ class Estimate(NamedTuple):
     states: State  # some whole points, each with a matching that goes with it
     plan: Plan
     history: pd.DataFrame
-    doubts: list[str]  # each is raised as a FitWarning
+    findings: list[Finding]  # those that only the method can see
     pairs: tuple[Tensor, Tensor, Tensor] | None = None  # outputs, inputs, probabilities; None for a mode
     with_rows: bool = True  # whether `points` hold the per-row sites
     imputed: Tensor | None = None  # the posterior means of the missing cells, where `states` are too few to give them
     target: Target | None = None  # the model that the points belong to, if the method changed its form
+    traces: dict[str, Tensor] | None = None  # for MCMC: more quantities (chain, draw, ...) on which to judge it
+    rivals: tuple[Tensor, Tensor] | None = None  # for a mode: where each start ended, and its log density
 
 
 def back_end(*functions: Compiled | None) -> str:

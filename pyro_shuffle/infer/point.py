@@ -1,4 +1,4 @@
-"""What the two EM methods share: the choice among starts, and doubts about a mode."""
+"""What the two EM methods share: the choice among starts, and findings on a mode."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import math
 import torch
 from torch import Tensor
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.evidence import can_sum, log_evidence
 from pyro_shuffle.infer.target import Target
 
 
-def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bool) -> tuple[int, Tensor, str]:
-    """The start with the highest posterior density, the point to report, and a note on the choice."""
+def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bool) -> tuple[Tensor, Tensor, str]:
+    """Each start's log posterior density, the point to report, and a note on the choice."""
     if len(points) == 1:
-        return 0, points[0], "one start"
+        return points.new_zeros(1), points[0], "one start"
     summed = can_sum(target.run(points[0]))
 
     def score(point: Tensor, matching: Tensor) -> Tensor:
@@ -31,22 +32,30 @@ def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bo
     )
     # Starts that found one mode differ by Monte Carlo error, which their mean reduces.
     if summed and score(points.mean(0), matchings[best]) > scores[best]:
-        return best, points.mean(0), f"{note}; their mean, which is better still, is reported"
-    return best, points[best], note
+        return scores, points.mean(0), f"{note}; their mean, which is better still, is reported"
+    return scores, points[best], note
 
 
-def collapsed(target: Target, point: Tensor) -> list[str]:
-    """Doubts about scales that ran to zero, where a joint mode says nothing about the posterior."""
+def collapsed(target: Target, point: Tensor) -> list[Finding]:
+    """Findings on scales that ran to zero, where a joint mode says nothing about the posterior."""
     now, before = target.split(point), target.split(target.first_point(0.0))
     limit = 0.35 * math.log(torch.finfo(point.dtype).eps)
     names = [n for n, site in target.sites.items() if site.positive and (now[n] - before[n] < limit).any()]
     if not names:
         return []
-    return [
+    message = (
         f"The estimate of {', '.join(names)} collapsed to zero. Either the data are fitted exactly, or it is "
         "the scale of other sites, whose joint mode is degenerate. Fix it at a value, or give it a prior that "
         "vanishes at zero."
-    ]
+    )
+    return [Finding("unidentified", message)]
+
+
+def unfinished(iterations: int) -> list[Finding]:
+    message = (
+        f"EM had not converged after {iterations} iterations, so the estimate is not the mode. Raise `iterations`."
+    )
+    return [Finding("truncation", message)]
 
 
 def require_global_and_continuous(target: Target, method: str) -> None:

@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.guards import require_finite
@@ -14,8 +15,10 @@ from pyro_shuffle.infer.matches import pair_counts
 from pyro_shuffle.infer.plan import Estimate, Plan
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.ops.noise import normal
 
 _KEPT_ENTRIES = 2_000_000  # of whole matchings, and of per-row sites
+_SUMS = 3
 _COUNTED = 1000  # matchings, when groups are large
 
 
@@ -37,8 +40,18 @@ class Record:
         self._count_stride = 1 if self._counts.is_cheap else -(-draws * chains // _COUNTED)
         # Few whole states of a factor model are kept, so the means of its missing cells are summed as they pass.
         assert target.data._y is not None
-        self._missing = target.data._y.isnan().flatten().nonzero()[:, 0] if target.is_factor_model else []
+        self._missing = (target.data._y.isnan().flatten() & target.is_factor_model).nonzero()[:, 0]
         self._impute, self._imputed = Compiled(self._missing_means, (0, 0)), state.point.new_zeros(len(self._missing))
+
+        # Random sums of the outputs as the inputs hold them show how the matching mixes. Ties do not move them.
+        generator, y = torch.Generator(state.point.device).manual_seed(0), target.data._y.reshape(rows, -1)
+        y = ((y - target.data._y_moments.mean) / target.data._y_moments.sd).nan_to_num().to(y.dtype)
+        self._outputs = y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5
+        self._directions, self._jitter = normal(y, generator, rows, _SUMS), normal(y, generator, chains, draws, _SUMS)
+        self._sums, self._log_likelihood = torch.zeros_like(self._jitter), Compiled(self._likelihood, (0, 0))
+
+    def _likelihood(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
+        return (self._target.run(point).pairs(matching).sum(dtype=torch.float64),)
 
     def _missing_means(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         return (self._target.run(point).fn.mean[invert(matching)].flatten()[self._missing],)
@@ -51,10 +64,11 @@ class Record:
             self._counts.add(state.matching)
         if len(self._missing):
             self._imputed += self._impute(*state)[0].mean(0)
-        self._infos.append(info)
+        self._sums[:, self.count] = self._outputs[state.matching] @ self._directions
+        self._infos.append(info | {"log_likelihood": self._log_likelihood(*state)[0]})
         self.count += 1
 
-    def estimate(self, plan: Plan, doubts: list[str]) -> Estimate:
+    def estimate(self, plan: Plan, findings: list[Finding]) -> Estimate:
         target, points = self._target, self._points[:, : self.count]
         require_finite("during sampling", points)
         shared = points[..., self.shared] if self._whole else points
@@ -63,13 +77,17 @@ class Record:
         index = pd.MultiIndex.from_product(map(range, points.shape[:2]), names=["chain", "draw"])
         history = pd.DataFrame(columns, index=index)
         if "divergent" in history and (divergences := int(history["divergent"].sum())):
-            doubts.append(
+            message = (
                 f"{divergences} of {len(history)} draws met a divergent trajectory, so the chains may miss part of "
                 "the posterior. Pass kernels with a higher HMC(target_accept=...), or reparametrise the model."
             )
+            findings.append(Finding("divergences", message))
+        traces = {"the log-likelihood": torch.stack([info["log_likelihood"] for info in infos], 1)}
+        if target.data._groups.largest > 1:  # noise the size of one swap, so that a few rare ones do not count
+            traces["the matching's summary"] = (self._sums + self._jitter)[:, : self.count]
         if not self._whole:
             names = ", ".join([*target.per_row, *target.over_rows])
             plan.notes.append(f"posterior leaves out {names}: a value for each row at each draw is too much to keep")
         states = State(*(torch.cat(parts) for parts in zip(*self._states, strict=True)))
         found = self._counts.pairs(), self._whole, self._imputed / self.count if len(self._missing) else None
-        return Estimate(points, shared.flatten(0, 1), states, plan, history, doubts, *found)
+        return Estimate(points, shared.flatten(0, 1), states, plan, history, findings, *found, traces=traces)

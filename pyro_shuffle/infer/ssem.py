@@ -17,7 +17,7 @@ from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.candidates import CandidateRule
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.em import EM
-from pyro_shuffle.infer.evidence import candidate_mass
+from pyro_shuffle.infer.evidence import judge_candidates
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
@@ -206,24 +206,27 @@ class StochasticFit:
         notes = [f"{len(objectives)} epochs in batches of {self.batch_size} rows, from start={settings.start!r}"]
         if self.validation is not None:
             require_finite("on the validation groups", self.validation.best)
-            points, best = self.validation.best_points, int(self.validation.best.argmax())
+            points, heights = self.validation.best_points, self.validation.best
+            best = int(heights.argmax())
             notes.append(f"kept epoch {int(self.validation.best_epoch[best]) + 1}, the best on the validation groups")
         elif target.is_network:
-            best = int(objectives[-max(1, len(objectives) // 3) :].mean(0).argmax())
+            heights = objectives[-max(1, len(objectives) // 3) :].mean(0)
+            best = int(heights.argmax())
         else:
-            best, points[best], note = best_start(target, points, self.tables[:, 0], settings.use_priors)
+            heights, point, note = best_start(target, points, self.tables[:, 0], settings.use_priors)
+            best = int(heights.argmax())
+            points[best] = point
             notes.append(note)
         point, predictors = points[best], points if target.is_network else points[best, None]
         if len(predictors) > 1:
             notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
 
         run = target.run(point)
-        update = "Metropolis swaps"
+        update, findings = "Metropolis swaps", collapsed(target, point)
         if self.rule is not None and self.shuffled:
             update = f"draws from {self.rule.describe(run.fn, run.data)}, refreshed every {settings.refresh} epoch(s)"
-            table = self.rule.build(run.fn, run.data)
-            if (mass := candidate_mass(run, table)) is not None:
-                notes.append(f"the candidates hold a median {mass:.2g} of a group's posterior mass")
+            more, doubts = judge_candidates(run, self.rule.build(run.fn, run.data))
+            notes, findings = notes + more, findings + doubts
         plan = Plan(
             f"SSEM: a {'posterior mode' if settings.use_priors else 'maximum of the likelihood, with no priors'}"
         )
@@ -246,5 +249,6 @@ class StochasticFit:
             State(point[None], self.tables[best, :1]),
             plan,
             history,
-            collapsed(target, point),
+            findings,
+            rivals=(points, heights),
         )

@@ -15,6 +15,7 @@ from pyro.infer import Trace_ELBO, autoguide
 from torch import Generator, Tensor
 from tqdm.auto import tqdm
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.factors.batched import START_ROWS, Batched
@@ -93,7 +94,15 @@ class SVI:
         plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel._steps()), step]
         narrow = f"SVI's intervals are too narrow with groups of more than {_EXACT_UP_TO} rows. Use ps.MCMC() for them."
         kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
-        return Estimate(points[None], points, kept, plan, history, [narrow] * (not model.exact), counts.pairs())
+        return Estimate(
+            points[None],
+            points,
+            kept,
+            plan,
+            history,
+            [Finding("approximate", narrow)] * (not model.exact),
+            counts.pairs(),
+        )
 
     def _fit_factors(self, target: Target, generator: Generator, progress: bool) -> Estimate:
         particles, size = self.particles or 2, self.batch_size or 512
@@ -107,9 +116,9 @@ class SVI:
         plan = Plan(f"SVI: {len(points)} draws from the fitted guide", [local, step], [back_end(model.compiled)])
         if model.reader.sparse:
             plan.notes.append(f"the buffet was cut to the {slots} factor(s) of a chain on up to {START_ROWS:,} rows")
-        doubts = [TRUNCATED.format(slots=slots, name="usage", share=1)] * model.filled
+        findings = [Finding("truncation", TRUNCATED.format(slots=slots, name="usage", share=1))] * model.filled
         found = counts.pairs(), False, imputed, target
-        return corrected(target, Estimate(points[None], points, state, plan, history, doubts, *found), generator)
+        return corrected(target, Estimate(points[None], points, state, plan, history, findings, *found), generator)
 
     def _train(
         self, model: _Whitened | Batched, target: Target, particles: int, draws: int, progress: bool

@@ -20,6 +20,7 @@ from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.factors.reader import Reader
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.plan import Estimate, Plan, Step
+from pyro_shuffle.infer.point import unfinished
 from pyro_shuffle.infer.target import Target
 
 _INTEGRATED = ("factors", "slopes", "factor_mean", "direct", "baseline")
@@ -102,11 +103,13 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
         Step(tuple(n for n in _INTEGRATED if n in target.sites), "integrated out; their means are reported", True),
         Step(tuple(names), "L-BFGS on the marginal density, positive sites by their logarithms", True),
     ]
-    doubts = [f"EM had not converged after {iterations} iterations. Raise `iterations`."] * (not converged)
+    findings = unfinished(iterations) * (not converged)
     history = pd.DataFrame(
         {"objective": objectives}, pd.RangeIndex(0, len(objectives) * _STRIDE, _STRIDE, name="iteration")
     )
-    return Estimate(point[None], point[:, target.indices(shared.sites)], State(point, matching), plan, history, doubts)
+    return Estimate(
+        point[None], point[:, target.indices(shared.sites)], State(point, matching), plan, history, findings
+    )
 
 
 def _supported(target: Target) -> Reader:

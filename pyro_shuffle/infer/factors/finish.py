@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Generator
 
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.factors.correction import DOUBT, correct
 from pyro_shuffle.infer.factors.reader import Reader
 from pyro_shuffle.infer.plan import Estimate, Step
@@ -16,13 +17,14 @@ TRUNCATED = (
 )
 
 
-def truncation(target: Target, estimate: Estimate) -> list[str]:
-    """A doubt for each buffet that ran out of slots."""
-    shared, doubts = target.for_new_rows(), []
+def truncation(target: Target, estimate: Estimate) -> list[Finding]:
+    """A finding for each buffet that ran out of slots."""
+    shared, findings = target.for_new_rows(), []
     for name, site in shared.sites.items():
         if site.spiked and (share := float(estimate.predictors[:, shared.indices([name])].all(1).double().mean())):
-            doubts.append(TRUNCATED.format(slots=site.shape[0], name=name, share=max(share, 0.01)))
-    return doubts
+            message = TRUNCATED.format(slots=site.shape[0], name=name, share=max(share, 0.01))
+            findings.append(Finding("truncation", message))
+    return findings
 
 
 def corrected(target: Target, estimate: Estimate, generator: Generator) -> Estimate:
@@ -46,5 +48,7 @@ def corrected(target: Target, estimate: Estimate, generator: Generator) -> Estim
     points = points.index_copy(2, target.indices(target.for_new_rows().sites), shared) if estimate.with_rows else shared
     estimate.plan.steps.append(Step(("direct", "baseline"), "then a ridge regression of each draw's residuals", False))
     return estimate._replace(
-        points=points, predictors=shared.flatten(0, 1), doubts=[*estimate.doubts, DOUBT.format(score=score)]
+        points=points,
+        predictors=shared.flatten(0, 1),
+        findings=[*estimate.findings, Finding("misfit", DOUBT.format(score=score))],
     )

@@ -1,0 +1,111 @@
+"""Whether chains and starts agree, judged on quantities that no label, order or sign of a latent part can change."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.convergence import rhat_and_ess
+from pyro_shuffle.infer.draws import row_draws, site_values
+from pyro_shuffle.infer.plan import Estimate
+from pyro_shuffle.infer.target import Target
+from pyro_shuffle.ops.noise import uniform
+
+MAX_RHAT, MIN_ESS = 1.05, 100
+_WATCHED = 500  # entries of each site
+_TIED = 4.0  # starts whose log densities are this close are about as good as each other
+
+
+def predictions(target: Target, points: Tensor, rows: int) -> Tensor:
+    """(E, rows, ...): the mean output at inputs spread over the data, under each of the shared `points`."""
+    some = torch.linspace(0, target.data._num_inputs - 1, rows, device=points.device).long().unique()
+    return row_draws(target.for_new_rows(means=True), points, target.data._take(some), noise=False)
+
+
+def watched(target: Target, estimate: Estimate) -> tuple[list[str], np.ndarray]:
+    """Names and draws (chain, draw, M). Predictions stand in for a network's weights and for latent factors."""
+    lead = estimate.points.shape[:2]
+    values = site_values(target, estimate.predictors.unflatten(0, lead), with_rows=False)
+    if target.is_unlabelled:
+        values = {name: value for name, value in values.items() if name in ("sigma", "num_factors")}
+        if "num_factors" in values:  # a count that seldom moves would be judged by its rare excursions alone
+            generator = torch.Generator(estimate.points.device).manual_seed(0)
+            values["num_factors"] = values["num_factors"] + uniform(estimate.points, generator, *lead)
+        values["prediction"] = predictions(target, estimate.predictors, 20).unflatten(0, lead)
+    values |= estimate.traces or {}
+    flat = [value.reshape(*lead, -1)[..., :_WATCHED].double() for value in values.values()]
+    names = [
+        f"{name}{list(index) if index else ''}"
+        for name, value in values.items()
+        for index in islice(np.ndindex(*value.shape[2:]), _WATCHED)
+    ]
+    return names, torch.cat([estimate.points[..., :0].double(), *flat], 2).cpu().numpy()
+
+
+def chain_findings(names: list[str], draws: np.ndarray) -> list[Finding]:
+    """What the chains' agreement and autocorrelation say against `draws` (chain, draw, len(names))."""
+    if draws.shape[1] < 4:
+        return [Finding("ess", "There are too few draws to judge convergence. Raise `draws`.")]
+    (rhat, ess), found = rhat_and_ess(draws), []
+    if (apart := _settled_apart(draws)) is not None:
+        centres = ", ".join(f"{centre:.3g}" for centre in np.median(draws[:8, :, apart], 1))
+        message = (
+            f"The chains settled on different answers: {names[apart]} stays near {centres} in turn. The posterior has "
+            "modes that they do not cross, or a chain is stuck, so the share of draws in each means nothing. Compare "
+            "the chains in result.posterior. More chains show more modes; priors that rule some out remove them."
+        )
+        found.append(Finding("modes", message))
+    if (rhat > MAX_RHAT).any():
+        worst = int(np.nanargmax(rhat))
+        message = (
+            f"The chains disagree: R-hat is {min(rhat[worst], 99):.2f} for {names[worst]}, and above {MAX_RHAT} for "
+            f"{(rhat > MAX_RHAT).sum()} of {len(names)} quantities. The draws may not represent the posterior yet. "
+            "Raise `draws` and `warmup` in ps.MCMC."
+        )
+        found.append(Finding("rhat", message))
+    if (ess < MIN_ESS).any():
+        worst = int(np.nanargmin(ess))
+        message = (
+            f"The effective sample size is {ess[worst]:.0f} for {names[worst]}, and below {MIN_ESS} for "
+            f"{(ess < MIN_ESS).sum()} of {len(names)} quantities, so intervals are unreliable. Raise `draws` or `thin` "
+            "in ps.MCMC."
+        )
+        found.append(Finding("ess", message))
+    return found
+
+
+def _settled_apart(draws: np.ndarray) -> int | None:
+    """The quantity on which two chains are furthest apart, if their draws do not meet and neither is drifting."""
+    half = draws.shape[1] // 2
+    if len(draws) < 2 or half < 20:
+        return None
+    low, high = np.quantile(draws, [0.05, 0.95], axis=1)
+    drift = np.abs(np.median(draws[:, :half], 1) - np.median(draws[:, half:], 1))
+    steady = drift <= (high - low) / 3
+    gap = np.where(steady, low, -np.inf).max(0) - np.where(steady, high, np.inf).min(0)
+    gap = gap / draws.std((0, 1)).clip(min=1e-300)
+    return int(gap.argmax()) if (gap > 1e-6).any() else None
+
+
+def start_findings(target: Target, estimate: Estimate) -> list[Finding]:
+    """For a mode: whether other starts did as well with a different answer."""
+    if estimate.rivals is None or len(estimate.rivals[0]) < 2:
+        return []
+    points, scores = estimate.rivals
+    best = int(scores.argmax())
+    means = predictions(target, points, 200).double() / target.data._y_moments.sd
+    distances = (means - means[best]).flatten(1).square().mean(1).sqrt()
+    # A network's predictions average all of its starts, whatever their scores.
+    rival = (distances > 0.75) if target.is_network else (distances > 0.4) & (scores > scores[best] - _TIED)
+    if not rival.any():
+        return []
+    message = (
+        f"The starts settled on different answers: {int(rival.sum())} of {len(points)} compete with the best, yet "
+        f"their predictions differ from its by up to {float(distances[rival].max()):.1f} standard deviations of y. "
+        "The data do not choose between them. Fit by ps.MCMC() to see the range, or give priors that rule some out."
+    )
+    return [Finding("modes", message)]

@@ -1,0 +1,130 @@
+"""What the shuffle cost the analyst, and what it hid of the rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.diagnostics.chains import predictions
+from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.draws import site_values
+from pyro_shuffle.infer.kernels.sweep import Sweep
+from pyro_shuffle.infer.matches import observed_rows
+from pyro_shuffle.infer.plan import Estimate
+from pyro_shuffle.infer.scores import evenly
+from pyro_shuffle.infer.target import Target
+
+_MATCHINGS, _CHAINS, _WARMUP, _DRAWS = 3, 4, 80, 80
+_SURE = 0.9
+
+
+@dataclass(frozen=True)
+class ShuffleCost:
+    """What was lost with the pairs. Print it.
+
+    A row is re-identified if its likeliest output value, given the model, is its own. The counts assume that the
+    model is right and that nothing else is known, so for privacy they are a floor, and no guarantee.
+
+    Attributes:
+        spread: by parameter: the posterior `sd`, the `paired_sd` that the true pairs would give, and their `ratio`.
+            It is None for a point estimate.
+        rows: the number of input rows.
+        reidentified: how many of them can be expected to be re-identified.
+        by_chance: the same for someone who guesses the commonest value of each row's group.
+        sure: how many are re-identified with a probability of 0.9 or more.
+    """
+
+    spread: pd.DataFrame | None
+    rows: int
+    reidentified: float
+    by_chance: float
+    sure: int
+
+    def __repr__(self) -> str:
+        text = (
+            f"About {self.reidentified:,.0f} of {self.rows:,} rows can be re-identified, against {self.by_chance:,.0f} "
+            f"by chance, and {self.sure:,} with a probability of {_SURE} or more."
+        )
+        return (
+            text
+            if self.spread is None
+            else f"{self.spread.to_string(max_rows=40, float_format='{:.3g}'.format)}\n{text}"
+        )
+
+
+def reidentification(data: Data, pairs: tuple[Tensor, Tensor, Tensor]) -> tuple[int, float, float, int]:
+    """The counts of `ShuffleCost`. Outputs of one group that are equal count as one value."""
+    (outputs, inputs, probabilities), groups = (part.cpu().numpy() for part in pairs), data._groups
+    ties, of_output, of_input = (part.cpu().numpy() for part in (groups.ties, groups.of_output, groups.of_input))
+    observed, rows = observed_rows(data), data._num_inputs
+    keep = observed[outputs] & (inputs < rows)
+    best = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum().groupby(level=0).max()
+    commonest = np.zeros(groups.count)
+    np.maximum.at(commonest, of_output[observed], np.bincount(ties)[ties[observed]])
+    return (
+        rows,
+        float(best.sum()),
+        float((commonest / np.bincount(of_input))[of_input[:rows]].sum()),
+        int((best >= _SURE).sum()),
+    )
+
+
+def identified_sites(target: Target, posterior: dict[str, np.ndarray]) -> list[str]:
+    """The sites whose spread means something: not weights, labels, fixed values or values of rows."""
+    names = [name for name in posterior if name not in (*target.per_row, *target.over_rows)]
+    if target.is_unlabelled:
+        names = [name for name in names if name in ("sigma", *["coef", "intercept"] * target.is_factor_model)]
+    return [name for name in names if posterior[name].dtype.kind == "f" and np.ptp(posterior[name], axis=(0, 1)).any()]
+
+
+def paired_sds(target: Target, states: State, names: list[str], generator: Generator) -> dict[str, np.ndarray]:
+    """Each site's posterior deviation if the pairs were known: that given a posterior matching, averaged over a few."""
+    variances = []
+    for index in evenly(torch.arange(len(states.point), device=states.point.device), _MATCHINGS).tolist():
+        paired = target.on(target.data._paired_by(states.matching[index]))
+        density, state = Density(paired), State(*(part[index].repeat(_CHAINS, 1) for part in states))
+        sweep, shared, points = Sweep(density, state, None), target.indices(target.for_new_rows().sites), []
+        sweep.setup(state, _WARMUP)
+        for _ in range(_WARMUP + _DRAWS):
+            state = sweep(state, generator)[0]
+            points.append(state.point[:, shared])
+        values = site_values(paired, torch.stack(points[_WARMUP:], 1), with_rows=False)
+        variances.append({name: values[name].double().var((0, 1)) for name in names})
+    return {name: torch.stack([one[name] for one in variances]).mean(0).sqrt().cpu().numpy() for name in names}
+
+
+def may_be_unidentified(target: Target, estimate: Estimate) -> bool:
+    """A cheap first test: the shuffle can have left something undetermined only if predictions vary widely."""
+    if target.data._groups.largest == 1 or len(estimate.predictors) < 20:
+        return False
+    means = predictions(target, evenly(estimate.predictors, 100), 100).double() / target.data._y_moments.sd
+    return bool(means.var(0).mean() > (0.4 if target.is_network else 0.03))
+
+
+def unidentified_findings(target: Target, spread: pd.DataFrame, summary: pd.DataFrame) -> list[Finding]:
+    """`summary` holds the ends of 90% intervals."""
+    summary = summary.loc[spread.index]
+    signless = spread[(spread["ratio"] > 5) & (summary["lower"] < 0) & (summary["upper"] > 0)]
+    lost = pd.concat([signless, spread[spread["ratio"] > 15]]).sort_values("ratio", ascending=False)
+    advice = (
+        "The groups are too few, too large or too alike to say more, and longer chains will not help. Report the "
+        "whole posterior and not its mean. Finer groups, some known pairs or priors on the signs would narrow it."
+    )
+    if target.is_network:
+        return [Finding("unidentified", f"The draws of the network differ about as much as the outputs do. {advice}")]
+    if not len(lost):
+        return []
+    worst, names = lost.index[0], list(dict.fromkeys(lost.index))
+    listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    message = (
+        f"The shuffle leaves {listed} undetermined: the 90% interval of {worst} is {summary['lower'][worst]:.3g} to "
+        f"{summary['upper'][worst]:.3g}, {spread['ratio'][worst]:.0f} times as wide as the true pairs would give. "
+        f"{advice}"
+    )
+    return [Finding("unidentified", message)]

@@ -1,0 +1,170 @@
+"""Posterior predictive checks on statistics that are the same under every matching.
+
+A matching can hide a wrong model: it pairs the outputs so that the residuals look well. It cannot change the outputs'
+distribution, or their sums within groups. Those are compared with the same statistics of simulated outputs.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Generator
+
+from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.draws import row_draws
+from pyro_shuffle.infer.scores import evenly
+from pyro_shuffle.infer.target import Target
+from pyro_shuffle.ops.noise import uniform
+
+_CELLS, _MOST_CELLS = 30_000, 20_000_000  # of y that are checked; of all the replicates
+_POINTS, _REPLICATES = 100, 300
+_CHANCE = 0.0005  # of a false alarm in each tail; the test of the whole shape, which sees most, gets six shares
+# For each statistic, the smallest departure that matters. Enough rows make any departure surprising.
+_MATTERS = {
+    "mean": 0.1,
+    "log variance": 0.2,
+    "skewness": 0.3,
+    "log kurtosis": 0.3,
+    "share at the commonest value": 0.1,  # above what rounding gives
+    "distance from the expected quantiles": 0.05,
+    "slope of group means on their predictions": 0.08,
+    "curvature of group means in their predictions": 0.1,
+    "trend of group means along the inputs": 0.1,
+}
+
+
+class Replicates(NamedTuple):
+    """Some whole groups' outputs, beside simulations of them from the fit."""
+
+    observed: np.ndarray  # (n, q), with NaN where missing
+    simulated: np.ndarray  # (R, n, q), in a random order within groups, with NaN in the same cells
+    x: np.ndarray  # (n, d): those groups' inputs, standardised
+    starts: np.ndarray  # (G,): each group's first row
+
+
+def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Replicates | None:
+    """None if the likelihood cannot be sampled, or if every group has outputs that the model does not explain."""
+    data, groups = target.data, target.data._groups
+    assert data._y is not None
+    width = data._y[0].numel()
+    order = uniform(points, generator, groups.count).argsort()
+    if data._real is not None:
+        order = order[(groups.sum((~data._real).long()) == 0)[order]]
+    if not len(order):
+        return None
+    before = groups.sizes[order].cumsum(0) - groups.sizes[order]
+    chosen = torch.zeros_like(groups.sizes, dtype=torch.bool).index_fill(
+        0, order[before < max(_CELLS // width, 500)], True
+    )
+    kept = chosen[groups.of_position]
+    inputs, group = groups.inputs[kept], groups.of_position[kept]
+    count = max(min(_REPLICATES, _MOST_CELLS // (len(inputs) * width)), 20)
+    points = evenly(points, min(count, 20 if target.is_network else _POINTS))
+    copies = -(-count // len(points))
+    if target.sites.keys() & target.per_row.keys():  # each replicate needs its own per-row sites
+        points, copies = points.repeat(copies, 1), 1
+    try:
+        drawn = row_draws(target.for_new_rows(), points, data._take(inputs), True, copies)
+    except NotImplementedError:
+        return None
+    observed, drawn = data._y[groups.outputs[kept]].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
+    if observed.isnan().any():
+        keys = group + uniform(group.double(), generator, *drawn.shape[:2])
+        drawn = drawn.gather(1, keys.argsort(1)[..., None].expand_as(drawn)).masked_fill(observed.isnan(), torch.nan)
+    x = ((data._x[inputs] - data._x_moments.mean) / data._x_moments.sd).flatten(1)
+    starts = torch.searchsorted(group, group.unique())
+    return Replicates(*(part.double().cpu().numpy() for part in (observed, drawn, x)), starts.cpu().numpy())
+
+
+def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
+    """Each statistic, (1 + R, q): of the observed outputs first, and then of each replicate."""
+    y = np.concatenate([replicates.observed[None], replicates.simulated])
+    seen, commonest = ~np.isnan(y[0]), pd.DataFrame(y[0]).mode().iloc[0].to_numpy()
+    counts, ties = seen.sum(0), y == commonest
+    y = np.where(seen, y, 0.0)
+    y = (y - y[0].sum(0) / counts) * seen
+    y /= np.sqrt(np.square(y[0]).sum(0) / counts).clip(min=1e-300)
+    mean = y.sum(1) / counts
+    centred = (y - mean[:, None]) * seen
+    squares = np.square(centred)
+    variance = squares.sum(1) / counts
+    found = {
+        "mean": mean,
+        "log variance": np.log(variance),
+        "skewness": np.einsum("rnq,rnq->rq", squares, centred) / counts / variance**1.5,
+        "log kurtosis": np.log(np.einsum("rnq,rnq->rq", squares, squares) / counts / variance**2),
+        "share at the commonest value": ties.sum(1) / counts * (ties[0].sum(0) > 1),
+    }
+    # As in the Shapiro-Francia test. Missing cells sort last, and then count as 0.
+    ordered = np.nan_to_num(np.sort(np.where(seen, centred / np.sqrt(variance[:, None]), np.nan), 1))
+    found["distance from the expected quantiles"] = np.sqrt(np.square(ordered - ordered[1:].mean(0)).sum(1) / counts)
+    if len(replicates.starts) < 5:
+        return found
+
+    # Sums are weighted so that each group's has about the variance of one row.
+    weights = np.sqrt(np.add.reduceat(seen, replicates.starts, 0, dtype=float))
+    sums = np.add.reduceat(centred, replicates.starts, 1) / weights.clip(min=1)
+    expected = sums[1:].mean(0)
+    residuals, energy = sums - expected, np.square(expected).sum(0)
+    # Each replicate is compared with the mean of the others, as the data are.
+    own = np.square(residuals).sum(1) / (len(y) - 2) * (np.arange(len(y)) > 0)[:, None]
+    found["slope of group means on their predictions"] = 1 + ((residuals * expected).sum(1) - own) / energy
+    curve = np.square(expected / weights.clip(min=1)) * weights
+    for axis in (weights, expected):
+        curve = curve - axis * (curve * axis).sum(0) / np.square(axis).sum(0)
+    curve /= np.sqrt(np.square(curve).mean(0))
+    found["curvature of group means in their predictions"] = (residuals * curve).mean(1)
+    sizes = np.diff(replicates.starts, append=len(seen))
+    if replicates.x.shape[1] < len(sizes) / 2:
+        axes = np.linalg.qr(np.add.reduceat(replicates.x, replicates.starts, 0) / np.sqrt(sizes)[:, None])[0]
+        found["trend of group means along the inputs"] = np.sqrt(np.square(axes.T @ residuals).sum(1) / len(sizes))
+    return found
+
+
+def checks(replicates: Replicates) -> pd.DataFrame:
+    """A row for each statistic, for the output on which it is most surprising."""
+    from scipy.stats import norm
+
+    rows = {}
+    with np.errstate(all="ignore"):
+        for name, values in statistics(replicates).items():
+            observed, (low, centre, high) = values[0], np.quantile(values[1:], [0.005, 0.5, 0.995], 0)
+            is_distance, above = name.startswith(("distance", "trend")), observed > centre
+            away = np.log(values / centre) if name.startswith("distance") else values - centre
+            side = (away[1:] > 0) == above  # some statistics are skewed, so take the spread on the observed side
+            spread = np.sqrt(np.where(side, np.square(away[1:]), 0).sum(0) / side.sum(0).clip(min=1))
+            scores = np.nan_to_num(away[0] / spread.clip(min=1e-9)).clip(-99, 99)
+            # With many outputs, the most extreme of their statistics must be further out still.
+            limit = norm.isf(_CHANCE * (6 if name.startswith("distance") else 1) / len(observed) ** 2)
+            fails = (np.abs(scores) > limit) & ((observed < low) | (observed > high))
+            fails &= (np.abs(observed - centre) > _MATTERS[name]) & (above | (not is_distance))
+            worst = int(np.argmax(np.abs(scores) + 1e12 * fails))
+            lower, upper = np.quantile(values[1:, worst], [0.025, 0.975])
+            rows[name] = worst, observed[worst], lower, upper, scores[worst], fails[worst]
+    return pd.DataFrame.from_dict(rows, "index", columns=["output", "observed", "lower", "upper", "score", "fails"])
+
+
+def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
+    failed = table[table["fails"]].sort_values("score", key=np.abs, ascending=False)
+    if not len(failed):
+        return []
+    columns, several = target.data._y_labels.columns, target.data._y_moments.mean.numel() > 1
+    seen = [
+        f"the {row.Index} is {row.observed:.2f}"
+        + f" for output {row.output if columns is None else columns[row.output]!r}" * several
+        + f", where simulations give {row.lower:.2f} to {row.upper:.2f}"
+        for row in failed[:2].itertuples()
+    ]
+    stake = "With shuffled rows, a wrong model gives confident wrong slopes and matches."
+    if target.data._groups.largest == 1:
+        stake = "Its intervals may be wrong."
+    advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
+    if target.is_factor_model:
+        advice = "Try transforming the outputs that are skewed or often tied."
+    message = (
+        f"The model does not reproduce the outputs, whatever their matching: {'; and '.join(seen)}. {stake} {advice}"
+    )
+    return [Finding("misfit", message)]

@@ -1,0 +1,88 @@
+"""Each group's log-likelihood, with its matching and its rows' own sites summed out.
+
+The group is the exchangeable unit. Conditioning on a matching, or on a row's factors, would let a left-out group
+explain itself, which makes leave-one-out meaningless.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.draws import over_points
+from pyro_shuffle.infer.factors.local import rows_log_likelihood
+from pyro_shuffle.infer.factors.reader import Reader
+from pyro_shuffle.infer.target import Target
+from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
+from pyro_shuffle.ops.permanent import log_permanent
+
+EXACT_UP_TO, MAX_GROUP = 16, 256
+_PRIOR_DRAWS = 200  # of a model's own per-row sites
+
+
+def cost(target: Target) -> float:
+    """About how many nanoseconds one draw takes on one core."""
+    sizes = target.data._groups.sizes.double()
+    sums = torch.where(sizes <= EXACT_UP_TO, sizes * 2 ** sizes.clamp(max=EXACT_UP_TO), 500 * sizes.square()).sum()
+    pair = 20 * target.width * (_PRIOR_DRAWS if target.sites.keys() & target.per_row.keys() else 1)
+    return float(sums) + len(target.data) * target.data._groups.largest * (100_000 if target.is_factor_model else pair)
+
+
+def limits(target: Target) -> list[str]:
+    """In what ways `group_log_likelihoods` is approximate for this model."""
+    found = []
+    if target.data._groups.largest > EXACT_UP_TO:
+        found.append(
+            f"groups of more than {EXACT_UP_TO} rows take Bethe's lower bound, which can be low by several nats"
+        )
+    if "usage" in target.sites and target.is_factor_model:
+        found.append("each row's switches are summed out by importance sampling")
+    elif not target.is_factor_model and target.sites.keys() & target.per_row.keys():
+        found.append(
+            f"per-row sites are summed out by {_PRIOR_DRAWS} draws from their priors, which errs on the low side"
+        )
+    return found
+
+
+def group_log_likelihoods(target: Target, points: Tensor, generator: Generator) -> Tensor:
+    """(E, G), for the shared `points` (E, P)."""
+    groups, parts = target.data._groups, []
+    for pairs in _pair_tables(target, points, generator):
+        totals = pairs.new_zeros(len(pairs), groups.count)
+        for size, block in groups.blocks.items():
+            logits = block.logits(pairs)
+            summed = log_permanent(logits) if size <= EXACT_UP_TO else bethe_log_permanent_and_marginals(logits)[0]
+            totals[:, block.groups] = summed - math.lgamma(size + 1)
+        parts.append(totals)
+    return torch.cat(parts)
+
+
+def _pair_tables(target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
+    """Stacks (e, K, N) of each input's log-likelihood of each output of its group."""
+    data, table = target.data, target.data._groups.all_pairs()
+    if target.is_factor_model:
+        model = Reader(target)
+        y = model.y_or_nan[:, table.flatten()]
+        x, log_units = model.x.repeat(len(table), 1), model.y_unit.log() @ (~y.isnan()).double()
+        for part in points.split(10):
+            found = rows_log_likelihood(model.read_shared(part), x, y, model.sparse, generator) - log_units
+            yield found.unflatten(1, table.shape)
+        return
+    shared, view = target.for_new_rows(), data._take(torch.arange(len(data), device=table.device))
+
+    def stacks(some: Tensor) -> Iterator[Tensor]:
+        parts = over_points(
+            lambda point: {"": shared.run(point, view).pairs(table)}, some, table.numel() * target.width
+        )
+        return (part[""].double() for part in parts)
+
+    if not target.sites.keys() & target.per_row.keys():
+        yield from stacks(points)
+        return
+    # Rows are independent given the shared sites, so the mean of a permanent is the permanent of the means.
+    for point in points:
+        total = torch.stack([part.logsumexp(0) for part in stacks(point.expand(_PRIOR_DRAWS, -1))]).logsumexp(0)
+        yield total[None] - math.log(_PRIOR_DRAWS)
