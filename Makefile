@@ -1,5 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# Python 3.11 gets ArviZ 0.23, so 1.x is installed beside it for a second run of its tests.
+ARVIZ1 := arviz==1.3.0 arviz-base==1.3.1 arviz-stats==1.3.3 arviz-plots==1.3.2 lazy-loader
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -9,6 +11,7 @@ demo: .venv/ready
 
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONPATH=.venv/arviz1 $(BIN)/python -m pytest -n 2 tests/test_arviz.py $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -21,4 +24,5 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --upgrade --target .venv/arviz1 --no-deps --ignore-requires-python $(ARVIZ1)
 	touch $@

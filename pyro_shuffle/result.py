@@ -267,7 +267,8 @@ class Result:
             return matches.pairs_at(self._target.run(point), matching, self._generator())
 
     def _generator(self) -> torch.Generator:
-        return torch.Generator(self._estimate.points.device).manual_seed(self._seed)
+        """A stream of its own: with the global one's seed, it would repeat the model's draws."""
+        return torch.Generator(self._estimate.points.device).manual_seed(self._seed ^ 0x5BD1E995)
 
 
 def _tails(prob: float) -> list[float]:

@@ -76,7 +76,7 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
         drawn = drawn.gather(1, keys.argsort(1)[..., None].expand_as(drawn)).masked_fill(observed.isnan(), torch.nan)
     x = ((data._x[inputs] - data._x_moments.mean) / data._x_moments.sd).flatten(1)
     starts = torch.searchsorted(group, group.unique())
-    return Replicates(*(part.double().cpu().numpy() for part in (observed, drawn, x)), starts.cpu().numpy())
+    return Replicates(*(part.cpu().numpy() for part in (observed.double(), drawn.double(), x, starts)))
 
 
 def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
