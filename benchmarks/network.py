@@ -1,6 +1,7 @@
 """The Bayesian network under the default ps.MCMC, beside the best published test errors."""
 
 import warnings
+from collections import Counter
 from functools import partial
 from itertools import product
 
@@ -16,15 +17,15 @@ ROWS = ("train and validation", "train")
 
 def measure(split: uci.Split, rows: str, method: ps.MCMC, seed: int, device: str) -> dict:
     sets = split.train if rows == "train" else split.train.join(split.validation)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ps.FitWarning)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.FitWarning)
         data = ps.Data.from_sets(sets.x, sets.y)
         result = ps.fit(ps.ShuffledRegression("mlp"), data, method, seed, device, progress=False)
     lower, upper = result.predict_interval(split.test_x)
     return {
         "error": split.error(result.predict(split.test_x)),
         "coverage": float(np.mean((lower <= split.test_y) & (split.test_y <= upper))),
-        "warned": any(warning.category is ps.FitWarning for warning in caught),
+        "codes": [finding.code for finding in result.diagnose()],
     }
 
 
@@ -44,7 +45,7 @@ def report(runs: pd.DataFrame) -> str:
         parts.append(
             f"Fitted to {rows}: mean test MSE, with the best published in brackets.\n\n"
             f"{markdown(pd.DataFrame(table))}\n\nGeometric mean over the published SDR: "
-            f"{np.exp(np.mean(np.log(over_sdr))):.3f}. {some['warned'].sum()} of {len(some)} fits raised a warning."
+            f"{np.exp(np.mean(np.log(over_sdr))):.3f}. Findings in {len(some)} fits: {dict(Counter(some['codes'].sum()))}."
         )
     return "\n\n".join(parts)
 
@@ -53,9 +54,13 @@ def main() -> None:
     parser = options(__doc__)
     parser.add_argument("--rows", nargs="+", default=ROWS, choices=ROWS)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--length", nargs=2, type=int, default=(), metavar=("DRAWS", "WARMUP"), help="not the default")
     arguments = parser.parse_args()
     journal = Journal("network", arguments)
-    cells, method = product(arguments.rows, arguments.seeds, uci.TITLES_AND_AIRFOIL, uci.SIZES), ps.MCMC()
+    cells, method = (
+        product(arguments.rows, arguments.seeds, uci.TITLES_AND_AIRFOIL, uci.SIZES),
+        ps.MCMC(*arguments.length),
+    )
     if arguments.quick:
         cells, method = [(ROWS[0], 0, "mpg", 4)], ps.MCMC(draws=20, warmup=20)
     for rows, seed, name, size in cells:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.convergence import rhat_and_ess
-from pyro_shuffle.infer.draws import row_draws, site_values
+from pyro_shuffle.infer.draws import over_points, row_draws, site_values
 from pyro_shuffle.infer.plan import Estimate
+from pyro_shuffle.infer.scores import evenly
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.noise import uniform
 
@@ -23,7 +24,16 @@ _TIED = 4.0  # starts whose log densities are this close are about as good as ea
 def predictions(target: Target, points: Tensor, rows: int) -> Tensor:
     """(E, rows, ...): the mean output at inputs spread over the data, under each of the shared `points`."""
     some = torch.linspace(0, target.data._num_inputs - 1, rows, device=points.device).long().unique()
-    return row_draws(target.for_new_rows(means=True), points, target.data._take(some), noise=False)
+    shared, view = target.for_new_rows(means=True), target.data._take(some)
+    try:
+        return row_draws(shared, points, view, noise=False)
+    except (ValueError, NotImplementedError):
+        # With no mean, the likeliest of the outputs' deciles stands in for it.
+        values = target.data._outputs.values  # type: ignore[union-attr]
+        deciles = evenly(values.reshape(len(values), -1)[:, 0].argsort(), 11)
+        table = deciles[:, None].expand(-1, len(some))
+        scores = over_points(lambda point: {"": shared.run(point, view).pairs(table)}, points, table.numel())
+        return values[deciles[torch.cat([part[""] for part in scores]).argmax(1)]]
 
 
 def watched(target: Target, estimate: Estimate) -> tuple[list[str], np.ndarray]:

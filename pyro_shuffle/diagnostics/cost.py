@@ -104,7 +104,12 @@ def may_be_unidentified(target: Target, estimate: Estimate) -> bool:
     if target.data._groups.largest == 1 or len(estimate.predictors) < 20:
         return False
     means = predictions(target, evenly(estimate.predictors, 100), 100).double() / target.data._y_moments.sd
-    return bool(means.var(0).mean() > (0.4 if target.is_network else 0.03))
+    variance = float(means.var(0).mean())
+    if target.is_network:
+        return variance > 0.4
+    # Paired rows would leave a variance of about the noise's over their number, for each parameter.
+    noise = max(1 - float(means.var(1).nan_to_num().mean()), 0.02)
+    return variance > max(0.03, 20 * noise / len(target.data))
 
 
 def unidentified_findings(target: Target, spread: pd.DataFrame, summary: pd.DataFrame) -> list[Finding]:

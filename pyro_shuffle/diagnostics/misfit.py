@@ -68,7 +68,7 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
         points, copies = points.repeat(copies, 1), 1
     try:
         drawn = row_draws(target.for_new_rows(), points, data._take(inputs), True, copies)
-    except NotImplementedError:
+    except (NotImplementedError, ValueError):
         return None
     observed, drawn = data._y[groups.outputs[kept]].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
     if observed.isnan().any():

@@ -32,10 +32,10 @@ class MCMC:
     """Markov chain Monte Carlo, whose draws follow the exact posterior. All chains run in one batch.
 
     Args:
-        draws: how many to keep from each chain. By default 1,000; for a network 700, or 250 if its sweep is
+        draws: how many to keep from each chain. By default 1,000; for a network 500, or 250 if its sweep is
             not fused; for `NCFR` 250.
         warmup: sweeps of each chain that tune the kernels and are discarded. By default 400; for a network
-            300, or 150 if its sweep is not fused; for `NCFR` 300.
+            200, or 150 if its sweep is not fused; for `NCFR` 300.
         chains: how many, each from a start of its own.
         kernels: `ps.kernels` to run in turn. Together they must update every site. By default they are chosen
             from the model's trace.
@@ -100,7 +100,7 @@ def _default_length(target: Target, fused: bool) -> tuple[int, int, int | None]:
     if target.is_factor_model:  # each draw is large, so keep few
         return 250, 300, 2
     if target.is_network:
-        return (700, 300, 1) if fused else (250, 150, 1)
+        return (500, 200, 1) if fused else (250, 150, 1)
     return 1000, 400, 1 if target.is_unlabelled else None
 
 

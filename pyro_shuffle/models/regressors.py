@@ -21,9 +21,9 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.priors import Coordinates, Sites
 
 _WIDTH = 2.5  # prior standard deviation of a standardised coefficient
+_SKIP_WIDTH = 0.5  # the same beside a network, whose units can supply a steeper slope
 _RATE, _OUTPUT_RATE = 0.2, 2  # of the inverse-gamma variances, before dividing by the number of inputs
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu}
-_COEF = f"~ Normal(0, {_WIDTH} s / sd(x))"
 
 
 class Regressor(Protocol):
@@ -37,15 +37,18 @@ class Regressor(Protocol):
 class Linear:
     """`eta = intercept + x @ coef`."""
 
+    def __init__(self, width: float = _WIDTH) -> None:
+        self._width = width
+
     def __repr__(self) -> str:
         return "intercept + x @ coef"
 
     def _describe(self) -> dict[str, str]:
-        return {"coef": _COEF, "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)"}
+        return {"coef": f"~ Normal(0, {self._width} s / sd(x))", "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)"}
 
     def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         _require_table(x)
-        slope, at_mean = _slope(sites, x, inputs, eta)
+        slope, at_mean = _slope(sites, x, inputs, eta, self._width)
         return _intercept(sites, eta.mean - at_mean, eta) + slope
 
 
@@ -94,7 +97,7 @@ class MLP:
             lines[f"bias_{layer}"] = "~ Normal(0, 1)"
         lines["variance_out"] = f"~ InverseGamma(1, {_OUTPUT_RATE} / {self.hidden[-1]})"
         lines["weight_out"] = "~ Normal(0, sqrt(variance_out) s)"
-        return lines | (Linear()._describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
+        return lines | (Linear(_SKIP_WIDTH)._describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
 
     def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         _require_table(x)
@@ -113,7 +116,7 @@ class MLP:
         output = _times(hidden, _weight(sites, "out", shape, eta.sd), len(shape))
         if not self.skip:
             return _intercept(sites, eta.mean, eta) + output
-        return Linear()._predict(sites, x, inputs, eta) + output
+        return Linear(_SKIP_WIDTH)._predict(sites, x, inputs, eta) + output
 
 
 class Module:
@@ -165,11 +168,11 @@ def _weight(sites: Sites, layer: str, shape: tuple[int, ...], scale: Tensor, gai
     return sites(f"weight_{layer}", shape, dist.Normal(0.0, sd), Coordinates(0.0, scale, start, labels, sd))
 
 
-def _slope(sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> tuple[Tensor, Tensor]:
+def _slope(sites: Sites, x: Tensor, inputs: Moments, eta: Moments, width: float) -> tuple[Tensor, Tensor]:
     """`x @ coef`, and its value at the mean of x."""
     scale = eta.sd / (inputs.sd[:, None] if eta.sd.dim() else inputs.sd)
     coordinates = Coordinates(scale=scale, labels=("x", "y"))
-    coef = sites("coef", tuple(scale.shape), dist.Normal(0.0, _WIDTH * scale), coordinates)
+    coef = sites("coef", tuple(scale.shape), dist.Normal(0.0, width * scale), coordinates)
     return _times(x, coef, scale.dim()), _times(inputs.mean[None], coef, scale.dim(), single=True)
 
 
