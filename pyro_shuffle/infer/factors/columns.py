@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,12 +36,13 @@ def draw_columns(
     generator: Generator,
     regression: Regression | None = None,
     tasted: bool = True,
+    order: Sequence[int] | None = None,
 ) -> Tensor:
     """Update `at.factors`, and give the factors' means (B, W, N).
 
     A factor's switches are drawn with its values integrated out. With a `regression` so are its means, which the
     caller must then use in place of `at.slopes` and `at.factor_mean`. With `tasted`, as in a buffet's own rows, a
-    draw that leaves a factor with no row is rejected.
+    draw that leaves a factor with no row is rejected. The slots are visited in `order`, by default their own.
     """
     factors, means, loadings = at.factors, at.factor_means(rows.x), at.loadings / at.sigma[:, None]
     gram, pulls = loadings @ loadings.mT, loadings @ rows.target
@@ -54,7 +56,7 @@ def draw_columns(
     if sparse:
         thresholds = uniform(factors, generator).logit_().sub_(at.usage.logit()[..., None]).mul_(2)
         penalties = (wide * strengths).log()
-    for k in range(factors.shape[1]):
+    for k in order or range(factors.shape[1]):
         seen = torch.baddbmm(pulls[:, k, None], gram[:, k, None], factors, alpha=-1)[:, 0].div_(strengths[:, k])
         mean, on = means[:, k], None
         if sparse:

@@ -105,7 +105,9 @@ class Factors(Kernel):
         if model.sparse:
             at.usage = draw_usage((at.factors != 0).sum(2).double(), len(model.x), at.concentration[:, None], generator)
             info |= self._move_factors(at, rows, generator)
-        means = draw_columns(at, rows, model.sparse, generator, regressions.factor_regression(model, at))
+        # Births fill the last slots, and a scan whose order depends on the state does not keep the posterior.
+        order = torch.randperm(at.usage.shape[1], generator=generator, device=at.usage.device).tolist()
+        means = draw_columns(at, rows, model.sparse, generator, regressions.factor_regression(model, at), order=order)
         regressions.draw_slopes(model, at, means, generator)
         if live is not None:  # rows with no outputs were integrated out above
             y = self._outputs(at, linear, matching, generator)[0]
