@@ -8,6 +8,7 @@ from functools import cached_property
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from pyro_shuffle.distributions.buffet import BuffetUsage
 from pyro_shuffle.distributions.outputs import cells
@@ -55,11 +56,7 @@ class Reader:
         run = target.run(target.first_point(0.5))
         self._inverses, self._shapes = run.inverses, {name: value.shape for name, value in run.values.items()}
         self.priors = {n: cells(run.fns[n]) for n in (*_ANY_PRIOR, *_FAMILIES) if n in target.sites and n in run.fns}
-        self.priors = {
-            name: fn
-            for name, fn in self.priors.items()
-            if not fn.event_shape and _FAMILIES.get(name, type(fn).__name__) == type(fn).__name__
-        }
+        self.priors = {name: fn for name, fn in self.priors.items() if _suits(name, fn)}
         self.own = {*self.priors, *(name for name in _WEIGHTS if name in target.sites and _WEIGHTS[name] in run.values)}
         for _ in range(2):
             self.own -= self.differences(target.run(target.first_point(0.5)))
@@ -183,6 +180,14 @@ class Reader:
             if name in {*self.own, "y", "usage", "factors"}
             and not (value - traced[name]).abs() <= slack * (sizes[name] + value.abs())
         }
+
+
+def _suits(name: str, fn: Distribution) -> bool:
+    """Whether the updates can take this prior. A variance's must be the same in every slot, since they reorder them."""
+    if fn.event_shape or _FAMILIES.get(name, type(fn).__name__) != type(fn).__name__:
+        return False
+    parameters = (getattr(fn, key) for key in ("concentration", "rate") if _FAMILIES.get(name) == "InverseGamma")
+    return all(bool(value.min() == value.max()) for value in parameters)
 
 
 def _log_normal(values: Tensor, variance: Tensor) -> Tensor:
