@@ -15,7 +15,7 @@ class Loadings(NamedTuple):
     """The posterior means of K factors, with the one that explains most first.
 
     Each factor is scaled to have standard deviation 1 where it is on, and signed so that its largest loading on a
-    standardised output is positive.
+    standardised output is positive. Dense factors are uncorrelated.
     """
 
     response: np.ndarray  # (q, K): each factor's effect on each output, in that output's units
@@ -32,8 +32,13 @@ def align(posterior: Mapping[str, np.ndarray], x_covariance_root: np.ndarray, y_
     kept = np.flatnonzero(usage.any(0))
     noise = np.broadcast_to(posterior["factor_variance"].reshape(draws, -1), usage.shape)[:, kept]
     loadings, slopes, usage = loadings[:, kept], slopes[:, kept], usage[:, kept]
-    scale = np.sqrt(np.square(slopes @ x_covariance_root).sum(2) + noise)[..., None]
-    loadings, slopes = loadings * scale / y_unit * (usage > 0)[..., None], slopes / scale
+    spread = slopes @ x_covariance_root
+    if "usage" in posterior:
+        scale = np.sqrt(np.square(spread).sum(2) + noise)[..., None]
+        loadings, slopes = loadings * scale / y_unit * (usage > 0)[..., None], slopes / scale
+    else:  # two draws of one dense model differ by a rotation only once their factors are uncorrelated
+        root = np.linalg.cholesky(spread @ spread.swapaxes(1, 2) + noise[..., None] * np.eye(slots))
+        loadings, slopes = root.swapaxes(1, 2) @ loadings / y_unit, np.linalg.solve(root, slopes)
     counts = posterior["num_factors"].ravel()
     count = int(np.quantile(counts, 0.5, method="lower"))
     if not count:
