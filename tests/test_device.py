@@ -163,6 +163,32 @@ def test_svi_stays_on_the_datas_device():
         assert np.isfinite(result.predict(X)).all() and len(result.linkages(2))
 
 
+WIDE = np.c_[Y, X @ [[1.0, -2.0], [0.5, 1.0]] * (Y > 0.5)[:, None] + np.sin(np.arange(100)).reshape(50, 2) / 9]
+HOLES = np.where(np.arange(150).reshape(50, 3) % 17 < 3, np.nan, WIDE)
+SHORT = ps.MCMC(3, 4, 2)
+FACTOR_FITS = {
+    "MCMC": (ps.NCFR(), ps.Data.paired(X, HOLES), SHORT),
+    "shuffled": (
+        ps.NCFR(priors={"concentration": dist.Gamma(2.0, 2.0)}),
+        ps.Data(X, HOLES, GROUPS),
+        ps.MCMC(3, 4, 2, [ps.kernels.Factors("spike_and_slab", start=2)]),
+    ),
+    "SVI": (ps.NCFR(), ps.Data.paired(X, HOLES), ps.SVI(steps=3, draws=8, batch_size=16)),
+    "EM": (ps.NCFR(1), ps.Data.paired(X, WIDE), ps.EM(tolerance=10)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+@pytest.mark.parametrize("case", FACTOR_FITS)
+def test_ncfr_stays_on_the_datas_device(case, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.infer.factors.batched._START_SWEEPS", 4)
+    monkeypatch.setattr("pyro_shuffle.infer.factors.correction._EVIDENT", -np.inf)
+    with watched():
+        result = fit(*FACTOR_FITS[case], "cpu")
+        found = [result.predict(X), result.predict_log_density(X[:4], HOLES[:4]), result.impute(), result.impute(2)]
+        assert all(np.isfinite(part).all() for part in [*found, *result.predict_interval(X[:2]), *result.loadings()])
+
+
 def test_the_model_and_the_guide_follow_the_data_outside_fit():
     model = ps.ShuffledRegression("mlp", "student_t", priors={"coef": dist.Laplace(0.0, 1.0), "sigma": 1.0})
     fixed = ps.ShuffledRegression(priors={"coef": 1.0, "intercept": 0.0, "sigma": 1.0})
@@ -171,6 +197,15 @@ def test_the_model_and_the_guide_follow_the_data_outside_fit():
         guide = SparseGuide(fixed, lambda rest: lambda data: None, candidates=3)
         matching = guide(DATA)
         assert guide.matchings.log_prob(matching).isfinite().all()
+
+
+def test_buffets_follow_their_arguments_outside_fit():
+    alpha = torch.tensor(1.5)
+    with watched():
+        for fn in (ps.distributions.IndianBuffet(alpha, 4, 6), ps.distributions.StickBreakingBuffet(alpha, 3)):
+            assert fn.log_prob(fn.sample((2,))).isfinite().all()
+        for model in (ps.NCFR(), ps.NCFR(2, "isotropic")):
+            assert pyro.poutine.trace(model).get_trace(FACTOR_FITS["MCMC"][1]).log_prob_sum().isfinite()
 
 
 def test_ops_follow_their_arguments_without_syncing():

@@ -10,6 +10,7 @@ from reference import FAMILIES, log_density, on_device, shuffle
 from scipy import special, stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.infer.kernels.fused import FusedLinear
 from pyro_shuffle.kernels import HMC, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Kernel, State, Swaps
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 5, 4])
@@ -24,8 +25,10 @@ def data(device):
     return on_device(device, X[:, None], Y, GROUPS)
 
 
-@pytest.mark.parametrize("likelihood", FAMILIES)
-def test_each_likelihood_under_its_default_priors(likelihood, device):
+@pytest.mark.parametrize(("likelihood", "fused"), [*((name, False) for name in FAMILIES), ("normal", True)])
+def test_each_likelihood_under_its_default_priors(likelihood, fused, device, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(FusedLinear, "qualifying", lambda density, state: None)
     family, usual = FAMILIES[likelihood]
     rng = np.random.default_rng(1)
     y = shuffle(family(0.8 * X - 0.3, **usual).rvs(len(X), random_state=rng).astype(float), GROUPS, rng)
@@ -43,6 +46,7 @@ def test_each_likelihood_under_its_default_priors(likelihood, device):
     result.posterior["level"] = result.posterior["intercept"] + X.mean() * result.posterior["coef"][..., 0]
     Exact(program, GROUPS, coef=REAL, level=REAL, **dict.fromkeys(usual.keys() - {"df"}, POSITIVE)).check(result)
     assert ("conjugate" in updates(result)["coef"]) == (likelihood == "normal")
+    assert ("fused" in updates(result)["coef"]) == (fused and device.type == "cpu")
     assert "compiled graph" in str(result.plan)
 
 
@@ -389,7 +393,7 @@ def test_a_network_with_no_information_returns_its_prior(device):
     result = sample(model, data, device, kernels, draws=100)
     assert "conjugate Gibbs (gamma)" in updates(result)["variance_1"] and "HMC" in updates(result)["weight_1"]
     draws = result.posterior
-    assert_means(np.exp(-1 / draws["variance_1"]), 0.5, precision=0.05)  # the CDF of InverseGamma(1, 1)
+    assert_means(np.exp(-0.2 / draws["variance_1"]), 0.5, precision=0.05)  # the CDF of InverseGamma(1, 0.2)
     assert_means((draws["coef"] * X.std() / Y.std() / 2.5) ** 2 < 1, stats.chi2.cdf(1, 1), precision=0.05)
 
 

@@ -15,6 +15,7 @@ from scipy import signal, special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer import convergence, linkages, matches, record
+from pyro_shuffle.infer.kernels.fused import FusedLinear
 
 GROUPS = np.array(list("abaacbab"))
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1])
@@ -291,7 +292,10 @@ def test_the_default_method_is_mcmc_and_raises_no_warning(device):
     assert result.plan.method == "MCMC: 4 chain(s) of 1000 draws" and result.summary()["ess"].min() > 400
 
 
-def test_units_and_precision_do_not_matter(device):
+@pytest.mark.parametrize("kernels", ["chosen", "general"])
+def test_units_and_precision_do_not_matter(kernels, device, monkeypatch):
+    if kernels == "general":
+        monkeypatch.setattr(FusedLinear, "qualifying", lambda density, state: None)
     x, y, groups = simulate([4, 1, 3, 2] * 10)
     scale, shift = np.array([1e6, 1e-3]), np.array([0.0, 2.0])
     cases = [(x, y), (x * scale + shift, 1e3 * y - 5e3), (torch.tensor(x).float(), torch.tensor(y).float())]

@@ -1,0 +1,263 @@
+"""The fused CPU sweeps against the exact posterior, and the models that they must leave to the general kernels."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from factor_prior import assert_agree, weighted
+from quadrature import POSITIVE, REAL, Exact, Mismatch, matchings, sample, updates
+from reference import on_device
+from scipy import special, stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.infer.kernels import fused, fused_network
+from pyro_shuffle.models.regressors import Linear
+from pyro_shuffle.ops import _network_numba, _swaps_numba
+
+GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 0, 0])  # of 5, 3, 1, 2 and 1 rows
+X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4, -1.0, 0.5]) + 1.5
+Y = np.array([1.6, 0.2, -0.3, 1.9, 1.7, 0.9, 0.2, 0.6, 2.8, 2.5, -0.6, 2.1])
+ROWS = np.arange(len(X))
+normal = stats.norm.logpdf
+
+
+def assert_fused(result, device, expected=True):
+    """A GPU has no fused kernels, so there these tests check the general ones."""
+    assert ("fused" in updates(result)["coef"]) == (expected and device.type == "cpu")
+
+
+def check_line(device, groups=GROUPS, sigma=0.8, log_prior=None, is_fused=True, kind=POSITIVE):
+    """Normal priors in the data's units, which tie the standardised intercept to the slope."""
+
+    def program(coef, level, sigma=sigma):
+        prior = normal(coef, 0.5, 0.4) + normal(level - coef * X.mean(), -0.5, 0.6)
+        prior = prior + (0 if log_prior is None else log_prior(sigma))
+        return prior, lambda i, j: normal(Y[j], level + coef * (X[i] - X.mean()), sigma)
+
+    priors = {"coef": dist.Normal(0.5, 0.4), "intercept": dist.Normal(-0.5, 0.6), "sigma": sigma}
+    result = sample(ps.ShuffledRegression(priors=priors), on_device(device, X[:, None], Y, groups), device, draws=200)
+    result.posterior["level"] = result.posterior["intercept"] + X.mean() * result.posterior["coef"][..., 0]
+    assert_fused(result, device, is_fused)
+    Exact(program, groups, coef=REAL, level=REAL, **({} if log_prior is None else {"sigma": kind})).check(result)
+
+
+@pytest.mark.parametrize("groups", [GROUPS, ROWS // 2, ROWS], ids=["mixed", "pairs", "paired"])
+def test_a_line_with_fixed_noise(groups, device):
+    check_line(device, groups)
+
+
+SIGMAS = {
+    "half-Cauchy": (dist.HalfCauchy(0.5), stats.halfcauchy(scale=0.5)),
+    "stronger than the data": (dist.LogNormal(-0.5, 0.12), stats.lognorm(0.12, scale=np.exp(-0.5))),
+}
+SMALLER = np.minimum(GROUPS + 5 * (ROWS > 9), 5)
+
+
+@pytest.mark.parametrize("case", SIGMAS)
+def test_a_swapped_prior_on_sigma(case, device):
+    check_line(device, SMALLER, SIGMAS[case][0], SIGMAS[case][1].logpdf)
+
+
+def test_a_bounded_prior_on_sigma_takes_the_general_kernels(device):
+    between = (
+        lambda u: 0.5 + special.expit(u) / 2,
+        lambda u: stats.logistic.pdf(u),
+        lambda s: special.logit(2 * s - 1),
+    )
+    check_line(device, SMALLER, dist.Uniform(0.5, 1.0), np.zeros_like, is_fused=False, kind=between)
+
+
+def test_two_correlated_inputs_in_single_precision(device):
+    x = np.c_[X, 100 * (X + np.roll(X, 2))]
+
+    def program(coef_0, coef_1, level):
+        coef = np.c_[coef_0, coef_1 / 100]
+        prior = normal(coef, 0, 2.5 * Y.std() / x.std(0)).sum(1) + normal(level, Y.mean(), 2.5 * Y.std())
+        return prior, lambda i, j: normal(Y[j], level + coef @ (x[i] - x.mean(0)), 1.2)
+
+    data = on_device(device, x.astype("float32"), Y.astype("float32"), ROWS // 2)
+    result = sample(ps.ShuffledRegression(priors={"sigma": 1.2}), data, device, draws=200)
+    draws = result.posterior
+    draws["level"], draws["coef"] = draws["intercept"] + draws["coef"] @ x.mean(0), draws["coef"] * [1, 100]
+    assert_fused(result, device)
+    Exact(program, ROWS // 2, 35, coef_0=REAL, coef_1=REAL, level=REAL).check(result)
+
+
+@pytest.fixture
+def cpu(device):
+    if device.type != "cpu":
+        pytest.skip("the fused kernels run only on a CPU")
+    return device
+
+
+@pytest.mark.parametrize("fault", ["swaps", "relaxation", "sigma"])
+def test_a_fault_in_the_linear_sweep_is_noticed(fault, cpu, monkeypatch):
+    swap, noise, gamma = _swaps_numba.swap_normal, fused.normal, fused.gamma
+    if fault == "swaps":  # the wrong temperature
+        monkeypatch.setattr(_swaps_numba, "swap_normal", lambda means, *rest: swap(1.5 * means, *rest))
+    elif fault == "relaxation":  # the noise of a fresh draw
+        monkeypatch.setattr(fused, "normal", lambda *arguments: 1.4 * noise(*arguments))
+    else:
+        monkeypatch.setattr(fused, "gamma", lambda shape, generator: gamma(shape + 1, generator))
+    with pytest.raises(Mismatch):
+        check_line(cpu, SMALLER, *([dist.HalfCauchy(0.5), SIGMAS["half-Cauchy"][1].logpdf] * (fault == "sigma")))
+
+
+BENT_X = np.array([[-1.5, 2.0], [-0.6, 5.0], [0.1, 1.0], [0.7, 4.0], [1.6, 3.0]])
+BENT_Y, BENT_GROUPS = np.array([-1.0, 1.2, 2.0, 1.5, -0.4]), np.array([0, 1, 1, 2, 3])
+
+
+def check_network(device, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.infer.chains._NETWORK_STEPS", 10)
+    u, y = stats.zscore(BENT_X), stats.zscore(BENT_Y)
+
+    def curve(weight, bias, out, coef, level):
+        return (np.tanh(u @ weight + bias[..., None, :]) @ out[..., None])[..., 0] + coef @ u.T + level[..., None]
+
+    def features(weight, bias, out, coef, level, first, last, sigma, swapped):
+        means = curve(weight, bias, out, coef, level)
+        found = {f"mean {i}": np.tanh(means[..., i]) for i in range(5)} | {"swapped": swapped}
+        sizes = {"bias": bias, "out": out, "coef": coef, "level": level[..., None], "last variance": last[..., None]}
+        sizes |= {f"weight {i}": weight[..., i, :] for i in (0, 1)} | {f"variance {i}": first[..., [i]] for i in (0, 1)}
+        sizes |= {"sigma": sigma[..., None], "scaled out": out / np.sqrt(last)[..., None]}
+        sizes |= {"scaled weight": weight[..., 0] / np.sqrt(first), "bend": weight[..., 0, :] * bias * out}
+        found |= {name: (1 / (1 + value**2)).mean(-1) for name, value in sizes.items()}
+        return list(found), np.stack(list(found.values()), -1)
+
+    rng, n = np.random.default_rng(0), 400_000
+    first, last, sigma = (
+        4 / rng.gamma(3, size=(n, 2)),
+        2 / rng.gamma(3, size=n),
+        rng.lognormal(-0.4, 0.3, n) / BENT_Y.std(),
+    )
+    weight, out = (
+        np.sqrt(first)[..., None] * rng.normal(size=(n, 2, 2)),
+        np.sqrt(last)[:, None] * rng.normal(size=(n, 2)),
+    )
+    coef = rng.normal(0.1, 0.3, (n, 2)) * BENT_X.std(0) / BENT_Y.std()
+    sites, swapped = (weight, rng.normal(size=(n, 2)), out, coef, rng.normal(0, 2.5, n)), rng.random(n) < 0.5
+    left = np.where(swapped[:, None], y[[0, 2, 1, 3, 4]], y) - curve(*sites)
+    logs = -np.square(left).sum(1) / sigma**2 / 2 - 5 * np.log(sigma)
+    kept = logs > logs.max() - 15
+    names, values = features(*(part[kept] for part in (*sites, first, last, sigma, swapped)))
+
+    priors = {"variance_1": dist.InverseGamma(3.0, 4.0), "variance_out": dist.InverseGamma(3.0, 2.0)}
+    priors |= {"sigma": dist.LogNormal(-0.4, 0.3), "coef": dist.Normal(0.1, 0.3)}
+    data = on_device(device, BENT_X, BENT_Y, BENT_GROUPS)
+    result = sample(ps.ShuffledRegression(ps.MLP(2), priors=priors), data, device, chains=24, draws=120, warmup=40)
+    p, centre, unit = result.posterior, BENT_X.mean(0), BENT_Y.std()
+    found = features(
+        p["weight_1"] * BENT_X.std(0)[:, None],
+        p["bias_1"] + centre @ p["weight_1"],
+        p["weight_out"] / unit,
+        p["coef"] * BENT_X.std(0) / unit,
+        (p["intercept"] + p["coef"] @ centre - BENT_Y.mean()) / unit,
+        p["variance_1"],
+        p["variance_out"],
+        p["sigma"] / unit,
+        matchings(result)[..., 1] == 2,
+    )[1]
+    assert_fused(result, device)
+    assert_agree(names, found.mean(1), weighted(values, logs[kept]), precision=0.03)
+    return result
+
+
+def test_a_network_against_importance_sampling(device, monkeypatch):
+    assert check_network(device, monkeypatch).history["accept"].mean() > 0.5
+
+
+def test_a_fault_in_the_networks_sweep_is_noticed(cpu, monkeypatch):
+    gamma = fused_network.gamma
+    monkeypatch.setattr(fused_network, "gamma", lambda shape, generator: gamma(shape + 1, generator))
+    with pytest.raises(Mismatch):
+        check_network(cpu, monkeypatch)
+
+
+def test_trajectories_over_several_blocks_of_rows_keep_the_energy_and_can_be_reversed():
+    rng, block, rows = np.random.default_rng(0), _network_numba.BLOCK, _network_numba.BLOCK + 30
+    x, y = np.c_[rng.normal(size=(rows, 2)), np.ones(rows)], rng.normal(size=rows)
+    solver, prior = np.linalg.inv(x.T @ x + np.eye(3)), np.array([1.0, 2.0, 3.0, 4.0])
+    start = rng.normal(size=(2, 1, 5, 4))
+
+    def energy(position, momentum):
+        left = y - np.tanh(x @ position[0, :, :-1].T) @ position[0, :, -1]
+        misfit = left @ left - left @ x @ solver @ x.T @ left
+        return (misfit / 0.5 + (prior * position**2).sum() + (momentum**2).sum()) / 2
+
+    def move(position, momentum):
+        blocks = np.pad(np.c_[x, y], ((0, 2 * block - rows), (0, 0))).reshape(2, block, 4).swapaxes(1, 2)
+        inputs, outputs = (np.ascontiguousarray(part, "float32") for part in (blocks[:, :3], blocks[None, :, 3]))
+        settings = prior[None], np.eye(4)[None], np.array([5e-4]), 200
+        _network_numba.leapfrog(inputs, outputs, solver[None], np.array([0.5]), position, momentum, *settings)
+
+    position, momentum = start.copy()
+    move(position, momentum)
+    assert abs(position - start[0]).max() > 0.1 and abs(energy(position, momentum) - energy(*start)) < 0.02
+    move(position, -momentum)
+    np.testing.assert_allclose(position, start[0], atol=1e-4)
+
+
+class Clamped(ps.ShuffledRegression):
+    """The built-in sites, with a cap on the outputs' mean."""
+
+    def __init__(self, cap):
+        class Capped(Linear):
+            def _predict(self, *arguments):
+                return super()._predict(*arguments).clamp(max=cap)
+
+        super().__init__(priors={"coef": dist.Normal(0.0, 1.0), "intercept": dist.Normal(0.0, 1.0), "sigma": 1.0})
+        self._regressor = Capped()
+
+
+def with_the_same_names(data):
+    coef = pyro.sample("coef", dist.Normal(torch.zeros(1), 1.0).to_event(1))
+    ps.shuffled("y", dist.Normal(pyro.sample("intercept", dist.Normal(0.0, 1.0)) + data.x @ coef, 1.0), data)
+
+
+GENERAL = {
+    "an offset": ps.ShuffledRegression(offset="shift"),
+    "a Laplace prior": ps.ShuffledRegression(priors={"coef": dist.Laplace(0.0, 1.0)}),
+    "a fixed intercept": ps.ShuffledRegression(priors={"intercept": 0.0}),
+    "a hyperprior": ps.ShuffledRegression(
+        priors={"sigma": lambda: dist.Exponential(pyro.sample("rate", dist.Gamma(2.0, 1.0)))}
+    ),
+    "a user's own model": with_the_same_names,
+    "a clamp": Clamped(2.0),
+    "relu": ps.ShuffledRegression(ps.MLP(2, activation="relu")),
+    "a bias in the data's units": ps.ShuffledRegression(ps.MLP(2), priors={"bias_1": dist.Normal(0.0, 1.0)}),
+    "another family of variances": ps.ShuffledRegression(ps.MLP(2), priors={"variance_1": dist.Gamma(2.0, 2.0)}),
+}
+
+
+@pytest.mark.parametrize("case", [*GENERAL, "a missing output"])
+def test_other_models_take_the_general_kernels(case, device, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.infer.chains._NETWORK_STEPS", 10)
+    y = Y if case in GENERAL else np.where(ROWS == 2, np.nan, Y)
+    data = on_device(device, X[:, None], y, GROUPS, shift=np.roll(X, 1))
+    result = sample(GENERAL.get(case, ps.ShuffledRegression()), data, device, chains=4, draws=1, warmup=0)
+    assert "fused" not in str(result.plan)
+
+
+def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):
+    draw = fused.FusedLinear._draw_means
+
+    def run(jump):
+        def stray(self, point, y, generator):
+            found = draw(self, point, y, generator)
+            if self._calls == jump:
+                point[:, 0] = 10.0
+            return found
+
+        monkeypatch.setattr(fused.FusedLinear, "_draw_means", stray)
+        return sample(Clamped(15.0), on_device(cpu, X[:, None], Y, ROWS), cpu, draws=100)
+
+    def program(coef, intercept):
+        return normal(coef) + normal(intercept), lambda i, j: normal(Y[j], intercept + coef * X[i])
+
+    result = run(10)
+    assert_fused(result, cpu, False)
+    assert "so the general ones ran" in str(result.plan)
+    Exact(program, ROWS, 41, coef=REAL, intercept=REAL).check(result)
+    with pytest.raises(ps.FitError, match="differs from it in part of the posterior"):
+        run(100)

@@ -1,0 +1,206 @@
+"""Geweke's (2004) test of the kernel for NCFR.
+
+Chains start from exact draws of the prior. Simulating outputs from the sites, and then sweeping the sites given those
+outputs, keeps that joint distribution if and only if the sweep keeps the posterior.
+"""
+
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+import pyro.distributions as dist
+import pytest
+import torch
+from factor_prior import Problem, assert_agree, independent
+from quadrature import Mismatch
+from reference import array
+
+from pyro_shuffle.infer.checks import check_model
+from pyro_shuffle.infer.factors import pairs, regressions, singletons
+from pyro_shuffle.infer.factors.parameters import Parameters
+from pyro_shuffle.infer.kernels import factors
+from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.kernels import Density, Factors, State
+from pyro_shuffle.ops.buffet import inside
+from pyro_shuffle.ops.noise import beta
+
+
+class OwnOutputs(Factors):
+    """The sweep, for outputs (chain, q, N) that differ between chains."""
+
+    def _outputs(self, at, linear, matching, generator):
+        model, (chains, rows) = self._model, matching.shape
+        missing = None if model.missing is None else model.missing.repeat(1, chains)
+        side_by_side = copy.copy(self)
+        side_by_side._model = SimpleNamespace(y=model.y.transpose(0, 1).flatten(1), missing=missing)
+        side_by_side._matching = True
+        matching = matching + rows * torch.arange(chains)[:, None]
+        return Factors._outputs(side_by_side, at, linear, matching, generator)
+
+    def _check(self, before, after):
+        pass
+
+
+def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **options):
+    """Raises `Mismatch` if the chains leave the prior. Gives the kernel, and how often each move was accepted."""
+    rng, data, seen = np.random.default_rng(seed), problem.data(device), ~np.isnan(problem.y.T)
+
+    def simulate(p):
+        means = problem.output_means(p)
+        return seen * (means + p.sigma[..., None] * rng.normal(size=means.shape))
+
+    def features(p, y):
+        names, values = problem.features(p)
+        residual = seen * (y - problem.output_means(p)) / p.sigma[..., None]
+        misfit, pull = np.tanh(residual**2).mean((1, 2)), np.tanh(residual * y).mean((1, 2))
+        return [*names, "misfit", "residuals and outputs"], np.c_[values, misfit, pull]
+
+    p, moves, found = problem.draw(chains, rng), {}, []
+    start = features(p, simulate(p))[1]
+    with isolated(data, seed):
+        target, generator = Target(problem.model(), data), torch.Generator(device).manual_seed(seed)
+        check_model(target)
+        state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
+        kernel = OwnOutputs(births, **options)
+        kernel.setup(Density(target), state, 5)
+        kernel._calls, model = 5, kernel._model  # warm-up is over
+        first = Parameters(**{name: torch.as_tensor(value) for name, value in vars(p).items() if name != "matching"})
+        state = State(model.write(state.point, first, set(target.sites)), state.matching)
+        for sweep in range(sweeps):
+            y = simulate(p)
+            model.y = torch.as_tensor(y)
+            state, info = kernel(state, generator)
+            fields = vars(model.read(state.point)) | {"matching": state.matching}
+            p = SimpleNamespace(**{name: array(value) for name, value in fields.items()})
+            if sweep % 2 == 0:
+                found.append(features(p, y)[1])
+            moves = {name: moves.get(name, 0) + float(value.double().mean()) / sweeps for name, value in info.items()}
+    prior = problem.draw(chains * 8, rng)
+    names, expected = features(prior, simulate(prior))
+    assert_agree(names, np.mean(found, 0), independent(expected), precision=0.02)
+    # What moves slowly is better judged by its change from the start.
+    assert_agree(names, np.mean(found, 0) - start, (0.0, 0.0), precision=0.03)
+    return kernel, moves
+
+
+def switch_off(monkeypatch, *names):
+    for name in names:
+        monkeypatch.setattr(pairs, name, lambda model, at, rows, generator: at.alpha < 0)
+
+
+def repeat_splits(monkeypatch):
+    """Few are accepted, so offer several in each sweep."""
+    move = pairs.split_or_merge
+    monkeypatch.setattr(pairs, "split_or_merge", lambda *arguments: sum(move(*arguments).double() for _ in range(4)))
+
+
+HOLES = ((0, 1), (2, 0), (2, 1), (3, 0))  # two cells and a whole row
+LAPLACE = dist.Laplace(0.0, 0.7), lambda rng, shape: rng.laplace(0, 0.7, shape)
+PROBLEMS = {
+    "default": Problem(),
+    "isotropic, with no direct term": Problem(isotropic=True, direct=False),
+    "two parameters": Problem(concentration=None, slots=7, alpha=0.7),
+    "dense": Problem(dense=True, slots=2, isotropic=True),
+    "more inputs than rows": Problem(rows=4, inputs=6, outputs=3),
+    "missing": Problem(missing=HOLES),
+    "dense and missing": Problem(dense=True, slots=2, missing=HOLES),
+    "a binding cap": Problem(slots=2, alpha=1.2),
+    "one slot": Problem(slots=1, alpha=0.5),
+    "a floor on sigma": Problem(floor=True),
+    "shuffled": Problem(groups=(0, 1, 0, 0, 1)),
+    "shuffled and missing": Problem(groups=(0, 1, 0, 0, 1), missing=HOLES),
+}
+
+
+@pytest.mark.parametrize("case", PROBLEMS)
+def test_the_whole_sweep(case, device):
+    kernel, moves = geweke(PROBLEMS[case], device)
+    assert set(kernel.density._target.sites) <= set(kernel.sites)
+    assert all(rate > 0.01 for rate in moves.values()), moves
+
+
+SHAPES = np.array([2.0, 3.0, 5.0, 8.0, 12.0])
+SWAPPED = {
+    "weights": {"loadings": LAPLACE, "slopes": LAPLACE},
+    "means": {"factor_mean": (dist.Normal(0.5, 0.5), lambda rng, shape: rng.normal(0.5, 0.5, shape))},
+    "a prior for each slot": {
+        "factor_variance": (
+            dist.InverseGamma(torch.tensor(SHAPES), 2.0),
+            lambda rng, shape: 2 / rng.gamma(SHAPES, size=shape),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("case", SWAPPED)
+def test_the_sweep_around_sites_that_it_leaves_to_other_kernels(case, device):
+    kernel, _ = geweke(Problem(swapped=SWAPPED[case]), device)
+    assert kernel.density._target.sites.keys() - set(kernel.sites) == SWAPPED[case].keys()
+
+
+MOVES = {"birth_or_death": "born_or_died", "split_or_merge": "split_or_merged", "rotate": "rotated"}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_each_move_of_whole_factors_alone(move, device, monkeypatch):
+    repeat_splits(monkeypatch)
+    switch_off(monkeypatch, *MOVES.keys() - {move})
+    _, moves = geweke(Problem(concentration=2.0, alpha=0.7), device, rotations=3 * (move == "rotate"))
+    assert moves[MOVES[move]] > 0.05
+
+
+SINGLE_ROWS = [
+    ("prior", "default"),
+    ("prior", "a binding cap"),
+    ("spike_and_slab", "two parameters"),
+    ("spike_and_slab", "a binding cap"),
+    ("annealed", "missing"),
+]
+
+
+@pytest.mark.parametrize(("births", "case"), SINGLE_ROWS)
+def test_the_papers_births(births, case, device):
+    assert geweke(PROBLEMS[case], device, births, rotations=0)[1]["born_or_died"] > 0.02
+
+
+def test_no_births(device):
+    assert "born_or_died" not in geweke(Problem(), device, "none")[1]
+
+
+def test_the_order_of_the_columns_does_not_depend_on_which_were_just_born(device, monkeypatch):
+    # Births fill the last slots. A scan that always ended on them would be biased, by too little for the tests above.
+    orders, draw = [], factors.draw_columns
+
+    def spy(*arguments, order):
+        orders.append(order)
+        return draw(*arguments, order=order)
+
+    monkeypatch.setattr(factors, "draw_columns", spy)
+    geweke(Problem(slots=3), device, chains=1000)
+    assert all(sorted(order) == [0, 1, 2] for order in orders) and len({order[-1] for order in orders}) > 1
+
+
+@pytest.mark.parametrize("births", ["data", "prior"])
+def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
+    def printed(counts, rows, concentration, generator):
+        drawn = beta(counts.clamp(min=1), (rows - counts).clamp(min=1e-3), generator)
+        return torch.where(counts > 0, inside(drawn), 0.0)
+
+    monkeypatch.setattr(factors, "draw_usage", printed)
+    with pytest.raises(Mismatch, match="switches"):
+        geweke(Problem(), device, births, sweeps=7)
+
+
+@pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])
+def test_other_faults_are_noticed(fault, device, monkeypatch):
+    variance, intensity, replace = regressions._variance, pairs.log_intensity, singletons.replace_singletons
+    if fault == "variances without halves":
+        monkeypatch.setattr(regressions, "_variance", lambda m, n, count, s, g: variance(m, n, 2 * count, 2 * s, g))
+    elif fault == "a split's Jacobian":
+        repeat_splits(monkeypatch)
+        switch_off(monkeypatch, "birth_or_death")
+        monkeypatch.setattr(pairs, "log_intensity", lambda *arguments: intensity(*arguments) + 0.5)
+    else:
+        monkeypatch.setattr(singletons, "replace_singletons", lambda at, r, spike, _, g: replace(at, r, spike, 0.5, g))
+    with pytest.raises(Mismatch):
+        geweke(Problem(), device, "annealed" if fault == "annealing throughout" else "data")

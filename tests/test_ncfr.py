@@ -1,0 +1,306 @@
+"""`ps.NCFR` through `ps.fit`: against importance sampling and closed forms on tiny data, and on known truths."""
+
+import itertools
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from factor_prior import Problem, assert_agree, weighted
+from quadrature import matchings, sample, updates
+from reference import fit
+from scipy import stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.diagnostics.alignment import align
+from pyro_shuffle.kernels import Factors
+
+
+def horseshoe(shape):
+    local = pyro.sample("local", dist.HalfCauchy(0.7).expand(shape).to_event(2))
+    return local * pyro.sample("unit", dist.Normal(0.0, 1.0).expand(shape).to_event(2))
+
+
+TINY = {"rows": 4, "slots": 3, "alpha": 0.7, "noise": 1.05}
+LAPLACE = dist.Laplace(0.0, 0.7), lambda rng, shape: rng.laplace(0, 0.7, shape)
+HORSESHOE = horseshoe, lambda rng, shape: 0.7 * rng.standard_cauchy(shape) * rng.normal(size=shape)
+PROBLEMS = {
+    "missing": Problem(**TINY | {"rows": 5}, missing=((0, 1), (2, 0), (2, 1))),
+    "shuffled": Problem(**TINY, groups=(0, 0, 1, 0)),
+    "laplace": Problem(**TINY, swapped={"loadings": LAPLACE}),
+    "horseshoe": Problem(**TINY, swapped={"loadings": HORSESHOE}),
+}
+
+
+def standardised(result, problem):
+    """A fit's draws in the form of `Problem.draw`."""
+    p = SimpleNamespace(**{name: value.reshape(-1, *value.shape[2:]) for name, value in result.posterior.items()})
+    units, p.matching = problem.units, matchings(result).reshape(-1, problem.rows)
+    p.factors, p.direct = p.factors.swapaxes(1, 2), (p.direct * units.x[:, None] / units.y).swapaxes(1, 2)
+    p.loadings, p.slopes, p.sigma = p.loadings / units.y, p.slopes * units.x, p.sigma / units.y
+    p.baseline = (p.baseline - units.centre) / units.y
+    return p
+
+
+@pytest.mark.parametrize("case", PROBLEMS)
+def test_the_posterior_against_importance_sampling(case, device, monkeypatch):
+    problem, chains = PROBLEMS[case], 96
+    y, prior = ((problem.y - problem.units.centre) / problem.units.y).T, problem.draw(120_000, np.random.default_rng(0))
+    means, sigma = problem.output_means(prior), prior.sigma[..., None]
+    logs = -np.nansum(np.square((y - means) / sigma) / 2 + np.log(sigma), (1, 2))
+    kept = logs > logs.max() - 14
+    names, values = problem.features(SimpleNamespace(**{name: value[kept] for name, value in vars(prior).items()}))
+
+    monkeypatch.setattr("pyro_shuffle.infer.factors.start._SETTLING", 10)
+    result = sample(problem.model(), problem.data(device), device, chains=chains, draws=30, warmup=30)
+    draws = standardised(result, problem)
+    found = problem.features(draws)[1].reshape(chains, 30, -1).mean(1)
+    assert_agree(names, found, weighted(values, logs[kept]), precision=0.03)
+    assert all(step.exact for step in result.plan.steps)
+    assert [site for site, text in updates(result).items() if "HMC" in text] == {
+        "laplace": ["loadings"],
+        "horseshoe": ["local", "unit"],
+    }.get(case, [])
+    if problem.missing:
+        cells = problem.output_means(draws).mean(0).T * problem.units.y + problem.units.centre
+        np.testing.assert_allclose(result.impute(), np.where(np.isnan(problem.y), cells, problem.y))
+        copies = result.impute(3)
+        assert ((copies == problem.y) == ~np.isnan(problem.y)).all() and np.isfinite(copies).all()
+
+
+@pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
+def test_predictions_and_their_densities_against_enumeration(dense, device):
+    problem = Problem(rows=6, outputs=3, slots=3, dense=dense)
+    result = sample(problem.model(), problem.data(device), device, chains=10, draws=10, warmup=10)
+    p = SimpleNamespace(**{name: value.reshape(-1, *value.shape[2:]) for name, value in result.posterior.items()})
+    x, y = problem.x[:4] + 0.3, problem.y[:4] - 0.2
+    y[1, 0] = y[2, 1:] = y[3] = np.nan
+    u, usage = x - problem.x.mean(0), np.ones((100, 3)) if dense else p.usage
+    scores, mean = [[] for _ in range(3)], 0.0
+    for on in np.array(list(itertools.product([0, 1], repeat=3))):
+        chance, loadings = np.where(on, usage, 1 - usage).prod(1), on[:, None] * p.loadings
+        means = p.baseline[:, None] + u @ p.direct + (p.factor_mean[:, None] + u @ p.slopes.swapaxes(1, 2)) @ loadings
+        covariance = loadings.swapaxes(1, 2) * p.factor_variance[:, None] @ loadings + p.sigma[:, None] ** 2 * np.eye(3)
+        mean += (chance[:, None, None] * means).mean(0)
+        for row, seen in enumerate(~np.isnan(y[:3])):
+            left, part = (y[row] - means[:, row])[:, seen], covariance[:, seen][..., seen]
+            squares = (left * np.linalg.solve(part, left[..., None])[..., 0]).sum(1)
+            scores[row].append(chance * np.exp(-squares / 2) / np.sqrt(np.linalg.det(2 * np.pi * part)))
+    expected = np.r_[np.log(np.sum(scores, 1).mean(1)), 0.0]
+    # The switches are summed by 3,200 weighted draws, whose standard error is under 0.02.
+    np.testing.assert_allclose(result.predict_log_density(x, y), expected, atol=1e-8 if dense else 0.09)
+    np.testing.assert_allclose(result.predict(x), mean)
+    np.testing.assert_allclose(p.intercept.mean(0) + x @ p.coef.mean(0), mean)
+
+
+@pytest.mark.parametrize(("inputs", "options"), [(2, {}), (14, {"noise": "isotropic", "direct": False})])
+def test_em_finds_a_maximum_of_the_marginal_likelihood(inputs, options, device):
+    x, y, _ = simulate(12, inputs, 4, 1, rate=1.0)
+    model, u = ps.NCFR(1, **options), stats.zscore(x)
+    result = fit(model, ps.Data.paired(x, y), ps.EM(use_priors=False, tolerance=1e-7), device)
+    found = {"direct_variance": 0.0} | {name: value[0, 0] for name, value in result.posterior.items()}
+
+    def marginal(loadings, sigma, factor_variance, slope_variance, direct_variance, **_):
+        """The log density of all of y as one Normal vector, and the posterior mean of the regression."""
+        shared, units = loadings.T @ loadings, np.diag(y.var(0))
+        regression = np.kron(1 + slope_variance * u @ u.T, shared) + np.kron(2.5**2 + direct_variance * u @ u.T, units)
+        covariance = regression + np.kron(np.eye(12), factor_variance * shared + sigma**2 * np.eye(4))
+        centred = (y - y.mean(0)).ravel()
+        fitted = y.mean(0) + (regression @ np.linalg.solve(covariance, centred)).reshape(y.shape)
+        return stats.multivariate_normal(cov=covariance).logpdf(centred), fitted
+
+    best, fitted = marginal(**found)
+    assert result.history["objective"].iloc[-1] == pytest.approx(best, abs=1e-5)
+    np.testing.assert_allclose(result.predict(x), fitted, atol=1e-5)
+    for name, gain in itertools.product(["loadings", "factor_variance", "slope_variance", "sigma"], [0.95, 1.05]):
+        assert marginal(**found | {name: gain * found[name]})[0] < best + 1e-3
+
+
+def simulate(rows, inputs, outputs, count, rate=0.5, gated=False, seed=0):
+    """x, y and the truth. With `gated`, a factor is on where an input is positive."""
+    rng = np.random.default_rng(seed)
+    x, loadings = rng.normal(size=(rows, inputs)), rng.normal(size=(count, outputs))
+    slopes = np.linalg.qr(rng.normal(size=(inputs, count)))[0].T
+    on = x[:, :count] > 0 if gated else rng.random((rows, count)) < rate
+    factors = on * (2 * gated + x @ slopes.T + 0.3 * rng.normal(size=on.shape))
+    y = factors @ loadings + 0.3 * rng.normal(size=(rows, outputs))
+    return x, y, SimpleNamespace(loadings=loadings, slopes=slopes, coef=rate * slopes.T @ loadings)
+
+
+def run(model, x, y, method, device, seed=0):
+    """A fit, and the text of its warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ps.FitWarning)
+        result = fit(model, ps.Data.paired(x, y), method, device, seed)
+    return result, " ".join(str(warning.message) for warning in caught)
+
+
+def cosines(first, second):
+    return first @ second.T / np.outer(*(np.linalg.norm(part, axis=1) for part in (first, second)))
+
+
+SHORT = ps.MCMC(40, 60, 2, thin=1)
+
+
+@pytest.mark.parametrize("method", [SHORT, ps.SVI(steps=150, batch_size=200, draws=200)], ids=["MCMC", "SVI"])
+def test_a_small_truth_is_recovered(method, device):
+    x, y, truth = simulate(900, 4, 12, 3)
+    result, doubts = run(ps.NCFR(), x[:600], y[:600], method, device)
+    found, draws = result.loadings(), result.posterior
+    assert np.median(draws["num_factors"]) in (3, 4) and "trend" not in doubts and "slots" not in doubts
+    likeness = cosines(truth.loadings, found.response.T[:3])
+    order = abs(likeness).argmax(1)
+    assert (abs(likeness).max(1) > 0.98).all() and (found.stability[:3] > 0.9).all()
+    assert (cosines(truth.slopes, found.input[order]) * likeness[:, order]).diagonal().min() > 0.95
+    assert abs(found.usage[:3] - 0.5).max() < 0.12 and abs(draws["sigma"].mean() - 0.3) < 0.03
+    assert np.linalg.norm(draws["coef"].mean((0, 1)) - truth.coef) < 0.2 * np.linalg.norm(truth.coef)
+    lower, upper = result.predict_interval(x[600:])
+    assert 0.85 < ((lower < y[600:]) & (y[600:] < upper)).mean() < 0.95
+
+
+def test_noise_has_no_factors_and_a_full_buffet_is_reported(device):
+    x, y, _ = simulate(300, 3, 8, 3)
+    noise = np.random.default_rng(1).normal(size=y.shape)
+    found = run(ps.NCFR(), x, noise, SHORT, device)[0].loadings()
+    assert len(found.usage) <= 1 and found.response.shape == (8, len(found.usage))
+    assert "filled all 2 slots" in run(ps.NCFR(ps.IBP(max_factors=2)), x, y, ps.MCMC(5, 10, 2), device)[1]
+
+
+def test_a_trend_that_gates_leave_in_the_residuals_is_reported_and_removed(device):
+    x, y, _ = simulate(500, 4, 8, 2, gated=True)
+    best = np.linalg.lstsq(x - x.mean(0), y, rcond=None)[0]
+    errors = {}
+    for correct in (True, False):
+        result, doubts = run(ps.NCFR(correct=correct), x, y, SHORT, device)
+        assert ("linear trend" in doubts) == ("[approximate]" in str(result.plan)) == correct
+        errors[correct] = np.linalg.norm(result.posterior["coef"].mean((0, 1)) - best) / np.linalg.norm(best)
+        np.testing.assert_allclose(
+            result.predict(x[:3]),
+            (result.posterior["intercept"][:, :, None] + x[:3] @ result.posterior["coef"]).mean((0, 1)),
+        )
+    assert errors[True] < 0.1 and errors[False] > 0.3
+
+
+def disguised(maps, usage=None):
+    """Draws of one model of three factors, each under a linear map of them, and that model."""
+    rng = np.random.default_rng(0)
+    loadings, slopes, root = rng.normal(size=(3, 6)), rng.normal(size=(3, 4)), rng.normal(size=(4, 4))
+    posterior = {
+        "loadings": np.linalg.pinv(maps).swapaxes(1, 2) @ loadings,
+        "slopes": maps @ slopes,
+        "factor_variance": 0.3 * np.square(maps).sum(2) + ~maps.any(2),
+        "num_factors": np.full(len(maps), 3),
+    }
+    if usage is not None:
+        posterior["usage"] = (maps != 0) @ usage
+        posterior["loadings"] += ~maps.any(2)[..., None] * rng.normal(size=posterior["loadings"].shape)
+    found = align({name: value[None] for name, value in posterior.items()}, root, np.arange(1.0, 7.0))
+    return found, loadings, slopes, slopes @ root @ root.T @ slopes.T + 0.3 * np.eye(3)
+
+
+def test_alignment_undoes_order_sign_and_scale():
+    rng, usage = np.random.default_rng(1), np.array([0.2, 0.5, 0.9])
+    gains = rng.lognormal(size=(30, 1, 3)) * rng.choice([-1, 1], (30, 1, 3))
+    found, loadings, slopes, covariance = disguised(np.eye(5)[rng.random((30, 5)).argsort(1)][..., :3] * gains, usage)
+    white = loadings / np.arange(1, 7)
+    scale = np.sqrt(covariance.diagonal()) * np.sign(white[np.arange(3), abs(white).argmax(1)])
+    order = np.argsort(-usage * scale**2 * np.square(white).sum(1))
+    np.testing.assert_allclose(found.response, (scale[:, None] * loadings)[order].T)
+    np.testing.assert_allclose(found.input, (slopes / scale[:, None])[order])
+    np.testing.assert_allclose([found.usage, found.stability], [usage[order], np.ones(3)])
+
+
+def test_alignment_undoes_rotations_of_dense_factors():
+    rng = np.random.default_rng(1)
+    maps = rng.lognormal(size=(30, 3, 1)) * stats.ortho_group.rvs(3, 30, random_state=rng)
+    found, loadings, slopes, covariance = disguised(maps)
+    np.testing.assert_allclose(found.response @ found.input, loadings.T @ slopes)
+    np.testing.assert_allclose(found.response @ found.response.T, loadings.T @ covariance @ loadings)
+    np.testing.assert_allclose([found.usage, found.stability], 1)
+
+
+def test_units_and_precision_do_not_matter_and_one_seed_gives_one_result(device):
+    x, y, _ = simulate(200, 3, 6, 2)
+    y[::7, 2] = np.nan
+    x_unit, y_unit, method = np.array([1e6, 1, 1e-3]), np.logspace(-3, 4, 6), ps.MCMC(30, 20, 2, thin=1)
+    cases = [(x, y), (x, y), (x * x_unit + 2000, y * y_unit - 50), (torch.tensor(x).float(), torch.tensor(y).float())]
+    plain, again, other, single = (run(ps.NCFR(correct=False), *case, method, device)[0].posterior for case in cases)
+    assert all(np.array_equal(plain[name], again[name]) for name in plain) and single["coef"].dtype == np.float32
+    # Rounding can part two chains, so these are compared as posteriors.
+    for coef, sigma in [
+        (other["coef"] * x_unit[:, None] / y_unit, other["sigma"] / y_unit),
+        (single["coef"], single["sigma"]),
+    ]:
+        for draws, own in ((coef, plain["coef"]), (sigma, plain["sigma"])):
+            assert (abs(draws.mean((0, 1)) - own.mean((0, 1))) < 2.5 * own.std((0, 1))).all()
+
+
+X, Y, _ = simulate(12, 2, 3, 1)
+PAIRED, SHUFFLED = ps.Data.paired(X, Y), ps.Data(X, Y, np.arange(12) // 2)
+FEW = ps.MCMC(2, 2, 1)
+
+
+class Clamped(ps.NCFR):
+    def _sigma(self, *arguments):
+        return super()._sigma(*arguments).clamp(min=5.0)
+
+
+BAD_SETTINGS = {
+    "factors is 0": lambda: ps.NCFR(0),
+    "factors is True": lambda: ps.NCFR(True),
+    "noise is 'full'": lambda: ps.NCFR(noise="full"),
+    "gates is 'other'": lambda: ps.NCFR(gates="other"),
+    "Did you mean 'loadings'": lambda: ps.NCFR(priors={"loading": 1.0}),
+    "priors names 'alpha'": lambda: ps.NCFR(2, priors={"alpha": 1.0}),
+    "priors names 'direct'": lambda: ps.NCFR(direct=False, priors={"direct": 0.0}),
+    "alpha is both fixed": lambda: ps.NCFR(ps.IBP(1.0), priors={"alpha": dist.Gamma(1.0, 1.0)}),
+    "has no effect": lambda: ps.NCFR(priors={"loadings": LAPLACE[0], "loading_variance": 1.0}),
+    "alpha is -1": lambda: ps.IBP(-1),
+    "concentration is 0": lambda: ps.IBP(concentration=0),
+    "max_factors is 0": lambda: ps.IBP(max_factors=0),
+    "births is 'all'": lambda: Factors("all"),
+    "restarts is -1": lambda: Factors(restarts=-1),
+}
+REFUSED = {
+    "For one output": (ps.NCFR(), ps.Data.paired(X, Y[:, 0]), FEW),
+    "more outputs than inputs": (ps.NCFR(), ps.Data.from_sets([X[:3], X[3:9]], [Y[:5], Y[5:11]]), FEW),
+    "above the 14 slots": (ps.NCFR(), PAIRED, ps.MCMC(kernels=[Factors(start=15)])),
+    "No kernel updates 'loadings'": (ps.NCFR(priors={"loadings": LAPLACE[0]}), PAIRED, ps.MCMC(kernels=[Factors()])),
+    "cannot learn the number": (ps.NCFR(), PAIRED, ps.EM()),
+    "EM fits a factor model only to paired": (ps.NCFR(1), SHUFFLED, ps.EM()),
+    "needs its default prior": (ps.NCFR(1, priors={"slopes": LAPLACE[0]}), PAIRED, ps.EM()),
+    "SVI fits a factor model only to paired": (ps.NCFR(), SHUFFLED, ps.SVI()),
+    "not what the kernel for NCFR assumes": (Clamped(), PAIRED, FEW),
+}
+
+
+@pytest.mark.parametrize("message", BAD_SETTINGS)
+def test_bad_settings_are_named(message):
+    with pytest.raises(ValueError, match=message):
+        BAD_SETTINGS[message]()
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_be_fitted_is_named(message, device):
+    with pytest.raises((ValueError, ps.FitError), match=message):
+        fit(*REFUSED[message], device)
+
+
+AWKWARD = {
+    "one output": (X, Y[:, :1]),
+    "constant columns": (np.c_[X, np.ones(12)], np.c_[Y, np.zeros(12)]),
+    "no varying input": (np.ones((12, 1)), Y),
+    "two rows": (X[:2], Y[:2]),
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+def test_awkward_data_give_finite_answers(case, device):
+    x, y = AWKWARD[case]
+    result = run(ps.NCFR(), x, y, ps.MCMC(4, 8, 2), device)[0]
+    assert all(
+        np.isfinite(part).all() for part in (result.predict(x), result.predict_log_density(x, y), *result.loadings())
+    )
