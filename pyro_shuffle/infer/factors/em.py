@@ -67,7 +67,8 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
     names = [name for name in target.sites if name not in _INTEGRATED]
     shared = target.for_new_rows(means=True)
     fixed, index, row = point[target.indices(shared.sites)], shared.indices(names), target.data._take(matching[0, :1])
-    free, objectives = fixed[index].clone().requires_grad_(), []
+    free = fixed[index].clone().requires_grad_()
+    objectives: list[float] = []
 
     def objective() -> Tensor:
         run = shared.run(fixed.index_copy(0, index, free), row)

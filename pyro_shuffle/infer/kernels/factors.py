@@ -134,7 +134,8 @@ class Factors(Kernel):
     def _move_factors(self, at: Parameters, rows: Rows, generator: Generator) -> Info:
         model, info = self._model, {}
         if at.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.own and self.rotations:
-            info["rotated"] = sum(pairs.rotate(model, at, rows, generator).double() for _ in range(self.rotations))
+            accepted = [pairs.rotate(model, at, rows, generator) for _ in range(self.rotations)]
+            info["rotated"] = torch.stack(accepted).double().sum(0)
         if self.births == "data" and at.usage.shape[1] > 1:
             info["split_or_merged"] = pairs.split_or_merge(model, at, rows, generator)
             info["born_or_died"] = pairs.birth_or_death(model, at, rows, generator)
