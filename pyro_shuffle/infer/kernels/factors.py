@@ -105,7 +105,9 @@ class Factors(Kernel):
         if model.sparse:
             at.usage = draw_usage((at.factors != 0).sum(2).double(), len(model.x), at.concentration[:, None], generator)
             info |= self._move_factors(at, rows, generator)
-        means = draw_columns(at, rows, model.sparse, generator, regressions.factor_regression(model, at))
+        # Births fill the last slots, and a scan whose order depends on the state does not keep the posterior.
+        order = torch.randperm(at.usage.shape[1], generator=generator, device=at.usage.device).tolist()
+        means = draw_columns(at, rows, model.sparse, generator, regressions.factor_regression(model, at), order=order)
         regressions.draw_slopes(model, at, means, generator)
         if live is not None:  # rows with no outputs were integrated out above
             y = self._outputs(at, linear, matching, generator)[0]
@@ -132,7 +134,8 @@ class Factors(Kernel):
     def _move_factors(self, at: Parameters, rows: Rows, generator: Generator) -> Info:
         model, info = self._model, {}
         if at.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.own and self.rotations:
-            info["rotated"] = sum(pairs.rotate(model, at, rows, generator).double() for _ in range(self.rotations))
+            accepted = [pairs.rotate(model, at, rows, generator) for _ in range(self.rotations)]
+            info["rotated"] = torch.stack(accepted).double().sum(0)
         if self.births == "data" and at.usage.shape[1] > 1:
             info["split_or_merged"] = pairs.split_or_merge(model, at, rows, generator)
             info["born_or_died"] = pairs.birth_or_death(model, at, rows, generator)
