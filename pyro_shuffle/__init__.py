@@ -1,6 +1,6 @@
 """Bayesian regression, on Pyro, for data whose pairing of inputs and outputs is lost."""
 
-from pyro_shuffle import distributions, guides, kernels
+from pyro_shuffle import distributions, guides, kernels, plots
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import DataError, FitError, FitWarning
 from pyro_shuffle.fit import fit
@@ -38,5 +38,6 @@ __all__ = [
     "guides",
     "kernels",
     "marginalize",
+    "plots",
     "shuffled",
 ]

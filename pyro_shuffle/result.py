@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.diagnostics import chains, cost, export, misfit
+from pyro_shuffle.diagnostics import chains, cost, export, misfit, report
 from pyro_shuffle.diagnostics.alignment import Loadings, align
 from pyro_shuffle.diagnostics.names import entries
 from pyro_shuffle.errors import CODES, Finding
@@ -50,6 +52,9 @@ class Result:
         findings = [textwrap.fill(str(finding), 100, subsequent_indent="  ") for finding in self.diagnose()]
         table = self.summary().to_string(max_rows=40, float_format="{:.4g}".format)
         return "\n".join([self.plan.method, table, *(findings or ["No findings."])])
+
+    def _repr_html_(self) -> str:
+        return report.fragment(self)
 
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None, *, best_draw: bool = False) -> np.ndarray:
         """The posterior mean of the output for each row of `x`, in its own units: (N,) or (N, q).
@@ -217,6 +222,10 @@ class Result:
             return export.Export(self._target, self._estimate, self._generator()).tree(
                 self.posterior, groups, self._findings
             )
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one self-contained HTML page: findings, estimates, the shuffle's cost, pictures, priors and plan."""
+        return report.write(self, path)
 
     @cached_property
     def _findings(self) -> list[Finding]:

@@ -1,0 +1,88 @@
+"""The leading entries of a posterior. A whole summary of many thousands would be slow to make, and unreadable."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_shuffle.diagnostics import names
+from pyro_shuffle.diagnostics.fitted import Fitted
+from pyro_shuffle.infer.convergence import rhat_and_ess
+
+
+def readable_sites(result: Fitted) -> list[str]:
+    """The sites that mean something one entry at a time: not weights, values of rows, or parts of latent factors."""
+    target = result._target
+    hidden = {name for name, site in target.sites.items() if site.unlabelled or site.network}
+    hidden |= {*target.per_row, *target.modules}
+    if target.is_network:  # its linear part trades off against the rest
+        hidden |= {"coef", "intercept"}
+    return [name for name, value in result.posterior.items() if name not in hidden and value.size]
+
+
+def coefficient_units(result: Fitted) -> tuple[np.ndarray, str] | None:
+    """What makes the entries of `coef` comparable, and the unit that it leaves. None if there is no such site."""
+    data, coef = result._target.data, result.posterior.get("coef")
+    x_sd, y_sd = data._x_moments.sd.cpu().numpy(), data._y_moments.sd.cpu().numpy()
+    if coef is None or x_sd.ndim != 1 or coef.shape[2:] not in (x_sd.shape, x_sd.shape + y_sd.shape):
+        return None
+    if coef.ndim == 3:
+        return x_sd, "sd of the feature"
+    if "sigma" in result.posterior:  # the predictor is then in the outputs' units, and not those of a link
+        return x_sd[:, None] / y_sd, "sd of the feature / sd of the output"
+    return np.outer(x_sd, np.ones_like(y_sd)), "sd of the feature"
+
+
+def importance(result: Fitted, site: str) -> np.ndarray:
+    """The size of each entry's mean; for `coef`, in comparable units."""
+    units = coefficient_units(result) if site == "coef" else None
+    return np.abs(result.posterior[site].mean((0, 1))) * (1 if units is None else units[0])
+
+
+def leading(sizes: np.ndarray, count: int) -> np.ndarray:
+    """The flat positions of the `count` largest, largest first; or all of them in order, if there are no more."""
+    sizes = np.ravel(sizes)
+    return np.arange(len(sizes)) if len(sizes) <= count else np.argsort(-sizes, kind="stable")[:count]
+
+
+def coordinates(result: Fitted, site: str, positions: np.ndarray) -> list[tuple[Any, ...]]:
+    """The labels, one for each dimension, of some flat positions in a site."""
+    shape = result.posterior[site].shape[2:]
+    axes = list(names.axes(result._target, site, shape).values())
+    places = (np.unravel_index(position, shape) for position in positions)
+    return [tuple(axis[int(i)] for axis, i in zip(axes, place, strict=False)) for place in places]
+
+
+def entry(site: str, labels: Sequence[Any]) -> str:
+    return f"{site}[{', '.join(map(str, labels))}]" if labels else site
+
+
+def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, list[str]]:
+    """`result.summary()` for up to `each` entries of a site and `most` in all, and notes on what is left out."""
+    sites, lead = readable_sites(result), result._estimate.points.shape[:2]
+    index: list[str] = []
+    parts, notes = [np.zeros((*lead, 0))], []
+    for place, site in enumerate(sites):
+        if len(index) >= most:
+            notes.append(f"{len(sites) - place:,} more sites are left out.")
+            break
+        sizes = importance(result, site)
+        kept = leading(sizes, min(each, most - len(index)))
+        if len(kept) < sizes.size:
+            how = " in standard units" * (site == "coef" and coefficient_units(result) is not None)
+            notes.append(f"For {site!r}, these are the {len(kept)} largest{how} of its {sizes.size:,} entries.")
+        index += [entry(site, labels) for labels in coordinates(result, site, kept)]
+        parts.append(result.posterior[site].reshape(*lead, -1)[..., kept])
+    if notes:
+        notes.append("result.summary() has them all.")
+    if result._target.is_network:
+        notes.append("A network's weights are not identified, so they are left out.")
+    values = np.concatenate(parts, 2)
+    columns = {"mean": values.mean((0, 1))}
+    if not result._is_mode and index:
+        (lower, upper), (rhat, ess) = np.quantile(values, [0.05, 0.95], (0, 1)), rhat_and_ess(values)
+        columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
+    return pd.DataFrame(columns, index=pd.Index(index, name="parameter")), notes

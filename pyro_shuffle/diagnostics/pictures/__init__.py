@@ -1,0 +1,1 @@
+"""The code behind `ps.plots`. Matplotlib is imported only when something is drawn."""
