@@ -1,24 +1,34 @@
-"""Shuffle a real data set's outputs within groups, fit it, and compare with two ordinary regressions."""
+"""Fit a shuffled regression to real data and NCFR to simulated data, and write a report on each."""
 
 from __future__ import annotations
 
 import argparse
+import textwrap
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.errors import FitWarning
 from pyro_shuffle.fit import fit
+from pyro_shuffle.infer.mcmc import MCMC
 from pyro_shuffle.infer.ssem import SSEM
+from pyro_shuffle.infer.target import Model
+from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.result import Result
 
 GROUP_SIZE = 4
 FOLDS = 5
+FACTORS = 3
+METHOD = MCMC()
 IGNORED, SHUFFLED, PAIRED = "Ignoring the shuffle", "Shuffled regression", "With the true pairs"
 _COLOURS = {IGNORED: "#D55E00", SHUFFLED: "#0072B2", PAIRED: "#555555"}
 
@@ -46,9 +56,12 @@ def compare(x: np.ndarray, y: np.ndarray, device: str = "cpu", seed: int = 0) ->
         groups = np.arange(len(train)) // GROUP_SIZE
         shuffled = train[np.lexsort((rng.random(len(train)), groups))]
         data = Data(x[train], y[shuffled], groups)
+        with warnings.catch_warnings():  # the fit to all the rows has the same findings, and shows them once
+            warnings.simplefilter("ignore", FitWarning)
+            result = fit(ShuffledRegression(), data, SSEM(), seed=seed, device=device, progress=False)
         fits = {
             IGNORED: LinearRegression().fit(x[train], y[shuffled]),
-            SHUFFLED: fit(ShuffledRegression(), data, SSEM(), seed=seed, device=device, progress=False),
+            SHUFFLED: result,
             PAIRED: LinearRegression().fit(x[train], y[train]),
         }
         for name, fitted in fits.items():
@@ -79,9 +92,37 @@ def draw(comparison: Comparison) -> Figure:
     return figure
 
 
+def shuffled_diabetes(seed: int = 0) -> Data:
+    """All the patients, with their outcomes shuffled within groups."""
+    x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+    groups = np.arange(len(y)) // GROUP_SIZE
+    order = np.lexsort((np.random.default_rng(seed).random(len(y)), groups))
+    return Data(x, pd.Series(y.to_numpy()[order], name="progression"), groups)
+
+
+def simulated_factors(rows: int = 300, seed: int = 0) -> Data:
+    """Paired rows. Each factor follows two inputs, moves four outputs, and is on in some of the rows."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 2 * FACTORS))
+    factors = x @ np.kron(np.eye(FACTORS), [[1.0], [-0.6]]) + 0.5 * rng.normal(size=(rows, FACTORS))
+    factors *= rng.random((rows, FACTORS)) < np.linspace(0.7, 0.3, FACTORS)
+    y = factors @ np.kron(np.eye(FACTORS), [1.0, 0.8, -0.8, 0.6]) + 0.2 * rng.normal(size=(rows, 4 * FACTORS))
+    return Data.paired(pd.DataFrame(x).add_prefix("input "), pd.DataFrame(y).add_prefix("output "))
+
+
+def posterior(model: Model, data: Data, device: str) -> Result:
+    """Fit by MCMC, and print the findings in place of their warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FitWarning)
+        result = fit(model, data, METHOD, seed=0, device=device, progress=False)
+    findings = [textwrap.fill(str(finding), 100, subsequent_indent="  ") for finding in result.diagnose()]
+    print("\n".join(findings) or "No findings.", flush=True)
+    return result
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m pyro_shuffle.demo", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="the folder for demo.png")
+    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="the folder for the figure and reports")
     parser.add_argument("--device", default="cpu", metavar="D", help="a torch device, such as cuda")
     options = parser.parse_args(argv)
     x, y = load_diabetes(return_X_y=True, scaled=False)
@@ -96,9 +137,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         comparison = compare(x, y, options.device)
         print(table(comparison))
         draw(comparison).savefig(path)
+        print(f"Saved {path}\n\nThe posterior from all the patients, shuffled in the same way.", flush=True)
+        result = posterior(ShuffledRegression(), shuffled_diabetes(), options.device)
+        print(f"Saved {result.report(options.out / 'demo-shuffled.html')}")
+        print(f"\nNCFR on simulated rows, whose {4 * FACTORS} outputs share {FACTORS} sparse factors.", flush=True)
+        result = posterior(NCFR(), simulated_factors(), options.device)
+        print(f"Factors found: {len(result.loadings().usage)}.")
+        print(f"Saved {result.report(options.out / 'demo-ncfr.html')}")
     except (OSError, ValueError) as error:  # a folder that cannot be written, or a device that is not there
         parser.error(str(error))
-    print(f"\nSaved {path}")
 
 
 if __name__ == "__main__":

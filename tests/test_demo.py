@@ -1,5 +1,6 @@
 import contextlib
 import io
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,14 +9,20 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import RepeatedKFold, cross_val_score
 
+import pyro_shuffle as ps
 from pyro_shuffle import demo
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, device):
-    """The folder in which the demo ran with its default figure path, and what it printed."""
+    """The folder in which the demo ran with its default paths and short chains, and what it printed."""
     folder = tmp_path_factory.mktemp("demo")
-    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as printed:
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(demo, "METHOD", ps.MCMC(draws=30, warmup=60, chains=2, thin=1))
         demo.main(["--device", str(device)])
     return folder, printed.getvalue()
 
@@ -42,17 +49,33 @@ def test_the_paired_error_is_that_of_ordinary_cross_validation(run):
 
 def test_the_figure_is_saved_in_the_current_folder(run):
     folder, text = run
-    assert [path.name for path in folder.iterdir()] == ["demo.png"]
+    assert {path.name for path in folder.iterdir()} == {"demo.png", "demo-shuffled.html", "demo-ncfr.html"}
     assert imread(folder / "demo.png")[..., :3].std() > 0
     assert "demo.png" in text
+
+
+def test_each_model_gets_a_report(run):
+    folder, text = run
+    shuffled, factors = ((folder / f"demo-{name}.html").read_text("utf-8") for name in ("shuffled", "ncfr"))
+    assert "coef[bmi]" in shuffled and "of 442 rows can be re-identified" in shuffled
+    assert "coef[input 0, output 0]" in factors and "ps.plots.factor_mask" in factors
+    assert "demo-shuffled.html" in text and "demo-ncfr.html" in text
+
+
+def test_ncfr_finds_the_simulated_factors(run):
+    assert f"Factors found: {demo.FACTORS}." in run[1]
 
 
 def test_out_makes_its_folder(tmp_path, monkeypatch):
     y = np.arange(10.0)
     comparison = demo.Comparison(y, y.astype(int) % 2, dict.fromkeys(demo._COLOURS, y))
     monkeypatch.setattr(demo, "compare", lambda *arguments: comparison)
-    demo.main(["--out", str(tmp_path / "new" / "folder")])
-    assert (tmp_path / "new" / "folder" / "demo.png").is_file()
+    result = Mock(**{"loadings.return_value.usage": []})
+    monkeypatch.setattr(demo, "posterior", lambda *arguments: result)
+    folder = tmp_path / "new" / "folder"
+    demo.main(["--out", str(folder)])
+    assert (folder / "demo.png").is_file()
+    assert [call.args[0].parent for call in result.report.call_args_list] == [folder, folder]
 
 
 def test_an_unknown_device_is_a_usage_error(tmp_path, capsys):
