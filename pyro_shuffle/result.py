@@ -150,7 +150,8 @@ class Result:
         """A row for each parameter, such as `coef[age]`, of all the sites or of those named.
 
         The columns are `mean`, `sd`, the ends `lower` and `upper` of a central interval, the bulk `ess` and
-        `r_hat`. A point estimate has `mean` alone. A network's weights are not identified, so ignore theirs.
+        `r_hat`. A point estimate has `mean` alone. SVI's last two are NaN.
+        A network's weights are not identified, nor is its `coef`, which is only its linear skip.
         Sites that depend on the order of latent factors are left out unless they are named.
         """
         tails = _tails(prob)
@@ -167,6 +168,8 @@ class Result:
         columns = {"mean": values.mean((0, 1))}
         if not self._is_mode:
             (lower, upper), (rhat, ess) = np.quantile(values, tails, (0, 1)), convergence.rhat_and_ess(values)
+            if self._estimate.traces is None:  # a guide's draws are independent, however poor it is
+                rhat = ess = np.full_like(ess, np.nan)
             columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
         return pd.DataFrame(columns, index=pd.Index(names, name="parameter"))
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import islice
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_shuffle.diagnostics.names import entries
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.convergence import rhat_and_ess
 from pyro_shuffle.infer.draws import over_points, row_draws, site_values
@@ -48,11 +47,7 @@ def watched(target: Target, estimate: Estimate) -> tuple[list[str], np.ndarray]:
         values["prediction"] = predictions(target, estimate.predictors, 20).unflatten(0, lead)
     values |= estimate.traces or {}
     flat = [value.reshape(*lead, -1)[..., :_WATCHED].double() for value in values.values()]
-    names = [
-        f"{name}{list(index) if index else ''}"
-        for name, value in values.items()
-        for index in islice(np.ndindex(*value.shape[2:]), _WATCHED)
-    ]
+    names = [entry for name, value in values.items() for entry in entries(target, name, value.shape[2:], _WATCHED)]
     return names, torch.cat([estimate.points[..., :0].double(), *flat], 2).cpu().numpy()
 
 

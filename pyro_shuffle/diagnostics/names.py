@@ -8,7 +8,7 @@ from typing import Any
 
 from pyro_shuffle.infer.target import Target
 
-_USUAL = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",)}
+_USUAL = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",), "prediction": ("", "y")}
 _DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input"}
 
 
@@ -40,8 +40,7 @@ def input_labels(target: Target) -> Sequence[Any]:
     return labels if labels is not None and len(labels) == rows else range(rows)
 
 
-def entries(target: Target, name: str, shape: Sequence[int]) -> list[str]:
+def entries(target: Target, name: str, shape: Sequence[int], most: int | None = None) -> list[str]:
     """Names such as `coef[age]`, in the order of the flattened value."""
-    if not shape:
-        return [name]
-    return [f"{name}[{', '.join(map(str, index))}]" for index in itertools.product(*axes(target, name, shape).values())]
+    indices = itertools.islice(itertools.product(*axes(target, name, shape).values()), most)
+    return [f"{name}[{', '.join(map(str, index))}]" for index in indices] if shape else [name]

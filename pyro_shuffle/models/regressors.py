@@ -44,7 +44,10 @@ class Linear:
         return "intercept + x @ coef"
 
     def _describe(self) -> dict[str, str]:
-        return {"coef": f"~ Normal(0, {self._width} s / sd(x))", "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)"}
+        return {
+            "coef": f"~ Normal(0, {self._width} s / sd(x))",
+            "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)",
+        }
 
     def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         _require_table(x)
