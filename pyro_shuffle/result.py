@@ -14,15 +14,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.diagnostics import chains, cost, export, misfit, report
+from pyro_shuffle.diagnostics import cost, export, report
 from pyro_shuffle.diagnostics.alignment import Loadings, align
+from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.diagnostics.names import entries
-from pyro_shuffle.errors import CODES, Finding
+from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer import convergence, draws, linkages, matches, scores
 from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Estimate, Plan
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.infer.target import Target, isolated, own_stream
 
 _PREDICTIVE_DRAWS = 4000
 
@@ -201,11 +202,11 @@ class Result:
 
     def diagnose(self) -> list[Finding]:
         """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`."""
-        return list(self._findings)
+        return list(self._diagnosis.findings)
 
     def shuffle_cost(self) -> cost.ShuffleCost:
         """Each parameter's spread against what paired data would give, and how many rows can be re-identified."""
-        spread = None if self._is_mode else self._spread.copy()
+        spread = None if self._is_mode else self._diagnosis.spread.copy()
         return cost.ShuffleCost(spread, *cost.reidentification(self._target.data, self._pairs))
 
     def to_arviz(self, groups: Sequence[str] = export.GROUPS) -> Any:
@@ -223,7 +224,7 @@ class Result:
             raise ValueError(f"groups names {unknown[0]!r}. Choose among {export.GROUPS}.")
         with isolated(self._target.data, self._seed):
             return export.Export(self._target, self._estimate, self._generator()).tree(
-                self.posterior, groups, self._findings
+                self.posterior, groups, self._diagnosis.findings
             )
 
     def report(self, path: str | os.PathLike[str]) -> Path:
@@ -231,44 +232,9 @@ class Result:
         return report.write(self, path)
 
     @cached_property
-    def _findings(self) -> list[Finding]:
-        target, estimate = self._target, self._estimate
-        found = list(estimate.findings)
-        with isolated(target.data, self._seed):
-            if estimate.traces is not None:
-                found += chains.chain_findings(*chains.watched(target, estimate))
-            found += chains.start_findings(target, estimate)
-            vague = not self._is_mode and cost.may_be_unidentified(target, estimate)
-        if vague:
-            found += cost.unidentified_findings(target, self._spread, self.summary(sites=self._identified))
-        if self._checks is not None:
-            found += misfit.misfit_findings(target, self._checks)
-        return sorted(found, key=lambda finding: CODES.index(finding.code))
-
-    def _replicates(self) -> misfit.Replicates | None:
-        with isolated(self._target.data, self._seed):
-            return misfit.replicate(self._target, self._estimate.predictors, self._generator())
-
-    @cached_property
-    def _checks(self) -> pd.DataFrame | None:
-        replicates = self._replicates()
-        if replicates is None:
-            self.plan.notes.append("the fit was not checked for misfit, since its groups' outputs cannot be simulated")
-        return None if replicates is None else misfit.checks(replicates)
-
-    @cached_property
-    def _identified(self) -> list[str]:
-        return cost.identified_sites(self._target, self.posterior)
-
-    @cached_property
-    def _spread(self) -> pd.DataFrame:
-        sd = self.summary(sites=self._identified)["sd"]
-        paired = sd
-        if self._target.data._groups.largest > 1 and self._identified:
-            with isolated(self._target.data, self._seed):
-                found = cost.paired_sds(self._target, self._estimate.states, self._identified, self._generator())
-            paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)
-        return pd.DataFrame({"sd": sd, "paired_sd": paired, "ratio": sd / paired})
+    def _diagnosis(self) -> Diagnosis:
+        identified = cost.identified_sites(self._target, self.posterior)
+        return Diagnosis(self._target, self._estimate, self._seed, identified, lambda sites: self.summary(sites=sites))
 
     @cached_property
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -279,8 +245,7 @@ class Result:
             return matches.pairs_at(self._target.run(point), matching, self._generator())
 
     def _generator(self) -> torch.Generator:
-        """A stream of its own: with the global one's seed, it would repeat the model's draws."""
-        return torch.Generator(self._estimate.points.device).manual_seed(self._seed ^ 0x5BD1E995)
+        return own_stream(self._target.data, self._seed)
 
 
 def _tails(prob: float) -> list[float]:

@@ -181,3 +181,16 @@ def test_svi_refuses_what_it_cannot_fit(data, device, defaults):
         fit(coin, data, ps.SVI(), device)
     with pytest.raises(TypeError, match="pass the class"):
         ps.SVI(autoguide.AutoNormal(model))
+
+
+def test_svi_leaves_a_models_plates_their_dimensions(device):
+    def model(data):
+        with pyro.plate("inputs", 2):
+            w = pyro.sample("w", dist.Normal(0.0, 0.2))
+        ps.shuffled("y", dist.Normal(data.x @ w, 1.0), data)
+
+    x, y, _ = simulate([1] * 25)
+    result = fit(model, ps.Data.paired(x, y), ps.SVI(steps=300), device)
+    covariance = np.linalg.inv(x.T @ x + 25 * np.eye(2))
+    errors = (result.posterior["w"].mean((0, 1)) - covariance @ x.T @ y) / covariance.diagonal() ** 0.5
+    assert abs(errors).max() < 0.3 and "compiled graph" in str(result.plan)

@@ -22,6 +22,11 @@ from pyro_shuffle.infer.target import Target
 
 _MATCHINGS, _CHAINS, _WARMUP, _DRAWS = 3, 4, 80, 80
 _SURE = 0.9
+_ADVICE = (
+    "The groups are too few, too large or too alike to say more, and longer chains will not help. Report the "
+    "whole posterior and not its mean. Finer groups, some known pairs or priors on the signs would narrow it."
+)
+VAGUE_NETWORK = Finding("unidentified", f"The draws of the network differ about as much as the outputs do. {_ADVICE}")
 
 
 @dataclass(frozen=True)
@@ -112,17 +117,11 @@ def may_be_unidentified(target: Target, estimate: Estimate) -> bool:
     return variance > max(0.03, 20 * noise / len(target.data))
 
 
-def unidentified_findings(target: Target, spread: pd.DataFrame, summary: pd.DataFrame) -> list[Finding]:
+def unidentified_findings(spread: pd.DataFrame, summary: pd.DataFrame) -> list[Finding]:
     """`summary` holds the ends of 90% intervals."""
     summary = summary.loc[spread.index]
     signless = spread[(spread["ratio"] > 5) & (summary["lower"] < 0) & (summary["upper"] > 0)]
     lost = pd.concat([signless, spread[spread["ratio"] > 15]]).sort_values("ratio", ascending=False)
-    advice = (
-        "The groups are too few, too large or too alike to say more, and longer chains will not help. Report the "
-        "whole posterior and not its mean. Finer groups, some known pairs or priors on the signs would narrow it."
-    )
-    if target.is_network:
-        return [Finding("unidentified", f"The draws of the network differ about as much as the outputs do. {advice}")]
     if not len(lost):
         return []
     worst, names = lost.index[0], list(dict.fromkeys(lost.index))
@@ -130,6 +129,6 @@ def unidentified_findings(target: Target, spread: pd.DataFrame, summary: pd.Data
     message = (
         f"The shuffle leaves {listed} undetermined: the 90% interval of {worst} is {summary['lower'][worst]:.3g} to "
         f"{summary['upper'][worst]:.3g}, {spread['ratio'][worst]:.0f} times as wide as the true pairs would give. "
-        f"{advice}"
+        f"{_ADVICE}"
     )
     return [Finding("unidentified", message)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_shuffle.diagnostics.alignment import Loadings
 from pyro_shuffle.diagnostics.cost import ShuffleCost
-from pyro_shuffle.diagnostics.misfit import Replicates
+from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Estimate, Plan
 from pyro_shuffle.infer.target import Target
@@ -40,13 +40,8 @@ class Fitted(Protocol):
         self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
     ) -> Iterator[np.ndarray]: ...
 
-    def _replicates(self) -> Replicates | None: ...
-
     @property
-    def _checks(self) -> pd.DataFrame | None: ...
-
-    @property
-    def _identified(self) -> list[str]: ...
+    def _diagnosis(self) -> Diagnosis: ...
 
     @property
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]: ...

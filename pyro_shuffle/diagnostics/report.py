@@ -98,7 +98,7 @@ def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
     if data._groups.largest == 1:
         return None
     counts, table, note = cost.ShuffleCost(None, *cost.reidentification(data, result._pairs)), None, ""
-    entries = sum(result.posterior[name][0, 0].size for name in result._identified)
+    entries = sum(result.posterior[name][0, 0].size for name in result._diagnosis.identified)
     if result._is_mode:
         note = "A point estimate has no spread to compare with that of paired data. Fit by ps.MCMC() to get one."
     elif target.is_network or entries > _ENTRIES or len(data) * (data._x[0].numel() + target.width) > _CELLS:

@@ -29,6 +29,7 @@ from pyro_shuffle.infer.target import Target
 
 _EXACT_UP_TO = 10
 _FULL_RANK_UP_TO = 64
+_PLATES = 10  # dimensions left free: the model's own plates must not be pushed aside by that of the particles
 _LINKED = 256  # draws whose matchings are counted
 
 
@@ -126,7 +127,7 @@ class SVI:
         """Draws from the fitted guide, the objective at each step, and what ran."""
         small = len(model.centre) <= _FULL_RANK_UP_TO
         guide = (self.guide or (autoguide.AutoMultivariateNormal if small else autoguide.AutoNormal))(model)
-        elbo = Trace_ELBO(num_particles=particles, vectorize_particles=True, max_plate_nesting=0)
+        elbo = Trace_ELBO(num_particles=particles, vectorize_particles=True, max_plate_nesting=_PLATES)
         losses = []
         with torch.enable_grad(), tqdm(range(self.steps), desc="SVI", disable=not progress) as steps:
             with poutine.trace(param_only=True) as tracer:

@@ -69,6 +69,11 @@ def isolated(data: Data, seed: int) -> Iterator[None]:
         yield
 
 
+def own_stream(data: Data, seed: int) -> torch.Generator:
+    """A generator for use inside `isolated`. With the same seed as that, it would repeat the model's draws."""
+    return torch.Generator(data._x.device).manual_seed(seed ^ 0x5BD1E995)
+
+
 class Target:
     """A model and its data. A *point* is a (P,) vector that fixes every site but the matching.
 

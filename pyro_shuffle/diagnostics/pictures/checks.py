@@ -63,7 +63,7 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
     """
     if kind not in ("outputs", "means", "statistics"):
         raise ValueError(f"kind is {kind!r}. Choose 'outputs', 'means' or 'statistics'.")
-    table, names = result._checks, c.output_names(result._target.data)
+    table, names = result._diagnosis.checks, c.output_names(result._target.data)
     if table is None:
         raise c.NotApplicable(
             "The outputs cannot be simulated: the likelihood has no `sample`, or every group has more outputs than "
@@ -75,7 +75,7 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
         return _statistics(table, len(names), ax)
     worst = int(table["output"].iloc[np.argmax(table["score"].abs() + 1e3 * table["fails"])])
     which = worst if output is None else c.position(output, names, "output")
-    replicates = result._replicates()
+    replicates = result._diagnosis.replicates()
     assert replicates is not None
     observed, simulated = replicates.observed[:, which], replicates.simulated[..., which]
     if np.isnan(observed).all():
