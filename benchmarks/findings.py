@@ -47,7 +47,7 @@ def codes(model: object, data: ps.Data, seed: int, device: str) -> dict:
 
 def main() -> None:
     parser = options(__doc__)
-    parser.add_argument("--fits", type=int, default=102)
+    parser.add_argument("--fits", type=int, default=120)
     arguments = parser.parse_args()
     journal, device = Journal("findings", arguments), arguments.device
     for seed, regressor in product(range(1 if arguments.quick else 5), ["linear", "mlp"]):

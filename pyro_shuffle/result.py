@@ -167,7 +167,9 @@ class Result:
         lead = self._estimate.points.shape[:2]
         values = np.concatenate([np.zeros((*lead, 0)), *(v.reshape(*lead, -1) for v in posterior.values())], 2)
         columns = {"mean": values.mean((0, 1))}
-        if not self._is_mode:
+        if not self._is_mode and not names:
+            columns |= dict.fromkeys(["sd", "lower", "upper", "ess", "r_hat"], columns["mean"])
+        elif not self._is_mode:
             (lower, upper), (rhat, ess) = np.quantile(values, tails, (0, 1)), convergence.rhat_and_ess(values)
             if self._estimate.traces is None:  # a guide's draws are independent, however poor it is
                 rhat = ess = np.full_like(ess, np.nan)

@@ -20,6 +20,9 @@ from scipy import special, stats
 
 import pyro_shuffle as ps
 
+# These findings are deserved by some of the cases, and are tested in test_findings.py.
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[(misfit|candidates)\]")
+
 SIZES = [4, 1, 3, 2] * 15
 
 

@@ -394,7 +394,7 @@ def test_a_network_with_no_information_returns_its_prior(device):
     assert "conjugate Gibbs (gamma)" in updates(result)["variance_1"] and "HMC" in updates(result)["weight_1"]
     draws = result.posterior
     assert_means(np.exp(-0.2 / draws["variance_1"]), 0.5, precision=0.05)  # the CDF of InverseGamma(1, 0.2)
-    assert_means((draws["coef"] * X.std() / Y.std() / 2.5) ** 2 < 1, stats.chi2.cdf(1, 1), precision=0.05)
+    assert_means((draws["coef"] * X.std() / Y.std() / 0.5) ** 2 < 1, stats.chi2.cdf(1, 1), precision=0.05)
 
 
 def test_a_model_that_cannot_be_compiled_gives_the_same_posterior(data, device):
@@ -408,6 +408,7 @@ def test_a_model_that_cannot_be_compiled_gives_the_same_posterior(data, device):
     result = sample(model, data, device, [RandomWalk("w"), Swaps()], chains=8, draws=60, warmup=10)
     Exact(program, GROUPS, w=REAL).check(result, precision=0.1)
     assert "ran eagerly" in str(result.plan)
+    assert "HMC" in updates(sample(model, data, device, chains=1, draws=2, warmup=2))["w"]
 
 
 def regression_data(rows=60, width=3):

@@ -176,6 +176,7 @@ def test_a_model_that_would_be_fitted_wrongly_is_refused(case, device):
         fit(model, DATA, SSEM, device)
 
 
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]")
 def test_a_conditioned_site_and_a_factor_are_honoured(device):
     def penalised(data):
         w = weight()

@@ -10,6 +10,9 @@ from sklearn import linear_model
 
 import pyro_shuffle as ps
 
+# Strong priors and fixed sites are chosen to disagree with the data.
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[(misfit)\]")
+
 X, Y, _ = simulate([1] * 100)
 CENTRED = X - X.mean(0)
 FLAT = dist.Normal(0.0, 1e6)

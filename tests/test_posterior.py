@@ -221,6 +221,7 @@ def with_a_summary(data):
 
 @pytest.mark.parametrize("model", [with_row_values, with_a_summary])
 @pytest.mark.parametrize("method", ["MCMC", "EM"])
+@pytest.mark.filterwarnings(r"ignore:\[candidates\]")
 def test_a_deterministic_site_sees_all_the_rows(model, method, device):
     data = ps.Data(X[:, None], Y, GROUPS)
     result = (

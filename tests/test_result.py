@@ -10,6 +10,9 @@ from scipy import special, stats
 
 import pyro_shuffle as ps
 
+# Quick, rough fits serve here.
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[(misfit|candidates)\]")
+
 X, Y, GROUPS = simulate([4, 1, 3, 2] * 5)
 FRAME = pd.DataFrame(X, columns=["age", "dose"], index=[f"in{row}" for row in range(50)])
 OFFSET = np.linspace(-0.1, 0.1, 50)

@@ -54,6 +54,7 @@ def test_adjacent_candidates_reach_the_fixed_point_of_sparse_em(device):
     assert (np.abs(stochastic - full) < maximum_likelihood(x, y, groups)[1] / 2).all()
 
 
+@pytest.mark.filterwarnings(r"ignore:\[candidates\]")
 def test_one_fixed_candidate_is_a_known_pairing(device):
     x, y, groups = simulate([1] * 100)
     order = np.random.default_rng(0).permutation(100)
@@ -112,6 +113,7 @@ def test_the_papers_recipe():
     assert ps.SSEM.paper(epochs=5).epochs == 5
 
 
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]")
 def test_the_papers_optimiser_is_torchs_adam(device):
     def model(data):
         ps.shuffled("y", dist.Normal(data.x @ pyro.param("w", torch.zeros(2)), 1.0), data)

@@ -24,8 +24,8 @@ _POINTS, _REPLICATES = 100, 300
 _CHANCE = 0.0005  # of a false alarm in each tail; the test of the whole shape, which sees most, gets six shares
 # For each statistic, the smallest departure that matters. Enough rows make any departure surprising.
 _MATTERS = {
-    "mean": 0.1,
-    "log variance": 0.2,
+    "standardised mean": 0.1,
+    "standardised log variance": 0.2,
     "skewness": 0.3,
     "log kurtosis": 0.3,
     "share at the commonest value": 0.1,  # above what rounding gives
@@ -46,7 +46,10 @@ class Replicates(NamedTuple):
 
 
 def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Replicates | None:
-    """None if the likelihood cannot be sampled, or if every group has outputs that the model does not explain."""
+    """None if every group has outputs that the model does not explain, or if the likelihood cannot be sampled.
+
+    That includes one whose samples never vary in a column, such as a censoring flag: it leaves out how y was observed.
+    """
     data, groups = target.data, target.data._groups
     assert data._y is not None
     width = data._y[0].numel()
@@ -71,6 +74,8 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
     except (NotImplementedError, ValueError):
         return None
     observed, drawn = data._y[groups.outputs[kept]].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
+    if ((drawn == drawn[0, 0]).all((0, 1)) & (data._y_moments.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
+        return None
     if observed.isnan().any():
         keys = group + uniform(group.double(), generator, *drawn.shape[:2])
         drawn = drawn.gather(1, keys.argsort(1)[..., None].expand_as(drawn)).masked_fill(observed.isnan(), torch.nan)
@@ -92,11 +97,11 @@ def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
     squares = np.square(centred)
     variance = squares.sum(1) / counts
     found = {
-        "mean": mean,
-        "log variance": np.log(variance),
+        "standardised mean": mean,
+        "standardised log variance": np.log(variance),
         "skewness": np.einsum("rnq,rnq->rq", squares, centred) / counts / variance**1.5,
         "log kurtosis": np.log(np.einsum("rnq,rnq->rq", squares, squares) / counts / variance**2),
-        "share at the commonest value": ties.sum(1) / counts * (ties[0].sum(0) > 1),
+        "share at the commonest value": ties.sum(1) / counts * (ties[0].sum(0) >= 5),
     }
     # As in the Shapiro-Francia test. Missing cells sort last, and then count as 0.
     ordered = np.nan_to_num(np.sort(np.where(seen, centred / np.sqrt(variance[:, None]), np.nan), 1))

@@ -121,7 +121,12 @@ def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> li
     names = [name for name in names if name in run.fns and not target.sites[name].network]
 
     def qualifies(block: _Block) -> bool:
-        return all(_agrees_widely(density, block, state, generator) for _ in range(2))
+        try:
+            return all(_agrees_widely(density, block, state, generator) for _ in range(2))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # the probes are batched, which a model that branches on its sites does not allow
+            return False
 
     def largest(build: type, sites: list[str], *arguments: Run) -> list[_Block]:
         """The block of all the sites if it qualifies, or else of those that can join one by one."""
