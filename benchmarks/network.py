@@ -45,7 +45,8 @@ def report(runs: pd.DataFrame) -> str:
         parts.append(
             f"Fitted to {rows}: mean test MSE, with the best published in brackets.\n\n"
             f"{markdown(pd.DataFrame(table))}\n\nGeometric mean over the published SDR: "
-            f"{np.exp(np.mean(np.log(over_sdr))):.3f}. Findings in {len(some)} fits: {dict(Counter(some['codes'].sum()))}."
+            f"{np.exp(np.mean(np.log(over_sdr))):.3f}.\n"
+            f"Findings in {len(some)} fits: {dict(Counter(some['codes'].sum()))}."
         )
     return "\n\n".join(parts)
 

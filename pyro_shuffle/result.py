@@ -46,7 +46,7 @@ class Result:
         self.plan: Plan = estimate.plan
         self.history: pd.DataFrame = estimate.history
         with isolated(target.data, seed):
-            values = draws.site_values(target, estimate.points, estimate.with_rows)
+            values = draws.site_values(target, estimate.points, estimate.with_rows) | (estimate.derived or {})
         self.posterior: dict[str, np.ndarray] = {name: value.cpu().numpy() for name, value in values.items()}
 
     def __repr__(self) -> str:
@@ -79,7 +79,8 @@ class Result:
         tails = _tails(prob)
         if self._is_mode and not noise:
             raise ValueError("A point estimate has no interval for the mean. Fit by ps.MCMC() to get one.")
-        parts = self._draws(x, extras, noise, _PREDICTIVE_DRAWS if noise else None)
+        count = _PREDICTIVE_DRAWS // (4 if self._target.is_factor_model else 1)  # each of whose draws costs far more
+        parts = self._draws(x, extras, noise, count if noise else None)
         lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)
         return lower, upper
 
@@ -251,6 +252,8 @@ class Result:
 
 
 def _tails(prob: float) -> list[float]:
+    if isinstance(prob, str | Sequence):
+        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write summary(sites=...).")
     if not 0 < prob < 1:
         raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
     return [(1 - prob) / 2, (1 + prob) / 2]

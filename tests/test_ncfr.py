@@ -304,3 +304,16 @@ def test_awkward_data_give_finite_answers(case, device):
     assert all(
         np.isfinite(part).all() for part in (result.predict(x), result.predict_log_density(x, y), *result.loadings())
     )
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_factors_with_normal_tails_are_found_and_a_constant_output_stays_constant(device):
+    rng = np.random.default_rng(0)
+    x, loadings = rng.normal(size=(400, 2)), rng.normal(size=(3, 10))
+    y = rng.normal((rng.normal(3, 0.2, (400, 3)) * (rng.random((400, 3)) < 0.21)) @ loadings, 0.5)
+    data = ps.Data.paired(x, np.c_[y, np.full(400, 5.0)])
+    result = ps.fit(ps.NCFR(), data, ps.MCMC(20, 60, 2, thin=1), 0, device, progress=False)
+    found = result.loadings().response[:10, :3]
+    cosines = loadings @ found / np.outer(np.linalg.norm(loadings, axis=1), np.linalg.norm(found, axis=0))
+    assert abs(cosines).max(1).min() > 0.98
+    np.testing.assert_allclose(result.predict(x)[:, -1], 5.0, atol=0.01)

@@ -307,3 +307,18 @@ def test_units_and_precision_do_not_matter(kernels, device, monkeypatch):
     assert_means(other * np.r_[scale, 1, 1] / 1e3 - plain, 0.0, floor=1e-6)
     assert_means(single - plain, 0.0)
     assert single.dtype == np.float32 and all("conjugate" in updates(result)["coef"] for result in results)
+
+
+def test_a_value_derived_from_per_row_sites_outlives_them(device, monkeypatch):
+    def model(data):
+        with pyro.plate("rows", len(data)):
+            on = pyro.sample("on", dist.Bernoulli(1e-3))
+        pyro.deterministic("any", on.amax())  # which is 0 on any rows at the start
+        ps.shuffled("y", dist.Normal(9 * on, 1.0), data)
+
+    monkeypatch.setattr(record, "_KEPT_ENTRIES", 100)
+    result = sample(model, ps.Data.paired(X[:, None], np.r_[9.0, Y[1:]]), device, chains=2, draws=20, warmup=5)
+    assert list(result.posterior) == ["any"] and result.posterior["any"].shape == (2, 20)
+    assert result.posterior["any"].all() and "leaves out on:" in str(result.plan)
+    with pytest.raises(TypeError, match=r"summary\(sites="):
+        result.summary("any")

@@ -29,13 +29,14 @@ def noise_floor(y: Tensor) -> Tensor:
     """For each column of `y`, the least noise that a mixture should be allowed, as a share of its spread.
 
     A component could otherwise shrink onto a repeated value, whose density has no bound. The floor is the root of the
-    chance that two of the column's values are equal, times 0.7, and at least 0.001.
+    chance that two of the column's values are equal, times 0.7, and at least 0.001. A constant column has no
+    mixture to fear, and gets that least floor.
     """
     ordered = y.T.sort(1).values.nan_to_num(torch.inf).contiguous()
     seen = ordered.isfinite()
     equals = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered) - 1
     chance = (equals * seen).sum(1).double() / (seen.sum(1) * (seen.sum(1) - 1)).clamp(min=1)
-    return (0.7 * chance.sqrt()).clamp(min=1e-3)
+    return (0.7 * chance.sqrt() * (chance < 1)).clamp(min=1e-3)
 
 
 def value_ranks(y: np.ndarray) -> np.ndarray:

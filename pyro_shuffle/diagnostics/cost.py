@@ -23,7 +23,7 @@ from pyro_shuffle.infer.target import Target
 _MATCHINGS, _CHAINS, _WARMUP, _DRAWS = 3, 4, 80, 80
 _SURE = 0.9
 _ADVICE = (
-    "The groups are too few, too large or too alike to say more, and longer chains will not help. Report the "
+    "The groups are too few, too large or too alike to say more, however long the chains. Report the "
     "whole posterior and not its mean. Finer groups, some known pairs or priors on the signs would narrow it."
 )
 VAGUE_NETWORK = Finding("unidentified", f"The draws of the network differ about as much as the outputs do. {_ADVICE}")
@@ -37,8 +37,8 @@ class ShuffleCost:
     model is right and that nothing else is known, so for privacy they are a floor, and no guarantee.
 
     Attributes:
-        spread: by parameter: the posterior `sd`, the `paired_sd` that the true pairs would give, and their `ratio`.
-            It is None for a point estimate.
+        spread: by parameter: the posterior `sd`, the `paired_sd` that the true pairs would give, and their `ratio`,
+            which Monte Carlo error moves by about 5%. It is None for a point estimate.
         rows: the number of input rows.
         reidentified: how many of them can be expected to be re-identified.
         by_chance: the same for someone who guesses the commonest value of each row's group.

@@ -87,7 +87,7 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
 def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
     """Each statistic, (1 + R, q): of the observed outputs first, and then of each replicate."""
     y = np.concatenate([replicates.observed[None], replicates.simulated])
-    seen, commonest = ~np.isnan(y[0]), pd.DataFrame(y[0]).mode().iloc[0].to_numpy()
+    seen, commonest = ~np.isnan(y[0]), pd.DataFrame(y[0]).mode().reindex([0]).to_numpy()[0]
     counts, ties = seen.sum(0), y == commonest
     y = np.where(seen, y, 0.0)
     y = (y - y[0].sum(0) / counts) * seen
@@ -133,7 +133,7 @@ def checks(replicates: Replicates) -> pd.DataFrame:
     """A row for each statistic, for the output on which it is most surprising."""
     from scipy.stats import norm
 
-    rows = {}
+    rows, varies = {}, pd.DataFrame(replicates.observed).nunique().to_numpy() > 1
     with np.errstate(all="ignore"):
         for name, values in statistics(replicates).items():
             observed, (low, centre, high) = values[0], np.quantile(values[1:], [0.005, 0.5, 0.995], 0)
@@ -146,6 +146,7 @@ def checks(replicates: Replicates) -> pd.DataFrame:
             limit = norm.isf(_CHANCE * (6 if name.startswith("distance") else 1) / len(observed) ** 2)
             fails = (np.abs(scores) > limit) & ((observed < low) | (observed > high))
             fails &= (np.abs(observed - centre) > _MATTERS[name]) & (above | (not is_distance))
+            fails, scores = fails & varies, scores * varies
             worst = int(np.argmax(np.abs(scores) + 1e12 * fails))
             lower, upper = np.quantile(values[1:, worst], [0.025, 0.975])
             rows[name] = worst, observed[worst], lower, upper, scores[worst], fails[worst]

@@ -53,6 +53,7 @@ class Estimate(NamedTuple):
     imputed: Tensor | None = None  # the posterior means of the missing cells, where `states` are too few to give them
     target: Target | None = None  # the model that the points belong to, if the method changed its form
     traces: dict[str, Tensor] | None = None  # for MCMC: more quantities (chain, draw, ...) on which to judge it
+    derived: dict[str, Tensor] | None = None  # draws of the values that `points` are not enough to rebuild
     rivals: tuple[Tensor, Tensor] | None = None  # for a mode: where each start ended, and its log density
 
 

@@ -32,6 +32,11 @@ class Record:
         # Per-row values, whether sampled or derived, are kept only while they are small.
         values = target.run(state.point[0]).values
         self._whole = chains * draws * sum(values[name].numel() for name in target.per_row) <= _KEPT_ENTRIES
+        # A value derived from per-row sites cannot be rebuilt once they are gone, so it is kept as it passes.
+        lost = not (self._whole or target.is_factor_model) and target.sites.keys() & target.per_row.keys()
+        self._derived = [name for name in values if lost and name not in (*target.sites, *target.per_row)]
+        self._derive, self._values = Compiled(self._derived_values, (0,)), list[tuple[Tensor, ...]]()
+        target.over_rows.extend(name for name in self._derived if name not in target.over_rows)
         self._points = state.point.new_empty(chains, draws, state.point.shape[1] if self._whole else len(self.shared))
         self._stride = -(-draws // max(_KEPT_ENTRIES // (chains * (rows + state.point.shape[1])), 4))
         self._states: list[State] = []
@@ -50,6 +55,10 @@ class Record:
         self._directions, self._jitter = normal(y, generator, rows, _SUMS), normal(y, generator, chains, draws, _SUMS)
         self._sums, self._log_likelihood = torch.zeros_like(self._jitter), Compiled(self._likelihood, (0, 0))
 
+    def _derived_values(self, point: Tensor) -> tuple[Tensor, ...]:
+        values = self._target.run(point).values
+        return tuple(values[name] for name in self._derived)
+
     def _likelihood(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         return (self._target.run(point).pairs(matching).sum(dtype=torch.float64),)
 
@@ -62,6 +71,8 @@ class Record:
             self._states.append(state)
         if self.count % self._count_stride == 0:
             self._counts.add(state.matching)
+        if self._derived:
+            self._values.append(self._derive(state.point))
         if len(self._missing):
             self._imputed += self._impute(*state)[0].mean(0)
         self._sums[:, self.count] = self._outputs[state.matching] @ self._directions
@@ -84,10 +95,15 @@ class Record:
             findings.append(Finding("divergences", message))
         traces = {"the log-likelihood": torch.stack([info["log_likelihood"] for info in infos], 1)}
         if target.data._groups.largest > 1:  # noise the size of one swap, so that a few rare ones do not count
-            traces["the matching's summary"] = (self._sums + self._jitter)[:, : self.count]
+            sums = (self._sums + self._jitter)[:, : self.count].unbind(2)
+            traces |= {f"the matching (by random sum {number})": value for number, value in enumerate(sums, 1)}
+        by_name = zip(*self._values[: self.count], strict=True)
+        derived = {name: torch.stack(draws, 1) for name, draws in zip(self._derived, by_name, strict=True)}
         if not self._whole:
-            names = ", ".join([*target.per_row, *target.over_rows])
+            names = ", ".join(name for name in (*target.per_row, *target.over_rows) if name not in self._derived)
             plan.notes.append(f"posterior leaves out {names}: a value for each row at each draw is too much to keep")
         states = State(*(torch.cat(parts) for parts in zip(*self._states, strict=True)))
         found = self._counts.pairs(), self._whole, self._imputed / self.count if len(self._missing) else None
-        return Estimate(points, shared.flatten(0, 1), states, plan, history, findings, *found, traces=traces)
+        return Estimate(
+            points, shared.flatten(0, 1), states, plan, history, findings, *found, traces=traces, derived=derived
+        )

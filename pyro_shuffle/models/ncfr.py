@@ -98,7 +98,9 @@ class NCFR:
         if data._y is None or data._y.dim() != 2 or data._x.dim() != 2:
             raise DataError(
                 "NCFR takes x of shape (N, d) and y of shape (N, q). For one output, use ps.ShuffledRegression or "
-                "pass y[:, None]. To simulate, pass any y of the right shape and use poutine.uncondition."
+                "pass y[:, None]."
+                + " To simulate, pass any y of the right shape and use poutine.uncondition."
+                * (data._y is None)
             )
         sites, inputs, outputs = (
             Sites(self._priors, data),

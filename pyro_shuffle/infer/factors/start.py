@@ -39,7 +39,7 @@ def restart(model: Reader, at: Parameters, y: Tensor, generator: Generator) -> N
         sources = directions[:, :count].T @ white / (energy[:count, None] / white.shape[1]).sqrt()
         if model.sparse and count:
             sources = _unmixed(sources, generator)
-            sources = sources - _densest(sources)
+            sources = sources - _densest(sources)[0]
             # A row is taken to use a factor that stands out from the noise, which is judged by the rows that do not.
             noise = (white @ sources.T / white.shape[1]).norm(dim=0)[:, None].reciprocal()
             sources = sources * (sources.abs() >= (1.5 * noise).minimum(sources.abs().quantile(0.8, 1, keepdim=True)))
@@ -76,22 +76,29 @@ def _adopt(model: Reader, at: Parameters, factors: Tensor, y: Tensor) -> None:
 
 
 def _unmixed(sources: Tensor, generator: Generator) -> Tensor:
+    """Independent components, by tails or by skew: whichever leaves the sharper spikes.
+
+    A factor with a large mean that a fifth of the rows use has Normal tails, and one with no mean has no skew.
+    """
     from sklearn.decomposition import FastICA
     from sklearn.exceptions import ConvergenceWarning
 
     rows = torch.randperm(sources.shape[1], generator=generator, device=sources.device)[:_ICA_ROWS]
-    first = normal(sources, generator, len(sources), len(sources)).cpu().numpy()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # Normal sources have no best rotation
-        ica = FastICA(whiten=False, fun="exp", w_init=first, max_iter=100, tol=1e-3)
-        ica.fit(sources[:, rows].T.cpu().numpy())
-    return torch.from_numpy(ica.components_).to(sources) @ sources
+    first, options = normal(sources, generator, len(sources), len(sources)).cpu().numpy(), []
+    for contrast, iterations in (("exp", 100), (lambda u: (u * u, 2 * u.mean(-1)), 30)):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # Normal sources have no best rotation
+            ica = FastICA(whiten=False, fun=contrast, w_init=first, max_iter=iterations, tol=1e-3)
+            ica.fit(sources[:, rows].T.cpu().numpy())
+        options.append(torch.from_numpy(ica.components_).to(sources) @ sources)
+    return min(options, key=lambda option: float(_densest(option)[1].log().sum()))
 
 
-def _densest(values: Tensor) -> Tensor:
-    """The middle of the shortest interval that holds a third of each row's values."""
+def _densest(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The middle and the width of the shortest interval that holds a third of each row's values."""
     ordered, span = values.sort(1).values, max(values.shape[1] // 3, 1)
-    return ordered.gather(1, (ordered[:, span:] - ordered[:, :-span]).argmin(1, keepdim=True) + span // 2)
+    width, start = (ordered[:, span:] - ordered[:, :-span]).min(1, keepdim=True)
+    return ordered.gather(1, start + span // 2), width.clamp(min=1e-12)
 
 
 def settle(model: Reader, density: Density, state: State) -> State:
