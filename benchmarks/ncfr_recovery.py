@@ -25,7 +25,7 @@ def measure(factors: int, seed: int, method: ps.MCMC, device: str) -> dict:
     return {
         "Median K": int(np.median(result.posterior["num_factors"])),
         "Recovered": int((np.abs(cosines).max(1, initial=0) > 0.95).sum()),
-        "Error over ridge's": round(float(error), 3),
+        "Error over ridge's": round(float(error), 3) if factors else "",  # the best ridge is 0, which is the truth
         "90% coverage": round(float(np.mean((lower <= split.test_y) & (split.test_y <= upper))), 3),
         "Warnings": sum(warning.category is ps.FitWarning for warning in caught),
     }
