@@ -97,7 +97,7 @@ class Result:
         data = self._target.data._with_pairs(x, y, extras)
         with isolated(data, self._seed):
             points = self._estimate.predictors
-            if not self._target.is_factor_model and self._target.sites.keys() & self._target.per_row.keys():
+            if not self._target.is_factor_model and self._target.has_row_sites:
                 points = points.repeat(-(-_PREDICTIVE_DRAWS // len(points)), 1)
             shared = self._target.for_new_rows()
             check_support(shared.run(points[0], data), "y")
@@ -141,7 +141,7 @@ class Result:
         count = count or len(points)
         if count < len(points):
             points = scores.evenly(points, count)
-        elif self._target.sites.keys() & self._target.per_row.keys():  # each draw needs its own per-row sites
+        elif self._target.has_row_sites:  # each draw needs its own per-row sites
             points = points.repeat(-(-count // len(points)), 1)
         for index, part in enumerate(draws.row_chunks(data, count)):
             with isolated(data, self._seed + index):

@@ -110,7 +110,7 @@ def may_be_unidentified(target: Target, estimate: Estimate) -> bool:
         return False
     means = predictions(target, evenly(estimate.predictors, 100), 100).double() / target.data._y_moments.sd
     variance = float(means.var(0).mean())
-    if not target.is_factor_model and target.sites.keys() & target.per_row.keys():  # take out their prior's share
+    if not target.is_factor_model and target.has_row_sites:  # take out their prior's share
         repeated = predictions(target, estimate.predictors[:1].expand(100, -1), 100) / target.data._y_moments.sd
         variance -= float(repeated.var(0).mean())
     if target.is_network:

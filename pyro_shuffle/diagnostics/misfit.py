@@ -67,7 +67,7 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
     count = max(min(_REPLICATES, _MOST_CELLS // (len(inputs) * width)), 20)
     points = evenly(points, min(count, 20 if target.is_network else _POINTS))
     copies = -(-count // len(points))
-    if target.sites.keys() & target.per_row.keys():  # each replicate needs its own per-row sites
+    if target.has_row_sites:  # each replicate needs its own per-row sites
         points, copies = points.repeat(copies, 1), 1
     try:
         drawn = row_draws(target.for_new_rows(), points, data._take(inputs), True, copies)

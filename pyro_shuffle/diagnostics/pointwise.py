@@ -27,7 +27,7 @@ def cost(target: Target) -> float:
     """About how many nanoseconds one draw takes on one core."""
     sizes = target.data._groups.sizes.double()
     sums = torch.where(sizes <= EXACT_UP_TO, sizes * 2 ** sizes.clamp(max=EXACT_UP_TO), 500 * sizes.square()).sum()
-    pair = 20 * target.width * (_PRIOR_DRAWS if target.sites.keys() & target.per_row.keys() else 1)
+    pair = 20 * target.width * (_PRIOR_DRAWS if target.has_row_sites else 1)
     return float(sums) + len(target.data) * target.data._groups.largest * (100_000 if target.is_factor_model else pair)
 
 
@@ -40,7 +40,7 @@ def limits(target: Target) -> list[str]:
         )
     if "usage" in target.sites and target.is_factor_model:
         found.append("each row's switches are summed out by importance sampling")
-    elif not target.is_factor_model and target.sites.keys() & target.per_row.keys():
+    elif not target.is_factor_model and target.has_row_sites:
         found.append(
             f"per-row sites are summed out by {_PRIOR_DRAWS} draws from their priors, which errs on the low side"
         )
@@ -79,7 +79,7 @@ def _pair_tables(target: Target, points: Tensor, generator: Generator) -> Iterat
         )
         return (part[""].double() for part in parts)
 
-    if not target.sites.keys() & target.per_row.keys():
+    if not target.has_row_sites:
         yield from stacks(points)
         return
     # Rows are independent given the shared sites, so the mean of a permanent is the permanent of the means.

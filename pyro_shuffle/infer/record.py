@@ -33,7 +33,7 @@ class Record:
         values = target.run(state.point[0]).values
         self._whole = chains * draws * sum(values[name].numel() for name in target.per_row) <= _KEPT_ENTRIES
         # A value derived from per-row sites cannot be rebuilt once they are gone, so it is kept as it passes.
-        lost = not (self._whole or target.is_factor_model) and target.sites.keys() & target.per_row.keys()
+        lost = not (self._whole or target.is_factor_model) and target.has_row_sites
         self._derived = [name for name in values if lost and name not in (*target.sites, *target.per_row)]
         self._derive, self._values = Compiled(self._derived_values, (0,)), list[tuple[Tensor, ...]]()
         target.over_rows.extend(name for name in self._derived if name not in target.over_rows)

@@ -110,6 +110,11 @@ class Target:
         return "factors" in self.sites and self.sites["factors"].linear
 
     @property
+    def has_row_sites(self) -> bool:
+        """Whether some latent site has a value for each row."""
+        return any(name in self.per_row for name in self.sites)
+
+    @property
     def width(self) -> int:
         """About how many numbers the model computes for each row."""
         per_row = sum(site.shape[1:].numel() for name, site in self._all_sites.items() if name in self.per_row)
