@@ -24,5 +24,7 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	# Triton's interpreter checks the GPU kernel on a CPU. Its wheels are for Linux.
+	[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps triton
 	$(BIN)/pip install --quiet --upgrade --target .venv/arviz1 --no-deps --ignore-requires-python $(ARVIZ1)
 	touch $@

@@ -1,21 +1,26 @@
 """Bayesian regression, on Pyro, for data whose pairing of inputs and outputs is lost."""
 
-from pyro_shuffle import distributions, guides, kernels, plots
-from pyro_shuffle.data import Data
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from pyro_shuffle.errors import DataError, FitError, FitWarning
-from pyro_shuffle.fit import fit
-from pyro_shuffle.infer.em import EM
-from pyro_shuffle.infer.mcmc import MCMC
-from pyro_shuffle.infer.ssem import SSEM
-from pyro_shuffle.infer.svi import SVI
-from pyro_shuffle.models.buffets import IBP
-from pyro_shuffle.models.likelihoods import Likelihood
-from pyro_shuffle.models.marginalize import marginalize
-from pyro_shuffle.models.ncfr import NCFR
-from pyro_shuffle.models.primitive import shuffled
-from pyro_shuffle.models.regression import ShuffledRegression
-from pyro_shuffle.models.regressors import MLP
-from pyro_shuffle.result import Result
+
+if TYPE_CHECKING:
+    from pyro_shuffle import distributions, guides, kernels, plots
+    from pyro_shuffle.data import Data
+    from pyro_shuffle.fitting import fit
+    from pyro_shuffle.infer.em import EM
+    from pyro_shuffle.infer.mcmc import MCMC
+    from pyro_shuffle.infer.ssem import SSEM
+    from pyro_shuffle.infer.svi import SVI
+    from pyro_shuffle.models.buffets import IBP
+    from pyro_shuffle.models.likelihoods import Likelihood
+    from pyro_shuffle.models.marginalize import marginalize
+    from pyro_shuffle.models.ncfr import NCFR
+    from pyro_shuffle.models.primitive import shuffled
+    from pyro_shuffle.models.regression import ShuffledRegression
+    from pyro_shuffle.models.regressors import MLP
+    from pyro_shuffle.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,3 +46,34 @@ __all__ = [
     "plots",
     "shuffled",
 ]
+
+# Names are imported on first use, so that `pyro-shuffle --help` need not wait for torch.
+_HOMES = {
+    "Data": "data",
+    "fit": "fitting",
+    "EM": "infer.em",
+    "MCMC": "infer.mcmc",
+    "SSEM": "infer.ssem",
+    "SVI": "infer.svi",
+    "IBP": "models.buffets",
+    "Likelihood": "models.likelihoods",
+    "marginalize": "models.marginalize",
+    "NCFR": "models.ncfr",
+    "shuffled": "models.primitive",
+    "ShuffledRegression": "models.regression",
+    "MLP": "models.regressors",
+    "Result": "result",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _HOMES else module
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

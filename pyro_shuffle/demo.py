@@ -17,7 +17,7 @@ from sklearn.linear_model import LinearRegression
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import FitWarning
-from pyro_shuffle.fit import fit
+from pyro_shuffle.fitting import fit
 from pyro_shuffle.infer.mcmc import MCMC
 from pyro_shuffle.infer.ssem import SSEM
 from pyro_shuffle.infer.target import Model

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data import convert
+from pyro_shuffle.data.background import background_log_density
 from pyro_shuffle.data.convert import Labels
-from pyro_shuffle.data.statistics import Moments, background_log_density, noise_floor, value_ranks
+from pyro_shuffle.data.statistics import Moments, noise_floor, value_ranks
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.ops.groups import Groups
 
@@ -26,6 +27,14 @@ class Outputs(NamedTuple):
     observed: Tensor | None  # shaped like values; None when nothing is missing
     background: Tensor | None  # (N,) log density without a partner; None when every output has one
     partial: bool  # whether some row is missing in part
+
+
+class Mismatch(NamedTuple):
+    """What is known of the pairs that may be false. Each field has an entry for each input row."""
+
+    doubtful: Tensor  # (N,): False where a link is certain
+    scores: Tensor  # (N, s): what predicts a wrong link, in its own units; s may be 0
+    blocks: Tensor | None  # (N,) for a linked table: codes of the blocks within which links go wrong
 
 
 class _Extras(dict[str, Tensor]):
@@ -139,11 +148,14 @@ class Data:
         of_output: np.ndarray,
         group_names: pd.Index,
         extras: Mapping[str, Any] | None,
+        mismatch: Mismatch | None = None,
     ) -> None:
         if not len(x) or not len(of_output):
             raise DataError(f"{'y' if len(x) else 'x'} is empty. Pass at least one row.")
         self._x_labels, self._y_labels = Labels.of(given_x), Labels.of(given_y)
         self._group_names = group_names
+        self._notes: list[str] = []  # for the plan: what was assumed of the user's tables
+        self._score_names: list[str] = []
         self._num_inputs, self._num_outputs = len(x), len(of_output)
         tensors = [value for value, given in ((x, given_x), (y, given_y)) if isinstance(given, Tensor)]
         floats = [value.dtype for value in tensors if value is not None and value.is_floating_point()]
@@ -167,6 +179,12 @@ class Data:
         self._real = None if len(rows) == len(x) else rows < len(x)
         rows = rows * (rows < len(x))
         self._x, self._extras = x[rows], {name: value[rows] for name, value in checked.items()}
+        self._mismatch: Mismatch | None = None
+        if mismatch is not None:
+            doubtful, scores, blocks = (None if part is None else part.to(device)[rows] for part in mismatch)
+            assert doubtful is not None and scores is not None
+            self._mismatch = Mismatch(doubtful, scores.to(dtype), blocks)
+        self._all_links = self._mismatch  # a view keeps those of the whole
 
         self._y: Tensor | None = None
         self._outputs: Outputs | None = None
@@ -191,7 +209,7 @@ class Data:
                 f"{which if y.dim() == 2 else 'y'} has no observed value. Pass some; to simulate, pass y=None."
             )
         background = None
-        if self._real is not None:
+        if self._real is not None or self._mismatch is not None:
             background = torch.from_numpy(background_log_density(y.double().cpu().numpy())).to(y)
         if observed.all():
             return Outputs(y, None, background, False)
@@ -211,7 +229,7 @@ class Data:
         def move(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return value.to(device, dtype if value.is_floating_point() else value.dtype)
-            if isinstance(value, Moments | Outputs):
+            if isinstance(value, Moments | Outputs | Mismatch):
                 return type(value)(*map(move, value))
             if isinstance(value, dict):
                 return {name: move(item) for name, item in value.items()}
@@ -227,6 +245,8 @@ class Data:
         view._whole = False
         view._x, view._extras = self._x[rows], {name: value[rows] for name, value in self._extras.items()}
         view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
+        if self._mismatch is not None:
+            view._mismatch = Mismatch(self._mismatch.doubtful[rows], self._mismatch.scores[rows], None)
         return view
 
     def _paired_by(self, matching: Tensor) -> Data:
@@ -270,7 +290,7 @@ class Data:
             )
         view = copy.copy(self)
         view._whole = False
-        view._x, view._codes, view._real = inputs.to(self._x), None, None
+        view._x, view._codes, view._real, view._mismatch = inputs.to(self._x), None, None, None
         view._extras = {
             name: value.to(self._x.device, self._x.dtype if value.is_floating_point() else value.dtype)
             for name, value in convert.extras(extras, len(inputs)).items()

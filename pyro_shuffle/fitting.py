@@ -66,7 +66,10 @@ def fit(
             f"matches() is exact in groups of up to {matches.EXACT_UP_TO}, and counts {matches.DRAWS:,} Metropolis "
             "draws in larger ones"
         )
-    estimate.plan.notes += [f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}"]
+    estimate.plan.notes += [
+        *data._notes,
+        f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}",
+    ]
     result = Result(estimate.target or target, estimate, seed)
     for finding in result.diagnose():
         warnings.warn(finding.warning(), stacklevel=2)
