@@ -8,7 +8,7 @@ from reference import array
 from scipy import stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.data.statistics import background_log_density
+from pyro_shuffle.data.background import background_log_density
 
 X, Y, GROUPS = np.arange(12.0).reshape(6, 2), np.array([3.0, 1, 4, 1, 5, 9]), list("babcab")
 
