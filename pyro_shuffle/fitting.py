@@ -10,7 +10,7 @@ import torch
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.infer import matches
+from pyro_shuffle.infer import matches, owners
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.em import EM
 from pyro_shuffle.infer.mcmc import MCMC
@@ -65,6 +65,10 @@ def fit(
         estimate.plan.notes.append(
             f"matches() is exact in groups of up to {matches.EXACT_UP_TO}, and counts {matches.DRAWS:,} Metropolis "
             "draws in larger ones"
+        )
+    if owners.is_linked(target):
+        estimate.plan.notes.append(
+            f"the owners of wrong links are drawn after the fit, in blocks with up to {owners.MOST_WRONG} wrong links"
         )
     estimate.plan.notes += [
         *data._notes,

@@ -19,7 +19,7 @@ from pyro_shuffle.diagnostics.alignment import Loadings, align
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.diagnostics.names import entries
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer import convergence, draws, linkages, matches, scores
+from pyro_shuffle.infer import convergence, draws, linkages, matches, owners, scores
 from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Estimate, Plan
@@ -182,6 +182,7 @@ class Result:
 
         Rows go by their pandas labels, or else by position. `input` is missing for "no partner". The
         probabilities are averaged over the posterior. For a point estimate they take the parameters as known.
+        In a linked table, the probability of a row's own input is the probability that its link is right.
         """
         require_counts(top=top)
         return matches.match_table(self._target.data, self._pairs, top)
@@ -197,11 +198,11 @@ class Result:
         require_counts(n=n)
         states = self._estimate.states
         if n is None:
-            matchings = linkages.best_linkage(self._target.data, self._pairs, states.matching[0])[None]
+            holders = linkages.best_linkage(self._target.data, self._pairs, states.matching[0])[None]
         else:
             with isolated(self._target.data, self._seed):
-                matchings = linkages.draw_linkages(self._target, states, n, self._is_mode, self._generator())
-        return linkages.linkage_table(self._target.data, matchings)
+                holders = linkages.draw_linkages(self._target, states, n, self._is_mode, self._generator())
+        return linkages.linkage_table(self._target.data, holders)
 
     def diagnose(self) -> list[Finding]:
         """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`."""
@@ -241,11 +242,10 @@ class Result:
 
     @cached_property
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        if self._estimate.pairs is not None:
-            return self._estimate.pairs
-        point, matching = (part[0] for part in self._estimate.states)
-        with isolated(self._target.data, self._seed):
-            return matches.pairs_at(self._target.run(point), matching, self._generator())
+        target, states, generator = self._target, self._estimate.states, self._generator()
+        with isolated(target.data, self._seed):
+            pairs = self._estimate.pairs or matches.pairs_at(target.run(states.point[0]), states.matching[0], generator)
+            return owners.with_owners(target, states.point, pairs, generator) if owners.is_linked(target) else pairs
 
     def _generator(self) -> torch.Generator:
         return own_stream(self._target.data, self._seed)

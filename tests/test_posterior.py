@@ -193,13 +193,13 @@ def test_running_counts_keep_each_outputs_likeliest_inputs(device):
         on_device(device, np.zeros((300, 1)), np.arange(300.0), np.zeros(300))._groups,
         np.random.default_rng(0),
     )
-    counts = matches.pair_counts(groups)
+    counts = matches.PairCounts(groups)
     counts._kept = 16
     # Half of the draws are the identity, a quarter a rotation, and the rest anything.
     drawn = np.array([np.roll(np.arange(300), i % 4 // 2) if i % 4 < 3 else rng.permutation(300) for i in range(400)])
     for part in torch.as_tensor(drawn, device=device).split(4):
         counts.add(part)
-        assert len(counts._codes) + sum(map(len, counts._waiting)) <= 2 * 16 * 300
+        assert len(counts._codes) + 300 * len(counts._waiting) <= 2 * 16 * 300
     outputs, inputs, frequencies = map(array, counts.pairs())
     true = (drawn[:, inputs] == outputs).mean(0)
     assert (frequencies <= true + 1e-12).all() and (true > 0.2).sum() == 600

@@ -1,22 +1,30 @@
-"""The density of an output whose input is unknown."""
+"""The density of an output whose input is unknown.
+
+It is estimated from the outputs that it then scores. A flexible estimate fits them better than the truth does, which
+makes a mixture call too many of them strangers. So each margin takes the simplest form that BIC allows.
+"""
+
+import warnings
+from collections.abc import Iterator
 
 import numpy as np
 
+_MOST_COMPONENTS, _MOST_ROWS = 8, 20_000
+
 
 def background_log_density(y: np.ndarray) -> np.ndarray:
-    """Estimate each output's log density when its input is unknown. A missing output gets 0.
-
-    The margins come from the spacings of the sorted values, which follow skew and ties alike. A Gaussian
-    copula joins the columns.
-    """
-    from scipy.stats import norm, rankdata
+    """Each output's log density, or 0 for a missing one. A Gaussian copula joins the columns."""
+    from scipy.special import ndtri
 
     y = y.reshape(len(y), -1)
     seen = ~np.isnan(y)
     total, scores = np.zeros(len(y)), np.zeros(y.shape)
     for column, rows in enumerate(seen.T):
-        total[rows] += _spacing_log_density(y[rows, column])
-        scores[rows, column] = norm.ppf(rankdata(y[rows, column]) / (rows.sum() + 1))
+        values, codes, counts = np.unique(y[rows, column], return_inverse=True, return_counts=True)
+        total[rows] += _margin(values, counts)[codes]
+        scores[rows, column] = ndtri((counts.cumsum() - (counts - 1) / 2) / (rows.sum() + 1))[codes]
+    if y.shape[1] == 1:
+        return total
     scores /= np.sqrt(np.square(scores).sum(0) / seen.sum(0)).clip(min=1e-12)
     correlation = (scores.T @ scores + np.eye(y.shape[1])) / (seen.T.astype(float) @ seen + 1)
     np.fill_diagonal(correlation, 1.0)
@@ -29,14 +37,63 @@ def background_log_density(y: np.ndarray) -> np.ndarray:
     return total
 
 
-def _spacing_log_density(y: np.ndarray) -> np.ndarray:
-    values, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
+def _margin(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The log density at each of the sorted, distinct `values`. For counts it is a log probability."""
     if len(values) < 2:
-        return np.zeros(len(y))
-    padded = np.concatenate([[2 * values[0] - values[1]], values, [2 * values[-1] - values[-2]]])
-    edges, below = (padded[1:] + padded[:-1]) / 2, np.concatenate([[0], counts.cumsum()])
-    centre = (below[1:] + below[:-1]) / 2
-    reach = np.minimum(np.sqrt(len(y)), np.minimum(centre, len(y) - centre))  # stay centred in the tails
-    low = np.searchsorted(below, centre - reach, side="right") - 1
-    high = np.searchsorted(below, centre + reach, side="left")
-    return np.log((below[high] - below[low]) / len(y) / (edges[high] - edges[low]))[codes]
+        return np.zeros(len(values))
+    rows, whole = counts.sum(), bool((values == values.round()).all())
+    step = 1.0 if whole else np.diff(values).min()
+    # Each form is a log density and its number of parameters.
+    forms = list(_mixtures(values, counts, 0.6 * step))
+    if values[0] > 0 and step < values[0] / 2:
+        logs = np.log(values)
+        forms += [(density - logs, size) for density, size in _mixtures(logs, counts, 0.6 * step / values[0])]
+    if whole and values[0] >= 0:
+        forms.append((_negative_binomial(values, counts), 2))
+    if len(values) < rows / 4:
+        forms.append((np.log(counts / rows / step), len(values) - 1))
+    return max(forms, key=lambda form: counts @ form[0] - form[1] * np.log(rows) / 2)[0]
+
+
+def _mixtures(values: np.ndarray, counts: np.ndarray, narrowest: float) -> Iterator[tuple[np.ndarray, int]]:
+    """Normal mixtures of more and more components, for as long as they gain. None is narrow enough to pick out ties."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    rows, centre = counts.sum(), np.average(values, weights=counts)
+    scale = np.sqrt(np.average(np.square(values - centre), weights=counts))
+    points, floor = ((values - centre) / scale)[:, None], max(narrowest / scale, 0.02)
+    spread = max(floor, 1.0)
+    best = -np.square(points[:, 0] / spread) / 2 - np.log(2 * np.pi * spread**2) / 2
+    yield best - np.log(scale), 2
+    size = min(rows, _MOST_ROWS)
+    sample = points[np.searchsorted(counts.cumsum(), (np.arange(size) + 0.5) * rows / size)]
+    for components in range(2, min(_MOST_COMPONENTS, len(np.unique(sample)), rows // 10) + 1):
+        means = np.quantile(sample, (np.arange(components) + 0.5) / components, axis=0)
+        mixture = GaussianMixture(
+            components,
+            covariance_type="spherical",
+            tol=1e-4,
+            reg_covar=floor**2,
+            init_params="random_from_data",
+            weights_init=np.full(components, 1 / components),
+            means_init=means,
+            precisions_init=np.arange(1.0, components + 1),
+            random_state=0,
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # only the fit matters, not the components
+            density = mixture.fit(sample).score_samples(points)
+        yield density - np.log(scale), 3 * components - 1
+        if counts @ (density - best) < 3:
+            return
+        best = density
+
+
+def _negative_binomial(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    from scipy.special import gammaln
+
+    mean = np.average(values, weights=counts)
+    shape = mean**2 / max(np.average(np.square(values - mean), weights=counts) - mean, 1e-4 * mean)
+    ways = gammaln(values + shape) - gammaln(shape) - gammaln(values + 1)
+    return ways - shape * np.log1p(mean / shape) - values * np.log1p(shape / mean)

@@ -10,15 +10,19 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.data import Outputs
 from pyro_shuffle.diagnostics.chains import predictions
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.draws import site_values
 from pyro_shuffle.infer.kernels.sweep import Sweep
-from pyro_shuffle.infer.matches import observed_rows
+from pyro_shuffle.infer.matches import is_paired, observed_rows
 from pyro_shuffle.infer.plan import Estimate
 from pyro_shuffle.infer.scores import evenly
 from pyro_shuffle.infer.target import Target
+from pyro_shuffle.models import mismatch
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.ops.noise import uniform
 
 _MATCHINGS, _CHAINS, _WARMUP, _DRAWS = 3, 4, 80, 80
 _SURE = 0.9
@@ -72,6 +76,8 @@ def reidentification(data: Data, pairs: tuple[Tensor, Tensor, Tensor]) -> tuple[
     best = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum().groupby(level=0).max()
     commonest = np.zeros(groups.count)
     np.maximum.at(commonest, of_output[observed], np.bincount(ties)[ties[observed]])
+    if data._mismatch is not None:  # a guess is right only for a pair that is true
+        commonest *= probabilities[keep].sum() / probabilities[observed[outputs]].sum()
     return (
         rows,
         float(best.sum()),
@@ -82,7 +88,7 @@ def reidentification(data: Data, pairs: tuple[Tensor, Tensor, Tensor]) -> tuple[
 
 def identified_sites(target: Target, posterior: dict[str, np.ndarray]) -> list[str]:
     """The sites whose spread means something: not weights, labels, fixed values or values of rows."""
-    names = [name for name in posterior if name not in (*target.per_row, *target.over_rows)]
+    names = [name for name in posterior if name not in (*target.per_row, *target.over_rows, *mismatch.SITES)]
     if target.is_unlabelled:
         names = [name for name in names if name in ("sigma", *["coef", "intercept"] * target.is_factor_model)]
     return [name for name in names if posterior[name].dtype.kind == "f" and np.ptp(posterior[name], axis=(0, 1)).any()]
@@ -92,7 +98,7 @@ def paired_sds(target: Target, states: State, names: list[str], generator: Gener
     """Each site's posterior deviation if the pairs were known: that given a posterior matching, averaged over a few."""
     variances = []
     for index in evenly(torch.arange(len(states.point), device=states.point.device), _MATCHINGS).tolist():
-        paired = target.on(target.data._paired_by(states.matching[index]))
+        paired = target.on(_with_true_pairs(target, State(*(part[index] for part in states)), generator))
         density, state = Density(paired), State(*(part[index].repeat(_CHAINS, 1) for part in states))
         sweep, shared, points = Sweep(density, state, None), target.indices(target.for_new_rows().sites), []
         sweep.setup(state, _WARMUP)
@@ -104,9 +110,22 @@ def paired_sds(target: Target, states: State, names: list[str], generator: Gener
     return {name: torch.stack([one[name] for one in variances]).mean(0).sqrt().cpu().numpy() for name in names}
 
 
+def _with_true_pairs(target: Target, state: State, generator: Generator) -> Data:
+    """The data paired by a matching. Where pairs may be false, some are drawn to be, and lose their outputs."""
+    data = target.data._paired_by(state.matching)
+    if data._mismatch is not None and data._outputs is not None:
+        right = target.run(state.point).right(state.matching)[invert(state.matching)]
+        values, observed, background, partial = data._outputs
+        kept = (uniform(right, generator) < right).view(-1, *(1,) * (values.dim() - 1)).expand_as(values)
+        assert background is not None
+        data._outputs = Outputs(values, kept if observed is None else kept & observed, 0 * background, partial)
+        data._mismatch = data._mismatch._replace(doubtful=torch.zeros_like(data._mismatch.doubtful))
+    return data
+
+
 def may_be_unidentified(target: Target, estimate: Estimate) -> bool:
     """A cheap first test: the shuffle can have left something undetermined only if predictions vary widely."""
-    if target.data._groups.largest == 1 or len(estimate.predictors) < 20:
+    if is_paired(target.data) or len(estimate.predictors) < 20:
         return False
     means = predictions(target, evenly(estimate.predictors, 100), 100).double() / target.data._y_moments.sd
     variance = float(means.var(0).mean())

@@ -11,6 +11,7 @@ import torch
 
 from pyro_shuffle.diagnostics import chains, cost, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
+from pyro_shuffle.infer.matches import is_paired
 from pyro_shuffle.infer.plan import Estimate
 from pyro_shuffle.infer.target import Target, isolated, own_stream
 
@@ -66,7 +67,7 @@ class Diagnosis:
     @cached_property
     def spread(self) -> pd.DataFrame:
         paired = sd = self._summarise(self.identified)["sd"]
-        if self._target.data._groups.largest > 1 and self.identified:
+        if not is_paired(self._target.data) and self.identified:
             with isolated(self._target.data, self._seed):
                 found = cost.paired_sds(self._target, self._estimate.states, self.identified, self._generator())
             paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)

@@ -15,6 +15,7 @@ from torch import Generator
 
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.draws import row_draws
+from pyro_shuffle.infer.matches import is_paired
 from pyro_shuffle.infer.scores import evenly
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.noise import uniform
@@ -165,7 +166,7 @@ def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
         for row in failed[:2].itertuples()
     ]
     stake = "With shuffled rows, a wrong model gives confident wrong slopes and matches."
-    if target.data._groups.largest == 1:
+    if is_paired(target.data):
         stake = "Its intervals may be wrong."
     advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
     if target.is_factor_model:

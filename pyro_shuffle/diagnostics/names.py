@@ -9,7 +9,7 @@ from typing import Any
 from pyro_shuffle.infer.target import Target
 
 _USUAL = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",), "prediction": ("", "y")}
-_DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input"}
+_DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input", "score": "score"}
 
 
 def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
@@ -19,6 +19,7 @@ def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[
     kinds += [""] * len(shape)
     known: dict[str, Any] = {"x": data._x_labels.columns, "y": data._y_labels.columns, "row": input_labels(target)}
     sizes = {"x": data._x[0].numel(), "y": data._y_moments.mean.numel(), "row": len(data)}
+    known["score"], sizes["score"] = data._score_names, len(data._score_names)
     if target.is_factor_model:
         sizes["factor"] = target.sites["factors"].shape[1]
         if name in ("usage", "factors", "factor_mean", "factor_variance", "loading_variance") and shape:

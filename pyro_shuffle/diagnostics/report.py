@@ -13,6 +13,7 @@ import pandas as pd
 from pyro_shuffle.diagnostics import cost, estimates
 from pyro_shuffle.diagnostics.fitted import Fitted
 from pyro_shuffle.diagnostics.pictures.gallery import gallery
+from pyro_shuffle.infer.matches import is_paired
 from pyro_shuffle.infer.target import isolated
 from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.priors import describe
@@ -84,6 +85,8 @@ def _data(result: Fitted) -> str:
     smallest, rows = int(groups.sizes.min()), _counted(data._num_inputs, "row")
     sizes = f"{smallest:,} to " * (smallest < groups.largest) + f"{groups.largest:,}"
     layout = "paired" if groups.largest == 1 else f"shuffled in {_counted(groups.count, 'group')} of {sizes}"
+    if data._mismatch is not None:
+        layout = f"{layout}, which overlap in part" if data._mismatch.blocks is None else "with links that may be wrong"
     columns = f"{_counted(data._x[0].numel(), 'feature')} and {_counted(data._y_moments.sd.numel(), 'output')}"
     return f"{rows} with {columns}, {layout}"
 
@@ -95,7 +98,7 @@ def _counted(count: int, noun: str) -> str:
 def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
     """The counts, and the spreads of the entries `shown` if they are quick to sample. None for paired data."""
     target, data = result._target, result._target.data
-    if data._groups.largest == 1:
+    if is_paired(data):
         return None
     counts, table, note = cost.ShuffleCost(None, *cost.reidentification(data, result._pairs)), None, ""
     entries = sum(result.posterior[name][0, 0].size for name in result._diagnosis.identified)

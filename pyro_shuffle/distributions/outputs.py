@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import GroupedDistribution
+from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.ops.groups import invert
 
 
@@ -49,6 +50,8 @@ def pair_log_prob(fn: Distribution, data: Data, table: Tensor, values: Tensor | 
     A missing output scores 0, and an output given to a filler input scores its background density.
     `values` stands in for the data's outputs.
     """
+    if isinstance(fn, Mismatched):
+        return torch.logaddexp(*_right_and_wrong(fn, data, table, values))
     outputs, base = data._outputs, cells(fn)
     if values is None:
         assert outputs is not None
@@ -70,6 +73,18 @@ def pair_log_prob(fn: Distribution, data: Data, table: Tensor, values: Tensor | 
     if outputs is not None and outputs.background is not None and data._real is not None:
         log_prob = torch.where(data._real, log_prob, data._cast(outputs.background)[table])
     return log_prob
+
+
+def right_probability(fn: Distribution, data: Data, table: Tensor) -> Tensor:
+    """The probability that each pair of `table` is a true one, given its output."""
+    if not isinstance(fn, Mismatched):
+        return torch.ones_like(table, dtype=data.x.dtype)
+    return torch.sub(*_right_and_wrong(fn, data, table, None)).sigmoid()
+
+
+def _right_and_wrong(fn: Mismatched, data: Data, table: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
+    assert data._outputs is not None and data._outputs.background is not None
+    return fn.weigh(pair_log_prob(fn.fn, data, table, values), data._cast(data._outputs.background)[table])
 
 
 class ShuffledOutputs(GroupedDistribution):

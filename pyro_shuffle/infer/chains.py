@@ -8,9 +8,11 @@ from torch import Generator, Tensor
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.checks import general_point
+from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.ssem import SSEM, StochasticFit
+from pyro_shuffle.models.mismatch import SITES
 from pyro_shuffle.ops.noise import normal
 
 _NETWORK_STEPS = 800
@@ -29,7 +31,17 @@ class _ConditionalMode(MStep):
             gradient = torch.autograd.grad(total, point)[0]
         seen = [name for name, part in target.split(gradient).items() if (part != 0).any()]
         self.free = torch.zeros_like(point, dtype=torch.bool)
-        self.free[target.indices([name for name in seen if name not in target.per_row])] = True
+        self._rates = target.indices([name for name in seen if name in SITES])
+        self.free[target.indices([name for name in seen if name not in (*target.per_row, *SITES)])] = True
+
+    def solve(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+        """The rate of false pairs is freed last. It could otherwise rise to 1 before the slopes found the true ones."""
+        point = super().solve(point, table, weights)
+        if len(self._rates):
+            self.free[self._rates] = True
+            self.compiled = Compiled(self._loss, (0, None, None, None), gradient=True)
+            point = super().solve(point, table, weights)
+        return point
 
     def _loss(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:
         point = torch.where(self.free, point, point.detach())

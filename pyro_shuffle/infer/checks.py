@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from pyro_shuffle.data import convert
+from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.handlers import Start
@@ -44,7 +45,7 @@ def general_point(target: Target) -> Tensor:
 
 
 def check_support(run: Run, argument: str) -> None:
-    fn, data = cells(run.fn), run.data
+    fn, data = cells(of_true_pairs(run.fn)), run.data
     assert data._outputs is not None
     support = fn.support
     if constraints.is_dependent(support) or (constraints.is_dependent(type(fn).support) and _varies(support)):
@@ -95,10 +96,7 @@ def _check_rows(target: Target, point: Tensor) -> None:
             sizes = zip(value.shape, whole.values[name].shape, strict=True)
             if dims := [dim for dim, (size, whole_size) in enumerate(sizes) if size != whole_size]:
                 target.per_row[name] = dims[0]
-        handler = target.substitute(point)
-        for name in target.per_row.keys() & target.sites.keys():
-            handler.raws[name] = handler.raws[name].index_select(target.per_row[name], rows)
-        part = target.execute(handler, view)
+        part = target.run_rows(point, rows)
         found = part.pairs(table[rows])
     except DataError:
         raise

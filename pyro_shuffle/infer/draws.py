@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.target import Target
 
 _CELLS = 200_000  # points times rows in one call of the model
@@ -75,6 +76,7 @@ def row_draws(target: Target, points: Tensor, data: Data, noise: bool, count: in
 
 
 def mean_of(fn: Distribution, samples: int) -> Tensor:
+    fn = of_true_pairs(fn)
     if isinstance(fn, torch.distributions.Categorical):
         return fn.probs @ torch.arange(fn.probs.shape[-1], dtype=fn.probs.dtype, device=fn.probs.device)
     try:

@@ -18,62 +18,59 @@ DRAWS = 1000
 _KEPT = 256  # inputs counted for each output
 
 
-def pair_counts(groups: Groups) -> DenseCounts | PairCounts:
-    """Running counts of the pairs in a stream of matchings, whose size does not grow with the stream."""
-    dense = groups.largest <= _KEPT and groups.largest * groups.rows <= 16_000_000
-    return DenseCounts(groups) if dense else PairCounts(groups)
+class PairCounts:
+    """Running counts of the pairs in a stream of matchings, whose size does not grow with the stream.
 
-
-class DenseCounts:
-    """Counts of every pair, for small groups."""
-
-    is_cheap = True
+    Small groups have a count for every pair. In large ones, each output keeps only its commonest inputs.
+    """
 
     def __init__(self, groups: Groups) -> None:
         self._groups, self._places, self.draws = groups, groups.ranks[invert(groups.outputs)], 0
-        self._counts = groups.inputs.new_zeros(groups.largest, groups.rows, dtype=torch.int32)
+        self.is_dense = groups.largest <= _KEPT and groups.largest * groups.rows <= 16_000_000
+        shape = (groups.largest, groups.rows) if self.is_dense else (0,)
+        self._counts = groups.inputs.new_zeros(shape, dtype=torch.float32)
+        self._codes, self._alone = groups.inputs.new_zeros(0), self._counts.new_zeros(groups.rows)
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._kept = min(_KEPT, max(8, 8_000_000 // groups.rows))
 
-    def add(self, matchings: Tensor) -> None:
-        """Count matchings (chains, N)."""
-        self._counts.scatter_add_(0, self._places[matchings], torch.ones_like(matchings, dtype=torch.int32))
+    def add(self, matchings: Tensor, right: Tensor | None = None) -> None:
+        """Count matchings (chains, N), each pair by its probability of being `right`."""
+        weights, rows = self._counts.new_ones(()).expand(matchings.shape), self._groups.rows
+        if right is not None:
+            weights = right.float()
+            self._alone += torch.zeros_like(weights).scatter_(1, matchings, (1 - right).float()).sum(0)
         self.draws += len(matchings)
-
-    def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Outputs, inputs and their frequencies."""
-        groups, (places, inputs) = self._groups, self._counts.nonzero(as_tuple=True)
-        outputs = groups.outputs[groups.starts[groups.of_input[inputs]] + places]
-        return outputs, inputs, self._counts[places, inputs].double() / self.draws
-
-
-class PairCounts:
-    """Counts of each output's commonest inputs only, for large groups."""
-
-    is_cheap = False
-
-    def __init__(self, groups: Groups) -> None:
-        self._rows, self.draws = groups.rows, 0
-        self._waiting: list[Tensor] = []
-        self._codes, self._counts = groups.inputs.new_zeros(0), groups.inputs.new_zeros(0)
-        self._kept = min(_KEPT, max(32, 8_000_000 // groups.rows))
-
-    def add(self, matchings: Tensor) -> None:
-        """Count matchings (chains, N)."""
-        self._waiting.append((matchings * self._rows + torch.arange(self._rows, device=matchings.device)).flatten())
-        self.draws += len(matchings)
-        if len(self._waiting) * len(matchings) >= self._kept:
-            self._merge()
+        if self.is_dense:
+            self._counts.scatter_add_(0, self._places[matchings], weights)
+            return
+        for matching, weight in zip(matchings, weights, strict=True):
+            self._waiting.append((matching * rows + torch.arange(rows, device=matching.device), weight))
+            if len(self._waiting) >= self._kept:
+                self._merge()
 
     def _merge(self) -> None:
-        fresh = torch.cat([self._codes[:0], *self._waiting])
-        codes, inverse = torch.cat([self._codes, fresh]).unique(return_inverse=True)
-        counts = torch.zeros_like(codes).index_add(0, inverse, torch.cat([self._counts, torch.ones_like(fresh)]))
-        keep = top_by_output(codes // self._rows, counts, self._kept)
+        codes, weights = map(torch.cat, zip((self._codes, self._counts), *self._waiting, strict=True))
+        codes, inverse = codes.unique(return_inverse=True)
+        counts = weights.new_zeros(len(codes)).index_add(0, inverse, weights)
+        keep = top_by_output(codes // self._groups.rows, counts, self._kept)
         self._codes, self._counts, self._waiting = codes[keep], counts[keep], []
 
     def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Outputs, inputs and their frequencies."""
-        self._merge()
-        return self._codes // self._rows, self._codes % self._rows, self._counts.double() / self.draws
+        """Outputs, inputs and their frequencies. Input N stands for a false pair."""
+        groups = self._groups
+        if self.is_dense:
+            places, inputs = self._counts.nonzero(as_tuple=True)
+            outputs, counts = (
+                groups.outputs[groups.starts[groups.of_input[inputs]] + places],
+                self._counts[places, inputs],
+            )
+        else:
+            self._merge()
+            outputs, inputs, counts = self._codes // groups.rows, self._codes % groups.rows, self._counts
+        if len(alone := self._alone.nonzero()[:, 0]):
+            outputs, inputs = torch.cat([outputs, alone]), torch.cat([inputs, torch.full_like(alone, groups.rows)])
+            counts = torch.cat([counts, self._alone[alone]])
+        return outputs, inputs, counts.double() / self.draws
 
 
 def top_by_output(outputs: Tensor, weights: Tensor, count: int) -> Tensor:
@@ -84,24 +81,35 @@ def top_by_output(outputs: Tensor, weights: Tensor, count: int) -> Tensor:
     return order[by_output][places < count]
 
 
+def swapped(run: Run, matching: Tensor, rounds: int, generator: torch.Generator) -> Tensor:
+    """One matching after some rounds of Metropolis swaps."""
+    pairing, uniforms = swap_noise(run.data._groups, 1, rounds, run.log_prior.dtype, generator)
+    return swap(run.pairs, matching, pairings(run.data._groups, pairing), uniforms[0])
+
+
 def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """Outputs, inputs and their probabilities under one run: exact in small groups, by swaps in the others."""
     groups = run.data._groups
     blocks = {size: block for size, block in groups.blocks.items() if size <= EXACT_UP_TO}
-    parts = []
+    parts, doubtful = [], run.data._mismatch is not None
     if blocks:
-        pairs = run.pairs(groups.all_pairs(max(blocks))).double()
+        table = groups.all_pairs(max(blocks))
+        pairs, right = run.pairs(table).double(), run.right(table) if doubtful else None
         for block in blocks.values():
             marginals = log_permanent_and_marginals(block.logits(pairs))[1]
+            if right is not None:
+                alone, marginals = (marginals * (1 - block.logits(right))).sum(1), marginals * block.logits(right)
+                parts.append(
+                    [block.outputs.flatten(), block.outputs.new_full((alone.numel(),), groups.rows), alone.flatten()]
+                )
             found = torch.broadcast_tensors(block.outputs[:, None], block.inputs[..., None], marginals)
             parts.append([part.flatten() for part in found])
     if groups.largest > EXACT_UP_TO:
-        counts = pair_counts(groups)
+        counts = PairCounts(groups)
         for draw in range(-DRAWS // 4, DRAWS):
-            pairing, uniforms = swap_noise(groups, 1, 8, run.log_prior.dtype, generator)
-            matching = swap(run.pairs, matching, pairings(groups, pairing), uniforms[0])
+            matching = swapped(run, matching, 8, generator)
             if draw >= 0:
-                counts.add(matching[None])
+                counts.add(matching[None], run.right(matching[None]) if doubtful else None)
         sampled = counts.pairs()
         large = groups.sizes[groups.of_output[sampled[0]]] > EXACT_UP_TO
         parts.append([part[large] for part in sampled])
@@ -114,11 +122,12 @@ def match_table(data: Data, pairs: tuple[Tensor, Tensor, Tensor], top: int) -> p
     outputs, inputs, probabilities = (part.cpu() for part in pairs)
     observed = torch.from_numpy(observed_rows(data))
     # All filler inputs mean the same thing: no partner.
-    codes, inverse = (outputs * len(data) + inputs.clamp(max=data._num_inputs)).unique(return_inverse=True)
+    span = len(data) + 1
+    codes, inverse = (outputs * span + inputs.clamp(max=data._num_inputs)).unique(return_inverse=True)
     probabilities = probabilities.new_zeros(len(codes)).index_add(0, inverse, probabilities)
-    keep = top_by_output(codes // len(data), probabilities, top)
-    keep = keep[observed[codes[keep] // len(data)] & (probabilities[keep] > 0)]
-    output_rows, input_rows = np.divmod(codes[keep].numpy(), len(data))
+    keep = top_by_output(codes // span, probabilities, top)
+    keep = keep[observed[codes[keep] // span] & (probabilities[keep] > 0)]
+    output_rows, input_rows = np.divmod(codes[keep].numpy(), span)
     return pd.DataFrame(
         {
             "group": data._group_names[data._groups.of_output.cpu().numpy()[output_rows]],
@@ -127,6 +136,11 @@ def match_table(data: Data, pairs: tuple[Tensor, Tensor, Tensor], top: int) -> p
             "probability": probabilities[keep].clamp(max=1).numpy(),
         }
     )
+
+
+def is_paired(data: Data) -> bool:
+    """Whether every output's input is known."""
+    return data._groups.largest == 1 and data._mismatch is None
 
 
 def observed_rows(data: Data) -> np.ndarray:

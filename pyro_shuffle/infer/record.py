@@ -11,7 +11,7 @@ from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.kernels.base import Info
-from pyro_shuffle.infer.matches import pair_counts
+from pyro_shuffle.infer.matches import PairCounts
 from pyro_shuffle.infer.plan import Estimate, Plan
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.groups import invert
@@ -41,8 +41,8 @@ class Record:
         self._stride = -(-draws // max(_KEPT_ENTRIES // (chains * (rows + state.point.shape[1])), 4))
         self._states: list[State] = []
         self._infos: list[Info] = []
-        self._counts = pair_counts(target.data._groups)
-        self._count_stride = 1 if self._counts.is_cheap else -(-draws * chains // _COUNTED)
+        self._counts = PairCounts(target.data._groups)
+        self._count_stride = 1 if self._counts.is_dense else -(-draws * chains // _COUNTED)
         # Few whole states of a factor model are kept, so the means of its missing cells are summed as they pass.
         assert target.data._y is not None
         self._missing = (target.data._y.isnan().flatten() & target.is_factor_model).nonzero()[:, 0]
@@ -59,8 +59,11 @@ class Record:
         values = self._target.run(point).values
         return tuple(values[name] for name in self._derived)
 
-    def _likelihood(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
-        return (self._target.run(point).pairs(matching).sum(dtype=torch.float64),)
+    def _likelihood(self, point: Tensor, matching: Tensor) -> tuple[Tensor, ...]:
+        """The log-likelihood; and if pairs may be false, the probability that each is not."""
+        run = self._target.run(point)
+        total = run.pairs(matching).sum(dtype=torch.float64)
+        return (total,) if run.data._mismatch is None else (total, run.right(matching))
 
     def _missing_means(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         return (self._target.run(point).fn.mean[invert(matching)].flatten()[self._missing],)
@@ -69,14 +72,15 @@ class Record:
         self._points[:, self.count] = state.point if self._whole else state.point[:, self.shared]
         if self.count % self._stride == 0:
             self._states.append(state)
+        log_likelihood, *right = self._log_likelihood(*state)
         if self.count % self._count_stride == 0:
-            self._counts.add(state.matching)
+            self._counts.add(state.matching, *right)
         if self._derived:
             self._values.append(self._derive(state.point))
         if len(self._missing):
             self._imputed += self._impute(*state)[0].mean(0)
         self._sums[:, self.count] = self._outputs[state.matching] @ self._directions
-        self._infos.append(info | {"log_likelihood": self._log_likelihood(*state)[0]})
+        self._infos.append(info | {"log_likelihood": log_likelihood})
         self.count += 1
 
     def estimate(self, plan: Plan, findings: list[Finding]) -> Estimate:

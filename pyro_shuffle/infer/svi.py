@@ -22,7 +22,7 @@ from pyro_shuffle.infer.factors.batched import START_ROWS, Batched
 from pyro_shuffle.infer.factors.finish import TRUNCATED, corrected
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.kernels.matchings import ExactMatchings, Swaps
-from pyro_shuffle.infer.matches import pair_counts
+from pyro_shuffle.infer.matches import PairCounts
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
 from pyro_shuffle.infer.point import require_global_and_continuous
 from pyro_shuffle.infer.target import Target
@@ -84,12 +84,15 @@ class SVI:
         model = _Whitened(target, particles, generator)
         points, history, step = self._train(model, target, particles, self.draws or 2000, progress)
 
-        counts, states = pair_counts(target.data._groups), []
+        counts, states, doubtful = PairCounts(target.data._groups), [], target.data._mismatch is not None
         for some in points[:_LINKED].split(particles):
             padded = torch.cat([some, points[:1].expand(particles - len(some), -1)])
             for _ in range(1 if model.exact else 5):
                 matchings = model.rematch(padded).matching[: len(some)]
-            counts.add(matchings)
+            right = [
+                target.run(point).right(matching) for point, matching in zip(some, matchings, strict=True) if doubtful
+            ]
+            counts.add(matchings, torch.stack(right) if doubtful else None)
             states.append(State(some, matchings))
         plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
         plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel._steps()), step]
@@ -111,7 +114,7 @@ class SVI:
         target, slots = model.target, model.reader.slots
         points, history, step = self._train(model, target.for_new_rows(), particles, self.draws or 500, progress)
         state, imputed = model.whole(points)
-        counts = pair_counts(target.data._groups)
+        counts = PairCounts(target.data._groups)
         counts.add(state.matching)
         local = Step(("factors",), f"Gibbs passes over mini-batches of {min(size, len(target.data))} rows", False)
         plan = Plan(f"SVI: {len(points)} draws from the fitted guide", [local, step], [back_end(model.compiled)])

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.distributions.outputs import pair_log_prob
+from pyro_shuffle.distributions.outputs import pair_log_prob, right_probability
 from pyro_shuffle.infer.handlers import Site, Start, Substitute
 from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.primitive import Capture
@@ -47,6 +47,10 @@ class Run(NamedTuple):
     def pairs(self, table: Tensor) -> Tensor:
         """The log-likelihood of output `table[..., k]` at each input k."""
         return pair_log_prob(self.fn, self.data, table)
+
+    def right(self, table: Tensor) -> Tensor:
+        """The probability that each of those pairs is a true one. It is 1 unless the data allow false ones."""
+        return right_probability(self.fn, self.data, table)
 
 
 @contextmanager
@@ -130,7 +134,7 @@ class Target:
         """The same model, with the same coordinates and default priors, on other data."""
         other = copy.copy(self)
         other.data = data._to(self.data._x.device, self.data._x.dtype)
-        for name in ("_x_moments", "_y_moments", "_extras_moments"):
+        for name in ("_x_moments", "_y_moments", "_extras_moments", "_all_links"):
             setattr(other.data, name, getattr(self.data, name))
         return other
 
@@ -162,6 +166,13 @@ class Target:
     def run(self, point: Tensor, data: Data | None = None) -> Run:
         """Execute the model at `point`, on its own data or on a view of other rows."""
         return self.execute(self.substitute(point), self.data if data is None else data)
+
+    def run_rows(self, point: Tensor, rows: Tensor) -> Run:
+        """Execute the model on some of its rows, with their own entries of the per-row sites."""
+        handler = self.substitute(point)
+        for name in self.per_row.keys() & self.sites.keys():
+            handler.raws[name] = handler.raws[name].index_select(self.per_row[name], rows)
+        return self.execute(handler, self.data._take(rows))
 
     def execute(self, handler: Substitute, data: Data) -> Run:
         with handler, Capture() as capture:

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.statistics import Moments
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Sites, check_priors, describe
@@ -46,7 +47,7 @@ class ShuffledRegression:
         if shared := regression.keys() & noise.keys():
             raise ValueError(f"The regressor already has sites named {sorted(shared)}. Rename the likelihood's.")
         self._defaults = regression | noise
-        self._priors = check_priors(priors, self._defaults)
+        self._priors = check_priors(priors, self._defaults | mismatch.DEFAULTS)
         if offset is not None and not isinstance(offset, str):
             raise TypeError("offset is the name of an extra. Pass its values as Data(..., extras={name: values}).")
         self._offset = offset
@@ -61,10 +62,11 @@ class ShuffledRegression:
             offset = self._offsets(data, self._offset, outputs.mean.shape)
             eta = Moments(eta.mean - data._extras_moments[self._offset].mean.to(x), eta.sd)
             predictor = self._regressor._predict(sites, x, data._x_moments.like(x), eta) + offset
-        return shuffled("y", self._likelihood._distribution(sites, predictor, outputs), data)
+        rates = {name: prior for name, prior in self._priors.items() if name in mismatch.DEFAULTS}
+        return shuffled("y", self._likelihood._distribution(sites, predictor, outputs), data, priors=rates)
 
     def __repr__(self) -> str:
-        priors = self._defaults | {name: describe(prior) for name, prior in self._priors.items()}
+        priors = self._defaults | mismatch.DEFAULTS | {name: describe(prior) for name, prior in self._priors.items()}
         width = max(map(len, [*priors, "y_matching"]))
         link = self._likelihood._link
         centre = "mean(y)" if link == "identity" else f"{link}(mean(y))"

@@ -45,6 +45,8 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
         raise c.NotApplicable(f"Group {data._group_names[code]!r} has no observed output. Choose another `group`.")
     # All filler inputs mean the same thing, no partner, and come last.
     columns = np.unique(np.flatnonzero(data._groups.of_input.cpu().numpy() == code).clip(max=data._num_inputs))
+    if data._mismatch is not None:
+        columns = np.union1d(columns, [data._num_inputs])
     down, across = pd.Index(rows).get_indexer(outputs[keep]), columns.searchsorted(inputs[keep].clip(max=columns[-1]))
     weights = probabilities[keep]
     centres = np.bincount(across, weights * down, len(columns)) / np.bincount(across, weights, len(columns)).clip(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
@@ -103,7 +104,9 @@ class _Update:
         shared = [*(term.reshape(-1) for term in terms), (run.log_jacobian + 0 * point[0]).reshape(1)]
         outputs = run.data._outputs
         assert outputs is not None
-        unmasked = run.fn.log_prob(outputs.values[matching])
+        unmasked = of_true_pairs(run.fn).log_prob(outputs.values[matching])
+        if isinstance(run.fn, Mismatched):
+            unmasked = unmasked + run.fn.logits
         return torch.cat([run.pairs(matching), *shared]), torch.cat([unmasked, *shared])
 
     def _set(self, point: Tensor, choice: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import random
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.base import Info, Kernel, continuous_sites
 from pyro_shuffle.infer.plan import Step
@@ -42,8 +43,9 @@ class Jumps(Kernel):
         assert outputs is not None
         # The log-odds of a high output against a low one rise with the prediction, and need no `mean`.
         flat = outputs.values.reshape(len(outputs.values), -1)[:, 0]
-        high, low = (run.fn.log_prob(outputs.values[end.reshape(1)]) for end in (flat.argmax(), flat.argmin()))
-        key = run.fn.loc if isinstance(run.fn, torch.distributions.StudentT) else high - low
+        fn = of_true_pairs(run.fn)
+        high, low = (fn.log_prob(outputs.values[end.reshape(1)]) for end in (flat.argmax(), flat.argmin()))
+        key = fn.loc if isinstance(fn, torch.distributions.StudentT) else high - low
         return run.data._groups.sort_inputs(key.nan_to_num())
 
     def _carried(self, proposal: Tensor, point: Tensor, matching: Tensor) -> tuple[Tensor]:

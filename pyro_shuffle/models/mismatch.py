@@ -1,0 +1,87 @@
+"""The sites that `shuffled` adds for data whose pairs may be false."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.models.priors import Coordinates, Sites
+
+SITES = RATE, COEF, UNMATCHED = "mismatch_rate", "mismatch_coef", "no_partner_rate"
+DEFAULTS = {RATE: "~ Beta(1, 3), if pairs may be false", COEF: "~ Normal(0, 2.5 / sd(scores)), if there are scores"}
+_REFERENCE_ROWS = 2048
+
+
+def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
+    """Sample the sites, and give the log odds that each input's pair is false. None if no pair can be."""
+    links = data._mismatch
+    _check(priors, data)
+    if links is None:
+        return None
+    sites, one = Sites(priors, data), data.x.new_ones(())
+    if _is_zero(priors.get(RATE)):
+        pyro.deterministic(RATE, 0 * one)
+        return None
+    rate = sites(RATE, (), dist.Beta(one, 3 * one))
+    if data._num_inputs < data._groups.rows:  # some outputs are left over, whatever the rate
+        forced = 1 - (data._groups.rows - data._num_inputs) / data._num_outputs
+        pyro.deterministic(UNMATCHED, 1 - forced * (1 - rate))
+    if not links.scores.shape[1]:
+        return rate.logit()
+    reference = _reference(data)
+    centre, scale = Moments.of(reference).like(one)
+    coef = sites(
+        COEF, tuple(scale.shape), dist.Normal(0.0, 2.5 / scale), Coordinates(0.0, 1 / scale, labels=("score",))
+    )
+    effects, spread = (((scores.to(one) - centre) * coef).sum(-1) for scores in (links.scores, reference))
+    return _level(rate, spread) + effects
+
+
+def _reference(data: Data) -> Tensor:
+    """The scores of the doubtful links of the whole table, or of some that are spread evenly over them."""
+    assert data._all_links is not None
+    scores = data._all_links.scores[data._all_links.doubtful]
+    if len(scores) <= _REFERENCE_ROWS:
+        return scores if len(scores) else data._all_links.scores[:1]
+    # A golden-ratio sequence cannot fall in step with the order of the rows.
+    places = torch.arange(_REFERENCE_ROWS, dtype=torch.float64, device=scores.device) * 0.6180339887498949 % 1
+    return scores[(places * len(scores)).long()]
+
+
+def _level(rate: Tensor, effects: Tensor) -> Tensor:
+    """What to add to the log odds `effects`, so that the probabilities' mean is `rate`. By Newton's method."""
+    wanted, width = rate.logit(), (1 + 0.39 * effects.square().mean(-1, keepdim=True)).sqrt()
+    level = wanted * width
+    for _ in range(4):
+        chances = (level + effects).sigmoid()
+        mean = chances.mean(-1, keepdim=True).clamp(1e-12, 1 - 1e-6)
+        slope = (chances * (1 - chances)).mean(-1, keepdim=True) / (mean * (1 - mean))
+        level = level + (wanted - mean.logit()) / slope.maximum(0.5 / width)
+    return level
+
+
+def _is_zero(prior: Any) -> bool:
+    return isinstance(prior, Real) and prior == 0
+
+
+def _check(priors: Mapping[str, Any], data: Data) -> None:
+    links, rate = data._all_links, priors.get(RATE)
+    if links is None and rate is not None and not _is_zero(rate):
+        raise ValueError(
+            f"priors names {RATE!r}, but every pair in these data is taken to be true. Build them with "
+            "Data.from_linked, or with Data.from_tables(..., overlap='partial')."
+        )
+    if COEF in priors and (links is None or not links.scores.shape[1]):
+        raise ValueError(f"priors names {COEF!r}, but the data have no scores. Pass Data.from_linked(scores=...).")
+    top = getattr(rate.support, "upper_bound", 2) if isinstance(rate, Distribution) else 1
+    if (isinstance(rate, Real) and not 0 <= float(rate) < 1) or top > 1:
+        raise ValueError(f"priors[{RATE!r}] is {rate!r}. Give a number from 0 to below 1, or a prior such as a Beta.")
