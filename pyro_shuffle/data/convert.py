@@ -1,5 +1,7 @@
 """Turn what users pass into checked tensors, with errors that name the argument and the row."""
 
+import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.statistics import chunks
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.tables import limits
+from pyro_shuffle.tables.notes import DataWarning
+from pyro_shuffle.tables.table import to_pandas
 
 
 class Labels(NamedTuple):
@@ -35,8 +41,23 @@ class Labels(NamedTuple):
         return text
 
 
+def is_mapped(value: Any) -> bool:
+    """Whether `value` lies in a file, in a form that torch can read where it is."""
+    in_file = isinstance(value, np.memmap) and value.filename is not None
+    return in_file and value.dtype in (np.float32, np.float64) and min(value.strides, default=-1) >= 0
+
+
+def wrap(array: np.ndarray) -> Tensor:
+    """A tensor on the memory of an array that may be read-only."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
 def numbers(value: Any, argument: str) -> Tensor:
     """A copy of `value` with at least one dimension, in float64, int64 or bool unless it was a float tensor."""
+    if shape := getattr(value, "shape", None):
+        limits.check_size(argument, shape[0], math.prod(shape[1:]), limits.MAP_IT)
     if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
         if len({item.shape for item in value}) > 1:
             raise DataError(f"{argument} has rows of different lengths. Give every row the same shape.")
@@ -58,6 +79,8 @@ def _array(value: Any, argument: str) -> np.ndarray:
         for name, column in value.items():
             if column.dtype.kind in "mM":
                 raise DataError(f"{argument} has dates in column {name!r}. Convert them to numbers.")
+        if len(set(value.dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in value.dtypes):
+            value = value.to_numpy(float, na_value=np.nan)  # and not by way of Python objects
     try:
         array = np.array(value, order="C")
     except ValueError as error:
@@ -65,7 +88,7 @@ def _array(value: Any, argument: str) -> np.ndarray:
     if array.dtype.kind in "bc":
         return array
     if array.dtype.kind in "iuf":
-        return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+        return array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
     if array.dtype.kind in "mM" or array.ndim == 0:
         raise DataError(
             f"{argument} must be an array, tensor or frame of numbers, not {type(value).__name__} "
@@ -77,31 +100,46 @@ def _array(value: Any, argument: str) -> np.ndarray:
         if isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
             raise DataError(
                 f"{argument} has {cell!r} at {Labels.of(value).place(index)}, which is not a number. Convert "
-                "the column to numbers; for categories, use pandas.get_dummies."
+                "the column to numbers; for categories, use Data.from_tables."
             )
     return array.astype(np.float64)
 
 
-def refuse(bad: Tensor, argument: str, labels: Labels, problem: str, advice: str) -> None:
-    """Raise for the first cell that `bad` marks."""
+def refuse(bad: Tensor, argument: str, labels: Labels, problem: str, advice: str, start: int = 0) -> None:
+    """Raise for the first cell that `bad` marks. Its rows count from `start`."""
     if bad.any():
         cells = bad.nonzero()
+        cells[:, 0] += start
         more = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
         raise DataError(f"{argument} has {problem} at {labels.place(cells[0].tolist())}{more}. {advice}")
 
 
 def inputs(value: Any, argument: str) -> Tensor:
     """Numbers with none missing or infinite."""
-    tensor, labels = numbers(value, argument), Labels.of(value)
-    advice = "Inputs must be complete: impute it. Dropping the row would leave its output in the group."
-    refuse(tensor.isnan(), argument, labels, "a missing value", advice)
-    refuse(tensor.isinf(), argument, labels, "an infinite value", "Replace it with a finite number.")
+    return _finite(numbers(value, argument), argument, Labels.of(value))
+
+
+def _finite(tensor: Tensor, argument: str, labels: Labels) -> Tensor:
+    start = 0
+    for part in chunks(tensor):
+        if not part.isfinite().all():
+            advice = "Inputs must be complete: impute it. Dropping the row would leave its output in the group."
+            refuse(part.isnan(), argument, labels, "a missing value", advice, start)
+            refuse(part.isinf(), argument, labels, "an infinite value", "Replace it with a finite number.", start)
+        start += len(part)
     return tensor
 
 
 def features(value: Any, argument: str = "x") -> Tensor:
-    """The inputs x as (N, ...); a vector is one column."""
-    x = inputs(value, argument)
+    """The inputs x as (N, ...); a vector is one column. A memory-mapped array stays in its file."""
+    if is_mapped(value):
+        limits.check_size(argument, len(value), 0, "")
+        x = _finite(wrap(value), argument, Labels())
+    else:
+        x = inputs(value, argument)
+        if isinstance(value, np.memmap) and value.filename is not None:
+            message = f"{argument} was copied into memory. To stay in its file it must be float32 or float64, in order."
+            warnings.warn(message, DataWarning, stacklevel=3)
     columns = Labels.of(value).columns
     if columns is not None and columns.has_duplicates:
         raise DataError(f"{argument} has two columns named {columns[columns.duplicated()][0]!r}. Rename one.")
@@ -117,12 +155,17 @@ def outputs(value: Any, argument: str = "y") -> Tensor:
     return y
 
 
-def extras(values: Mapping[str, Any] | None, rows: int) -> dict[str, Tensor]:
-    """Named tensors with one entry for each of `rows` inputs."""
+def named(values: Any) -> dict[str, Any]:
+    values = to_pandas(values)
     if values is not None and not isinstance(values, Mapping | pd.DataFrame):
         raise DataError("extras must map names to values, such as extras={'years': years}.")
+    return {} if values is None else {name: to_pandas(value) for name, value in values.items()}
+
+
+def extras(values: Mapping[str, Any] | None, rows: int) -> dict[str, Tensor]:
+    """Named tensors with one entry for each of `rows` inputs."""
     checked = {}
-    for name, value in ({} if values is None else values).items():
+    for name, value in named(values).items():
         checked[name] = inputs(value, f"extras[{name!r}]")
         same_length(f"extras[{name!r}]", len(checked[name]), rows)
     return checked
@@ -158,12 +201,12 @@ def join_sets(sets: Any, argument: str) -> tuple[Any, np.ndarray]:
     if isinstance(sets, np.ndarray | Tensor) and sets.ndim >= 2:
         count, size, *cell = sets.shape
         return sets.reshape(count * size, *cell), np.full(count, size)
-    if isinstance(sets, pd.DataFrame):
+    if isinstance(sets := to_pandas(sets), pd.DataFrame):
         return join_sets(sets.to_numpy(), argument)
-    if not pd.api.types.is_list_like(sets) or not all(map(pd.api.types.is_list_like, sets)):
+    if not pd.api.types.is_list_like(sets) or not all(pd.api.types.is_list_like(to_pandas(s)) for s in sets):
         raise DataError(f"{argument} must be an array of shape (n, K, ...) or a list of sets.")
     sizes = np.array([len(one) for one in sets], dtype=np.int64)
-    filled = {index: one for index, one in enumerate(sets) if len(one)}
+    filled = {index: to_pandas(one) for index, one in enumerate(sets) if len(one)}
     if not filled:
         raise DataError(f"{argument} is empty. Pass at least one set that has rows.")
     if all(isinstance(one, pd.DataFrame | pd.Series) for one in filled.values()):

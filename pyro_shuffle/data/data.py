@@ -3,38 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data import convert
+from pyro_shuffle.data import convert, records
 from pyro_shuffle.data.background import background_log_density
 from pyro_shuffle.data.convert import Labels
+from pyro_shuffle.data.parts import Mismatch, Outputs
 from pyro_shuffle.data.statistics import Moments, noise_floor, value_ranks
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.ops.groups import Groups
+from pyro_shuffle.tables import limits
+from pyro_shuffle.tables.encoding import Encoding
+from pyro_shuffle.tables.records import Roles, open_tables
+from pyro_shuffle.tables.table import to_pandas
 
-
-class Outputs(NamedTuple):
-    """The outputs as a likelihood needs them."""
-
-    values: Tensor  # (N,) or (N, q); a missing cell holds another output's value, never NaN
-    observed: Tensor | None  # shaped like values; None when nothing is missing
-    background: Tensor | None  # (N,) log density without a partner; None when every output has one
-    partial: bool  # whether some row is missing in part
-
-
-class Mismatch(NamedTuple):
-    """What is known of the pairs that may be false. Each field has an entry for each input row."""
-
-    doubtful: Tensor  # (N,): False where a link is certain
-    scores: Tensor  # (N, s): what predicts a wrong link, in its own units; s may be 0
-    blocks: Tensor | None  # (N,) for a linked table: codes of the blocks within which links go wrong
+Names = str | Sequence[str] | None
 
 
 class _Extras(dict[str, Tensor]):
@@ -56,9 +46,11 @@ class Data:
 
     The data are copied, and rows keep their order. A float tensor keeps its precision. Arrays and frames
     are fitted in float64; outside `fit` they show in torch's default dtype, as a Pyro program expects.
+    A memory-mapped `x` of float32 or float64 is not copied, and keeps its precision.
     """
 
     def __init__(self, x: Any, y: Any, groups: Any, extras: Mapping[str, Any] | None = None) -> None:
+        x, y, groups = map(to_pandas, (x, y, groups))
         inputs = convert.features(x)
         outputs = None if y is None else convert.outputs(y)
         if outputs is not None:
@@ -93,6 +85,94 @@ class Data:
         outputs = convert.checked_sets(convert.outputs, y, output_sizes, "ys")
         data = cls.__new__(cls)
         data._build(x, y, inputs, outputs, codes[0], codes[1], pd.Index(names), flat)
+        return data
+
+    @classmethod
+    def from_tables(
+        cls,
+        inputs: Any,
+        outputs: Any = None,
+        by: Names = None,
+        target: Names = None,
+        features: Names = None,
+        overlap: str | None = None,
+        *,
+        extras: Names = None,
+        paired: bool = False,
+        categorical: Names = None,
+        row_labels: Names = None,
+        drop_incomplete: bool = False,
+        loose_keys: bool = False,
+        na_values: Any = None,
+        **reading: Any,
+    ) -> Data:
+        """A table of inputs and a table of outputs that share only a coarse key.
+
+        What was assumed shows in `print(data)` and in the plan. What needs checking is also a `ps.DataWarning`.
+
+        Args:
+            inputs: a pandas, polars or Arrow frame, or the path of a CSV, TSV, Excel or Parquet file.
+            outputs: the table that holds the target. With None, that is `inputs` too.
+            by: the key's columns. Rows with one key are shuffled among themselves; with None, all rows are.
+            target: a column, for y of shape (N,), or a list of them, for (N, q).
+            features: columns of `inputs`. By default, all that have no other use, except identifiers and dates.
+            overlap: "full" if every row of a group's smaller side has a partner, or "partial" to learn
+                `mismatch_rate`. None takes "partial" when each table has rows that the other cannot match.
+            extras: columns of `inputs` for `data.extras`. Text becomes codes from 0.
+            paired: row i of `outputs` belongs to row i of `inputs`, and there is no key.
+            categorical: columns to take as categories whatever they hold.
+            row_labels: the column that names the rows in `matches()`, or one for each table.
+            drop_incomplete: leave out rows of `inputs` that lack a value. Their outputs stay, with no partner.
+            loose_keys: let keys match in spite of letter case, accents, spaces and leading zeros.
+            na_values: further codes for a missing value, or a mapping from columns to their codes.
+            reading: `encoding`, `sep`, `decimal`, `skip_rows`, `sheet` and `row_names`, as in `ps.read_table`.
+                Each is one value, or a pair for the two tables.
+        """
+        if paired and (by is not None or overlap == "partial"):
+            raise DataError(
+                "With paired=True rows go by position, so leave out by=... and overlap=.... For pairs that may be "
+                "wrong, use Data.from_linked."
+            )
+        sources = {"inputs": inputs} | ({} if outputs is None else {"outputs": outputs})
+        tables, data = open_tables(sources, na_values, reading), cls.__new__(cls)
+        roles = Roles(target, features, by, extras, categorical, row_labels, drop_incomplete)
+        if paired:
+            records.fill_paired(data, tables, roles)
+        else:
+            records.fill_shuffled(data, tables, roles, overlap, loose_keys)
+        return data
+
+    @classmethod
+    def from_linked(
+        cls,
+        table: Any,
+        target: Names = None,
+        features: Names = None,
+        by: Names = None,
+        certain: str | None = None,
+        scores: Names = None,
+        *,
+        extras: Names = None,
+        categorical: Names = None,
+        row_labels: Names = None,
+        drop_incomplete: bool = False,
+        loose_keys: bool = False,
+        na_values: Any = None,
+        **reading: Any,
+    ) -> Data:
+        """One linked table, in which most rows hold the right output. The fit learns `mismatch_rate`.
+
+        Args:
+            table: a frame or a path.
+            by: the columns of the blocks within which links go wrong. With None, the table is one block.
+            certain: a column that is true where a link is known to be right, or "column=text".
+            scores: columns that predict a wrong link. They may be missing where a link is certain.
+
+        The other arguments are those of `from_tables`. A row that is dropped takes its output along.
+        """
+        (found,), data = open_tables({"table": table}, na_values, reading), cls.__new__(cls)
+        roles = Roles(target, features, by, extras, categorical, row_labels, drop_incomplete)
+        records.fill_linked(data, found, roles, certain, scores, loose_keys)
         return data
 
     @property
@@ -138,6 +218,9 @@ class Data:
             f"{self.num_groups} groups of {sizes}, extras={list(self._extras)})"
         )
 
+    def __str__(self) -> str:
+        return "\n  ".join([repr(self), *self._notes])
+
     def _build(
         self,
         given_x: Any,
@@ -156,12 +239,15 @@ class Data:
         self._group_names = group_names
         self._notes: list[str] = []  # for the plan: what was assumed of the user's tables
         self._score_names: list[str] = []
+        self._block_names: pd.Index | None = None
+        self._encoding: Encoding | None = None  # how the columns of a table became x, y and the extras
+        self._mapped = convert.is_mapped(given_x)
         self._num_inputs, self._num_outputs = len(x), len(of_output)
-        tensors = [value for value, given in ((x, given_x), (y, given_y)) if isinstance(given, Tensor)]
+        tensors = [x] if self._mapped else [v for v, given in ((x, given_x), (y, given_y)) if isinstance(given, Tensor)]
         floats = [value.dtype for value in tensors if value is not None and value.is_floating_point()]
         self._follows_default = not floats
         dtype = floats[0] if floats else torch.float64
-        device = x.device if y is None or isinstance(given_x, Tensor) else y.device
+        device = x.device if y is None or self._mapped or isinstance(given_x, Tensor) else y.device
         x = x.to(device, dtype)
         checked = {
             name: value.to(device, dtype if value.is_floating_point() else value.dtype)
@@ -173,12 +259,21 @@ class Data:
         # Square each group up: filler inputs repeat row 0, and filler outputs are missing.
         input_sizes, output_sizes = (np.bincount(c, minlength=len(group_names)) for c in (of_input, of_output))
         spare = output_sizes - input_sizes
+        if filler := int(spare.clip(min=0).sum()):
+            what = f"With a filler row for each of the {filler:,} outputs that have no input, x"
+            limits.check_size(what, len(x) + filler, x[0].numel(), "Remove the outputs of groups that have no inputs.")
+            if self._mapped:
+                raise DataError(
+                    f"{filler:,} outputs have no input, and filler rows for them would copy the memory-mapped x. Pass "
+                    "numpy.array(xs) to allow the copy."
+                )
         of_input = np.concatenate([of_input, np.repeat(np.arange(len(spare)), spare.clip(min=0))])
         of_output = np.concatenate([of_output, np.repeat(np.arange(len(spare)), (-spare).clip(min=0))])
         rows = torch.arange(len(of_input), device=device)
         self._real = None if len(rows) == len(x) else rows < len(x)
         rows = rows * (rows < len(x))
-        self._x, self._extras = x[rows], {name: value[rows] for name, value in checked.items()}
+        self._x, self._extras = x[rows] if filler else x, {name: value[rows] for name, value in checked.items()}
+        self._fitted_x = self._x[: len(x)]  # the real inputs, which a view keeps
         self._mismatch: Mismatch | None = None
         if mismatch is not None:
             doubtful, scores, blocks = (None if part is None else part.to(device)[rows] for part in mismatch)
@@ -236,13 +331,15 @@ class Data:
             return value.to(device) if isinstance(value, Groups) else value
 
         moved = copy.copy(self)
-        vars(moved).update(move(vars(self)), _follows_default=False)
+        vars(moved).update(move(vars(self) | {"_fitted_x": None}), _follows_default=False)
+        moved._fitted_x = moved._x[: self._num_inputs] if self._whole else move(self._fitted_x)
+        moved._mapped = self._mapped and moved._x is self._x
         return moved
 
     def _take(self, rows: Tensor) -> Data:
         """A view of some input rows. The outputs and the moments stay those of the whole."""
         view = copy.copy(self)
-        view._whole = False
+        view._whole = view._mapped = False
         view._x, view._extras = self._x[rows], {name: value[rows] for name, value in self._extras.items()}
         view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
         if self._mismatch is not None:
@@ -257,11 +354,7 @@ class Data:
 
     def _with_pairs(self, x: Any, y: Any, extras: Mapping[str, Any] | None) -> Data:
         """A view of new inputs, each with its own output. A frame's columns are found by name."""
-        view, names = self._with_inputs(x, extras), self._y_labels.columns
-        if isinstance(y, pd.DataFrame) and names is not None:
-            if absent := [name for name in names if name not in y.columns]:
-                raise DataError(f"y lacks the fitted columns {absent}. It has {list(y.columns)}.")
-            y = y[names]
+        view, y = self._with_inputs(x, extras), records.new_outputs(self, y)
         assert self._y is not None and self._outputs is not None
         view._y_labels, view._y = Labels.of(y), convert.outputs(y).to(self._x)
         if view._y.shape != (expected := (len(view), *self._y.shape[1:])):
@@ -272,15 +365,8 @@ class Data:
         return view
 
     def _with_inputs(self, x: Any, extras: Mapping[str, Any] | None) -> Data:
-        """A view of new input rows. A frame's columns, and any extras in it, are found by name."""
-        names = self._x_labels.columns
-        if isinstance(x, pd.DataFrame) and names is not None:
-            absent = [name for name in names if name not in x.columns]
-            if absent:
-                raise DataError(f"x lacks the fitted columns {absent}. It has {list(x.columns)}.")
-            found = {name: x[name] for name in self._extras if name in x.columns}
-            extras = found | convert.extras(extras, len(x))
-            x = x[names]
+        """A view of new input rows. A table's columns, and any extras in it, are found by name."""
+        x, extras = records.new_inputs(self, x, extras)
         inputs = convert.features(x)
         if inputs.shape[1:] != self._x.shape[1:]:
             expected = ", ".join(["N", *map(str, self._x.shape[1:])])
@@ -289,7 +375,7 @@ class Data:
                 "Pass the same columns, with one row for each prediction."
             )
         view = copy.copy(self)
-        view._whole = False
+        view._whole = view._mapped = False
         view._x, view._codes, view._real, view._mismatch = inputs.to(self._x), None, None, None
         view._extras = {
             name: value.to(self._x.device, self._x.dtype if value.is_floating_point() else value.dtype)

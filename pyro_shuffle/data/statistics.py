@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def chunks(values: Tensor) -> tuple[Tensor, ...]:
+    """Views of a few rows each, so that a pass over `values` needs little memory."""
+    return values.split(max(1, 2**20 // max(1, values.shape[1:].numel())))
+
+
 class Moments(NamedTuple):
     """A mean and a spread for each column. The spread is never zero."""
 
@@ -16,9 +21,10 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, values: Tensor) -> "Moments":
         """Over the rows of `values`, leaving out NaN. A constant column's spread is its size, or 1."""
-        values = values.double()
-        mean = values.nanmean(0).nan_to_num()
-        sd = (values - mean).square().nanmean(0).sqrt().nan_to_num()
+        parts, zero = chunks(values), values.new_zeros(values.shape[1:], dtype=torch.float64)
+        count = sum(((~part.isnan()).sum(0) for part in parts), zero).clamp(min=1)
+        mean = sum((part.double().nansum(0) for part in parts), zero) / count
+        sd = (sum(((part.double() - mean).square().nansum(0) for part in parts), zero) / count).sqrt().nan_to_num()
         return cls(mean, torch.where(sd > 1e-13 * mean.abs(), sd, mean.abs().clamp(min=1)))
 
     def like(self, tensor: Tensor) -> "Moments":

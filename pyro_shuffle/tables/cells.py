@@ -1,0 +1,80 @@
+"""What a cell of text means: a number, a truth value, a missing value or a label."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+
+MISSING = ("na", "n/a", "#n/a", "#na", "#nv", "nan", "<na>", "null", "?", ".", "..", "-", "–", "—")
+TRUTHS = {"true": 1.0, "false": 0.0, "wahr": 1.0, "falsch": 0.0, "vrai": 1.0, "faux": 0.0}
+ANSWERS = (
+    TRUTHS | dict.fromkeys(["yes", "y", "t", "ja", "oui"], 1.0) | dict.fromkeys(["no", "n", "f", "nein", "non"], 0.0)
+)
+OTHER_MARK = {".": ",", ",": "."}
+
+_GAP = "[ \u00a0\u202f\u2009'’]"
+_UNIT = "[ \u00a0\u202f%$€£¥<>≤≥~*()+'=\"-]*"
+# Digits with any punctuation and a sign of a unit: meant as a number, whether or not it can be read as one.
+NUMBERLIKE = f"(?:{_UNIT}[.,]?[0-9](?:[0-9.,]|{_GAP})*(?:[eE][+-]?[0-9]+)?{_UNIT}|[+-]?[iI]nf)"
+DATE = (
+    r"(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.](?:[0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}"
+    r"|[0-9]{1,2}:[0-9]{2})(?:[ T:].*)?"
+)
+PADDED = "0[0-9]+"
+EITHER = "[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1.100 is a little over one, or eleven hundred
+
+_PLAIN = re.compile(r"[+-]?(?:0|[1-9][0-9]*)(?:[.,][0-9]*)?|[1-9](?:[.,][0-9]+)?[eE][+-][0-9]{2}", re.ASCII)
+
+
+def text(column: pd.Series) -> pd.Series:
+    """Cells as text without the spaces around them. An empty one is missing."""
+    cells = column.astype("string[pyarrow]").str.strip()
+    return cells.mask(cells == "")
+
+
+def fits(cells: pd.Series, pattern: str) -> np.ndarray:
+    return cells.str.fullmatch(pattern).to_numpy(bool, na_value=False)
+
+
+def number(mark: str) -> str:
+    """The pattern of a number whose decimal mark is `mark`, with or without its thousands set apart."""
+    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:[{OTHER_MARK[mark]}]|{_GAP})[0-9]{{3}})+)"
+    return f"[+-]?(?:(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf)"
+
+
+def votes(cells: pd.Series) -> dict[str, np.ndarray]:
+    """For each decimal mark, the cells that are numbers under it alone."""
+    point, comma = fits(cells, number(".")), fits(cells, number(","))
+    return {".": point & ~comma, ",": comma & ~point}
+
+
+def parse(cells: pd.Series, mark: str) -> np.ndarray:
+    """The cells as numbers, with NaN for any that is not one."""
+    cells = cells.where(fits(cells, number(mark))).str.replace(f"[{OTHER_MARK[mark]}]|{_GAP}", "", regex=True)
+    return cells.str.replace(mark, ".", regex=False).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+
+
+def label(cell: str) -> str:
+    """One spelling for what people take as one key or category: 7, 7.0 and 7,0; an accent, composed or not."""
+    if _PLAIN.fullmatch(cell):
+        if cell.isdigit():
+            return cell
+        digits = f"{Decimal(cell.replace(',', '.')):f}"
+        digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
+        return "0" if digits == "-0" else digits
+    return tidy(cell).removesuffix(" 00:00:00")  # a workbook gives every date a time
+
+
+def tidy(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", cell).replace("\u200b", "").replace("\ufeff", "").split())
+
+
+def loose(cell: str) -> str:
+    """A label without its letter case, accents, spaces and leading zeros."""
+    if not cell.isascii():
+        cell = "".join(letter for letter in unicodedata.normalize("NFKD", cell) if not unicodedata.combining(letter))
+    return cell.casefold().replace(" ", "").lstrip("0") or "0"

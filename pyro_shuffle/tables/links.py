@@ -1,0 +1,46 @@
+"""What a linked table says of its own links."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.tables import cells, encoding
+from pyro_shuffle.tables.notes import counted, listed
+from pyro_shuffle.tables.table import Table
+
+
+def certainty(table: Table, certain: Any) -> tuple[list[Hashable], np.ndarray]:
+    """The column that `certain` names, and the rows that it marks. "checked=by hand" marks those with that text."""
+    if certain is None:
+        return [], np.zeros(len(table), bool)
+    if pd.api.types.is_list_like(certain):
+        raise DataError("certain is the name of one column of true and false. Add the values to the table.")
+    if table.find(certain) is None and "=" in str(certain):
+        name, level = str(certain).split("=", 1)
+        (own,) = table.require([name], "the certain links")
+        codes, labels = table.labelled(own)
+        if (level := cells.label(level.strip())) not in labels:
+            raise DataError(f"Column {own!r} of {table.name} never holds {level!r}. It has {listed(labels)}.")
+        return [own], codes == list(labels).index(level)
+    (own,) = table.require([certain], "the certain links")
+    advice = f"Use true and false, 1 and 0, or yes and no; or name the text of a certain link: certain='{own}=TEXT'."
+    values = table.numbers(own, cells.ANSWERS, advice)
+    table.refuse(~np.isin(values, (0, 1)) & ~np.isnan(values), own, "{cell}, which is neither true nor false,", advice)
+    if blank := np.isnan(values).sum():
+        table.notes.add(f"Column {own!r} is missing in {counted(blank, 'row')}, whose links were taken as doubtful.")
+    return [own], values == 1
+
+
+def scores(table: Table, names: Sequence[Hashable], doubtful: np.ndarray, categorical: Sequence[Any]) -> pd.DataFrame:
+    """The match scores. A certain link needs none, and a missing one there is set to the doubtful links' mean."""
+    columns = [encoding.learn(table, name, [table.find(one) for one in categorical]) for name in names]
+    found = encoding.matrix(table, columns)
+    for column in columns:
+        missing = found[column.headings].isna().any(axis=1).to_numpy() & doubtful
+        table.refuse(missing, column.name, "a missing score ({cell})", "Only a certain link may lack one. Fill it in.")
+    return found.fillna(found[doubtful].mean()).fillna(0.0)

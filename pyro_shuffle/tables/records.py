@@ -1,0 +1,210 @@
+"""From tables and the names of their columns to the arrays of a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.tables import encoding, keys
+from pyro_shuffle.tables.encoding import Column, Encoding
+from pyro_shuffle.tables.files import Reading
+from pyro_shuffle.tables.notes import Notes, counted, listed
+from pyro_shuffle.tables.table import Table, as_index, missing_codes, names
+
+
+class Roles(NamedTuple):
+    """What the user says of the columns. Each entry is a name, several names or None."""
+
+    target: Any
+    features: Any
+    by: Any
+    extras: Any
+    categorical: Any
+    row_labels: Any
+    drop_incomplete: bool
+
+
+class Records(NamedTuple):
+    x: pd.DataFrame
+    y: pd.DataFrame | pd.Series
+    extras: dict[str, np.ndarray]
+    encoding: Encoding
+    kept: np.ndarray  # for each row of the inputs' table, whether it is in x
+
+
+def open_tables(sources: Mapping[str, Any], na_values: Any, options: Mapping[str, Any]) -> list[Table]:
+    """A table for each source. An option is one value for all, or a list with one for each."""
+    if unknown := [name for name in options if name not in Reading._fields]:
+        raise TypeError(f"There is no option {unknown[0]!r}. The options for reading are {list(Reading._fields)}.")
+    each = {name: _for_each(name, value, len(sources)) for name, value in options.items()}
+    notes, codes = Notes(), missing_codes(na_values)
+    return [
+        Table(source, argument, notes, Reading(**{name: values[place] for name, values in each.items()}), codes)
+        for place, (argument, source) in enumerate(sources.items())
+    ]
+
+
+def _for_each(option: str, value: Any, count: int) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if len(values) not in (1, count):
+        raise DataError(f"{option}=... has {len(values)} values for {counted(count, 'table')}. Give one, or one each.")
+    return values * (count // len(values))
+
+
+def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hashable] = ()) -> Records:
+    """Choose, check and encode the columns. `reserved` ones have another use, and are no features unless named."""
+    if not names(roles.target):
+        raise DataError(f"Name the column to explain with target=.... {outputs.name} has {listed(outputs.frame, 12)}.")
+    if isinstance(roles.extras, Mapping):
+        raise DataError("extras names columns of the inputs' table, such as extras=['years']. Add the values to it.")
+    _check_sides(inputs, outputs, roles)
+    targets = outputs.require(names(roles.target), "the target")
+    extras = inputs.require(names(roles.extras), "an extra")
+    categorical = inputs.require(names(roles.categorical), "named as categorical")
+    labels = _row_labels(inputs, outputs, roles.row_labels)
+    if roles.features is None:
+        used = [*names(roles.by), *targets, *extras, *reserved, *names(roles.row_labels)]
+        features = encoding.usable(inputs, [inputs.find(name) for name in used], categorical)
+        inputs.notes.add(f"The features are {listed(features, 20)}.")
+        if ignored := [n for n in outputs.frame if inputs.find(n) is None and n not in (*used, "")]:
+            inputs.notes.add(f"Not used: {listed(ignored, 10)} of {outputs.name}, whose rows are shuffled.")
+    else:
+        features = inputs.require(names(roles.features), "a feature")
+    if inputs is outputs and (both := [name for name in features if name in targets]):
+        raise DataError(f"Column {both[0]!r} is both the target and a feature. Take it out of features=....")
+    if both := [name for name in names(roles.by) if outputs.find(name) in targets]:
+        raise DataError(f"Column {both[0]!r} is both the target and the key. Choose another for by=....")
+    recipe = Encoding(
+        [encoding.learn(inputs, name, categorical) for name in features],
+        [encoding.learn_target(outputs, name) for name in targets],
+        [encoding.learn(inputs, name, categorical, quiet=True) for name in extras],
+        list(inputs.na_values),
+    )
+    x, values = encoding.matrix(inputs, recipe.features), extra_values(inputs, recipe.extras)
+    if not x.shape[1]:
+        doubts = " ".join(line for line, urgent in inputs.notes.lines.items() if urgent)
+        raise DataError(f"{inputs.name} has no column that can serve as a feature. {doubts or 'Add one that varies.'}")
+    way = (
+        "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
+        "leave the column out with features=..., or pass drop_incomplete=True."
+    )
+    kept = complete(inputs, x, recipe.features, values, None if roles.drop_incomplete else way)
+    y = target_values(outputs, recipe.targets, isinstance(roles.target, str) or np.ndim(roles.target) == 0)
+    for name, count in pd.DataFrame(y).isna().sum().items():
+        if count == len(y):
+            raise DataError(f"The target {name!r} of {outputs.name} is missing in every row. Choose another.")
+        if count:
+            outputs.notes.add(f"The target {name!r} is missing in {counted(count, 'row')}, taken as missing at random.")
+    x.index, y.index = labels
+    return Records(x if kept.all() else x[kept], y, {name: one[kept] for name, one in values.items()}, recipe, kept)
+
+
+def _check_sides(inputs: Table, outputs: Table, roles: Roles) -> None:
+    for name in names(roles.target):
+        if outputs.find(name) is None and inputs.find(name) is not None:
+            raise DataError(
+                f"The target {name!r} is in {inputs.name}, not in {outputs.name}. Give the table of features first, "
+                "and the table of targets second."
+            )
+    for name in [*names(roles.features), *names(roles.extras)]:
+        if inputs.find(name) is None and outputs.find(name) is not None:
+            raise DataError(
+                f"Column {name!r} is in the outputs' table, {outputs.name}, so it is shuffled along with the target: "
+                "which input row it belongs to is unknown, and it cannot be a feature or an extra. Leave it out, or "
+                "make it a second target. If both tables record it, add it to the key."
+            )
+
+
+def _row_labels(inputs: Table, outputs: Table, columns: Any) -> list[pd.Index]:
+    """For each table, the first of `columns` that it has, or else its own labels. The outputs prefer the last."""
+    columns, found = names(columns), []
+    for name in columns:
+        if outputs.find(name) is None:
+            inputs.require([name], "the row labels")
+    for table, choices in ((inputs, columns), (outputs, columns[::-1])):
+        name, labels = next((table.find(one) for one in choices if table.find(one) is not None), None), table.labels
+        if name is not None:
+            column = table.text(name, markers=False)
+            bad = (column.isna() | column.duplicated()).to_numpy()
+            table.refuse(bad, name, "a missing or repeated label ({cell})", "row_labels=... must tell the rows apart.")
+            labels = as_index(column)
+        elif not labels.is_unique:
+            table.notes.add(f"The index of {table.name} repeats labels, so its rows go by position.", urgent=True)
+            labels = pd.RangeIndex(len(table))
+        found.append(labels)
+    return found
+
+
+def extra_values(table: Table, columns: Sequence[Column]) -> dict[str, np.ndarray]:
+    """Categories give their codes. Whole numbers are integers, unless a frame holds them as floats."""
+    found = {}
+    for column in columns:
+        values = column.values(table, encoding.advice(column.name))
+        floats = column.levels is None and table.column(table.find(column.name)).dtype.kind == "f"
+        found[str(column.name)] = values if floats or (values % 1).any() else values.astype(np.int64)
+    return found
+
+
+def target_values(table: Table, columns: Sequence[Column], single: bool) -> pd.DataFrame | pd.Series:
+    y = pd.DataFrame({column.name: column.values(table) for column in columns})
+    return y.iloc[:, 0] if single else y
+
+
+def complete(
+    table: Table, x: pd.DataFrame, columns: Sequence[Column], extras: Mapping[str, np.ndarray], advice: str | None
+) -> np.ndarray:
+    """Which rows have all their inputs. With `advice`, one that does not is an error."""
+    kept = np.ones(len(table), bool)
+    found = {column.name: x[column.headings[0]].to_numpy() for column in columns if column.headings}
+    for name, values in (found | dict(extras)).items():
+        kept &= ~(missing := np.isnan(values))
+        if advice is not None and missing.any():
+            own = table.find(name)
+            word = table.kind(own) == "text" and table.text(own, markers=False)[missing].notna().any()
+            way = advice + f" If that is a category of its own, pass categorical={name!r} to the fit." * bool(word)
+            table.refuse(missing, own, "a missing value ({cell})", way)
+    if not kept.any():
+        raise DataError(f"Every row of {table.name} lacks some input. Leave out columns with features=....")
+    if not kept.all():
+        line = f"{counted((~kept).sum(), 'row')} of {table.name} had missing inputs, and went unused."
+        table.notes.add(line, urgent=True)
+    return kept
+
+
+def shuffled(
+    inputs: Table, outputs: Table, roles: Roles, overlap: str | None, loose: bool
+) -> tuple[Records, keys.Keys, bool]:
+    """The records of tables that share a key, their groups, and whether the tables overlap only in part."""
+    if overlap not in (None, "full", "partial"):
+        raise DataError(f"overlap={overlap!r} is unknown. Give 'full', 'partial', or None to judge from the sizes.")
+    for table in (inputs, outputs):
+        table.require(names(roles.by), "the key")
+    records = encode(inputs, outputs, roles)
+    groups = keys.shared([inputs] if inputs is outputs else [inputs, outputs], names(roles.by), loose)
+    groups = keys.Keys([groups.codes[0], groups.codes[-1]], groups.labels)
+    keys.report(groups, inputs, outputs)
+    if not names(roles.by):
+        inputs.notes.add(
+            "No key was named, so all the rows form one group, which says little of the effects. Name the key with "
+            "by=..., or pass paired=True if the rows belong together as they stand.",
+            urgent=True,
+        )
+    groups = groups.of(records.kept, np.ones(len(outputs), bool))
+    partial, reason = keys.judge(groups, overlap, int((~records.kept).sum()))
+    inputs.notes.add(reason)
+    return records, groups, partial
+
+
+def paired(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hashable] = ()) -> Records:
+    """The records of rows that belong together by position."""
+    records = encode(inputs, outputs, roles, reserved)
+    if len(inputs) != len(outputs):
+        raise DataError(
+            f"Paired rows go by position, but {inputs.name} has {len(inputs):,} and {outputs.name} has "
+            f"{len(outputs):,}. Make them line up, or name a key with by=... in place of paired=True."
+        )
+    return records._replace(y=records.y[records.kept])
