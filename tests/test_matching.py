@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import numba
 import numpy as np
 import pyro
 import pytest
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 
 from pyro_shuffle import FitWarning
 from pyro_shuffle.distributions.matching import Matching
-from pyro_shuffle.ops import _subsets_numba, _subsets_torch, permanent
+from pyro_shuffle.ops import _lanes, _subsets_numba, _subsets_torch, permanent
 from pyro_shuffle.ops.assignment import best_matching, is_feasible
 from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
 
@@ -119,6 +120,29 @@ def test_back_ends_agree_under_a_poor_fit(randn, monkeypatch, noise):
     np.testing.assert_array_equal(_subsets_torch.sample_matchings(logits, uniforms).cpu(), expected)
 
 
+def test_each_lane_keeps_to_its_own_group(randn):
+    logits = randn(43, 4, 4).cpu()  # not a whole number of vectors
+    logits[::3] *= 1e4
+    logits[1::7, 2, 1], logits[2::5, :2, 1:] = math.nan, -INF
+    uniforms = torch.rand(6, 43, 4, dtype=torch.float64)
+    expected = _subsets_torch.log_permanent_and_marginals(logits)
+    assert_close(permanent.log_permanent_and_marginals(logits), expected, rtol=1e-10, atol=1e-9, equal_nan=True)
+    draws = _subsets_numba.sample_matchings(logits.numpy(), uniforms.numpy())
+    np.testing.assert_array_equal(draws, _subsets_torch.sample_matchings(logits, uniforms))
+
+
+def test_the_vector_exp():
+    @numba.njit
+    def exp(rows):
+        for i in range(len(rows)):
+            _lanes.store(rows, i, _lanes.exp(_lanes.load(rows, i)))
+        return rows
+
+    x = np.r_[np.linspace(-708, 0, 80_000), -np.logspace(-300, 300, 60), -708.1, -1e308, -INF, math.nan]
+    expected = np.where(x < -708, 0, np.exp(x))
+    np.testing.assert_allclose(exp(x.reshape(-1, _lanes.WIDTH)).ravel(), expected, rtol=1e-15)
+
+
 def test_closed_forms_at_sixteen(solve, randn):
     rows, columns, blocks = 1000 * randn(16, 1), 1000 * randn(1, 16), randn(4, 4, 4)
     ones = torch.ones_like(rows + columns)
@@ -205,7 +229,7 @@ def test_function_transforms(randn):
     assert_close(torch.vmap(torch.func.grad(permanent.log_permanent), in_dims=1)(logits), expected)
     expected = torch.func.hessian(lambda x: enumerate_scores(x)[1].logsumexp(-1))(logits[:, 0])
     assert_close(torch.func.hessian(permanent.log_permanent)(logits[:, 0]), expected)
-    assert_close(torch.func.jacrev(permanent.marginals)(logits[:, 0]), expected)
+    assert_close(torch.func.jacrev(lambda x: permanent.differentiable(x)[1])(logits[:, 0]), expected)
 
 
 @pytest.mark.parametrize("mode", ["real", "fake"])

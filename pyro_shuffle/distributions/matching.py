@@ -73,9 +73,10 @@ class Matching(TorchDistribution):
         self.logits: Tensor = logits if logits.is_floating_point() else logits.to(torch.get_default_dtype())
         self.approximate = approximate
         validate = self._validate_args if validate_args is None else validate_args
-        if validate and not (self.logits < math.inf).all():
+        if validate and not _are_log_weights(self.logits):
             raise ValueError("logits holds NaN or +inf. Use finite values, and -inf to forbid a pair.")
-        super().__init__(logits.shape[:-2], logits.shape[-1:], validate_args=validate_args)
+        super().__init__(logits.shape[:-2], logits.shape[-1:], validate_args=False)  # not a second pass
+        self._validate_args = validate
         if approximate and not self.is_exact:
             warnings.warn(
                 f"Matching is approximate at K = {size} (the exact limit is {MAX_EXACT}): it uses the Bethe "
@@ -109,12 +110,12 @@ class Matching(TorchDistribution):
         Its gradient is ``marginals``. Bethe's value is low by up to ``K log(2) / 2``, and has no second
         derivative here.
         """
-        return self._log_z.to(self.logits.dtype)
+        return self._sums[0].to(self.logits.dtype)
 
     @lazy_property
     def marginals(self) -> Tensor:
         """The probability that row ``a`` is matched to column ``b``, (..., K, K). Differentiable if exact."""
-        return permanent.marginals(self.logits) if self.is_exact else self._bethe[1].to(self.logits.dtype)
+        return self._sums[1].to(self.logits.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log probability of each matching. Without validation, a non-permutation gets -inf."""
@@ -126,7 +127,7 @@ class Matching(TorchDistribution):
         valid = permutation.check(value)
         score = _chosen(self.logits, torch.where(valid[..., None], value, 0).long()).double().sum(-1)
         possible = valid & (score != -math.inf)
-        return torch.where(possible, score - self._log_z, -math.inf).to(self.logits.dtype)
+        return torch.where(possible, score - self._sums[0], -math.inf).to(self.logits.dtype)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Independent draws, long (*sample_shape, ..., K). Infeasible logits raise ``ValueError``."""
@@ -134,26 +135,22 @@ class Matching(TorchDistribution):
             self._require_approximate()
             return _swap_chain(self.logits.detach(), self.mode.expand(*sample_shape, *self.mode.shape))
         draws = permanent.sample_matchings(self.logits, sample_shape)
-        if not (_chosen(self.logits, draws).isfinite().all() & (self.logits < math.inf).all()):
+        if not (_chosen(self.logits, draws).isfinite().all() & _are_log_weights(self.logits)):
             best_matching(self.logits)  # raises, and names the matrix at fault
         return draws
 
     @lazy_property
-    def _log_z(self) -> Tensor:
+    def _sums(self) -> tuple[Tensor, Tensor]:
         # In float64, since log_prob is a small difference between this and a score that may be large.
         logits = self.logits.double()
         if self.is_exact:
-            return permanent.log_permanent(logits)
-        log_z, probs = self._bethe
-        finite = logits.nan_to_num(neginf=0.0)
-        return log_z + (probs * (finite - finite.detach())).sum((-2, -1))
-
-    @lazy_property
-    def _bethe(self) -> tuple[Tensor, Tensor]:
+            return permanent.differentiable(logits)
         self._require_approximate()
-        log_z, probs = bethe_log_permanent_and_marginals(self.logits.double(), _BETHE_ITERATIONS)
+        log_z, probs = bethe_log_permanent_and_marginals(logits, _BETHE_ITERATIONS)
         infeasible = ~is_feasible(self.logits)
-        return log_z.masked_fill(infeasible, -math.inf), probs.masked_fill(infeasible[..., None, None], 0.0)
+        log_z, probs = log_z.masked_fill(infeasible, -math.inf), probs.masked_fill(infeasible[..., None, None], 0.0)
+        finite = logits.nan_to_num(neginf=0.0)
+        return log_z + (probs * (finite - finite.detach())).sum((-2, -1)), probs
 
     def _require_approximate(self) -> None:
         if not self.approximate:
@@ -161,6 +158,11 @@ class Matching(TorchDistribution):
                 f"Matching is exact only up to K = {MAX_EXACT}, and logits has K = {self.event_shape[0]}. "
                 "Pass approximate=True to use an approximation, or use .mode, which is exact at any size."
             )
+
+
+def _are_log_weights(logits: Tensor) -> Tensor | bool:
+    """Whether there is no NaN or +inf. The maximum, which keeps NaN, is the quickest way to tell."""
+    return logits.numel() == 0 or logits.detach().max() < math.inf
 
 
 def _row_starts(logits: Tensor) -> Tensor:

@@ -40,15 +40,9 @@ def _host_layers(size: int) -> list[list[np.ndarray]]:
 
 
 @functools.cache
-def _device_layers(size: int, device: torch.device) -> list[_Layer]:
+def _layers(size: int, device: torch.device) -> list[_Layer]:
     with torch.inference_mode(False):
         return [_Layer(*(torch.from_numpy(t).to(device) for t in layer)) for layer in _host_layers(size)]
-
-
-def _layers(size: int, device: torch.device) -> list[_Layer]:
-    # A tensor made under a torch.func transform must not be cached. Off the CPU, the first call always comes
-    # from inside the custom operator, where no transform is active.
-    return _device_layers.__wrapped__(size, device) if device.type == "cpu" else _device_layers(size, device)
 
 
 def _take(values: Tensor, index: Tensor) -> Tensor:
@@ -75,8 +69,7 @@ def _forward(logits: Tensor, layers: list[_Layer]) -> tuple[Tensor, list[Tensor]
     return table[0], choices
 
 
-def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
-    layers = _layers(logits.shape[-1], logits.device)
+def _solve(logits: Tensor, layers: list[_Layer]) -> tuple[Tensor, Tensor]:
     log_z, choices = _forward(logits, layers)
     mass = torch.ones_like(log_z)[None]
     rows = []
@@ -89,14 +82,17 @@ def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def log_permanent_and_marginals(logits: Tensor) -> tuple[Tensor, Tensor]:
     """(G, K, K) to (G,) and (G, K, K)."""
-    log_z, marginals = zip(*map(_solve, logits.split(_chunk(logits))), strict=True)
+    layers = _layers(logits.shape[-1], logits.device)
+    log_z, marginals = zip(*(_solve(part, layers) for part in logits.split(_chunk(logits))), strict=True)
     return torch.cat(log_z), torch.cat(marginals).contiguous()
 
 
 def hessian_product(logits: Tensor, direction: Tensor) -> Tensor:
     """The derivative of the marginals along ``direction``. All three are (G, K, K)."""
+    # This may run under a torch.func transform, whose tensors must not be cached.
+    layers = _layers.__wrapped__(logits.shape[-1], logits.device)
     chunks = zip(logits.split(_chunk(logits)), direction.split(_chunk(logits)), strict=True)
-    return torch.cat([torch.func.vjp(lambda x: _solve(x)[1], part)[1](along)[0] for part, along in chunks])
+    return torch.cat([torch.func.vjp(lambda x: _solve(x, layers)[1], part)[1](along)[0] for part, along in chunks])
 
 
 def _walk_back(logits: Tensor, uniforms: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.ops import _subsets_torch
+from pyro_shuffle.ops._backends import accelerated
 
 MAX_EXACT = 20
 
@@ -31,17 +32,17 @@ def log_permanent(logits: Tensor) -> Tensor:
 
     Twice differentiable, and usable under ``torch.func`` transforms and ``make_fx``.
     """
-    return _Permanent.apply(_checked(logits))[0]
+    return differentiable(logits)[0]
 
 
-def marginals(logits: Tensor) -> Tensor:
-    """The probability that row ``a`` is matched to column ``b``, (..., K, K). Differentiable."""
-    return _Permanent.apply(_checked(logits))[1]
+def differentiable(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The log permanent, and the probability that row ``a`` is matched to column ``b``, (..., K, K)."""
+    return _Permanent.apply(_checked(logits))
 
 
 def log_permanent_and_marginals(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Both from one pass, with no gradient."""
-    return _Permanent.apply(_checked(logits).detach())
+    return differentiable(logits.detach())
 
 
 def sample_matchings(
@@ -80,7 +81,7 @@ def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
         arrays = _subsets_numba.log_permanent_and_marginals(_flat(logits).numpy(force=True))
         log_z, probs = map(torch.from_numpy, arrays)
     else:
-        log_z, probs = _subsets_torch.log_permanent_and_marginals(_flat(logits))
+        log_z, probs = accelerated(logits.device).log_permanent_and_marginals(_flat(logits))
     return log_z.reshape(logits.shape[:-2]).to(logits.dtype), probs.reshape(logits.shape).to(logits.dtype)
 
 
@@ -90,7 +91,7 @@ def _sample(logits: Tensor, uniforms: Tensor) -> Tensor:
         from pyro_shuffle.ops import _subsets_numba
 
         return torch.from_numpy(_subsets_numba.sample_matchings(logits.numpy(), uniforms.numpy()))
-    return _subsets_torch.sample_matchings(logits, uniforms)
+    return accelerated(logits.device).sample_matchings(logits, uniforms)
 
 
 _solve.register_fake(lambda logits: (logits.new_empty(logits.shape[:-2]), logits.new_empty(logits.shape)))
