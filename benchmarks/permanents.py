@@ -21,9 +21,10 @@ Solver = Callable[[Tensor], tuple[Tensor, Tensor]]
 FIRST_CALL = """
 import sys, time, torch, pyro_shuffle as ps
 logits = torch.zeros(8, 8, device=sys.argv[1])
-start = time.perf_counter()
+clock = time.process_time if sys.argv[1] == "cpu" else time.perf_counter
+start = clock()
 ps.distributions.Matching(logits).marginals.cpu()
-print(time.perf_counter() - start)
+print(clock() - start)
 """
 
 

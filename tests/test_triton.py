@@ -107,7 +107,7 @@ def test_compiles_for_an_nvidia_card(name, tmp_path, monkeypatch):
     kinds = {"sets": "*i32", "draws": "*i64", "count": "i32", "size": "i32", "groups": "i32"}
     signature = {argument: kinds.get(argument, "*fp64") for argument in inspect.signature(kernel.fn).parameters}
     target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-    code = triton.compile(triton.compiler.ASTSource(kernel, signature), target).asm
+    code = triton.compile(triton.compiler.ASTSource(kernel, signature), target, kernels._OPTIONS).asm
     assert code["cubin"] and "f32" not in code["ttir"]
     assert all(parameter.do_not_specialize for parameter in kernel.params)
 

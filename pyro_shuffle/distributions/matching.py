@@ -76,7 +76,7 @@ class Matching(TorchDistribution):
         if validate and not _are_log_weights(self.logits):
             raise ValueError("logits holds NaN or +inf. Use finite values, and -inf to forbid a pair.")
         super().__init__(logits.shape[:-2], logits.shape[-1:], validate_args=False)  # not a second pass
-        self._validate_args = validate
+        self._validate_args: bool = validate
         if approximate and not self.is_exact:
             warnings.warn(
                 f"Matching is approximate at K = {size} (the exact limit is {MAX_EXACT}): it uses the Bethe "

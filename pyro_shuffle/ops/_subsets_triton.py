@@ -20,6 +20,7 @@ from triton.language import tensor as T
 
 _MAX_CELLS = 2**24  # in each of a chunk's four float64 arrays; offsets into them are 32-bit
 _SETS, _GROUPS, _DRAWS = tl.constexpr(8), tl.constexpr(32), tl.constexpr(128)  # for one program
+_OPTIONS = {"enable_fp_fusion": True}  # some versions warn unless told
 
 _kernel = triton.jit(do_not_specialize=range(10))
 
@@ -118,7 +119,7 @@ def _forward(logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     table[0].fill_(0.0)
     total[0].fill_(1.0)
     for row, sets in zip(rows, _layers(size, logits.device)[1:], strict=True):
-        _forward_layer[_grid(sets, groups)](row, table, top, total, sets, len(sets), size, groups)
+        _forward_layer[_grid(sets, groups)](row, table, top, total, sets, len(sets), size, groups, **_OPTIONS)
     return rows, table, top, total
 
 
@@ -136,7 +137,7 @@ def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
         sets = _layers(size, logits.device)[a]
         grid = _grid(sets, groups)
         parts = logits.new_empty(grid[1], size, groups)
-        _backward_layer[grid](rows[a], table, top, total, flow, parts, sets, len(sets), size, groups)
+        _backward_layer[grid](rows[a], table, top, total, flow, parts, sets, len(sets), size, groups, **_OPTIONS)
         torch.sum(parts, 0, out=marginals[a])
     return table[-1], marginals.permute(2, 0, 1)
 
@@ -158,6 +159,6 @@ def sample_matchings(logits: Tensor, uniforms: Tensor) -> Tensor:
             part = uniforms[:, chunk].contiguous()
             samples, groups, size = part.shape
             found, grid = torch.empty_like(part, dtype=torch.long), (triton.cdiv(samples * groups, _DRAWS.value),)
-            _walk_back[grid](*_forward(logits[chunk]), part, found, samples * groups, size, groups)
+            _walk_back[grid](*_forward(logits[chunk]), part, found, samples * groups, size, groups, **_OPTIONS)
             draws[:, chunk] = found
     return draws

@@ -8,7 +8,7 @@ of 0. One that holds NaN or +inf gives NaN. Neither affects the rest of its batc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,9 +72,7 @@ def _flat(matrices: Tensor) -> Tensor:
     return matrices.reshape(-1, *matrices.shape[-2:]).double().contiguous()
 
 
-# These are custom operators because a tracer would freeze the result of a bare numba call.
-@torch.library.custom_op("pyro_shuffle::log_permanent_and_marginals", mutates_args=())
-def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _run_solve(logits: Tensor) -> tuple[Tensor, Tensor]:
     if logits.device.type == "cpu":
         from pyro_shuffle.ops import _subsets_numba  # numba is slow to import
 
@@ -85,8 +83,7 @@ def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
     return log_z.reshape(logits.shape[:-2]).to(logits.dtype), probs.reshape(logits.shape).to(logits.dtype)
 
 
-@torch.library.custom_op("pyro_shuffle::sample_matchings", mutates_args=())
-def _sample(logits: Tensor, uniforms: Tensor) -> Tensor:
+def _run_sample(logits: Tensor, uniforms: Tensor) -> Tensor:
     if logits.device.type == "cpu":
         from pyro_shuffle.ops import _subsets_numba
 
@@ -94,8 +91,21 @@ def _sample(logits: Tensor, uniforms: Tensor) -> Tensor:
     return accelerated(logits.device).sample_matchings(logits, uniforms)
 
 
-_solve.register_fake(lambda logits: (logits.new_empty(logits.shape[:-2]), logits.new_empty(logits.shape)))
-_sample.register_fake(lambda logits, uniforms: uniforms.new_empty(uniforms.shape, dtype=torch.long))
+def _operator(name: str, function: Callable, fake: Callable) -> Callable:
+    """A custom operator, because a tracer would freeze the result of a bare numba call.
+
+    ``torch.library.custom_op`` does the same, but its first call takes seconds to import torch's compiler.
+    """
+    torch.library.define(f"pyro_shuffle::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"pyro_shuffle::{name}", "default", function)
+    torch.library.register_fake(f"pyro_shuffle::{name}", fake)
+    return getattr(torch.ops.pyro_shuffle, name).default
+
+
+_solve = _operator(
+    "log_permanent_and_marginals", _run_solve, lambda x: (x.new_empty(x.shape[:-2]), x.new_empty(x.shape))
+)
+_sample = _operator("sample_matchings", _run_sample, lambda _, u: u.new_empty(u.shape, dtype=torch.long))
 
 
 def _hessian_product(logits: Tensor, direction: Tensor) -> Tensor:
