@@ -132,7 +132,7 @@ def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
 
 def checks(replicates: Replicates) -> pd.DataFrame:
     """A row for each statistic, for the output on which it is most surprising."""
-    from scipy.stats import norm
+    from scipy.special import ndtri
 
     rows, varies = {}, pd.DataFrame(replicates.observed).nunique().to_numpy() > 1
     with np.errstate(all="ignore"):
@@ -144,7 +144,7 @@ def checks(replicates: Replicates) -> pd.DataFrame:
             spread = np.sqrt(np.where(side, np.square(away[1:]), 0).sum(0) / side.sum(0).clip(min=1))
             scores = np.nan_to_num(away[0] / spread.clip(min=1e-9)).clip(-99, 99)
             # With many outputs, the most extreme of their statistics must be further out still.
-            limit = norm.isf(_CHANCE * (6 if name.startswith("distance") else 1) / len(observed) ** 2)
+            limit = -ndtri(_CHANCE * (6 if name.startswith("distance") else 1) / len(observed) ** 2)
             fails = (np.abs(scores) > limit) & ((observed < low) | (observed > high))
             fails &= (np.abs(observed - centre) > _MATTERS[name]) & (above | (not is_distance))
             fails, scores = fails & varies, scores * varies

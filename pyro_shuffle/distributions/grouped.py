@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
@@ -28,7 +29,7 @@ class GroupedDistribution(TorchDistribution):
         super().__init__(torch.Size((*lead, groups.count)), torch.Size(event), validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> GroupedDistribution:
-        if torch.broadcast_shapes(self.batch_shape, batch_shape) != tuple(batch_shape):
+        if np.broadcast_shapes(self.batch_shape, batch_shape) != tuple(batch_shape):
             raise ValueError(f"Cannot expand a batch of {tuple(self.batch_shape)} to {tuple(batch_shape)}.")
         expanded = copy.copy(self)
         expanded._batch_shape = torch.Size(batch_shape)
@@ -38,7 +39,7 @@ class GroupedDistribution(TorchDistribution):
         return torch.Size((*sample_shape, *self.batch_shape[:-1], self._groups.rows))
 
     def _per_group(self, log_prob: Tensor) -> Tensor:
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob.expand(np.broadcast_shapes(log_prob.shape, self.batch_shape))
 
 
 class UniformMatchings(GroupedDistribution):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
@@ -25,7 +26,9 @@ class Mismatched(TorchDistribution):
     def __init__(self, fn: Distribution, logits: Tensor, data: Data) -> None:
         assert data._mismatch is not None
         self.fn, self.logits, self._data, self._doubtful = fn, logits, data, data._mismatch.doubtful
-        super().__init__(torch.broadcast_shapes(fn.batch_shape, logits.shape), fn.event_shape, validate_args=False)
+        super().__init__(
+            torch.Size(np.broadcast_shapes(fn.batch_shape, logits.shape)), fn.event_shape, validate_args=False
+        )
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Mismatched:
         return Mismatched(self.fn.expand(torch.Size(batch_shape)), self.logits, self._data)

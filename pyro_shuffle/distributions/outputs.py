@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import Independent, constraints
 from torch import Tensor
@@ -92,7 +93,7 @@ class ShuffledOutputs(GroupedDistribution):
 
     def __init__(self, fn: Distribution, matching: Tensor, data: Data) -> None:
         self.fn, self.matching, self._data = fn, matching.long(), data
-        lead = torch.broadcast_shapes(fn.batch_shape[:-1], matching.shape[:-1])
+        lead = np.broadcast_shapes(fn.batch_shape[:-1], matching.shape[:-1])
         super().__init__(data._groups, lead, fn.event_shape)
 
     @constraints.dependent_property

@@ -6,37 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyro.distributions
 import torch
-from torch import Tensor, distributions
+from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import checked_candidates
 from pyro_shuffle.distributions.outputs import pair_log_prob
+from pyro_shuffle.infer.families import natural
 from pyro_shuffle.ops import candidates as ops
 from pyro_shuffle.ops.candidates import ABSENT
 from pyro_shuffle.ops.groups import invert
 
-# Families in which sorting finds the likeliest matching: what to sort by, and what all rows must share.
-_SORTABLE: dict[Any, tuple[str, str | None]] = {
-    distributions.Normal.log_prob: ("loc", "scale"),
-    distributions.Bernoulli.log_prob: ("logits", None),
-    distributions.Poisson.log_prob: ("rate", None),
-    pyro.distributions.Poisson.log_prob: ("rate", None),  # Pyro overrides torch's
-    distributions.NegativeBinomial.log_prob: ("logits", "total_count"),
-    distributions.Gamma.log_prob: ("mean", "concentration"),
-}
 
-
-def sort_key(fn: Distribution, data: Data) -> str | None:
-    """The attribute of `fn` whose order is that of the likeliest matching, if there is one."""
+def sort_keys(fn: Distribution, data: Data) -> Tensor | None:
+    """Numbers for the inputs whose order is that of the likeliest matching, if there are any."""
     outputs = data._outputs
     if outputs is None or outputs.observed is not None or data._real is not None or fn.event_shape:
         return None
-    key, shared = _SORTABLE.get(type(fn).log_prob, (None, None))
-    # A parameter that was broadcast over the rows is the same for all of them, whatever its value.
-    return key if shared is None or getattr(fn, shared).stride(-1) == 0 else None
+    function = natural(fn)
+    return None if function is None else function(fn, data._y_moments.mean)[0]
 
 
 def candidate_log_probs(fn: Distribution, data: Data, table: Tensor) -> Tensor:
@@ -76,7 +65,7 @@ class CandidateRule:
     def sorts(self, fn: Distribution, data: Data) -> bool:
         """Whether `build` only sorts, which needs no host and so can be compiled."""
         few = self.size is None or self.size <= data._groups.most_distinct
-        return self._supplied is None and few and sort_key(fn, data) is not None
+        return self._supplied is None and few and sort_keys(fn, data) is not None
 
     def describe(self, fn: Distribution, data: Data) -> str:
         if self._supplied is not None:
@@ -105,9 +94,9 @@ class CandidateRule:
         return ops.adjacent_swaps(groups, invert(matching)[groups.outputs], size)
 
     def _sorted(self, fn: Distribution, data: Data) -> Tensor:
-        groups, key = data._groups, sort_key(fn, data)
-        assert key is not None
-        order = groups.sort_inputs(getattr(fn, key))
+        groups, keys = data._groups, sort_keys(fn, data)
+        assert keys is not None
+        order = groups.sort_inputs(keys)
         if self.size in (None, groups.most_distinct):
             return ops.adjacent_swaps(groups, order, groups.most_distinct)
         gains = ops.adjacent_gains(groups, order, lambda table: pair_log_prob(fn, data, table))

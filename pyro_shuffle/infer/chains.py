@@ -10,6 +10,7 @@ from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.checks import general_point
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.kernels.fused import FusedLinear
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.ssem import SSEM, StochasticFit
 from pyro_shuffle.models.mismatch import SITES
@@ -26,7 +27,7 @@ class _ConditionalMode(MStep):
         target, groups = density._target, density._target.data._groups
         self._density = density
         with torch.enable_grad():
-            point = general_point(target).requires_grad_()
+            point = general_point(target, groups.any_matching).requires_grad_()
             total = target.run(point).pairs(groups.any_matching).sum() + 0 * point.sum()
             gradient = torch.autograd.grad(total, point)[0]
         seen = [name for name, part in target.split(gradient).items() if (part != 0).any()]
@@ -48,8 +49,11 @@ class _ConditionalMode(MStep):
         return (self._density._joint(point, table[0])[0] / -table.shape[-1],)
 
 
-def first_state(density: Density, chains: int, generator: Generator) -> State:
-    """Each chain gets a matching of its own, and a point near the mode given that matching."""
+def first_state(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
+    """Each chain gets a matching of its own, and a point near the mode given that matching.
+
+    With `fused`, a model that the fused linear kernel describes gets a draw from that, which is far quicker.
+    """
     target = density._target
     if target.is_factor_model:  # its kernel builds the factors in warm-up
         points = torch.stack([target.first_point(0.0) for _ in range(chains)])
@@ -59,6 +63,8 @@ def first_state(density: Density, chains: int, generator: Generator) -> State:
         fit.train(progress=False)
         return _finite(density, State(fit.points, fit.tables[:, 0]))
     points, matchings = starts.first_points(target, starts.group_mean_matchings(target.data, chains, generator))
+    if fused and (kernel := FusedLinear.qualifying(density, State(points, matchings))):
+        return kernel.settled(State(points, matchings), generator)
     if points.shape[1] and not target.is_network:
         mode, weights = _ConditionalMode(density), torch.ones_like(matchings[:1], dtype=points.dtype)
         for chain, matching in enumerate(matchings):

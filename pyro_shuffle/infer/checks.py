@@ -22,7 +22,8 @@ _PER_ROW = (
 
 
 def check_model(target: Target) -> None:
-    point = target.first_point(0.0)
+    target, rows = target.sample()
+    point, table = target.first_point(0.0), target.data._groups.any_matching[rows]
     run = target.run(point)
     if len(run.fn.batch_shape) > 1:
         raise ValueError(
@@ -31,12 +32,11 @@ def check_model(target: Target) -> None:
         )
     check_support(run, "y")
     _check_sites(target, point, run.name)
-    _check_rows(target, general_point(target))
+    _check_rows(target, general_point(target, table), table)
 
 
-def general_point(target: Target) -> Tensor:
+def general_point(target: Target, identity: Tensor) -> Tensor:
     """A random point at which the likelihood is moderate, so that no coincidence or overflow hides a fault."""
-    identity = target.data._groups.any_matching
     for jitter in (0.3, 1e-2, 1e-4, 1e-6, 1e-9):
         point = target.first_point(jitter)
         if target.run(point).pairs(identity).nan_to_num(torch.inf, neginf=0.0).abs().median() < 1e3:
@@ -83,12 +83,11 @@ def _check_sites(target: Target, point: Tensor, name: str) -> None:
         raise ValueError("ps.shuffled cannot be scaled or masked. To leave an output out, make it NaN.")
 
 
-def _check_rows(target: Target, point: Tensor) -> None:
+def _check_rows(target: Target, point: Tensor, table: Tensor) -> None:
     """A subset of the rows must get the likelihood that it has in the whole. Also finds the values of rows."""
-    data, groups = target.data, target.data._groups
+    data = target.data
     if len(data) < 2:
         return
-    table = groups.any_matching
     rows = torch.randperm(len(data), device=table.device)[: min(max(len(data) // 2 - 1, 2), len(data) - 1, 257)]
     whole, view = target.run(point), data._take(rows)
     try:

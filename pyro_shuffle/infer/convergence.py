@@ -1,12 +1,12 @@
 """R-hat and effective sample size on ranks, as in Vehtari and colleagues (2021)."""
 
 import numpy as np
+import pandas as pd
 
 
 def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Split R-hat and bulk ESS of `draws` (chain, draw, M). Both are NaN for a constant, or under 4 draws."""
     from scipy.special import ndtri
-    from scipy.stats import rankdata
 
     half, size = draws.shape[1] // 2, draws.shape[2]
     if half < 2 or not size:
@@ -15,7 +15,8 @@ def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     total = len(split) * half
 
     def scores(values: np.ndarray) -> np.ndarray:
-        return ndtri((rankdata(values.reshape(total, size), axis=0) - 0.375) / (total + 0.25)).reshape(split.shape)
+        ranks = pd.DataFrame(values.reshape(total, size)).rank().to_numpy()  # scipy.stats is slow to import
+        return ndtri((ranks - 0.375) / (total + 0.25)).reshape(split.shape)
 
     def variances(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         within = values.var(1, ddof=1).mean(0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data import Data
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.candidates import candidate_log_probs
 from pyro_shuffle.infer.target import Run
@@ -14,8 +15,8 @@ _MEASURED, _ENOUGH = 16, 0.5  # the largest group whose candidates are weighed, 
 _MAX_PAIRS = 4_000_000
 
 
-def can_sum(run: Run) -> bool:
-    return run.data._groups.largest * len(run.data) <= _MAX_PAIRS or run.data._groups.largest <= _QUICK
+def can_sum(data: Data) -> bool:
+    return data._groups.largest * len(data) <= _MAX_PAIRS or data._groups.largest <= _QUICK
 
 
 def log_evidence(run: Run) -> Tensor:

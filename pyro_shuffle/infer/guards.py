@@ -1,17 +1,41 @@
 """Guards on a method's settings, and on what it computes."""
 
+import os
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pyro_shuffle.errors import FitError
+from pyro_shuffle.errors import DataError, FitError
+from pyro_shuffle.infer.target import Target
 
 
 def require_counts(**settings: Any) -> None:
     for name, value in settings.items():
         if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or value < 1):
             raise ValueError(f"{name} is {value!r}. Give a whole number of 1 or more.")
+
+
+def require_memory(target: Target, chains: int, draws: int) -> None:
+    """Refuse a posterior whose chains, or whose draws, cannot fit in the memory of the data's device."""
+    x, shared = target.data._x, sum(target.for_new_rows().sizes)
+    if x.is_cuda:
+        total = torch.cuda.get_device_properties(x.device).total_memory
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    # A sweep holds about 25 numbers for each row of each chain, and 8 for each that the model computes there.
+    working, kept = 8 * chains * len(x) * (25 + 8 * target.width), 3 * x.element_size() * chains * draws * shared
+    if working + kept > total:
+        advice = (
+            "Lower `draws` or `chains`." if kept > working else "Lower `chains`, or fit by ps.SSEM(), which streams."
+        )
+        raise DataError(
+            f"{chains:,} chain(s) on {len(x):,} rows, with {draws:,} draws of {shared:,} numbers each, need about "
+            f"{(working + kept) / 2**30:,.0f} GiB, and the device has {total / 2**30:,.0f}. {advice}"
+        )
 
 
 def require_finite(when: str, *values: Tensor) -> None:

@@ -41,7 +41,7 @@ class PairCounts:
             self._alone += torch.zeros_like(weights).scatter_(1, matchings, (1 - right).float()).sum(0)
         self.draws += len(matchings)
         if self.is_dense:
-            self._counts.scatter_add_(0, self._places[matchings], weights)
+            self._counts.scatter_add_(0, self._places.take(matchings), weights)
             return
         for matching, weight in zip(matchings, weights, strict=True):
             self._waiting.append((matching * rows + torch.arange(rows, device=matching.device), weight))

@@ -16,11 +16,12 @@ from pyro_shuffle.infer import convergence
 from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.density import Density
 from pyro_shuffle.infer.factors.finish import corrected, truncation
-from pyro_shuffle.infer.guards import require_counts
+from pyro_shuffle.infer.guards import require_counts, require_memory
 from pyro_shuffle.infer.kernels.base import Kernel
 from pyro_shuffle.infer.kernels.sweep import Sweep, check_kernels
 from pyro_shuffle.infer.plan import Estimate, Plan, back_end
 from pyro_shuffle.infer.record import Record
+from pyro_shuffle.infer.starts import well_grouped
 from pyro_shuffle.infer.target import Target
 
 _MAX_THIN = 8
@@ -35,7 +36,7 @@ class MCMC:
         draws: how many to keep from each chain. By default 1,000; for a network 500, or 250 if its sweep is
             not fused; for `NCFR` 250.
         warmup: sweeps of each chain that tune the kernels and are discarded. By default 400; for a network
-            200, or 150 if its sweep is not fused; for `NCFR` 300.
+            200, or 150 if its sweep is not fused; for `NCFR` 300; for a fused linear sweep on many small groups 150.
         chains: how many, each from a start of its own.
         kernels: `ps.kernels` to run in turn. Together they must update every site. By default they are chosen
             from the model's trace.
@@ -55,13 +56,14 @@ class MCMC:
         check_kernels(self.kernels)
 
     def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
+        require_memory(target, self.chains, self.draws or _default_length(target, True)[0])
         density = Density(target)
-        state = first_state(density, self.chains, generator)
+        state = first_state(density, self.chains, generator, fused=self.kernels is None)
         sweep = Sweep(density, state, self.kernels)
         draws, warmup, thin = _default_length(target, sweep.is_fused)
         draws, warmup, thin = self.draws or draws, warmup if self.warmup is None else self.warmup, self.thin or thin
         sweep.setup(state, warmup)
-        record = Record(target, state, draws)
+        record = Record(target, state, draws, sweep.is_fused)
         findings = []
         with tqdm(total=warmup + draws, desc="MCMC", unit=" draws", disable=not progress) as bar:
             late = []
@@ -101,6 +103,8 @@ def _default_length(target: Target, fused: bool) -> tuple[int, int, int | None]:
         return 250, 300, 2
     if target.is_network:
         return (500, 200, 1) if fused else (250, 150, 1)
+    if fused and target.data._groups.largest <= 16 and well_grouped(target.data):  # nothing to tune, and quick to mix
+        return 1000, 150, None
     return 1000, 400, 1 if target.is_unlabelled else None
 
 

@@ -16,12 +16,11 @@ def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bo
     """Each start's log posterior density, the point to report, and a note on the choice."""
     if len(points) == 1:
         return points.new_zeros(1), points[0], "one start"
-    summed = can_sum(target.run(points[0]))
+    summed = can_sum(target.data) and not getattr(target.data, "_mapped", False)
 
     def score(point: Tensor, matching: Tensor) -> Tensor:
-        run = target.run(point)
-        total = log_evidence(run) if summed else run.pairs(matching).sum()
-        return (total + run.mode_prior if use_priors else total).nan_to_num(-math.inf)
+        total = log_evidence(target.run(point)) if summed else target.pairs(point, matching).sum()
+        return (total + target.sample()[0].run(point).mode_prior if use_priors else total).nan_to_num(-math.inf)
 
     scores = torch.stack([score(*start) for start in zip(points, matchings, strict=True)])
     best = int(scores.argmax())

@@ -25,13 +25,14 @@ _COUNTED = 1000  # matchings, when groups are large
 class Record:
     """What is kept of the draws. Nothing here grows with draws times rows, beyond a fixed allowance."""
 
-    def __init__(self, target: Target, state: State, draws: int) -> None:
-        self._target, self.count = target, 0
+    def __init__(self, target: Target, state: State, draws: int, fused: bool) -> None:
+        self._target, self.count, self._trusts = target, 0, fused  # a fused sweep gives the log-likelihood
         chains, rows = state.matching.shape
         self.shared = target.indices(target.for_new_rows().sites)
         # Per-row values, whether sampled or derived, are kept only while they are small.
-        values = target.run(state.point[0]).values
-        self._whole = chains * draws * sum(values[name].numel() for name in target.per_row) <= _KEPT_ENTRIES
+        values = target.sample()[0].run(state.point[0]).values
+        scale = rows / len(target.sample()[1])
+        self._whole = chains * draws * sum(values[name].numel() for name in target.per_row) * scale <= _KEPT_ENTRIES
         # A value derived from per-row sites cannot be rebuilt once they are gone, so it is kept as it passes.
         lost = not (self._whole or target.is_factor_model) and target.has_row_sites
         self._derived = [name for name in values if lost and name not in (*target.sites, *target.per_row)]
@@ -42,7 +43,7 @@ class Record:
         self._states: list[State] = []
         self._infos: list[Info] = []
         self._counts = PairCounts(target.data._groups)
-        self._count_stride = 1 if self._counts.is_dense else -(-draws * chains // _COUNTED)
+        self._count_stride = 1 if self._counts.is_dense else -(-draws * chains // min(_COUNTED, max(10**8 // rows, 40)))
         # Few whole states of a factor model are kept, so the means of its missing cells are summed as they pass.
         assert target.data._y is not None
         self._missing = (target.data._y.isnan().flatten() & target.is_factor_model).nonzero()[:, 0]
@@ -72,14 +73,15 @@ class Record:
         self._points[:, self.count] = state.point if self._whole else state.point[:, self.shared]
         if self.count % self._stride == 0:
             self._states.append(state)
-        log_likelihood, *right = self._log_likelihood(*state)
+        known = self._trusts and "log_likelihood" in info
+        log_likelihood, *right = [info["log_likelihood"]] if known else self._log_likelihood(*state)
         if self.count % self._count_stride == 0:
             self._counts.add(state.matching, *right)
         if self._derived:
             self._values.append(self._derive(state.point))
         if len(self._missing):
             self._imputed += self._impute(*state)[0].mean(0)
-        self._sums[:, self.count] = self._outputs[state.matching] @ self._directions
+        self._sums[:, self.count] = self._outputs.take(state.matching) @ self._directions
         self._infos.append(info | {"log_likelihood": log_likelihood})
         self.count += 1
 

@@ -123,14 +123,12 @@ class StochasticFit:
         points, matchings = starts.first_points(target, self._first_matchings())
         self.tables, axes = matchings[:, None], None
         if not (settings.plain or target.is_network):
-            m_step, weights = (
-                MStep(target, settings.use_priors),
-                torch.ones_like(self.tables[0], dtype=points.dtype),
-            )
+            some, rows = target.sample()
+            m_step, weights = MStep(some, settings.use_priors), points.new_ones(1, len(rows))
             for index, table in enumerate(self.tables):
-                points[index] = m_step.solve(points[index], table, weights)
+                points[index] = m_step.solve(points[index], table[:, rows], weights)
             axes = m_step.axes
-        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(target, _ROUNDS)
+        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(target, _ROUNDS, points[0])
         if self.rule is not None:
             self.refresh = CandidateRefresh(target, self.rule)
             self.tables = stack_tables(
@@ -221,9 +219,9 @@ class StochasticFit:
         if len(predictors) > 1:
             notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
 
-        run = target.run(point)
         update, findings = "Metropolis swaps", collapsed(target, point)
         if self.rule is not None and self.shuffled:
+            run = target.run(point)
             update = f"draws from {self.rule.describe(run.fn, run.data)}, refreshed every {settings.refresh} epoch(s)"
             more, doubts = judge_candidates(run, self.rule.build(run.fn, run.data))
             notes, findings = notes + more, findings + doubts
@@ -232,7 +230,7 @@ class StochasticFit:
         )
         plan.steps = [
             Step(
-                (matching_site(run.name),),
+                (matching_site(target.name),),
                 update if self.shuffled else "known",
                 self.rule is None or not self.shuffled,
             ),

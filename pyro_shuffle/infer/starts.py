@@ -13,9 +13,11 @@ from pyro_shuffle.data.statistics import Moments
 from pyro_shuffle.distributions.outputs import over_rows, pair_log_prob
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.candidates import CandidateRule
-from pyro_shuffle.infer.target import Run, Target
+from pyro_shuffle.infer.target import CHUNK, Run, Target
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
+
+_MEANS = 2_000_000  # entries of the groups' mean inputs
 
 
 def well_grouped(data: Data) -> bool:
@@ -39,9 +41,9 @@ def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> 
     if groups.largest == 1:
         return groups.any_matching.repeat(count, 1)
     options: dict = {"generator": generator, "dtype": data._x.dtype, "device": data._x.device}
-    x, y = _standardised(data._x, data._x_moments), _standardised(data._y, data._y_moments)
-    slopes = _ridge_draws(data, x, y, count, options)
-    signal = x @ slopes  # (count, N, q)
+    y = _standardised(data._y, data._y_moments)
+    slopes = _ridge_draws(data, y, count, options)
+    signal = torch.cat([_standardised(x, data._x_moments) @ slopes for x in data._x.split(CHUNK)], 1)  # (count, N, q)
     spread = signal.square().mean(1, keepdim=True)
     signal = signal * (0.9 / spread.clamp(min=0.9)).sqrt()
     if not well_grouped(data):  # a strong start, since a flat fit is a stationary point
@@ -69,24 +71,25 @@ def _standardised(values: Tensor, moments: Moments) -> Tensor:
     return ((values - centre) / scale).reshape(len(values), -1)
 
 
-def _ridge_draws(data: Data, x: Tensor, y: Tensor, count: int, options: dict) -> Tensor:
+def _ridge_draws(data: Data, y: Tensor, count: int, options: dict) -> Tensor:
     """(count, d, q) slopes from the regression of the groups' mean outputs on their mean inputs."""
     groups = data._groups
 
-    def means(values: Tensor, group: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-        order = group.argsort(stable=True)  # a segment sum, unlike index_add, has one result on a GPU
-        total, counts = (
-            torch.segment_reduce(part[order], "sum", lengths=groups.sizes, unsafe=True)
-            for part in (torch.where(seen, values, 0.0), seen.to(values.dtype))
-        )
-        return total / counts.clamp(min=1), counts.mean(1)
-
-    real = torch.ones_like(x[:, :1], dtype=torch.bool) if data._real is None else data._real[:, None]
-    (inputs, input_counts), (targets, output_counts) = (
-        means(x, groups.of_input, real),
-        means(y, groups.of_output, ~y.isnan()),
+    real = torch.ones_like(groups.of_input, dtype=torch.bool) if data._real is None else data._real
+    chunks = zip(data._x.split(CHUNK), groups.of_input.split(CHUNK), real.split(CHUNK), strict=True)
+    # Of very many groups, some are enough. An accumulating put, unlike index_add, has one result on a GPU.
+    step = -(-groups.count * data._x[0].numel() // _MEANS)
+    x = y.new_zeros(-(-groups.count // step), data._x[0].numel())
+    for values, group, used in chunks:
+        used = used & (group % step == 0)
+        x.index_put_((group // step,), _standardised(values, data._x_moments) * used[:, None], accumulate=True)
+    targets, seen = (
+        y.new_zeros(groups.count, y.shape[1]).index_put_((groups.of_output,), part, accumulate=True)[::step]
+        for part in (y.nan_to_num(), (~y.isnan()).to(y.dtype))
     )
-    weights = input_counts.minimum(output_counts).sqrt()[:, None]
+    counts = groups.sum(real.long())[::step, None].to(y.dtype)
+    inputs, targets = x / counts.clamp(min=1), targets / seen.clamp(min=1)
+    weights = counts.minimum(seen.mean(1, keepdim=True)).sqrt()
     left, singular, right = torch.linalg.svd(inputs * weights, full_matrices=False)
     targets = targets * weights
     projected = left.mT @ targets
@@ -112,13 +115,15 @@ def _ridge_draws(data: Data, x: Tensor, y: Tensor, count: int, options: dict) ->
 
 def first_points(target: Target, matchings: Tensor) -> tuple[Tensor, Tensor]:
     """A point for each starting matching. A matching that the model rules out is replaced."""
-    middle = target.run(target.first_point(0.0))
-    if not middle.pairs(matchings).isfinite().all():
+    centre = target.first_point(0.0)
+    if not target.pairs(centre, matchings).isfinite().all():
+        middle = target.run(centre)
         possible = CandidateRule(1).build(middle.fn, target.data)
         matchings = possible.repeat(len(matchings), 1)
         require_possible(middle, possible[0])
-    points = []
-    for matching in matchings:
+    (target, rows), points = target.sample(), []
+    middle = target.run(centre)
+    for matching in matchings[:, rows]:
         # The jitter breaks symmetries. It shrinks where the inputs' units would make it overflow.
         worst = 2 * middle.pairs(matching).mean().abs() + 10
         for jitter in (0.1, 1e-3, 1e-5, 1e-8, 0.0):

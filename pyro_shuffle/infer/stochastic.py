@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from pyro_shuffle.infer.candidates import CandidateRule, candidate_log_probs
 from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.evidence import can_sum, log_evidence
+from pyro_shuffle.infer.families import FamilySwaps
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.candidates import ABSENT, log_share
@@ -23,16 +26,22 @@ _BETAS = (0.9, 0.999)
 class SwapRefresh:
     """Keeps one matching alive for each start, by Metropolis swaps under that start's parameters."""
 
-    def __init__(self, target: Target, rounds: int) -> None:
-        self._target, self._rounds = target, rounds
-        self.compiled = Compiled(self._swap, (0, 0, None, 0))
+    def __init__(self, target: Target, rounds: int, point: Tensor) -> None:
+        self._target, self._rounds, self._family = target, rounds, FamilySwaps.qualifying(target, point)
+        self.compiled = Compiled(self._swap, (0, 0, None, 0)) if self._family is None else self._family.compiled
 
     def _swap(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor]:
         run = self._target.run(point)
         return (swap(run.pairs, matching, pairings(run.data._groups, pairing), uniforms),)
 
     def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
-        noise = swap_noise(self._target.data._groups, len(points), self._rounds, points.dtype, generator)
+        target, groups = self._target, self._target.data._groups
+        if self._family is not None:
+            return self._family(points, tables[:, 0], self._rounds, generator)[0][:, None]
+        noise = swap_noise(groups, len(points), self._rounds, points.dtype, generator)
+        if getattr(target.data, "_mapped", False):  # the inputs must not be read whole
+            partners, starts = pairings(groups, noise[0]), zip(points, tables[:, 0], noise[1], strict=True)
+            return torch.stack([swap(partial(target.pairs, p), m, partners, u) for p, m, u in starts])[:, None]
         return self.compiled(points, tables[:, 0], *noise)[0][:, None]
 
 
@@ -134,7 +143,7 @@ class Validation:
         self._target, self._rule = target.on(data), rule
         run = self._target.run(points[0])
         check_support(run, "validation's y")
-        if rule is None and not can_sum(run):
+        if rule is None and not can_sum(run.data):
             raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
         self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.data) else None
         self.best_points, self.best = points.clone(), points.new_full((len(points),), -torch.inf)

@@ -19,6 +19,8 @@ from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.primitive import Capture
 
 Model = Callable[[Data], Any]
+CHUNK = 16_384
+"""The rows on which a model is run at a time, where it need not see them all."""
 
 
 class Run(NamedTuple):
@@ -88,13 +90,42 @@ class Target:
     def __init__(self, model: Model, data: Data) -> None:
         self.program, self.model, self.data = model, with_usage(model), data
         start = Start(data._x, 0.0)
-        self.execute(start, data)
+        self._can_sample = len(data) > 4 * CHUNK and self._ignores_rows()
+        self.name = self.execute(start, self.sample()[0].data).name
         self.sites: dict[str, Site] = start.sites
         self._all_sites, self.modules = start.sites, start.modules
         self.per_row: dict[str, int] = {}  # values with an entry for each row, and in which dimension
         self.over_rows: list[str] = []  # deterministic values that summarise all the rows, such as an R²
         self._from_prior: Collection[str] = ()
         self._means = False
+
+    def _ignores_rows(self) -> bool:
+        """Whether the model has the same sites, whatever rows it is given."""
+        starts = [Start(self.data._x, 0.0) for _ in range(2)]
+        try:
+            for size, start in enumerate(starts, 100):
+                self.execute(start, self.data._take(torch.arange(size, device=self.data._x.device)))
+        except (RuntimeError, ValueError, IndexError):  # the checks on the whole will say why
+            return False
+        return starts[0].sites == starts[1].sites
+
+    def sample(self) -> tuple[Target, Tensor]:
+        """The target on a view of some rows of a large data set, or else itself; and those rows."""
+        rows = torch.arange(CHUNK if self._can_sample else len(self.data), device=self.data._x.device)
+        if not self._can_sample:
+            return self, rows
+        # A golden-ratio sequence cannot fall in step with the order of the rows.
+        rows = (rows.double() * 0.6180339887498949 % 1 * len(self.data)).long().sort().values
+        other = copy.copy(self)
+        other.data, other._can_sample = self.data._take(rows), False
+        return other, rows
+
+    def pairs(self, point: Tensor, table: Tensor) -> Tensor:
+        """`run(point).pairs(table)`, a chunk of rows at a time."""
+        if not self._can_sample:
+            return self.run(point).pairs(table)
+        chunks = torch.arange(len(self.data), device=table.device).split(CHUNK)
+        return torch.cat([self.run_rows(point, rows).pairs(table[..., rows]) for rows in chunks], -1)
 
     @property
     def sizes(self) -> list[int]:
@@ -134,6 +165,7 @@ class Target:
         """The same model, with the same coordinates and default priors, on other data."""
         other = copy.copy(self)
         other.data = data._to(self.data._x.device, self.data._x.dtype)
+        other._can_sample = self._can_sample and len(data) > 4 * CHUNK
         for name in ("_x_moments", "_y_moments", "_extras_moments", "_all_links"):
             setattr(other.data, name, getattr(self.data, name))
         return other
@@ -151,7 +183,7 @@ class Target:
     def first_point(self, jitter: float) -> Tensor:
         """Fresh weights for a network, and the middle of each other prior, moved at random by `jitter`."""
         start = Start(self.data._x, jitter)
-        self.execute(start, self.data)
+        self.execute(start, self.sample()[0].data)
         return torch.cat([self.data._x.new_zeros(0), *(start.raws[name].reshape(-1) for name in self.sites)])
 
     def split(self, point: Tensor) -> dict[str, Tensor]:

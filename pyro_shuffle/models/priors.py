@@ -188,7 +188,7 @@ def _broadcast(name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _independent(prior: Distribution, shape: tuple[int, ...]) -> Distribution:
     """`prior` broadcast to the site's shape, as one event. Sample dimensions on the left are kept."""
     batch = shape[: len(shape) - len(prior.event_shape)]
-    prior = prior.expand(torch.broadcast_shapes(prior.batch_shape, batch))
+    prior = prior.expand(np.broadcast_shapes(prior.batch_shape, batch))
     return dist.Independent(prior, len(batch)) if batch or not callable(prior) else prior
 
 

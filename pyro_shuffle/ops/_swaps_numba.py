@@ -26,37 +26,3 @@ def swap_table(pairs: np.ndarray, holders: np.ndarray, starts: np.ndarray, sizes
                     accept = np.int64(draw >> np.uint64(16)) * 2.0**-48 < np.exp(min(max(gain, -50.0), 0.0))
                     accept &= gain > -50
                     holder[start + a], holder[start + b] = (k if accept else i), (i if accept else k)
-
-
-@njit(cache=True, nogil=True)
-def swap_normal(
-    means: np.ndarray,
-    values: np.ndarray,
-    holders: np.ndarray,
-    starts: np.ndarray,
-    sizes: np.ndarray,
-    rounds: int,
-    random: np.random.Generator,
-) -> None:
-    """Update `holders` (chains, N) under a Normal likelihood with one variance, which needs no table.
-
-    `means` (chains, N) holds each input's mean over that variance, and `values` (N,) the output at each position.
-    A round offers each output the one that lies a log-uniform stride above it.
-    """
-    held = np.empty(sizes.max())
-    for chain in range(len(holders)):
-        for group in range(len(sizes)):
-            start, size = starts[group], sizes[group]
-            holder, value = holders[chain, start : start + size], values[start : start + size]
-            for a in range(size):
-                held[a] = means[chain, holder[a]]
-            for _ in range(rounds if size > 1 else 0):
-                stride = int(size ** random.random())
-                # An output that is swapped upwards can be swapped again, so that it can travel far in one round.
-                for a in range(size - stride):
-                    b = a + stride
-                    low, high, i, k = held[a], held[b], holder[a], holder[b]
-                    accept = (value[b] - value[a]) * (high - low) < random.standard_exponential()
-                    accept &= size > 2 or random.random() < 0.9  # or a pair that costs nothing would flip in step
-                    held[a], held[b] = (high if accept else low), (low if accept else high)
-                    holder[a], holder[b] = (k if accept else i), (i if accept else k)

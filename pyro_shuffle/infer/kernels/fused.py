@@ -6,7 +6,10 @@ while its own log density moves as the model's does.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +20,8 @@ from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel, checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ops.groups import invert
-from pyro_shuffle.ops.noise import gamma, normal, uniform
+from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
+from pyro_shuffle.ops.noise import normal
 
 _MAX_INPUTS = 1000
 _RELAXATION = -0.7  # Adler's (1981): a draw lands across its mean from the last, which offsets the matching's drag
@@ -35,7 +38,7 @@ class FusedLinear(Kernel):
     def qualifying(cls, density: Density, state: State) -> FusedLinear | None:
         """The kernel, if it describes the model."""
         target, kernel = density._target, cls()
-        data, run = target.data, target.run(state.point[0])
+        data, run = target.data, target.sample()[0].run(state.point[0])
         assert data._outputs is not None
         plain = data._outputs.observed is None and data._real is None and data._outputs.values.dim() == 1
         if not (
@@ -52,7 +55,7 @@ class FusedLinear(Kernel):
 
     def _read(self, run: Run, state: State) -> bool:
         """Take the data and the priors from the model. False if its sites do not have the expected form."""
-        target, data = self.density._target, run.data
+        target, data = self.density._target, self.density._target.data
         assert data._outputs is not None
         self._linear = torch.cat([target.indices(["coef"]), target.indices(["intercept"])])
         self._sigma, self._groups = target.indices(["sigma"]), data._groups
@@ -60,10 +63,11 @@ class FusedLinear(Kernel):
             return False
         if len(self._sigma) and not (target.sites["sigma"].positive and "sigma" in run.fns):
             return False
-        x = (data._x.double() - data._x_moments.mean) / data._x_moments.sd
-        self._x, self._unit = torch.cat([x, x.new_ones(len(x), 1)], 1), data._y_moments.sd.double()
+        self._unit = data._y_moments.sd.double()
+        self._x = self._unit.new_ones(len(self._linear), len(data)).T  # columns are contiguous, which suits few of them
+        self._x[:, :-1].copy_(data._x).sub_(data._x_moments.mean).div_(data._x_moments.sd)
         self._y = (data._outputs.values.double() - data._y_moments.mean) / self._unit
-        self._gram, self._sorted = self._x.T @ self._x, self._y[self._groups.outputs].numpy()
+        self._gram = self._x.T @ self._x
         self._fixed, self._sigma_prior = (run.values["sigma"] / self._unit).log(), run.fns.get("sigma")
         self.sites = (*target.sites, matching_site(run.name))
 
@@ -78,77 +82,99 @@ class FusedLinear(Kernel):
         design = found[1:] - found[0]
         self._precision = design @ design.T
         self._centre = torch.linalg.solve_ex(design.T, -found[0]).result
+        # Along these axes both the data's precision and the prior's are diagonal: `shares` and 1 less them.
+        root = torch.linalg.cholesky_ex(self._gram + self._precision).L
+        white = torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype), upper=False)
+        shares, turn = torch.linalg.eigh((white @ self._gram @ white.T).nan_to_num())
+        pulls = self._precision @ self._centre @ white.T @ turn
+        self._diagonal = torch.cat([turn.T @ white, (root @ turn).T, shares.clamp(0, 1)[None], pulls[None]]).numpy()
+        if self._sigma_prior is not None and len(self._sigma):  # as a table, any prior can enter a compiled loop
+            nodes = _loops().LOWEST + _loops().STEP * torch.arange(_loops().NODES, dtype=torch.float64)
+            self._table = (self._sigma_prior.log_prob(self._unit * nodes.exp()) + nodes).numpy()
+        # These arrays are small, and NumPy takes a fifth of torch's time to start on one.
+        self._arrays, self._sigma_at = (self._linear.numpy(), self._x.T.numpy(), self._y.numpy()), self._sigma.tolist()
+        self._log_unit = math.log(float(self._unit) * math.sqrt(2 * math.pi))
         return True
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        largest = self._groups.largest
-        self._calls, self._rounds = 0, min(largest.bit_length() + largest // 4, 24) if largest > 2 else 1
+        self._exchange, self._rounds = Exchange(self._groups, self._y), default_rounds(self._groups.largest)
+        self._calls, self._refused = 0, 0.0
+
+    def settled(self, state: State, generator: Generator) -> State:
+        """Nearly a draw of the sites given the matching, from anywhere."""
+        point, random = state.point.numpy().astype(float), np.random.default_rng(host_seed(generator))
+        for _ in range(4):
+            self._update(point, state.matching.contiguous().numpy(), 0.0, True, random, generator)
+        return State(torch.from_numpy(point).to(state.point.dtype), state.matching)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        point, y = state.point.to(torch.float64, copy=True), self._y[state.matching]
-        means, info = self._draw_means(point, y, generator)
-        if len(self._sigma):
-            point[:, self._sigma] = self._draw_sigma(self._log_sigma(point), (y - means).square().sum(1), generator)
-        matching = state.matching
+        point, matching, seed = state.point.numpy().astype(float), state.matching.contiguous(), host_seed(generator)
+        relaxation, y = _RELAXATION * (self._groups.largest > 2 and self._calls > 3), self._arrays[2]
+        # Fresh draws of sigma undo its relaxation, so they are rare unless warm-up refused many relaxed ones.
+        fresh = not (relaxation and self._calls >= self.warmup > 20 and self._refused < 0.15 and self._calls % 8)
+        random = np.random.Generator(np.random.SFC64(seed))
+        means, log_sigma, info = self._update(point, matching.numpy(), relaxation, fresh, random, generator)
+        weight = np.exp(-2 * log_sigma)
         if self._groups.largest > 1:
-            matching = self._swap(means * (-2 * self._log_sigma(point)[:, None]).exp(), matching, generator)
-            info["rematched"] = (matching != state.matching).float().mean(1)
-        moved = State(point.to(state.point.dtype), matching)
+            matching, info["rematched"] = self._exchange(means * weight[:, None], matching, self._rounds, seed)
+        misfit = weight * _loops().squares(y, matching.numpy(), means) / 2
+        info["log_likelihood"] = torch.from_numpy(-len(y) * (log_sigma + self._log_unit) - misfit)
+        moved = State(torch.from_numpy(point).to(state.point.dtype), matching)
         if checking(self._calls, self.warmup) and not self._agrees(state, moved):
             raise Disqualified
         self._calls += 1
         return moved, info
 
-    def _log_sigma(self, point: Tensor) -> Tensor:
-        return point[:, self._sigma][:, 0] if len(self._sigma) else self._fixed.expand(len(point))
+    def _update(
+        self,
+        point: np.ndarray,
+        matching: np.ndarray,
+        relaxation: float,
+        fresh: bool,
+        random: np.random.Generator,
+        generator: Generator,
+    ) -> tuple[np.ndarray, np.ndarray, Info]:
+        """Redraw `point` in place, and give each input's new mean, and log sigma."""
+        (chains, rows), log_sigma = matching.shape, self._log_sigma(point)
+        means, info = self._draw_means(point, matching, log_sigma, relaxation, random, generator)
+        if self._sigma_at:
+            draws = random.standard_normal((2, chains)), random.random((4, chains)), random.chisquare(rows, (1, chains))
+            sums = _loops().squares(self._arrays[2], matching, means)
+            refused = _loops().draw_sigma(log_sigma, sums, rows, self._table, relaxation, fresh, np.concatenate(draws))
+            point[:, self._sigma_at[0]] = log_sigma
+            if relaxation and self._calls < self.warmup:
+                self._refused += refused / self.warmup
+        return means, log_sigma, info
+
+    def _log_sigma(self, point: np.ndarray) -> np.ndarray:
+        return point[:, self._sigma_at[0]].copy() if self._sigma_at else np.full(len(point), float(self._fixed))
 
     def _means(self, point: Tensor) -> Tensor:
         return point[:, self._linear] @ self._x.T
 
-    def _draw_means(self, point: Tensor, y: Tensor, generator: Generator) -> tuple[Tensor, Info]:
+    def _draw_means(
+        self,
+        point: np.ndarray,
+        matching: np.ndarray,
+        log_sigma: np.ndarray,
+        relaxation: float,
+        random: np.random.Generator,
+        generator: Generator,
+    ) -> tuple[np.ndarray, Info]:
         """Update the regressor's sites in `point`, and give each input's new mean."""
-        weight = (-2 * self._log_sigma(point)[:, None]).exp()
-        precision = self._gram * weight[..., None] + self._precision
-        pull = y @ self._x * weight + self._precision @ self._centre
-        relaxation = _RELAXATION if self._groups.largest > 2 else 0.0
-        point[:, self._linear] = draw_normal(precision, pull, point[:, self._linear], relaxation, generator)
-        return self._means(point), {}
-
-    def _sigma_log_prior(self, log_sigma: Tensor) -> Tensor:
-        assert self._sigma_prior is not None
-        return self._sigma_prior.log_prob(self._unit * log_sigma.exp()) + log_sigma
-
-    def _draw_sigma(self, current: Tensor, squares: Tensor, generator: Generator) -> Tensor:
-        """A proposal from the likelihood, then a random step, which serves where the prior outweighs the data."""
-        rows = len(self._y)
-        drawn = gamma(torch.full_like(squares, rows / 2), generator)
-        proposal, thresholds = (squares / (2 * drawn)).log() / 2, uniform(squares, generator, 3, len(squares))
-        step = normal(squares, generator) * 2 / rows**0.5 * 0.03 ** thresholds[2].square()
-        options = torch.stack([current, proposal, current + step, proposal + step])
-        prior = self._sigma_log_prior(options)
-        whole = prior - rows * options - squares / 2 * (-2 * options).exp()
-        jumped = thresholds[0].log() < prior[1] - prior[0]
-        gain = torch.where(jumped, whole[3] - whole[1], whole[2] - whole[0])
-        return (torch.where(jumped, proposal, current) + step * (thresholds[1].log() < gain))[:, None]
-
-    def _swap(self, means: Tensor, matching: Tensor, generator: Generator) -> Tensor:
-        from pyro_shuffle.ops._swaps_numba import swap_normal
-
-        groups, seed = self._groups, int(torch.randint(2**62, (), generator=generator))
-        holders, random = invert(matching).index_select(1, groups.outputs), np.random.Generator(np.random.SFC64(seed))
-        layout = groups.starts.numpy(), groups.sizes.numpy()
-        swap_normal(means.numpy(), self._sorted, holders.numpy(), *layout, self._rounds, random)
-        return groups.pair(holders)
+        noise = random.standard_normal((len(point), len(self._arrays[0])))
+        return _loops().draw_coefficients(
+            point, *self._arrays, matching, log_sigma, self._diagonal, relaxation, noise
+        ), {}
 
     def _log_prob(self, state: State) -> Tensor:
         point = state.point.double()
-        log_sigma, away = self._log_sigma(point), point[:, self._linear] - self._centre
-        squares = (self._y[state.matching] - self._means(point)).square().sum(1)
-        total = (
-            -len(self._y) * log_sigma - (squares * (-2 * log_sigma).exp() + (away @ self._precision * away).sum(1)) / 2
-        )
-        return total + self._sigma_log_prior(log_sigma) if len(self._sigma) else total
+        log_sigma, away = torch.from_numpy(self._log_sigma(point.numpy())), point[:, self._linear] - self._centre
+        squares = _loops().squares(self._arrays[2], state.matching.contiguous().numpy(), self._means(point).numpy())
+        misfit = torch.from_numpy(squares) * (-2 * log_sigma).exp() + (away @ self._precision * away).sum(1)
+        prior = [_loops().log_prior(self._table, value) if self._sigma_at else 0.0 for value in log_sigma.tolist()]
+        return misfit.new_tensor(prior) - len(self._y) * log_sigma - misfit / 2
 
     def _agrees(self, before: State, after: State) -> bool:
         """Whether the two densities change alike between the states, and out in the tails on either side."""
@@ -170,9 +196,8 @@ class FusedLinear(Kernel):
         return [Step(("coef", "intercept"), "conjugate Gibbs (Normal), fused", True)]
 
 
-def draw_normal(precision: Tensor, pull: Tensor, current: Tensor, relaxation: float, generator: Generator) -> Tensor:
-    """A move that keeps `exp(pull @ v - v @ precision @ v / 2)` invariant. With no relaxation it is a fresh draw."""
-    factor = torch.linalg.cholesky_ex(precision).L
-    centre = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)
-    white = (1 - relaxation) * centre + (1 - relaxation**2) ** 0.5 * normal(centre, generator)
-    return torch.linalg.solve_triangular(factor.mT, white, upper=True)[..., 0] + relaxation * current
+@cache
+def _loops() -> Any:
+    from pyro_shuffle.ops import _linear_numba  # numba is slow to import
+
+    return _linear_numba

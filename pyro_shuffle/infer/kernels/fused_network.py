@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -12,7 +13,7 @@ from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.adaptation import StepSize, window_ends
 from pyro_shuffle.infer.kernels.base import Info
-from pyro_shuffle.infer.kernels.fused import FusedLinear, draw_normal
+from pyro_shuffle.infer.kernels.fused import FusedLinear
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.ops.noise import gamma, normal, uniform
@@ -78,8 +79,21 @@ class FusedNetwork(FusedLinear):
         weights = point[:, self._weights]
         return super()._means(point) + (weights[:, None, :, -1] @ self._hidden(weights))[:, 0]
 
-    def _draw_means(self, point: Tensor, y: Tensor, generator: Generator) -> tuple[Tensor, Info]:
-        prior, weight = self._prior(point), (-2 * self._log_sigma(point)[:, None]).exp()
+    def _draw_means(
+        self,
+        point: np.ndarray,
+        matching: np.ndarray,
+        log_sigma: np.ndarray,
+        relaxation: float,
+        random: np.random.Generator,
+        generator: Generator,
+    ) -> tuple[np.ndarray, Info]:
+        arrays = point, self._arrays[2][matching], np.exp(-2 * log_sigma)[:, None]
+        means, info = self._draw_layers(*map(torch.from_numpy, arrays), generator)
+        return means.numpy(), info
+
+    def _draw_layers(self, point: Tensor, y: Tensor, weight: Tensor, generator: Generator) -> tuple[Tensor, Info]:
+        prior = self._prior(point)
         weights, hidden, info = self._trajectory(point[:, self._weights], y, prior, weight[:, 0], generator)
 
         inputs, cross = len(self._linear), hidden @ self._x
@@ -90,7 +104,9 @@ class FusedNetwork(FusedLinear):
         precision.diagonal(0, 1, 2)[:, inputs:] += prior[:, -1:]
         pull = weight * torch.cat([y @ self._x, (y[:, None] @ hidden.mT)[:, 0]], 1)
         pull[:, :inputs] += self._precision @ self._centre
-        last = draw_normal(precision, pull, pull, 0.0, generator)
+        factor = torch.linalg.cholesky_ex(precision).L
+        white = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)
+        last = torch.linalg.solve_triangular(factor.mT, white + normal(white, generator), upper=True)[..., 0]
         weights[..., -1] = last[:, inputs:]
         point[:, self._linear], point[:, self._weights] = last[:, :inputs], weights
 

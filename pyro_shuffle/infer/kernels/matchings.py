@@ -9,12 +9,14 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.families import FamilySwaps
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernels.base import Info, Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.candidates import adjacent_gains
+from pyro_shuffle.ops.exchange import default_rounds, host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import gumbel, uniform
 from pyro_shuffle.ops.permanent import MAX_EXACT, sample_matchings
@@ -28,7 +30,7 @@ class _MatchingKernel(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        name = matching_site(density._target.run(state.point[0]).name)
+        name = matching_site(density._target.name)
         if self.sites not in ((), (name,)):
             raise ValueError(f"{type(self).__name__} updates the site {name!r}, not {list(self.sites)}.")
         self.sites, self._groups = (name,), density._target.data._groups
@@ -86,7 +88,11 @@ class Swaps(_MatchingKernel):
         even = largest * groups.rows <= 4 * int(groups.sizes.square().sum())
         small = largest <= _TABLE_WIDTH and largest * state.matching.numel() <= _TABLE_SIZE
         self._by_table = state.point.device.type == "cpu" and small and even
+        self._family = FamilySwaps.qualifying(density._target, state.point[0])
         self._rounds = self.rounds or min(largest.bit_length() + largest // 16, 12)
+        if self._family is not None:  # its rounds cost far less
+            self._rounds = self.rounds or default_rounds(largest)
+            density._compiled.append(self._family.compiled)
         self._text = f"Metropolis swaps, {self._rounds} rounds a sweep"
         self._swap = density._compile(self._swap_once, (0, 0, None, 0))
 
@@ -95,6 +101,9 @@ class Swaps(_MatchingKernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         groups = self._groups
+        if self._family is not None:
+            matching, changed = self._family(*state, self._rounds, generator)
+            return State(state.point, matching), {"rematched": changed}
         if not self._by_table:
             noise = swap_noise(groups, len(state.point), self._rounds, state.point.dtype, generator)
             return self._moved(state, self._swap(*state, *noise)[0])
@@ -102,8 +111,7 @@ class Swaps(_MatchingKernel):
 
         pairs = self._table(state.point)[0].double().contiguous()
         holders = invert(state.matching)[:, groups.outputs].contiguous()
-        seed = torch.randint(2**62, (1,), generator=generator, device="cpu").numpy()
-        bits = np.random.SFC64(seed).random_raw((*holders.shape, self._rounds))
+        bits = np.random.SFC64(host_seed(generator)).random_raw((*holders.shape, self._rounds))
         swap_table(pairs.numpy(), holders.numpy(), groups.starts.numpy(), groups.sizes.numpy(), bits)
         return self._moved(state, groups.pair(holders))
 

@@ -9,6 +9,7 @@ from torch import Generator
 
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.families import FamilySwaps
 from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel
 from pyro_shuffle.infer.kernels.buffet import Buffet, buffets
 from pyro_shuffle.infer.kernels.conjugate import Conjugate, conjugate_blocks
@@ -32,7 +33,7 @@ class Sweep:
 
     def __init__(self, density: Density, state: State, kernels: Sequence[Kernel] | None) -> None:
         self._density, self._calls = density, 0
-        self._matching = matching_site(density._target.run(state.point[0]).name)
+        self._matching = matching_site(density._target.name)
         self._paired = density._target.data._groups.largest == 1
         self._chosen = kernels is None
         self.notes: list[str] = []
@@ -136,5 +137,6 @@ def general_kernels(density: Density, state: State) -> list[Kernel]:
         kernels.append(HMC(rest))
     if largest > 1:
         kernels += _jumps(target)
-        kernels.append(ExactMatchings() if largest <= _EXACT_UP_TO and not data._x.is_cuda else Swaps())
+        exact = largest <= _EXACT_UP_TO and data._x.is_cpu and FamilySwaps.qualifying(target, state.point[0]) is None
+        kernels.append(ExactMatchings() if exact else Swaps())
     return kernels

@@ -1,0 +1,127 @@
+"""Updates of a linear regression with Normal outputs, as compiled loops. Random numbers come from the caller."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+LOWEST, STEP, NODES = -40.0, 2.0**-10, 52 * 2**10  # of the table of sigma's log prior, by log sigma
+_TILE = 1024
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy")
+_compiled_sums = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+@_compiled_sums
+def draw_coefficients(
+    point: np.ndarray,
+    places: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    matching: np.ndarray,
+    log_sigma: np.ndarray,
+    diagonal: np.ndarray,
+    relaxation: float,
+    noise: np.ndarray,
+) -> np.ndarray:
+    """Redraw `point[:, places]`, the coefficients of `x` (d, N), and give each input's mean (chains, N).
+
+    `diagonal` stacks d axes along which both precisions are diagonal, their d duals, the data's share of the precision
+    along each, and the prior's pull. With `relaxation` below 0, a draw lands across its mean from the last.
+    """
+    (chains, rows), size = matching.shape, len(places)
+    sums, held, means = np.zeros((chains, size)), np.empty(_TILE), np.zeros((chains, rows))
+    for start in range(0, rows, _TILE):
+        for chain in range(chains):
+            outputs = matching[chain, start : start + _TILE]
+            for n in range(len(outputs)):
+                held[n] = y[np.uint64(outputs[n])]
+            for i in range(size):
+                column, total = x[i, start : start + _TILE], 0.0
+                for n in range(len(column)):
+                    total += column[n] * held[n]
+                sums[chain, i] += total
+    drawn = np.zeros((chains, size))
+    for chain in range(chains):
+        weight = math.exp(-2 * log_sigma[chain])
+        for axis in range(size):
+            pull, now, share = diagonal[-1, axis], 0.0, diagonal[-2, axis]
+            for i in range(size):
+                pull += weight * diagonal[axis, i] * sums[chain, i]
+                now += diagonal[size + axis, i] * point[chain, places[i]]
+            precision = weight * share + (1 - share)
+            now = pull / precision * (1 - relaxation) + relaxation * now
+            now += noise[chain, axis] * math.sqrt((1 - relaxation**2) / precision)
+            for i in range(size):
+                drawn[chain, i] += now * diagonal[axis, i]
+        for i in range(size):
+            point[chain, places[i]] = drawn[chain, i]
+    for start in range(0, rows, _TILE):
+        for chain in range(chains):
+            mean = means[chain, start : start + _TILE]
+            for i in range(size):
+                column, coefficient = x[i, start : start + _TILE], drawn[chain, i]
+                for n in range(len(column)):
+                    mean[n] += coefficient * column[n]
+    return means
+
+
+@_compiled_sums
+def squares(y: np.ndarray, matching: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Each chain's sum of squared residuals."""
+    found = np.empty(len(means))
+    for chain in range(len(means)):
+        total = 0.0
+        for n in range(len(y)):
+            total += (y[np.uint64(matching[chain, n])] - means[chain, n]) ** 2
+        found[chain] = total
+    return found
+
+
+@_compiled
+def log_prior(table: np.ndarray, log_sigma: float) -> float:
+    """By a cubic through four nodes, whose error is that of rounding for a smooth prior."""
+    place = (log_sigma - LOWEST) / STEP
+    if not 1 <= place < NODES - 2:
+        return -np.inf
+    n, t = int(place), place % 1
+    outer = table[n + 2] * (t + 1) - table[n - 1] * (t - 2)
+    return t * (t - 1) * outer / 6 + (t + 1) * (t - 2) * (table[n] * (t - 1) - table[n + 1] * t) / 2
+
+
+@_compiled
+def draw_sigma(
+    log_sigma: np.ndarray,
+    sums: np.ndarray,
+    rows: int,
+    table: np.ndarray,
+    relaxation: float,
+    fresh: bool,
+    draws: np.ndarray,
+) -> float:
+    """Metropolis steps for each chain's `log_sigma`, given its `sums` of squares. Gives the share of refusals.
+
+    With `relaxation`, one goes across the likelihood's peak. If `fresh`, a proposal from the likelihood follows, and a
+    random step, which serves where the prior outweighs the data. `draws` holds two Normals, four uniforms and a χ².
+    """
+    refused = 0.0
+    for chain in range(len(sums)):
+        peak, noise = math.log(sums[chain] / rows) / 2, draws[:, chain]
+        now = log_sigma[chain] - peak
+        for kind in range(0 if relaxation else 1, 3 if fresh else 1):
+            if kind == 0:
+                new = relaxation * now + noise[0] * math.sqrt((1 - relaxation**2) / (2 * rows))
+            elif kind == 1:
+                new = math.log(rows / noise[6]) / 2
+            else:
+                new = now + noise[1] * 2 / math.sqrt(rows) * 0.03 ** (noise[5] ** 2)
+            gain = log_prior(table, peak + new) - log_prior(table, peak + now)
+            if kind != 1:
+                gain -= rows * (new - now + (math.expm1(-2 * new) - math.expm1(-2 * now)) / 2)
+            if kind == 0:
+                gain += rows * (new**2 - now**2)
+            if math.log(noise[2 + kind]) < gain:
+                now, log_sigma[chain] = new, peak + new
+            elif kind == 0:
+                refused += 1 / len(sums)
+    return refused

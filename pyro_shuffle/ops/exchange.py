@@ -1,0 +1,67 @@
+"""Metropolis swaps on a CPU, for likelihoods in which an output meets an input only through one product.
+
+In an exponential family, `log f(y | input) = y * slope[input] + level[input] + h(y)`. A swap's ratio then needs no
+table and no exponential, whatever the size of the group.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.ops.groups import Groups, invert
+
+_TILE = 1024  # positions that stay in the cache through all the rounds
+_NO_GAPS = np.empty((3, 0, 0))
+
+
+class Gaps(NamedTuple):
+    """What swaps must know if some outputs or inputs do not count. Each is (chains, N), by input."""
+
+    levels: Tensor  # NaN for a filler
+    counts: Tensor  # 0 if the input's output is missing or a stranger's, and else 1
+    alone: Tensor  # that output's log density at a filler, less h(y)
+
+
+def host_seed(generator: Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
+def default_rounds(largest: int) -> int:
+    return min(2 * largest.bit_length() + largest // 4, 32) if largest > 2 else 2
+
+
+class Exchange:
+    """Swaps within `groups`, whose outputs have the `values` (N,).
+
+    Groups of one size lie side by side in tiles, rank by rank, so that vector instructions take several at once.
+    """
+
+    def __init__(self, groups: Groups, values: Tensor) -> None:
+        parts, tiles, start = [], [], 0
+        for size, block in groups.blocks.items():
+            for outputs in block.outputs.split(max(_TILE // size, 1)):
+                parts.append(outputs.T.flatten())
+                tiles.append((start, size, len(outputs)))
+                start += outputs.numel()
+        outputs = torch.cat(parts)
+        self._layout = (
+            outputs.int().numpy(),
+            invert(outputs).int().numpy(),
+            values.double()[outputs].numpy(),
+            np.array(tiles),
+        )
+
+    def __call__(
+        self, slopes: np.ndarray, matching: Tensor, rounds: int, seed: int, gaps: Gaps | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """New matchings (chains, N) under float64 `slopes` (chains, N), and the share of each that changed."""
+        from pyro_shuffle.ops._exchange_numba import swap_tiles
+
+        before, extra = matching.contiguous().numpy(), _NO_GAPS if gaps is None else torch.stack(gaps).numpy()
+        after, changed = np.empty_like(before), np.empty(len(before), np.float32)
+        swap_tiles(before, slopes, extra, *self._layout, rounds, seed, after, changed)
+        return torch.from_numpy(after), torch.from_numpy(changed)
