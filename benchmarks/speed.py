@@ -1,67 +1,198 @@
-"""Time whole fits and permanents on a device. On a GPU, the same work is timed on that machine's CPU as well."""
+"""Effective draws a second of whole fits, and the time of an SSEM epoch, each as a ratio to a peer's in the same run.
 
+Each side runs on one core in a process of its own, three times: with empty compile caches, then with warm ones, and
+then once more in that second process. Needs `pip install .[peers]`.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import pandas as pd
-import torch
-from journal import markdown, options
-
-import pyro_shuffle as ps
 
 
-def simulate(rows: int, size: int = 8) -> ps.Data:
+ENOUGH = 2000
+# The group size, the model, the peer's best form of the permanent, and the draws that each side needs.
+CASES = {
+    "Linear, K = 4": (4, "normal", "enumeration", 1000, 2200),
+    "Linear, K = 8": (8, "normal", "subsets", 1500, 2200),
+    "Poisson, K = 8": (8, "poisson", "subsets", 1500, 2200),
+    "Laplace prior, K = 8": (8, "laplace", "subsets", 1500, 2200),
+    "A user's function, K = 8": (8, "own", "pyro", 1500, 2200),
+}
+
+
+def simulate(rows: int, size: int, case: str = "normal") -> tuple[np.ndarray, np.ndarray]:
+    """Five inputs, and noise of half the signal's spread. Consecutive rows make a group."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, 5))
     signal = x @ np.linspace(1, -0.5, 5)
-    y = 1 + signal + rng.normal(size=rows) * signal.std() / 2
-    return ps.Data(x, rng.permuted(y.reshape(-1, size), axis=1).ravel(), np.arange(rows) // size)
+    y = rng.poisson(np.exp(1 + signal / 2)) if case == "poisson" else rng.normal(1 + signal, signal.std() / 2)
+    return x, rng.permuted(y.reshape(-1, size), axis=1).ravel().astype(float)
 
 
-def fit(regressor: str, data: ps.Data, method: object, device: str) -> str:
-    result = ps.fit(ps.ShuffledRegression(regressor), data, method, 0, device, progress=False)
-    if isinstance(method, ps.MCMC) and regressor == "linear":
-        summary = result.summary()
-        return f"ESS {summary['ess'].min():.0f}, R-hat {summary['r_hat'].max():.3f}"
-    return f"sigma {result.posterior['sigma'].mean():.3f}"
+def sampler(side: str, name: str) -> Callable[[int, int], dict]:
+    """Imports what a side needs, and gives its function from a number of draws and a seed to a posterior."""
+    size, case, form = CASES[name][:3]
+    x, y = simulate(2000, size, case)
+    if side == "peer" and form != "pyro":
+        from peers import nuts
+
+        return partial(nuts, x, y, size, case, form)
+    import pyro
+    import pyro.distributions as dist
+    import torch
+
+    from pyro_shuffle import MCMC, Data, ShuffledRegression, fit, marginalize, shuffled
+
+    def own(data: Data) -> None:
+        coef = pyro.sample("coef", dist.Normal(0.0, 2.5).expand([5]).to_event(1))
+        mean = pyro.sample("intercept", dist.Normal(0.0, 5.0)) + data.x @ coef
+        shuffled("y", dist.Normal(mean, pyro.sample("sigma", dist.HalfNormal(2.0))), data)
+
+    def ours(draws: int, seed: int) -> dict:
+        priors = {"coef": dist.Laplace(0.0, 1.0)} if case == "laplace" else None
+        model = own if case == "own" else ShuffledRegression("linear", case.replace("laplace", "normal"), priors)
+        return fit(model, Data(x, y, np.arange(len(x)) // size), MCMC(draws), seed, progress=False).posterior
+
+    def pyros(draws: int, seed: int) -> dict:
+        torch.set_default_dtype(torch.float64), torch.manual_seed(seed), pyro.enable_validation(False)
+        means = np.linalg.lstsq(x.reshape(-1, size, 5).mean(1), (y - y.mean()).reshape(-1, size).mean(1))[0]
+        start = {"coef": torch.tensor(means), "intercept": torch.tensor(y.mean()), "sigma": torch.tensor(y.std() / 2)}
+        kernel = pyro.infer.NUTS(
+            marginalize(own), step_size=0.01, init_strategy=pyro.infer.autoguide.init_to_value(values=start)
+        )
+        mcmc = pyro.infer.MCMC(kernel, draws, 200, disable_progbar=True)
+        mcmc.run(Data(x, y, np.arange(len(x)) // size))
+        return {site: value.numpy() for site, value in mcmc.get_samples(group_by_chain=True).items()}
+
+    return ours if side == "ours" else pyros
 
 
-def permanents(count: int, size: int, device: str) -> str:
-    logits = torch.randn(count, size, size, generator=torch.Generator().manual_seed(0)).double().to(device)
-    return f"mean largest marginal {float(ps.distributions.Matching(logits).marginals.amax(-1).mean()):.4f}"
+def child(side: str, name: str, *lengths: str) -> None:
+    """Time a fit of each length in turn, and print what they found."""
+    if hasattr(os, "sched_setaffinity"):  # XLA has no setting for its number of threads
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    warnings.simplefilter("ignore")
+    run, timed = sampler(side, name), []
+    for seed, draws in enumerate(lengths):
+        start = time.process_time()
+        timed.append((run(int(draws), seed), time.process_time() - start))
+    from pyro_shuffle.infer.convergence import rhat_and_ess
+
+    found = []
+    for posterior, seconds in timed:
+        draws = np.concatenate([np.atleast_3d(posterior[site]) for site in sorted(posterior)], 2).astype(float)
+        moments = {"mean": draws.mean((0, 1)), "sd": draws.std((0, 1)), "ess": rhat_and_ess(draws)[1]}
+        found.append({"time": seconds} | {key: value.tolist() for key, value in moments.items()})
+    print(json.dumps(found))
 
 
-def timed(work: Callable[[str], str], device: str) -> tuple[float, str]:
-    start = time.perf_counter()
-    answer = work(device)
-    return time.perf_counter() - start, answer
+def measure(side: str, name: str, quick: bool) -> dict:
+    draws = 20 if quick else CASES[name][3 + (side == "peer")]
+    compiles = side == "ours" or CASES[name][2] != "pyro"
+    with tempfile.TemporaryDirectory() as cache:
+        caches = {"NUMBA_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": cache}
+        settings = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_ENABLE_X64": "1", "OMP_NUM_THREADS": "1"}
+
+        def run(*lengths: int) -> list[dict]:
+            command = [sys.executable, __file__, "--child", side, name, *map(str, lengths)]
+            return json.loads(subprocess.check_output(command, env=os.environ | caches | settings))
+
+        while True:
+            cold = run(draws if compiles else 4)[0]
+            warm = run(*[draws] * (1 + compiles))
+            if quick or min(min(one["ess"]) for one in warm) >= ENOUGH:
+                return {"cold": cold["time"] if compiles else None, "first": warm[0], "again": warm[-1]}
+            draws = draws * 4 // 3
+
+
+def compare(name: str, ours: dict, peer: dict) -> dict:
+    def rate(run: dict) -> float:
+        return min(run["ess"]) / run["time"]
+
+    def times(side: dict) -> str:
+        cold = "–" if side["cold"] is None else f"{side['cold']:.1f}"
+        return f"{cold} / {side['first']['time']:.1f} / {side['again']['time']:.1f} ({min(side['first']['ess']):,.0f})"
+
+    a, b = ({key: np.array(value) for key, value in side["first"].items()} for side in (ours, peer))
+    errors = (a["mean"] - b["mean"]) / np.sqrt(a["sd"] ** 2 / a["ess"] + b["sd"] ** 2 / b["ess"])
+    return {
+        "Work": name,
+        "Ours, s (ESS)": times(ours),
+        "Peer, s (ESS)": times(peer),
+        "Ratio": f"{rate(ours['first']) / rate(peer['first']):.1f}",
+        "Ratio, again": f"{rate(ours['again']) / rate(peer['again']):.1f}",
+        "Means differ by": f"{abs(errors).max():.1f} s.e.",
+        "Sds differ by": f"{abs(a['sd'] / b['sd'] - 1).max():.0%}",
+    }
+
+
+def epochs(rows: int) -> dict:
+    """The median time of a default SSEM epoch, and of the same network's on the same rows as if they were paired."""
+    import torch
+
+    import pyro_shuffle as ps
+    from pyro_shuffle.infer.ssem import StochasticFit
+    from pyro_shuffle.infer.target import Target, isolated
+
+    x, y = map(torch.from_numpy, simulate(rows, 8))
+    data = ps.Data(x, y, np.arange(rows) // 8)
+    with isolated(data, 0):
+        fit = StochasticFit(ps.SSEM(), Target(ps.ShuffledRegression("mlp"), data), torch.Generator().manual_seed(0))
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 20), torch.nn.Tanh(), torch.nn.Linear(20, 1, bias=False)).double()
+    skip = torch.nn.Linear(5, 1).double()
+    adam = torch.optim.Adam([*layers.parameters(), *skip.parameters()], 0.01, fused=True)
+
+    def ours() -> None:
+        with isolated(data, 0):
+            fit.tables = fit.refresh(fit.trainer.points, fit.tables, fit.generator)
+            fit.trainer.epoch(fit.tables, 0.01, fit.generator)
+
+    def plain() -> None:
+        for batch in torch.randperm(rows).split(fit.batch_size):
+            inputs = x[batch]
+            adam.zero_grad()
+            torch.nn.functional.mse_loss((layers(inputs) + skip(inputs))[:, 0], y[batch]).backward()
+            adam.step()
+
+    seconds: dict = {"ours": [], "plain": []}
+    for _ in range(6):
+        for work in (ours, plain):
+            start = time.process_time()
+            work()
+            seconds[work.__name__].append(time.process_time() - start)
+    return {side: float(np.median(found[1:])) for side, found in seconds.items()}
 
 
 def main() -> None:
-    arguments = options(__doc__, data=False).parse_args()
-    warnings.simplefilter("ignore", ps.FitWarning)
-    large, small = (2000, 200) if arguments.quick else (200_000, 2000)
-    short = ps.MCMC(draws=50, warmup=50, thin=1)
-    works = {
-        f"MCMC(), linear, {small:,} rows": partial(fit, "linear", simulate(small), ps.MCMC()),
-        f"MCMC(50, 50), linear, {large:,} rows": partial(fit, "linear", simulate(large), short),
-        f"SSEM(), network, {large:,} rows": partial(fit, "mlp", simulate(large), ps.SSEM()),
-        f"Matching marginals, {large:,} groups of 8": partial(permanents, large, 8),
-        f"Matching marginals, {small:,} groups of 16": partial(permanents, small, 16),
-    }
-    devices = dict.fromkeys(["cpu", arguments.device])
-    for device in devices:  # imports, and numba's compilation or its cache
-        fit("linear", simulate(64), short, device), permanents(2, 8, device)
-    rows = []
-    for name, work in works.items():
-        times = {device: timed(work, device) for device in devices}
-        row = {"Work": name} | {device: f"{seconds:.2f} s ({answer})" for device, (seconds, answer) in times.items()}
-        rows.append(row | ({"Ratio": f"{times['cpu'][0] / times[arguments.device][0]:.1f}"} if len(times) > 1 else {}))
+    import pandas as pd  # here, so that the peer runs without torch
+    from journal import Journal, markdown, options
+
+    parser = options(__doc__, data=False)
+    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=list(CASES))
+    arguments = parser.parse_args()
+    journal, rows = Journal("speed", arguments), []
+    for name in arguments.cases[: 1 if arguments.quick else None]:
+        sides = [
+            journal.run(partial(measure, side, name, arguments.quick), case=name, side=side)
+            for side in ("ours", "peer")
+        ]
+        rows.append(compare(name, *sides))
     print(markdown(pd.DataFrame(rows)))
+    size = 20_000 if arguments.quick else 1_000_000
+    found = journal.run(partial(epochs, size), case="SSEM")
+    ratio = found["ours"] / found["plain"]
+    print(
+        f"SSEM epoch, {size:,} rows: {found['ours']:.2f} s, {ratio:.2f} times plain torch's {found['plain']:.2f} s."
+    )
 
 
 if __name__ == "__main__":
-    main()
+    child(*sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main()

@@ -13,7 +13,7 @@ from scipy import special, stats
 import pyro_shuffle as ps
 from pyro_shuffle.infer.kernels import fused, fused_network
 from pyro_shuffle.models.regressors import Linear
-from pyro_shuffle.ops import _network_numba, _swaps_numba
+from pyro_shuffle.ops import _exchange_numba, _linear_numba, _network_numba
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 0, 0])  # of 5, 3, 1, 2 and 1 rows
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4, -1.0, 0.5]) + 1.5
@@ -93,13 +93,15 @@ def cpu(device):
 
 @pytest.mark.parametrize("fault", ["swaps", "relaxation", "sigma"])
 def test_a_fault_in_the_linear_sweep_is_noticed(fault, cpu, monkeypatch):
-    swap, noise, gamma = _swaps_numba.swap_normal, fused.normal, fused.gamma
+    swap, coefficients, sigma = _exchange_numba.swap_tiles, _linear_numba.draw_coefficients, _linear_numba.draw_sigma
     if fault == "swaps":  # the wrong temperature
-        monkeypatch.setattr(_swaps_numba, "swap_normal", lambda means, *rest: swap(1.5 * means, *rest))
+        monkeypatch.setattr(_exchange_numba, "swap_tiles", lambda old, means, *rest: swap(old, 1.5 * means, *rest))
     elif fault == "relaxation":  # the noise of a fresh draw
-        monkeypatch.setattr(fused, "normal", lambda *arguments: 1.4 * noise(*arguments))
+        monkeypatch.setattr(
+            _linear_numba, "draw_coefficients", lambda *given: coefficients(*given[:-1], 1.4 * given[-1])
+        )
     else:
-        monkeypatch.setattr(fused, "gamma", lambda shape, generator: gamma(shape + 1, generator))
+        monkeypatch.setattr(_linear_numba, "draw_sigma", lambda u, sums, rows, *rest: sigma(u, sums, rows + 2, *rest))
     with pytest.raises(Mismatch):
         check_line(cpu, SMALLER, *([dist.HalfCauchy(0.5), SIGMAS["half-Cauchy"][1].logpdf] * (fault == "sigma")))
 
@@ -243,8 +245,8 @@ def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):
     draw = fused.FusedLinear._draw_means
 
     def run(jump):
-        def stray(self, point, y, generator):
-            found = draw(self, point, y, generator)
+        def stray(self, point, *rest):
+            found = draw(self, point, *rest)
             if self._calls == jump:
                 point[:, 0] = 10.0
             return found

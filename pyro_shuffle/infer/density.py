@@ -32,7 +32,8 @@ class Density:
         self._target = target
         self._log_prob = Compiled(self._joint, (0, 0))
         self._gradient = Compiled(self._joint, (0, 0), gradient=True)
-        self._compiled = [self._log_prob, self._gradient]
+        self._gradient_alone = Compiled(self._joint, (0, 0), gradient=True, value=False)
+        self._compiled = [self._log_prob, self._gradient, self._gradient_alone]
         self._axes: Tensor | None = None  # (P, P): columns that whiten the point given the matching, if known
 
     def indices(self, sites: Collection[str]) -> Tensor:

@@ -151,7 +151,8 @@ class Start(Substitute):
             value = fn.sample()
             return value, Site(value.shape, discrete=value.dtype, spiked=isinstance(_base(fn.support), Spiked), **marks)
         transform = biject_to(_support(fn))
-        shape = torch.Size(transform.inverse_shape(fn.shape()))
+        # Asking torch's transforms for a shape imports SymPy, which takes longer than a small fit.
+        shape = torch.Size(transform.inverse_shape(fn.shape()) if _base(_support(fn)).event_dim else fn.shape())
         network = coordinates is not None and coordinates.start is not None
         if network:
             raw = coordinates.start()

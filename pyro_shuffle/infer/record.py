@@ -19,7 +19,7 @@ from pyro_shuffle.ops.noise import normal
 
 _KEPT_ENTRIES = 2_000_000  # of whole matchings, and of per-row sites
 _SUMS = 3
-_COUNTED = 1000  # matchings, when groups are large
+_COUNTED = 1000  # matchings, or more if that is cheap
 
 
 class Record:
@@ -43,7 +43,8 @@ class Record:
         self._states: list[State] = []
         self._infos: list[Info] = []
         self._counts = PairCounts(target.data._groups)
-        self._count_stride = 1 if self._counts.is_dense else -(-draws * chains // min(_COUNTED, max(10**8 // rows, 40)))
+        counted = max(_COUNTED, 4_000_000 // rows) if self._counts.is_dense else min(_COUNTED, max(10**8 // rows, 40))
+        self._count_stride = -(-draws * chains // counted)
         # Few whole states of a factor model are kept, so the means of its missing cells are summed as they pass.
         assert target.data._y is not None
         self._missing = (target.data._y.isnan().flatten() & target.is_factor_model).nonzero()[:, 0]

@@ -39,7 +39,7 @@ class SwapRefresh:
         if self._family is not None:
             return self._family(points, tables[:, 0], self._rounds, generator)[0][:, None]
         noise = swap_noise(groups, len(points), self._rounds, points.dtype, generator)
-        if getattr(target.data, "_mapped", False):  # the inputs must not be read whole
+        if target.data._mapped:  # the inputs must not be read whole
             partners, starts = pairings(groups, noise[0]), zip(points, tables[:, 0], noise[1], strict=True)
             return torch.stack([swap(partial(target.pairs, p), m, partners, u) for p, m, u in starts])[:, None]
         return self.compiled(points, tables[:, 0], *noise)[0][:, None]

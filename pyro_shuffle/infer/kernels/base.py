@@ -12,6 +12,8 @@ from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.plan import Step
 
 Info = dict[str, Tensor]
+RELAXATION = -0.7
+"""Adler's (1981): a Normal draw lands across its mean from the last, which offsets the matching's drag."""
 
 
 class Disqualified(Exception):

@@ -11,7 +11,7 @@ from torch import Generator, Tensor, distributions
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
-from pyro_shuffle.infer.kernels.base import Info, Kernel, checking, continuous_sites, is_normal
+from pyro_shuffle.infer.kernels.base import RELAXATION, Info, Kernel, checking, continuous_sites, is_normal
 from pyro_shuffle.infer.kernels.hmc import HMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
@@ -26,6 +26,7 @@ class _NormalBlock:
     """Sites with Normal priors that enter every Normal site, and the Normal outputs, linearly."""
 
     text = "conjugate Gibbs (Normal)"
+    relaxed = False
 
     def __init__(self, density: Density, sites: Sequence[str]) -> None:
         self.sites, self.index, self._target = tuple(sites), density.indices(sites), density._target
@@ -56,7 +57,8 @@ class _NormalBlock:
         precision, pull = self._linearise(*state)
         factor = torch.linalg.cholesky_ex(precision).L
         centre = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)
-        noise = spread * normal(centre, generator)
+        relaxation = RELAXATION * (self.relaxed and spread == 1)
+        noise = spread * (1 - relaxation**2) ** 0.5 * normal(centre, generator) - relaxation * centre
         move = torch.linalg.solve_triangular(factor.mT, centre + noise, upper=True)[..., 0]
         gain = (centre.square() - noise.square()).sum((1, 2)) / 2
         return state.point[:, self.index] + move.to(state.point.dtype), gain
@@ -175,6 +177,8 @@ class Conjugate(Kernel):
         early = self._calls < 0.9 * self.warmup
         leeway = 1 if early else 5  # so that rounding which only just passed in warm-up does not end the fit
         for block in list(self._blocks):
+            if isinstance(block, _NormalBlock):
+                block.relaxed = self.density._target.data._groups.largest > 2 and self._calls > 3
             values, gain = block.draw(state, generator)
             if not checking(self._calls, self.warmup) or (
                 _agrees(self.density, block, state, values, gain, leeway)

@@ -16,7 +16,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.density import Density, State
-from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel, checking, is_normal
+from pyro_shuffle.infer.kernels.base import RELAXATION, Disqualified, Info, Kernel, checking, is_normal
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Run
 from pyro_shuffle.models.primitive import matching_site
@@ -24,7 +24,6 @@ from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
 from pyro_shuffle.ops.noise import normal
 
 _MAX_INPUTS = 1000
-_RELAXATION = -0.7  # Adler's (1981): a draw lands across its mean from the last, which offsets the matching's drag
 
 
 class FusedLinear(Kernel):
@@ -110,7 +109,7 @@ class FusedLinear(Kernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         point, matching, seed = state.point.numpy().astype(float), state.matching.contiguous(), host_seed(generator)
-        relaxation, y = _RELAXATION * (self._groups.largest > 2 and self._calls > 3), self._arrays[2]
+        relaxation, y = RELAXATION * (self._groups.largest > 2 and self._calls > 3), self._arrays[2]
         # Fresh draws of sigma undo its relaxation, so they are rare unless warm-up refused many relaxed ones.
         fresh = not (relaxation and self._calls >= self.warmup > 20 and self._refused < 0.15 and self._calls % 8)
         random = np.random.Generator(np.random.SFC64(seed))

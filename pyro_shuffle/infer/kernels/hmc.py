@@ -16,7 +16,9 @@ from pyro_shuffle.infer.kernels.base import Info, Kernel, continuous_sites
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import normal, uniform
 
-_TURNING = 0.1  # the share of trajectories that should end on their way back
+# The share of trajectories that should end on their way back. Longer ones land across the mean from where they began,
+# which offsets the drag of a matching.
+_TURNING, _TURNING_IF_SHUFFLED = 0.1, 0.3
 _DIVERGENT = 1000.0
 
 
@@ -50,6 +52,7 @@ class HMC(Kernel):
         self._metric = Metric(self._first_axes(state, network), gradients_only=network)
         self._step = StepSize(state.point.new_full(state.point.shape[:1], 0.25), self.target_accept)
         self._length = float(self._most if network else min(4, self._most))
+        self._turning = _TURNING_IF_SHUFFLED if density._target.data._groups.largest > 2 and not network else _TURNING
         self._turns: list[Tensor] = []
         self._calls, self._windows = 0, window_ends(warmup)
         self._jitter = random.Random(0)  # on the host, which must know each trajectory's length
@@ -66,11 +69,12 @@ class HMC(Kernel):
         # The triangular factor of a QR decomposition is that of the precision, without squaring its condition.
         return torch.linalg.inv(torch.linalg.qr(inverse).R).to(state.point).expand(chains, size, size)
 
-    def _evaluate(self, state: State, position: Tensor) -> tuple[Tensor, Tensor]:
+    def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        """The log density, if its `value` is wanted, and then its gradient."""
         whole = position.shape == state.point.shape
         point = position if whole else state.point.index_copy(1, self._index, position)
-        log_prob, gradient = self.density.gradient(State(point, state.matching))
-        return log_prob, gradient if whole else gradient[:, self._index]
+        *found, gradient = (self.density._gradient if value else self.density._gradient_alone)(point, state.matching)
+        return (*found, gradient if whole else gradient[:, self._index])
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         if not len(self._index):
@@ -86,9 +90,9 @@ class HMC(Kernel):
             momentum = momentum.addcmul(size, metric.backward(gradient), value=1 if step else 0.5)
             travelled += momentum
             position = position.addcmul(size, metric.forward(momentum))
-            log_prob, gradient = self._evaluate(state, position)
+            *last, gradient = self._evaluate(state, position, step == steps - 1)
         momentum = momentum.addcmul(size, metric.backward(gradient), value=0.5)
-        error = (momentum.square().sum(1) / 2 - log_prob - energy).nan_to_num(math.inf, math.inf, math.inf)
+        error = (momentum.square().sum(1) / 2 - last[0] - energy).nan_to_num(math.inf, math.inf, math.inf)
         chance = (-error).exp().clamp(max=1).to(start.dtype)
         accept = (uniform(chance, generator) < chance)[:, None]
         position = torch.where(accept, position, start)
@@ -108,7 +112,7 @@ class HMC(Kernel):
             self._turns = []
             # Longer while few trajectories turn back; gently late in warm-up, so that the length settles.
             gain = 4.0 if self._calls < 0.6 * self.warmup else 2.0
-            change = gain * (_TURNING - turned / max(total, 1e-9))
+            change = gain * (self._turning - turned / max(total, 1e-9))
             self._length = min(max(self._length * math.exp(max(change, -0.7)), 1.0), self._most / 1.25)
         if self._calls in self._windows:
             self._metric.update()

@@ -1,0 +1,80 @@
+"""The vectorised swaps against exact marginals, for every family that takes them and with every kind of gap."""
+
+import numpy as np
+import pyro.distributions as dist
+import pytest
+import torch
+from quadrature import Mismatch, assert_frequencies
+from scipy import stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.infer import families, matches
+from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.ops import _exchange_numba
+
+FAMILIES = {
+    "normal": lambda eta: dist.Normal(eta + 1000, 0.8),
+    "poisson": lambda eta: dist.Poisson((eta + 1).exp()),
+    "bernoulli": lambda eta: dist.Bernoulli(logits=2 * eta),
+    "negative binomial": lambda eta: dist.NegativeBinomial(torch.tensor(3.0), logits=eta),
+    "gamma": lambda eta: dist.Gamma(2.0, eta.exp()),
+}
+SIZES = {"many alike": [2] * 9 + [4] * 11 + [1], "one long": [16, 3]}
+
+
+def simulate(family, sizes, gaps):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        xs = [torch.randn(size, 1, dtype=torch.float64) for size in sizes]
+        ys = [FAMILIES[family](x[:, 0]).sample() for x in xs]
+    if gaps:  # some groups lose an input, and others an output
+        xs, ys = (
+            [one[int(i % 2 == side and len(one) > 1) :] for i, one in enumerate(sets)]
+            for side, sets in enumerate((xs, ys))
+        )
+    return ps.Data.from_sets(xs, ys)._to(torch.device("cpu"))
+
+
+def check(family, sizes, gaps):
+    data = simulate(family, sizes, gaps)
+    with isolated(data, 0):
+        target = Target(lambda data: ps.shuffled("y", FAMILIES[family](data.x[:, 0]), data), data)
+        point, generator = target.first_point(0.0), torch.Generator().manual_seed(0)
+        swaps, drawn = families.FamilySwaps.qualifying(target, point), [data._groups.any_matching.repeat(32, 1)]
+        for _ in range(160):
+            drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])
+        outputs, inputs, exact = matches.pairs_at(target.run(point), drawn[0][0], generator)
+    assert_frequencies((torch.stack(drawn[20:], 1)[..., inputs] == outputs).numpy(), exact.numpy())
+
+
+@pytest.mark.parametrize("gaps", [False, True], ids=["complete", "gaps"])
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_swaps_follow_the_exact_marginals(family, sizes, gaps):
+    check(family, SIZES[sizes], gaps)
+
+
+def test_a_wrong_level_is_noticed(monkeypatch):
+    slopes_only = lambda fn, centre: (fn.rate.log(), 0 * fn.rate), None
+    monkeypatch.setitem(families._FAMILIES, dist.Poisson.log_prob, slopes_only)
+    with pytest.raises(Mismatch):
+        check("poisson", SIZES["many alike"], True)
+
+
+def test_a_likelihood_whose_dispersion_varies_does_not_qualify():
+    assert families.natural(dist.Normal(torch.zeros(3), torch.tensor([1.0, 2.0, 3.0]))) is None
+    assert families.natural(dist.Laplace(torch.zeros(3), 1.0)) is None
+
+
+def test_the_thresholds_are_independent_logs_of_uniform_draws():
+    draws = np.empty((2, 400_000), np.float32)
+    for key, out in enumerate(draws):
+        _exchange_numba.thresholds(np.uint64(key << 32), out)
+    kept = np.isfinite(draws).all(0)
+    assert stats.binomtest(int(kept.sum()), len(kept), (15 / 16) ** 2).pvalue > 1e-4
+    first, second = -draws[:, kept].astype(float)
+    assert stats.kstest(first, "expon").pvalue > 1e-4
+    assert (
+        abs(np.corrcoef([first, second, np.roll(first, 1), np.roll(first, 8)]) - np.eye(4)).max()
+        < 4.5 / len(first) ** 0.5
+    )
