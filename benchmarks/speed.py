@@ -16,7 +16,6 @@ from functools import partial
 
 import numpy as np
 
-
 ENOUGH = 2000
 # The group size, the model, the peer's best form of the permanent, and the draws that each side needs.
 CASES = {
@@ -189,9 +188,7 @@ def main() -> None:
     size = 20_000 if arguments.quick else 1_000_000
     found = journal.run(partial(epochs, size), case="SSEM")
     ratio = found["ours"] / found["plain"]
-    print(
-        f"SSEM epoch, {size:,} rows: {found['ours']:.2f} s, {ratio:.2f} times plain torch's {found['plain']:.2f} s."
-    )
+    print(f"SSEM epoch, {size:,} rows: {found['ours']:.2f} s, {ratio:.2f} times plain torch's {found['plain']:.2f} s.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,81 @@
+"""Large fits on a GPU against the same code on that machine's CPU, and float32 against float64 on either."""
+
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from journal import markdown, options
+from speed import simulate
+
+import pyro_shuffle as ps
+
+
+def shuffled(rows: int, dtype: torch.dtype = torch.float32) -> ps.Data:
+    return ps.Data(*(torch.from_numpy(part).to(dtype) for part in simulate(rows, 8)), np.arange(rows) // 8)
+
+
+def factors(rows: int, outputs: int) -> ps.Data:
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, 70))
+    hidden = rng.normal(x @ rng.normal(size=(70, 20)) / 70**0.5, 0.3) * (rng.random((rows, 20)) < 0.5)
+    return ps.Data.paired(x, rng.normal(hidden @ rng.normal(size=(20, outputs)), 0.5))
+
+
+def ratios(device: str, scale: int) -> pd.DataFrame:
+    """A step's time is the difference between a longer fit and a shorter one. The CPU has all of its threads."""
+
+    def mcmc(steps: int, chains: int = 4) -> ps.MCMC:
+        return ps.MCMC(steps, 10, chains, thin=1)
+
+    large, line = shuffled(1_000_000 // scale), ps.ShuffledRegression()
+    works: dict[str, tuple[object, ps.Data, Callable, int]] = {
+        "SSEM epoch, network": (
+            ps.ShuffledRegression("mlp"),
+            large,
+            lambda n: ps.SSEM(epochs=n, batch_size=65_536),
+            10,
+        ),
+        "MCMC sweep, linear": (line, large, mcmc, 40),
+        "MCMC sweep, linear, 256 chains": (line, shuffled(8000 // scale), partial(mcmc, chains=256), 100),
+        "NCFR sweep, 500 outputs": (ps.NCFR(correct=False), factors(100_000 // scale, 500), partial(mcmc, chains=1), 5),
+    }
+    rows = []
+    for name, (model, data, method, steps) in works.items():
+        row, each = {"Work": name, "Rows": f"{len(data):,}"}, {}
+        for place in dict.fromkeys(["cpu", device]):
+            ends = []
+            for count in (2, 2, 2 + steps):  # the first compiles
+                result = ps.fit(model, data, method(count), 0, place, progress=False)
+                ends.append(time.perf_counter())
+            each[place] = (ends[2] - 2 * ends[1] + ends[0]) / steps
+            row[place] = f"{1000 * each[place]:,.0f} ms (sigma {result.posterior['sigma'].mean():.3f})"
+        rows.append(row | {"Ratio": f"{each['cpu'] / each[device]:.1f}"})
+    return pd.DataFrame(rows)
+
+
+def precision(device: str, rows: int) -> pd.DataFrame:
+    """The general kernels, which work in the data's precision. Rounding would show as a lower acceptance rate."""
+    method, table = ps.MCMC(30, 50, 1, [ps.kernels.HMC(), ps.kernels.Swaps()], thin=1), []
+    for dtype in (torch.float64, torch.float32):
+        result = ps.fit(ps.ShuffledRegression(), shuffled(rows, dtype), method, 0, device, progress=False)
+        row = {"Precision": str(dtype), **result.history[["accept", "rematched"]].mean().map("{:.3f}".format)}
+        sites = result.summary().loc[["coef[0]", "intercept", "sigma"]]
+        table.append(row | {name: f"{site['mean']:.4f} ± {site['sd']:.4f}" for name, site in sites.iterrows()})
+    return pd.DataFrame(table)
+
+
+def main() -> None:
+    arguments = options(__doc__, data=False).parse_args()
+    warnings.simplefilter("ignore", ps.FitWarning)
+    scale = 100 if arguments.quick else 1
+    print(markdown(precision(arguments.device, 1_000_000 // scale)), flush=True)
+    if arguments.quick or arguments.device != "cpu":
+        print(markdown(ratios(arguments.device, scale)))
+
+
+if __name__ == "__main__":
+    main()

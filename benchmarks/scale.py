@@ -1,0 +1,123 @@
+"""How time and memory grow with the rows. Each figure comes from a process of its own, on Linux."""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from journal import Journal, markdown, options
+
+import pyro_shuffle as ps
+from pyro_shuffle.infer.kernels.sweep import Sweep
+
+LAYOUTS = ("groups of 8", "one group", "uneven groups")
+SWEEPS = 12
+
+
+def simulate(rows: int, layout: str) -> ps.Data:
+    """Uneven groups have sizes that fall as a power of their rank, from a tenth of the rows to one."""
+    rng = np.random.default_rng(0)
+    groups = np.arange(rows) // (rows if layout == "one group" else 8)
+    if layout == "uneven groups":
+        groups = np.sort((rows ** rng.random(rows)).astype(int))
+    x = rng.exponential(size=(rows, 5))
+    y = rng.normal(x @ np.linspace(1, -0.5, 5), 0.6)
+    return ps.Data(x, y[np.lexsort((rng.random(rows), groups))], groups)
+
+
+def mcmc(rows: int, layout: str) -> dict:
+    """The median time of a sweep of four chains, and the peak memory of a whole fit and of predicting every row."""
+    seconds, sweep = [], Sweep.__call__
+
+    def timed(*arguments: object) -> object:
+        start, found = time.process_time(), sweep(*arguments)
+        seconds.append(time.process_time() - start)
+        return found
+
+    Sweep.__call__, data = timed, simulate(rows, layout)
+    result = ps.fit(ps.ShuffledRegression(), data, ps.MCMC(SWEEPS, SWEEPS, thin=1), 0, progress=False)
+    result.predict(data.x)
+    return {
+        "sweep": np.median(seconds[: 2 * SWEEPS]),
+        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+
+
+def streamed(rows: int, columns: int) -> dict:
+    """The most memory that SSEM allocates. The pages of a mapped file are the system's to drop, and do not count."""
+    rng, peak = np.random.default_rng(0), [0.0]
+
+    def watch() -> None:
+        while not time.sleep(0.01):
+            peak[0] = max(peak[0], int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 2**20)
+
+    with tempfile.TemporaryDirectory() as folder:
+        x = np.lib.format.open_memmap(Path(folder, "x.npy"), "w+", np.float32, (rows, columns))
+        for part in np.array_split(x, 100):
+            part[:] = rng.random(part.shape, np.float32)
+        y = rng.permuted(rng.normal(4 * x[:, 0], 0.5).reshape(-1, 8), axis=1).ravel()
+        threading.Thread(target=watch, daemon=True).start()
+        data = ps.Data(np.load(x.filename, mmap_mode="r"), y, np.arange(rows) // 8)
+        result = ps.fit(ps.ShuffledRegression(), data, ps.SSEM(epochs=3), 0, progress=False)
+        return {"file": x.nbytes / 2**30, "peak": peak[0], "slope": float(result.posterior["coef"][0, 0, 0])}
+
+
+def imports() -> dict:
+    steps = {
+        "pyro": "import pyro",
+        "package": "import pyro_shuffle as ps",
+        "names": "[getattr(ps, n) for n in ps.__all__]",
+    }
+    code = "; ".join(["import time", *(f"{step}; print(time.process_time())" for step in steps.values())])
+    ends = np.array(subprocess.check_output([sys.executable, "-c", code]).split(), float)
+    return dict(zip(steps, np.diff(ends, prepend=0), strict=True))
+
+
+def apart(name: str, *arguments: object) -> dict:
+    return json.loads(subprocess.check_output([sys.executable, __file__, json.dumps([name, *arguments])]))
+
+
+def main() -> None:
+    arguments = options(__doc__, data=False).parse_args()
+    journal, table = Journal("scale", arguments), []
+    sizes = (1000, 10_000) if arguments.quick else (10_000, 100_000, 1_000_000)
+    for layout in LAYOUTS:
+        runs = pd.DataFrame([journal.run(partial(apart, "mcmc", n, layout), layout=layout, rows=n) for n in sizes])
+        steepest = (runs[["sweep", "peak"]].pct_change() + 1).max()
+        table.append(
+            {
+                "Layout": layout,
+                "ms a sweep": " / ".join(f"{1000 * seconds:,.1f}" for seconds in runs["sweep"]),
+                "Peak GiB": " / ".join(f"{peak:.2f}" for peak in runs["peak"]),
+                "Largest step in time": f"{steepest['sweep']:.1f}×",
+                "In memory": f"{steepest['peak']:.1f}×",
+            }
+        )
+    print(f"At {' / '.join(f'{n:,}' for n in sizes)} rows:\n{markdown(pd.DataFrame(table))}")
+    found = journal.run(partial(apart, "streamed", sizes[-1], 500), layout="mapped")
+    print(
+        "SSEM on a mapped file of {file:.2f} GiB allocates {peak:.2f} GiB; a slope of 4 is {slope:.2f}.".format(**found)
+    )
+    print(
+        "Imports: Pyro {pyro:.2f} s, the package {package:.3f} s more, all its names {names:.2f} s more.".format(
+            **imports()
+        )
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] and sys.argv[1].startswith("["):
+        torch.set_num_threads(1), warnings.simplefilter("ignore", ps.FitWarning)
+        name, *values = json.loads(sys.argv[1])
+        print(json.dumps({"mcmc": mcmc, "streamed": streamed}[name](*values)))
+    else:
+        main()

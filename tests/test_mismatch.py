@@ -1,0 +1,218 @@
+"""Wrong links and strangers' outputs, against enumeration and quadrature."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from quadrature import REAL, UNIT, Exact, Mismatch, sample
+from reference import array, fit
+from scipy import optimize, special, stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.data.background import background_log_density
+from pyro_shuffle.distributions.mismatch import Mismatched
+from pyro_shuffle.infer.target import Target, isolated
+
+X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4, -1.0, 0.5])
+Y = np.array([-1.0, 2.2, 0.3, 0.6, -0.9, -1.3, 1.6, 0.9, 2.1, -0.2, 1.5, 0.4])
+SURE = np.arange(12) % 4 == 2
+TABLE = pd.DataFrame({"x": X, "y": Y, "sure": SURE, "site": list("aaabbbbccdde")}, index=list("ABCDEFGHIJKL"))
+PRIORS = {"coef": dist.Normal(0.5, 1.0), "intercept": 0.0, "sigma": 0.4}
+normal = stats.norm.logpdf
+
+
+def own_line(data):
+    coef = pyro.sample("coef", dist.Normal(0.5, 1.0).expand([1]).to_event(1))
+    ps.shuffled("y", dist.Normal(data.x @ coef, 0.4), data)
+
+
+def posterior(data, own=lambda y, mean: normal(y, mean, 0.4)):
+    """The exact posterior, and each pair's chance of being true. Only the background density is the package's."""
+    x, y, alone = array(data._x[:, 0]), array(data._y), array(data._outputs.background)
+    doubtful = array(data._mismatch.doubtful)
+
+    def parts(i, j, coef, mismatch_rate):
+        rate = mismatch_rate * doubtful[i]
+        if np.isnan(y[j]) or i >= data._num_inputs:
+            return 0 * rate, np.exp(alone[j]) + 0 * rate
+        return (1 - rate) * np.exp(own(y[j], coef * x[i])), rate * np.exp(alone[j])
+
+    def program(coef, mismatch_rate):
+        prior = normal(coef, 0.5, 1.0) + stats.beta.logpdf(mismatch_rate, 1, 3)
+        return prior, lambda i, j: np.log(sum(parts(i, j, coef, mismatch_rate)))
+
+    def right(i, j):
+        true, false = parts(i, j, **exact.values)
+        return true / (true + false).clip(1e-300)
+
+    groups = array(data._groups.of_input), 81, array(data._groups.of_output)
+    exact = Exact(program, *groups, coef=REAL, mismatch_rate=UNIT)
+    return exact, exact.links(right)
+
+
+def table_of(result, rows=TABLE.index):
+    """Inputs by outputs, and each output's chance of no partner."""
+    found = result.matches()
+    assert np.allclose(found.groupby("output")["probability"].sum(), 1, atol=0.02)
+    table = found.pivot_table("probability", "input", "output", "sum").reindex(index=rows, columns=rows)
+    return table.fillna(0).to_numpy()
+
+
+def check_linked(model, device):
+    data = ps.Data.from_linked(TABLE, "y", ["x"], certain="sure")
+    (exact, right), result = posterior(data), sample(model, data, device)
+    exact.check_sites(result.posterior)
+    np.testing.assert_allclose(table_of(result).diagonal(), right.diagonal(), atol=0.025)
+    return result, right
+
+
+@pytest.mark.parametrize("model", [ps.ShuffledRegression(priors=PRIORS), own_line], ids=["built in", "own"])
+def test_a_linked_table(model, device):
+    result, right = check_linked(model, device)
+    assert (right.diagonal()[SURE] > 1 - 1e-9).all()
+    drawn = result.linkages(300)
+    kept = (drawn["input"] == drawn["output"]).groupby(drawn["output"]).mean()
+    np.testing.assert_allclose(kept, right.diagonal(), atol=4.5 * 0.5 / 300**0.5)
+    assert not drawn.dropna().duplicated(["draw", "input"]).any()
+
+
+def test_a_fault_in_the_mixture_is_noticed(device, monkeypatch):
+    weigh = Mismatched.weigh
+    monkeypatch.setattr(Mismatched, "weigh", lambda self, own, background: weigh(self, own, background + 0.7))
+    with pytest.raises(Mismatch):
+        check_linked(own_line, device)
+
+
+def overlapping():
+    """Group b has an output too many, c has one too few, and an output of a is missing."""
+    outputs = TABLE.assign(y=TABLE["y"].mask(TABLE.index == "C")).drop("H")
+    return ps.Data.from_tables(TABLE.drop("D")[["site", "x"]], outputs[["site", "y"]], "site", "y", overlap="partial")
+
+
+LAPLACE = ps.Likelihood(lambda eta: dist.Laplace(eta, 0.3))
+CASES = {
+    "default": ("normal", None),
+    "exact draws": ("normal", [ps.kernels.ExactMatchings(), ps.kernels.HMC()]),
+    "another likelihood": (LAPLACE, [ps.kernels.Swaps(), ps.kernels.HMC(), ps.kernels.Jumps()]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tables_that_overlap_in_part(case, device):
+    (likelihood, kernels), data = CASES[case], overlapping()
+    priors = {name: prior for name, prior in PRIORS.items() if name != "sigma" or likelihood == "normal"}
+    exact, right = posterior(data, *[lambda y, mean: stats.laplace.logpdf(y, mean, 0.3)] * (likelihood is LAPLACE))
+    result = sample(ps.ShuffledRegression("linear", likelihood, priors), data, device, kernels, draws=150)
+    exact.check(result)
+    rows = [TABLE.index.get_indexer(labels.rows) for labels in (data._x_labels, data._y_labels)]
+    np.testing.assert_allclose(table_of(result)[np.ix_(*rows)], right[:11, :11], atol=0.04)
+    draws = result.posterior
+    np.testing.assert_allclose(draws["no_partner_rate"], 1 - (1 - draws["mismatch_rate"]) * 10 / 11)
+    best = result.linkages().set_index("output")["input"]
+    assert best.isna().any() and best.dropna().is_unique and "C" not in best.index
+
+
+def test_marginalize_sums_the_same_mixture(defaults, device):
+    data = overlapping()._to(device)
+    exact, values = posterior(data)[0], [(0.9, 0.2), (0.3, 0.6)]
+    found, expected = [], []
+    for coef, rate in values:
+        given = {"coef": torch.tensor([coef]), "mismatch_rate": torch.tensor(rate)}
+        found.append(
+            float(pyro.poutine.trace(pyro.condition(ps.marginalize(own_line), given)).get_trace(data).log_prob_sum())
+        )
+        prior, pair = exact._program(coef=coef, mismatch_rate=rate)
+        tables = (np.exp([[pair(i, j) for j in outputs] for i in inputs]) for inputs, outputs in exact._groups)
+        expected.append(prior + sum(np.log(permanent(table)) for table in tables))
+    assert np.diff(found) == pytest.approx(np.diff(expected), abs=1e-6)
+
+
+def permanent(table):
+    return sum(entry * permanent(np.delete(table[1:], j, 1)) for j, entry in enumerate(table[0])) if len(table) else 1
+
+
+def wrongly_linked(rows=400, seed=0, columns=1, noise=0.3):
+    rng = np.random.default_rng(seed)
+    x, owner, wrong = rng.normal(size=(rows, columns)), np.arange(rows), np.flatnonzero(rng.random(rows) < 0.2)
+    owner[wrong] = np.roll(wrong, 1)
+    names = [f"{side}{i}" for side in "xy" for i in range(columns)]
+    table = pd.DataFrame(np.c_[x, rng.normal(x, noise)[owner]], columns=names)
+    return table.assign(score=rng.normal(1000 - 20 * (owner != np.arange(rows)), 10)), owner
+
+
+@pytest.mark.parametrize("method", [ps.EM("exact"), ps.SSEM(), ps.SVI(steps=200)], ids=lambda m: type(m).__name__)
+def test_the_other_methods_find_the_mode(method, device):
+    table = wrongly_linked()[0]
+    x, y, alone = table["x0"], table["y0"], background_log_density(table["y0"].to_numpy())
+
+    def loss(at):
+        mixture = (1 - at[1]) * stats.norm.pdf(y, at[0] * x, 0.4) + at[1] * np.exp(alone)
+        return -np.log(mixture).sum() - normal(at[0], 0.5, 1.0) - stats.beta.logpdf(at[1], 1, 3)
+
+    mode = optimize.minimize(loss, [1.0, 0.2], bounds=[(0, 2), (0.01, 0.9)]).x
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.FitWarning)  # sigma is fixed at a wrong value
+        result = fit(own_line, ps.Data.from_linked(table, "y0", ["x0"]), method, device)
+    np.testing.assert_allclose(result.summary()["mean"], mode, atol=0.015)  # half a posterior deviation
+
+
+def test_with_scores_the_rate_is_the_mean_over_the_doubtful_links(device):
+    table = wrongly_linked()[0].assign(sure=np.arange(400) % 3 == 0)
+    data = ps.Data.from_linked(table, "y0", ["x0"], certain="sure", scores=["score"])._to(device)
+    for rate, effect in [(0.05, -0.3), (0.4, 0.8), (0.2, 0.0)]:
+        with isolated(data, 0):
+            target = Target(ps.ShuffledRegression(priors={"mismatch_rate": rate, "mismatch_coef": effect}), data)
+            logits = array(target.run(target.first_point(0.0)).fn.logits)
+        assert special.expit(logits)[~table["sure"]].mean() == pytest.approx(rate, abs=1e-4)
+        assert np.polyfit(table["score"], logits, 1)[0] == pytest.approx(effect, abs=1e-9)
+
+
+def test_swapped_rows_get_their_true_owners_and_a_stranger_gets_none(device):
+    table, owner = wrongly_linked(150, columns=3, noise=0.05)
+    stranger = np.flatnonzero(owner == np.arange(150))[0]
+    table.loc[stranger, ["y0", "y1", "y2"]] = [1.5, -1.5, 1.5]
+    data = ps.Data.from_linked(table, ["y0", "y1", "y2"], ["x0", "x1", "x2"], scores=["score"])
+    result = sample(ps.ShuffledRegression(), data, device, chains=2, draws=40)
+    assert result.summary().loc["mismatch_coef[score]", "upper"] < 0
+    expected = pd.Series(owner, dtype="Int64").mask(np.arange(150) == stranger)
+    for found in (result.matches(top=1), result.linkages()):
+        assert found["input"].equals(expected)
+    np.testing.assert_allclose(result.predict(table), table[["x0", "x1", "x2"]], atol=0.1)
+
+
+def test_a_rate_of_zero_gives_the_paired_fit(device):
+    model = ps.ShuffledRegression(priors={"mismatch_rate": 0})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.FitWarning)
+        linked, paired = (
+            fit(model, data, ps.EM(), device) for data in (ps.Data.from_linked(TABLE, "y", ["x"]), ps.Data.paired(X, Y))
+        )
+    np.testing.assert_allclose(linked.posterior["coef"], paired.posterior["coef"], rtol=1e-5)
+    assert (linked.matches()["probability"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("priors", "linked", "message"),
+    [
+        ({"mismatch_rate": 0.1}, False, "Data.from_linked"),
+        ({"mismatch_rate": 5}, True, "from 0 to below 1"),
+        ({"mismatch_rate": dist.Exponential(1.0)}, True, "such as a Beta"),
+        ({"mismatch_coef": 0.1}, True, "no scores"),
+    ],
+)
+def test_priors_that_do_not_suit_the_data(priors, linked, message, device):
+    data = ps.Data.from_linked(TABLE, "y", ["x"]) if linked else ps.Data.paired(X, Y)
+    with pytest.raises(ValueError, match=message):
+        fit(ps.ShuffledRegression(priors=priors), data, ps.EM(), device)
+
+
+def test_the_background_does_not_overfit_the_outputs_that_it_scores():
+    """An estimate with k parameters gains about k / 2 on the truth. A flexible one would gain tens."""
+    for truth in (stats.norm(5, 2), stats.lognorm(0.8), stats.nbinom(3, 0.2), stats.bernoulli(0.1)):
+        y = truth.rvs(1000, random_state=0).astype(float)
+        expected = truth.logpmf(y) if hasattr(truth, "logpmf") else truth.logpdf(y)
+        assert -2 < (background_log_density(y) - expected).sum() < 6
