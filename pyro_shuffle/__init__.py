@@ -8,7 +8,7 @@ from pyro_shuffle.errors import DataError, FitError, FitWarning
 if TYPE_CHECKING:
     from pyro_shuffle import distributions, guides, kernels, plots
     from pyro_shuffle.data import Data
-    from pyro_shuffle.fitting import fit
+    from pyro_shuffle.fitting import fit, load
     from pyro_shuffle.infer.em import EM
     from pyro_shuffle.infer.mcmc import MCMC
     from pyro_shuffle.infer.ssem import SSEM
@@ -42,6 +42,7 @@ __all__ = [
     "fit",
     "guides",
     "kernels",
+    "load",
     "marginalize",
     "plots",
     "shuffled",
@@ -51,6 +52,7 @@ __all__ = [
 _HOMES = {
     "Data": "data",
     "fit": "fitting",
+    "load": "fitting",
     "EM": "infer.em",
     "MCMC": "infer.mcmc",
     "SSEM": "infer.ssem",

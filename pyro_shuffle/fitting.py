@@ -1,10 +1,12 @@
-"""The one entry point for inference."""
+"""The two ways to a `Result`: fit a model, or load a saved fit."""
 
 from __future__ import annotations
 
+import os
 import secrets
 import warnings
 from numbers import Integral
+from typing import Any
 
 import torch
 
@@ -18,6 +20,7 @@ from pyro_shuffle.infer.ssem import SSEM
 from pyro_shuffle.infer.svi import SVI
 from pyro_shuffle.infer.target import Model, Target, isolated
 from pyro_shuffle.result import Result
+from pyro_shuffle.saved import fit as saved
 
 
 def fit(
@@ -77,6 +80,23 @@ def fit(
     result = Result(estimate.target or target, estimate, seed)
     for finding in result.diagnose():
         warnings.warn(finding.warning(), stacklevel=2)
+    return result
+
+
+def load(path: str | os.PathLike[str], model: Any = None, device: str | torch.device | None = None) -> Result:
+    """Read a fit that `result.save` wrote, in this release or an earlier one. No code is run from the file.
+
+    Args:
+        path: the file.
+        model: the model as it was fitted, if it has code of your own: a function, a module, a `ps.Likelihood` or a
+            prior function. If a built-in model has only one such part, that part is enough.
+        device: where the fit is to predict. By default the CPU, wherever it was made.
+    """
+    parts = saved.read(path, model, _usable("cpu" if device is None else device))
+    result = Result(parts.target, parts.estimate, parts.seed, parts.posterior)
+    vars(result._diagnosis).update(parts.diagnosis)
+    if parts.pairs is not None:
+        result._pairs = parts.pairs
     return result
 
 

@@ -24,6 +24,7 @@ from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Estimate, Plan
 from pyro_shuffle.infer.target import Target, isolated, own_stream
+from pyro_shuffle.saved import fit as saved
 
 _PREDICTIVE_DRAWS = 4000
 
@@ -40,14 +41,18 @@ class Result:
     Those that draw give the same draws each time.
     """
 
-    def __init__(self, target: Target, estimate: Estimate, seed: int) -> None:
+    def __init__(
+        self, target: Target, estimate: Estimate, seed: int, posterior: dict[str, np.ndarray] | None = None
+    ) -> None:
         self._target, self._estimate, self._seed = target, estimate, seed
         self._is_mode = estimate.pairs is None
         self.plan: Plan = estimate.plan
         self.history: pd.DataFrame = estimate.history
-        with isolated(target.data, seed):
-            values = draws.site_values(target, estimate.points, estimate.with_rows) | (estimate.derived or {})
-        self.posterior: dict[str, np.ndarray] = {name: value.cpu().numpy() for name, value in values.items()}
+        if posterior is None:
+            with isolated(target.data, seed):
+                values = draws.site_values(target, estimate.points, estimate.with_rows) | (estimate.derived or {})
+            posterior = {name: value.cpu().numpy() for name, value in values.items()}
+        self.posterior: dict[str, np.ndarray] = posterior
 
     def __repr__(self) -> str:
         findings = [textwrap.fill(str(finding), 100, subsequent_indent="  ") for finding in self.diagnose()]
@@ -234,6 +239,14 @@ class Result:
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML page: findings, estimates, the shuffle's cost, pictures, priors and plan."""
         return report.write(self, path)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one netCDF file for `ps.load` and `arviz.from_netcdf`. It holds the fitted data, with their labels.
+
+        A file that is already there is replaced in one step. Your own functions and modules are not saved.
+        """
+        saved.write(self, path)
+        return Path(path)
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:

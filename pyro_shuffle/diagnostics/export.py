@@ -45,6 +45,15 @@ class Export:
         import arviz
         import xarray
 
+        groups = self.groups(posterior, wanted, findings)
+        if arviz.__version__.startswith("0."):
+            return arviz.InferenceData(**groups)
+        return xarray.DataTree.from_dict(groups)
+
+    def groups(
+        self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]
+    ) -> dict[str, Any]:
+        """An `xarray.Dataset` for each of ArviZ's groups."""
         groups = {"posterior": self._sites(posterior), **self._given()}
         history = self._estimate.history
         if history.index.names == ["chain", "draw"]:
@@ -61,9 +70,7 @@ class Export:
             "plan": str(self._estimate.plan),
             "findings": "\n".join(map(str, findings)),
         }
-        if arviz.__version__.startswith("0."):
-            return arviz.InferenceData(**groups)
-        return xarray.DataTree.from_dict(groups)
+        return groups
 
     def _sites(self, values: dict[str, np.ndarray]) -> Any:
         axes = {name: names.axes(self._target, name, value.shape[2:]) for name, value in values.items()}
@@ -154,7 +161,7 @@ class Export:
 
 
 def _tell(message: str) -> None:
-    warnings.warn(Finding("approximate", message).warning(), stacklevel=5)
+    warnings.warn(Finding("approximate", message).warning(), stacklevel=6)
 
 
 def _draws(chains: Sequence[int], draws: Sequence[int]) -> dict[str, Sequence[int]]:
@@ -173,7 +180,7 @@ def _dataset(arrays: dict[str, tuple[np.ndarray, dict[str, Any]]]) -> Any:
     import xarray
 
     coordinates = {dim: _coordinate(labels) for _, axes in arrays.values() for dim, labels in axes.items()}
-    # A site may have the name of a dimension, which then gives way.
-    dims = {dim: f"{dim}_" if dim in arrays else dim for dim in coordinates}
-    variables = {name: ([dims[dim] for dim in axes], value) for name, (value, axes) in arrays.items()}
+    # A site may have the name of a dimension, which then gives way. To netCDF, "/" would mean a group.
+    dims = {dim: (f"{dim}_" if dim in arrays else dim).replace("/", "|") for dim in coordinates}
+    variables = {name.replace("/", "|"): ([dims[dim] for dim in axes], value) for name, (value, axes) in arrays.items()}
     return xarray.Dataset(variables, {dims[dim]: labels for dim, labels in coordinates.items()})

@@ -1,0 +1,137 @@
+"""A model as the arguments that made it. What is the user's own code is only named, as `{"own": description}`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from pyro_shuffle.infer.target import Model
+from pyro_shuffle.models import mismatch
+from pyro_shuffle.models.buffets import IBP
+from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
+from pyro_shuffle.models.ncfr import NCFR
+from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.models.regressors import MLP, Linear, Module
+from pyro_shuffle.saved.priors import NotStock, prior_entry, prior_from
+
+
+class WrongModel(Exception):
+    """The model that was passed to `load` is absent, or is not the one that was fitted. The text ends a sentence."""
+
+
+def model_entry(model: Any) -> dict[str, Any]:
+    if type(model) is ShuffledRegression:
+        regressor = model._regressor
+        likelihood = next((name for name, stock in BUILT_IN.items() if stock._fn is model._likelihood._fn), None)
+        return {
+            "kind": "ShuffledRegression",
+            "regressor": _regressor_entry(regressor),
+            "likelihood": likelihood or {"own": repr(model._likelihood)},
+            "priors": _priors_entry(model._priors),
+            "offset": model._offset,
+        }
+    if type(model) is NCFR:
+        factors, priors = model._factors, dict(model._priors)
+        if isinstance(factors, IBP):  # these two are settings of the buffet, unless `priors` replaced them
+            priors = {name: p for name, p in priors.items() if p is not getattr(factors, name, None)}
+        return {
+            "kind": "NCFR",
+            "factors": asdict(factors) if isinstance(factors, IBP) else factors,
+            "noise": "isotropic" if model._isotropic else "diagonal",
+            "gates": "input" if "gate_slopes" in model._names else "constant",
+            "direct": model._direct,
+            "priors": _priors_entry(priors),
+            "correct": model._correct,
+            "sticks": model._sticks,
+        }
+    return _own(model) | {"kind": "own", "sticks": model._sticks if isinstance(model, NCFR) else 0}
+
+
+def _own(part: Any) -> dict[str, Any]:
+    return {"own": getattr(part, "__name__", type(part).__name__)}
+
+
+def _regressor_entry(regressor: Any) -> Any:
+    if type(regressor) is MLP:
+        return {name: getattr(regressor, name) for name in ("hidden", "activation", "skip", "standardize")}
+    return "linear" if isinstance(regressor, Linear) else _own(_given(regressor))
+
+
+def _given(regressor: Any) -> Any:
+    return regressor.module if isinstance(regressor, Module) else regressor
+
+
+def _priors_entry(priors: Mapping[str, Any]) -> dict[str, Any]:
+    entries = {}
+    for name, prior in priors.items():
+        try:
+            entries[name] = prior_entry(prior)
+        except NotStock:
+            entries[name] = _own(prior)
+    return entries
+
+
+def default_sites(model: Any) -> set[str]:
+    """The sites whose priors or formulas are this package's, and so may differ between releases."""
+    if isinstance(model, ShuffledRegression):
+        return {*model._defaults, *mismatch.SITES} - {*model._priors, *model._likelihood._priors}
+    if isinstance(model, NCFR):
+        implied = {"usage", "factors", "phantom", "num_factors", "coef", "intercept"}
+        return {*model._names, *implied, *mismatch.SITES} - {*model._priors}
+    return {*mismatch.SITES}
+
+
+def model_from(entry: dict[str, Any], given: Any) -> Model:
+    """The saved model. `given` is None, the whole model as it was fitted, or its one part that is the user's own."""
+    if entry["kind"] == "own":
+        if given is None:
+            raise WrongModel(f"was fitted with your own model, {entry['own']}, whose code it does not hold")
+        model = given
+    else:
+        model = _built_in(entry, _own_parts(entry, given))
+        if isinstance(given, ShuffledRegression | NCFR):
+            for saved, passed in zip_longest(repr(model).splitlines(), repr(given).splitlines(), fillvalue=""):
+                if saved != passed:
+                    saved, passed = (" ".join(line.split()) for line in (saved, passed))
+                    raise WrongModel(f"was fitted with `{saved}`, where this model has `{passed}`")
+    return model._truncated(entry["sticks"]) if entry.get("sticks") and isinstance(model, NCFR) else model
+
+
+def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:
+    """The user's own regressor, likelihood and priors, by the argument that takes each."""
+    parts = {key: entry.get(key) for key in ("regressor", "likelihood")}
+    parts |= {f"priors[{name!r}]": prior for name, prior in entry["priors"].items()}
+    wanted = {place: part["own"] for place, part in parts.items() if isinstance(part, dict) and "own" in part}
+    offered: dict[str, Any] = {}
+    if isinstance(given, ShuffledRegression | NCFR):
+        offered = {f"priors[{name!r}]": prior for name, prior in given._priors.items()}
+        if isinstance(given, ShuffledRegression):
+            offered |= {"regressor": _given(given._regressor), "likelihood": given._likelihood}
+    elif given is not None and not wanted:
+        raise WrongModel(
+            f"was fitted with a built-in {entry['kind']}, which loads with no model, and not with this one"
+        )
+    elif len(wanted) == 1:
+        offered = dict.fromkeys(wanted, given)
+    kinds: dict[str, Any] = {"regressor": torch.nn.Module | MLP, "likelihood": Likelihood}
+    if any(offered.get(place) is None or not isinstance(offered[place], kinds.get(place, object)) for place in wanted):
+        listed = " and ".join(f"{place} = {name}" for place, name in wanted.items())
+        raise WrongModel(f"was fitted with a {entry['kind']} with your own {listed}, whose code it does not hold")
+    return {place: offered[place] for place in wanted}
+
+
+def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> ShuffledRegression | NCFR:
+    priors = {
+        name: own[place] if (place := f"priors[{name!r}]") in own else prior_from(prior)
+        for name, prior in entry["priors"].items()
+    }
+    if entry["kind"] == "NCFR":
+        factors = IBP(**entry["factors"]) if isinstance(entry["factors"], dict) else entry["factors"]
+        return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, correct=entry["correct"])
+    regressor = own.get("regressor", entry["regressor"])
+    regressor = MLP(**regressor) if isinstance(regressor, dict) else regressor
+    return ShuffledRegression(regressor, own.get("likelihood", entry["likelihood"]), priors, entry["offset"])

@@ -1,0 +1,330 @@
+"""A loaded fit is the fit that was saved, and a file that cannot give one says why."""
+
+import datetime
+import decimal
+import inspect
+import json
+import uuid
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch import nn
+
+import pyro_shuffle as ps
+from pyro_shuffle import storage
+from pyro_shuffle.diagnostics.diagnosis import Diagnosis
+from pyro_shuffle.infer.plan import Estimate
+from pyro_shuffle.models import regressors
+from pyro_shuffle.saved.labels import index_entry, index_from
+from pyro_shuffle.saved.models import model_entry, model_from
+from pyro_shuffle.tables.encoding import Column, Encoding
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the runs are far too short
+
+RNG = np.random.default_rng(0)
+X = pd.DataFrame(RNG.normal(size=(36, 2)) * [1, 50] + [0, 900], columns=["âge", "km/h"])
+X.index = pd.MultiIndex.from_product([pd.date_range("2020-01-01", periods=12), ["a/1", "é", "c"]], names=["day", None])
+Y = (X @ [2, 0.02] + RNG.normal(size=36) / 3).rename("cost/€").mask(np.arange(36) == 4)
+WIDE = Y.fillna(18).to_numpy()[:, None] * [1, -2, 3] + RNG.normal(size=(36, 3)) + np.where(np.eye(36, 3), np.nan, 0)
+GROUPS = [(i // 3, "x") for i in range(36)]
+EXTRAS = {"per/day": RNG.normal(size=36), "area": np.arange(36) % 2}
+DATA = ps.Data(X, Y, GROUPS, EXTRAS)
+SHORT, QUICK = ps.MCMC(12, 8, 2), ps.SSEM(epochs=3, starts=2)
+
+
+def own(data, width=5.0, name="w/raw", link=lambda eta: eta):
+    w = pyro.sample(name, dist.Normal(0.0, width).expand([2]).to_event(1))
+    with pyro.plate("rows", len(data)):
+        u = pyro.sample("u", dist.Normal(0.0, 0.1))
+    pyro.deterministic("total", w.sum())
+    ps.shuffled("y", dist.Normal(link(18 + (data.x - data.x.new_tensor([0, 900])) @ w + u), 1.0), data)
+
+
+def horseshoe(name, shape):
+    scale = pyro.sample("tau", dist.HalfCauchy(1.0))
+    return pyro.sample(name, dist.Normal(0.0, scale).expand(shape).to_event(1))
+
+
+def network():
+    return nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
+
+
+def with_module(data):
+    module = pyro.module("net", with_module.net)
+    ps.shuffled("y", dist.Normal(18 + module(data.x / 900)[:, 0], 2.0), data)
+
+
+with_module.net = network()
+LAPLACE = ps.Likelihood(lambda eta, scale: dist.Laplace(eta, scale), {"scale": dist.HalfNormal(5.0)})
+SWAPPED = {"coef": dist.Laplace(torch.zeros(2), torch.tensor([3.0, 0.1])).to_event(1), "sigma": 0.4}
+UNEVEN = ps.Data.from_sets(
+    np.split(X.to_numpy(np.float32), 12), [part[i % 2 :] for i, part in enumerate(WIDE.reshape(12, 3, 3))]
+)
+SINGLE = ps.Data(torch.tensor(X.to_numpy()).float(), torch.arange(36) % 2, np.arange(36) // 18, EXTRAS)
+TABLE = X.assign(y=Y.fillna(18), kind=list("abé") * 12, block=np.arange(36) // 9, score=np.arange(36) % 5, sure=Y > 19)
+LINKED = ps.Data.from_linked(TABLE, "y", ["âge", "kind"], by="block", certain="sure", scores="score")
+PARTIAL = ps.Data.from_tables(TABLE[2:], TABLE[:-3], ["block", "kind"], "y", ["âge"], "partial", extras="score")
+CASES = {  # the model, the data, the method, and what `load` is given
+    "mcmc": (ps.ShuffledRegression(), DATA, SHORT, None),
+    "swapped": (ps.ShuffledRegression(priors=SWAPPED, offset="per/day"), DATA, ps.SVI(steps=5, draws=20), None),
+    "uneven": (ps.ShuffledRegression(likelihood="student_t"), UNEVEN, ps.EM(starts=1, iterations=2), None),
+    "linked": (ps.ShuffledRegression(priors={"mismatch_rate": dist.Beta(1.0, 9.0)}), LINKED, SHORT, None),
+    "partial": (ps.ShuffledRegression(), PARTIAL, QUICK, None),
+    "float32": (ps.ShuffledRegression(likelihood="bernoulli"), SINGLE, QUICK, None),
+    "networks": (ps.ShuffledRegression(ps.MLP((3, 2), activation="relu", skip=False)), DATA, QUICK, None),
+    "ncfr": (ps.NCFR(ps.IBP(0.5, max_factors=3)), ps.Data(X, WIDE, GROUPS), ps.MCMC(6, 6, 2), None),
+    "truncated": (ps.NCFR(noise="isotropic"), ps.Data.paired(X, WIDE), ps.SVI(steps=3, draws=8), None),
+    "dense": (ps.NCFR(2, direct=False), ps.Data.paired(X, np.nan_to_num(WIDE)), ps.EM(starts=1, iterations=3), None),
+    "function": (own, DATA, SHORT, own),
+    "pyro_module": (with_module, DATA, QUICK, with_module),
+    "module": (ps.ShuffledRegression(network()), DATA, QUICK, network()),
+    "parts": (model := ps.ShuffledRegression(likelihood=LAPLACE, priors={"coef": horseshoe}), DATA, QUICK, model),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory, device):
+    """A case's fit and its file."""
+    done = {}
+
+    def get(case):
+        if case not in done:
+            result = ps.fit(*CASES[case][:3], seed=1, device=device, progress=False)
+            done[case] = result, result.save(tmp_path_factory.mktemp(case) / "fit.nc")
+        return done[case]
+
+    return get
+
+
+def assert_same(loaded, result):
+    x, extras = (TABLE if result._target.data._encoding else X)[:5], {name: value[:5] for name, value in EXTRAS.items()}
+    calls = [
+        lambda r: r.posterior,
+        lambda r: r.predict(x, extras),
+        lambda r: r.predict_draws(x, 7, extras),
+        lambda r: r.impute(),
+        lambda r: r.impute(2),
+    ]
+    for call in calls:
+        np.testing.assert_equal(call(loaded), call(result))
+    for call in (
+        ps.Result.summary,
+        ps.Result.matches,
+        ps.Result.linkages,
+        lambda r: r.linkages(2),
+        lambda r: r.history,
+    ):
+        pd.testing.assert_frame_equal(call(loaded), call(result), check_exact=True)
+    assert (loaded.plan, loaded.diagnose(), repr(loaded)) == (result.plan, result.diagnose(), repr(result))
+    assert repr(loaded._target.data) == repr(result._target.data)
+    if "usage" in result.posterior:
+        np.testing.assert_equal(loaded.loadings().response, result.loadings().response)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_loaded_fit_is_the_original_and_can_be_saved_again(case, saved, device, tmp_path, monkeypatch):
+    (result, path), given = saved(case), CASES[case][3]
+    monkeypatch.setattr(Diagnosis, "_generator", None)  # which every check would call
+    state = torch.get_rng_state()
+    again = ps.load(path, given, device).save(tmp_path / "again.nc")
+    assert_same(ps.load(again, given, device), result)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_loaded_fit_reports_and_exports(saved, tmp_path, device):
+    result, path = saved("mcmc")
+    loaded = ps.load(path, device=device)
+    assert loaded.report(tmp_path / "a.html").read_bytes() == result.report(tmp_path / "b.html").read_bytes()
+    assert loaded.to_arviz("log_likelihood").log_likelihood.equals(result.to_arviz("log_likelihood").log_likelihood)
+
+
+def test_arviz_opens_the_file(saved):
+    import arviz
+
+    result, path = saved("mcmc")
+    tree = arviz.from_netcdf(path)
+    np.testing.assert_array_equal(tree.posterior["coef"].sel(feature="km/h"), result.posterior["coef"][..., 1])
+    assert list(arviz.summary(tree).index) == list(result.summary().index)
+    assert "w|raw" in arviz.from_netcdf(saved("function")[1]).posterior
+
+
+def test_a_release_with_other_coordinates_reads_the_same_fit(saved, monkeypatch):
+    fits, coordinates = [saved(case) for case in ("mcmc", "networks")], regressors.Coordinates
+
+    def others(*arguments, **options):
+        old = coordinates(*arguments, **options)
+        return old._replace(loc=0.5 * old.loc + 1, scale=3 * old.scale)
+
+    expected = [result.predict(X) for result, _ in fits]
+    monkeypatch.setattr(regressors, "Coordinates", others)
+    monkeypatch.setattr(regressors, "_WIDTH", 1.0)  # and another default prior
+    for (result, path), before in zip(fits, expected, strict=True):
+        assert not np.allclose(result.predict(X), before)
+        np.testing.assert_allclose(ps.load(path).predict(X), before, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("case", "model", "message"),
+    [
+        ("function", None, "your own model, own"),
+        ("function", lambda data: own(data, name="v"), r"sites \['w/raw', 'u'\], but this model has \['v', 'u'\]"),
+        ("function", lambda data: own(data, width=4.0), "gives 'w/raw' another prior"),
+        ("function", lambda data: own(data, link=lambda eta: eta + 0.01), "another likelihood"),
+        ("function", lambda data: data.extras["years"], "this model fails with .*years"),
+        ("module", None, "your own regressor = Sequential"),
+        ("module", nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), r"'module.0.weight' of shape \(2, 2\)"),
+        ("module", nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1)), "another likelihood"),
+        ("parts", LAPLACE, r"likelihood = .* and priors\['coef'\] = horseshoe"),
+        ("mcmc", ps.ShuffledRegression(likelihood="gamma"), "with `y ~ Normal.*this model has `y ~ Gamma"),
+        ("mcmc", own, "loads with no model"),
+    ],
+)
+def test_an_absent_or_different_model_is_refused(case, model, message, saved):
+    with pytest.raises(ps.DataError, match=rf"fit\.nc' .*{message}.*ps\.load\(path, model="):
+        ps.load(saved(case)[1], model)
+
+
+def through_a_file(tree, folder):
+    storage.write(folder / "tree.nc", "fit", 1, tree)
+    return storage.read(folder / "tree.nc", "fit", 1)
+
+
+def test_stock_priors_need_no_code(tmp_path):
+    transforms, one = dist.transforms, torch.ones(2)
+    asked = dist.RelaxedBernoulli(one[0], logits=one / 3)
+    assert asked.probs is not None
+    priors = [
+        *(2, 0.5, [1.0, 2], np.arange(20.0), one.double(), np.float32(3), asked),
+        *(torch.distributions.StudentT(3.0), dist.Chi2(3.0), dist.Beta(2.0, one), dist.Uniform(-one, 4.0)),
+        *(dist.InverseGamma(2.0, 3.0), dist.LogNormal(0.0, 2.0).expand([2]).to_event(1), dist.Gumbel(0.0, 2.0)),
+        *(dist.Weibull(1.0, 2.0), dist.Pareto(1.0, 2.0), dist.HalfCauchy(2.0), dist.Dirichlet(one), dist.Delta(one)),
+        *(dist.SoftLaplace(0.0, one), dist.AsymmetricLaplace(0.0, 1.0, 2.0), dist.Logistic(0.0, 2.0)),
+        dist.MultivariateNormal(one, precision_matrix=torch.eye(2) + 0.5),
+        dist.MultivariateStudentT(4.0, one, torch.eye(2)),
+        dist.LowRankMultivariateNormal(one, one[:, None], one),
+        dist.FoldedDistribution(dist.StudentT(3.0, 0.0, 2.0)),
+        dist.Normal(0.0, 1.0).mask(False),
+        dist.AffineBeta(2.0, 3.0, -1.0, 4.0),
+        dist.MixtureSameFamily(dist.Categorical(logits=one), dist.Normal(one.cumsum(0), 1.0)),
+        dist.ImproperUniform(dist.constraints.positive, (), ()),
+        dist.ImproperUniform(dist.constraints.interval(-1.0, 2.0), (), (2,)),
+        dist.TransformedDistribution(
+            dist.Gamma(2.0, one).to_event(1),
+            [
+                transforms.ExpTransform().inv,
+                transforms.ComposeTransform([transforms.AffineTransform(1.0, 2 * one), transforms.SoftplusTransform()]),
+                transforms.PowerTransform(2.0),
+            ],
+        ),
+    ]
+    entries = [model_entry(ps.ShuffledRegression(priors={"coef": prior})) for prior in priors]
+    for prior, entry in zip(priors, through_a_file(entries, tmp_path), strict=True):
+        rebuilt = model_from(entry, None)._priors["coef"]
+        if isinstance(prior, torch.distributions.Distribution):
+            assert (type(rebuilt), repr(rebuilt.support)) == (type(prior), repr(prior.support))
+            value = torch.full(prior.batch_shape + prior.event_shape, 1.0 if type(prior) is dist.Pareto else 0.5)
+            torch.testing.assert_close(rebuilt.log_prob(value), prior.log_prob(value))
+        else:
+            np.testing.assert_array_equal(rebuilt, prior)
+
+
+def test_a_subclass_of_a_stock_prior_is_the_users_own():
+    class Normal(dist.Normal):
+        pass
+
+    entry = model_entry(ps.NCFR(priors={"slopes": Normal(0.0, 1.0).expand([2]).to_event(1)}))
+    assert entry["priors"] == {"slopes": {"own": "Independent"}}
+
+
+@pytest.mark.parametrize("name", ["os.system", "torch.load", "torch.kl_divergence", "pyro.transforms.Planar"])
+def test_a_file_can_name_only_stock_classes(name, saved, tmp_path):
+    tree = storage.read(saved("swapped")[1], "fit", 1)
+    tree["model"]["priors"]["coef"] = {"class": name, "arguments": {}}
+    storage.write(tmp_path / "fit.nc", "fit", 1, tree)
+    with pytest.raises(ps.DataError, match="no distribution, transform or constraint"):
+        ps.load(tmp_path / "fit.nc")
+
+
+def test_labels_of_every_usual_kind_survive(tmp_path):
+    days = pd.date_range("2021-03-27", periods=3, freq="25h")
+    mixed = ["é/ü", 2**70, 1.5, np.nan, None, True, (1, ("a", days[0])), days[1].date(), datetime.time(3), b"\0", pd.NA]
+    mixed += [days[2].to_pydatetime(), decimal.Decimal("1.10"), uuid.UUID(int=5), {"$array": "x"}.popitem()]
+    indexes = [
+        *(pd.RangeIndex(5, 0, -2, name=("a", 1)), pd.Index(np.arange(30, dtype="uint8")), pd.Index([True, False])),
+        *(pd.Index(["a", None, "🙂"], name="n/m"), pd.Index(["a"], dtype="string"), pd.Index([1, None], dtype="Int64")),
+        *(days, days.tz_localize("Europe/Paris"), days.tz_localize("UTC"), days.tz_localize("+05:30"), days - days[0]),
+        *(
+            days.insert(0, pd.NaT).as_unit("s"),
+            days.to_period("M"),
+            pd.interval_range(0, 3),
+            pd.Index([], dtype=object),
+        ),
+        *(pd.CategoricalIndex(["b", "a"], ["b", "c", "a"], True), pd.Index(pd.cut([1, 5], 2)), X.index[::-2]),
+        *(pd.Index(mixed, dtype=object, tupleize_cols=False), X.index.to_flat_index(), pd.Index(days.date)),
+    ]
+    for index, entry in zip(indexes, through_a_file(list(map(index_entry, indexes)), tmp_path), strict=True):
+        found = index_from(entry)
+        assert (type(found), found.dtype, found.names) == (type(index), index.dtype, index.names)
+        assert list(map(repr, found)) == list(map(repr, index))
+    with pytest.warns(UserWarning, match="complex are saved as their text"):
+        assert list(index_from(index_entry(pd.Index([1j, "a"])))) == ["1j", "a"]
+
+
+def test_a_file_that_is_no_fit_is_a_clear_error(saved, tmp_path):
+    result, source = saved("mcmc")
+    whole, path = source.read_bytes(), tmp_path / "bad.nc"
+
+    def refused(message):
+        with pytest.raises(ps.DataError, match=rf"(?=.*bad\.nc).*{message}"):
+            ps.load(path)
+
+    refused("There is no file")
+    place = whole.index(result.posterior["sigma"].tobytes())
+    for content in (b"", b"x,y\n1,2\n", whole[:100], whole[:-1], whole[:place] + bytes(8) + whole[place + 8 :]):
+        path.write_bytes(content)
+        refused("truncated or damaged")
+    result.to_arviz(()).to_netcdf(path, engine="h5netcdf")
+    refused("not a fit of pyro-shuffle")
+    storage.write(path, "fit", 1, {"seed": 0})
+    refused("damaged")
+    path.write_bytes(whole)
+    with h5py.File(path, "a") as file:
+        file.attrs["format_version"] = 2
+    refused("newer pyro-shuffle.*Upgrade")
+
+
+def test_a_failed_save_leaves_the_old_file_whole(saved, tmp_path, monkeypatch):
+    result, path = saved("mcmc")[0], tmp_path / "fit.nc"
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        result.save(tmp_path / "absent" / "fit.nc")
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(json, "dumps", lambda *_, **__: 1 / 0)  # the last step, when the arrays are already written
+    with pytest.raises(ZeroDivisionError):
+        result.save(path)
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("fit.nc", b"earlier")]
+
+
+def test_nothing_has_gained_a_field_that_is_not_saved(saved):
+    """If this fails, save the new field in `pyro_shuffle/saved`, with a default for older files. Then list it here."""
+    result = saved("mcmc")[0]
+    stored = "_x _y _extras _groups _group_names _x_labels _y_labels _x_moments _y_moments _extras_moments _mismatch"
+    stored += " _score_names _block_names _encoding _notes"
+    rebuilt = "_all_links _codes _fitted_x _follows_default _mapped _num_inputs _num_outputs _outputs _real _whole"
+    traced = "model name sites modules _all_sites _can_sample _from_prior _means"
+    estimate = "points predictors states plan history findings pairs with_rows imputed target traces derived rivals"
+    for found, known in [
+        (vars(ps.Data(X, Y, GROUPS)), f"{stored} {rebuilt}"),
+        (Encoding._fields + Column._fields, "features targets extras na_values name levels"),
+        (Estimate._fields, estimate),
+        (vars(result._target), f"program data per_row over_rows {traced}"),
+        (vars(result.plan), "method steps notes"),
+        (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset"),
+        (inspect.signature(ps.NCFR).parameters, "factors noise gates direct priors correct"),
+        (inspect.signature(ps.MLP).parameters, "hidden activation skip standardize"),
+    ]:
+        assert set(found) == set(known.split())
