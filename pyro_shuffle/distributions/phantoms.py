@@ -1,0 +1,68 @@
+"""False pairs in a model with a latent layer: the output of one comes from a *phantom*, an input drawn from the table.
+
+Such a model fits an output well at any input, so a fixed background density could not compete with it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.functional import logsigmoid
+
+OWN = -1
+
+
+class Phantoms(TorchDistribution):
+    """For each row, `OWN`; or with log odds `logits` (N,), one of `count` inputs. Its `mean` is a true pair's value."""
+
+    arg_constraints: dict[str, Any] = {}
+
+    def __init__(self, logits: Tensor, count: int) -> None:
+        self.logits, self.count = logits, count
+        super().__init__(logits.shape[:-1], logits.shape[-1:], validate_args=False)
+
+    @constraints.dependent_property(is_discrete=True, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.integer_interval(OWN, self.count - 1), 1)
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.full(self.shape(), OWN, device=self.logits.device)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape, device = self.shape(torch.Size(sample_shape)), self.logits.device
+        wrong = torch.rand(shape, device=device) < self.logits.sigmoid()
+        return torch.where(wrong, torch.randint(self.count, shape, device=device), OWN)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        wrong = value != OWN
+        return (logsigmoid(torch.where(wrong, self.logits, -self.logits)) - wrong * math.log(self.count)).sum(-1)
+
+
+class Haunted(TorchDistribution):
+    """`fn`, in a model that has given each false pair and filler row a phantom. `right` marks the other rows."""
+
+    arg_constraints: dict[str, Any] = {}
+
+    def __init__(self, fn: Distribution, right: Tensor) -> None:
+        self.fn, self.right = fn, right
+        super().__init__(fn.batch_shape, fn.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Haunted:
+        return Haunted(self.fn.expand(torch.Size(batch_shape)), self.right)
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        return self.fn.support
+
+    @property
+    def mean(self) -> Tensor:
+        return self.fn.mean
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self.fn.sample(torch.Size(sample_shape))
