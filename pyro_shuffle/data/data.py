@@ -21,7 +21,8 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.tables import limits
 from pyro_shuffle.tables.encoding import Encoding
-from pyro_shuffle.tables.records import Roles, open_tables
+from pyro_shuffle.tables.reading import open_tables
+from pyro_shuffle.tables.records import Roles
 from pyro_shuffle.tables.table import to_pandas
 
 Names = str | Sequence[str] | None
@@ -293,6 +294,15 @@ class Data:
         self._groups = Groups.build(*map(torch.from_numpy, (of_input, of_output, ranks))).to(device)
         self._codes: Tensor | None = self._groups.of_input
         self._whole = True  # False in a view of some rows, or of new ones
+
+    def _check_word_targets(self, binary: bool) -> None:
+        """A target of two words is coded as 0 and 1, which suits only a `binary` likelihood."""
+        for name, levels in self._encoding.targets if self._encoding and not binary else ():
+            if levels:
+                raise DataError(
+                    f"The target {name!r} holds the words {levels[0]!r} and {levels[1]!r}, but the likelihood needs "
+                    "numbers. Pass likelihood='bernoulli', or recode the column."
+                )
 
     def _fill(self, y: Tensor) -> Outputs:
         observed = ~y.isnan()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import encoding, keys, links, records
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.notes import counted
+from pyro_shuffle.tables.reading import open_tables
 from pyro_shuffle.tables.records import Records, Roles
 from pyro_shuffle.tables.table import Table, names, to_pandas
 
@@ -65,9 +67,9 @@ def _fill(data: Data, table: Table, found: Records, groups: keys.Keys, mismatch:
 def new_inputs(data: Data, x: Any, extras: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
     """Encode a table as the fitted one was, and take the extras that it holds. An array is left as it is."""
     x, recipe = to_pandas(x), _recipe(data)
-    if not isinstance(x, str | os.PathLike) and not (isinstance(x, pd.DataFrame) and recipe.features and len(x)):
+    if not isinstance(x, str | os.PathLike | Table) and not (isinstance(x, pd.DataFrame) and recipe.features):
         return x, extras
-    (table,) = records.open_tables({"x": x}, recipe.na_values, {})
+    (table,) = [x] if isinstance(x, Table) else open_tables({"x": x}, recipe.na_values, {})
     columns = recipe.features or [Column(name) for name in table.frame.columns]
     _require(table, columns)
     given = {name: to_pandas(value) for name, value in convert.named(extras).items()}
@@ -76,7 +78,7 @@ def new_inputs(data: Data, x: Any, extras: Mapping[str, Any] | None) -> tuple[An
     records.complete(table, found, columns, values, "A prediction needs every input. Fill it in, or remove the row.")
     for column in recipe.extras:
         if column.levels is not None and column.name in given:
-            (own,) = records.open_tables({"extras": pd.DataFrame({column.name: given[column.name]})}, None, {})
+            (own,) = open_tables({"extras": pd.DataFrame({column.name: given[column.name]})}, None, {})
             given |= records.extra_values(own, [column])
     table.notes.warn(stacklevel=5)
     return found, values | given
@@ -90,7 +92,7 @@ def new_outputs(data: Data, y: Any) -> Any:
         y = y if pd.api.types.is_numeric_dtype(pd.Series(y)) else pd.DataFrame({recipe.targets[0].name: y})
     if not recipe.targets or not isinstance(y, str | os.PathLike | pd.DataFrame):
         return y
-    (table,) = records.open_tables({"y": y}, recipe.na_values, {})
+    (table,) = open_tables({"y": y}, recipe.na_values, {})
     _require(table, recipe.targets)
     return records.target_values(table, recipe.targets, data._y.dim() == 1).set_axis(table.labels)
 
@@ -104,5 +106,8 @@ def _recipe(data: Data) -> Encoding:
 
 
 def _require(table: Table, columns: list[Column]) -> None:
-    if absent := [column.name for column in columns if table.find(column.name) is None]:
+    found = Counter(table.find(column.name) for column in columns)
+    # Of two names that differ only in case, each needs a column of its own.
+    shared = {own for own in found if found[own] > 1 and own is not None}
+    if absent := [name for name, _ in columns if (own := table.find(name)) is None or (own in shared and own != name)]:
         raise DataError(f"{table.name} lacks the fitted columns {absent}. {table.hint(absent[0])}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -32,6 +33,8 @@ _PLAIN = re.compile(r"[+-]?(?:0|[1-9][0-9]*)(?:[.,][0-9]*)?|[1-9](?:[.,][0-9]+)?
 
 def text(column: pd.Series) -> pd.Series:
     """Cells as text without the spaces around them. An empty one is missing."""
+    if pd.api.types.infer_dtype(column) == "bytes":
+        column = column.map(lambda cell: cell.decode(errors="backslashreplace"), na_action="ignore")
     cells = column.astype("string[pyarrow]").str.strip()
     return cells.mask(cells == "")
 
@@ -54,8 +57,21 @@ def votes(cells: pd.Series) -> dict[str, np.ndarray]:
 
 def parse(cells: pd.Series, mark: str) -> np.ndarray:
     """The cells as numbers, with NaN for any that is not one."""
+    if not cells.str.contains(OTHER_MARK[mark], regex=False).any():
+        with suppress(ValueError):  # most columns need no patterns, which are ten times as slow
+            return _floats(cells, mark)
     cells = cells.where(fits(cells, number(mark))).str.replace(f"[{OTHER_MARK[mark]}]|{_GAP}", "", regex=True)
-    return cells.str.replace(mark, ".", regex=False).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    return _floats(cells, mark)
+
+
+def _floats(cells: pd.Series, mark: str) -> np.ndarray:
+    cells = cells.str.replace(",", ".", regex=False) if mark == "," else cells
+    return cells.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+
+
+def sample(cells: pd.Series) -> pd.Series:
+    """Evenly spaced cells, enough to tell what most of them are."""
+    return cells.dropna().iloc[:: cells.count() // 10_007 + 1]
 
 
 def label(cell: str) -> str:
@@ -74,7 +90,7 @@ def tidy(cell: str) -> str:
 
 
 def loose(cell: str) -> str:
-    """A label without its letter case, accents, spaces and leading zeros."""
+    """A label without its letter case, accents, spaces, leading zeros and final stop."""
     if not cell.isascii():
         cell = "".join(letter for letter in unicodedata.normalize("NFKD", cell) if not unicodedata.combining(letter))
-    return cell.casefold().replace(" ", "").lstrip("0") or "0"
+    return cell.casefold().replace(" ", "").rstrip(".,;:").lstrip("0") or "0"

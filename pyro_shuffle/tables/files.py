@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
@@ -31,10 +32,11 @@ class Reading(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """A table's cells, and the first lines of its file, which let an error point at the header."""
+    """A table's cells, and what lets an error point at a line of its file."""
 
     frame: pd.DataFrame
-    top: tuple[str, ...] = ()
+    top: tuple[str, ...] = ()  # the first lines
+    lines: Callable[[], list[bytes]] = list  # reads a text file again
 
 
 def read(path: Path, options: Reading, notes: Notes) -> Sheet:
@@ -57,21 +59,23 @@ def read(path: Path, options: Reading, notes: Notes) -> Sheet:
                 f"{path} has {size / 1e6:,.0f} MB, above the limit of {most / 1e6:,.0f} MB for its format. Save the "
                 "columns that you need as Parquet."
             )
-        cells, top = reader(path, options, notes)
+        sheet = reader(path, options, notes)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror or error}. Check the path.") from error
-    return Sheet(_under_header(cells, path), top)
+    return sheet._replace(frame=_under_header(sheet.frame, path))
 
 
 def _text(path: Path, options: Reading, notes: Notes) -> Sheet:
-    lines = io.StringIO(_decode(path, options.encoding, notes).removeprefix("\ufeff"), newline=None)
-    top = tuple(line.rstrip("\n") for _, line in zip(range(_TOP), lines, strict=False))
-    lines.seek(0)
-    for _ in zip(range(options.skip_rows or 0), lines, strict=False):
-        pass
+    lines = _lines(path, options.encoding, notes)
+    top = tuple(line.decode() for line in lines[:_TOP])
+    # DuckDB takes one kind of line end in a file, and skips an empty line but not one of spaces.
+    lines = [line if line.strip(b" ") else b"" for line in lines[options.skip_rows :]]
     if not options.row_names:
-        return Sheet(_split(lines.read(), path, options.sep), top)
-    header, body = (_split(part, path, options.sep) for part in (lines.readline(), lines.read()))
+        cells = _split(lines, path, options.sep)
+        if cells.shape[1] in (1, 2) and cells.iloc[:_TOP, 0].str.contains(r"\S {2,}\S", na=False).mean() > 0.9:
+            raise DataError(f"{path} has its columns aligned with spaces, which cannot be read. {_FORMATS}")
+        return Sheet(cells, top, lambda: _lines(path, options.encoding, Notes()))
+    header, body = (_split(part, path, options.sep) for part in (lines[:1], lines[1:]))
     if not body.empty and body.shape[1] - header.shape[1] not in (0, 1):
         raise DataError(
             f"{path} has {header.shape[1]} cells in its header and {body.shape[1]} in its rows. Check sep=... "
@@ -82,6 +86,10 @@ def _text(path: Path, options: Reading, notes: Notes) -> Sheet:
     return Sheet(pd.concat([header, body]), top)
 
 
+def _lines(path: Path, encoding: str | None, notes: Notes) -> list[bytes]:
+    return _decode(path, encoding, notes).removeprefix("\ufeff").encode().splitlines()
+
+
 def _decode(path: Path, encoding: str | None, notes: Notes) -> str:
     import charset_normalizer
 
@@ -90,13 +98,14 @@ def _decode(path: Path, encoding: str | None, notes: Notes) -> str:
             return path.read_bytes().decode(encoding)
         except (LookupError, UnicodeError) as error:
             raise DataError(f"{path} cannot be read with encoding={encoding!r}: {error}. Name another.") from error
-    found = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if found is None:
+    # The library's score is made for prose. On tables it rejects sound files, and ranks cp1252 above valid UTF-8.
+    matches = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9)
+    found = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if found is None or "\0" in (text := str(found))[:4]:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. If it is text, name its encoding with "
             f"encoding=..., such as cp1250 or shift_jis. Otherwise: {_FORMATS}"
         )
-    text = str(found)
     if not found.encoding.startswith("utf") and (letter := re.search(r"[^\x00-\x7f]", text)):
         before = re.split(r'[,;\t"\r\n]', text[max(0, letter.start() - 20) : letter.start()])[-1]
         after = re.split(r'[,;\t"\r\n]', text[letter.start() : letter.start() + 20])[0]
@@ -108,17 +117,17 @@ def _decode(path: Path, encoding: str | None, notes: Notes) -> str:
     return text
 
 
-def _split(text: str, path: Path, sep: str | None) -> pd.DataFrame:
+def _split(lines: list[bytes], path: Path, sep: str | None) -> pd.DataFrame:
     import duckdb
 
-    if not text or text.isspace():
+    if not any(lines):
         return pd.DataFrame()
     given: dict[str, Any] = {} if sep is None else {"sep": {"tab": "\t", r"\t": "\t"}.get(sep, sep)}
     try:
         with duckdb.connect(config={"temp_directory": ""}) as database:
             # The header is read as a row, since DuckDB would rename its empty and repeated cells.
             rows = database.read_csv(
-                io.BytesIO(text.encode()), header=False, all_varchar=True, comment="", sample_size=-1, **given
+                io.BytesIO(b"\n".join(lines)), header=False, all_varchar=True, comment="", sample_size=-1, **given
             )
             return rows.to_arrow_table().to_pandas()
     except duckdb.Error as error:
@@ -137,7 +146,9 @@ def _workbook(path: Path, options: Reading, notes: Notes) -> Sheet:
         if sheet is not None and sheet not in names and sheet not in range(len(names)):
             raise DataError(f"{path} has no sheet {sheet!r}. It has {listed(names, 20)}; choose with sheet=....")
         # As objects, numbers stay numbers and the text 02020 stays text.
-        cells = _opened(path, "a workbook", lambda: book.parse(sheet or 0, header=None, dtype=object, na_filter=False))
+        cells = _opened(
+            path, "a workbook", lambda: pd.read_excel(book, sheet or 0, header=None, dtype=object, na_filter=False)
+        )
     top = tuple("\t".join(map(str, row)) for row in cells.head(_TOP).to_numpy())
     return Sheet(cells.iloc[options.skip_rows :], top)
 
@@ -170,8 +181,10 @@ def _under_header(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
         raise DataError(f"{path} is empty: it has {found}. It needs a header and at least one row.")
     header, columns = rows[0], used.any(0).nonzero()[0]
     if len(columns) == 1:  # an empty line is then a missing value
-        rows = range(header, rows[-1] + 1)  # type: ignore[assignment]
+        rows = np.arange(header, rows[-1] + 1)
     frame = cells.iloc[rows[1:], columns]
+    if (frame.dtypes == "object").any():  # a workbook's numbers
+        frame = frame.where(used[np.ix_(rows[1:], columns)]).infer_objects()
     frame.columns = [str(cells.iat[header, column]) if used[header, column] else "" for column in columns]
     frame.index = pd.Index(rows[1:]) - header - 1
     return frame

@@ -41,7 +41,7 @@ def shared(tables: Sequence[Table], by: Sequence[Hashable], loose: bool) -> Keys
 
 
 def _column(tables: Sequence[Table], name: Hashable, loose: bool) -> tuple[np.ndarray, pd.Index]:
-    rows, spellings, notes = [], [], tables[0].notes
+    rows, spellings, start, notes = [], [], 0, tables[0].notes
     for table in tables:
         (own,) = table.require([name], "the key")
         codes, labels = table.labelled(own, markers=False)
@@ -54,10 +54,11 @@ def _column(tables: Sequence[Table], name: Hashable, loose: bool) -> tuple[np.nd
                 "it marks a missing key, fill those rows in or remove them.",
                 urgent=True,
             )
-        advice = "A row without a key belongs to no group. Fill it in, or remove the row."
+        advice = "A row without a key belongs to no group. Fill it in, or remove a row of totals, units or notes."
         table.refuse(codes < 0, own, "a missing key ({cell})", advice)
-        rows.append(codes + sum(map(len, spellings)))
+        rows.append(codes + start)
         spellings.append(labels)
+        start += len(labels)
     codes, labels = pd.factorize(np.concatenate(spellings))
     alike = pd.factorize(np.array([cells.loose(label) for label in labels], object))[0]
     if len(unclear := np.flatnonzero(np.bincount(alike) > 1)):
@@ -78,7 +79,7 @@ def report(keys: Keys, inputs: Table, outputs: Table) -> None:
     sizes, notes = keys.sizes(), inputs.notes
     if not (sizes[0] * sizes[1]).any():
         examples = [listed(keys.labels[size > 0], 3) for size in sizes]
-        doubts = " ".join(line for line, urgent in notes.lines.items() if urgent)
+        doubts = " ".join(notes.urgent)
         raise DataError(
             f"The tables have no key in common: {inputs.name} has {examples[0]}, and {outputs.name} has {examples[1]}. "
             + (doubts or "Check that by=... names the same kind of key in both.")

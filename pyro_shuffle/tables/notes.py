@@ -20,9 +20,13 @@ class Notes:
         self.lines[line] = urgent
 
     def warn(self, stacklevel: int) -> None:
-        for line, urgent in self.lines.items():
-            if urgent:
-                warnings.warn(line, DataWarning, stacklevel=stacklevel + 1)
+        for line in self.urgent:
+            self.lines[line] = False
+            warnings.warn(line, DataWarning, stacklevel=stacklevel + 1)
+
+    @property
+    def urgent(self) -> list[str]:
+        return [line for line, urgent in self.lines.items() if urgent]
 
 
 def listed(values: Iterable[Any], most: int = 5) -> str:

@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import encoding, keys
+from pyro_shuffle.tables import encoding, keys, oddities
 from pyro_shuffle.tables.encoding import Column, Encoding
-from pyro_shuffle.tables.files import Reading
-from pyro_shuffle.tables.notes import Notes, counted, listed
-from pyro_shuffle.tables.table import Table, as_index, missing_codes, names
+from pyro_shuffle.tables.notes import counted, listed
+from pyro_shuffle.tables.table import Table, as_index, names
 
 
 class Roles(NamedTuple):
@@ -36,27 +35,11 @@ class Records(NamedTuple):
     kept: np.ndarray  # for each row of the inputs' table, whether it is in x
 
 
-def open_tables(sources: Mapping[str, Any], na_values: Any, options: Mapping[str, Any]) -> list[Table]:
-    """A table for each source. An option is one value for all, or a list with one for each."""
-    if unknown := [name for name in options if name not in Reading._fields]:
-        raise TypeError(f"There is no option {unknown[0]!r}. The options for reading are {list(Reading._fields)}.")
-    each = {name: _for_each(name, value, len(sources)) for name, value in options.items()}
-    notes, codes = Notes(), missing_codes(na_values)
-    return [
-        Table(source, argument, notes, Reading(**{name: values[place] for name, values in each.items()}), codes)
-        for place, (argument, source) in enumerate(sources.items())
-    ]
-
-
-def _for_each(option: str, value: Any, count: int) -> list[Any]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if len(values) not in (1, count):
-        raise DataError(f"{option}=... has {len(values)} values for {counted(count, 'table')}. Give one, or one each.")
-    return values * (count // len(values))
-
-
 def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hashable] = ()) -> Records:
     """Choose, check and encode the columns. `reserved` ones have another use, and are no features unless named."""
+    for table in (inputs, outputs):
+        if not len(table):
+            raise DataError(f"{table.name} is empty. It needs at least one row.")
     if not names(roles.target):
         raise DataError(f"Name the column to explain with target=.... {outputs.name} has {listed(outputs.frame, 12)}.")
     if isinstance(roles.extras, Mapping):
@@ -67,10 +50,14 @@ def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hasha
     categorical = inputs.require(names(roles.categorical), "named as categorical")
     labels = _row_labels(inputs, outputs, roles.row_labels)
     if roles.features is None:
-        used = [*names(roles.by), *targets, *extras, *reserved, *names(roles.row_labels)]
-        features = encoding.usable(inputs, [inputs.find(name) for name in used], categorical)
+        used = [*names(roles.by), *extras, *reserved, *names(roles.row_labels)]
+        features = encoding.usable(inputs, [*map(inputs.find, [*used, *targets])], categorical)
         inputs.notes.add(f"The features are {listed(features, 20)}.")
-        if ignored := [n for n in outputs.frame if inputs.find(n) is None and n not in (*used, "")]:
+        if inputs is not outputs and (twice := [name for name in targets if inputs.find(name) is not None]):
+            line = f"{inputs.name} also has {listed(twice)}, which is no feature unless named in features=...."
+            inputs.notes.add(line, urgent=True)
+        known = [*map(outputs.find, used), *targets, ""]
+        if ignored := [name for name in outputs.frame if inputs.find(name) is None and name not in known]:
             inputs.notes.add(f"Not used: {listed(ignored, 10)} of {outputs.name}, whose rows are shuffled.")
     else:
         features = inputs.require(names(roles.features), "a feature")
@@ -86,7 +73,7 @@ def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hasha
     )
     x, values = encoding.matrix(inputs, recipe.features), extra_values(inputs, recipe.extras)
     if not x.shape[1]:
-        doubts = " ".join(line for line, urgent in inputs.notes.lines.items() if urgent)
+        doubts = " ".join(inputs.notes.urgent)
         raise DataError(f"{inputs.name} has no column that can serve as a feature. {doubts or 'Add one that varies.'}")
     way = (
         "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
@@ -99,6 +86,8 @@ def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hasha
             raise DataError(f"The target {name!r} of {outputs.name} is missing in every row. Choose another.")
         if count:
             outputs.notes.add(f"The target {name!r} is missing in {counted(count, 'row')}, taken as missing at random.")
+    for table, found in ((inputs, x), (outputs, pd.DataFrame(y))):
+        oddities.note(table, found)
     x.index, y.index = labels
     return Records(x if kept.all() else x[kept], y, {name: one[kept] for name, one in values.items()}, recipe, kept)
 
@@ -166,8 +155,10 @@ def complete(
             own = table.find(name)
             word = table.kind(own) == "text" and table.text(own, markers=False)[missing].notna().any()
             way = advice + f" If that is a category of its own, pass categorical={name!r} to the fit." * bool(word)
+            if missing.sum() == 1 and (missing[0] or missing[-1]):
+                way += " If the row holds units, totals or a note, remove it."
             table.refuse(missing, own, "a missing value ({cell})", way)
-    if not kept.any():
+    if len(kept) and not kept.any():
         raise DataError(f"Every row of {table.name} lacks some input. Leave out columns with features=....")
     if not kept.all():
         line = f"{counted((~kept).sum(), 'row')} of {table.name} had missing inputs, and went unused."

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import cells, files, limits
+from pyro_shuffle.tables import cells, files, header, limits
 from pyro_shuffle.tables.notes import Notes, listed
 
 
@@ -50,10 +49,12 @@ class Table:
             raise DataError(f"decimal={options.decimal!r} is not a decimal mark. Give a point or a comma.")
         if options.skip_rows is not None and not (isinstance(options.skip_rows, int) and options.skip_rows >= 0):
             raise DataError(f"skip_rows={options.skip_rows!r} is not a count of lines. Give a whole number from 0.")
-        self.name, self._top = argument, ()
+        self.name = argument
+        self._top: tuple[str, ...] = ()
+        self._lines: Callable[[], list[bytes]] = list
         if isinstance(source, str | os.PathLike):
-            self.name = os.fspath(source)
-            source, self._top = files.read(Path(source).expanduser(), options, notes)
+            self.name = str(path := Path(source).expanduser())
+            source, self._top, self._lines = files.read(path, options, notes)
         frame = to_pandas(source)
         frame = frame.to_frame() if isinstance(frame, pd.Series) else frame
         if not isinstance(frame, pd.DataFrame):
@@ -61,15 +62,11 @@ class Table:
                 f"{argument} must be a path, or a pandas, polars or Arrow frame, not {type(frame).__name__}. For "
                 "arrays, use ps.Data(x, y, groups)."
             )
-        if not len(frame):
-            raise DataError(f"{self.name} is empty. It needs at least one row.")
         limits.check_size(self.name, len(frame), 0, "")
         self._rows = frame.index
         self.labels = pd.RangeIndex(len(frame)) if self._top else frame.index
         self.frame = frame.reset_index(drop=True)
         self.frame.columns = [cells.tidy(name) if isinstance(name, str) else name for name in frame.columns]
-        if self._top:
-            self.frame = self.frame.mask(self.frame == "").infer_objects()  # a workbook's numbers
         if self.frame.columns[:1].tolist() == [""] and len(self.frame.columns) > 1:  # R's row names, or a saved index
             first = cells.text(self.frame.iloc[:, 0])
             if first.is_unique and not first.hasnans:
@@ -80,8 +77,12 @@ class Table:
         return len(self.frame)
 
     def find(self, name: Hashable) -> Hashable | None:
-        """The column that `name` means, if there is one. The header 2000 is the same as "2000"."""
-        return self._spellings.get(cells.tidy(str(name)))
+        """The column that `name` means, if there is one. 2000 is "2000", and case matters only where it must."""
+        spelling = cells.tidy(str(name))
+        if spelling in self._spellings:
+            return self._spellings[spelling]
+        alike = [own for text, own in self._spellings.items() if text.casefold() == spelling.casefold()]
+        return alike[0] if len(alike) == 1 else None
 
     @cached_property
     def _spellings(self) -> dict[str, Hashable]:
@@ -96,33 +97,8 @@ class Table:
         return list(dict.fromkeys(map(self.find, wanted)))
 
     def hint(self, name: Hashable) -> str:
-        """The header that was found, and the likeliest reason that `name` is not in it."""
-        header, name = list(self.frame.columns), str(name)
-        text = f"Its header reads {listed(header, 12)}."
-        word = re.compile(rf"(?:^|[,;|\t])[\s\"]*{re.escape(name)}[\s\"]*(?:$|[,;|\t])")
-        line = next((number for number, line in enumerate(self._top) if word.search(line)), None)
-        if line is not None and any(word.search(str(cell)) for cell in header):
-            return (
-                f"{text} The lines were not split where they should be: name the separator with sep=..., and look "
-                "for a line with too few or too many cells, such as a note under the table."
-            )
-        if line is not None:
-            ways = [f"If the lines above are titles, pass skip_rows={line}."] * (line > 0) + [
-                "If the header has no cell above R's row names, pass row_names=True.",
-                "If the separator is wrong, as for one column with decimal commas, pass sep=';'.",
-                "Otherwise look for lines with too few or too many cells.",
-            ]
-            return f"{text} The name is on line {line + 1}, which was not taken as the header. {' '.join(ways)}"
-        known = {spelling.casefold(): spelling for spelling in self._spellings}
-        if near := difflib.get_close_matches(name.casefold(), known, 1):
-            return f"Did you mean {known[near[0]]!r}? {text}"
-        if (
-            self._top
-            and any(re.search(r"\S {2,}\S|^\S+( \S+){2,}$", line) for line in self._top[:1])
-            and len(header) < 3
-        ):
-            return f"{text} Columns that are aligned with spaces cannot be read: save the table as CSV, with a header."
-        return text + (" The first row must hold the names; for titles, pass skip_rows=...." if self._top else "")
+        own = [line for line in self.notes.urgent if line.startswith(f"{self.name} ")]  # its encoding, or its sheets
+        return " ".join([header.hint(str(name), list(self.frame.columns), self._top, self._lines), *own])
 
     def column(self, name: Hashable) -> pd.Series:
         if name not in self.frame.columns:
@@ -163,14 +139,15 @@ class Table:
             return "text"
         if dtype.kind in "biufmM":
             return "dates" if dtype.kind in "mM" else "numbers"
-        column = self.text(name).dropna().str.replace("−", "-")
+        whole = self.text(name).dropna()
+        column = cells.sample(whole).str.replace("−", "-")
         if not len(column) or column.str.lower().isin(cells.TRUTHS).mean() > 0.5:
             return "numbers"
         if cells.fits(column, cells.DATE).mean() > 0.5:
             return "dates"
-        if cells.fits(column, cells.PADDED).any() and cells.fits(column, "[0-9]+").all():
+        if all(cells.fits(one, "[0-9]+").all() for one in (column, whole)) and cells.fits(whole, cells.PADDED).any():
             return "codes"
-        samples = (column, column.head(10_000).drop_duplicates())
+        samples = (column, column.drop_duplicates())
         return "numbers" if any(cells.fits(one, cells.NUMBERLIKE).mean() > 0.5 for one in samples) else "text"
 
     def numbers(self, name: Hashable, words: Mapping[str, float] = cells.TRUTHS, advice: str = "") -> np.ndarray:
@@ -180,9 +157,9 @@ class Table:
             values = column.to_numpy(float, na_value=np.nan)
         else:
             column = self.text(name).str.replace("−", "-")
-            lower, mark = column.str.lower(), self._decimal
-            if lower.isin(words).sum() > column.count() / 2:
-                values = lower.map(words).to_numpy(float, na_value=np.nan)
+            mark = self._decimal
+            if cells.sample(column).str.lower().isin(words).sum() > len(cells.sample(column)) / 2:
+                values = column.str.lower().map(words).to_numpy(float, na_value=np.nan)
             else:
                 values = cells.parse(column, mark := mark or self._mark(name, column))
             if (stray := np.isnan(values) & column.notna().to_numpy()).any():
@@ -190,7 +167,7 @@ class Table:
                 way = f"Correct it, or pass na_values={cell!r} if it marks a missing value."
                 if mark and re.fullmatch(cells.number(cells.OTHER_MARK[mark]), cell):
                     way = f"The column's decimal mark was taken as {mark!r}. Correct the cell, or pass decimal=...."
-                elif re.fullmatch(cells.DATE, cell):
+                elif self.kind(name) == "dates":
                     way = "Convert dates to numbers, such as days since the start."
                 elif re.fullmatch(cells.NUMBERLIKE, cell):
                     way = "Write it as a plain number, without a unit or a sign such as %."
@@ -202,6 +179,9 @@ class Table:
 
     def _mark(self, name: Hashable, column: pd.Series) -> str:
         """The column's decimal mark. A cell such as 1.100 is read only if the rest leaves no doubt."""
+        for mark, votes_for in cells.votes(cells.sample(column)).items():
+            if votes_for.any() and not column.str.contains(cells.OTHER_MARK[mark], regex=False).any():
+                return mark
         votes, either = cells.votes(column), cells.fits(column, cells.EITHER)
         mark = "," if votes[","].sum() > votes["."].sum() else "."
         if not either.any():
@@ -220,9 +200,9 @@ class Table:
     def _marks(self) -> set[str]:
         """The decimal marks that the table shows. With none, it is a point, unless semicolons hint at a comma."""
         found = set()
-        for _, column in self.frame.head(10_000).items():
+        for _, column in self.frame.items():
             if column.dtype.kind not in "biufmM":
-                votes = cells.votes(cells.text(column))
+                votes = cells.votes(cells.text(cells.sample(column)))
                 found |= {mark for mark in votes if votes[mark].any()}
         semicolons = self._top and sum(";" in line for line in self._top) > len(self._top) / 2
         return found or (set() if semicolons else {"."})
@@ -235,8 +215,8 @@ class Table:
         codes, spellings = pd.factorize(column)
         spellings = np.array([str(one) for one in spellings.tolist()], object)
         labels = np.array([cells.label(one) for one in spellings], object)
-        numeric = [cells.label(code) for code in self._codes(name)]
-        merged, labels = pd.factorize(np.where(pd.Index(labels, object).isin(numeric), None, labels))
+        labels[pd.Index(labels, object).isin([cells.label(code) for code in self._codes(name)])] = None
+        merged, labels = pd.factorize(labels)
         if len(labels) < len(spellings):
             plain = pd.Series([cells.tidy(re.sub(r"[.,]0{0,2}$", "", one)) for one in spellings])[merged >= 0]
             counts = plain.groupby(merged[merged >= 0]).nunique()
