@@ -21,9 +21,9 @@ ENOUGH = 2000
 CASES = {
     "Linear, K = 4": (4, "normal", "enumeration", 1000, 2200),
     "Linear, K = 8": (8, "normal", "subsets", 1500, 2200),
-    "Poisson, K = 8": (8, "poisson", "subsets", 1500, 2200),
-    "Laplace prior, K = 8": (8, "laplace", "subsets", 1500, 2200),
-    "A user's function, K = 8": (8, "own", "pyro", 1500, 2200),
+    "Poisson, K = 8": (8, "poisson", "subsets", 2000, 2200),
+    "Laplace prior, K = 8": (8, "laplace", "subsets", 2000, 2200),
+    "A user's function, K = 8": (8, "own", "pyro", 2000, 2200),
 }
 
 

@@ -14,6 +14,7 @@ from torch.nn.functional import softplus
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.target import CHUNK, Run, Target
+from pyro_shuffle.models.likelihoods import _LogPoisson
 from pyro_shuffle.ops.exchange import Exchange, Gaps, host_seed
 from pyro_shuffle.ops.noise import uniform
 
@@ -49,6 +50,7 @@ _FAMILIES: dict[Any, tuple[Natural, str | None]] = {
     distributions.Normal.log_prob: (_normal, "scale"),
     distributions.Poisson.log_prob: (_poisson, None),
     pyro.distributions.Poisson.log_prob: (_poisson, None),  # Pyro overrides torch's
+    _LogPoisson.log_prob: (lambda fn, centre: (fn.log_rate.double(), -fn.rate.double()), None),
     distributions.Bernoulli.log_prob: (_bernoulli, None),
     distributions.NegativeBinomial.log_prob: (_negative_binomial, "total_count"),
     distributions.Gamma.log_prob: (_gamma, "concentration"),

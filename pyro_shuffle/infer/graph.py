@@ -21,6 +21,7 @@ _RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsq
 _RESHAPES |= {aten.alias, aten.detach, aten.clone, aten.expand, aten.sum}  # when they keep every element
 _TRANSPOSES = {aten.t, aten.transpose, aten.permute}
 _SHAPE_ONLY = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
+_OF_OUTPUTS = {aten.add, aten.lgamma, aten.log, aten.log1p}
 _NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1, aten.add: 0, aten.sub: 0}
 
 
@@ -94,6 +95,9 @@ class _Recorder(TorchDispatchMode):
                 source = self._call(aten.reshape.default, (source, list(result.shape)), {})
             self._bind(result, source)
             return
+        if (gathered := self._gathered(func, args, kwargs)) is not None:
+            self._bind(result, self._call(aten.index.Tensor, gathered, {}))
+            return
         inputs, options = fx.node.map_aggregate((args, kwargs), self._node)
         if func._schema.is_mutable:  # write to a copy, since nodes are shared
             copy = self.graph.call_function(aten.clone.default, inputs[:1])
@@ -108,6 +112,16 @@ class _Recorder(TorchDispatchMode):
             for index, tensor in enumerate(result):
                 if tensor is not None:
                     self._bind(tensor, self._call(operator.getitem, (node, index), {}))
+
+    def _gathered(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+        """A function of `y[matching]` alone, such as a count's log factorial, is a constant at `[matching]`."""
+        if func.overloadpacket not in _OF_OUTPUTS or kwargs or any(isinstance(other, Tensor) for other in args[1:]):
+            return None
+        source = self.nodes[args[0]]
+        if source.target is not aten.index.Tensor or source.args[0].op != "get_attr":
+            return None
+        constant = getattr(self.root, source.args[0].target)
+        return None if constant.dim() > 1 else (self._node(func(constant, *args[1:])), source.args[1])
 
     def _keeps_elements(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
         """Whether the result holds the first argument's elements, in their order."""

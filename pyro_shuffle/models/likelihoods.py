@@ -96,6 +96,22 @@ class _PositiveGamma(dist.Gamma):
     support = constraints.positive
 
 
+class _LogPoisson(dist.Poisson):
+    """Keeps the log of its rate, which saves taking it again."""
+
+    def __init__(self, log_rate: Tensor, validate_args: bool | None = None) -> None:
+        self.log_rate = log_rate
+        super().__init__(log_rate.exp(), validate_args=validate_args)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> _LogPoisson:
+        return _LogPoisson(self.log_rate.expand(batch_shape), self._validate_args)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        return value * self.log_rate - self.rate - (value + 1).lgamma()
+
+
 def _built_in(text: str, fn: Callable[..., Distribution], link: str, **defaults: _Default) -> Likelihood:
     likelihood = Likelihood(fn, link=link)
     likelihood._text, likelihood._defaults = text, defaults
@@ -115,7 +131,7 @@ def _bernoulli(eta: Tensor) -> Distribution:
 
 
 def _poisson(eta: Tensor) -> Distribution:
-    return dist.Poisson(eta.exp())
+    return _LogPoisson(eta)
 
 
 def _negative_binomial(eta: Tensor, concentration: Tensor) -> Distribution:

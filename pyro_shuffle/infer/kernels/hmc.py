@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
@@ -12,21 +13,22 @@ from torch import Generator, Tensor
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
-from pyro_shuffle.infer.kernels.base import Info, Kernel, continuous_sites
+from pyro_shuffle.infer.kernels.base import RELAXATION, Info, Kernel, continuous_sites
+from pyro_shuffle.infer.kernels.newton import NewtonSteps
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import normal, uniform
 
-# The share of trajectories that should end on their way back. Longer ones land across the mean from where they began,
-# which offsets the drag of a matching.
-_TURNING, _TURNING_IF_SHUFFLED = 0.1, 0.3
+_TURNING = 0.1  # the share of trajectories that should end on their way back
 _DIVERGENT = 1000.0
+_ROWS_EACH = 20  # for each number, below which a Normal shape in warm-up says too little about the tails
 
 
 class HMC(Kernel):
     """Hamiltonian Monte Carlo for continuous sites, given all the others.
 
     Warm-up adapts each chain's step size, the mass (dense for up to 64 numbers), and the number of leapfrog steps,
-    which is jittered from sweep to sweep.
+    which is jittered from sweep to sweep. Where the density proves nearly Normal, a Metropolis step along Newton's
+    direction takes the place of seven trajectories in eight.
 
     Args:
         sites: by default, all the continuous ones.
@@ -52,9 +54,12 @@ class HMC(Kernel):
         self._metric = Metric(self._first_axes(state, network), gradients_only=network)
         self._step = StepSize(state.point.new_full(state.point.shape[:1], 0.25), self.target_accept)
         self._length = float(self._most if network else min(4, self._most))
-        self._turning = _TURNING_IF_SHUFFLED if density._target.data._groups.largest > 2 and not network else _TURNING
         self._turns: list[Tensor] = []
         self._calls, self._windows = 0, window_ends(warmup)
+        self._newton = None
+        if not network and len(self._index) <= MAX_DENSE and len(self._index) * _ROWS_EACH <= state.matching.shape[1]:
+            relaxation = RELAXATION * (density._target.data._groups.largest > 2)
+            self._newton = NewtonSteps(state.point, len(self._index), relaxation)
         self._jitter = random.Random(0)  # on the host, which must know each trajectory's length
 
     def _first_axes(self, state: State, network: bool) -> Tensor:
@@ -80,6 +85,11 @@ class HMC(Kernel):
         if not len(self._index):
             return state, {}
         metric, start = self._metric, state.point[:, self._index]
+        if (newton := self._newton) is not None and newton.in_use and self._is_newtons_turn():
+            self._calls += 1
+            position, chance = newton(partial(self._evaluate, state), start, generator)
+            info = {"accept": chance, "divergent": torch.zeros_like(chance, dtype=torch.bool)}
+            return State(state.point.index_copy(1, self._index, position), state.matching), info
         steps = min(max(int(self._length * (0.5 + self._jitter.random()) + self._jitter.random()), 1), self._most)
         size = (self._step.value * (0.8 + 0.3 * uniform(self._step.value, generator)))[:, None]
         log_prob, first_gradient = self._evaluate(state, start)
@@ -102,17 +112,26 @@ class HMC(Kernel):
             self._step.update(chance)
             metric.observe(position, torch.where(accept, gradient, first_gradient))
             self._turns.append(torch.stack([(((travelled * momentum).sum(1) < 0) * chance).sum(), chance.sum()]))
+            if newton is not None and self._windows[1] < self._calls <= self._windows[3]:
+                newton.observe(position - start, gradient - first_gradient, accept)
             self._adapt()
         info = {"accept": chance, "divergent": error > _DIVERGENT}
         return State(state.point.index_copy(1, self._index, position), state.matching), info
 
+    def _is_newtons_turn(self) -> bool:
+        if self._calls < self.warmup:  # on trial in every other sweep, but not in the last
+            return (self.warmup - self._calls) % 2 == 0
+        return self._calls % 8 > 0
+
     def _adapt(self) -> None:
+        if self._newton is not None and self._calls == self._windows[3]:
+            self._newton.learn()
         if len(self._turns) == 10:
             turned, total = torch.stack(self._turns).sum(0).tolist()
             self._turns = []
             # Longer while few trajectories turn back; gently late in warm-up, so that the length settles.
             gain = 4.0 if self._calls < 0.6 * self.warmup else 2.0
-            change = gain * (self._turning - turned / max(total, 1e-9))
+            change = gain * (_TURNING - turned / max(total, 1e-9))
             self._length = min(max(self._length * math.exp(max(change, -0.7)), 1.0), self._most / 1.25)
         if self._calls in self._windows:
             self._metric.update()
@@ -120,6 +139,11 @@ class HMC(Kernel):
             self._step.restart()
         if self._calls == self.warmup:
             self._step.settle()
+            if self._newton is not None:
+                self._newton.judge()
 
     def _steps(self) -> list[Step]:
-        return [Step(self.sites, f"HMC, about {self._length:.0f} leapfrog step(s) a sweep", True)]
+        text = f"HMC, about {self._length:.0f} leapfrog step(s) a sweep"
+        if self._newton is not None and self._newton.in_use:
+            text = "Metropolis steps along Newton's direction, and HMC in one sweep of eight"
+        return [Step(self.sites, text, True)]

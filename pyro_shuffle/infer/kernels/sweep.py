@@ -127,7 +127,8 @@ def general_kernels(density: Density, state: State) -> list[Kernel]:
     offered = [name for name in continuous if target.sites[name].positive or not target.is_network]
     blocks = conjugate_blocks(density, state, offered)
     rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
-    if not target.is_network and len(rest) > 1:  # coupled sites mix better when HMC moves them together
+    # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
+    if not target.is_network and (len(rest) > 1 or (rest and len(data) >= 100 * max(sum(target.sizes), 5))):
         blocks, rest = [], continuous
     if blocks:
         conjugate = Conjugate([name for name in continuous if name not in rest])
