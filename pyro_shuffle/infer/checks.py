@@ -48,6 +48,7 @@ def check_support(run: Run, argument: str) -> None:
     fn, data = cells(of_true_pairs(run.fn)), run.data
     assert data._outputs is not None
     support = fn.support
+    data._check_word_targets(support is constraints.boolean)
     if constraints.is_dependent(support) or (constraints.is_dependent(type(fn).support) and _varies(support)):
         return  # whether an output is possible depends on its input, which the start finds out
     outside = ~support.check(data._outputs.values)

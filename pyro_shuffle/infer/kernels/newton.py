@@ -15,8 +15,8 @@ _GOOD = 0.7  # the acceptance rate from which these steps are used
 class NewtonSteps:
     """Metropolis proposals from a Normal density of fixed curvature, centred where a Newton step lands.
 
-    The curvature comes from how the gradient changed along warm-up's trajectories. With `relaxation` below 0, a proposal
-    lies across the centre from the present point.
+    The curvature comes from how the gradient changed along warm-up's trajectories. With `relaxation` below 0, a
+    proposal lies across the centre from the present point.
     """
 
     def __init__(self, like: Tensor, size: int, relaxation: float) -> None:
