@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.distributions.phantoms import Haunted
 
 
 class Mismatched(TorchDistribution):
@@ -60,4 +61,4 @@ class Mismatched(TorchDistribution):
 
 
 def of_true_pairs(fn: Distribution) -> Distribution:
-    return fn.fn if isinstance(fn, Mismatched) else fn
+    return fn.fn if isinstance(fn, Mismatched | Haunted) else fn

@@ -12,7 +12,8 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import GroupedDistribution
-from pyro_shuffle.distributions.mismatch import Mismatched
+from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
+from pyro_shuffle.distributions.phantoms import Haunted
 from pyro_shuffle.ops.groups import invert
 
 
@@ -53,6 +54,7 @@ def pair_log_prob(fn: Distribution, data: Data, table: Tensor, values: Tensor | 
     """
     if isinstance(fn, Mismatched):
         return torch.logaddexp(*_right_and_wrong(fn, data, table, values))
+    haunted, fn = isinstance(fn, Haunted), of_true_pairs(fn)
     outputs, base = data._outputs, cells(fn)
     if values is None:
         assert outputs is not None
@@ -71,13 +73,15 @@ def pair_log_prob(fn: Distribution, data: Data, table: Tensor, values: Tensor | 
         log_prob = torch.where(observed[table], log_prob, 0.0)
     if len(base.event_shape) < len(fn.event_shape):
         log_prob = log_prob.sum(-1)
-    if outputs is not None and outputs.background is not None and data._real is not None:
+    if outputs is not None and outputs.background is not None and data._real is not None and not haunted:
         log_prob = torch.where(data._real, log_prob, data._cast(outputs.background)[table])
     return log_prob
 
 
 def right_probability(fn: Distribution, data: Data, table: Tensor) -> Tensor:
     """The probability that each pair of `table` is a true one, given its output."""
+    if isinstance(fn, Haunted):
+        return fn.right.to(data.x.dtype).expand(table.shape)
     if not isinstance(fn, Mismatched):
         return torch.ones_like(table, dtype=data.x.dtype)
     return torch.sub(*_right_and_wrong(fn, data, table, None)).sigmoid()
