@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import textwrap
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,33 +118,22 @@ def posterior(model: Model, data: Data, device: str) -> Result:
     return result
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m pyro_shuffle.demo", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="the folder for the figure and reports")
-    parser.add_argument("--device", default="cpu", metavar="D", help="a torch device, such as cuda")
-    options = parser.parse_args(argv)
+def run(out: Path, device: str) -> None:
     x, y = load_diabetes(return_X_y=True, scaled=False)
-    path = options.out / "demo.png"
-    try:
-        options.out.mkdir(parents=True, exist_ok=True)
-        print(
-            f"Diabetes progression in {len(y)} patients, from {x.shape[1]} measurements.\n"
-            f"Training outputs are shuffled in groups of {GROUP_SIZE}; errors average {FOLDS} folds.\n",
-            flush=True,
-        )
-        comparison = compare(x, y, options.device)
-        print(table(comparison))
-        draw(comparison).savefig(path)
-        print(f"Saved {path}\n\nThe posterior from all the patients, shuffled in the same way.", flush=True)
-        result = posterior(ShuffledRegression(), shuffled_diabetes(), options.device)
-        print(f"Saved {result.report(options.out / 'demo-shuffled.html')}")
-        print(f"\nNCFR on simulated rows, whose {4 * FACTORS} outputs share {FACTORS} sparse factors.", flush=True)
-        result = posterior(NCFR(), simulated_factors(), options.device)
-        print(f"Factors found: {len(result.loadings().usage)}.")
-        print(f"Saved {result.report(options.out / 'demo-ncfr.html')}")
-    except (OSError, ValueError) as error:  # a folder that cannot be written, or a device that is not there
-        parser.error(str(error))
-
-
-if __name__ == "__main__":
-    main()
+    path = out / "demo.png"
+    out.mkdir(parents=True, exist_ok=True)
+    print(
+        f"Diabetes progression in {len(y)} patients, from {x.shape[1]} measurements.\n"
+        f"Training outputs are shuffled in groups of {GROUP_SIZE}; errors average {FOLDS} folds.\n",
+        flush=True,
+    )
+    comparison = compare(x, y, device)
+    print(table(comparison))
+    draw(comparison).savefig(path)
+    print(f"Saved {path}\n\nThe posterior from all the patients, shuffled in the same way.", flush=True)
+    result = posterior(ShuffledRegression(), shuffled_diabetes(), device)
+    print(f"Saved {result.report(out / 'demo-shuffled.html')}")
+    print(f"\nNCFR on simulated rows, whose {4 * FACTORS} outputs share {FACTORS} sparse factors.", flush=True)
+    result = posterior(NCFR(), simulated_factors(), device)
+    print(f"Factors found: {len(result.loadings().usage)}.")
+    print(f"Saved {result.report(out / 'demo-ncfr.html')}")

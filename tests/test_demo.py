@@ -11,6 +11,7 @@ from sklearn.model_selection import RepeatedKFold, cross_val_score
 
 import pyro_shuffle as ps
 from pyro_shuffle import demo
+from pyro_shuffle.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def run(tmp_path_factory, device):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr(demo, "METHOD", ps.MCMC(draws=30, warmup=60, chains=2, thin=1))
-        demo.main(["--device", str(device)])
+        assert main(["demo", "--device", str(device)]) == 0
     return folder, printed.getvalue()
 
 
@@ -73,19 +74,17 @@ def test_out_makes_its_folder(tmp_path, monkeypatch):
     result = Mock(**{"loadings.return_value.usage": []})
     monkeypatch.setattr(demo, "posterior", lambda *arguments: result)
     folder = tmp_path / "new" / "folder"
-    demo.main(["--out", str(folder)])
+    main(["demo", "--out", str(folder)])
     assert (folder / "demo.png").is_file()
     assert [call.args[0].parent for call in result.report.call_args_list] == [folder, folder]
 
 
 def test_an_unknown_device_is_a_usage_error(tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        demo.main(["--out", str(tmp_path), "--device", "abacus"])
+    assert main(["demo", "--out", str(tmp_path), "--device", "abacus"]) == 2
     assert "abacus" in capsys.readouterr().err
 
 
 def test_a_file_in_place_of_the_folder_is_a_usage_error(tmp_path, capsys):
     (tmp_path / "taken").touch()
-    with pytest.raises(SystemExit, match="2"):
-        demo.main(["--out", str(tmp_path / "taken")])
+    assert main(["demo", "--out", str(tmp_path / "taken")]) == 2
     assert "taken" in capsys.readouterr().err

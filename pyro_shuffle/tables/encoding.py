@@ -56,12 +56,6 @@ class Encoding(NamedTuple):
     extras: list[Column]
     na_values: list[str]
 
-    @classmethod
-    def from_json(cls, parts: Sequence[Any]) -> Encoding:
-        """The inverse of a round trip through JSON."""
-        features, targets, extras = ([Column(*column) for column in part] for part in parts[:3])
-        return cls(features, targets, extras, list(parts[3]))
-
 
 def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), quiet: bool = False) -> Column:
     """Take a column as numbers, or find its categories."""

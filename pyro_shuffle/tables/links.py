@@ -13,6 +13,8 @@ from pyro_shuffle.tables import cells, encoding
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.table import Table
 
+_NEITHER = "{cell}, which is neither true nor false,"
+
 
 def certainty(table: Table, certain: Any) -> tuple[list[Hashable], np.ndarray]:
     """The column that `certain` names, and the rows that it marks. "checked=by hand" marks those with that text."""
@@ -29,8 +31,11 @@ def certainty(table: Table, certain: Any) -> tuple[list[Hashable], np.ndarray]:
         return [own], codes == list(labels).index(level)
     (own,) = table.require([certain], "the certain links")
     advice = f"Use true and false, 1 and 0, or yes and no; or name the text of a certain link: certain='{own}=TEXT'."
-    values = table.numbers(own, cells.ANSWERS, advice)
-    table.refuse(~np.isin(values, (0, 1)) & ~np.isnan(values), own, "{cell}, which is neither true nor false,", advice)
+    if table.kind(own) == "text":
+        words = table.text(own).str.lower()
+        table.refuse((words.notna() & ~words.isin([*cells.ANSWERS, "0", "1"])).to_numpy(), own, _NEITHER, advice)
+    values = table.numbers(own, cells.ANSWERS)
+    table.refuse(~np.isin(values, (0, 1)) & ~np.isnan(values), own, _NEITHER, advice)
     if blank := np.isnan(values).sum():
         table.notes.add(f"Column {own!r} is missing in {counted(blank, 'row')}, whose links were taken as doubtful.")
     return [own], values == 1

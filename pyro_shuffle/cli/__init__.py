@@ -1,0 +1,48 @@
+"""The `pyro-shuffle` command. Torch is imported only once the arguments have been parsed."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from pyro_shuffle.cli.arguments import in_flags, parse
+from pyro_shuffle.errors import FitError, FitWarning
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0 for success, 2 for bad input and 1 for a fit that broke down."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    options = parse(argv)
+    try:
+        from pyro_shuffle.cli import commands
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FitWarning)  # findings are printed last
+            warnings.showwarning = _show
+            getattr(commands, options.command)(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _fail(2, f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except ValueError as error:
+        return _fail(2, str(error))
+    except (FitError, MemoryError) as error:
+        return _fail(1, str(error) or "Memory ran out. Use fewer rows, features or chains.")
+    except KeyboardInterrupt:
+        return _fail(130, "Interrupted.")
+    return 0
+
+
+def _show(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {in_flags(str(message))}", file=sys.stderr, flush=True)
+
+
+def _fail(status: int, message: str) -> int:
+    print(f"pyro-shuffle: error: {in_flags(message)}", file=sys.stderr)
+    return status

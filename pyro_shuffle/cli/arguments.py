@@ -1,0 +1,167 @@
+"""The commands' flags."""
+
+import argparse
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pyro_shuffle import __version__
+
+LIKELIHOODS = ("normal", "student_t", "bernoulli", "poisson", "negative_binomial", "gamma")
+READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names")
+_KEYWORDS = "|".join(READING) + (
+    "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
+    "|likelihood|checkpoint"
+)
+_PHRASES: dict[str, Any] = {
+    r"use Data\.from_linked": "use --linked",
+    r"regressor='mlp'": "--model mlp",
+    r"gates=['\"]input['\"]": "--gates input",
+    r"`(draws|warmup|chains|thin|epochs|steps)`(?: in ps\.\w+(?:\(\))?)?": r"--\1",
+    r"\bps\.(MCMC|SSEM|EM|SVI)\(\)": lambda found: f"--method {found[1].lower()}",
+}
+_EXAMPLES = """examples:
+  pyro-shuffle fit people.csv answers.csv --by site --target income --out fit
+  pyro-shuffle fit linked.xlsx --linked --target income --scores similarity --out fit
+  pyro-shuffle predict fit/fit.nc new.csv --out predictions.csv
+
+The exit status is 2 for bad input, and 1 for a fit that broke down."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"pyro-shuffle: error: {message}. See {self.prog} --help.\n")
+
+
+def in_flags(message: str) -> str:
+    """Respell the keyword arguments that a message advises as flags: `decimal=','` becomes `--decimal ,`."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = f"--{found[1].replace('_', '-')}", found[2]
+        if value in ("...", "True"):
+            return name
+        value = value[1:-1] if value[0] in "'\"" else value
+        return f"{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+
+    message = re.sub(rf"""(?<![\w'"(\[])({_KEYWORDS})=(\.\.\.|True|\d+|'[^']*'|"[^"]*")""", flag, message)
+    for python, flags in _PHRASES.items():
+        message = re.sub(python, flags, message)
+    return message
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    about = "Bayesian regression for tables whose rows are linked only by a coarse key, or with some links wrong."
+    parser = _Parser(prog="pyro-shuffle", description=about, epilog=_EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"pyro-shuffle {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, text, add in (
+        ("demo", "fit two examples, and write a report on each", _demo),
+        ("fit", "fit a model, and write fit.nc, summary.csv, matches.csv and report.html", _fit),
+        ("predict", "write each target's mean and interval for new rows", _predict),
+    ):
+        epilog = None if name == "demo" else _EXAMPLES
+        add(commands.add_parser(name, help=text, description=f"{text.capitalize()}.", epilog=epilog))
+    return parser.parse_args(argv)
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="the folder for the figure and reports")
+    parser.add_argument("--device", default="cpu", metavar="D", help="cpu (the default) or cuda")
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s INPUTS [OUTPUTS] --target COL... [--by COL...] [--paired | --linked] [options] --out DIR"
+    parser.add_argument("inputs", metavar="INPUTS", help="a CSV, TSV, Excel or Parquet file with the features")
+    parser.add_argument("outputs", metavar="OUTPUTS", nargs="?", help="the file with the target, if INPUTS lacks it")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
+
+    group = parser.add_argument_group("columns")
+    for name, text in {
+        "target": "what to explain",
+        "by": "the key: rows that share it are shuffled; with --linked, the blocks within which links go wrong",
+        "features": "columns of INPUTS (default: all with no other use, except identifiers and dates)",
+        "categorical": "take these as categories, even if they hold numbers",
+        "extras": "columns of INPUTS to keep with the fit, but not as features",
+        "row-labels": "the column that names the rows in matches.csv, or one for each file (default: positions from 0)",
+    }.items():
+        group.add_argument(f"--{name}", nargs="+", action="extend", required=name == "target", metavar="COL", help=text)
+    group.add_argument("--drop-incomplete", action="store_true", help="leave out rows of INPUTS that lack a value")
+
+    group = parser.add_argument_group("how the rows are linked")
+    kind = group.add_mutually_exclusive_group()
+    kind.add_argument("--paired", action="store_true", help="nothing is shuffled: rows go by position")
+    kind.add_argument("--linked", action="store_true", help="one linked file, in which most links are right")
+    group.add_argument(
+        "--overlap",
+        choices=("full", "partial"),
+        help="partial: some outputs' people are not in INPUTS (default: judged)",
+    )
+    group.add_argument(
+        "--loose-keys", action="store_true", help="ignore case, accents, spaces and leading zeros in keys"
+    )
+    group.add_argument("--certain", metavar="COL[=TEXT]", help="with --linked: marks the links known to be right")
+    group.add_argument("--scores", nargs="+", action="extend", metavar="COL", help="with --linked: match scores")
+    group.add_argument("--mismatch-rate", type=float, metavar="P", help="a known share of wrong links or strangers")
+
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", choices=("linear", "mlp", "ncfr"), default="linear", help="default: linear")
+    group.add_argument(
+        "--likelihood", choices=LIKELIHOODS, default="normal", metavar="NAME", help=", ".join(LIKELIHOODS)
+    )
+    group.add_argument("--offset", metavar="COL", help="added to the linear predictor, such as a log exposure")
+    group.add_argument("--factors", type=int, metavar="N", help="ncfr: a fixed number of factors (default: learned)")
+    group.add_argument("--gates", choices=("constant", "input"), help="ncfr: whether inputs switch the factors on")
+
+    group = parser.add_argument_group("method")
+    group.add_argument("--method", choices=("mcmc", "ssem", "em", "svi"), default="mcmc", help="default: mcmc")
+    for name, text in {
+        "draws": "mcmc, svi: draws to keep (from each chain)",
+        "warmup": "mcmc: sweeps to discard",
+        "chains": "mcmc: how many (default: 4)",
+        "thin": "mcmc: sweeps for each draw kept",
+        "epochs": "ssem: passes over the data",
+        "steps": "svi: gradient steps",
+        "seed": "one seed gives one result (default: drawn afresh)",
+    }.items():
+        group.add_argument(f"--{name}", type=int, metavar="N", help=text)
+    group.add_argument("--device", default="cpu", metavar="D", help="cpu (the default) or cuda")
+    group.add_argument(
+        "--checkpoint", type=Path, metavar="FILE", help="mcmc, ssem: save progress here, and resume from it"
+    )
+    _reading(parser, "Give a flag twice for a value for each file; '' leaves one file's as it is.")
+
+
+def _predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("fit", type=Path, metavar="FIT", help="the fit.nc that fit wrote, or its folder")
+    parser.add_argument("new", metavar="NEW", help="a file with the fitted features")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a CSV file (default: standard output)")
+    parser.add_argument(
+        "--prob", type=float, default=0.9, metavar="P", help="the interval's probability (default: 0.9)"
+    )
+    parser.add_argument("--mean", action="store_true", help="give the interval for the mean, not for a new output")
+    parser.add_argument("--keep", nargs="+", action="extend", default=[], metavar="COL", help="columns of NEW to copy")
+    _reading(parser, None)
+
+
+def _reading(parser: argparse.ArgumentParser, about: str | None) -> None:
+    group = parser.add_argument_group("reading files", about)
+    for name, metavar, text in (
+        ("encoding", "NAME", "such as mac_roman or cp1250 (default: UTF-8, UTF-16 or Windows-1252)"),
+        ("sep", "CHAR", "what separates the cells, such as ';' or tab"),
+        ("decimal", "CHAR", "the decimal mark, where 1.100 could mean either"),
+        ("sheet", "NAME", "a workbook's sheet (default: the first)"),
+    ):
+        group.add_argument(f"--{name}", action="append", type=lambda value: value or None, metavar=metavar, help=text)
+    group.add_argument("--skip-rows", action="append", type=count, metavar="N", help="lines above the header")
+    group.add_argument("--row-names", action="store_true", help="rows start with a name that has no cell in the header")
+    text = "further codes for a missing value, such as -200, or age=99 for one column"
+    group.add_argument("--na-values", nargs="+", action="extend", default=[], metavar="CODE", help=text)
+
+
+def count(value: str) -> int | None:
+    return int(value) if value else None

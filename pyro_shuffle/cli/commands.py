@@ -1,0 +1,166 @@
+"""What each command does."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+import warnings
+from argparse import Namespace
+from typing import Any
+
+import pandas as pd
+
+import pyro_shuffle as ps
+from pyro_shuffle.cli import output
+from pyro_shuffle.cli.arguments import READING, in_flags
+from pyro_shuffle.tables.notes import DataWarning
+from pyro_shuffle.tables.reading import open_tables
+
+_FILES = ("fit.nc", "summary.csv", "matches.csv", "report.html")
+_METHOD_FLAGS = {
+    "mcmc": ("draws", "warmup", "chains", "thin"),
+    "ssem": ("epochs",),
+    "em": (),
+    "svi": ("draws", "steps"),
+}
+
+
+def demo(options: Namespace) -> None:
+    from pyro_shuffle.demo import run
+
+    run(options.out, _device(options.device))
+
+
+def fit(options: Namespace) -> None:
+    _check_flags(options)
+    output.check(options.out, _FILES, filter(None, (options.inputs, options.outputs, options.checkpoint)))
+    device, model = _device(options.device), _model(options)
+    method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
+    with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
+        warnings.simplefilter("always", DataWarning)
+        data = _data(options)
+    data._check_word_targets(options.likelihood == "bernoulli")
+    urgent = [str(warning.message) for warning in caught]
+    print(f"{data._num_inputs:,} inputs and {data._num_outputs:,} outputs in {data.num_groups:,} groups.")
+    print(*(_wrapped(note) + "\n" for note in data._notes if note not in urgent), sep="", end="", flush=True)
+    for warning in caught:
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+
+    result = ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), **_given(options, "checkpoint"))
+    summary = result.summary()
+    writers = (
+        result.save,
+        lambda path: output.write_csv(summary.reset_index(), path),
+        lambda path: output.write_csv(result.matches(), path),
+        result.report,
+    )
+    output.publish(options.out, dict(zip(_FILES, writers, strict=True)))
+    weights = ("weight_", "bias_", "variance_", "coef", "intercept") * (options.model == "mlp")  # not identified
+    shown = summary[~summary.index.str.startswith(weights)] if weights else summary
+    print(f"\n{result.plan.method}\n{shown.to_string(max_rows=40, float_format='{:.4g}'.format)}")
+    print(f"\nWrote {', '.join(_FILES)} to {options.out}\n")
+    print("\n".join(_wrapped(str(finding)) for finding in result.diagnose()) or "No findings.")
+
+
+def predict(options: Namespace) -> None:
+    path = options.fit / "fit.nc" if options.fit.is_dir() else options.fit
+    if options.out is not None:
+        if options.out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".tsv", ".nc"):
+            raise ValueError(f"--out is {options.out}, but predictions are written as CSV. End the name in .csv.")
+        output.check(options.out.parent, [options.out.name], (path, options.new))
+    result = ps.load(path)
+    data = result._target.data
+    codes = [*options.na_values, *(data._encoding.na_values if data._encoding else ())]
+    (table,) = open_tables({"NEW": options.new}, codes, _given(options, *READING))
+    found = [(name, table.text(name, markers=False)) for name in table.require(options.keep, "to keep")]
+    if options.mean and result._is_mode:
+        raise ValueError("A point estimate has no interval for the mean. Leave out --mean, or fit with --method mcmc.")
+    ends = result.predict_interval(table, options.prob, noise=not options.mean)
+    parts = [part.reshape(len(table), -1) for part in (result.predict(table), *ends)]
+    names, width = data._y_labels.columns, parts[0].shape[1]
+    if names is None:
+        names = ["y"] if width == 1 else [f"y{place}" for place in range(width)]
+    for place, name in enumerate(names):
+        found += [(f"{name}{end}", part[:, place]) for end, part in zip(("", "_lower", "_upper"), parts, strict=True)]
+    if (headings := pd.Index([name for name, _ in found])).has_duplicates:
+        raise ValueError(f"Two columns would be named {headings[headings.duplicated()][0]!r}. Rename one.")
+    frame = pd.DataFrame(dict(found))
+    if options.out is None:
+        output.write_csv(frame, sys.stdout.buffer)
+    else:
+        output.publish(options.out.parent, {options.out.name: lambda aside: output.write_csv(frame, aside)})
+        print(f"Wrote {len(frame):,} predictions, with {100 * options.prob:g}% intervals, to {options.out}")
+    for finding in result.diagnose():
+        print(_wrapped(str(finding)), file=sys.stderr)
+
+
+def _check_flags(options: Namespace) -> None:
+    """Refuse a flag that would be ignored."""
+    ncfr, method = options.model == "ncfr", options.method
+    for names, applies, where in (
+        (("certain", "scores"), options.linked, "only with --linked"),
+        (("overlap",), not (options.linked or options.paired), "only without --linked and --paired"),
+        (("by", "mismatch_rate"), not options.paired, "only without --paired"),
+        (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
+        (("factors", "gates"), ncfr, "only with --model ncfr"),
+        (("offset",), not ncfr, "only without --model ncfr"),
+        (("checkpoint",), method in ("mcmc", "ssem"), "only with --method mcmc or ssem"),
+        (
+            set().union(*_METHOD_FLAGS.values()) - {*_METHOD_FLAGS[method]},
+            False,
+            f"to other methods than {method}",
+        ),
+    ):
+        if not applies and (given := _given(options, *sorted(names))):
+            raise ValueError(f"--{next(iter(given)).replace('_', '-')} applies {where}. Leave it out.")
+    if ncfr and options.likelihood != "normal":
+        raise ValueError("--model ncfr has a normal likelihood. Leave out --likelihood, or choose another --model.")
+    if options.linked and options.outputs is not None:
+        raise ValueError("--linked takes one file, whose rows are the links. For two files, give their key with --by.")
+    if options.mismatch_rate is not None and not 0 <= options.mismatch_rate < 1:
+        raise ValueError(f"--mismatch-rate is {options.mismatch_rate:g}. Give a share between 0 and 1, such as 0.05.")
+
+
+def _data(options: Namespace) -> ps.Data:
+    shared = _given(options, "by", "features", "categorical", "row_labels", "drop_incomplete", "loose_keys", *READING)
+    shared |= {
+        "target": options.target if len(options.target) > 1 or options.model == "ncfr" else options.target[0],
+        "extras": [*(options.extras or ()), *filter(None, [options.offset])],
+        "na_values": options.na_values,
+    }
+    if options.linked:
+        data = ps.Data.from_linked(options.inputs, certain=options.certain, scores=options.scores, **shared)
+    else:
+        overlap = options.overlap if options.mismatch_rate is None else "partial"
+        data = ps.Data.from_tables(options.inputs, options.outputs, overlap=overlap, paired=options.paired, **shared)
+    assert data._encoding is not None
+    if any(column.levels for column in data._encoding.extras if column.name == options.offset):
+        raise ValueError(f"The offset {options.offset!r} holds text. Name a column of numbers.")
+    return data
+
+
+def _model(options: Namespace) -> Any:
+    priors = _given(options, "mismatch_rate") or None
+    if options.model == "ncfr":
+        return ps.NCFR(priors=priors, **_given(options, "factors", "gates"))
+    return ps.ShuffledRegression(options.model, options.likelihood, priors, options.offset)
+
+
+def _device(name: str) -> str:
+    import torch
+
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
+    if name in (known := ["cpu", *["cuda"] * bool(gpus), *gpus]):
+        return name
+    reason = "torch finds no GPU" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
+    raise ValueError(f"--device {name} is not available{'' if gpus else f': {reason}'}. Use {' or '.join(known)}.")
+
+
+def _given(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _wrapped(text: str) -> str:
+    if not sys.stdout.isatty():
+        return in_flags(text)
+    return textwrap.fill(in_flags(text), 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)

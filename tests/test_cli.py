@@ -1,0 +1,190 @@
+"""The pyro-shuffle command."""
+
+import csv
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyro_shuffle as ps
+from pyro_shuffle.cli import arguments, main, output
+from pyro_shuffle.models.likelihoods import BUILT_IN
+from pyro_shuffle.tables import limits
+
+pytestmark = pytest.mark.filterwarnings("default::pyro_shuffle.FitWarning")
+
+FIT = "fit people.csv answers.csv --by site --target income --out out --seed 0"
+SHORT = "--draws 40 --warmup 40 --chains 2"
+FILES = ["fit.nc", "matches.csv", "report.html", "summary.csv"]
+
+
+def tables(rows=90):
+    rng = np.random.default_rng(0)
+    sites = np.repeat([f"{('Zürich', 'Genève', '=Cœur')[site % 3]} {site}" for site in range(rows // 3)], 3)
+    people = pd.DataFrame(
+        {"site": sites, "âge": rng.normal(40, 10, rows).round(3), "région": rng.choice(["Est", "Süd"], rows)}
+    )
+    income = 5 - 0.5 * people["âge"] + 4 * (people["région"] == "Süd") + rng.normal(0, 0.3, rows)
+    return people, pd.DataFrame({"site": sites, "income": income.round(2)}).sample(frac=1, random_state=0)
+
+
+def save(**style):
+    for name, frame in zip(("people.csv", "answers.csv"), tables(), strict=True):
+        frame.to_csv(name, index=False, **style)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save()
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the pictures takes longer than these fits."""
+    monkeypatch.setattr(ps.Result, "report", lambda _, path: path.touch())
+
+
+def run(line):
+    try:
+        return main(line.split())
+    except SystemExit as stop:
+        return stop.code
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+
+def test_two_files_go_through_fit_and_predict(capsys, device):
+    assert run(f"{FIT} {SHORT} --device {device}") == 0
+    printed = capsys.readouterr()
+    assert sorted(contents()) == FILES and "coef[région=Süd]" in Path("out/report.html").read_text("utf-8")
+    assert printed.err == "" and "Full overlap is assumed" in printed.out
+    assert printed.out.splitlines()[-1].startswith("[ess]") and "--draws" in printed.out.splitlines()[-1]
+    summary = pd.read_csv("out/summary.csv", index_col=0)
+    for name, truth in {"coef[âge]": -0.5, "coef[région=Süd]": 4}.items():
+        assert abs(summary.loc[name, "mean"] - truth) < 4 * summary.loc[name, "sd"] < 0.2 * abs(truth)
+    best = pd.read_csv("out/matches.csv").drop_duplicates("output")
+    assert (best["input"].to_numpy() == tables()[1].index[best["output"]]).mean() > 0.85
+    assert best["group"].str.startswith("'=Cœur").sum() == 30
+
+    assert run("predict out/fit.nc people.csv --out new/p.csv --keep région") == 0
+    found = pd.read_csv("new/p.csv")
+    assert list(found) == ["région", "income", "income_lower", "income_upper"]
+    np.testing.assert_allclose(found["income"], ps.load("out/fit.nc").predict("people.csv"))
+    truth = tables()[1]["income"].sort_index()
+    assert 0.75 < truth.between(found["income_lower"], found["income_upper"]).mean() < 1
+
+
+def test_german_and_french_spreadsheets_give_the_same_results(no_report, capsys):
+    found = []
+    european = {"sep": ";", "decimal": ",", "lineterminator": "\r\n"}
+    for style in ({}, european | {"encoding": "cp1252"}, european | {"encoding": "utf-8-sig"}):
+        save(**style)
+        assert run(f"{FIT} --method em") == 0
+        assert ("--encoding" in capsys.readouterr().err) == (style.get("encoding") == "cp1252")
+        assert run("predict out people.csv") == 0
+        found.append((contents()["summary.csv"], contents()["matches.csv"], capsys.readouterr().out))
+    assert found[0] == found[1] == found[2] and found[0][2].startswith("income,income_lower,income_upper\n-")
+
+
+def test_a_linked_file_with_an_offset_and_a_known_rate(no_report):
+    rng = np.random.default_rng(0)
+    x, years = rng.normal(size=200), rng.normal(2, 0.5, 200)
+    table = pd.DataFrame({"who": [f"p{row}" for row in range(200)], "x": x, "t": years, "sure": x > 1})
+    table.assign(n=rng.poisson(np.exp(0.5 * x + years))).to_excel("links.xlsx", index=False)
+    flags = "--certain sure --mismatch-rate 0.02 --offset t --likelihood poisson --row-labels who --method em"
+    assert run(f"fit links.xlsx --linked --target n --out out {flags}") == 0
+    summary = pd.read_csv("out/summary.csv", index_col=0)["mean"]
+    assert summary["coef[x]"] == pytest.approx(0.5, abs=0.1) and summary["intercept"] == pytest.approx(0, abs=0.1)
+    assert pd.read_csv("out/matches.csv")["output"][0] == "p0"
+    assert run("predict out links.xlsx --out p.csv") == 0
+    np.testing.assert_allclose(pd.read_csv("p.csv")["n"], np.exp(summary["intercept"] + summary["coef[x]"] * x + years))
+
+
+def test_ncfr_takes_one_target(no_report):
+    flags = "--model ncfr --factors 1 --draws 5 --warmup 5 --chains 1"
+    assert run(f"fit people.csv answers.csv --paired --features âge --target income --out out {flags}") == 0
+    assert ps.load("out/fit.nc").posterior["coef"].shape == (1, 5, 1, 1)
+
+
+BAD = {
+    "empty file": (FIT.replace("people", "empty"), "empty.csv is empty"),
+    "missing file": (FIT.replace("people", "absent"), "absent.csv cannot be read"),
+    "no key in common": (FIT.replace("answers", "other"), "no key in common"),
+    "text target": ("fit people.csv --by site --target région --out out", "Pass --likelihood bernoulli"),
+    "mistyped": (FIT.replace("income", "incone"), "Did you mean 'income'?"),
+    "title": (FIT.replace("answers", "titled"), "pass --skip-rows 1."),
+    "support": (f"{FIT} --likelihood poisson", "impossible value"),
+    "device": (f"{FIT} --device cuda:99", "--device cuda:99 is not available"),
+    "unknown choice": (f"{FIT} --model forest", "invalid choice"),
+    "idle flag": (f"{FIT} --method em --draws 9", "--draws applies to other methods than em"),
+    "two linked files": (f"{FIT} --linked", "takes one file"),
+    "rate": (f"{FIT} --mismatch-rate 5", "between 0 and 1"),
+    "chains": (f"{FIT} --chains 0", "chains"),
+    "out is a file": (f"{FIT} --out people.csv/out", "is a file"),
+    "no fit": ("predict absent.nc people.csv", "absent.nc"),
+    "not a fit": ("predict people.csv people.csv", "people.csv"),
+    "overwriting": ("predict fit.nc people.csv --out people.csv", "being read"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_bad_input_gets_status_2_and_one_message(case, capsys):
+    Path("empty.csv").touch()
+    Path("other.csv").write_text("site,income\nOslo,1\n")
+    Path("titled.csv").write_text("Survey,\nsite,income\nOslo,1\n")
+    line, message = BAD[case]
+    assert run(line) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert error.startswith("pyro-shuffle: error: ") and message in error
+    assert not Path("out").exists()
+
+
+def test_an_input_past_the_limit_gets_status_2(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 100)
+    assert run(FIT) == 2 and "above the limit" in capsys.readouterr().err
+
+
+def test_a_failed_run_leaves_the_earlier_folder_whole(no_report, monkeypatch):
+    assert run(f"{FIT} --method em") == 0
+    before = contents()
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    replace = Path.replace
+    for owner, name, failure in (
+        (Path, "replace", lambda old, new: full() if old.name == "matches.csv" else replace(old, new)),
+        (ps.Result, "report", full),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, failure)
+            assert run(f"{FIT} --method em --features âge") == 2
+        assert contents() == before
+
+
+def test_text_cannot_run_as_a_formula_and_numbers_stay_numbers():
+    text = ["=1+1", "+A1", "-A1", "@SUM(A1)", " =A1", "a;=A1", "-7", "a-b", None, ("=a", 1)]
+    output.write_csv(pd.DataFrame({"=name": text, "value": -1e-9}), file := io.BytesIO())
+    header, *rows = csv.reader(io.StringIO(file.getvalue().decode()))
+    assert header == ["'=name", "value"] and {row[1] for row in rows} == {"-1e-09"}
+    expected = ["'=1+1", "'+A1", "'-A1", "'@SUM(A1)", "' =A1", "a;'=A1", "-7", "a-b", "", "'=a / 1"]
+    assert [row[0] for row in rows] == expected
+
+
+@pytest.mark.parametrize("flags", ["--version", "fit --help"])
+def test_help_imports_nothing_heavy(flags):
+    command = [sys.executable, "-X", "importtime", "-m", "pyro_shuffle", *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(ps.__file__).parent.parent)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "pyro-shuffle" in done.stdout and "argparse" in imported and not imported & {"torch", "pandas", "numpy"}
+
+
+def test_the_flags_know_every_likelihood():
+    assert list(arguments.LIKELIHOODS) == list(BUILT_IN)

@@ -1,0 +1,179 @@
+"""Files as people save them give the result of a clean one, or a message with the way out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyro_shuffle as ps
+from pyro_shuffle.tables import limits
+from pyro_shuffle.tables.notes import DataWarning
+from pyro_shuffle.tables.reading import read_table
+
+pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.tables.notes.DataWarning")
+
+CLEAN = "site,age,2000\nZürich,31.5,1200.25\nGenève,-4,\nZürich,0.125,7\nGenève,54,8.5\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+FRAME = pd.DataFrame({"site": ["Zürich", "Genève"] * 2, "age": [31.5, -4, 0.125, 54], 2000: [1200.25, None, 7, 8.5]})
+
+
+def lines(change):
+    return "".join(change(number, line) + "\n" for number, line in enumerate(CLEAN.splitlines()))
+
+
+def written(folder, content, name="table.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def build(path, **options):
+    return ps.Data.from_tables(path, by="site", target="2000", **options)
+
+
+def check(data):
+    assert list(data._x_labels.columns) == ["age"] and data.x[:, 0].tolist() == FRAME["age"].tolist()
+    np.testing.assert_array_equal(data.y, FRAME[2000])
+    assert data._group_names[data.groups.numpy()].tolist() == FRAME["site"].tolist()
+
+
+SAME = {
+    "clean": CLEAN,
+    "German": GERMAN,
+    "German thousands": GERMAN.replace("1200", "1.200"),
+    "French thousands": GERMAN.replace("1200", "1\u202f200"),
+    "English thousands": CLEAN.replace("1200.25", '"1,200.25"'),
+    "BOM": "\ufeff" + CLEAN,
+    "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "title": "Survey of 2000\n\n" + CLEAN,
+    "empty rows": ",,\n" + CLEAN.replace("7\n", "7\n,,\n\n  \n") + ",,\n",
+    "empty columns": lines(lambda _, line: f",{line},"),
+    "NA": CLEAN.replace(",\n", ",NA\n"),
+    "?": CLEAN.replace(",\n", ",?\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "minus sign": CLEAN.replace("-", "−"),
+    "capitals": CLEAN.replace("site", "Site"),
+    "row names": lines(lambda number, line: f'"{number or ""}",{line}'),
+}
+
+
+@pytest.mark.parametrize("case", SAME)
+def test_the_same_as_a_clean_file(case, tmp_path):
+    check(build(written(tmp_path, SAME[case])))
+
+
+MENDED = {
+    "padded title": ("Survey,,\n,,\n" + CLEAN, "skip_rows=2", {"skip_rows": 2}),
+    "write.table": (lines(lambda n, line: f"r{n},{line}" if n else line), "row_names=True", {"row_names": True}),
+    "a word for missing": (CLEAN.replace(",\n", ",refused\n"), "'refused'.*row 2.*'2000'", {"na_values": "refused"}),
+    "single spaces": (CLEAN.replace(",\n", ",NA\n").replace(",", " "), "sep=' '", {"sep": " "}),
+    "unknown encoding": (CLEAN.encode("utf-32-be"), "encoding=", {"encoding": "utf-32-be"}),
+}
+
+
+@pytest.mark.parametrize("case", MENDED)
+def test_the_message_names_the_option_that_mends_it(case, tmp_path):
+    content, message, options = MENDED[case]
+    path = written(tmp_path, content)
+    with pytest.raises(ps.DataError, match=message):
+        build(path)
+    check(build(path, **options))
+
+
+@pytest.mark.parametrize(
+    "text", ["a;b\n1.100;1\n1,5;2\n", "a;b\n1.100;1,5\n950;2\n", "a;b\n1.100;1\n950;2\n", 'a,b\n"1,100",1.5\n950,2\n']
+)
+def test_an_ambiguous_mark_is_never_guessed(text, tmp_path):
+    path, mark = written(tmp_path, text), "," if ";" in text else "."
+    with pytest.raises(ps.DataError, match=r"'1.100'.*row 1.*decimal=','"):
+        ps.Data.from_tables(path, target="b", paired=True)
+    assert read_table(path, decimal=mark)["a"][0] == 1100
+
+
+@pytest.mark.parametrize("text", ["a,b\n1.100,1\n950,2\n", "a;b\n1,100;1,5\n950;2\n", "a;b\n1,100;1\n0,950;2\n"])
+def test_three_decimals_are_read_where_the_file_leaves_no_doubt(text, tmp_path):
+    assert read_table(written(tmp_path, text))["a"][0] == 1.1
+
+
+def test_a_windows_encoding_is_read_and_said_to_be(tmp_path):
+    with pytest.warns(DataWarning, match=r"cp1252, which gives 'Zürich'.*encoding="):
+        check(build(written(tmp_path, GERMAN.encode("cp1252"))))
+    check(build(written(tmp_path, CLEAN.encode("mac_roman")), encoding="mac_roman"))
+
+
+@pytest.mark.parametrize("word", ["°C", "€", "Ü", "ÄÖÜ", "L’Haÿ"])
+def test_short_cells_do_not_mislead_the_decoder(word, tmp_path):
+    text = "site;y\n" + f"{word};0.512\n" * 30
+    assert set(read_table(written(tmp_path, text))["site"]) == {word}
+    with pytest.warns(DataWarning, match="cp1252"):
+        assert set(read_table(written(tmp_path, text.encode("cp1252")))["site"]) == {word}
+
+
+def test_workbooks(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.XLSX", engine="openpyxl") as book:
+        FRAME.to_excel(book, sheet_name="all", index=False, startrow=2, startcol=1)
+        FRAME[["site", 2000]].to_excel(book, sheet_name="answers", index=False)
+        pd.DataFrame({"zip": ["02020", "12345"]}).to_excel(book, sheet_name="codes", index=False)
+    with pytest.warns(DataWarning, match="The first was read"):
+        check(build(path))
+    check(build(path, outputs=path, features="age", sheet=("all", "answers")))
+    assert read_table(path, sheet=2)["zip"].tolist() == ["02020", "12345"]
+    with pytest.raises(ps.DataError, match=r"no sheet 'other'.*'answers'"):
+        build(path, sheet="other")
+
+
+def test_parquet_keeps_its_index(tmp_path):
+    FRAME.rename(columns=str).set_axis(list("wxyz")).to_parquet(tmp_path / "table.parquet")
+    check(data := build(str(tmp_path / "table.parquet")))
+    assert list(data._x_labels.rows) == list("wxyz")
+
+
+def test_rows_of_a_file_go_by_their_names_or_by_position(tmp_path):
+    assert list(build(written(tmp_path, SAME["row names"]))._y_labels.rows) == [1, 2, 3, 4]
+    assert list(build(written(tmp_path, SAME["empty rows"]))._y_labels.rows) == [0, 1, 2, 3]
+
+
+def test_numbers_keep_every_digit(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)) * [1, 1e-9], columns=["25400", "29600"])
+    frame["long"] = [str(2**60 + row) for row in range(50)]
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    assert read_table(tmp_path / "table.csv").to_dict("list") == frame.to_dict("list")
+
+
+def test_new_rows_take_the_codes_for_missing_but_no_other_option(tmp_path):
+    data = build(written(tmp_path, "Survey;;\n" + GERMAN), skip_rows=1, decimal=",", na_values=-200)
+    assert data._with_inputs(written(tmp_path, CLEAN), None).x.tolist() == data.x.tolist()
+    with pytest.raises(ps.DataError, match=r"missing value \('-200.0'\) at row 2"):
+        data._with_inputs(written(tmp_path, CLEAN.replace("-4", "-200.0")), None)
+    from_arrays = ps.Data.paired(np.eye(2), np.ones(2))
+    assert from_arrays._with_inputs(written(tmp_path, "a,b\n1,2\n"), None).x.tolist() == [[1, 2]]
+
+
+REFUSED = {
+    "empty.csv": ("", "is empty"),
+    "blank.csv": ("\n \n", "is empty"),
+    "header.csv": ("site,age,2000\n", "only the line 'site'"),
+    "ragged.csv": (CLEAN + "Source: a survey\n", "Line 6 has 1 cell, but the names on line 1 have 3"),
+    "twice.csv": (lines(lambda n, line: f"{line},{n or 'age'}"), "2 columns named 'age'"),
+    "percent.csv": (lines(lambda n, line: f"{line},{n or 'share'}%"), "'1%'.*without a unit"),
+    "aligned.data": ("18.0   8   307.0\n15.0   8   350.0\n", "aligned with spaces"),
+    "slump.arff": ("@relation slump\n", "Save the table as CSV"),
+    "bytes.csv": (bytes(range(256)) * 8, "not text"),
+    "text.xlsx": (CLEAN, "cannot be read as a workbook"),
+    "text.parquet": (CLEAN, "cannot be read as Parquet"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_that_cannot_be_read_is_named(name, tmp_path):
+    content, message = REFUSED[name]
+    with pytest.raises(ps.DataError, match=f"{name}.*{message}"):
+        build(written(tmp_path, content, name))
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "large.csv").open("wb") as file:
+        file.truncate(limits.MAX_TEXT_BYTES + 1)
+    with pytest.raises(ps.DataError, match=r"limit of 500 MB.*Parquet"):
+        build(tmp_path / "large.csv")
