@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pyro_shuffle.models.regression import ShuffledRegression
     from pyro_shuffle.models.regressors import MLP
     from pyro_shuffle.result import Result
+    from pyro_shuffle.tables.notes import DataWarning
+    from pyro_shuffle.tables.reading import read_table
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "SVI",
     "Data",
     "DataError",
+    "DataWarning",
     "FitError",
     "FitWarning",
     "Likelihood",
@@ -45,6 +48,7 @@ __all__ = [
     "load",
     "marginalize",
     "plots",
+    "read_table",
     "shuffled",
 ]
 
@@ -65,6 +69,8 @@ _HOMES = {
     "ShuffledRegression": "models.regression",
     "MLP": "models.regressors",
     "Result": "result",
+    "DataWarning": "tables.notes",
+    "read_table": "tables.reading",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
