@@ -35,7 +35,7 @@ def simulate(rows: int, layout: str) -> ps.Data:
 
 
 def mcmc(rows: int, layout: str) -> dict:
-    """The median time of a sweep of four chains, and the peak memory of a whole fit and of predicting every row."""
+    """The mean time of a sweep of four chains, and the peak memory of a whole fit and of predicting every row."""
     seconds, sweep = [], Sweep.__call__
 
     def timed(*arguments: object) -> object:
@@ -47,7 +47,7 @@ def mcmc(rows: int, layout: str) -> dict:
     result = ps.fit(ps.ShuffledRegression(), data, ps.MCMC(SWEEPS, SWEEPS, thin=1), 0, progress=False)
     result.predict(data.x)
     return {
-        "sweep": np.median(seconds[: 2 * SWEEPS]),
+        "sweep": np.mean(seconds[SWEEPS : 2 * SWEEPS]),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
 

@@ -290,3 +290,29 @@ def test_kernels_composed(case, device):
     result = sample(line, on_device(device, X[:, None], Y, GROUPS), device, COMPOSED[case], chains=48, draws=200)
     exact_line(False).check(result)
     assert matchings(result).shape == (48, 200, 10) and all(step.exact for step in result.plan.steps)
+
+
+def check_newton(device):
+    """Enough rows for HMC to hand over to Newton steps. Counts keep the density from being quite Normal."""
+    rng = np.random.default_rng(0)
+    x, groups = rng.normal(size=42), np.arange(42) // 3
+    y = rng.permuted(rng.poisson(np.exp(0.5 + 0.7 * x)).reshape(-1, 3), axis=1).ravel()
+
+    def program(coef, intercept):
+        prior = stats.norm.logpdf(coef) + stats.norm.logpdf(intercept)
+        return prior, lambda i, j: stats.poisson.logpmf(y[j], np.exp(intercept + coef * x[i]))
+
+    model = ps.ShuffledRegression("linear", "poisson", dict.fromkeys(["coef", "intercept"], dist.Normal(0.0, 1.0)))
+    result = sample(model, on_device(device, x[:, None], y.astype(float), groups), device, draws=200, warmup=100)
+    assert "Newton" in updates(result)["coef"]
+    Exact(program, groups, 41, coef=REAL, intercept=REAL).check(result)
+
+
+def test_newton_steps_keep_the_posterior(device):
+    check_newton(device)
+
+
+def test_a_fault_in_the_newton_steps_is_noticed(device, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.infer.kernels.newton.uniform", lambda like, generator: torch.zeros_like(like))
+    with pytest.raises(Mismatch):
+        check_newton(device)

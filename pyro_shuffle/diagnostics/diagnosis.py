@@ -57,7 +57,9 @@ class Diagnosis:
 
     def replicates(self) -> misfit.Replicates | None:
         with isolated(self._target.data, self._seed):
-            return misfit.replicate(self._target, self._estimate.predictors, self._generator())
+            return misfit.replicate(
+                self._target, self._estimate.predictors, self._estimate.states.matching[-1], self._generator()
+            )
 
     @cached_property
     def checks(self) -> pd.DataFrame | None:

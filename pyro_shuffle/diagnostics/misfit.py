@@ -20,7 +20,7 @@ from pyro_shuffle.infer.scores import evenly
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.noise import uniform
 
-_CELLS, _MOST_CELLS = 30_000, 20_000_000  # of y that are checked; of all the replicates
+_CELLS, _MOST_CELLS = 30_000, 4_000_000  # of y that are checked; of all the replicates
 _POINTS, _REPLICATES = 100, 300
 _CHANCE = 0.0005  # of a false alarm in each tail; the test of the whole shape, which sees most, gets six shares
 # For each statistic, the smallest departure that matters. Enough rows make any departure surprising.
@@ -46,7 +46,7 @@ class Replicates(NamedTuple):
     starts: np.ndarray  # (G,): each group's first row
 
 
-def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Replicates | None:
+def replicate(target: Target, points: torch.Tensor, matching: torch.Tensor, generator: Generator) -> Replicates | None:
     """None if every group has outputs that the model does not explain, or if the likelihood cannot be sampled.
 
     That includes one whose samples never vary in a column, such as a censoring flag: it leaves out how y was observed.
@@ -64,7 +64,9 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
         0, order[before < max(_CELLS // width, 500)], True
     )
     kept = chosen[groups.of_position]
-    inputs, group = groups.inputs[kept], groups.of_position[kept]
+    inputs, outputs, group = groups.inputs[kept], groups.outputs[kept], groups.of_position[kept]
+    if (step := len(inputs) // max(_CELLS // width, 500)) > 2:  # of a huge group, some pairs of a posterior `matching`
+        inputs, outputs, group = inputs[::step], matching[inputs[::step]], group[::step]
     count = max(min(_REPLICATES, _MOST_CELLS // (len(inputs) * width)), 20)
     points = evenly(points, min(count, 20 if target.is_network else _POINTS))
     copies = -(-count // len(points))
@@ -74,7 +76,7 @@ def replicate(target: Target, points: torch.Tensor, generator: Generator) -> Rep
         drawn = row_draws(target.for_new_rows(), points, data._take(inputs), True, copies)
     except (NotImplementedError, ValueError):
         return None
-    observed, drawn = data._y[groups.outputs[kept]].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
+    observed, drawn = data._y[outputs].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
     if ((drawn == drawn[0, 0]).all((0, 1)) & (data._y_moments.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
         return None
     if observed.isnan().any():

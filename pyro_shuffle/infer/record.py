@@ -39,7 +39,9 @@ class Record:
         self._derive, self._values = Compiled(self._derived_values, (0,)), list[tuple[Tensor, ...]]()
         target.over_rows.extend(name for name in self._derived if name not in target.over_rows)
         self._points = state.point.new_empty(chains, draws, state.point.shape[1] if self._whole else len(self.shared))
-        self._stride = -(-draws // max(_KEPT_ENTRIES // (chains * (rows + state.point.shape[1])), 4))
+        self._stride = -(
+            -draws // max(_KEPT_ENTRIES // (chains * (rows + state.point.shape[1])), 4 if rows < 500_000 else 1)
+        )
         self._states: list[State] = []
         self._infos: list[Info] = []
         self._counts = PairCounts(target.data._groups)

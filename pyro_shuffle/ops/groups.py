@@ -101,11 +101,15 @@ class Groups:
 
     def sort_inputs(self, keys: Tensor) -> Tensor:
         """The input at each position when each group's inputs rise in `keys` (..., N)."""
-        return _sort_within(self.of_input, keys)
+        return self._sort_within(self.of_input, keys)
 
     def sort_outputs(self, keys: Tensor) -> Tensor:
         """The output at each position when each group's outputs rise in `keys` (..., N)."""
-        return _sort_within(self.of_output, keys)
+        return self._sort_within(self.of_output, keys)
+
+    def _sort_within(self, group: Tensor, keys: Tensor) -> Tensor:
+        order = keys.argsort(dim=-1, stable=True)
+        return order if self.count == 1 else order.gather(-1, group[order].argsort(dim=-1, stable=True))
 
     def pair(self, inputs: Tensor, outputs: Tensor | None = None) -> Tensor:
         """The matching that joins the input and the output at each position."""
@@ -148,8 +152,3 @@ def invert(permutation: Tensor) -> Tensor:
     """The inverse of permutations (..., N): for a matching, each output's input."""
     steps = torch.arange(permutation.shape[-1], device=permutation.device).expand_as(permutation)
     return torch.zeros_like(permutation).scatter(-1, permutation, steps)
-
-
-def _sort_within(group: Tensor, keys: Tensor) -> Tensor:
-    order = keys.argsort(dim=-1, stable=True)
-    return order.gather(-1, group[order].argsort(dim=-1, stable=True))

@@ -16,6 +16,9 @@ from pyro_shuffle.infer.target import Run
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal, uniform
 
+# A move sorts the rows, which costs many sweeps. With k times this many rows, it is made in one sweep of k.
+_ROWS, _RAREST = 5000, 12
+
 
 class Jumps(Kernel):
     """Sign flips, reflections, rotations and long steps of the parameters, which carry the matching along.
@@ -35,7 +38,8 @@ class Jumps(Kernel):
         self._all = density.indices(self.sites)
         self._signed = [density.indices([name]) for name in self.sites if not sites[name].positive]
         self._carry = density._compile(self._carried, (0, 0, 0))
-        self._choices = random.Random(0)
+        self._choices, self._calls = random.Random(0), 0
+        self._period = min(-(-state.matching.shape[1] // _ROWS), _RAREST)
 
     def _order(self, run: Run) -> Tensor:
         """The input at each position, by rising prediction. Any fixed rule would be valid."""
@@ -76,6 +80,9 @@ class Jumps(Kernel):
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         if not len(self._all):
             return state, {}
+        self._calls += 1
+        if self._calls % self._period:
+            return state, {"jumped": torch.full_like(state.point[:, 0], torch.nan, dtype=torch.float64)}
         log_prob = self.density.log_prob(state)
         jumped = torch.zeros_like(log_prob)
         for kind in (self._choices.randrange(3), 3):

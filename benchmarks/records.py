@@ -1,0 +1,133 @@
+"""Coverage of 90% intervals when two tables overlap in part or links are wrong, and a linked table of real records."""
+
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+from journal import Journal, markdown, options
+
+import pyro_shuffle as ps
+
+TRUTH = pd.Series({"coef[age]": 1.0, "coef[dose]": -0.5, "intercept": 2.0, "sigma": 0.5})
+METHOD = ps.MCMC(draws=300, warmup=150, chains=2, thin=1)
+BINS = np.array([0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0001])
+SIZES = [1] * 40 + [2] * 30 + [3] * 20 + [5] * 12 + [10] * 6 + [20, 30, 60, 200]
+# The share of outputs that are strangers', and the overlap that is assumed.
+TABLES = [
+    (0.0, None),
+    (0.0, "partial"),
+    (0.1, "partial"),
+    (0.3, "partial"),
+    (0.1, "full"),
+    (0.3, "full"),
+]
+POSTLINK = ["57.8 (1.6)", "−43.8 (18.2)", "114.9 (45.7)", "−57.1 (30.5)"]
+
+
+def people(rng: np.random.Generator, rows: int) -> pd.DataFrame:
+    table = pd.DataFrame({"age": rng.normal(size=rows), "dose": rng.exponential(size=rows)})
+    return table.assign(y=rng.normal(table @ TRUTH.to_numpy()[:2] + TRUTH["intercept"], TRUTH["sigma"]))
+
+
+def fitted(data: ps.Data, seed: int, device: str) -> tuple[ps.Result, dict]:
+    result = ps.fit(ps.ShuffledRegression(), data, METHOD, seed, device, progress=False)
+    table = result.summary().reindex([*TRUTH.index, "mismatch_rate"])
+    return result, {column: table[column].tolist() for column in ("mean", "lower", "upper")}
+
+
+def two_tables(strangers: float, overlap: str | None, seed: int, device: str) -> dict:
+    """A tenth of the outputs are absent. A stranger comes from the same population, and takes an output's place."""
+    rng = np.random.default_rng(seed)
+    site = np.repeat([f"site {i}" for i in range(len(SIZES))], SIZES)
+    inputs, others = people(rng, len(site)).assign(site=site), people(rng, len(site))
+    outputs = inputs[["site"]].assign(y=inputs.pop("y").mask(rng.random(len(site)) < strangers, others["y"]))
+    outputs = outputs[rng.random(len(site)) >= 0.1].sample(frac=1, random_state=seed)
+    return fitted(ps.Data.from_tables(inputs, outputs, "site", "y", overlap=overlap), seed, device)[1]
+
+
+def linked(scored: bool, seed: int, device: str) -> dict:
+    """A fifth of 1,000 links are dealt out among themselves. With scores, the wrong ones tend to score lower."""
+    rng = np.random.default_rng(seed)
+    table, wrong = people(rng, 1000), rng.random(1000) < 0.2
+    table.loc[wrong, "y"] = np.roll(table.loc[wrong, "y"], 1)
+    table["score"] = rng.normal(-1.5 * wrong)
+    data = ps.Data.from_linked(table, "y", ["age", "dose"], scores=["score"] if scored else None)
+    (result, found), design = fitted(data, seed, device), np.c_[table[["age", "dose"]], np.ones(1000)]
+    outputs, inputs, chances = (part.cpu().numpy() for part in result._estimate.pairs)  # matches(), less the owners
+    doubt = 1 - np.bincount(outputs, chances * (outputs == inputs)).clip(max=1)
+    bins = [np.histogram(doubt, BINS, weights=weights)[0].tolist() for weights in (None, doubt, wrong * 1.0)]
+    return found | {"bins": bins, "least squares": np.linalg.lstsq(design, table["y"])[0][0]}
+
+
+def assess(runs: list[dict]) -> dict:
+    mean, lower, upper = (np.array([run[key] for run in runs]) for key in ("mean", "lower", "upper"))
+    covered = ((lower[:, :4] < TRUTH.to_numpy()) & (TRUTH.to_numpy() < upper[:, :4])).mean(0)
+    return {
+        "Sets": len(runs),
+        "Coverage": " / ".join(f"{share:.2f}" for share in covered),
+        "Slope": f"{mean[:, 0].mean():.3f}",
+        "Width": f"{(upper - lower)[:, 0].mean():.3f}",
+        "Rate": f"{mean[:, 4].mean():.3f}".replace("nan", "–"),
+    }
+
+
+def lifem(path: Path, device: str) -> pd.DataFrame:
+    table = pd.read_csv(path)
+    table = table.assign(
+        sure=table["hndlnk"].str.startswith("Hand"), **{f"yob^{n}": table["unit_yob"] ** n for n in (1, 2, 3)}
+    )
+    columns = {"target": "age_at_death", "features": ["yob^1", "yob^2", "yob^3"]}
+    data = ps.Data.from_linked(table, **columns, certain="sure", scores=["commf", "comml"])
+    found, rows = {}, ["intercept", *(f"coef[{name}]" for name in columns["features"]), "mismatch_rate"]
+    bounded = {"mismatch_rate": dist.Uniform(0.0, 0.05)}
+    cases = {
+        "Rate below 0.05": bounded,
+        "The same, with a vague prior on coef": bounded | {"coef": dist.Normal(0.0, 1e3)},
+        "Defaults": {},
+    }
+    for name, priors in cases.items():
+        summary = ps.fit(ps.ShuffledRegression(priors=priors), data, ps.MCMC(500), 0, device, progress=False).summary()
+        found[name] = [f"{row['mean']:.3g} ({row['sd']:.3g})" for _, row in summary.loc[rows].iterrows()]
+    return pd.DataFrame({"": rows, "postlink": [*POSTLINK, "–"], **found})
+
+
+def main() -> None:
+    parser = options(__doc__, data=False)
+    parser.add_argument("--sets", type=int, default=100, help="data sets for each design; a fifth for forced matching")
+    parser.add_argument("--lifem", type=Path, help="lifem.csv, from the R package pldamixture")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)
+    journal, device, runs = Journal("records", arguments), arguments.device, {}
+    for seed in range(1 if arguments.quick else arguments.sets):
+        for case in TABLES[2:3] if arguments.quick else TABLES:
+            if case[1] != "full" or seed % 5 == 0:
+                runs.setdefault(case, []).append(
+                    journal.run(partial(two_tables, *case, seed, device), case=str(case), seed=seed)
+                )
+        for scored in (True,) if arguments.quick else (False, True):
+            runs.setdefault(scored, []).append(
+                journal.run(partial(linked, scored, seed, device), scored=scored, seed=seed)
+            )
+    headings = ("Strangers", "overlap")
+    tables = [dict(zip(headings, map(str, case), strict=True)) | assess(runs[case]) for case in TABLES if case in runs]
+    links = []
+    for scored in runs.keys() & {False, True}:
+        count, stated, wrong = np.sum([run["bins"] for run in runs[scored]], 0)
+        squares, gaps = [run["least squares"] for run in runs[scored]], abs(stated - wrong) / count.clip(min=1)
+        links.append(
+            {
+                "Scores": scored,
+                **assess(runs[scored]),
+                "Least squares": f"{np.mean(squares):.3f}",
+                "Gap": f"{gaps[count >= 1000].max(initial=0):.3f}",
+            }
+        )
+    for table in (tables, links, *([lifem(arguments.lifem, device)] if arguments.lifem else [])):
+        print(markdown(pd.DataFrame(table)), end="\n\n")
+
+
+if __name__ == "__main__":
+    main()
