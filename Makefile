@@ -11,7 +11,7 @@ demo: .venv/ready
 
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
-	OMP_NUM_THREADS=1 PYTHONPATH=.venv/arviz1 $(BIN)/python -m pytest -n 2 tests/test_arviz.py $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONPATH=.venv/arviz1 $(BIN)/python -m pytest -n 2 tests/test_arviz.py tests/test_saving.py::test_arviz_opens_the_file $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -22,12 +22,23 @@ _SUMS = 3
 _COUNTED = 1000  # matchings, or more if that is cheap
 
 
+def divergences(history: pd.DataFrame) -> list[Finding]:
+    if "divergent" not in history or not (count := int(history["divergent"].sum())):
+        return []
+    message = (
+        f"{count} of {len(history)} draws met a divergent trajectory, so the chains may miss part of "
+        "the posterior. Pass kernels with a higher HMC(target_accept=...), or reparametrise the model."
+    )
+    return [Finding("divergences", message)]
+
+
 class Record:
     """What is kept of the draws. Nothing here grows with draws times rows, beyond a fixed allowance."""
 
-    def __init__(self, target: Target, state: State, draws: int, fused: bool) -> None:
+    def __init__(self, target: Target, state: State, draws: int, fused: bool, chains: int | None = None) -> None:
+        """The allowances are for `chains`, if other ranks hold some of them."""
         self._target, self.count, self._trusts = target, 0, fused  # a fused sweep gives the log-likelihood
-        chains, rows = state.matching.shape
+        (own, rows), chains = state.matching.shape, chains or len(state.point)
         self.shared = target.indices(target.for_new_rows().sites)
         # Per-row values, whether sampled or derived, are kept only while they are small.
         values = target.sample()[0].run(state.point[0]).values
@@ -38,7 +49,7 @@ class Record:
         self._derived = [name for name in values if lost and name not in (*target.sites, *target.per_row)]
         self._derive, self._values = Compiled(self._derived_values, (0,)), list[tuple[Tensor, ...]]()
         target.over_rows.extend(name for name in self._derived if name not in target.over_rows)
-        self._points = state.point.new_empty(chains, draws, state.point.shape[1] if self._whole else len(self.shared))
+        self._points = state.point.new_zeros(own, draws, state.point.shape[1] if self._whole else len(self.shared))
         self._stride = -(
             -draws // max(_KEPT_ENTRIES // (chains * (rows + state.point.shape[1])), 4 if rows < 500_000 else 1)
         )
@@ -56,7 +67,7 @@ class Record:
         generator, y = torch.Generator(state.point.device).manual_seed(0), target.data._y.reshape(rows, -1)
         y = ((y - target.data._y_moments.mean) / target.data._y_moments.sd).nan_to_num().to(y.dtype)
         self._outputs = y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5
-        self._directions, self._jitter = normal(y, generator, rows, _SUMS), normal(y, generator, chains, draws, _SUMS)
+        self._directions, self._jitter = normal(y, generator, rows, _SUMS), normal(y, generator, own, draws, _SUMS)
         self._sums, self._log_likelihood = torch.zeros_like(self._jitter), Compiled(self._likelihood, (0, 0))
 
     def _derived_values(self, point: Tensor) -> tuple[Tensor, ...]:
@@ -96,12 +107,7 @@ class Record:
         columns = {key: torch.stack([info[key] for info in infos], 1).flatten().cpu().numpy() for key in infos[0]}
         index = pd.MultiIndex.from_product(map(range, points.shape[:2]), names=["chain", "draw"])
         history = pd.DataFrame(columns, index=index)
-        if "divergent" in history and (divergences := int(history["divergent"].sum())):
-            message = (
-                f"{divergences} of {len(history)} draws met a divergent trajectory, so the chains may miss part of "
-                "the posterior. Pass kernels with a higher HMC(target_accept=...), or reparametrise the model."
-            )
-            findings.append(Finding("divergences", message))
+        findings += divergences(history)
         traces = {"the log-likelihood": torch.stack([info["log_likelihood"] for info in infos], 1)}
         if target.data._groups.largest > 1:  # noise the size of one swap, so that a few rare ones do not count
             sums = (self._sums + self._jitter)[:, : self.count].unbind(2)
