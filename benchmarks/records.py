@@ -15,20 +15,21 @@ TRUTH = pd.Series({"coef[age]": 1.0, "coef[dose]": -0.5, "intercept": 2.0, "sigm
 METHOD = ps.MCMC(draws=300, warmup=150, chains=2, thin=1)
 BINS = np.array([0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0001])
 SIZES = [1] * 40 + [2] * 30 + [3] * 20 + [5] * 12 + [10] * 6 + [20, 30, 60, 200]
-# The share of outputs that are strangers', and the overlap that is assumed.
+# The share of outputs that are strangers', the overlap that is assumed, and the share of age's variance between groups.
 TABLES = [
-    (0.0, None),
-    (0.0, "partial"),
-    (0.1, "partial"),
-    (0.3, "partial"),
-    (0.1, "full"),
-    (0.3, "full"),
+    (0.0, None, 0.0),
+    (0.0, "partial", 0.0),
+    (0.1, "partial", 0.0),
+    (0.3, "partial", 0.0),
+    (0.3, "partial", 0.5),
+    (0.1, "full", 0.0),
+    (0.3, "full", 0.0),
 ]
 POSTLINK = ["57.8 (1.6)", "−43.8 (18.2)", "114.9 (45.7)", "−57.1 (30.5)"]
 
 
-def people(rng: np.random.Generator, rows: int) -> pd.DataFrame:
-    table = pd.DataFrame({"age": rng.normal(size=rows), "dose": rng.exponential(size=rows)})
+def people(rng: np.random.Generator, ages: np.ndarray, spread: float = 1.0) -> pd.DataFrame:
+    table = pd.DataFrame({"age": rng.normal(ages, spread), "dose": rng.exponential(size=len(ages))})
     return table.assign(y=rng.normal(table @ TRUTH.to_numpy()[:2] + TRUTH["intercept"], TRUTH["sigma"]))
 
 
@@ -38,11 +39,12 @@ def fitted(data: ps.Data, seed: int, device: str) -> tuple[ps.Result, dict]:
     return result, {column: table[column].tolist() for column in ("mean", "lower", "upper")}
 
 
-def two_tables(strangers: float, overlap: str | None, seed: int, device: str) -> dict:
-    """A tenth of the outputs are absent. A stranger comes from the same population, and takes an output's place."""
+def two_tables(strangers: float, overlap: str | None, between: float, seed: int, device: str) -> dict:
+    """A tenth of the outputs are absent. A stranger comes from the same site, and takes an output's place."""
     rng = np.random.default_rng(seed)
     site = np.repeat([f"site {i}" for i in range(len(SIZES))], SIZES)
-    inputs, others = people(rng, len(site)).assign(site=site), people(rng, len(site))
+    ages, spread = np.repeat(rng.normal(0, between**0.5, len(SIZES)), SIZES), (1 - between) ** 0.5
+    inputs, others = people(rng, ages, spread).assign(site=site), people(rng, ages, spread)
     outputs = inputs[["site"]].assign(y=inputs.pop("y").mask(rng.random(len(site)) < strangers, others["y"]))
     outputs = outputs[rng.random(len(site)) >= 0.1].sample(frac=1, random_state=seed)
     return fitted(ps.Data.from_tables(inputs, outputs, "site", "y", overlap=overlap), seed, device)[1]
@@ -51,7 +53,7 @@ def two_tables(strangers: float, overlap: str | None, seed: int, device: str) ->
 def linked(scored: bool, seed: int, device: str) -> dict:
     """A fifth of 1,000 links are dealt out among themselves. With scores, the wrong ones tend to score lower."""
     rng = np.random.default_rng(seed)
-    table, wrong = people(rng, 1000), rng.random(1000) < 0.2
+    table, wrong = people(rng, np.zeros(1000)), rng.random(1000) < 0.2
     table.loc[wrong, "y"] = np.roll(table.loc[wrong, "y"], 1)
     table["score"] = rng.normal(-1.5 * wrong)
     data = ps.Data.from_linked(table, "y", ["age", "dose"], scores=["score"] if scored else None)
@@ -111,7 +113,7 @@ def main() -> None:
             runs.setdefault(scored, []).append(
                 journal.run(partial(linked, scored, seed, device), scored=scored, seed=seed)
             )
-    headings = ("Strangers", "overlap")
+    headings = ("Strangers", "overlap", "Between groups")
     tables = [dict(zip(headings, map(str, case), strict=True)) | assess(runs[case]) for case in TABLES if case in runs]
     links = []
     for scored in runs.keys() & {False, True}:

@@ -14,6 +14,7 @@ from scipy import optimize, special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.data.background import background_log_density
+from pyro_shuffle.data.locality import local_log_ratio
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.infer.target import Target, isolated
 
@@ -216,3 +217,39 @@ def test_the_background_does_not_overfit_the_outputs_that_it_scores():
         y = truth.rvs(1000, random_state=0).astype(float)
         expected = truth.logpmf(y) if hasattr(truth, "logpmf") else truth.logpdf(y)
         assert -2 < (background_log_density(y) - expected).sum() < 6
+
+
+def clustered(local, groups=150):
+    """Groups of four whose inputs share half of their variance. Three outputs in ten are strangers'."""
+    rng, site = np.random.default_rng(0), np.arange(4 * groups) // 4
+    centres = rng.normal(size=groups)[site]
+    x, other = rng.normal([centres, centres if local else rng.normal(size=len(site))]) / 2**0.5
+    mean = np.where(rng.random(len(site)) < 0.3, other, x)
+    y = rng.normal(mean, 0.4)
+    return ps.Data.from_tables(pd.DataFrame({"site": site, "x": x, "y": y}), None, "site", "y", overlap="partial")
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_it_learns_whether_strangers_resemble_their_group(local, device):
+    summary = sample(ps.ShuffledRegression(), clustered(local), device, chains=4, draws=150, warmup=100).summary()
+    truth = pd.Series({"coef[x]": 1.0, "sigma": 0.4, "mismatch_rate": 0.3})
+    assert ((summary["mean"] - truth).dropna().abs() < 3 * summary["sd"][truth.index].sort_index()).all()
+    assert (summary.loc["mismatch_locality", "mean"] > 0.5) == local
+
+
+def test_the_local_background_is_a_density_and_exists_only_where_groups_differ():
+    data = clustered(True)
+    x, y, groups = array(data._x), (array(data._y) > 0.5) * 1.0, array(data._groups.of_input)
+    ratio = local_log_ratio(x, y, groups, groups)
+    chances = pd.Series(np.exp(ratio + background_log_density(y))).groupby([groups, y]).mean().unstack().dropna()
+    assert ratio.mean() > 0.02 and len(chances) > 50
+    np.testing.assert_allclose(chances.sum(axis=1), 1, atol=1e-6)
+    assert local_log_ratio(np.random.default_rng(0).permutation(x), y, groups, groups) is None
+
+
+def test_a_background_that_takes_over_is_reported(device):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=300), "y": rng.lognormal(size=300)})
+    with pytest.warns(ps.FitWarning) as caught:
+        fit(ps.ShuffledRegression(), ps.Data.from_linked(table, "y"), ps.EM(), device)
+    assert any("of the doubtful pairs to be false" in str(warning.message) for warning in caught)

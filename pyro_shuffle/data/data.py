@@ -15,6 +15,7 @@ from torch import Tensor
 from pyro_shuffle.data import convert, records
 from pyro_shuffle.data.background import background_log_density
 from pyro_shuffle.data.convert import Labels
+from pyro_shuffle.data.locality import local_log_ratio
 from pyro_shuffle.data.parts import Mismatch, Outputs
 from pyro_shuffle.data.statistics import Moments, noise_floor, value_ranks
 from pyro_shuffle.errors import DataError
@@ -290,6 +291,7 @@ class Data:
             y = y.to(device, dtype)
             self._y = torch.cat([y, y.new_full((len(rows) - len(y), *y.shape[1:]), torch.nan)])
             self._outputs, self._y_moments = self._fill(self._y), Moments.of(y)
+            self._outputs = self._localised(self._outputs, of_input, of_output)
             ranks = value_ranks(self._y.cpu().numpy())
         self._groups = Groups.build(*map(torch.from_numpy, (of_input, of_output, ranks))).to(device)
         self._codes: Tensor | None = self._groups.of_input
@@ -322,6 +324,20 @@ class Data:
         partial = y.dim() == 2 and bool((observed.any(1) & ~observed.all(1)).any())
         return Outputs(torch.where(observed, y, filler), observed, background, partial)
 
+    def _localised(self, outputs: Outputs, of_input: np.ndarray, of_output: np.ndarray) -> Outputs:
+        """A spare output resembles its group. Whether a false pair's does is for the model to learn."""
+        if outputs.background is None or self._y is None:
+            return outputs
+        if self._mismatch is not None and self._mismatch.blocks is not None:
+            of_input = of_output = self._mismatch.blocks.cpu().numpy()
+        x, y = (part.double().cpu().numpy() for part in (self._fitted_x, self._y))
+        if (ratio := local_log_ratio(x, y, of_input[: len(x)], of_output)) is None:
+            return outputs
+        local = torch.from_numpy(ratio).to(outputs.background)
+        if self._mismatch is None:
+            return outputs._replace(background=outputs.background + local)
+        return outputs._replace(local=local)
+
     def _cast(self, value: Tensor) -> Tensor:
         if self._follows_default and value.is_floating_point():
             return value.to(torch.get_default_dtype())
@@ -353,7 +369,7 @@ class Data:
         view._x, view._extras = self._x[rows], {name: value[rows] for name, value in self._extras.items()}
         view._codes, view._real = (None if part is None else part[rows] for part in (self._codes, self._real))
         if self._mismatch is not None:
-            view._mismatch = Mismatch(self._mismatch.doubtful[rows], self._mismatch.scores[rows], None)
+            view._mismatch = Mismatch._make(None if part is None else part[rows] for part in self._mismatch)
         return view
 
     def _paired_by(self, matching: Tensor) -> Data:

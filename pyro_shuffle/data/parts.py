@@ -12,6 +12,7 @@ class Outputs(NamedTuple):
     observed: Tensor | None  # shaped like values; None when nothing is missing
     background: Tensor | None  # (N,) log density without a partner; None when every output has one
     partial: bool  # whether some row is missing in part
+    local: Tensor | None = None  # (N,) what its group adds to `background`; None if the groups are alike
 
 
 class Mismatch(NamedTuple):

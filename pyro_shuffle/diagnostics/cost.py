@@ -96,16 +96,17 @@ def identified_sites(target: Target, posterior: dict[str, np.ndarray]) -> list[s
 
 def paired_sds(target: Target, states: State, names: list[str], generator: Generator) -> dict[str, np.ndarray]:
     """Each site's posterior deviation if the pairs were known: that given a posterior matching, averaged over a few."""
-    variances = []
-    for index in evenly(torch.arange(len(states.point), device=states.point.device), _MATCHINGS).tolist():
+    variances, count = [], _MATCHINGS if len(target.data) < 50_000 else 1  # many rows leave all matchings alike
+    for index in evenly(torch.arange(len(states.point), device=states.point.device), count).tolist():
         paired = target.on(_with_true_pairs(target, State(*(part[index] for part in states)), generator))
         density, state = Density(paired), State(*(part[index].repeat(_CHAINS, 1) for part in states))
         sweep, shared, points = Sweep(density, state, None), target.indices(target.for_new_rows().sites), []
-        sweep.setup(state, _WARMUP)
-        for _ in range(_WARMUP + _DRAWS):
+        warmup = 4 if sweep.is_fused and not target.is_network else _WARMUP
+        sweep.setup(state, warmup)
+        for _ in range(warmup + _DRAWS):
             state = sweep(state, generator)[0]
             points.append(state.point[:, shared])
-        values = site_values(paired, torch.stack(points[_WARMUP:], 1), with_rows=False)
+        values = site_values(paired, torch.stack(points[warmup:], 1), with_rows=False)
         variances.append({name: values[name].double().var((0, 1)) for name in names})
     return {name: torch.stack([one[name] for one in variances]).mean(0).sqrt().cpu().numpy() for name in names}
 
@@ -115,10 +116,10 @@ def _with_true_pairs(target: Target, state: State, generator: Generator) -> Data
     data = target.data._paired_by(state.matching)
     if data._mismatch is not None and data._outputs is not None:
         right = target.run(state.point).right(state.matching)[invert(state.matching)]
-        values, observed, background, partial = data._outputs
+        values, observed, background, partial, local = data._outputs
         kept = (uniform(right, generator) < right).view(-1, *(1,) * (values.dim() - 1)).expand_as(values)
         assert background is not None
-        data._outputs = Outputs(values, kept if observed is None else kept & observed, 0 * background, partial)
+        data._outputs = Outputs(values, kept if observed is None else kept & observed, 0 * background, partial, local)
         data._mismatch = data._mismatch._replace(doubtful=torch.zeros_like(data._mismatch.doubtful))
     return data
 

@@ -14,6 +14,7 @@ from pyro_shuffle.errors import CODES, Finding, FitError
 from pyro_shuffle.infer.matches import is_paired
 from pyro_shuffle.infer.plan import Estimate
 from pyro_shuffle.infer.target import Target, isolated, own_stream
+from pyro_shuffle.models.mismatch import RATE
 
 
 class Diagnosis:
@@ -49,6 +50,8 @@ class Diagnosis:
                 found += cost.unidentified_findings(self.spread, self._summarise(self.identified))
             except (ValueError, FitError) as error:  # such as a site that only the user's own kernel can update
                 estimate.plan.notes.append(f"the fit was not checked for what the shuffle left undetermined: {error}")
+        if RATE in target.sites:
+            found += misfit.rate_findings(float(self._summarise([RATE])["mean"].iloc[0]))
         if self.checks is None:
             estimate.plan.notes.append("the fit was not checked for misfit, since its outputs cannot be simulated")
         else:

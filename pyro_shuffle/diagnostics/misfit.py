@@ -156,6 +156,18 @@ def checks(replicates: Replicates) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, "index", columns=["output", "observed", "lower", "upper", "score", "fails"])
 
 
+def rate_findings(rate: float) -> list[Finding]:
+    """The background can explain any outputs, so it takes over from a model that does not."""
+    if rate < 0.5:
+        return []
+    message = (
+        f"The model takes {rate:.0%} of the doubtful pairs to be false. If that is more than you can believe, "
+        "it does not fit the true pairs either, or the inputs say too little to tell them apart. Try another "
+        "likelihood, or bound the rate: priors={'mismatch_rate': dist.Uniform(0.0, 0.2)}."
+    )
+    return [Finding("misfit", message)]
+
+
 def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
     failed = table[table["fails"]].sort_values("score", key=np.abs, ascending=False)
     if not len(failed):
@@ -171,6 +183,8 @@ def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
     if is_paired(target.data):
         stake = "Its intervals may be wrong."
     advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
+    if target.data._mismatch is None and not is_paired(target.data):
+        advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
     if target.is_factor_model:
         advice = "Try transforming the outputs that are skewed or often tied."
     message = (

@@ -88,8 +88,7 @@ def right_probability(fn: Distribution, data: Data, table: Tensor) -> Tensor:
 
 
 def _right_and_wrong(fn: Mismatched, data: Data, table: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
-    assert data._outputs is not None and data._outputs.background is not None
-    return fn.weigh(pair_log_prob(fn.fn, data, table, values), data._cast(data._outputs.background)[table])
+    return fn.weigh(pair_log_prob(fn.fn, data, table, values), fn.background(table))
 
 
 class ShuffledOutputs(GroupedDistribution):

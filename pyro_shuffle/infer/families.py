@@ -11,7 +11,7 @@ from torch import Generator, Tensor, distributions
 from torch.distributions import Distribution
 from torch.nn.functional import softplus
 
-from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.target import CHUNK, Run, Target
 from pyro_shuffle.models.likelihoods import _LogPoisson
@@ -99,7 +99,9 @@ class FamilySwaps:
             chances = chances * outputs.observed[matching]
         if data._real is not None and outputs.background is not None:
             rest = fn.log_prob(outputs.values[matching]) - self._values[matching] * slopes - levels
-            alone = outputs.background[matching] - rest
+            alone = (
+                run.fn.background(matching) if isinstance(run.fn, Mismatched) else outputs.background[matching]
+            ) - rest
         return slopes, levels, chances, alone
 
     def __call__(self, points: Tensor, matching: Tensor, rounds: int, generator: Generator) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,15 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
 
-SITES = RATE, COEF, UNMATCHED = "mismatch_rate", "mismatch_coef", "no_partner_rate"
-DEFAULTS = {RATE: "~ Beta(1, 3), if pairs may be false", COEF: "~ Normal(0, 2.5 / sd(scores)), if there are scores"}
+SITES = RATE, COEF, LOCALITY, UNMATCHED = "mismatch_rate", "mismatch_coef", "mismatch_locality", "no_partner_rate"
+DEFAULTS = {
+    RATE: "~ Beta(1, 3), if pairs may be false",
+    COEF: "~ Normal(0, 2.5 / sd(scores)), if there are scores",
+    LOCALITY: "~ Beta(1, 1), if their groups differ too",
+}
 _REFERENCE_ROWS = 2048
 
 
@@ -44,6 +49,18 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
     )
     effects, spread = (((scores.to(one) - centre) * coef).sum(-1) for scores in (links.scores, reference))
     return _level(rate, spread) + effects
+
+
+def mismatched(fn: Distribution, data: Data, priors: Mapping[str, Any]) -> Distribution:
+    """`fn`, mixed with the background if the data's pairs may be false."""
+    if (logits := mismatch_logits(data, priors)) is None:
+        return fn
+    if data._outputs is None or data._outputs.local is None:
+        return Mismatched(fn, logits, data)
+    one = data.x.new_ones(())
+    if _is_zero(priors.get(LOCALITY)):
+        return Mismatched(fn, logits, data, pyro.deterministic(LOCALITY, 0 * one))
+    return Mismatched(fn, logits, data, Sites(priors, data)(LOCALITY, (), dist.Beta(one, one)))
 
 
 def _reference(data: Data) -> Tensor:

@@ -13,7 +13,6 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import UniformMatchings
-from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.distributions.outputs import ShuffledOutputs, over_rows
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.priors import check_priors
@@ -33,22 +32,24 @@ def shuffled(name: str, fn: Distribution, data: Data, *, priors: Mapping[str, An
     `{name}`, the outputs. When `data` has no outputs they are sampled.
 
     For a linked table, or tables that overlap in part, it also samples `mismatch_rate`, the share of the pairs that are
-    false. With match scores, `mismatch_coef` holds their effects on the log odds of a wrong link.
+    false. With match scores, `mismatch_coef` holds their effects on the log odds of a wrong link. Where the groups
+    differ, `mismatch_locality` is the share of false pairs whose outputs resemble their own group's.
 
     Args:
         name: the observed site's name.
         fn: the distribution of each input row's output, of shape (N,) or (N, q). Compute it row by row from
             `data.x` and `data.extras`, since `fit` and `predict` call the model on other rows.
         data: the argument that the model was called with.
-        priors: replacements for the priors of those two sites, such as `{"mismatch_rate": 0.05}` for a known rate.
+        priors: replacements for the priors of those sites, such as `{"mismatch_rate": 0.05}` for a known rate.
 
     Returns:
         The outputs, in their own order; None at prediction.
     """
     if not isinstance(data, Data):
         raise TypeError(f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}.")
-    fn, logits = over_rows(fn, data), mismatch.mismatch_logits(data, check_priors(priors, mismatch.DEFAULTS))
-    return _shuffled(name, fn if logits is None else Mismatched(fn, logits, data), data)
+    return _shuffled(
+        name, mismatch.mismatched(over_rows(fn, data), data, check_priors(priors, mismatch.DEFAULTS)), data
+    )
 
 
 @effectful(type="shuffled")
