@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from pyro_shuffle.infer.graph import record
 Tensors = tuple[Tensor, ...]
 
 _CHECKED_CALLS = (1, 2, 64, 4096)
+_SMALL = 200_000
 
 
 class Compiled:
@@ -91,10 +93,11 @@ class Compiled:
             # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
             # each call, and faulting their pages in again costs more than the arithmetic.
             torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
-            try:
-                script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
-            except RuntimeError:  # it rejects a few operations, such as a convolution's gradient
-                script = module.forward
+            script = module.forward
+            # TorchScript saves only the time to start each operation, and its tracer keeps every temporary alive.
+            if max(argument.numel() for argument in arguments) <= _SMALL:
+                with suppress(RuntimeError):  # it rejects a few operations, such as a convolution's gradient
+                    script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
 
         def run(*inputs: Tensor) -> Tensors:
             with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():
