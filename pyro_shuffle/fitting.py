@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import warnings
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -13,9 +14,12 @@ import torch
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer import matches, owners
+from pyro_shuffle.infer.checkpoint import Checkpoint, Loop
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.em import EM
+from pyro_shuffle.infer.identity import identity
 from pyro_shuffle.infer.mcmc import MCMC
+from pyro_shuffle.infer.ranks import ALONE, meet
 from pyro_shuffle.infer.ssem import SSEM
 from pyro_shuffle.infer.svi import SVI
 from pyro_shuffle.infer.target import Model, Target, isolated
@@ -30,6 +34,9 @@ def fit(
     seed: int | None = None,
     device: str | torch.device | None = None,
     progress: bool = True,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool | None = None,
 ) -> Result:
     """Fit a model to data.
 
@@ -43,6 +50,10 @@ def fit(
         seed: one seed gives one result. By default it is drawn afresh, and noted in `result.plan`.
         device: "cpu" or "cuda". By default, where the data are.
         progress: show a progress bar.
+        checkpoint: a file to which MCMC or SSEM saves its progress now and then, and on Ctrl-C. The same call then
+            resumes from it, to the same result as if it had not stopped.
+        distributed: under `torchrun`, MCMC and SSEM share their work if every rank makes the same call. With True,
+            anything else is an error. With False, this rank fits alone.
     """
     if not isinstance(data, Data):
         raise TypeError(f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels).")
@@ -55,15 +66,29 @@ def fit(
         raise DataError("y is None, so there is nothing to fit. Pass the outputs to ps.Data.")
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise ValueError(f"seed is {seed!r}. Give a whole number from 0, or None.")
-    seed = secrets.randbits(32) if seed is None else int(seed)
+    if not isinstance(method, MCMC | SSEM) and (checkpoint is not None or distributed):
+        option = "distributed=True" if checkpoint is None else "checkpoint"
+        raise ValueError(f"{option} is for ps.MCMC() and ps.SSEM(), not {type(method).__name__}. Leave it out.")
+    if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
+        raise TypeError(f"checkpoint is {checkpoint!r}. Give the path of a file, such as 'run.checkpoint'.")
     data = data._to(data._x.device if device is None else _usable(device))
+    call = cache(partial(identity, model, data, method, None if seed is None else int(seed), checkpoint is not None))
+    ranks, notes = meet(call, data._x.device, distributed) if isinstance(method, MCMC | SSEM) else (ALONE, [])
+    seed = ranks.gather(secrets.randbits(32) if seed is None else int(seed))[0]
+    file = None if checkpoint is None else Checkpoint(checkpoint, call(), seed, ranks)
+    seed = seed if file is None else file.seed
 
     with isolated(data, seed):
         target = Target(model, data)
         check_model(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(data._x.device).manual_seed(int(torch.randint(2**62, ())))
-        estimate = method._fit(target, generator, progress)
+        if isinstance(method, MCMC | SSEM):
+            estimate = method._fit(target, generator, progress and not ranks.rank, Loop(file, ranks))
+        else:
+            estimate = method._fit(target, generator, progress)
+    if file is not None and file.resumed:
+        notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
     if estimate.pairs is None and data._groups.largest > matches.EXACT_UP_TO:
         estimate.plan.notes.append(
             f"matches() is exact in groups of up to {matches.EXACT_UP_TO}, and counts {matches.DRAWS:,} Metropolis "
@@ -74,6 +99,7 @@ def fit(
             f"the owners of wrong links are drawn after the fit, in blocks with up to {owners.MOST_WRONG} wrong links"
         )
     estimate.plan.notes += [
+        *notes,
         *data._notes,
         f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}",
     ]

@@ -58,7 +58,8 @@ def _write(path: Path, kind: str, version: int, tree: Any, datasets: Mapping[str
 
     with h5netcdf.File(path, "w") as file:
         file.attrs["format"], file.attrs["format_version"] = f"pyro-shuffle {kind}", version
-    places, written = {}, []  # the second keeps each array alive, so that its address stays its own
+    places: dict[Any, str] = {}
+    written: list[np.ndarray] = []  # kept alive, so that their addresses stay their own
     for name, dataset in datasets.items():
         arrays = {key: value.values for key, value in dataset.items() if value.dtype.kind in "biuf" and value.size}
         encoding = {key: {"fletcher32": True, "_FillValue": None} for key in arrays}
@@ -70,7 +71,9 @@ def _write(path: Path, kind: str, version: int, tree: Any, datasets: Mapping[str
 
         def add(name: str, array: np.ndarray, **options: Any) -> None:
             group.dimensions[f"{name}_size"] = array.size
-            flat = array.reshape(-1).view(np.uint8) if array.dtype == bool else array.reshape(-1)
+            flat = array.reshape(-1)
+            if flat.dtype.kind != "f" and flat.min() >= 0:  # such as row numbers, which seldom need 64 bits
+                flat = flat.astype(np.min_scalar_type(int(flat.max())), copy=False)
             group.create_variable(name, (f"{name}_size",), data=flat, fletcher32=True, **options)
 
         def reference(value: Any) -> Any:
@@ -110,12 +113,12 @@ def read(path: FilePath, kind: str, newest: int) -> Any:
         return np.asarray(file[place][...] if isinstance(place, str) else place, dtype).reshape(entry["shape"])
 
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with open(path, "rb") as stream, h5py.File(stream, "r") as file:  # whoever else has it open, as ArviZ may
             found = file.attrs.get("format", "")
             found = found.decode() if isinstance(found, bytes) else str(found)
             if found != f"pyro-shuffle {kind}":
-                what = f"a {found}" if found.startswith("pyro-shuffle") else "a netCDF file that was not saved by it"
-                raise DataError(f"{name} is not a {kind} of pyro-shuffle, but {what}. Give the path of a saved {kind}.")
+                what = f"a {found}" if found.startswith("pyro-shuffle") else "some other netCDF file"
+                raise DataError(f"{name} is not a {kind} of pyro-shuffle, but {what}. Give another path.")
             if (version := int(np.ravel(file.attrs["format_version"])[0])) > newest:
                 raise DataError(
                     f"{name} comes from a newer pyro-shuffle: its format is version {version}, and this release reads "

@@ -42,6 +42,7 @@ def own(data, width=5.0, name="w/raw", link=lambda eta: eta):
     with pyro.plate("rows", len(data)):
         u = pyro.sample("u", dist.Normal(0.0, 0.1))
     pyro.deterministic("total", w.sum())
+    pyro.deterministic("drawn", torch.rand(()))
     ps.shuffled("y", dist.Normal(link(18 + (data.x - data.x.new_tensor([0, 900])) @ w + u), 1.0), data)
 
 
@@ -62,6 +63,7 @@ def with_module(data):
 with_module.net = network()
 LAPLACE = ps.Likelihood(lambda eta, scale: dist.Laplace(eta, scale), {"scale": dist.HalfNormal(5.0)})
 SWAPPED = {"coef": dist.Laplace(torch.zeros(2), torch.tensor([3.0, 0.1])).to_event(1), "sigma": 0.4}
+SWAPPED["intercept"] = dist.Uniform(-30.1, 40.3)
 UNEVEN = ps.Data.from_sets(
     np.split(X.to_numpy(np.float32), 12), [part[i % 2 :] for i, part in enumerate(WIDE.reshape(12, 3, 3))]
 )
@@ -150,6 +152,7 @@ def test_arviz_opens_the_file(saved):
     tree = arviz.from_netcdf(path)
     np.testing.assert_array_equal(tree.posterior["coef"].sel(feature="km/h"), result.posterior["coef"][..., 1])
     assert list(arviz.summary(tree).index) == list(result.summary().index)
+    assert ps.load(path).plan == result.plan  # while ArviZ holds the file open
     assert "w|raw" in arviz.from_netcdf(saved("function")[1]).posterior
 
 

@@ -14,17 +14,21 @@ from tqdm.auto import tqdm
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer import convergence
 from pyro_shuffle.infer.chains import first_state
-from pyro_shuffle.infer.density import Density
+from pyro_shuffle.infer.checkpoint import Loop
+from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.factors.finish import corrected, truncation
 from pyro_shuffle.infer.guards import require_counts, require_memory
+from pyro_shuffle.infer.joining import joined
 from pyro_shuffle.infer.kernels.base import Kernel
 from pyro_shuffle.infer.kernels.sweep import Sweep, check_kernels
 from pyro_shuffle.infer.plan import Estimate, Plan, back_end
+from pyro_shuffle.infer.ranks import Ranks
 from pyro_shuffle.infer.record import Record
 from pyro_shuffle.infer.starts import well_grouped
 from pyro_shuffle.infer.target import Target
 
 _MAX_THIN = 8
+_BETWEEN_CONTACTS = 10  # steps, among several ranks
 _WANTED = 0.15  # effective draws for each draw kept
 
 
@@ -55,46 +59,71 @@ class MCMC:
         require_counts(draws=self.draws, warmup=self.warmup or None, chains=self.chains, thin=self.thin)
         check_kernels(self.kernels)
 
-    def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
-        require_memory(target, self.chains, self.draws or _default_length(target, True)[0])
-        density = Density(target)
-        state = first_state(density, self.chains, generator, fused=self.kernels is None)
-        sweep = Sweep(density, state, self.kernels)
-        draws, warmup, thin = _default_length(target, sweep.is_fused)
-        draws, warmup, thin = self.draws or draws, warmup if self.warmup is None else self.warmup, self.thin or thin
-        sweep.setup(state, warmup)
-        record = Record(target, state, draws, sweep.is_fused)
-        findings = []
-        with tqdm(total=warmup + draws, desc="MCMC", unit=" draws", disable=not progress) as bar:
-            late = []
-            for index in range(warmup):
-                state = sweep(state, generator)[0]
-                if index >= warmup // 2 and thin is None:
-                    late.append(state.point[:, record.shared])
-                bar.update()
-            thin = thin or (_thinning(torch.stack(late, 1)) if len(late) >= 50 else 1)
-            try:
-                for _ in range(draws):
-                    divergent: Tensor | bool = False
-                    for _ in range(thin):
-                        state, info = sweep(state, generator)
-                        divergent = divergent | info.get("divergent", False)
-                    record.add(state, info | ({"divergent": divergent} if isinstance(divergent, Tensor) else {}))
-                    bar.update()
-            except KeyboardInterrupt:
-                if not record.count:
-                    raise
-                message = f"Sampling was interrupted: the result holds {record.count} of {draws} draws a chain."
-                findings.append(Finding("truncation", f"{message} They are valid, but fewer. Fit again for the rest."))
+    def _fit(self, target: Target, generator: Generator, progress: bool, loop: Loop) -> Estimate:
+        ranks, findings = loop.ranks, []
+        chains = _Chains(self, target, generator, ranks)
+        total, record = chains.warmup + chains.draws, chains.record
+        try:
+            with (
+                tqdm(total=total, desc="MCMC", unit=" draws", disable=not progress) as bar,
+                loop.steps(chains, target, total, _BETWEEN_CONTACTS) as steps,
+            ):
+                for step in steps:
+                    chains.advance(step)
+                    bar.update(step + 1 - bar.n)
+        except KeyboardInterrupt:
+            if not record.count or ranks.size > 1:
+                raise
+            message = f"Sampling was interrupted: the result holds {record.count} of {chains.draws} draws a chain."
+            advice = "Repeat the call to resume from the checkpoint." if loop.checkpoint else "Fit again for the rest."
+            findings.append(Finding("truncation", f"{message} They are valid, but fewer. {advice}"))
 
-        plan = Plan(f"MCMC: {self.chains} chain(s) of {record.count} draws", sweep.steps())
-        plan.notes = [f"{warmup} sweeps of warm-up, then {thin} for each draw", back_end(*density._compiled)]
-        plan.notes += sweep.notes
+        plan = Plan(f"MCMC: {self.chains} chain(s) of {record.count} draws", chains.sweep.steps())
+        plan.notes = [f"{chains.warmup} sweeps of warm-up, then {chains.thin} for each draw"]
+        plan.notes += [back_end(*chains.density._compiled), *chains.sweep.notes]
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
-        estimate = corrected(target, record.estimate(plan, findings), generator)
+        estimate = record.estimate(plan, findings)
+        if ranks.size > 1:
+            estimate = joined(ranks.gather(estimate)[: self.chains], len(target.data))
+        estimate = corrected(target, estimate, generator)
         estimate.findings.extend(truncation(target, estimate))
         return estimate
+
+
+class _Chains:
+    """This rank's chains, with all that passes from one step to the next."""
+
+    def __init__(self, settings: MCMC, target: Target, generator: Generator, ranks: Ranks) -> None:
+        count = settings.chains
+        own = slice(min(ranks.rank, count - 1), None, ranks.size)  # a spare rank runs a chain that is not used
+        require_memory(target, count, settings.draws or _default_length(target, True)[0])
+        self.density = Density(target)
+        state = first_state(self.density, count, generator, fused=settings.kernels is None)
+        self.state, self.generator = State(*(part[own].contiguous() for part in state)), ranks.stream(generator)
+        self.sweep, self._ranks = Sweep(self.density, self.state, settings.kernels), ranks
+        draws, warmup, thin = ranks.gather(_default_length(target, self.sweep.is_fused))[0]
+        self.draws, self.thin = settings.draws or draws, settings.thin or thin
+        self.warmup = warmup if settings.warmup is None else settings.warmup
+        self.sweep.setup(self.state, self.warmup)
+        self.record, self._late = Record(target, self.state, self.draws, self.sweep.is_fused, count), list[Tensor]()
+
+    def advance(self, step: int) -> None:
+        """A sweep of warm-up, or a draw."""
+        if step < self.warmup:
+            self.state = self.sweep(self.state, self.generator)[0]
+            if step >= self.warmup // 2 and self.thin is None:
+                self._late.append(self.state.point[:, self.record.shared])
+            return
+        if self.thin is None:
+            enough = len(self._late) >= 50
+            self.thin = _thinning(torch.cat(self._ranks.gather(torch.stack(self._late, 1)))) if enough else 1
+            self._late = []
+        divergent: Tensor | bool = False
+        for _ in range(self.thin):
+            self.state, info = self.sweep(self.state, self.generator)
+            divergent = divergent | info.get("divergent", False)
+        self.record.add(self.state, info | ({"divergent": divergent} if isinstance(divergent, Tensor) else {}))
 
 
 def _default_length(target: Target, fused: bool) -> tuple[int, int, int | None]:

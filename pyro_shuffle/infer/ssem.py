@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from pyro_shuffle.data import Data
 from pyro_shuffle.infer import starts
 from pyro_shuffle.infer.candidates import CandidateRule
+from pyro_shuffle.infer.checkpoint import Loop
 from pyro_shuffle.infer.density import State
 from pyro_shuffle.infer.em import EM
 from pyro_shuffle.infer.evidence import judge_candidates
@@ -22,6 +23,8 @@ from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mstep import MStep
 from pyro_shuffle.infer.plan import Estimate, Plan, Step, back_end
 from pyro_shuffle.infer.point import best_start, collapsed, require_global_and_continuous
+from pyro_shuffle.infer.ranks import ALONE, Ranks
+from pyro_shuffle.infer.shards import Shard
 from pyro_shuffle.infer.stochastic import CandidateRefresh, SwapRefresh, Trainer, Validation, stack_tables
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.models.primitive import matching_site
@@ -106,17 +109,27 @@ class SSEM:
         swaps = isinstance(self.candidates, str) and self.candidates == "swaps"
         return None if swaps else CandidateRule(self.candidates)
 
-    def _fit(self, target: Target, generator: torch.Generator, progress: bool) -> Estimate:
+    def _fit(self, target: Target, generator: torch.Generator, progress: bool, loop: Loop) -> Estimate:
         require_global_and_continuous(target, "SSEM")
-        fit = StochasticFit(self, target, generator)
-        fit.train(progress)
-        return fit.estimate()
+        fit = StochasticFit(self, target, generator, ranks=loop.ranks)
+        fit.train(progress, loop)
+        estimate, size = fit.estimate(), loop.ranks.size
+        if size > 1:
+            spread = f"the groups were dealt out among {size} ranks, whose gradients were added at each step"
+            estimate.plan.notes.append(
+                spread
+                if fit.shard.ranks.size > 1
+                else f"each of {size} ranks fitted all the groups, since they are fewer"
+            )
+        return estimate
 
 
 class StochasticFit:
     """One run of SSEM on a target."""
 
-    def __init__(self, settings: SSEM, target: Target, generator: torch.Generator, steps: int = _STEPS) -> None:
+    def __init__(
+        self, settings: SSEM, target: Target, generator: torch.Generator, steps: int = _STEPS, ranks: Ranks = ALONE
+    ) -> None:
         self.settings, self.target, self.generator = settings, target, generator
         data, self.rule = target.data, settings._rule()
         self.shuffled = data._groups.largest > 1
@@ -128,9 +141,11 @@ class StochasticFit:
             for index, table in enumerate(self.tables):
                 points[index] = m_step.solve(points[index], table[:, rows], weights)
             axes = m_step.axes
-        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(target, _ROUNDS, points[0])
+        (points, axes), self.shard = ranks.gather((points, axes))[0], Shard(target, ranks)
+        own = self.shard.target
+        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(own, _ROUNDS, points[0])
         if self.rule is not None:
-            self.refresh = CandidateRefresh(target, self.rule)
+            self.refresh = CandidateRefresh(own, self.rule)
             self.tables = stack_tables(
                 [self.rule.around(m, target.run(p).fn, data) for p, m in zip(points, matchings, strict=True)]
             )
@@ -138,8 +153,11 @@ class StochasticFit:
         batcher = Batcher(data._groups, size, whole=self.shuffled and self.rule is not None)
         self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
         self.batch_size = batcher.size
-        self.trainer = Trainer(target, points, batcher, settings.use_priors, axes)
-        self.points = points
+        if own is not target:
+            batcher = Batcher(own.data._groups, -(-len(own.data) // batcher.count), batcher.whole)
+        self.tables, self.generator = self.shard.part(self.tables), self.shard.ranks.stream(generator)
+        self.trainer = Trainer(own, points, batcher, settings.use_priors, axes, self.shard.ranks)
+        self.points, self._averaged, self._stopped = points, 0, False
         self.validation = None
         if settings.validation is not None:
             rule = CandidateRule("adjacent") if self.rule is not None and self.rule.is_fixed else self.rule
@@ -166,31 +184,35 @@ class StochasticFit:
         linear = EM(starts=1, tolerance=0.01, iterations=100)
         return linear._fit(Target(ShuffledRegression(), flat), self.generator, False).states.matching.repeat(count, 1)
 
-    def train(self, progress: bool) -> None:
+    def train(self, progress: bool, loop: Loop | None = None) -> None:
         settings, trainer, epochs = self.settings, self.trainer, self.epochs
         # A network first learns the starting matchings, which a refresh under its random weights would lose.
         hold = round(_HOLD * epochs) if self.target.is_network and not settings.plain else 0
-        moves = self.shuffled and not (self.rule is not None and self.rule.is_fixed)
+        moves = self.shard.target.data._groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
         report = max(1, epochs // _REPORTS)
-        averaged = 0
-        with tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar:
-            for epoch in range(epochs):
+        with (
+            tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar,
+            (loop or Loop()).steps(self, self.target, epochs) as steps,
+        ):
+            for epoch in steps:
+                if self._stopped:  # the loop runs out, so that a checkpoint holds its end
+                    continue
                 if moves and epoch > hold and epoch % settings.refresh == 0:
                     self.tables = self.refresh(trainer.points, self.tables, self.generator)
                 elapsed = (epoch + 0.5) / epochs
                 rate = settings.learning_rate * (1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed)))
                 self.objectives.append(trainer.epoch(self.tables, rate, self.generator))
-                averaged = averaged + 1 if not settings.plain and elapsed > 2 / 3 else 0
+                averaged = self._averaged = self._averaged + 1 if not settings.plain and elapsed > 2 / 3 else 0
                 self.points = self.points.lerp(trainer.points, 1 / averaged) if averaged else trainer.points.clone()
-                bar.update()
+                bar.update(epoch + 1 - bar.n)
                 reporting = (epoch + 1) % report == 0 or epoch + 1 == epochs
                 if self.validation is not None and (reporting or self.rule is not None):
                     self.scores[epoch] = self.validation.update(self.points, epoch)
                 if reporting:  # the only place where the loop waits for the device
                     require_finite(f"by epoch {epoch + 1}", *self.objectives[-1:], trainer.points)
                     bar.set_postfix(objective=f"{float(self.objectives[-1].max()):.6g}", refresh=False)
-                    if self._out_of_patience(epoch):
-                        break
+                    (self._stopped,) = self.shard.ranks.any(self._out_of_patience(epoch))
+        self.tables = self.shard.whole(self.tables[:, :1])
 
     def _out_of_patience(self, epoch: int) -> bool:
         patience = self.settings.patience

@@ -14,6 +14,7 @@ from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.compiled import Compiled
 from pyro_shuffle.infer.evidence import can_sum, log_evidence
 from pyro_shuffle.infer.families import FamilySwaps
+from pyro_shuffle.infer.ranks import ALONE, Ranks
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.candidates import ABSENT, log_share
@@ -65,12 +66,22 @@ def stack_tables(tables: list[Tensor]) -> Tensor:
 class Trainer:
     """Adam on mini-batches, for all starts at once. Each step draws its groups' matchings from their candidates.
 
-    With `axes`, Adam works in the coordinates that those columns span.
+    With `axes`, Adam works in the coordinates that those columns span. Several `ranks` add up their gradients.
     """
 
-    def __init__(self, target: Target, points: Tensor, batcher: Batcher, use_priors: bool, axes: Tensor | None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        points: Tensor,
+        batcher: Batcher,
+        use_priors: bool,
+        axes: Tensor | None,
+        ranks: Ranks = ALONE,
+    ) -> None:
         self._target, self._batcher, self._use_priors, self._axes = target, batcher, use_priors, axes
-        self.points, self._steps = points.clone(), 0
+        self.points, self._steps, self._ranks = points.clone(), 0, ranks
+        counts, sizes = zip(*ranks.gather((batcher.count, batcher.size)), strict=True)
+        self._idle, self._size, self._parts = max(counts) - batcher.count, sum(sizes), batcher.count * ranks.size
         self._mean, self._square = torch.zeros_like(points), torch.zeros_like(points)
         in_dims = (0, 0, None, None, None, 0) if batcher.whole else (0, 0, None, None)
         self.compiled = Compiled(self._loss, in_dims, gradient=True, value=False)
@@ -84,8 +95,8 @@ class Trainer:
             total = pairs.gather(0, best[leaders][None]).sum()
         else:
             total = torch.where(used, run.pairs(table[0]), 0.0).sum()
-        objective = total + run.mode_prior / self._batcher.count if self._use_priors else total
-        return objective / -self._batcher.size, total
+        objective = total + run.mode_prior / self._parts if self._use_priors else total
+        return objective / -self._size, total
 
     def epoch(self, tables: Tensor, learning_rate: float, generator: torch.Generator) -> Tensor:
         """One pass over the data with candidates `tables` (starts, M, N). Returns each start's log-likelihood."""
@@ -104,10 +115,12 @@ class Trainer:
             total, gradient = self.compiled(self.points, *batch)
             self._adam(gradient, learning_rate)
             totals.append(total)
-        return torch.stack(totals).sum(0)
+        for _ in range(self._idle):  # another rank has more batches
+            self._adam(torch.zeros_like(self.points), learning_rate)
+        return self._ranks.sum(torch.stack(totals).sum(0))
 
     def _adam(self, gradient: Tensor, learning_rate: float) -> None:
-        self._steps += 1
+        self._steps, gradient = self._steps + 1, self._ranks.sum(gradient)
         if self._axes is not None:
             gradient = gradient @ self._axes
         self._mean.lerp_(gradient, 1 - _BETAS[0])

@@ -86,12 +86,16 @@ def _pairs_entry(pairs: tuple[Tensor, ...] | None) -> dict[str, Tensor] | None:
 
 def read(path: storage.FilePath, model: Any, device: torch.device) -> Parts:
     tree, name = storage.read(path, "fit", VERSION), repr(os.fspath(path))
+    advice = "Pass the model as it was fitted: ps.load(path, model=...)."
     try:
         return _parts(tree, model, device)
     except WrongModel as error:
-        advice = "Pass the model as it was fitted: ps.load(path, model=...)."
-        raise DataError(f"{name} {error}. {advice}") from error.__cause__
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise DataError(f"{name} {error}. {advice}") from None
+    except torch.OutOfMemoryError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        if model is not None:
+            raise DataError(f"{name} holds a fit on which this model fails with {error!r}. {advice}") from error
         raise DataError(f"{name} is damaged ({error!r}). Copy it again from its source.") from error
 
 
@@ -104,12 +108,7 @@ def _parts(tree: dict[str, Any], model: Any, device: torch.device) -> Parts:
 
     data, program = data_from(tree["data"])._to(device), model_from(tree["model"], model)
     with isolated(data, tree["seed"]):
-        try:
-            target = Target(program, data)
-        except Exception as error:
-            if model is None:
-                raise
-            raise WrongModel(f"holds data on which this model fails with {error!r}") from error
+        target = Target(program, data)
         target.per_row, target.over_rows = tree["per_row"], tree["over_rows"]
         points.check_sites(tree["states"], target)
         moved = points.has_moved(tree["states"], target)

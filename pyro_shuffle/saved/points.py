@@ -83,6 +83,8 @@ def probes(target: Target, states: State) -> list[dict[str, Any]]:
         run, default = target.run(point), default_sites(target.program)
         priors = {name: term.sum() for name, term in run.terms.items() if name not in default}
         others = {name: value for name, value in run.values.items() if name not in (*target.sites, *default)}
+        again = target.run(point).values if others else {}
+        others = {name: value for name, value in others.items() if torch.equal(value, again[name])}  # not drawn
         rows = pair_log_prob(of_true_pairs(run.fn), data, matching)
         found.append({"log_likelihood": rows, "log_priors": priors, "derived": others})
     return found

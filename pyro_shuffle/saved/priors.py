@@ -55,9 +55,10 @@ def prior_entry(prior: Any) -> Any:
         try:
             rebuilt = prior_from(entry)
             same = rebuilt.batch_shape == prior.batch_shape and rebuilt.event_shape == prior.event_shape
-            with torch.random.fork_rng():
+            with torch.random.fork_rng([]):
                 value = prior.sample()
-            same = same and torch.allclose(rebuilt.log_prob(value.cpu()), prior.log_prob(value).cpu(), 1e-3, 1e-3, True)
+            found, expected = rebuilt.log_prob(value.cpu()).double(), prior.log_prob(value).double().cpu()
+            same = same and torch.allclose(found, expected, 1e-3, 1e-3, equal_nan=True)
         except NotImplementedError:  # it cannot be sampled
             same = True
         except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError):
