@@ -107,6 +107,14 @@ def test_a_linked_file_with_an_offset_and_a_known_rate(no_report):
     np.testing.assert_allclose(pd.read_csv("p.csv")["n"], np.exp(summary["intercept"] + summary["coef[x]"] * x + years))
 
 
+def test_a_second_run_resumes_from_the_checkpoint(no_report, capsys):
+    line = f"{FIT.removesuffix('--seed 0')} {SHORT} --checkpoint out/run.checkpoint"
+    assert run(line) == 0
+    before = contents()["summary.csv"]
+    assert run(line) == 0 and contents()["summary.csv"] == before
+    assert run(f"{line} --features âge") == 2 and "Repeat that command" in capsys.readouterr().err
+
+
 def test_ncfr_takes_one_target(no_report):
     flags = "--model ncfr --factors 1 --draws 5 --warmup 5 --chains 1"
     assert run(f"fit people.csv answers.csv --paired --features âge --target income --out out {flags}") == 0

@@ -9,7 +9,6 @@ from scipy import stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.data.background import background_log_density
-from pyro_shuffle.tables.notes import DataWarning
 
 X, Y, GROUPS = np.arange(12.0).reshape(6, 2), np.array([3.0, 1, 4, 1, 5, 9]), list("babcab")
 
@@ -228,6 +227,6 @@ def test_a_memory_mapped_x_stays_in_its_file(dtype, tmp_path):
 
 def test_a_memory_mapped_x_of_integers_is_said_to_be_copied(tmp_path):
     np.save(tmp_path / "x.npy", X.astype(np.uint8))
-    with pytest.warns(DataWarning, match="copied into memory"):
+    with pytest.warns(ps.DataWarning, match="copied into memory"):
         data = ps.Data.paired(np.load(tmp_path / "x.npy", mmap_mode="r"), Y)
     assert not data._mapped and data.x.tolist() == X.tolist()

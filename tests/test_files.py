@@ -6,10 +6,8 @@ import pytest
 
 import pyro_shuffle as ps
 from pyro_shuffle.tables import limits
-from pyro_shuffle.tables.notes import DataWarning
-from pyro_shuffle.tables.reading import read_table
 
-pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.tables.notes.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.DataWarning")
 
 CLEAN = "site,age,2000\nZürich,31.5,1200.25\nGenève,-4,\nZürich,0.125,7\nGenève,54,8.5\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -88,16 +86,16 @@ def test_an_ambiguous_mark_is_never_guessed(text, tmp_path):
     path, mark = written(tmp_path, text), "," if ";" in text else "."
     with pytest.raises(ps.DataError, match=r"'1.100'.*row 1.*decimal=','"):
         ps.Data.from_tables(path, target="b", paired=True)
-    assert read_table(path, decimal=mark)["a"][0] == 1100
+    assert ps.read_table(path, decimal=mark)["a"][0] == 1100
 
 
 @pytest.mark.parametrize("text", ["a,b\n1.100,1\n950,2\n", "a;b\n1,100;1,5\n950;2\n", "a;b\n1,100;1\n0,950;2\n"])
 def test_three_decimals_are_read_where_the_file_leaves_no_doubt(text, tmp_path):
-    assert read_table(written(tmp_path, text))["a"][0] == 1.1
+    assert ps.read_table(written(tmp_path, text))["a"][0] == 1.1
 
 
 def test_a_windows_encoding_is_read_and_said_to_be(tmp_path):
-    with pytest.warns(DataWarning, match=r"cp1252, which gives 'Zürich'.*encoding="):
+    with pytest.warns(ps.DataWarning, match=r"cp1252, which gives 'Zürich'.*encoding="):
         check(build(written(tmp_path, GERMAN.encode("cp1252"))))
     check(build(written(tmp_path, CLEAN.encode("mac_roman")), encoding="mac_roman"))
 
@@ -105,9 +103,9 @@ def test_a_windows_encoding_is_read_and_said_to_be(tmp_path):
 @pytest.mark.parametrize("word", ["°C", "€", "Ü", "ÄÖÜ", "L’Haÿ"])
 def test_short_cells_do_not_mislead_the_decoder(word, tmp_path):
     text = "site;y\n" + f"{word};0.512\n" * 30
-    assert set(read_table(written(tmp_path, text))["site"]) == {word}
-    with pytest.warns(DataWarning, match="cp1252"):
-        assert set(read_table(written(tmp_path, text.encode("cp1252")))["site"]) == {word}
+    assert set(ps.read_table(written(tmp_path, text))["site"]) == {word}
+    with pytest.warns(ps.DataWarning, match="cp1252"):
+        assert set(ps.read_table(written(tmp_path, text.encode("cp1252")))["site"]) == {word}
 
 
 def test_workbooks(tmp_path):
@@ -115,10 +113,10 @@ def test_workbooks(tmp_path):
         FRAME.to_excel(book, sheet_name="all", index=False, startrow=2, startcol=1)
         FRAME[["site", 2000]].to_excel(book, sheet_name="answers", index=False)
         pd.DataFrame({"zip": ["02020", "12345"]}).to_excel(book, sheet_name="codes", index=False)
-    with pytest.warns(DataWarning, match="The first was read"):
+    with pytest.warns(ps.DataWarning, match="The first was read"):
         check(build(path))
     check(build(path, outputs=path, features="age", sheet=("all", "answers")))
-    assert read_table(path, sheet=2)["zip"].tolist() == ["02020", "12345"]
+    assert ps.read_table(path, sheet=2)["zip"].tolist() == ["02020", "12345"]
     with pytest.raises(ps.DataError, match=r"no sheet 'other'.*'answers'"):
         build(path, sheet="other")
 
@@ -138,7 +136,7 @@ def test_numbers_keep_every_digit(tmp_path):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)) * [1, 1e-9], columns=["25400", "29600"])
     frame["long"] = [str(2**60 + row) for row in range(50)]
     frame.to_csv(tmp_path / "table.csv", index=False)
-    assert read_table(tmp_path / "table.csv").to_dict("list") == frame.to_dict("list")
+    assert ps.read_table(tmp_path / "table.csv").to_dict("list") == frame.to_dict("list")
 
 
 def test_new_rows_take_the_codes_for_missing_but_no_other_option(tmp_path):

@@ -12,9 +12,8 @@ import torch
 
 import pyro_shuffle as ps
 from pyro_shuffle.tables import limits
-from pyro_shuffle.tables.notes import DataWarning
 
-pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.tables.notes.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.DataWarning")
 
 PEOPLE = pd.DataFrame(
     {"site": list("abbacb"), "age": [31.5, 42, 23, 54, 35, 46], "region": list("SNNESE")}, index=list("uvwxyz")
@@ -79,7 +78,7 @@ def test_keys_match_as_people_expect():
 
 @pytest.mark.parametrize(("left", "right"), [("007", 7), ("Paris", "PARIS"), ("Köln", "Koln")])
 def test_unclear_keys_are_kept_apart_and_said_to_be(left, right):
-    with pytest.warns(DataWarning) as caught:
+    with pytest.warns(ps.DataWarning) as caught:
         assert keyed([left, "x"], [right, "x"]).num_groups == 3
     assert f"'{left}' and '{right}'" in str(caught[0].message)
     with pytest.raises(ps.DataError, match=r"no key in common.*loose_keys=True"):
@@ -88,9 +87,9 @@ def test_unclear_keys_are_kept_apart_and_said_to_be(left, right):
 
 
 def test_keys_that_were_merged_or_may_be_missing_are_said_to_be():
-    with pytest.warns(DataWarning, match=r"'1.1', '1.10' were taken as one"):
+    with pytest.warns(ps.DataWarning, match=r"'1.1', '1.10' were taken as one"):
         keyed(["1.1", "1.10"], ["1.1", "1.1"])
-    with pytest.warns(DataWarning, match="'NA' was taken as a key"):
+    with pytest.warns(ps.DataWarning, match="'NA' was taken as a key"):
         assert keyed(["NA", "ZA"], ["ZA", "NA"]).num_groups == 2
 
 
@@ -119,7 +118,7 @@ def test_a_missing_target_still_counts_as_a_person():
 
 def test_names_and_lone_keys_carry_through(device):
     answers = pd.concat([ANSWERS, pd.DataFrame({"site": ["Total", "Total"], "income": [2.0, 7.0]}, index=[98, 99])])
-    with pytest.warns(DataWarning) as caught:
+    with pytest.warns(ps.DataWarning) as caught:
         data = build(outputs=answers)
     assert any("1 key of 4, with 2 rows, found only in outputs: 'Total'" in str(one.message) for one in caught)
     result = quiet(ps.fit, ps.ShuffledRegression(), data, ps.EM(), seed=0, device=device, progress=False)
@@ -139,7 +138,7 @@ def test_row_labels():
     data = build(PEOPLE.assign(who=list("ABCDEF")), ANSWERS.assign(form=range(6, 0, -1)), row_labels=["who", "form"])
     assert data.x.tolist() == ENCODED
     assert list(data._x_labels.rows) == list("ABCDEF") and list(data._y_labels.rows) == [6, 5, 4, 3, 2, 1]
-    with pytest.warns(DataWarning, match="go by position"):
+    with pytest.warns(ps.DataWarning, match="go by position"):
         assert list(build(PEOPLE.set_axis([0] * 6))._x_labels.rows) == list(range(6))
 
 
@@ -168,7 +167,7 @@ def test_identifiers_and_dates_are_no_features_unless_named():
         "day": pd.date_range("2020-01-01", periods=n).strftime("%d.%m.%Y"),
     }
     table = pd.DataFrame(real | other).assign(site="a", income=rng.random(n))
-    with pytest.warns(DataWarning) as caught:
+    with pytest.warns(ps.DataWarning) as caught:
         assert list(build(table, None)._x_labels.columns) == list(real)
     assert all(repr(name) in " ".join(str(one.message) for one in caught) for name in other)
     assert build(table, None, features="n").x[:, 0].tolist() == other["n"].tolist()
@@ -178,7 +177,7 @@ def test_identifiers_and_dates_are_no_features_unless_named():
 
 def test_an_incomplete_input_goes_only_when_asked_and_leaves_its_output():
     people = PEOPLE.assign(age=[31.5, None, 23, 54, 35, 46])
-    with pytest.warns(DataWarning, match="1 row of inputs had missing inputs"):
+    with pytest.warns(ps.DataWarning, match="1 row of inputs had missing inputs"):
         data = build(people, drop_incomplete=True)
     assert list(data._x_labels.rows) == list("uwxyz") and data._num_outputs == 6 and data._mismatch is None
     # With outputs missing too, the output of the dropped input may be forced on another.
@@ -217,10 +216,10 @@ def test_a_linked_table():
 
 def test_totals_and_codes_for_missing_are_pointed_out():
     table = pd.DataFrame({"age": np.sqrt(np.arange(2, 14)), "income": np.arange(12.0)})
-    with pytest.warns(DataWarning, match="looks like totals"):
+    with pytest.warns(ps.DataWarning, match="looks like totals"):
         build(pd.concat([table, table.sum().to_frame(12).T]), None, by=None, paired=True)
     coded = table.assign(income=[-200, -200, *range(10)])
-    with pytest.warns(DataWarning, match="na_values='-200'"):
+    with pytest.warns(ps.DataWarning, match="na_values='-200'"):
         build(coded, None, by=None, paired=True)
     assert build(coded, None, by=None, paired=True, na_values={"income": -200, "age": 5}).y.isnan().sum() == 2
 

@@ -17,6 +17,7 @@ _KEYWORDS = "|".join(READING) + (
 )
 _PHRASES: dict[str, Any] = {
     r"use Data\.from_linked": "use --linked",
+    r"Repeat that call": "Repeat that command",
     r"regressor='mlp'": "--model mlp",
     r"gates=['\"]input['\"]": "--gates input",
     r"`(draws|warmup|chains|thin|epochs|steps)`(?: in ps\.\w+(?:\(\))?)?": r"--\1",

@@ -13,7 +13,6 @@ import pandas as pd
 import pyro_shuffle as ps
 from pyro_shuffle.cli import output
 from pyro_shuffle.cli.arguments import READING, in_flags
-from pyro_shuffle.tables.notes import DataWarning
 from pyro_shuffle.tables.reading import open_tables
 
 _FILES = ("fit.nc", "summary.csv", "matches.csv", "report.html")
@@ -37,7 +36,7 @@ def fit(options: Namespace) -> None:
     device, model = _device(options.device), _model(options)
     method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
-        warnings.simplefilter("always", DataWarning)
+        warnings.simplefilter("always", ps.DataWarning)
         data = _data(options)
     data._check_word_targets(options.likelihood == "bernoulli")
     urgent = [str(warning.message) for warning in caught]
@@ -46,7 +45,9 @@ def fit(options: Namespace) -> None:
     for warning in caught:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
-    result = ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), **_given(options, "checkpoint"))
+    if options.checkpoint is not None:
+        options.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    result = ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), checkpoint=options.checkpoint)
     summary = result.summary()
     writers = (
         result.save,
