@@ -1,4 +1,4 @@
-"""Data with many outputs, simulated and real, and the linear baselines for them."""
+"""Data with many outputs, simulated and real, and the baselines for them."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.datasets import load_digits
+from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold, train_test_split
 
@@ -34,6 +35,15 @@ def recipe(seed: int, factors: int = 20, rows: int = 900, tests: int = 100) -> t
     return Split(x[:rows], y[:rows], x[rows:], y[rows:]), loadings, slopes @ loadings / 2
 
 
+def gated_recipe(seed: int, steepness: float) -> Split:
+    """10 inputs drive 5 factors, and switch them on with log odds of this standard deviation. There are 20 outputs."""
+    rng = np.random.default_rng(seed)
+    x, (slopes, gates) = rng.normal(size=(3000, 10)), rng.normal(size=(2, 10, 5)) / 10**0.5
+    hidden = rng.normal(x @ slopes, 0.3) * (rng.logistic(size=(len(x), 5)) < steepness * x @ gates)
+    y = rng.normal(hidden @ rng.normal(size=(5, 20)), 0.5)
+    return Split(x[:600], y[:600], x[600:], y[600:])
+
+
 def real(folder: Path, name: str, seed: int) -> Split:
     """Three quarters to train. Columns are standardised by them, except the pixels that are to be predicted."""
     if name == "digits":
@@ -51,6 +61,10 @@ def real(folder: Path, name: str, seed: int) -> Split:
 
 def ridge(split: Split) -> np.ndarray:
     return RidgeCV(PENALTIES).fit(split.x, split.y).predict(split.test_x)
+
+
+def forest(split: Split) -> np.ndarray:
+    return RandomForestRegressor(300, max_features=1 / 3, random_state=0).fit(split.x, split.y).predict(split.test_x)
 
 
 def best_ridge_error(split: Split, coef: np.ndarray) -> float:

@@ -5,12 +5,14 @@ from functools import cached_property
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from quadrature import Mismatch
-from scipy import stats
+from scipy import special, stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.data.parts import Mismatch as Links
 
 _FALSE_ALARM = 1e-4  # the chance that a correct sampler fails one call of `assert_agree`
 
@@ -69,6 +71,9 @@ class Problem:
     swapped: dict = field(default_factory=dict)  # site: (its prior, a function of (rng, shape) that draws from it)
     missing: tuple = ()  # (row, column) cells
     groups: tuple | None = None
+    gated: bool = False
+    doubtful: tuple | None = None  # for each row, whether its pair may be false
+    fillers: int = 0  # the last rows' inputs are left out
 
     @property
     def x(self):
@@ -86,11 +91,24 @@ class Problem:
 
     @property
     def units(self):
-        return SimpleNamespace(x=self.x.std(0), y=np.nanstd(self.y, 0), centre=np.nanmean(self.y, 0))
+        return SimpleNamespace(
+            x=self.x[: self.rows - self.fillers].std(0), y=np.nanstd(self.y, 0), centre=np.nanmean(self.y, 0)
+        )
 
     def data(self, device):
         x, y = (torch.as_tensor(value, device=device) for value in (self.x, self.y))
-        return ps.Data.paired(x, y) if self.groups is None else ps.Data(x, y, np.array(self.groups))
+        if self.doubtful is None and not self.fillers:
+            return ps.Data.paired(x, y) if self.groups is None else ps.Data(x, y, np.array(self.groups))
+        data, real, codes = (
+            ps.Data.__new__(ps.Data),
+            self.rows - self.fillers,
+            np.array(self.groups or range(self.rows)),
+        )
+        links, blocks = None, None if self.groups else torch.zeros(real, dtype=torch.long)
+        if self.doubtful is not None:
+            links = Links(torch.tensor(self.doubtful[:real]).bool(), torch.zeros(real, 0), blocks)
+        data._build(x, y, x[:real], y, codes[:real], codes, pd.Index(np.unique(codes)), None, links)
+        return data
 
     def model(self):
         priors = {
@@ -106,12 +124,16 @@ class Problem:
         if not self.dense:
             priors["alpha"] = dist.Gamma(4.0, 4 / self.alpha)
             priors["concentration"] = self.concentration or dist.Gamma(4.0, 2.0)
+        if self.gated:
+            priors["gate_median"] = dist.LogNormal(0.0, 0.6)
+        if self.doubtful is not None:
+            priors["mismatch_rate"] = dist.Beta(2.0, 3.0)
         for name, (prior, _) in self.swapped.items():
-            priors.pop(f"{name[:-1]}_variance", None)
+            priors.pop({"gate_slopes": "gate_median"}.get(name, f"{name[:-1]}_variance"), None)
             priors[name] = prior
         factors = self.slots if self.dense else ps.IBP(max_factors=self.slots)
         noise = "isotropic" if self.isotropic else "diagonal"
-        return ps.NCFR(factors, noise, direct=self.direct, priors=priors, correct=False)
+        return ps.NCFR(factors, noise, "input" if self.gated else "constant", self.direct, priors, correct=False)
 
     def draw(self, n, rng):
         """Up to n draws of the joint prior: those whose factors fit the slots."""
@@ -133,21 +155,50 @@ class Problem:
         p.sigma = rng.lognormal(np.log(self.noise), 0.3, (n, 1 if self.isotropic else q)) / units.y
         if self.floor:  # one of the pairs of rows is tied
             p.sigma = 0.7 * np.sqrt(2 / (rows * (rows - 1))) + rng.exponential(size=(n, q))
+        p.gate_median, learned = rng.lognormal(0, 0.6, n), self.gated and "gate_slopes" not in self.swapped
+        p.gate_variance = learned * p.gate_median[:, None] * rng.lognormal(0, 1.5, (n, slots))
+        p.gate_slopes = np.sqrt(p.gate_variance)[..., None] * rng.normal(size=(n, slots, d * self.gated))
         for name, (_, draw) in self.swapped.items():
-            unit = {"loadings": units.y, "slopes": 1 / units.x}.get(name, 1.0)
+            unit = {"loadings": units.y, "slopes": 1 / units.x, "gate_slopes": 1 / units.x}.get(name, 1.0)
             setattr(p, name, draw(rng, getattr(p, name).shape) / unit)
+        p.mismatch_rate, real = rng.beta(2, 3, n), rows - self.fillers
+        wrong = (rng.random((n, rows)) < p.mismatch_rate[:, None] * np.array(self.doubtful or 0)) | (
+            np.arange(rows) >= real
+        )
+        p.phantom = np.where(wrong, rng.integers(real, size=(n, rows)), -1)[:, : rows * self.has_phantoms]
+        if self.gated:  # the buffet gave the rates; each factor's switches are redrawn until it has a row
+            chances, on = self.chances(p), np.zeros_like(on)
+            while (empty := (p.usage > 0) & ~on.any(2)).any():
+                # Rates can be tiny, so draw a row in proportion to its chance, and keep it if it is the first user.
+                some = chances[empty]
+                drawn, first = rng.random(some.shape) < some, (np.log(some) + rng.gumbel(size=some.shape)).argmax(1)
+                drawn[np.arange(len(some)), first] = True
+                on[empty] = drawn & (drawn.argmax(1) == first)[:, None]
         p.factors = on * (self.factor_means(p) + np.sqrt(p.factor_variance)[..., None] * rng.normal(size=on.shape))
         p.matching, groups = np.tile(np.arange(rows), (n, 1)), np.array(self.groups or ())
         for label in set(groups):
             p.matching[:, groups == label] = rng.permuted(p.matching[:, groups == label], axis=1)
         return p
 
+    @property
+    def has_phantoms(self):
+        return self.doubtful is not None or self.fillers > 0
+
+    def sources(self, p):
+        """The standardised inputs that the outputs come from: (d, N), or (n, d, N)."""
+        x = (self.x - self.x[: self.rows - self.fillers].mean(0)) / self.units.x
+        return x[np.where(p.phantom < 0, np.arange(self.rows), p.phantom)].swapaxes(1, 2) if self.has_phantoms else x.T
+
+    def chances(self, p):
+        level = special.logit(p.usage) * np.sqrt(1 + 0.39 * self.inputs * p.gate_variance)
+        return special.expit(level[..., None] + p.gate_slopes @ self.sources(p))
+
     def factor_means(self, p):
-        return p.slopes @ stats.zscore(self.x).T + p.factor_mean[..., None]
+        return p.slopes @ self.sources(p) + p.factor_mean[..., None]
 
     def output_means(self, p):
         """(n, q, N), by output row."""
-        means = p.direct @ stats.zscore(self.x).T + p.baseline[..., None] + p.loadings.swapaxes(1, 2) @ p.factors
+        means = p.direct @ self.sources(p) + p.baseline[..., None] + p.loadings.swapaxes(1, 2) @ p.factors
         return np.take_along_axis(means, p.matching.argsort(1)[:, None], 2)
 
     def features(self, p):
@@ -209,6 +260,21 @@ class Problem:
             found |= {f"K = {k}": used.sum(1) == k for k in (0, 1, 2)} | {"K": used.mean(1)}
             found |= {"alpha": _share(p.alpha), "concentration": _share(p.concentration)}
             found["alpha and K"] = _share(p.alpha) * used.mean(1)
+        if self.gated:
+            each["gates"] = _size(p.gate_slopes).mean(2)
+            each["gates and switches"] = np.tanh(((p.gate_slopes @ self.sources(p)) * (on - 0.5)).mean(2))
+            each["first gate and switch"] = (on[..., 0] - 0.5) * (self.chances(p)[..., 0] - 0.5) * 4
+            found["empty gates"] = (~used * _size(p.gate_slopes[..., 0])).mean(1)
+        if self.gated and "gate_slopes" not in self.swapped:
+            found["gate_median"] = _share(p.gate_median)
+            each["gate_variance over its median"] = _size(np.log(p.gate_variance / p.gate_median[:, None]))
+            each["gate_variance"] = _share(p.gate_variance)
+            each["scaled gates"] = _size(p.gate_slopes / np.sqrt(p.gate_variance)[..., None]).mean(2)
+        if self.has_phantoms:
+            found |= {f"false pair {i}": p.phantom[:, i] >= 0 for i in range(self.rows)}
+            found |= {f"phantom {i}": (p.phantom == i).mean(1) for i in range(self.rows)}
+        if self.doubtful is not None:
+            found |= {"mismatch_rate": p.mismatch_rate, "rate and pairs": p.mismatch_rate * (p.phantom >= 0).mean(1)}
         if self.groups:
             found |= {f"link {i}": p.matching[:, i] == i for i in range(self.rows)}
         return found, each, used

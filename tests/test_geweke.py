@@ -5,6 +5,7 @@ outputs, keeps that joint distribution if and only if the sweep keeps the poster
 """
 
 import copy
+from dataclasses import fields
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,13 +17,14 @@ from quadrature import Mismatch
 from reference import array
 
 from pyro_shuffle.infer.checks import check_model
-from pyro_shuffle.infer.factors import pairs, regressions, singletons
+from pyro_shuffle.infer.factors import gates, pairs, regressions, rematch, singletons
 from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.kernels import factors
 from pyro_shuffle.infer.target import Target, isolated
 from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.noise import beta
+from pyro_shuffle.ops.ridge import Basis
 
 
 class OwnOutputs(Factors):
@@ -64,14 +66,18 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
         kernel = OwnOutputs(births, **options)
         kernel.setup(Density(target), state, 5)
         kernel._calls, model = 5, kernel._model  # warm-up is over
-        first = Parameters(**{name: torch.as_tensor(value) for name, value in vars(p).items() if name != "matching"})
+        first = Parameters(**{field.name: torch.as_tensor(getattr(p, field.name)) for field in fields(Parameters)})
         state = State(model.write(state.point, first, set(target.sites)), state.matching)
+        rate = target.indices(["mismatch_rate"])
+        state.point[:, rate] = torch.as_tensor(p.mismatch_rate).logit()[:, None]
         for sweep in range(sweeps):
             y = simulate(p)
             model.y = torch.as_tensor(y)
             state, info = kernel(state, generator)
-            fields = vars(model.read(state.point)) | {"matching": state.matching}
-            p = SimpleNamespace(**{name: array(value) for name, value in fields.items()})
+            values = {"matching": state.matching, "mismatch_rate": state.point[:, rate].sigmoid().sum(1)}
+            p = SimpleNamespace(
+                **{name: array(value) for name, value in (vars(model.read(state.point)) | values).items()}
+            )
             if sweep % 2 == 0:
                 found.append(features(p, y)[1])
             moves = {name: moves.get(name, 0) + float(value.double().mean()) / sweeps for name, value in info.items()}
@@ -109,11 +115,20 @@ PROBLEMS = {
     "a floor on sigma": Problem(floor=True),
     "shuffled": Problem(groups=(0, 1, 0, 0, 1)),
     "shuffled and missing": Problem(groups=(0, 1, 0, 0, 1), missing=HOLES),
+    "gates": Problem(gated=True),
+    "gates, with more inputs than rows": Problem(gated=True, rows=4, inputs=6, concentration=None),
+    "gates, shuffled and missing": Problem(gated=True, groups=(0, 1, 0, 0, 1), missing=HOLES),
+    "wrong links": Problem(doubtful=(1, 1, 0, 1, 1), noise=0.4),
+    "spare outputs and dense factors": Problem(dense=True, slots=2, groups=(0, 1, 0, 0, 1), fillers=2),
+    "everything": Problem(gated=True, groups=(0, 1, 0, 0, 0), doubtful=(1,) * 5, fillers=1, missing=HOLES),
 }
 
 
 @pytest.mark.parametrize("case", PROBLEMS)
-def test_the_whole_sweep(case, device):
+def test_the_whole_sweep(case, device, monkeypatch):
+    if case in ("everything", "wrong links"):  # as in large data
+        monkeypatch.setattr(rematch, "_POOL", 2)
+        monkeypatch.setattr(rematch, "_HAND", 3)
     kernel, moves = geweke(PROBLEMS[case], device)
     assert set(kernel.density._target.sites) <= set(kernel.sites)
     assert all(rate > 0.01 for rate in moves.values()), moves
@@ -122,6 +137,7 @@ def test_the_whole_sweep(case, device):
 SHAPES = np.array([2.0, 3.0, 5.0, 8.0, 12.0])
 SWAPPED = {
     "weights": {"loadings": LAPLACE, "slopes": LAPLACE},
+    "gates": {"gate_slopes": LAPLACE},
     "means": {"factor_mean": (dist.Normal(0.5, 0.5), lambda rng, shape: rng.normal(0.5, 0.5, shape))},
     "a prior for each slot": {
         "factor_variance": (
@@ -134,7 +150,7 @@ SWAPPED = {
 
 @pytest.mark.parametrize("case", SWAPPED)
 def test_the_sweep_around_sites_that_it_leaves_to_other_kernels(case, device):
-    kernel, _ = geweke(Problem(swapped=SWAPPED[case]), device)
+    kernel, _ = geweke(Problem(swapped=SWAPPED[case], gated=case == "gates"), device)
     assert kernel.density._target.sites.keys() - set(kernel.sites) == SWAPPED[case].keys()
 
 
@@ -189,6 +205,20 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
     monkeypatch.setattr(factors, "draw_usage", printed)
     with pytest.raises(Mismatch, match="switches"):
         geweke(Problem(), device, births, sweeps=7)
+
+
+@pytest.mark.parametrize("fault", ["gates that may leave a factor no row", "no ghost rows", "a pool of phantoms alone"])
+def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
+    if fault == "no ghost rows":
+        monkeypatch.setattr(Basis, "project", lambda basis, values, ghosts=None: values @ basis.vectors)
+    elif fault == "a pool of phantoms alone":
+        offers = rematch._offers
+        monkeypatch.setattr(rematch, "_POOL", 1)
+        monkeypatch.setattr(rematch, "_offers", lambda left, right, held, g: offers(left, right, 0 * held - 1, g))
+    else:
+        monkeypatch.setattr(gates, "log_any", torch.zeros_like)
+    with pytest.raises(Mismatch):
+        geweke(PROBLEMS["gates" if "gates" in fault else "wrong links"], device, sweeps=7)
 
 
 @pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])

@@ -5,6 +5,7 @@ import warnings
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -12,10 +13,12 @@ import torch
 from factor_prior import Problem, assert_agree, weighted
 from quadrature import matchings, sample, updates
 from reference import fit
-from scipy import stats
+from scipy import special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.alignment import align
+from pyro_shuffle.diagnostics.pointwise import group_log_likelihoods
+from pyro_shuffle.infer.target import isolated
 from pyro_shuffle.kernels import Factors
 
 
@@ -30,6 +33,8 @@ HORSESHOE = horseshoe, lambda rng, shape: 0.7 * rng.standard_cauchy(shape) * rng
 PROBLEMS = {
     "missing": Problem(**TINY | {"rows": 5}, missing=((0, 1), (2, 0), (2, 1))),
     "shuffled": Problem(**TINY, groups=(0, 0, 1, 0)),
+    "gates": Problem(**TINY, gated=True),
+    "overlap": Problem(**TINY, groups=(0, 0, 1, 0), doubtful=(1,) * 4, fillers=1),
     "laplace": Problem(**TINY, swapped={"loadings": LAPLACE}),
     "horseshoe": Problem(**TINY, swapped={"loadings": HORSESHOE}),
 }
@@ -42,6 +47,9 @@ def standardised(result, problem):
     p.factors, p.direct = p.factors.swapaxes(1, 2), (p.direct * units.x[:, None] / units.y).swapaxes(1, 2)
     p.loadings, p.slopes, p.sigma = p.loadings / units.y, p.slopes * units.x, p.sigma / units.y
     p.baseline = (p.baseline - units.centre) / units.y
+    p.phantom = getattr(p, "phantom", None)
+    if problem.gated:
+        p.gate_slopes = p.gate_slopes * units.x
     return p
 
 
@@ -60,10 +68,16 @@ def test_the_posterior_against_importance_sampling(case, device, monkeypatch):
     found = problem.features(draws)[1].reshape(chains, 30, -1).mean(1)
     assert_agree(names, found, weighted(values, logs[kept]), precision=0.03)
     assert all(step.exact for step in result.plan.steps)
-    assert [site for site, text in updates(result).items() if "HMC" in text] == {
+    assert [site for site, text in updates(result).items() if "HMC" in text and "switches" not in text] == {
         "laplace": ["loadings"],
         "horseshoe": ["local", "unit"],
     }.get(case, [])
+    if problem.has_phantoms:  # a pair counts in matches() when it is in the matching and is true
+        table, true = result.matches().fillna({"input": -1}), draws.phantom < 0
+        holders = np.take_along_axis(np.where(true, np.arange(4), -1), draws.matching.argsort(1), 1)
+        np.testing.assert_allclose(table.groupby("output")["probability"].sum(), 1, atol=1e-5)
+        for _, output, given, probability in table.itertuples(index=False):
+            assert probability == pytest.approx((holders[:, output] == given).mean(), abs=1e-5)
     if problem.missing:
         cells = problem.output_means(draws).mean(0).T * problem.units.y + problem.units.centre
         np.testing.assert_allclose(result.impute(), np.where(np.isnan(problem.y), cells, problem.y))
@@ -71,29 +85,56 @@ def test_the_posterior_against_importance_sampling(case, device, monkeypatch):
         assert ((copies == problem.y) == ~np.isnan(problem.y)).all() and np.isfinite(copies).all()
 
 
-@pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
-def test_predictions_and_their_densities_against_enumeration(dense, device):
-    problem = Problem(rows=6, outputs=3, slots=3, dense=dense)
-    result = sample(problem.model(), problem.data(device), device, chains=10, draws=10, warmup=10)
+def enumerated(result, x, y, centre):
+    """Under each draw of a model of three slots: the density of each row of `y`, (draws, N), and its mean."""
     p = SimpleNamespace(**{name: value.reshape(-1, *value.shape[2:]) for name, value in result.posterior.items()})
-    x, y = problem.x[:4] + 0.3, problem.y[:4] - 0.2
-    y[1, 0] = y[2, 1:] = y[3] = np.nan
-    u, usage = x - problem.x.mean(0), np.ones((100, 3)) if dense else p.usage
-    scores, mean = [[] for _ in range(3)], 0.0
+    u, usage = x - centre, getattr(p, "usage", np.ones_like(p.factor_mean))[:, None]
+    if hasattr(p, "gate_slopes"):
+        level = special.logit(usage) * np.sqrt(1 + 0.39 * x.shape[1] * p.gate_variance[:, None])
+        usage = special.expit(level + u @ p.gate_slopes.swapaxes(1, 2))
+    density, mean = np.zeros((len(usage), len(x))), 0.0
     for on in np.array(list(itertools.product([0, 1], repeat=3))):
-        chance, loadings = np.where(on, usage, 1 - usage).prod(1), on[:, None] * p.loadings
+        chance, loadings = np.where(on, usage, 1 - usage).prod(2) * np.ones(len(x)), on[:, None] * p.loadings
         means = p.baseline[:, None] + u @ p.direct + (p.factor_mean[:, None] + u @ p.slopes.swapaxes(1, 2)) @ loadings
         covariance = loadings.swapaxes(1, 2) * p.factor_variance[:, None] @ loadings + p.sigma[:, None] ** 2 * np.eye(3)
-        mean += (chance[:, None, None] * means).mean(0)
-        for row, seen in enumerate(~np.isnan(y[:3])):
+        mean += chance[..., None] * means
+        for row, seen in enumerate(~np.isnan(y)):
             left, part = (y[row] - means[:, row])[:, seen], covariance[:, seen][..., seen]
             squares = (left * np.linalg.solve(part, left[..., None])[..., 0]).sum(1)
-            scores[row].append(chance * np.exp(-squares / 2) / np.sqrt(np.linalg.det(2 * np.pi * part)))
-    expected = np.r_[np.log(np.sum(scores, 1).mean(1)), 0.0]
+            density[:, row] += chance[:, row] * np.exp(-squares / 2) / np.sqrt(np.linalg.det(2 * np.pi * part))
+    return density, mean
+
+
+@pytest.mark.parametrize("kind", ["sparse", "dense", "gated"])
+def test_predictions_and_their_densities_against_enumeration(kind, device):
+    problem = Problem(rows=6, outputs=3, slots=3, dense=kind == "dense", gated=kind == "gated")
+    result = sample(problem.model(), problem.data(device), device, chains=10, draws=10, warmup=10)
+    x, y = problem.x[:4] + 0.3, problem.y[:4] - 0.2
+    y[1, 0] = y[2, 1:] = y[3] = np.nan
+    density, mean = enumerated(result, x, y, problem.x.mean(0))
     # The switches are summed by 3,200 weighted draws, whose standard error is under 0.02.
-    np.testing.assert_allclose(result.predict_log_density(x, y), expected, atol=1e-8 if dense else 0.09)
-    np.testing.assert_allclose(result.predict(x), mean)
-    np.testing.assert_allclose(p.intercept.mean(0) + x @ p.coef.mean(0), mean)
+    tolerance = 1e-8 if problem.dense else 0.09
+    np.testing.assert_allclose(result.predict_log_density(x, y), np.log(density.mean(0)), atol=tolerance)
+    np.testing.assert_allclose(result.predict(x), mean.mean(0))
+    # The line has the average slope and the average level of the predictions at the fitted inputs.
+    intercept, coef = (result.posterior[name].mean((0, 1)) for name in ("intercept", "coef"))
+    slopes = [(result.predict(problem.x + step) - result.predict(problem.x - step)) / 2e-5 for step in 1e-5 * np.eye(2)]
+    np.testing.assert_allclose(coef, np.mean(slopes, 1), atol=1e-6)
+    np.testing.assert_allclose(intercept + problem.x.mean(0) @ coef, result.predict(problem.x).mean(0))
+
+
+def test_the_likelihood_of_groups_with_false_pairs_against_enumeration(device):
+    problem = Problem(outputs=3, slots=3, gated=True, groups=(0, 1, 2, 1, 2), doubtful=(1, 1, 0, 1, 1), fillers=1)
+    result = sample(problem.model(), problem.data(device), device, chains=10, draws=4, warmup=10)
+    x, y, rate = problem.x[:4], problem.y, result.posterior["mismatch_rate"].reshape(-1, 1, 1)
+    true = enumerated(result, x.repeat(5, 0), np.tile(y, (4, 1)), x.mean(0))[0].reshape(-1, 4, 5)
+    false, rate = true.mean(1, keepdims=True), rate * np.array(problem.doubtful[:4])[:, None]
+    pair = np.concatenate([(1 - rate) * true + rate * false, false], 1)
+    twos = [(pair[:, a, a] * pair[:, b, b] + pair[:, a, b] * pair[:, b, a]) / 2 for a, b in ((1, 3), (2, 4))]
+    with isolated(result._target.data, 0):
+        found = group_log_likelihoods(result._target, result._estimate.predictors, result._generator()).cpu().numpy()
+    expected = np.stack([pair[:, 0, 0], *twos], 1)
+    assert_agree(range(3), (np.exp(found) - expected) / expected.mean(0), (0.0, 0.0), precision=0.06)
 
 
 @pytest.mark.parametrize(("inputs", "options"), [(2, {}), (14, {"noise": "isotropic", "direct": False})])
@@ -184,6 +225,49 @@ def test_a_trend_that_gates_leave_in_the_residuals_is_reported_and_removed(devic
     assert errors[True] < 0.1 and errors[False] > 0.3
 
 
+def test_gates_are_recovered_and_beat_any_line(device):
+    x, y, truth = simulate(700, 4, 8, 2, gated=True)
+    result = run(ps.NCFR(gates="input"), x[:400], y[:400], SHORT, device)[0]
+    found, line = result.loadings(), np.c_[x, np.ones(700)]
+    order = abs(cosines(truth.loadings, found.response.T)).argmax(1)
+    assert cosines(np.eye(4)[:2], found.gate[order]).diagonal().min() > 0.98
+    assert abs(found.usage[order] - (x[:400, :2] > 0).mean(0)).max() < 0.03
+    best = line[400:] @ np.linalg.lstsq(line[400:], y[400:], rcond=None)[0]
+    assert np.square(result.predict(x[400:]) - y[400:]).mean() < 0.5 * np.square(best - y[400:]).mean()
+    assert all(step.exact for step in result.plan.steps)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_swapped_samples_get_their_owners_and_a_stranger_none(device, tmp_path):
+    x, y, _ = simulate(241, 8, 14, 7, rate=1.0)
+    owners, targets = np.r_[1, 2, 0, 4, 3, 240, 6:240], [f"y{column}" for column in range(14)]
+    table = pd.DataFrame(x[:240]).add_prefix("x").join(pd.DataFrame(y[owners], columns=targets))
+    table["score"] = np.random.default_rng(0).normal(2.0 * (owners != np.arange(240)))
+    data = ps.Data.from_linked(table, targets, scores=["score"])
+    result = fit(ps.NCFR(7, priors={"mismatch_rate": dist.Beta(1.0, 9.0)}), data, SHORT, device)
+    best = result.matches(1)["input"].fillna(240).to_numpy()
+    assert (best != np.arange(240))[:6].all() and (best != owners).sum() <= 1
+    assert 0.01 < result.posterior["mismatch_rate"].mean() < 0.06 and result.posterior["mismatch_coef"].mean() > 0.5
+    assert (result.linkages(5)["input"].fillna(240).to_numpy().reshape(5, -1) == owners).mean() > 0.97
+    result.save(tmp_path / "fit.nc")
+    pd.testing.assert_frame_equal(ps.load(tmp_path / "fit.nc", device=device).matches(), result.matches())
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_ragged_groups_are_rematched(device):
+    x, y, _ = simulate(260, 8, 14, 7, rate=1.0)
+    whole = y.copy()
+    y[::9, 3], cuts = np.nan, [*range(4, 200, 4), 212, 224, 236, 248]
+    inputs, outputs = np.split(np.arange(260), cuts), [rows[::-1] for rows in np.split(np.arange(260), cuts)]
+    inputs[0], inputs[-1], outputs[1] = inputs[0][1:], inputs[-1][2:], outputs[1][1:]
+    result = fit(ps.NCFR(7), ps.Data.from_sets([x[r] for r in inputs], [y[r] for r in outputs]), SHORT, device)
+    owners = pd.Index(np.concatenate(inputs)).get_indexer(np.concatenate(outputs))
+    right = result.matches(1)["input"].fillna(-1).to_numpy() == owners
+    assert right.mean() > 0.96 and right[owners < 0].all()
+    missing = np.isnan(y[np.concatenate(outputs)])
+    assert np.std((result.impute() - whole[np.concatenate(outputs)])[missing]) < 0.6
+
+
 def disguised(maps, usage=None):
     """Draws of one model of three factors, each under a linear map of them, and that model."""
     rng = np.random.default_rng(0)
@@ -252,6 +336,9 @@ BAD_SETTINGS = {
     "factors is 0": lambda: ps.NCFR(0),
     "factors is True": lambda: ps.NCFR(True),
     "noise is 'full'": lambda: ps.NCFR(noise="full"),
+    "they have no gates": lambda: ps.NCFR(2, gates="input"),
+    "priors names 'gate_slopes'": lambda: ps.NCFR(priors={"gate_slopes": 0.0}),
+    "'gate_median' has no effect": lambda: ps.NCFR(gates="input", priors={"gate_variance": 1.0, "gate_median": 1.0}),
     "gates is 'other'": lambda: ps.NCFR(gates="other"),
     "Did you mean 'loadings'": lambda: ps.NCFR(priors={"loading": 1.0}),
     "priors names 'alpha'": lambda: ps.NCFR(2, priors={"alpha": 1.0}),
@@ -266,7 +353,10 @@ BAD_SETTINGS = {
 }
 REFUSED = {
     "For one output": (ps.NCFR(), ps.Data.paired(X, Y[:, 0]), FEW),
-    "more outputs than inputs": (ps.NCFR(), ps.Data.from_sets([X[:3], X[3:9]], [Y[:5], Y[5:11]]), FEW),
+    "for shuffled or linked ones": (ps.NCFR(), Problem(doubtful=(1,) * 5).data("cpu"), ps.SVI()),
+    "SVI cannot fit gates": (ps.NCFR(gates="input"), PAIRED, ps.SVI()),
+    "needs constant gates": (ps.NCFR(gates="input"), PAIRED, ps.MCMC(kernels=[Factors("prior")])),
+    "every pair in these data": (ps.NCFR(priors={"mismatch_rate": 0.1}), PAIRED, FEW),
     "above the 14 slots": (ps.NCFR(), PAIRED, ps.MCMC(kernels=[Factors(start=15)])),
     "No kernel updates 'loadings'": (ps.NCFR(priors={"loadings": LAPLACE[0]}), PAIRED, ps.MCMC(kernels=[Factors()])),
     "cannot learn the number": (ps.NCFR(), PAIRED, ps.EM()),

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
+
+from pyro_shuffle.ops.buffet import gate_gain
 
 _SAME, _CLOSE = 0.5, 0.9  # cosines between two factors' loadings
-_REFERENCES = 8
+_REFERENCES, _ROWS = 8, 1000
 
 
 class Loadings(NamedTuple):
@@ -22,16 +25,29 @@ class Loadings(NamedTuple):
     input: np.ndarray  # (K, d): each factor's slope on each input, in that input's units
     usage: np.ndarray  # (K,): the share of rows that use each
     stability: np.ndarray  # (K,): the share of draws that have a factor within a cosine of 0.9 of each
+    gate: np.ndarray  # (K, d): each input's effect on the log odds of using each factor; 0 for constant gates
 
 
-def align(posterior: Mapping[str, np.ndarray], x_covariance_root: np.ndarray, y_unit: np.ndarray) -> Loadings:
-    """K is the posterior median of their number. `slopes @ x_covariance_root` has the spread of `slopes @ x`."""
+def align(
+    posterior: Mapping[str, np.ndarray],
+    x_covariance_root: np.ndarray,
+    y_unit: np.ndarray,
+    inputs: np.ndarray | None = None,
+) -> Loadings:
+    """K is the posterior median of their number. `slopes @ x_covariance_root` has the spread of `slopes @ x`.
+
+    Gates need the centred `inputs`, over which their rates are averaged.
+    """
     loadings, slopes = (posterior[name].reshape(-1, *posterior[name].shape[2:]) for name in ("loadings", "slopes"))
     draws, slots = loadings.shape[:2]
     usage = posterior["usage"].reshape(draws, slots) if "usage" in posterior else np.ones((draws, slots))
     kept = np.flatnonzero(usage.any(0))
     noise = np.broadcast_to(posterior["factor_variance"].reshape(draws, -1), usage.shape)[:, kept]
+    gates = posterior["gate_slopes"].reshape(slopes.shape)[:, kept] if "gate_slopes" in posterior else None
     loadings, slopes, usage = loadings[:, kept], slopes[:, kept], usage[:, kept]
+    if gates is not None and inputs is not None:
+        variance = posterior.get("gate_variance", np.zeros((draws, slots))).reshape(draws, slots)[:, kept]
+        usage = _mean_rates(usage, variance, gates, inputs[:: -(-len(inputs) // _ROWS)])
     spread = slopes @ x_covariance_root
     if "usage" in posterior:
         scale = np.sqrt(np.square(spread).sum(2) + noise)[..., None]
@@ -42,7 +58,8 @@ def align(posterior: Mapping[str, np.ndarray], x_covariance_root: np.ndarray, y_
     counts = posterior["num_factors"].ravel()
     count = int(np.quantile(counts, 0.5, method="lower"))
     if not count:
-        return Loadings(np.zeros((len(y_unit), 0)), np.zeros((0, slopes.shape[2])), np.zeros(0), np.zeros(0))
+        none = np.zeros((0, slopes.shape[2]))
+        return Loadings(np.zeros((len(y_unit), 0)), none, np.zeros(0), np.zeros(0), none)
 
     if "usage" in posterior:
         typical = np.flatnonzero(counts == count)
@@ -56,12 +73,21 @@ def align(posterior: Mapping[str, np.ndarray], x_covariance_root: np.ndarray, y_
         maps = assign(reference, loadings)  # (draws, K, slots)
         found = np.abs(maps).sum(2) > 0
         reference = (maps @ loadings).sum(0) / found.sum(0).clip(min=1)[:, None]
-    inputs = (maps @ slopes).sum(0) / found.sum(0).clip(min=1)[:, None]
+    slopes, times = (maps @ slopes).sum(0), found.sum(0).clip(min=1)[:, None]
+    gate = np.zeros_like(slopes) if gates is None else (np.abs(maps) @ gates).sum(0) / times
     rates = (np.square(maps) @ usage[..., None]).mean(0)[:, 0]
     stability = (np.einsum("kq,dkq->dk", _unit(reference), _unit(maps @ loadings)) > _CLOSE).mean(0)
     order = np.argsort(-rates * np.square(reference).sum(1))
     signs = np.sign(np.take_along_axis(reference, np.abs(reference).argmax(1)[:, None], 1))
-    return Loadings((signs * reference * y_unit)[order].T, (signs * inputs)[order], rates[order], stability[order])
+    response, slopes = signs * reference * y_unit, signs * slopes / times
+    return Loadings(response[order].T, slopes[order], rates[order], stability[order], gate[order])
+
+
+def _mean_rates(usage: np.ndarray, variance: np.ndarray, gates: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    from scipy.special import expit, logit
+
+    levels = logit(usage) * gate_gain(torch.from_numpy(variance * inputs.shape[1])).numpy()
+    return np.stack([expit(inputs @ one.T + level).mean(0) for one, level in zip(gates, levels, strict=True)])
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.draws import over_points
+from pyro_shuffle.infer.factors.links import PHANTOMS, with_false_pairs
 from pyro_shuffle.infer.factors.local import rows_log_likelihood
 from pyro_shuffle.infer.factors.reader import Reader
 from pyro_shuffle.infer.target import Target
@@ -28,7 +29,8 @@ def cost(target: Target) -> float:
     sizes = target.data._groups.sizes.double()
     sums = torch.where(sizes <= EXACT_UP_TO, sizes * 2 ** sizes.clamp(max=EXACT_UP_TO), 500 * sizes.square()).sum()
     pair = 20 * target.width * (_PRIOR_DRAWS if target.has_row_sites else 1)
-    return float(sums) + len(target.data) * target.data._groups.largest * (100_000 if target.is_factor_model else pair)
+    width = target.data._groups.largest + ("phantom" in target.sites) * (PHANTOMS + len(target.data) / 10_000)
+    return float(sums) + len(target.data) * width * (100_000 if target.is_factor_model else pair)
 
 
 def limits(target: Target) -> list[str]:
@@ -40,6 +42,10 @@ def limits(target: Target) -> list[str]:
         )
     if "usage" in target.sites and target.is_factor_model:
         found.append("each row's switches are summed out by importance sampling")
+    if "phantom" in target.sites and target.is_factor_model:
+        found.append(
+            f"the inputs of false pairs are summed out by {PHANTOMS} weighted draws, which errs on the low side"
+        )
     elif not target.is_factor_model and target.has_row_sites:
         found.append(
             f"per-row sites are summed out by {_PRIOR_DRAWS} draws from their priors, which errs on the low side"
@@ -65,11 +71,15 @@ def _pair_tables(target: Target, points: Tensor, generator: Generator) -> Iterat
     data, table = target.data, target.data._groups.all_pairs()
     if target.is_factor_model:
         model = Reader(target)
-        y = model.y_or_nan[:, table.flatten()]
-        x, log_units = model.x.repeat(len(table), 1), model.y_unit.log() @ (~y.isnan()).double()
+        x, y = model.x.repeat(len(table), 1), model.y_or_nan[:, table.flatten()]
+        log_units = (model.y_unit.log() @ (~y.isnan()).double()).view(table.shape)
         for part in points.split(10):
-            found = rows_log_likelihood(model.read_shared(part), x, y, model.sparse, generator) - log_units
-            yield found.unflatten(1, table.shape)
+            found = rows_log_likelihood(model.read_shared(part), x, y, model.sparse, generator).unflatten(
+                1, table.shape
+            )
+            if model.has("phantom"):
+                found = with_false_pairs(model, part, found, table, generator)
+            yield found - log_units
         return
     shared, view = target.for_new_rows(), data._take(torch.arange(len(data), device=table.device))
 

@@ -12,8 +12,8 @@ from torch.distributions import Transform, biject_to, transform_to
 from torch.distributions.constraints import Constraint
 from torch.distributions.utils import broadcast_all
 
-from pyro_shuffle.distributions.spiked import Spiked, Switches, log_used
-from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, log_intensity, log_placements
+from pyro_shuffle.distributions.spiked import Spiked, Switches
+from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, log_intensity, log_placements, log_used
 from pyro_shuffle.ops.noise import gumbel, uniform
 
 

@@ -9,6 +9,9 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions.constraints import Constraint
+from torch.nn.functional import logsigmoid
+
+from pyro_shuffle.ops.buffet import log_any, log_used
 
 
 class Spiked(Constraint):
@@ -18,11 +21,6 @@ class Spiked(Constraint):
 
     def check(self, value: Tensor) -> Tensor:
         return value.isfinite()
-
-
-def log_used(usage: Tensor, rows: int) -> Tensor:
-    """The log probability that at least one of `rows` uses each feature, or 0 for an empty slot."""
-    return (-torch.expm1(rows * torch.log1p(-torch.where(usage > 0, usage, 1.0)))).log()
 
 
 class Switches(TorchDistribution):
@@ -62,6 +60,40 @@ class Switches(TorchDistribution):
         if self.tasted:
             total = torch.where((self.usage > 0) & (counts == 0), -torch.inf, total - log_used(self.usage, rows))
         return total.sum(-1)
+
+
+class GatedSwitches(Switches):
+    """As `Switches`, with each slot's log odds times its `gains`, and `shifts` (rows, slots) added."""
+
+    def __init__(self, usage: Tensor, gains: Tensor, shifts: Tensor, tasted: bool) -> None:
+        super().__init__(usage, shifts.shape[-2], tasted)
+        self.gains, self.shifts, self._used = gains, shifts, usage[..., None, :] > 0
+        self._odds = (torch.where(usage > 0, usage, 0.5).logit() * gains)[..., None, :] + shifts
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> GatedSwitches:
+        return GatedSwitches(self.usage.expand(*batch_shape, -1), self.gains, self.shifts, self.tasted)
+
+    @property
+    def mean(self) -> Tensor:
+        rates = self._used * self._odds.sigmoid()
+        return rates / log_any(logsigmoid(-self._odds).sum(-2, keepdim=True)).exp() if self.tasted else rates
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        odds, shape = self._odds, self.shape(torch.Size(sample_shape))
+        on = torch.rand(shape, dtype=odds.dtype, device=odds.device) < odds.sigmoid()
+        if self.tasted:
+            reached = -torch.expm1(logsigmoid(-odds).cumsum(-2))  # the chance of a user by each row
+            share = torch.rand((*shape[:-2], 1, shape[-1]), dtype=odds.dtype, device=odds.device)
+            past = (reached >= share * reached[..., -1:, :]).cumsum(-2)
+            on = (past == 1) | (on & (past > 1))
+        return (on & self._used).to(odds.dtype)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        none, counts = logsigmoid(-self._odds).sum(-2), value.sum(-2)
+        total = (value * self._odds).sum(-2) + none
+        if self.tasted:
+            total = torch.where(counts == 0, -torch.inf, total - log_any(none))
+        return torch.where(self.usage > 0, total, torch.where(counts > 0, -torch.inf, 0.0)).sum(-1)
 
 
 class SpikeAndSlab(TorchDistribution):

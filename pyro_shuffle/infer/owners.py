@@ -12,6 +12,8 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import pair_log_prob
+from pyro_shuffle.infer.factors.links import owner_log_ratios
+from pyro_shuffle.infer.factors.reader import Reader
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import uniform
@@ -31,6 +33,7 @@ def draw_owners(target: Target, points: Tensor, generator: Generator) -> Tensor:
     assert data._outputs.background is not None
     random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=points.device)))
     rows, share, drawn = torch.arange(len(data), device=points.device), 0.5, []
+    reader = Reader(target) if target.is_factor_model else None
     for point in points:
         run = target.run(point)
         wrong = uniform(point, generator, len(data)) >= run.right(rows)
@@ -42,9 +45,12 @@ def draw_owners(target: Target, points: Tensor, generator: Generator) -> Tensor:
         codes = links.blocks[some].unique(return_inverse=True)[1].cpu()
         groups = Groups.build(codes, codes, torch.arange(len(codes), device="cpu"))
         table = some[groups.all_pairs()]
-        part = target.run_rows(point, some)
-        ratios = pair_log_prob(of_true_pairs(part.fn), part.data, table) - data._outputs.background[table]
-        ratios = ratios.masked_fill(table == some, -torch.inf).double().clamp(max=500).exp().cpu().numpy()
+        if reader is None:
+            part = target.run_rows(point, some)
+            logs = pair_log_prob(of_true_pairs(part.fn), part.data, table) - data._outputs.background[table]
+        else:
+            logs = owner_log_ratios(reader, point, some, table, generator)
+        ratios = logs.masked_fill(table == some, -torch.inf).double().clamp(max=500).exp().cpu().numpy()
         holders, owned, share = _deal(ratios, groups, share, random)
         drawn[-1][some[groups.outputs]] = some[holders].masked_fill(~torch.from_numpy(owned).to(some.device), len(data))
     return torch.stack(drawn)

@@ -16,11 +16,14 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.statistics import Moments
 from pyro_shuffle.distributions.buffet import BuffetUsage, StickBreakingBuffet
-from pyro_shuffle.distributions.spiked import SpikeAndSlab, Switches
+from pyro_shuffle.distributions.phantoms import OWN, Haunted, Phantoms
+from pyro_shuffle.distributions.spiked import GatedSwitches, SpikeAndSlab, Switches
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, Sites, check_priors, describe
+from pyro_shuffle.ops.buffet import gate_gain
 from pyro_shuffle.ops.noise import normal
 
 _DEFAULTS = {
@@ -30,6 +33,9 @@ _DEFAULTS = {
     "slopes": "~ Normal(0, sqrt(slope_variance) / sd(x))",
     "factor_mean": "~ Normal(0, 1)",
     "factor_variance": "~ InverseGamma(1, 0.3)",
+    "gate_median": "~ LogNormal(log(100 / inputs), 2)",
+    "gate_variance": "~ LogNormal(log(gate_median), 1.5)",
+    "gate_slopes": "~ Normal(0, sqrt(gate_variance) / sd(x))",
     "loading_variance": "~ InverseGamma(1, 0.05)",
     "loadings": "~ Normal(0, sqrt(loading_variance) sd(y))",
     "direct_variance": "~ LogNormal(log(0.1 / inputs), 4)",
@@ -37,7 +43,11 @@ _DEFAULTS = {
     "baseline": "~ Normal(mean(y), 2.5 sd(y))",
     "sigma": "~ floor + Exponential(mean = sd(y)), where the floor rises with the share of tied values",
 }
-_VARIANCES = {"slopes": "slope_variance", "loadings": "loading_variance", "direct": "direct_variance"}
+VARIANCES = {"slopes": "slope_variance", "loadings": "loading_variance", "direct": "direct_variance"}
+VARIANCES |= {"gate_slopes": "gate_variance"}
+_LINKS = {name: mismatch.DEFAULTS[name] for name in (mismatch.RATE, mismatch.COEF)}
+GATES = ("gate_slopes", "gate_variance", "gate_median")
+_AVERAGED = 500  # fitted rows over which a gated model's slope is averaged
 _UNLABELLED = Coordinates(unlabelled=True)
 
 
@@ -50,11 +60,12 @@ class NCFR:
         factors: `ps.IBP()`, the default, which learns their number; or an integer, for that many dense ones (CFR).
         noise: "diagonal" gives each output and each factor its own variance. "isotropic" gives the outputs one, in
             their own units, and the factors another.
-        gates: "constant": each factor is used at its own rate, whatever the inputs.
+        gates: "constant": each factor is used at its own rate, whatever the inputs. "input": each factor's log odds of
+            being used are linear in the inputs. The mean of y is then not linear, and `coef` is its average slope.
         direct: add a shrunken linear term beside the factors. Without it, this is the paper's model.
         priors: replacements by site name, as for `ShuffledRegression`.
-        correct: if the inputs turn out to decide which factors a row uses, the implied regression is biased. `fit`
-            then warns, and adds a ridge regression of the residuals to the direct term. With False, it never does.
+        correct: if the inputs turn out to decide which factors a row uses, constant gates give a biased regression.
+            `fit` then warns, and adds a ridge regression of the residuals to the direct term, unless this is False.
     """
 
     def __init__(
@@ -74,21 +85,24 @@ class NCFR:
             raise ValueError(f"factors is {factors!r}. Give a ps.IBP, or a whole number of 1 or more.")
         if noise not in ("diagonal", "isotropic"):
             raise ValueError(f"noise is {noise!r}. Choose 'diagonal' or 'isotropic'.")
-        if gates != "constant":
-            raise ValueError(f"gates is {gates!r}, but only 'constant' is available.")
+        if gates not in ("constant", "input"):
+            raise ValueError(f"gates is {gates!r}. Choose 'constant' or 'input'.")
+        if gates == "input" and not isinstance(self._factors, IBP):
+            raise ValueError("Dense factors are always on, so they have no gates. Use factors=ps.IBP(max_factors=...).")
         self._isotropic, self._direct, self._sticks = noise == "isotropic", bool(direct), 0
-        self._correct = bool(correct)
+        self._gated, self._correct = gates == "input", bool(correct)
         fixed: dict[str, Any] = {}
-        absent = [] if direct else ["direct", "direct_variance"]
+        absent = ["direct", "direct_variance"] * (not direct) + list(GATES) * (not self._gated)
         if isinstance(self._factors, IBP):
             fixed = {"concentration": self._factors.concentration}
             fixed |= {} if self._factors.alpha is None else {"alpha": self._factors.alpha}
         else:
             absent += ["alpha", "concentration"]
-        priors = check_priors(priors, [name for name in _DEFAULTS if name not in absent])
+        priors = check_priors(priors, [name for name in _DEFAULTS | _LINKS if name not in absent])
         if "alpha" in fixed and "alpha" in priors:
             raise ValueError("alpha is both fixed by IBP(alpha=...) and in priors. Give one or the other.")
-        for name, variance in _VARIANCES.items():
+        above = [*VARIANCES.items(), ("gate_slopes", "gate_median"), ("gate_variance", "gate_median")]
+        for name, variance in above:
             if name in priors and variance in priors:
                 raise ValueError(f"priors replaces {name!r}, so {variance!r} has no effect. Leave it out.")
             absent += [variance] * (name in priors)
@@ -106,32 +120,61 @@ class NCFR:
             Sites(self._priors, data),
             *(m.like(data.x) for m in (data._x_moments, data._y_moments)),
         )
-        x, one, (d,), (q,) = data.x - inputs.mean, data.x.new_ones(()), inputs.sd.shape, outputs.sd.shape
+        x, right = self._inputs(data)
+        x, one, (d,), (q,) = x - inputs.mean, data.x.new_ones(()), inputs.sd.shape, outputs.sd.shape
         usage, slots = self._usage(sites, data, q)
 
-        shrinkage = dist.LogNormal((0.1 / d * one).log(), 4 * one)
-        slopes = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, ("factor", "x"))
+        shrinkage, by_x = dist.LogNormal((0.1 / d * one).log(), 4 * one), ("factor", "x")
+        slopes = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, by_x)[0]
         mean = sites("factor_mean", (slots,), dist.Normal(0 * one, one), _UNLABELLED)
         shape = () if self._isotropic else (slots,)
         variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _UNLABELLED)
         loc, scale = x @ slopes.T + mean, variance.sqrt()
-        fn = _Normal(loc, scale).to_event(2)
-        if usage is not None:
+        # `gradient` and `level` give the line through the mean of each factor, switches included.
+        fn, gradient, level = _Normal(loc, scale).to_event(2), slopes, mean
+        if usage is not None and self._gated:
+            median = one
+            if "gate_median" in self._names:
+                median = sites("gate_median", (), dist.LogNormal((100 / d * one).log(), 2 * one), _UNLABELLED)
+            steepness = dist.LogNormal(median.log(), 1.5 * one)
+            gates, spread = self._weights(sites, "gate_slopes", (slots, d), 1 / inputs.sd, (slots,), steepness, by_x)
+            gains = one if spread is None else gate_gain(spread * d)
+            fn = SpikeAndSlab(GatedSwitches(usage, gains, x @ gates.T, tasted=data._whole), loc, scale)
+            some = data._cast(data._fitted_x[:: -(-data._num_inputs // _AVERAGED)]) - inputs.mean
+            chances = GatedSwitches(usage, gains, some @ gates.T, tasted=False).mean
+            expected = chances * (some @ slopes.T + mean)
+            gradient = chances.mean(0)[:, None] * slopes + (expected * (1 - chances)).mean(0)[:, None] * gates
+            level = expected.mean(0) - gradient @ some.mean(0)
+        elif usage is not None:
             fn = SpikeAndSlab(Switches(usage, len(data), tasted=data._whole and not self._sticks), loc, scale)
+            gradient, level = usage[:, None] * slopes, usage * mean
         factors = pyro.sample("factors", fn, infer={COORDINATES: Coordinates(unlabelled=True, linear=True)})
 
         spread = dist.InverseGamma(one, 0.05 * one)
-        loadings = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))
+        loadings = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))[0]
         coordinates = Coordinates(outputs.mean, outputs.sd, labels=("y",), unlabelled=True)
         baseline = sites("baseline", (q,), dist.Normal(outputs.mean, 2.5 * outputs.sd), coordinates)
-        effects = loadings if usage is None else usage[:, None] * loadings
-        predictor, coef = baseline + factors @ loadings, slopes.T @ effects
+        predictor, coef = baseline + factors @ loadings, gradient.T @ loadings
         if self._direct:
-            direct = self._weights(sites, "direct", (d, q), outputs.sd / inputs.sd[:, None], (), shrinkage, ("x", "y"))
+            unit = outputs.sd / inputs.sd[:, None]
+            direct = self._weights(sites, "direct", (d, q), unit, (), shrinkage, ("x", "y"))[0]
             predictor, coef = predictor + x @ direct, coef + direct
         pyro.deterministic("coef", coef)
-        pyro.deterministic("intercept", baseline + mean @ effects - inputs.mean @ coef)
-        return shuffled("y", dist.Normal(predictor, self._sigma(sites, data, outputs)), data)
+        pyro.deterministic("intercept", baseline + level @ loadings - inputs.mean @ coef)
+        fn = dist.Normal(predictor, self._sigma(sites, data, outputs))
+        return shuffled("y", fn if right is None else Haunted(fn.to_event(1), right), data)
+
+    def _inputs(self, data: Data) -> tuple[Tensor, Tensor | None]:
+        """The input that each row's output comes from; and whether that is its own, if it may not be."""
+        logits = mismatch.mismatch_logits(data, {n: p for n, p in self._priors.items() if n in _LINKS})
+        if data._mismatch is None and data._real is None:
+            return data.x, None
+        never = data.x.new_full((len(data),), -torch.inf)
+        logits = never if logits is None or data._mismatch is None else logits.where(data._mismatch.doubtful, never)
+        logits = logits if data._real is None else logits.where(data._real, torch.inf)
+        marks = {COORDINATES: Coordinates(unlabelled=True, linear=True)}
+        phantom = pyro.sample("phantom", Phantoms(logits, data._num_inputs), infer=marks)
+        return torch.where(phantom[:, None] == OWN, data.x, data._cast(data._fitted_x[phantom])), phantom == OWN
 
     def _usage(self, sites: Sites, data: Data, outputs: int) -> tuple[Tensor | None, int]:
         """Each factor's rate, or None if they are dense, and the number of slots."""
@@ -156,13 +199,13 @@ class NCFR:
         variance_shape: tuple[int, ...],
         variance_prior: dist.Distribution,
         labels: tuple[str, str],
-    ) -> Tensor:
-        """A matrix with Normal entries, and the site for their variance unless the user replaced their prior."""
-        prior = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """A matrix with Normal entries, and their variance unless the user replaced their prior."""
+        prior = variance = None
         if name not in self._priors:
-            variance = sites(_VARIANCES[name], variance_shape, variance_prior, _UNLABELLED)
+            variance = sites(VARIANCES[name], variance_shape, variance_prior, _UNLABELLED)
             prior = dist.Normal(0.0, variance.sqrt()[..., None] * unit)
-        return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True))
+        return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True)), variance
 
     def _sigma(self, sites: Sites, data: Data, outputs: Moments) -> Tensor:
         size, floor = outputs.sd, data._y_floor.to(outputs.sd) * outputs.sd
@@ -185,13 +228,15 @@ class NCFR:
         if isinstance(self._factors, IBP):
             cap = self._factors.max_factors or "min(2 outputs + 8, 64)"
             lines["switches, usage"] = f"~ IndianBuffet(alpha, concentration), with at most {cap} factors"
-        lines |= {
-            name: describe(self._priors[name]) if name in self._priors else _DEFAULTS[name] for name in self._names
-        }
+        if self._gated:
+            lines["gates"] = "add u @ gate_slopes.T to the switches' log odds"
+        lines |= {name: _DEFAULTS[name] for name in self._names} | _LINKS
+        lines |= {name: describe(prior) for name, prior in self._priors.items()}
         body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())
         kind = "NCFR" if sparse else f"NCFR with {self._factors} dense factor(s)"
         noise = "isotropic" if self._isotropic else "diagonal"
-        return f"{kind}, {noise} noise\n{body}  where u = x - mean(x), and the mean of y is intercept + x @ coef"
+        line = "coef is the average slope of y" if self._gated else "the mean of y is intercept + x @ coef"
+        return f"{kind}, {noise} noise\n{body}  where u = x - mean(x), and {line}"
 
 
 class _Normal(dist.Normal):

@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import UniformMatchings
 from pyro_shuffle.distributions.outputs import ShuffledOutputs, over_rows
+from pyro_shuffle.distributions.phantoms import Haunted
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.priors import check_priors
 
@@ -47,9 +48,9 @@ def shuffled(name: str, fn: Distribution, data: Data, *, priors: Mapping[str, An
     """
     if not isinstance(data, Data):
         raise TypeError(f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}.")
-    return _shuffled(
-        name, mismatch.mismatched(over_rows(fn, data), data, check_priors(priors, mismatch.DEFAULTS)), data
-    )
+    if not isinstance(fn, Haunted):  # else the model has dealt with false pairs itself
+        fn = mismatch.mismatched(over_rows(fn, data), data, check_priors(priors, mismatch.DEFAULTS))
+    return _shuffled(name, fn, data)
 
 
 @effectful(type="shuffled")

@@ -16,6 +16,21 @@ def log_intensity(usage: Tensor, alpha: Tensor, concentration: Tensor) -> Tensor
     return (alpha * concentration / usage).log() + torch.special.xlog1py(concentration - 1, -usage)
 
 
+def log_any(log_none: Tensor) -> Tensor:
+    """The log probability that some row uses a feature, from that of none doing so."""
+    return (-torch.expm1(log_none)).log()
+
+
+def log_used(usage: Tensor, rows: int) -> Tensor:
+    """The log probability that at least one of `rows` uses each feature, or 0 for an empty slot."""
+    return log_any(rows * torch.log1p(-torch.where(usage > 0, usage, 1.0)))
+
+
+def gate_gain(variance: Tensor) -> Tensor:
+    """By how much to multiply a rate's log odds, for it to stay about the mean rate once they vary by `variance`."""
+    return (1 + 0.39 * variance).sqrt()
+
+
 def log_placements(count: Tensor, slots: int) -> Tensor:
     """Minus the log of the number of ways to put `count` distinct features into slots."""
     return (slots + 1 - count).lgamma() - torch.full_like(count, slots + 1).lgamma()

@@ -50,16 +50,22 @@ def loadings(result: Fitted, side: str = "response", *, top: int = c.TOP, ax: Ax
     """The aligned loadings, in standard deviations so that they can be compared.
 
     Args:
-        side: "response" for each factor's effect on each output, or "input" for its slope on each feature.
+        side: "response" for each factor's effect on each output, "input" for its slope on each feature, or "gate"
+            for each feature's effect on whether it is used.
         top: how many outputs or features to show. If there are more, these have the largest loadings.
     """
-    if side not in ("response", "input"):
-        raise ValueError(f"side is {side!r}. Choose 'response' or 'input'.")
+    if side not in ("response", "input", "gate"):
+        raise ValueError(f"side is {side!r}. Choose 'response', 'input' or 'gate'.")
     require_counts(top=top)
     found, data = _aligned(result), result._target.data
     if side == "response":
         values, names = found.response / data._y_moments.sd.cpu().numpy()[:, None], c.output_names(data)
         title, things, meaning = "Loadings on the outputs", "outputs", "sd of the output per sd of the factor"
+    elif side == "gate":
+        if "gate_slopes" not in result.posterior:
+            raise c.NotApplicable("These gates are constant. Fit ps.NCFR(gates='input') for ones that the inputs move.")
+        values, names = (found.gate * data._x_moments.sd.cpu().numpy()).T, c.feature_names(data)
+        title, things, meaning = "Gates of the factors", "features", "log odds of use per sd of the feature"
     else:
         values, names = (found.input * data._x_moments.sd.cpu().numpy()).T, c.feature_names(data)
         title, things, meaning = "Slopes of the factors", "features", "sd of the factor per sd of the feature"

@@ -35,8 +35,10 @@ class Batched:
     """
 
     def __init__(self, target: Target, particles: int, batch_size: int, generator: Generator) -> None:
-        if target.data._groups.largest > 1:
-            raise DataError("SVI fits a factor model only to paired rows. Use ps.MCMC() for shuffled ones.")
+        if target.data._groups.largest > 1 or "phantom" in target.sites:
+            raise DataError("SVI fits a factor model only to paired rows. Use ps.MCMC() for shuffled or linked ones.")
+        if getattr(target.program, "_gated", False):
+            raise ValueError("SVI cannot fit gates='input'. Use ps.MCMC(), or constant gates.")
         self._particles, self._generator, self._size = particles, generator, min(batch_size, len(target.data))
         program, self.centre, self.filled = _start(target, generator)
         self.target = Target(program, target.data)

@@ -10,15 +10,16 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.ops.noise import bulk_normal, uniform
-from pyro_shuffle.ops.ridge import Basis
+from pyro_shuffle.ops.ridge import Basis, shrink
 
 
 class Rows(NamedTuple):
     """What the factors have to explain, by input row."""
 
-    x: Tensor  # (N, d)
+    x: Tensor  # (N, d), or (B, N, d) with phantoms
     target: Tensor  # (B, q, N): the outputs less their linear part, over sigma
     live: Tensor | None  # (B, N): 0 for a row with no observed output, else 1; None if there is no such row
+    means: Tensor  # (B, W, N): `factor_means` at `x`, which the updates keep current
 
 
 class Regression(NamedTuple):
@@ -27,6 +28,13 @@ class Regression(NamedTuple):
     basis: Basis
     prior: Tensor
     offset: Tensor | None
+    ghosts: Tensor | None  # (B, W, r + 1): that function's current values at the basis's ghost rows
+
+    def draw_ghosts(self, noise: Tensor, generator: Generator, which: slice = slice(None)) -> Tensor | None:
+        """Targets of variance `noise` for the ghost rows."""
+        if self.ghosts is None:
+            return None
+        return self.ghosts[:, which].addcmul(noise.sqrt(), bulk_normal(self.ghosts[:, which], generator))
 
 
 def draw_columns(
@@ -37,14 +45,14 @@ def draw_columns(
     regression: Regression | None = None,
     tasted: bool = True,
     order: Sequence[int] | None = None,
-) -> Tensor:
-    """Update `at.factors`, and give the factors' means (B, W, N).
+) -> None:
+    """Update `at.factors`.
 
-    A factor's switches are drawn with its values integrated out. With a `regression` so are its means, which the
-    caller must then use in place of `at.slopes` and `at.factor_mean`. With `tasted`, as in a buffet's own rows, a
+    A factor's switches are drawn with its values integrated out. With a `regression` so are its means: the caller
+    must then use `rows.means` in place of `at.slopes` and `at.factor_mean`. With `tasted`, as in a buffet's own rows, a
     draw that leaves a factor with no row is rejected. The slots are visited in `order`, by default their own.
     """
-    factors, means, loadings = at.factors, at.factor_means(rows.x), at.loadings / at.sigma[:, None]
+    factors, means, loadings = at.factors, rows.means, at.loadings / at.sigma[:, None]
     gram, pulls = loadings @ loadings.mT, loadings @ rows.target
     strengths = gram.diagonal(0, 1, 2).clamp(min=1e-12)[..., None]
     gram = gram * (1 - torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device))
@@ -54,7 +62,7 @@ def draw_columns(
     wide = variances + 1 / strengths
     trust = variances / wide
     if sparse:
-        thresholds = uniform(factors, generator).logit_().sub_(at.usage.logit()[..., None]).mul_(2)
+        thresholds = uniform(factors, generator).logit_().sub_(at.log_odds(rows.x)).mul_(2)
         penalties = (wide * strengths).log()
     for k in order or range(factors.shape[1]):
         seen = torch.baddbmm(pulls[:, k, None], gram[:, k, None], factors, alpha=-1)[:, 0].div_(strengths[:, k])
@@ -74,16 +82,17 @@ def draw_columns(
                 sightings = torch.where(sighted, seen, mean.addcmul(wide[:, k].sqrt(), fresh))
             else:
                 sightings = seen
-            offset = None if regression.offset is None else regression.offset[:, k]
-            mean = means[:, k] = _draw_mean(sightings, offset, wide[:, k], regression, generator)
+            mean = means[:, k] = _draw_mean(sightings, slice(k, k + 1), wide[:, k, None], regression, generator)
         weight = trust[:, k] if live is None else trust[:, k] * live
         values = mean.lerp(seen, weight).addcmul_((variances[:, k] * (1 - weight)).sqrt(), noise[:, k])
         factors[:, k] = values if on is None else values.mul_(on)
-    return means
 
 
-def _draw_mean(seen: Tensor, offset: Tensor | None, noise: Tensor, prior: Regression, generator: Generator) -> Tensor:
-    vectors, variance = prior.basis.vectors, prior.prior[:, 0]
-    coordinates, weight = (seen if offset is None else seen - offset) @ vectors, variance / (variance + noise)
-    mean = (weight * coordinates).addcmul_((weight * noise).sqrt(), bulk_normal(coordinates, generator)) @ vectors.T
-    return mean if offset is None else mean + offset
+def _draw_mean(seen: Tensor, which: slice, noise: Tensor, regression: Regression, generator: Generator) -> Tensor:
+    basis, prior, offset, ghosts = regression
+    seen = seen[:, None] if offset is None else seen[:, None] - offset[:, which]
+    coordinates = shrink(basis.project(seen, regression.draw_ghosts(noise, generator, which)), prior, noise, generator)
+    if ghosts is not None and basis.ghosts is not None:
+        ghosts[:, which] = coordinates @ basis.ghosts.mT
+    mean = coordinates @ basis.vectors.mT
+    return (mean if offset is None else mean + offset[:, which])[:, 0]

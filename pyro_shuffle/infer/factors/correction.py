@@ -22,7 +22,8 @@ _ROWS = 5000  # that judge the leave-one-out error
 DOUBT = (
     "The residuals have a linear trend ({score:.0f} standard deviations), so the inputs seem to decide which factors a "
     "row uses, which constant gates do not allow. `coef`, `intercept` and predictions include a ridge regression of "
-    "those residuals, and their intervals are approximate. For the model's own posterior, pass NCFR(correct=False)."
+    "those residuals, and their intervals are approximate. NCFR(gates='input') models this; NCFR(correct=False) "
+    "gives the uncorrected posterior."
 )
 
 
@@ -70,7 +71,7 @@ def correct(model: Reader, shared: Tensor, y: Tensor, generator: Generator) -> t
 def _trend(basis: Basis, residual: Tensor, generator: Generator) -> Tensor:
     """How much of the residuals the inputs explain; then the same with the rows' signs flipped at random."""
     weights = torch.nn.functional.pad(basis.energy / (basis.energy + basis.energy.mean()), (0, 1), value=1.0)
-    signs = (uniform(residual, generator, _FLIPS + 1, basis.rows) < 0.5) * 2.0 - 1
+    signs = (uniform(residual, generator, _FLIPS + 1, residual.shape[1]) < 0.5) * 2.0 - 1
     signs[0] = 1
     return torch.stack([((residual @ (sign[:, None] * basis.vectors)).square() * weights).sum() for sign in signs])
 
@@ -86,7 +87,7 @@ def _shares(basis: Basis, residual: Tensor) -> Tensor:
     squares = seen.square().sum(0)
     rest = (residual.square().sum() - squares.sum()).clamp(min=0)
     cost = spreads.log().sum(1) + (basis.rows - 1) * (rest + (squares[:-1] / spreads).sum(1)).log()
-    shares, step = torch.nn.functional.pad(1 - 1 / spreads, (0, 1), value=1.0), -(-basis.rows // _ROWS)
+    shares, step = torch.nn.functional.pad(1 - 1 / spreads, (0, 1), value=1.0), -(-residual.shape[1] // _ROWS)
     vectors, some = basis.vectors[::step], residual[:, ::step]
     errors = [((some - (seen * share) @ vectors.T) / (1 - vectors.square() @ share)).square().sum() for share in shares]
     return shares[cost.argmin().maximum(torch.stack(errors).argmin())]

@@ -117,7 +117,7 @@ def _supported(target: Target) -> Reader:
     if "usage" in target.sites:
         raise ValueError("EM cannot learn the number of factors. Use ps.MCMC(), or fix it: ps.NCFR(factors=5).")
     model = Reader(target)
-    if model.missing is not None or target.data._groups.largest > 1:
+    if model.missing is not None or target.data._groups.largest > 1 or "phantom" in target.sites:
         raise DataError("EM fits a factor model only to paired rows with no missing output. Use ps.MCMC().")
     run = target.run(target.first_point(0.0))
     if swapped := [name for name in _INTEGRATED[1:] if name in run.values and name not in model.own]:

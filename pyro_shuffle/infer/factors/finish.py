@@ -8,6 +8,7 @@ from torch import Generator
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.factors.correction import DOUBT, correct
 from pyro_shuffle.infer.factors.reader import Reader
+from pyro_shuffle.infer.matches import is_paired
 from pyro_shuffle.infer.plan import Estimate, Step
 from pyro_shuffle.infer.target import Target
 
@@ -30,7 +31,8 @@ def truncation(target: Target, estimate: Estimate) -> list[Finding]:
 def corrected(target: Target, estimate: Estimate, generator: Generator) -> Estimate:
     """The estimate of `NCFR` on paired rows, with any trend in its residuals removed and reported."""
     wanted = getattr(target.program, "_correct", False) and "usage" in target.sites
-    if not (target.is_factor_model and wanted and target.data._groups.largest == 1):
+    wanted = wanted and not getattr(target.program, "_gated", False)
+    if not (target.is_factor_model and wanted and is_paired(target.data) and "phantom" not in target.sites):
         return estimate
     model, points = Reader(target), estimate.points
     if not {"direct", "baseline"} <= model.own:

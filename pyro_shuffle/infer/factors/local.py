@@ -17,8 +17,8 @@ _PASSES, _SAMPLES = 3, 32
 
 def dense_means(at: Parameters, x: Tensor, y: Tensor) -> Tensor:
     """(B, W, n): the factors' posterior means if they were Normal. `y` (q, n) is standardised, with NaN if missing."""
-    loadings, means = at.loadings / at.sigma[:, None], at.usage[..., None] * at.factor_means(x)
-    spread = at.usage * at.factor_variance + (1 - at.usage) / at.usage.clamp(min=1e-30) * means.square().mean(2)
+    loadings, rates, means = at.loadings / at.sigma[:, None], at.log_odds(x).sigmoid(), at.factor_means(x)
+    spread, means = (rates * (at.factor_variance[..., None] + (1 - rates) * means.square())).mean(2), rates * means
     left = ((y - at.linear_part(x)) / at.sigma[..., None] - loadings.mT @ means).nan_to_num()
     precision = loadings @ loadings.mT + spread.clamp(min=1e-12).reciprocal().diag_embed()
     return means + torch.linalg.solve_ex(precision, loadings @ left).result
@@ -27,12 +27,12 @@ def dense_means(at: Parameters, x: Tensor, y: Tensor) -> Tensor:
 def draw_factors(at: Parameters, x: Tensor, y: Tensor, sparse: bool, passes: int, generator: Generator) -> Tensor:
     """Gibbs passes over `at.factors`, which they leave at the last. Gives how often each was on."""
     linear, missing, on = at.linear_part(x), y.isnan(), torch.zeros_like(at.factors)
-    complete, rows = not bool(missing.any()), Rows(x, (y - linear) / at.sigma[..., None], None)
+    complete, rows = not bool(missing.any()), Rows(x, (y - linear) / at.sigma[..., None], None, at.factor_means(x))
     for _ in range(passes):
         if not complete:
             drawn = at.factor_part() / at.sigma[..., None] + bulk_normal(linear, generator)
             live = (~missing.all(0)).double().expand(len(linear), -1)
-            rows = Rows(x, torch.where(missing, drawn, rows.target), live)
+            rows = rows._replace(target=torch.where(missing, drawn, rows.target), live=live)
         draw_columns(at, rows, sparse, generator, tasted=False)
         on += at.factors != 0
     return on / passes
@@ -62,9 +62,9 @@ def log_likelihood(at: Parameters, x: Tensor, y: Tensor, sparse: bool, generator
 
     if not sparse:
         return given(torch.ones_like(means))
-    usage = at.usage[:, None]
+    usage = at.log_odds(x).sigmoid().mT
     rates = draw_factors(with_factors(at, x, y, True, generator), x, y, True, 16, generator).mT
-    rates = rates.lerp(((usage > 0) * (usage + 0.5) / 2).expand_as(rates), min(1 / means.shape[2], 0.2))
+    rates = rates.lerp(((at.usage[:, None] > 0) * (usage + 0.5) / 2).expand_as(rates), min(1 / means.shape[2], 0.2))
     terms = []
     for _ in range(_SAMPLES):
         on = uniform(rates, generator) < rates
@@ -73,10 +73,15 @@ def log_likelihood(at: Parameters, x: Tensor, y: Tensor, sparse: bool, generator
     return torch.stack(terms).logsumexp(0) - math.log(_SAMPLES)
 
 
+def used_slots(at: Parameters) -> Parameters:
+    """The shared fields, with as few empty slots as the batch allows."""
+    order = (at.usage == 0).byte().argsort(dim=1, stable=True)[:, : max(int((at.usage > 0).sum(1).max()), 1)]
+    return replace(at, factors=at.usage[..., None]).take(order)
+
+
 def rows_log_likelihood(at: Parameters, x: Tensor, y: Tensor, sparse: bool, generator: Generator) -> Tensor:
     """As `log_likelihood`, without the empty slots and in pieces of bounded size."""
-    order = (at.usage == 0).byte().argsort(dim=1, stable=True)[:, : max(int((at.usage > 0).sum(1).max()), 1)]
-    at = replace(at, factors=at.usage[..., None]).take(order)
-    size = max(1, 2_000_000 // (order.numel() * order.shape[1] + len(order) * len(y)))
+    at = used_slots(at)
+    size = max(1, 2_000_000 // (at.usage.numel() * at.usage.shape[1] + len(at.usage) * len(y)))
     parts = zip(x.split(size), y.split(size, 1), strict=True)
     return torch.cat([log_likelihood(at, *part, sparse, generator) for part in parts], 1)

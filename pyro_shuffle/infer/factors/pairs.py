@@ -12,15 +12,16 @@ from dataclasses import replace
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import normalize, softplus
+from torch.nn.functional import logsigmoid, normalize, softplus
 
 from pyro_shuffle.infer.factors.columns import Rows
 from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.factors.reader import Reader
-from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, inside, log_intensity
+from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, inside, log_any, log_intensity, log_used
 from pyro_shuffle.ops.noise import bulk_normal, gumbel, normal, uniform
 
-_WIDTHS = (1.0, 0.3, 0.1, 0.03)  # of a split's new weights around the line through the old ones
+_WIDTHS = 4  # from 1 to 0.03, of a split's new weights around the line through the old ones
+_AIMS = 2000  # rows at whose residuals one birth may aim
 _RARE = 3.0  # rows; a factor with more is less often offered a death
 _LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings
 
@@ -28,13 +29,9 @@ _LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings
 class _Pair:
     """The likelihood of each row under the four settings of two factors' switches."""
 
-    def __init__(self, pair: Parameters, rows: Rows, residual: Tensor) -> None:
-        loadings, means, variances = (
-            pair.loadings / pair.sigma[:, None],
-            pair.factor_means(rows.x),
-            pair.factor_variance,
-        )
-        gram, pulls = (loadings @ loadings.mT)[..., None], loadings @ residual
+    def __init__(self, pair: Parameters, rows: Rows, means: Tensor, pulls: Tensor) -> None:
+        loadings, variances = pair.loadings / pair.sigma[:, None], pair.factor_variance
+        gram = (loadings @ loadings.mT)[..., None]
         if rows.live is not None:
             gram, pulls = gram * rows.live[:, None, None], pulls * rows.live[:, None]
         variances = variances[..., None]
@@ -44,13 +41,17 @@ class _Pair:
         share = self._cross / self._precisions[:, 0]
         self._after = self._pulls[:, 1] - share * self._pulls[:, 0], self._precisions[:, 1] - share * self._cross
         second = (self._after[0].square() / self._after[1] - self._after[1].log() - base[:, 1]) / 2
-        on, off, self._used = pair.usage.log()[..., None], torch.log1p(-pair.usage)[..., None], pair.usage > 0
+        odds, self._used = pair.log_odds(rows.x), pair.usage > 0
+        on, off = logsigmoid(odds), logsigmoid(-odds)
         first_on = on[:, 0] + alone[:, 0]
         self._first_on = first_on + off[:, 1], first_on + on[:, 1] + second
         self._first_off = (off[:, 0] + off[:, 1]).expand_as(second), off[:, 0] + on[:, 1] + alone[:, 1]
         self._scores = torch.stack([*self._first_off, *self._first_on])
         self._totals = self._scores.logsumexp(0)
         self.log_likelihood = self._totals.sum(1)
+        if pair.gated:  # the chance that a factor has some row is no longer the one in its rate's prior
+            gains = log_used(pair.usage, off.shape[2]) - log_any(off.sum(2))
+            self.log_likelihood = self.log_likelihood + torch.where(self._used, gains, 0.0).sum(1)
 
     def draw(self, generator: Generator) -> tuple[Tensor, Tensor]:
         """The two factors (B, 2, N), and whether each that has a rate also has a row."""
@@ -76,26 +77,36 @@ class _Move:
         # A move that cannot be made still needs two slots, in order to keep the batch whole.
         self._slots = torch.stack([torch.where(first == second, (second + 1) % width, first), second], 1)
         self.old = at.take(self._slots)
-        others = (at.loadings / at.sigma[:, None]).scatter(1, self._slots[..., None].expand_as(self.old.loadings), 0.0)
-        self.residual = torch.baddbmm(rows.target, others.mT, at.factors, alpha=-1)
+        self._places = torch.arange(len(first), device=first.device)[:, None], self._slots
+        self.means, self.others = rows.means[self._places], at.loadings / at.sigma[:, None]
+        self.others.scatter_(1, self._slots[..., None].expand_as(self.old.loadings), 0.0)
 
-    def finish(self, new: Parameters, log_ratio: Tensor, possible: Tensor, generator: Generator) -> Tensor:
-        before, after = (_Pair(pair, self._rows, self.residual) for pair in (self.old, new))
+    def finish(
+        self, new: Parameters, means: Tensor, log_ratio: Tensor, possible: Tensor, generator: Generator
+    ) -> Tensor:
+        """Accept or reject `new`, whose factors have `means`."""
+        loadings = torch.cat([self.old.loadings, new.loadings], 1) / new.sigma[:, None]
+        pulls = (loadings @ self._rows.target).baddbmm_(loadings @ self.others.mT, self._at.factors, alpha=-1)
+        before, after = (
+            _Pair(self.old, self._rows, self.means, pulls[:, :2]),
+            _Pair(new, self._rows, means, pulls[:, 2:]),
+        )
         log_ratio = log_ratio + after.log_likelihood - before.log_likelihood
         accept = possible & (uniform(log_ratio, generator).log() < log_ratio)
         if accept.is_cuda or accept.any():
             new.factors, tasted = after.draw(generator)
             accept &= tasted
             self._at.put(self._slots, new, accept)
+            self._rows.means[self._places] = torch.where(accept[:, None, None], means, self.means)
         return accept
 
 
-def _log_aimed(values: Tensor, dots: Tensor, lengths: Tensor, width: Tensor | float) -> Tensor:
+def _log_aimed(values: Tensor, dots: Tensor, lengths: Tensor, width: Tensor) -> Tensor:
     """The log density, less its 2π, of `values` (B, n) under `width * noise + z * aim`, for each of several aims.
 
     `dots` holds the products of the values with the aims, and `lengths` the aims' squared lengths.
     """
-    variance = torch.as_tensor(width, dtype=dots.dtype, device=dots.device).square()
+    variance = width.square()
     squares = (values.square().sum(1, keepdim=True) - dots.square() / (variance + lengths)) / variance
     return -(squares + values.shape[1] * variance.log() + torch.log1p(lengths / variance)) / 2
 
@@ -118,8 +129,8 @@ def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generat
 
     Rare factors are the ones that come and go, so a death favours them. That spoils the order of the slots.
     """
-    count, coins = (at.usage > 0).sum(1), uniform(at.alpha, generator, 2, len(at.alpha))
-    birth, size = coins[0] < 0.5, rows.x.shape[0]
+    count, coins = (at.usage > 0).sum(1), uniform(at.alpha, generator, 3, len(at.alpha))
+    birth, size = coins[0] < 0.5, rows.x.shape[-2]
     larger, chains = count + birth, torch.arange(len(count), device=count.device)
     frailty = (at.usage > 0) / (size * at.usage + _RARE)
     second = torch.where(birth, count, _pick(frailty.log(), generator)).clamp(max=frailty.shape[1] - 1)
@@ -133,22 +144,26 @@ def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generat
     log_ratio = (expected * picked / -torch.expm1(size * torch.log1p(-usage))).log()
     if "loadings" in model.own:
         # Aim at what the first slot's mean leaves, since its values are about to be redrawn.
-        first = (old.usage[:, :1] * old.factor_means(rows.x)[:, 0])[:, None]
-        residual = move.residual - (old.loadings[:, 0] / at.sigma)[..., None] * first
-        residual = residual if rows.live is None else residual * rows.live[:, None]
+        # Rows at a fixed stride from a random first one are enough to aim at.
+        stride = -(-size // _AIMS)
+        some = (torch.arange(0, size, stride, device=count.device) + (coins[2, 0] * size).long()) % size
+        residual = torch.baddbmm(rows.target[..., some], move.others.mT, at.factors[..., some], alpha=-1)
+        residual -= (old.loadings[:, 0] * old.usage[:, :1] / at.sigma)[..., None] * move.means[:, :1, some]
+        residual = residual if rows.live is None else residual * rows.live[:, None, some]
         lengths = residual.square().sum(1)
         logits = (lengths + 1e-9).log().mul(2).log_softmax(1)
         aim = residual[chains, :, _pick(logits, generator)]
         aimed = (normal(aim, generator) + normal(count.double(), generator)[:, None] * aim) * at.sigma
         new.loadings = _with_second(old, "loadings", birth & (coins[1] < 0.5), aimed)
         white = new.loadings[:, 1] / at.sigma
-        density = (logits + _log_aimed(white, (white[:, None] @ residual)[:, 0], lengths, 1.0)).logsumexp(1)
+        density = (logits + _log_aimed(white, (white[:, None] @ residual)[:, 0], lengths, aim.new_ones(()))).logsumexp(
+            1
+        )
         gain = density - _log_prior(white, old.loading_variance[:, 1:] / at.sigma.square())
         log_ratio = log_ratio - softplus(gain, threshold=40) + math.log(2)
         _redraw_on_death(new, "loadings", birth, old.loading_variance[:, 1:], generator)
-    return move.finish(
-        new, torch.where(birth, log_ratio, -log_ratio), (larger > 0) & (larger <= model.slots), generator
-    )
+    possible = (larger > 0) & (larger <= model.slots)
+    return move.finish(new, move.means, torch.where(birth, log_ratio, -log_ratio), possible, generator)
 
 
 def _redraw_on_death(new: Parameters, name: str, birth: Tensor, variance: Tensor, generator: Generator) -> None:
@@ -179,7 +194,7 @@ def split_or_merge(model: Reader, at: Parameters, rows: Rows, generator: Generat
     buffet = at.alpha[:, None], at.concentration[:, None]
     log_ratio = log_intensity(parts, *buffet).sum(1) + (total.log() - log_intensity(whole, *buffet))[:, 0]
 
-    widths = at.alpha.new_tensor(_WIDTHS)
+    widths = torch.logspace(0, -1.5, _WIDTHS, dtype=total.dtype, device=total.device)
     for name, variance in (("loadings", old.loading_variance[:, 1:]), ("slopes", at.slope_variance[:, None])):
         if name in model.own:
             aim, spreads = getattr(old, name)[:, 0], widths * variance.sqrt()
@@ -188,16 +203,15 @@ def split_or_merge(model: Reader, at: Parameters, rows: Rows, generator: Generat
             setattr(new, name, _with_second(old, name, split, drawn))
             values = getattr(new, name)[:, 1]
             dots, lengths = ((aim * other).sum(1, keepdim=True) for other in (values, aim))
-            density = _log_aimed(values, dots, lengths, spreads).logsumexp(1) - math.log(len(widths))
+            density = _log_aimed(values, dots, lengths, spreads).logsumexp(1) - math.log(_WIDTHS)
             log_ratio = log_ratio + _log_prior(values, variance) - density
             if name == "loadings":
                 chosen = values
             _redraw_on_death(new, name, split, variance, generator)
     chosen = chosen if "loadings" in model.own else old.loadings[:, 1]
     log_ratio = log_ratio + partners(chosen)[chains, first] + ((larger - 1).double() / larger).log()
-    return move.finish(
-        new, torch.where(split, log_ratio, -log_ratio), (larger > 1) & (larger <= model.slots), generator
-    )
+    possible = (larger > 1) & (larger <= model.slots)
+    return move.finish(new, new.factor_means(rows.x), torch.where(split, log_ratio, -log_ratio), possible, generator)
 
 
 def rotate(model: Reader, at: Parameters, rows: Rows, generator: Generator) -> Tensor:
@@ -218,4 +232,4 @@ def rotate(model: Reader, at: Parameters, rows: Rows, generator: Generator) -> T
         weights = weights + _log_prior(pair.slopes, at.slope_variance[:, None, None])
         return (weights - pair.factor_mean.square() / (2 * model.mean_variance("factor_mean"))).sum(1)
 
-    return move.finish(new, log_prior(new) - log_prior(old), count > 1, generator)
+    return move.finish(new, matrix @ move.means, log_prior(new) - log_prior(old), count > 1, generator)

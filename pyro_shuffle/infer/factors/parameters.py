@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pyro_shuffle.ops.buffet import gate_gain
+
 SLOTTED = ("usage", "loadings", "slopes", "factor_mean", "factor_variance", "loading_variance", "factors")
+SLOTTED += ("gate_slopes", "gate_variance")  # type: ignore[assignment]
 
 
 @dataclass
@@ -20,22 +23,39 @@ class Parameters:
     factor_mean: Tensor  # (B, W)
     factor_variance: Tensor  # (B, W)
     loading_variance: Tensor  # (B, W)
+    gate_slopes: Tensor  # (B, W, d), or (B, W, 0) for constant gates
+    gate_variance: Tensor  # (B, W): 0 if the slopes have another prior
     factors: Tensor  # (B, W, N), by input row: 0 where a row does not use a factor
+    phantom: Tensor  # (B, N): the input that stands in for each row's own, or -1; (B, 0) if no pair can be false
     direct: Tensor  # (B, q, d)
     baseline: Tensor  # (B, q)
     sigma: Tensor  # (B, q)
     slope_variance: Tensor  # (B,), like the rest
     direct_variance: Tensor
+    gate_median: Tensor
     alpha: Tensor
     concentration: Tensor
 
+    @property
+    def gated(self) -> bool:
+        return self.gate_slopes.shape[2] > 0
+
+    @property
+    def gate_gains(self) -> Tensor:
+        return gate_gain(self.gate_variance * self.gate_slopes.shape[2])
+
+    def log_odds(self, x: Tensor) -> Tensor:
+        """(B, W, N), or (B, W, 1) for constant gates: those of each row using each factor."""
+        odds = self.usage.logit()[..., None]
+        return (self.gate_slopes @ x.mT).add_(odds * self.gate_gains[..., None]) if self.gated else odds
+
     def factor_means(self, x: Tensor) -> Tensor:
         """(B, W, N): each factor's mean where it is on."""
-        return self.slopes @ x.T + self.factor_mean[..., None]
+        return (self.slopes @ x.mT).add_(self.factor_mean[..., None])
 
     def linear_part(self, x: Tensor) -> Tensor:
         """(B, q, N): the outputs' mean with all factors off."""
-        return self.direct @ x.T + self.baseline[..., None]
+        return (self.direct @ x.mT).add_(self.baseline[..., None])
 
     def factor_part(self) -> Tensor:
         """(B, q, N): what the factors add to it."""

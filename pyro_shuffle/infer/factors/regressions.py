@@ -16,14 +16,15 @@ from pyro_shuffle.ops.ridge import log_evidence, shrink
 
 def _regression(model: Reader, at: Parameters, slopes: str, variance: Tensor, mean: str) -> Regression:
     """The prior of `slopes @ x + mean`. A part that is not an own site stays as it is, in the offset."""
-    offset = None
-    if slopes not in model.own and (slopes != "direct" or bool(at.direct.any())):
-        offset = getattr(at, slopes) @ model.x.T
+    basis, offset, ghosts = model.basis, None, None
+    if slopes not in model.own and model.has(slopes):
+        offset = getattr(at, slopes) @ model.x.mT
     if mean not in model.own:
-        offset = getattr(at, mean)[..., None] + (0 * model.x[:, 0] if offset is None else offset)
-    return Regression(
-        model.basis, model.basis.prior(variance * (slopes in model.own), model.mean_variance(mean)), offset
-    )
+        offset = getattr(at, mean)[..., None] + (model.x.new_zeros(model.rows) if offset is None else offset)
+    if basis.ghosts is not None:
+        ghosts = basis.coordinates(*(getattr(at, name) * (name in model.own) for name in (slopes, mean)))
+        ghosts = ghosts @ basis.ghosts.mT
+    return Regression(basis, basis.prior(variance * (slopes in model.own), model.mean_variance(mean)), offset, ghosts)
 
 
 def factor_regression(model: Reader, at: Parameters) -> Regression:
@@ -52,7 +53,7 @@ def _draw_ridge(
             setattr(at, name, value)
 
 
-def draw_slopes(model: Reader, at: Parameters, means: Tensor, generator: Generator) -> None:
+def draw_slopes(model: Reader, at: Parameters, means: Tensor, regression: Regression, generator: Generator) -> None:
     """The factors' variances, slopes and means. Those of empty slots are left to `refresh_empty`."""
     on = at.factors != 0
     if "factor_variance" in model.own:
@@ -60,17 +61,18 @@ def draw_slopes(model: Reader, at: Parameters, means: Tensor, generator: Generat
         if model.is_shared("factor_variance"):
             counts, squares = counts.sum(1, keepdim=True), squares.sum(1, keepdim=True)
         at.factor_variance = _variance(model, "factor_variance", counts, squares, generator).expand_as(at.usage).clone()
-    noise, offset = at.factor_variance[..., None], factor_regression(model, at).offset
+    noise, offset = at.factor_variance[..., None], regression.offset
     values = torch.where(on, at.factors, means.addcmul(noise.sqrt(), bulk_normal(means, generator)))
-    seen = (values if offset is None else values - offset) @ model.basis.vectors
+    seen = model.basis.project(values if offset is None else values - offset, regression.draw_ghosts(noise, generator))
     _draw_ridge(model, at, ("slopes", "slope_variance", "factor_mean"), seen, noise, generator)
 
 
 def draw_outputs(model: Reader, at: Parameters, y: Tensor, generator: Generator) -> None:
     """The loadings and sigma with the direct term integrated out, and then that term. `y` (B, q, N) is complete."""
-    basis, prior, offset = _regression(model, at, "direct", at.direct_variance, "baseline")
+    basis, prior, offset, _ = regression = _regression(model, at, "direct", at.direct_variance, "baseline")
+    ghosts = regression.draw_ghosts(at.sigma.square()[..., None], generator)  # they use no factor
     y = y if offset is None else y - offset
-    seen, factors = y @ basis.vectors, at.factors @ basis.vectors
+    seen, factors = basis.project(y, ghosts), basis.project(at.factors)
     if "loadings" in model.own:
         noise = at.sigma.square()[..., None]
         absorbed = prior / (prior + noise)  # (B, q, r + 1): the share of each coordinate that the direct term takes
@@ -89,20 +91,26 @@ def draw_outputs(model: Reader, at: Parameters, y: Tensor, generator: Generator)
     seen = seen - at.loadings.mT @ factors
     if "sigma" in model.own:
         squares, shared = seen.square(), model.is_shared("sigma")
-        rest = (torch.baddbmm(y, at.loadings.mT, at.factors, alpha=-1).square_().sum(2) - squares.sum(2)).clamp(min=0)
+        rest, spare = (
+            torch.baddbmm(y, at.loadings.mT, at.factors, alpha=-1).square_().sum(2),
+            model.rows - seen.shape[2],
+        )
+        if ghosts is not None:
+            rest, spare = rest + ghosts.square().sum(2), model.rows
+        rest = (rest - squares.sum(2)).clamp(min=0)
 
         def log_density(logs: Tensor) -> Tensor:
             sigma = floor + logs.exp()
             noise = (sigma / model.y_unit).square()
             total = log_evidence(squares, prior + noise[..., None])
-            total = total - ((basis.rows - seen.shape[2]) * noise.log() + rest / noise) / 2
+            total = total - (spare * noise.log() + rest / noise) / 2
             total = total.sum(-1, keepdim=True) if shared else total
             return total + model.log_prior("sigma", sigma.log()) + logs - sigma.log()
 
         # The draws can press against a floor, so move by the logarithm of their height above it.
         floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
         logs = ((at.sigma * model.y_unit)[:, : 1 if shared else None] - floor).clamp(min=1e-300).log()
-        fine = (2 * basis.rows * (y.shape[1] if shared else 1)) ** -0.5
+        fine = (2 * model.rows * (y.shape[1] if shared else 1)) ** -0.5
         at.sigma = (floor + lattice_draw(log_density, logs, fine, generator).exp()) / model.y_unit
     _draw_ridge(model, at, ("direct", "direct_variance", "baseline"), seen, at.sigma.square()[..., None], generator)
 
@@ -141,7 +149,7 @@ def rescale(model: Reader, at: Parameters, generator: Generator) -> None:
 
 def draw_buffet(model: Reader, at: Parameters, generator: Generator) -> None:
     """The buffet's two parameters, given its features' rates."""
-    used, rows = at.usage > 0, len(model.x)
+    used, rows = at.usage > 0, model.rows
     if "alpha" in model.own:
         prior = model.priors["alpha"]
         shape = prior.concentration + used.sum(1).double()
@@ -166,9 +174,12 @@ def refresh_empty(model: Reader, at: Parameters, generator: Generator) -> None:
     for name, weights in (("factor_variance", None), ("loading_variance", "loadings")):
         if name in model.own and not model.is_shared(name) and (weights is None or weights in model.own):
             refresh(name, _variance(model, name, 0, torch.zeros_like(at.usage), generator))
+    if "gate_variance" in model.own:
+        refresh("gate_variance", at.gate_median[:, None] * (model.gate_spread * normal(at.usage, generator)).exp())
     if "factor_mean" in model.own:
         refresh("factor_mean", model.mean_variance("factor_mean") ** 0.5 * normal(at.usage, generator))
-    for name, variance in (("loadings", at.loading_variance), ("slopes", at.slope_variance[:, None])):
+    variances = {"loadings": at.loading_variance, "slopes": at.slope_variance[:, None], "gate_slopes": at.gate_variance}
+    for name, variance in variances.items():
         if name in model.own:
             refresh(name, variance.sqrt()[..., None] * bulk_normal(getattr(at, name), generator))
 

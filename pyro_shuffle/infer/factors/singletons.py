@@ -37,7 +37,7 @@ def replace_singletons(at: Parameters, rows: Rows, spike: float, penalty: float,
     gram, live = loadings @ loadings.mT, 1.0 if rows.live is None else rows.live.gather(1, owner)
     targets, others = (part.gather(2, owner[:, None].expand(-1, part.shape[1], -1)).mT for part in (rows.target, kept))
     pulls = live * ((loadings * targets).sum(2) - (gram * others).sum(2))
-    means = (at.slopes * rows.x[owner]).sum(2) + at.factor_mean
+    means = (at.slopes * rows.x.expand(chains, -1, -1).take_along_dim(owner[..., None], 1)).sum(2) + at.factor_mean
 
     # One matrix holds a block for each row's old factors and one for its new ones.
     together = (owner[..., None] == owner[:, None]) & (

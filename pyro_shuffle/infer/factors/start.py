@@ -10,9 +10,11 @@ from torch import Generator, Tensor
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.factors.reader import Reader
+from pyro_shuffle.models import mismatch
 from pyro_shuffle.ops.noise import normal, uniform
 
 _ICA_ROWS, _SETTLING = 10_000, 100
+_FIRST_STEEPNESS = 30.0  # the variance of a gate's log odds
 
 
 def first_sigma(model: Reader, y: Tensor) -> Tensor:
@@ -69,9 +71,12 @@ def _adopt(model: Reader, at: Parameters, factors: Tensor, y: Tensor) -> None:
     at.baseline, at.direct = (y - at.factor_part()).mean(2), torch.zeros_like(at.direct)
     at.slopes, at.factor_mean = torch.zeros_like(at.slopes), factors.sum(2) / on.sum(2).clamp(min=1)
     at.factor_variance = torch.ones_like(at.usage)
+    at.gate_slopes = torch.zeros_like(at.gate_slopes)
+    at.gate_median = torch.full_like(at.alpha, _FIRST_STEEPNESS / len(model.x_unit))
+    at.gate_variance = at.gate_median[:, None].expand_as(at.usage)
     at.loading_variance = at.loadings.square().mean(2) + 0.01
     at.slope_variance, at.direct_variance = (
-        torch.full_like(at.alpha, share / model.x.shape[1]) for share in (0.5, 0.01)
+        torch.full_like(at.alpha, share / len(model.x_unit)) for share in (0.5, 0.01)
     )
 
 
@@ -104,9 +109,8 @@ def _densest(values: Tensor) -> tuple[Tensor, Tensor]:
 def settle(model: Reader, density: Density, state: State) -> State:
     """Move the sites that have other priors, which a start cannot set directly, to where they suit the factors."""
     sites = model.target.sites
-    others = [
-        n for n, site in sites.items() if site.discrete is None and n not in model.own and n not in ("factors", "usage")
-    ]
+    kept = {*model.own, *mismatch.SITES, "factors", "usage"}
+    others = [name for name, site in sites.items() if site.discrete is None and name not in kept]
     if not others:
         return state
     index, point = density.indices(others), state.point.clone()

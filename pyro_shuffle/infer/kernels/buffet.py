@@ -7,13 +7,12 @@ from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
 from pyro_shuffle.distributions.outputs import cells
-from pyro_shuffle.distributions.spiked import log_used
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.base import Info, Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.target import Target
 from pyro_shuffle.models.buffets import usage_site
-from pyro_shuffle.ops.buffet import draw_new_usage, draw_usage, harmonic, log_intensity
+from pyro_shuffle.ops.buffet import draw_new_usage, draw_usage, harmonic, log_intensity, log_used
 from pyro_shuffle.ops.noise import uniform
 
 _JUMPS = 2  # births or deaths proposed in a sweep

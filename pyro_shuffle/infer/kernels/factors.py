@@ -11,12 +11,15 @@ from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.factors import pairs, regressions, singletons, start
 from pyro_shuffle.infer.factors.columns import Rows, draw_columns
+from pyro_shuffle.infer.factors.gates import draw_gate_median, draw_gates
+from pyro_shuffle.infer.factors.links import Links
 from pyro_shuffle.infer.factors.parameters import SLOTTED, Parameters
 from pyro_shuffle.infer.factors.reader import Reader
-from pyro_shuffle.infer.factors.rematch import rematch
+from pyro_shuffle.infer.factors.rematch import Hands, rematch
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernels.base import Info, Kernel, checking
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.buffet import draw_usage
 from pyro_shuffle.ops.noise import bulk_normal
@@ -65,10 +68,17 @@ class Factors(Kernel):
         self._model = model = Reader(target)
         if self.start is not None and self.start > model.slots:
             raise ValueError(f"start is {self.start}, above the {model.slots} slots. Raise IBP(max_factors=...).")
+        if model.has("gate_slopes") and self.births not in ("data", "none"):
+            raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
         density._compiled.append(model.compiled)
         self._matching = [matching_site(target.run(state.point[0]).name)] * (target.data._groups.largest > 1)
+        self._hands = Hands(target.data._groups)
         self._own = [name for name in target.sites if name in model.own]
-        self.sites, self._calls = ("factors", *["usage"] * model.sparse, *self._own, *self._matching), 0
+        self._links, self._doubts = Links(target) if "phantom" in target.sites else None, []
+        if self._links is not None:
+            self._doubts = ["phantom", *self._links.sites]
+            density._compiled.append(self._links.compiled)
+        self.sites, self._calls = ("factors", *["usage"] * model.sparse, *self._own, *self._matching, *self._doubts), 0
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         model, before = self._model, state
@@ -77,10 +87,18 @@ class Factors(Kernel):
             before = state = self._restart(state, generator)
         whole = model.read(state.point)
         slots = regressions.shuffle_slots(whole, generator)
+        # The sweep's one wait for the device. Births fill the last slots, and a scan whose order depends on the state
+        # does not keep the posterior, so the order is random.
+        turns = torch.randperm(model.slots, generator=generator, device=slots.device)
+        most, *order = torch.cat([(whole.usage > 0).sum(1).amax(0, keepdim=True), turns]).tolist()
         if self.births in ("data", "none"):  # only the factors and two spare slots take part
-            slots = slots[:, : int((whole.usage > 0).sum(1).max()) + 2]
+            slots, order = slots[:, : most + 2], [slot for slot in order if slot < most + 2]
         at = whole.take(slots)
-        matching, info = self._sweep(at, state.matching, generator)
+        matching, info = state.matching, self._sweep(model.haunted(at.phantom), at, state.matching, order, generator)
+        if self._matching or self._links:
+            logits = None if self._links is None else self._links.compiled(state.point)[1]
+            matching = rematch(model, self._hands, at, matching, logits, generator)
+            info |= {"rematched": (matching != state.matching).float().mean(1)} if self._matching else {}
 
         whole = replace(at, **{name: getattr(whole, name).clone() for name in SLOTTED})
         whole.put(slots, at)
@@ -89,33 +107,36 @@ class Factors(Kernel):
         if model.sparse:
             regressions.refresh_empty(model, whole, generator)
         state = State(model.write(state.point, whole, model.own), matching)
+        if self._links is not None:
+            self._links.draw(state.point, generator)
         if checking(self._calls, self.warmup):
             self._check(before, state)
         self._calls += 1
         return state, info
 
-    def _sweep(self, at: Parameters, matching: Tensor, generator: Generator) -> tuple[Tensor, Info]:
-        model, info = self._model, {}
-        if self._matching:
-            moved = rematch(model, at, matching, generator)
-            matching, info["rematched"] = moved, (moved != matching).float().mean(1)
-        linear = at.linear_part(model.x)
+    def _sweep(self, model: Reader, at: Parameters, matching: Tensor, order: list[int], generator: Generator) -> Info:
+        """All but the pairs."""
+        linear, info = at.linear_part(model.x), {}
         y, live = self._outputs(at, linear, matching, generator)
-        rows = Rows(model.x, (y - linear).div_(at.sigma[..., None]), live)
+        rows = Rows(model.x, (y - linear).div_(at.sigma[..., None]), live, at.factor_means(model.x))
+        if at.gated:
+            info["gates_moved"] = draw_gates(model, at, generator)
+        elif model.sparse:
+            at.usage = draw_usage((at.factors != 0).sum(2).double(), model.rows, at.concentration[:, None], generator)
         if model.sparse:
-            at.usage = draw_usage((at.factors != 0).sum(2).double(), len(model.x), at.concentration[:, None], generator)
             info |= self._move_factors(at, rows, generator)
-        # Births fill the last slots, and a scan whose order depends on the state does not keep the posterior.
-        order = torch.randperm(at.usage.shape[1], generator=generator, device=at.usage.device).tolist()
-        means = draw_columns(at, rows, model.sparse, generator, regressions.factor_regression(model, at), order=order)
-        regressions.draw_slopes(model, at, means, generator)
+        regression = regressions.factor_regression(model, at)
+        draw_columns(at, rows, model.sparse, generator, regression, order=order)
+        regressions.draw_slopes(model, at, rows.means, regression, generator)
         if live is not None:  # rows with no outputs were integrated out above
             y = self._outputs(at, linear, matching, generator)[0]
         regressions.draw_outputs(model, at, y, generator)
         regressions.rescale(model, at, generator)
         if model.sparse:
             regressions.draw_buffet(model, at, generator)
-        return matching, info
+        if "gate_median" in model.own:
+            draw_gate_median(model, at, generator)
+        return info
 
     def _outputs(
         self, at: Parameters, linear: Tensor, matching: Tensor, generator: Generator
@@ -140,7 +161,7 @@ class Factors(Kernel):
             info["split_or_merged"] = pairs.split_or_merge(model, at, rows, generator)
             info["born_or_died"] = pairs.birth_or_death(model, at, rows, generator)
         elif self.births != "none":
-            spike = min(singletons.SPIKES / len(rows.x), 0.5) * (self.births == "spike_and_slab")
+            spike = min(singletons.SPIKES / model.rows, 0.5) * (self.births == "spike_and_slab")
             cooling = self.births == "annealed" and self._calls < self.warmup
             penalty = 10 * self._calls / self.warmup if cooling else 0.0
             info["born_or_died"] = singletons.replace_singletons(at, rows, spike, penalty, generator) > 0
@@ -149,7 +170,7 @@ class Factors(Kernel):
     def _restart(self, state: State, generator: Generator) -> State:
         model = self._model
         at = model.read(state.point)
-        y = self._outputs(at, at.linear_part(model.x), state.matching, generator)[0]
+        y = self._outputs(at, at.linear_part(model.inputs_at(at.phantom)), state.matching, generator)[0]
         if not self._calls:
             y = model.y[:, state.matching].transpose(0, 1)
             if "sigma" in model.own:
@@ -178,5 +199,12 @@ class Factors(Kernel):
         sparse = self._model.sparse
         steps = [Step(("factors", *["usage"] * sparse), "Gibbs, one factor at a time for all rows at once", True)]
         steps += [Step(("usage",), _BIRTHS[self.births], self.births != "none")] * sparse
-        steps += [Step(tuple(self._own), "Gibbs, with the wide regressions integrated out", True)]
-        return [*steps, Step(tuple(self._matching), "Metropolis swaps that carry the factors along", True)]
+        gates = [name for name in self._own if name in GATES]
+        steps += [Step(("usage", *gates), "HMC given the switches, all factors at once", True)] * self._model.has(
+            "gate_slopes"
+        )
+        rest = tuple(name for name in self._own if name not in gates)
+        steps += [Step(rest, "Gibbs, with the wide regressions integrated out", True)]
+        steps += [Step(tuple(self._matching), "Gibbs for up to 8 rows at a time, which carry their factors", True)]
+        steps += [Step(tuple(self._doubts[:1]), "Gibbs: a false pair's output comes from any of the inputs", True)]
+        return [*steps, Step(tuple(self._doubts[1:]), "Metropolis steps", True)]
