@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 ARVIZ1 := arviz==1.3.0 arviz-base==1.3.1 arviz-stats==1.3.3 arviz-plots==1.3.2 lazy-loader
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/ready
 	$(BIN)/pyro-shuffle demo
@@ -12,6 +12,12 @@ demo: .venv/ready
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
 	OMP_NUM_THREADS=1 PYTHONPATH=.venv/arviz1 $(BIN)/python -m pytest -n 2 tests/test_arviz.py tests/test_saving.py::test_arviz_opens_the_file $(ARGS)
+
+# For a machine with a GPU and about 16 cores: make gpu TORCH=torch
+gpu: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 14 --device cuda --ignore tests/test_tutorials.py --ignore tests/test_docs.py
+	$(BIN)/python benchmarks/permanents.py --device cuda
+	$(BIN)/python benchmarks/devices.py --device cuda
 
 lint: .venv/ready
 	$(BIN)/ruff check .

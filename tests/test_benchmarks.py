@@ -48,6 +48,17 @@ def test_the_quick_table_recovers_a_linear_relation(tmp_path, monkeypatch, capsy
     assert len(errors) == 6 and errors.max() < 2.5  # the noise is 1, and the outputs' variance 10
 
 
+def test_the_quick_records_benchmark_finds_the_slope_among_false_pairs(tmp_path, monkeypatch, capsys):
+    import records
+
+    monkeypatch.setattr(sys, "argv", ["records", "--out", str(tmp_path), "--quick"])
+    records.main()
+    assert "| 0.1 | partial |" in capsys.readouterr().out
+    runs = pd.read_json(tmp_path / "records-quick-cpu.jsonl", lines=True)
+    assert len(runs) == 2 and all(abs(mean[0] - 1) < 0.15 for mean in runs["mean"])
+    assert runs["least squares"].iloc[1] < 0.87
+
+
 def calibration_p(count, device):
     """A test that the truth's places among the draws, one parameter of each data set, are uniform."""
     import calibration

@@ -12,10 +12,11 @@ from reference import on_device
 from scipy import stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.kernels import conjugate, discrete
+from pyro_shuffle.infer import families
+from pyro_shuffle.infer.kernels import conjugate, discrete, newton
 from pyro_shuffle.infer.kernels import matchings as matching_kernels
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
-from pyro_shuffle.ops import _swaps_numba
+from pyro_shuffle.ops import _exchange_numba, _swaps_numba
 from pyro_shuffle.ops.groups import Block
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 0, 3])
@@ -26,6 +27,7 @@ normal = stats.norm.logpdf
 
 MATCHING_KERNELS = {
     "exact": ExactMatchings(),
+    "family": Swaps(),
     "table": Swaps(),
     "rounds": Swaps(),
     "candidates": CandidateMoves(),
@@ -33,6 +35,8 @@ MATCHING_KERNELS = {
 
 
 def match(kernel, model, data, device, monkeypatch):
+    if kernel != "family":
+        monkeypatch.setattr(families, "_FAMILIES", {})
     if kernel == "rounds":
         monkeypatch.setattr(matching_kernels, "_TABLE_WIDTH", 0)
     draws = 1200 if kernel == "candidates" and data._real is not None else 200  # neighbours alone travel slowly
@@ -94,6 +98,8 @@ def test_a_fault_in_a_matching_kernel_is_noticed(kernel, device, monkeypatch):
     elif kernel == "candidates":  # every draw accepted
         monkeypatch.setattr(matching_kernels, "uniform", lambda like, generator, *shape: like.new_zeros(shape))
     else:  # the wrong temperature
+        tiles = _exchange_numba.swap_tiles
+        monkeypatch.setattr(_exchange_numba, "swap_tiles", lambda old, slopes, *rest: tiles(old, slopes / 1.5, *rest))
         monkeypatch.setattr(_swaps_numba, "swap_table", lambda pairs, *rest: table(pairs / 1.5, *rest))
         monkeypatch.setattr(matching_kernels, "swap_noise", lambda *a: (noise(*a)[0], noise(*a)[1] ** 1.5))
     with pytest.raises(Mismatch):
@@ -313,6 +319,7 @@ def test_newton_steps_keep_the_posterior(device):
 
 
 def test_a_fault_in_the_newton_steps_is_noticed(device, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.kernels.newton.uniform", lambda like, generator: torch.zeros_like(like))
+    noise = newton.normal
+    monkeypatch.setattr(newton, "normal", lambda *arguments: 1.2 * noise(*arguments))
     with pytest.raises(Mismatch):
         check_newton(device)

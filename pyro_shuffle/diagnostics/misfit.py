@@ -66,7 +66,7 @@ def replicate(target: Target, points: torch.Tensor, matching: torch.Tensor, gene
     kept = chosen[groups.of_position]
     inputs, outputs, group = groups.inputs[kept], groups.outputs[kept], groups.of_position[kept]
     if (step := len(inputs) // max(_CELLS // width, 500)) > 2:  # of a huge group, some pairs of a posterior `matching`
-        inputs, outputs, group = inputs[::step], matching[inputs[::step]], group[::step]
+        inputs, outputs, group = inputs[::step], matching[inputs[::step]], group[::step].contiguous()
     count = max(min(_REPLICATES, _MOST_CELLS // (len(inputs) * width)), 20)
     points = evenly(points, min(count, 20 if target.is_network else _POINTS))
     copies = -(-count // len(points))

@@ -18,7 +18,9 @@ from pyro_shuffle.infer.kernels.newton import NewtonSteps
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import normal, uniform
 
-_TURNING = 0.1  # the share of trajectories that should end on their way back
+# The share of trajectories that should end on their way back. Longer ones land across the mean from where they began,
+# which offsets the drag of a matching.
+_TURNING, _TURNING_IF_SHUFFLED = 0.1, 0.25
 _DIVERGENT = 1000.0
 _ROWS_EACH = 20  # for each number, below which a Normal shape in warm-up says too little about the tails
 
@@ -54,12 +56,13 @@ class HMC(Kernel):
         self._metric = Metric(self._first_axes(state, network), gradients_only=network)
         self._step = StepSize(state.point.new_full(state.point.shape[:1], 0.25), self.target_accept)
         self._length = float(self._most if network else min(4, self._most))
+        shuffled = density._target.data._groups.largest > 2
+        self._turning = _TURNING_IF_SHUFFLED if shuffled and not density._target.is_unlabelled else _TURNING
         self._turns: list[Tensor] = []
         self._calls, self._windows = 0, window_ends(warmup)
         self._newton = None
         if not network and len(self._index) <= MAX_DENSE and len(self._index) * _ROWS_EACH <= state.matching.shape[1]:
-            relaxation = RELAXATION * (density._target.data._groups.largest > 2)
-            self._newton = NewtonSteps(state.point, len(self._index), relaxation)
+            self._newton = NewtonSteps(state.point, len(self._index), RELAXATION * shuffled)
         self._jitter = random.Random(0)  # on the host, which must know each trajectory's length
 
     def _first_axes(self, state: State, network: bool) -> Tensor:
@@ -131,7 +134,7 @@ class HMC(Kernel):
             self._turns = []
             # Longer while few trajectories turn back; gently late in warm-up, so that the length settles.
             gain = 4.0 if self._calls < 0.6 * self.warmup else 2.0
-            change = gain * (_TURNING - turned / max(total, 1e-9))
+            change = gain * (self._turning - turned / max(total, 1e-9))
             self._length = min(max(self._length * math.exp(max(change, -0.7)), 1.0), self._most / 1.25)
         if self._calls in self._windows:
             self._metric.update()
