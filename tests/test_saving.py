@@ -17,6 +17,7 @@ from torch import nn
 
 import pyro_shuffle as ps
 from pyro_shuffle import storage
+from pyro_shuffle.data.parts import Mismatch, Outputs
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.infer.plan import Estimate
 from pyro_shuffle.models import regressors
@@ -323,6 +324,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved(saved):
     for found, known in [
         (vars(ps.Data(X, Y, GROUPS)), f"{stored} {rebuilt}"),
         (Encoding._fields + Column._fields, "features targets extras na_values name levels"),
+        (Outputs._fields + Mismatch._fields, "values observed partial background local doubtful scores blocks"),
         (Estimate._fields, estimate),
         (vars(result._target), f"program data per_row over_rows {traced}"),
         (vars(result.plan), "method steps notes"),

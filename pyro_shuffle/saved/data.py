@@ -1,4 +1,4 @@
-"""The fitted data, as they were given: with no filler rows, and nothing that can be worked out again."""
+"""The fitted data, as they were given, and the summaries of them on which the model rests."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ROLES = ("features", "targets", "extras")
 
 
 def data_entry(data: Data) -> dict[str, Any]:
-    assert data._y is not None
+    assert data._y is not None and data._outputs is not None
     inputs, outputs, links = data._num_inputs, data._num_outputs, data._mismatch
     return {
         "x": _side(data._x[:inputs], data._groups.of_input[:inputs], data._x_labels, data._x_moments),
@@ -34,6 +34,8 @@ def data_entry(data: Data) -> dict[str, Any]:
             "scores": links.scores[:inputs],
             "blocks": None if links.blocks is None else links.blocks[:inputs],
         },
+        "background": data._outputs.background,  # estimates that the fit took as given
+        "local": data._outputs.local,
         "score_names": [label_entry(name) for name in data._score_names],
         "block_names": index_entry(data._block_names),
         "encoding": data._encoding and _encoding_entry(data._encoding),
@@ -71,6 +73,8 @@ def data_from(entry: dict[str, Any]) -> Data:
     data._x_moments, data._y_moments = _moments_from(x), _moments_from(y)
     data._extras_moments = {name: _moments_from(extra) for name, extra in extras.items()}
     data._score_names, data._notes = [label_from(name) for name in entry["score_names"]], entry["notes"]
+    assert data._outputs is not None
+    data._outputs = data._outputs._replace(background=_tensor(entry["background"]), local=_tensor(entry["local"]))
     data._block_names = index_from(entry["block_names"])
     if (table := entry["encoding"]) is not None:
         columns = ([Column(label_from(column["name"]), column["levels"]) for column in table[role]] for role in _ROLES)
