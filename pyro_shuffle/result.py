@@ -125,12 +125,13 @@ class Result:
         return filled[0] if n is None else filled
 
     def loadings(self) -> Loadings:
-        """The factors of `NCFR`, aligned over draws and chains: `.response`, `.input`, `.usage` and `.stability`."""
+        """The factors of `NCFR`, aligned over draws: `.response`, `.input`, `.usage`, `.gate` and `.stability`."""
         if not self._target.is_factor_model:
             raise ValueError("Only ps.NCFR has loadings. For this model, see summary() or posterior.")
         data = self._target.data
-        root = torch.linalg.qr(data._x.double() - data._x_moments.mean, mode="r").R.T / len(data) ** 0.5
-        return align(self.posterior, root.cpu().numpy(), data._y_moments.sd.cpu().numpy())
+        centred = data._fitted_x.double() - data._x_moments.mean
+        root = torch.linalg.qr(centred, mode="r").R.T / len(centred) ** 0.5
+        return align(self.posterior, *(part.cpu().numpy() for part in (root, data._y_moments.sd, centred)))
 
     def _draws(
         self,

@@ -34,6 +34,7 @@ GROUPS = np.arange(48) // 3
 DATA, FEW = ps.Data(X, Y, GROUPS), ps.Data(X, Y, GROUPS // 8)
 WIDE = ps.Data(X, np.where(np.eye(48, 3), np.nan, Y[:, None] * [1, 2, -1] + RNG.normal(size=(48, 3))), GROUPS)
 LINKED = ps.Data.from_linked(pd.DataFrame({"a": X[:, 0], "y": Y}), "y")
+SEVERAL = ps.Data.from_linked(pd.DataFrame({"a": X[:, 0], "y": Y, "z": X[:, 1]}), ["y", "z"])
 LINEAR = ps.ShuffledRegression()
 
 
@@ -80,6 +81,7 @@ CASES = {
     "general": (ps.ShuffledRegression(likelihood="student_t"), LINKED, chains([ps.kernels.HMC(max_steps=4)])),
     "discrete": (mixture, DATA, chains()),
     "factors": (ps.NCFR(ps.IBP(max_factors=3)), WIDE, ps.MCMC(4, 24, 2, thin=1)),
+    "gated": (ps.NCFR(ps.IBP(max_factors=2), gates="input"), SEVERAL, ps.MCMC(4, 24, 2, thin=1)),
     "own": (LINEAR, DATA, chains([Walk(), ps.kernels.Swaps()])),
     "swaps": (ps.ShuffledRegression(ps.MLP(3)), DATA, ps.SSEM(epochs=30, starts=2)),
     "candidates": (LINEAR, DATA, ps.SSEM.paper(epochs=40, refresh=7, start="means", learning_rate=0.05, **HELD)),

@@ -69,8 +69,11 @@ UNEVEN = ps.Data.from_sets(
     np.split(X.to_numpy(np.float32), 12), [part[i % 2 :] for i, part in enumerate(WIDE.reshape(12, 3, 3))]
 )
 SINGLE = ps.Data(torch.tensor(X.to_numpy()).float(), torch.arange(36) % 2, np.arange(36) // 18, EXTRAS)
-TABLE = X.assign(y=Y.fillna(18), kind=list("abé") * 12, block=np.arange(36) // 9, score=np.arange(36) % 5, sure=Y > 19)
+TABLE = X.assign(
+    y=Y.fillna(18), kind=list("abé") * 12, block=X["âge"].rank() // 10, score=np.arange(36) % 5, sure=Y > 19
+)
 LINKED = ps.Data.from_linked(TABLE, "y", ["âge", "kind"], by="block", certain="sure", scores="score")
+SEVERAL = ps.Data.from_linked(TABLE, ["y", "score"], ["âge"], by="block")
 PARTIAL = ps.Data.from_tables(TABLE[2:], TABLE[:-3], ["block", "kind"], "y", ["âge"], "partial", extras="score")
 CASES = {  # the model, the data, the method, and what `load` is given
     "mcmc": (ps.ShuffledRegression(), DATA, SHORT, None),
@@ -81,6 +84,7 @@ CASES = {  # the model, the data, the method, and what `load` is given
     "float32": (ps.ShuffledRegression(likelihood="bernoulli"), SINGLE, QUICK, None),
     "networks": (ps.ShuffledRegression(ps.MLP((3, 2), activation="relu", skip=False)), DATA, QUICK, None),
     "ncfr": (ps.NCFR(ps.IBP(0.5, max_factors=3)), ps.Data(X, WIDE, GROUPS), ps.MCMC(6, 6, 2), None),
+    "gated": (ps.NCFR(ps.IBP(max_factors=2), gates="input"), SEVERAL, ps.MCMC(4, 6, 2), None),
     "truncated": (ps.NCFR(noise="isotropic"), ps.Data.paired(X, WIDE), ps.SVI(steps=3, draws=8), None),
     "dense": (ps.NCFR(2, direct=False), ps.Data.paired(X, np.nan_to_num(WIDE)), ps.EM(starts=1, iterations=3), None),
     "function": (own, DATA, SHORT, own),
@@ -127,6 +131,7 @@ def assert_same(loaded, result):
     assert repr(loaded._target.data) == repr(result._target.data)
     if "usage" in result.posterior:
         np.testing.assert_equal(loaded.loadings().response, result.loadings().response)
+        np.testing.assert_equal(loaded.loadings().gate, result.loadings().gate)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -42,7 +42,7 @@ def model_entry(model: Any) -> dict[str, Any]:
             "kind": "NCFR",
             "factors": asdict(factors) if isinstance(factors, IBP) else factors,
             "noise": "isotropic" if model._isotropic else "diagonal",
-            "gates": "input" if "gate_slopes" in model._names else "constant",
+            "gates": "input" if model._gated else "constant",
             "direct": model._direct,
             "priors": _priors_entry(priors),
             "correct": model._correct,

@@ -6,7 +6,6 @@ units take over in a release whose coordinates differ.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -76,16 +75,14 @@ def has_moved(entry: dict[str, Any], target: Target) -> bool:
 
 def probes(target: Target, states: State) -> list[dict[str, Any]]:
     """What the model computes at its first states, apart from what this package supplies and may improve."""
-    data, found = copy.copy(target.data), []
-    assert data._outputs is not None
-    data._outputs = data._outputs._replace(background=None)
+    found = []
     for point, matching in zip(*(part[:_PROBES] for part in states), strict=True):
         run, default = target.run(point), default_sites(target.program)
         priors = {name: term.sum() for name, term in run.terms.items() if name not in default}
         others = {name: value for name, value in run.values.items() if name not in (*target.sites, *default)}
         again = target.run(point).values if others else {}
         others = {name: value for name, value in others.items() if torch.equal(value, again[name])}  # not drawn
-        rows = pair_log_prob(of_true_pairs(run.fn), data, matching)
+        rows = pair_log_prob(of_true_pairs(run.fn), run.data, matching)
         found.append({"log_likelihood": rows, "log_priors": priors, "derived": others})
     return found
 
