@@ -116,7 +116,7 @@ def test_a_fit_stays_on_the_datas_device(case):
 def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
     # Both runs make the same number of progress reports, and check their graphs as often.
     monkeypatch.setattr("pyro_shuffle.infer.ssem._REPORTS", 2)
-    monkeypatch.setattr("pyro_shuffle.infer.families._FAMILIES", {})  # their swaps are the CPU's own loops
+    monkeypatch.setattr("pyro_shuffle.infer.families.FamilySwaps.qualifying", lambda *_: None)  # a CPU's loops
     counts = []
     for epochs in (4, 12):
         method = ps.SSEM(epochs=epochs, batch_size=25, starts=1, plain=True, **options)
@@ -141,7 +141,7 @@ def with_discrete_sites(data):
 def test_mcmc_stays_on_the_datas_device_and_does_not_sync_at_each_sweep(monkeypatch):
     # The swaps that a GPU runs. Exact draws and the table of swaps are the CPU's own loops.
     monkeypatch.setattr("pyro_shuffle.infer.kernels.matchings._TABLE_WIDTH", 0)
-    monkeypatch.setattr("pyro_shuffle.infer.families._FAMILIES", {})
+    monkeypatch.setattr("pyro_shuffle.infer.families.FamilySwaps.qualifying", lambda *_: None)
     counts = []
 
     class Count(ps.kernels.Kernel):

@@ -157,3 +157,9 @@ def test_the_count_of_reidentified_rows_is_what_an_attempt_achieves(device):
     assert cost.by_chance == pytest.approx(stats.mode(y.reshape(-1, 4), axis=1).count.sum())
     assert cost.spread is None and cost.by_chance < cost.reidentified and 0 < cost.sure < cost.reidentified
     assert "of 1,200 rows" in repr(cost)
+
+
+def test_svi_that_stopped_early_says_so(device):
+    x, y, groups = simulate([2] * 60)
+    found = [codes(ps.ShuffledRegression(), ps.Data(x, y, groups), ps.SVI(steps=steps), device) for steps in (20, 300)]
+    assert "has not reached its optimum" in found[0]["truncation"] and found[1] == {}

@@ -133,9 +133,12 @@ def match_table(data: Data, pairs: tuple[Tensor, Tensor, Tensor], top: int) -> p
     keep = top_by_output(codes // span, probabilities, top)
     keep = keep[observed[codes[keep] // span] & (probabilities[keep] > 0)]
     output_rows, input_rows = np.divmod(codes[keep].numpy(), span)
+    names, codes = data._group_names, data._groups.of_output
+    if data._mismatch is not None and data._mismatch.blocks is not None and data._block_names is not None:
+        names, codes = data._block_names, data._mismatch.blocks
     return pd.DataFrame(
         {
-            "group": data._group_names[data._groups.of_output.cpu().numpy()[output_rows]],
+            "group": names[codes.cpu().numpy()[output_rows]],
             "output": labelled(output_rows, data._y_labels.rows, data._num_outputs),
             "input": labelled(input_rows, data._x_labels.rows, data._num_inputs),
             "probability": probabilities[keep].clamp(max=1).numpy(),

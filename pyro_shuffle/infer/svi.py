@@ -84,11 +84,13 @@ class SVI:
         model = _Whitened(target, particles, generator)
         points, history, step = self._train(model, target, particles, self.draws or 2000, progress)
 
-        counts, states, doubtful = PairCounts(target.data._groups), [], target.data._mismatch is not None
+        counts, states, gradients, doubtful = PairCounts(target.data._groups), [], [], target.data._mismatch is not None
         for some in points[:_LINKED].split(particles):
             padded = torch.cat([some, points[:1].expand(particles - len(some), -1)])
             for _ in range(1 if model.exact else 5):
-                matchings = model.rematch(padded).matching[: len(some)]
+                state = model.rematch(padded)
+            matchings = state.matching[: len(some)]
+            gradients.append(model.density.gradient(state)[1][: len(some)])
             right = [
                 target.run(point).right(matching) for point, matching in zip(some, matchings, strict=True) if doubtful
             ]
@@ -104,7 +106,7 @@ class SVI:
             kept,
             plan,
             history,
-            [Finding("approximate", narrow)] * (not model.exact),
+            [Finding("approximate", narrow)] * (not model.exact) + _unconverged(kept.point, torch.cat(gradients)),
             counts.pairs(),
         )
 
@@ -154,6 +156,18 @@ class SVI:
         points = model.point(tracer.trace.nodes["z"]["value"].detach().expand(draws, -1))
         frame = pd.DataFrame({"objective": history.cpu().numpy()}).rename_axis("step")
         return points, frame, Step(tuple(target.sites), f"{type(guide).__name__}, {self.steps} steps", False)
+
+
+def _unconverged(points: Tensor, gradients: Tensor) -> list[Finding]:
+    """At a guide's optimum, each gradient of the log density has mean 0, and covariance -1 with its own coordinate."""
+    count = len(points)
+    if count < 50 or (points == points[0]).all():  # too few draws to tell, or a guide that is a point
+        return []
+    for moment in (gradients * points.std(0), gradients * (points - points.mean(0)) + 1):
+        if (moment.mean(0).abs() > 0.5 + 4 * moment.std(0) / count**0.5).any():
+            message = "The guide has not reached its optimum, so its centre or its spread is wrong. Raise `steps`"
+            return [Finding("truncation", f"{message} in ps.SVI, or use ps.MCMC().")]
+    return []
 
 
 class _Whitened:
