@@ -162,6 +162,14 @@ def test_arviz_opens_the_file(saved):
     assert "w|raw" in arviz.from_netcdf(saved("function")[1]).posterior
 
 
+def test_arviz_gets_the_users_rows_and_no_fillers(saved):
+    partial, linked = (saved(case)[0].to_arviz(()).constant_data for case in ("partial", "linked"))
+    assert list(partial["input"].values) == list(map(str, TABLE.index[2:]))
+    for name, column in {"block": "block", "certain": "sure"}.items():
+        np.testing.assert_array_equal(linked[name].astype(float), TABLE[column])
+    assert linked["scores"].dims == ("input", "score")
+
+
 def test_a_release_with_other_coordinates_reads_the_same_fit(saved, monkeypatch):
     fits, coordinates = [saved(case) for case in ("mcmc", "networks")], regressors.Coordinates
 

@@ -40,6 +40,8 @@ class Export:
         data, labels = self._data, self._data._y_labels.rows
         self._output_axes = {"output": range(data._num_outputs) if labels is None else labels}
         self._output_axes |= names.axes(target, "intercept", data._y_moments.mean.shape)
+        # Each row of a linked table is a group of its own.
+        self._group_names = data._group_names if data._block_names is None else self._output_axes["output"]
 
     def tree(self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]) -> Any:
         import arviz
@@ -81,12 +83,18 @@ class Export:
     def _given(self) -> dict[str, Any]:
         data, target = self._data, self._target
         assert data._y is not None
-        rows, labels = {"input": names.input_labels(target)}, _coordinate(data._group_names)
+        count, given, links = data._num_inputs, data._x_labels.rows, data._mismatch
+        rows, labels = {"input": range(count) if given is None else given}, _coordinate(self._group_names)
         arrays = {"x": (data._x, rows | names.axes(target, "x" if data._x.dim() > 2 else "coef", data._x.shape[1:]))}
         for name, value in data._extras.items():
             arrays[f"extra_{name}"] = value, rows | names.axes(target, f"extra_{name}", value.shape[1:])
-        constant: dict = {name: (value.cpu().numpy(), axes) for name, (value, axes) in arrays.items()}
-        constant["input_group"] = labels[data._groups.of_input.cpu()], rows
+        if links is not None and links.blocks is not None:
+            arrays["certain"] = ~links.doubtful, rows
+            arrays |= {"scores": (links.scores, rows | {"score": data._score_names})} if data._score_names else {}
+        constant: dict = {name: (value[:count].cpu().numpy(), axes) for name, (value, axes) in arrays.items()}
+        constant["input_group"] = labels[data._groups.of_input[:count].cpu().numpy()], rows
+        if links is not None and links.blocks is not None and data._block_names is not None:
+            constant["block"] = _coordinate(data._block_names)[links.blocks.cpu().numpy()], rows
         of_output = data._groups.of_output[: data._num_outputs].cpu().numpy()
         constant["output_group"] = labels[of_output], {"output": self._output_axes["output"]}
         observed = {self._name: (data._y[: data._num_outputs].cpu().numpy(), self._output_axes)}
@@ -111,7 +119,7 @@ class Export:
         values = pointwise.group_log_likelihoods(self._target, points, self._generator).unflatten(
             0, (self._lead[0], -1)
         )
-        found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._data._group_names})})
+        found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._group_names})})
         limits = pointwise.limits(self._target)
         found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
         if limits and not (self._target.is_factor_model and groups.largest <= pointwise.EXACT_UP_TO):
