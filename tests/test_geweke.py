@@ -4,7 +4,6 @@ Chains start from exact draws of the prior. Simulating outputs from the sites, a
 outputs, keeps that joint distribution if and only if the sweep keeps the posterior.
 """
 
-import copy
 from dataclasses import fields
 from types import SimpleNamespace
 
@@ -28,16 +27,7 @@ from pyro_shuffle.ops.ridge import Basis
 
 
 class OwnOutputs(Factors):
-    """The sweep, for outputs (chain, q, N) that differ between chains."""
-
-    def _outputs(self, at, linear, matching, generator):
-        model, (chains, rows) = self._model, matching.shape
-        missing = None if model.missing is None else model.missing.repeat(1, chains)
-        side_by_side = copy.copy(self)
-        side_by_side._model = SimpleNamespace(y=model.y.transpose(0, 1).flatten(1), missing=missing)
-        side_by_side._matching = True
-        matching = matching + rows * torch.arange(chains)[:, None]
-        return Factors._outputs(side_by_side, at, linear, matching, generator)
+    """The sweep, for outputs (chain, q, N) that differ between chains, and so from the model's."""
 
     def _check(self, before, after):
         pass
@@ -73,6 +63,8 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
         for sweep in range(sweeps):
             y = simulate(p)
             model.y = torch.as_tensor(y)
+            for cached in ("fixed_y", "summary"):
+                vars(model).pop(cached, None)
             state, info = kernel(state, generator)
             values = {"matching": state.matching, "mismatch_rate": state.point[:, rate].sigmoid().sum(1)}
             p = SimpleNamespace(

@@ -17,9 +17,19 @@ class Rows(NamedTuple):
     """What the factors have to explain, by input row."""
 
     x: Tensor  # (N, d), or (B, N, d) with phantoms
-    target: Tensor  # (B, q, N): the outputs less their linear part, over sigma
+    y: Tensor  # (B or 1, q, N), complete
     live: Tensor | None  # (B, N): 0 for a row with no observed output, else 1; None if there is no such row
     means: Tensor  # (B, W, N): `factor_means` at `x`, which the updates keep current
+
+    def target(self, at: Parameters, some: Tensor | slice = slice(None)) -> Tensor:
+        """(B, q, n): the outputs less their linear part, over sigma."""
+        return (self.y[..., some] - at.linear_part(self.x[..., some, :])).div_(at.sigma[..., None])
+
+    def pulls(self, at: Parameters, white: Tensor) -> Tensor:
+        """`white @ target`, which is cheaper without forming that."""
+        weights = white / at.sigma[:, None]
+        y = self.y[0] if len(self.y) == 1 else self.y
+        return (weights @ y).sub_((weights @ at.direct) @ self.x.mT).sub_(weights @ at.baseline[..., None])
 
 
 class Regression(NamedTuple):
@@ -53,38 +63,34 @@ def draw_columns(
     draw that leaves a factor with no row is rejected. The slots are visited in `order`, by default their own.
     """
     factors, means, loadings = at.factors, rows.means, at.loadings / at.sigma[:, None]
-    gram, pulls = loadings @ loadings.mT, loadings @ rows.target
+    gram = loadings @ loadings.mT
     strengths = gram.diagonal(0, 1, 2).clamp(min=1e-12)[..., None]
-    gram = gram * (1 - torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device))
-    variances, noise = at.factor_variance[..., None], bulk_normal(factors, generator)
-    live = None if rows.live is None else rows.live > 0
-    # Row n sees factor k as `pull / strength`, with variance `1 / strength` if it is off and `wide` if it is on.
+    others = gram * (torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device) - 1) / strengths
+    pulls, variances, live = rows.pulls(at, loadings / strengths), at.factor_variance[..., None], rows.live
+    # Row n sees factor k as `seen`, with variance `1 / strength` if it is off and `wide` if it is on.
     wide = variances + 1 / strengths
-    trust = variances / wide
-    if sparse:
-        thresholds = uniform(factors, generator).logit_().sub_(at.log_odds(rows.x)).mul_(2)
-        penalties = (wide * strengths).log()
+    penalties, widths, trust = (wide * strengths).log(), wide.sqrt(), variances / wide
+    priors = at.log_odds(rows.x)
     for k in order or range(factors.shape[1]):
-        seen = torch.baddbmm(pulls[:, k, None], gram[:, k, None], factors, alpha=-1)[:, 0].div_(strengths[:, k])
-        mean, on = means[:, k], None
+        seen, mean, on = pulls[:, k, None].baddbmm_(others[:, k, None], factors)[:, 0], means[:, k], None
+        noise = bulk_normal(mean, generator)
         if sparse:
             odds = (
-                (seen.square() * strengths[:, k]).sub_((seen - mean).square_().div_(wide[:, k])).sub_(penalties[:, k])
+                seen.square().mul_(strengths[:, k]).addcmul_((seen - mean).square_(), wide[:, k].reciprocal(), value=-1)
             )
-            on = (odds if live is None else odds * live) > thresholds[:, k]
+            odds = odds.sub_(penalties[:, k]) if live is None else odds.sub_(penalties[:, k]).mul_(live)
+            on = (torch.add(priors[:, k], odds, alpha=0.5).sigmoid_() > uniform(odds, generator)).to(odds.dtype)
             if tasted:
-                on = torch.where(on.any(1, keepdim=True), on, factors[:, k] != 0)
+                on = on.addcmul_(factors[:, k].sign().abs_(), 1 - on.amax(1, keepdim=True))
         if regression is not None:
             # Rows that do not see the factor get a made-up sighting, so that every factor shares one design.
-            sighted = on if live is None else live if on is None else on & live
+            sighted, sightings = on if live is None else live if on is None else on * live, seen
             if sighted is not None:
-                fresh = noise[:, k] if live is None else bulk_normal(mean, generator)  # off rows need none below
-                sightings = torch.where(sighted, seen, mean.addcmul(wide[:, k].sqrt(), fresh))
-            else:
-                sightings = seen
+                fresh = noise if live is None else bulk_normal(mean, generator)  # off rows need none below
+                sightings = mean.addcmul(widths[:, k], fresh).lerp_(seen, sighted)
             mean = means[:, k] = _draw_mean(sightings, slice(k, k + 1), wide[:, k, None], regression, generator)
         weight = trust[:, k] if live is None else trust[:, k] * live
-        values = mean.lerp(seen, weight).addcmul_((variances[:, k] * (1 - weight)).sqrt(), noise[:, k])
+        values = mean.lerp(seen, weight).addcmul_((variances[:, k] * (1 - weight)).sqrt(), noise)
         factors[:, k] = values if on is None else values.mul_(on)
 
 

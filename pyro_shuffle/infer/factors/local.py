@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.factors.columns import Rows, draw_columns
 from pyro_shuffle.infer.factors.parameters import Parameters
-from pyro_shuffle.ops.noise import bulk_normal, uniform
+from pyro_shuffle.ops.noise import uniform
 
 _PASSES, _SAMPLES = 3, 32
 
@@ -26,13 +26,12 @@ def dense_means(at: Parameters, x: Tensor, y: Tensor) -> Tensor:
 
 def draw_factors(at: Parameters, x: Tensor, y: Tensor, sparse: bool, passes: int, generator: Generator) -> Tensor:
     """Gibbs passes over `at.factors`, which they leave at the last. Gives how often each was on."""
-    linear, missing, on = at.linear_part(x), y.isnan(), torch.zeros_like(at.factors)
-    complete, rows = not bool(missing.any()), Rows(x, (y - linear) / at.sigma[..., None], None, at.factor_means(x))
+    missing, on, rows = y.isnan(), torch.zeros_like(at.factors), Rows(x, y[None], None, at.factor_means(x))
+    complete = not bool(missing.any())
     for _ in range(passes):
         if not complete:
-            drawn = at.factor_part() / at.sigma[..., None] + bulk_normal(linear, generator)
-            live = (~missing.all(0)).double().expand(len(linear), -1)
-            rows = rows._replace(target=torch.where(missing, drawn, rows.target), live=live)
+            live = (~missing.all(0)).double().expand(len(on), -1)
+            rows = rows._replace(y=torch.where(missing, at.draw_outputs(x, generator), y), live=live)
         draw_columns(at, rows, sparse, generator, tasted=False)
         on += at.factors != 0
     return on / passes

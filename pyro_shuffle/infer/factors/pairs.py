@@ -21,7 +21,7 @@ from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, inside, log_any, l
 from pyro_shuffle.ops.noise import bulk_normal, gumbel, normal, uniform
 
 _WIDTHS = 4  # from 1 to 0.03, of a split's new weights around the line through the old ones
-_AIMS = 2000  # rows at whose residuals one birth may aim
+_AIMS = 1000  # rows at whose residuals one birth may aim
 _RARE = 3.0  # rows; a factor with more is less often offered a death
 _LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings
 
@@ -86,7 +86,7 @@ class _Move:
     ) -> Tensor:
         """Accept or reject `new`, whose factors have `means`."""
         loadings = torch.cat([self.old.loadings, new.loadings], 1) / new.sigma[:, None]
-        pulls = (loadings @ self._rows.target).baddbmm_(loadings @ self.others.mT, self._at.factors, alpha=-1)
+        pulls = self._rows.pulls(new, loadings).baddbmm_(loadings @ self.others.mT, self._at.factors, alpha=-1)
         before, after = (
             _Pair(self.old, self._rows, self.means, pulls[:, :2]),
             _Pair(new, self._rows, means, pulls[:, 2:]),
@@ -147,7 +147,7 @@ def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generat
         # Rows at a fixed stride from a random first one are enough to aim at.
         stride = -(-size // _AIMS)
         some = (torch.arange(0, size, stride, device=count.device) + (coins[2, 0] * size).long()) % size
-        residual = torch.baddbmm(rows.target[..., some], move.others.mT, at.factors[..., some], alpha=-1)
+        residual = torch.baddbmm(rows.target(at, some), move.others.mT, at.factors[..., some], alpha=-1)
         residual -= (old.loadings[:, 0] * old.usage[:, :1] / at.sigma)[..., None] * move.means[:, :1, some]
         residual = residual if rows.live is None else residual * rows.live[:, None, some]
         lengths = residual.square().sum(1)

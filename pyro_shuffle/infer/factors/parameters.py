@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_shuffle.ops.buffet import gate_gain
+from pyro_shuffle.ops.noise import bulk_normal
 
 SLOTTED = ("usage", "loadings", "slopes", "factor_mean", "factor_variance", "loading_variance", "factors")
 SLOTTED += ("gate_slopes", "gate_variance")  # type: ignore[assignment]
@@ -61,16 +62,24 @@ class Parameters:
         """(B, q, N): what the factors add to it."""
         return self.loadings.mT @ self.factors
 
+    def draw_outputs(self, x: Tensor, generator: Generator) -> Tensor:
+        means = self.linear_part(x).baddbmm_(self.loadings.mT, self.factors)
+        return means.addcmul_(self.sigma[..., None], bulk_normal(means, generator))
+
     def take(self, slots: Tensor) -> Parameters:
         """A copy of the slots (B, M) of each chain. It shares the other fields."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]
         return replace(self, **{name: getattr(self, name)[chains, slots] for name in SLOTTED})
 
-    def put(self, slots: Tensor, other: Parameters, accept: Tensor | None = None) -> None:
+    def within(self, whole: Parameters, slots: Tensor) -> Parameters:
+        """These fields, with the slots put back at `slots` (B, W) among those of `whole`; but for the factors."""
+        chains = torch.arange(len(slots), device=slots.device)[:, None]
+        names = (name for name in SLOTTED if name != "factors")
+        return replace(self, **{n: getattr(whole, n).index_put((chains, slots), getattr(self, n)) for n in names})
+
+    def put(self, slots: Tensor, other: Parameters, accept: Tensor) -> None:
         """Write the slots of `other` into `slots` (B, M), for the chains that `accept`."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]
         for name in SLOTTED:
             own, new = getattr(self, name), getattr(other, name)
-            if accept is not None:
-                new = torch.where(accept.view(-1, *(1,) * (new.dim() - 1)), new, own[chains, slots])
-            own[chains, slots] = new
+            own[chains, slots] = torch.where(accept.view(-1, *(1,) * (new.dim() - 1)), new, own[chains, slots])

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import pyro.distributions as dist
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.distributions.buffet import BuffetUsage
@@ -73,6 +73,31 @@ class Reader:
     @cached_property
     def basis(self) -> Basis:
         return Basis(self.x[: self.inputs_count])
+
+    @cached_property
+    def fixed_y(self) -> Tensor | None:
+        """(1, q, N): the outputs by input row, if no sweep changes them or their inputs."""
+        groups = self.target.data._groups
+        if groups.largest > 1 or self.missing is not None or self.has("phantom"):
+            return None
+        return self.y[..., groups.any_matching].view(-1, *self.y.shape[-2:])
+
+    @cached_property
+    def summary(self) -> tuple[Tensor, Tensor]:
+        assert self.fixed_y is not None
+        return summary(self.basis, self.fixed_y, None)
+
+    def outputs(self, at: Parameters, matching: Tensor, generator: Generator) -> tuple[Tensor, Tensor | None]:
+        """Each input's outputs, with draws in the missing cells, and `Rows.live`."""
+        if self.fixed_y is not None:
+            return self.fixed_y, None
+        index = matching[:, None].expand(-1, self.y.shape[-2], -1)
+        y = self.y.expand_as(index).gather(2, index)
+        if self.missing is None:
+            return y, None
+        missing = self.missing.expand_as(index).gather(2, index)
+        live = None if self.dead is None else (~self.dead[matching]).double()
+        return torch.where(missing, at.draw_outputs(self.x, generator), y), live
 
     def sources(self, phantom: Tensor) -> Tensor:
         """(B, N): the input from which each row's output comes."""
@@ -164,8 +189,11 @@ class Reader:
         factors, phantom = run.values.get("factors", self.x[:0, :1]), run.values.get("phantom", self._index[:0])
         return Parameters(**fields, factors=factors.T.double()[None], phantom=phantom[None])
 
-    def write(self, points: Tensor, new: Parameters, names: set[str]) -> Tensor:
-        """A copy of `points` in which the per-row sites, the usage and the sites `names` have their `new` values."""
+    def write(self, points: Tensor, new: Parameters, names: set[str], slots: Tensor | None = None) -> Tensor:
+        """A copy of `points` in which the per-row sites, the usage and the sites `names` have their `new` values.
+
+        The factors go to `slots` (B, W), if they are only some.
+        """
         points, values = points.clone(), {name: getattr(new, name) for name in _NAMES}
         values["loadings"], values["slopes"] = new.loadings * self.y_unit, new.slopes / self.x_unit
         values["direct"], values["sigma"] = (
@@ -180,7 +208,12 @@ class Reader:
             points[:, self._places[name]] = self._inverses[name](value).reshape(len(points), -1)
         if self.sparse:
             points[:, self._places["usage"]] = self._inverses.get("usage", torch.clone)(new.usage)
-        points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).copy_(new.factors.mT)
+        factors, drawn = (
+            points[:, self._places["factors"]].unflatten(1, (-1, self.slots)),
+            new.factors.mT.to(points.dtype),
+        )
+        slots = torch.arange(self.slots, device=points.device)[None] if slots is None else slots
+        factors.scatter_(2, slots[:, None].expand_as(drawn), drawn)
         points[:, self._places.get("phantom", slice(0))] = new.phantom
         return points
 
@@ -226,6 +259,12 @@ class Reader:
             if name in {*self.own, "y", "usage", "factors"}
             and not (value - traced[name]).abs() <= slack * (sizes[name] + value.abs())
         }
+
+
+def summary(basis: Basis, y: Tensor, ghosts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The coordinates of each output, and its sum of squares."""
+    squares = torch.linalg.vector_norm(y, dim=2).square()
+    return basis.project(y, ghosts), squares if ghosts is None else squares + ghosts.square().sum(2)
 
 
 def _suits(name: str, fn: Distribution) -> bool:

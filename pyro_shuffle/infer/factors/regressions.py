@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.factors.columns import Regression
 from pyro_shuffle.infer.factors.parameters import Parameters
-from pyro_shuffle.infer.factors.reader import Reader
+from pyro_shuffle.infer.factors.reader import Reader, summary
 from pyro_shuffle.ops.buffet import harmonic, log_intensity
 from pyro_shuffle.ops.lattice import lattice_draw
 from pyro_shuffle.ops.noise import bulk_normal, gamma, normal, uniform
@@ -55,32 +55,34 @@ def _draw_ridge(
 
 def draw_slopes(model: Reader, at: Parameters, means: Tensor, regression: Regression, generator: Generator) -> None:
     """The factors' variances, slopes and means. Those of empty slots are left to `refresh_empty`."""
-    on = at.factors != 0
+    on = at.factors.sign().abs_()
     if "factor_variance" in model.own:
-        counts, squares = on.sum(2), ((at.factors - means) * on).square_().sum(2)
+        counts, squares = on.sum(2), torch.linalg.vector_norm((at.factors - means).mul_(on), dim=2).square()
         if model.is_shared("factor_variance"):
             counts, squares = counts.sum(1, keepdim=True), squares.sum(1, keepdim=True)
         at.factor_variance = _variance(model, "factor_variance", counts, squares, generator).expand_as(at.usage).clone()
     noise, offset = at.factor_variance[..., None], regression.offset
-    values = torch.where(on, at.factors, means.addcmul(noise.sqrt(), bulk_normal(means, generator)))
+    values = bulk_normal(means, generator).mul_(noise.sqrt()).add_(means).lerp_(at.factors, on)
     seen = model.basis.project(values if offset is None else values - offset, regression.draw_ghosts(noise, generator))
     _draw_ridge(model, at, ("slopes", "slope_variance", "factor_mean"), seen, noise, generator)
 
 
 def draw_outputs(model: Reader, at: Parameters, y: Tensor, generator: Generator) -> None:
-    """The loadings and sigma with the direct term integrated out, and then that term. `y` (B, q, N) is complete."""
+    """The loadings and sigma with the direct term integrated out, and then that term. `y` is complete."""
     basis, prior, offset, _ = regression = _regression(model, at, "direct", at.direct_variance, "baseline")
     ghosts = regression.draw_ghosts(at.sigma.square()[..., None], generator)  # they use no factor
     y = y if offset is None else y - offset
-    seen, factors = basis.project(y, ghosts), basis.project(at.factors)
+    seen, energy = model.summary if y is model.fixed_y else summary(basis, y, ghosts)
+    factors, own = basis.project(at.factors), at.factors @ at.factors.mT
+    cross = (at.factors @ (y[0] if len(y) == 1 else y).mT).mT
     if "loadings" in model.own:
         noise = at.sigma.square()[..., None]
         absorbed = prior / (prior + noise)  # (B, q, r + 1): the share of each coordinate that the direct term takes
         products = (factors[:, :, None] * factors[:, None]).flatten(1, 2)
-        gram = (at.factors @ at.factors.mT).flatten(1)[:, None] - absorbed @ products.mT
+        gram = own.flatten(1)[:, None] - absorbed @ products.mT
         precision = (gram / noise).unflatten(2, (factors.shape[1],) * 2)
         precision.diagonal(0, 2, 3).add_(1 / at.loading_variance[:, None])
-        pull = (y @ at.factors.mT - (absorbed * seen) @ factors.mT) / noise
+        pull = (cross - (absorbed * seen) @ factors.mT) / noise
         root = torch.linalg.cholesky_ex(precision).L
         white = torch.linalg.solve_triangular(root, pull[..., None], upper=False)
         drawn = torch.linalg.solve_triangular(root.mT, white + bulk_normal(white, generator), upper=True)
@@ -91,13 +93,8 @@ def draw_outputs(model: Reader, at: Parameters, y: Tensor, generator: Generator)
     seen = seen - at.loadings.mT @ factors
     if "sigma" in model.own:
         squares, shared = seen.square(), model.is_shared("sigma")
-        rest, spare = (
-            torch.baddbmm(y, at.loadings.mT, at.factors, alpha=-1).square_().sum(2),
-            model.rows - seen.shape[2],
-        )
-        if ghosts is not None:
-            rest, spare = rest + ghosts.square().sum(2), model.rows
-        rest = (rest - squares.sum(2)).clamp(min=0)
+        rest = energy + ((at.loadings.mT @ own - 2 * cross) * at.loadings.mT).sum(2) - squares.sum(2)
+        rest, spare = rest.clamp(min=0), model.rows - seen.shape[2] * (ghosts is None)
 
         def log_density(logs: Tensor) -> Tensor:
             sigma = floor + logs.exp()

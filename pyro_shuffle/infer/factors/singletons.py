@@ -35,7 +35,9 @@ def replace_singletons(at: Parameters, rows: Rows, spike: float, penalty: float,
     # What each slot's row has left once its singletons are off, as that slot sees it.
     loadings, kept = at.loadings / at.sigma[:, None], at.factors * ~old[..., None]
     gram, live = loadings @ loadings.mT, 1.0 if rows.live is None else rows.live.gather(1, owner)
-    targets, others = (part.gather(2, owner[:, None].expand(-1, part.shape[1], -1)).mT for part in (rows.target, kept))
+    targets, others = (
+        part.gather(2, owner[:, None].expand(-1, part.shape[1], -1)).mT for part in (rows.target(at), kept)
+    )
     pulls = live * ((loadings * targets).sum(2) - (gram * others).sum(2))
     means = (at.slopes * rows.x.expand(chains, -1, -1).take_along_dim(owner[..., None], 1)).sum(2) + at.factor_mean
 

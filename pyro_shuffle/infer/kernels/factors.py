@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Generator, Tensor
 
@@ -13,7 +11,7 @@ from pyro_shuffle.infer.factors import pairs, regressions, singletons, start
 from pyro_shuffle.infer.factors.columns import Rows, draw_columns
 from pyro_shuffle.infer.factors.gates import draw_gate_median, draw_gates
 from pyro_shuffle.infer.factors.links import Links
-from pyro_shuffle.infer.factors.parameters import SLOTTED, Parameters
+from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.factors.reader import Reader
 from pyro_shuffle.infer.factors.rematch import Hands, rematch
 from pyro_shuffle.infer.guards import require_counts
@@ -22,7 +20,6 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.buffet import draw_usage
-from pyro_shuffle.ops.noise import bulk_normal
 
 _BIRTHS = {
     "data": "births aimed at the residuals, deaths, splits and merges",
@@ -100,13 +97,12 @@ class Factors(Kernel):
             matching = rematch(model, self._hands, at, matching, logits, generator)
             info |= {"rematched": (matching != state.matching).float().mean(1)} if self._matching else {}
 
-        whole = replace(at, **{name: getattr(whole, name).clone() for name in SLOTTED})
-        whole.put(slots, at)
+        whole = at.within(whole, slots)
         if model.is_shared("factor_variance"):
             whole.factor_variance = at.factor_variance[:, :1].expand_as(whole.usage)
         if model.sparse:
             regressions.refresh_empty(model, whole, generator)
-        state = State(model.write(state.point, whole, model.own), matching)
+        state = State(model.write(state.point, whole, model.own, slots), matching)
         if self._links is not None:
             self._links.draw(state.point, generator)
         if checking(self._calls, self.warmup):
@@ -116,9 +112,8 @@ class Factors(Kernel):
 
     def _sweep(self, model: Reader, at: Parameters, matching: Tensor, order: list[int], generator: Generator) -> Info:
         """All but the pairs."""
-        linear, info = at.linear_part(model.x), {}
-        y, live = self._outputs(at, linear, matching, generator)
-        rows = Rows(model.x, (y - linear).div_(at.sigma[..., None]), live, at.factor_means(model.x))
+        (y, live), info = model.outputs(at, matching, generator), {}
+        rows = Rows(model.x, y, live, at.factor_means(model.x))
         if at.gated:
             info["gates_moved"] = draw_gates(model, at, generator)
         elif model.sparse:
@@ -129,7 +124,7 @@ class Factors(Kernel):
         draw_columns(at, rows, model.sparse, generator, regression, order=order)
         regressions.draw_slopes(model, at, rows.means, regression, generator)
         if live is not None:  # rows with no outputs were integrated out above
-            y = self._outputs(at, linear, matching, generator)[0]
+            y = model.outputs(at, matching, generator)[0]
         regressions.draw_outputs(model, at, y, generator)
         regressions.rescale(model, at, generator)
         if model.sparse:
@@ -137,20 +132,6 @@ class Factors(Kernel):
         if "gate_median" in model.own:
             draw_gate_median(model, at, generator)
         return info
-
-    def _outputs(
-        self, at: Parameters, linear: Tensor, matching: Tensor, generator: Generator
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each input's outputs (B, q, N), with draws in the missing cells, and `Rows.live`."""
-        model = self._model
-        if not self._matching:
-            matching = matching[:1]
-        y = model.y[:, matching].transpose(0, 1).expand_as(linear)
-        if model.missing is None:
-            return y, None
-        missing = model.missing[:, matching].transpose(0, 1).expand_as(linear)
-        drawn = linear + at.factor_part() + at.sigma[..., None] * bulk_normal(linear, generator)
-        return torch.where(missing, drawn, y), (~missing.all(1)).double()
 
     def _move_factors(self, at: Parameters, rows: Rows, generator: Generator) -> Info:
         model, info = self._model, {}
@@ -170,7 +151,7 @@ class Factors(Kernel):
     def _restart(self, state: State, generator: Generator) -> State:
         model = self._model
         at = model.read(state.point)
-        y = self._outputs(at, at.linear_part(model.inputs_at(at.phantom)), state.matching, generator)[0]
+        y = model.haunted(at.phantom).outputs(at, state.matching, generator)[0].expand(len(state.point), -1, -1)
         if not self._calls:
             y = model.y[:, state.matching].transpose(0, 1)
             if "sigma" in model.own:
