@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyro
+from pyro.distributions import Independent
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
@@ -17,6 +18,7 @@ from pyro_shuffle.distributions.outputs import ShuffledOutputs, over_rows
 from pyro_shuffle.distributions.phantoms import Haunted
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.priors import check_priors
+from pyro_shuffle.ops.groups import invert
 
 PLATE = "groups"
 
@@ -25,7 +27,15 @@ def matching_site(name: str) -> str:
     return f"{name}_matching"
 
 
-def shuffled(name: str, fn: Distribution, data: Data, *, priors: Mapping[str, Any] | None = None) -> Tensor | None:
+def shuffled(
+    name: str,
+    fn: Distribution,
+    data: Data,
+    *,
+    latent: bool = False,
+    carry: Sequence[Tensor] = (),
+    priors: Mapping[str, Any] | None = None,
+) -> Any:
     """Observe the outputs of `data`, each drawn from `fn` at an unknown input of its group.
 
     This makes two sites in a plate called `groups`, each with one log probability for each group:
@@ -41,13 +51,33 @@ def shuffled(name: str, fn: Distribution, data: Data, *, priors: Mapping[str, An
         fn: the distribution of each input row's output, of shape (N,) or (N, q). Compute it row by row from
             `data.x` and `data.extras`, since `fit` and `predict` call the model on other rows.
         data: the argument that the model was called with.
+        latent: shuffle a latent layer in place of the outputs. `fn`, whose first dimension is the rows, is then the
+            distribution of a site `name`, in input order. Its value is returned in output order. Go on row by row, and
+            end with `pyro.sample("y", ..., obs=data.y)`.
+        carry: with `latent`, tensors with a row for each input, to be put in output order too.
         priors: replacements for the priors of those sites, such as `{"mismatch_rate": 0.05}` for a known rate.
 
     Returns:
-        The outputs, in their own order; None at prediction.
+        The outputs, in their own order; None at prediction. With `latent`, that value; and with `carry`, a tuple of it
+        and those tensors.
     """
     if not isinstance(data, Data):
         raise TypeError(f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}.")
+    if carry and not (latent and all(part.shape[:1] == (len(data),) for part in carry)):
+        raise ValueError("carry takes a list of tensors with a row for each input, and needs latent=True.")
+    if latent:
+        if data._mismatch is not None or data._real is not None or priors:
+            raise ValueError(
+                "With latent=True every output must have a partner, so there are no wrong links or spare outputs, and "
+                "no priors for them. Use ps.NCFR for such data, or shuffle the outputs themselves."
+            )
+        if fn.batch_shape[:1] != (len(data),):
+            raise ValueError(
+                f"The distribution of {name!r} has batch shape {tuple(fn.batch_shape)}. Give it one value for each "
+                f"input row: a first dimension of {len(data)}, computed from data.x and data.extras."
+            )
+        values = _shuffled_latent(name, fn, data, carry)
+        return values if carry else values[0]
     if not isinstance(fn, Haunted):  # else the model has dealt with false pairs itself
         fn = mismatch.mismatched(over_rows(fn, data), data, check_priors(priors, mismatch.DEFAULTS))
     return _shuffled(name, fn, data)
@@ -59,6 +89,21 @@ def _shuffled(name: str, fn: Distribution, data: Data) -> Tensor:
     with pyro.plate(PLATE, data.num_groups, dim=-1, device=data._x.device):
         matching = pyro.sample(matching_site(name), UniformMatchings(data))
         return pyro.sample(name, ShuffledOutputs(fn, matching, data), obs=observed)
+
+
+class LatentRows(Independent):
+    """The distribution of a shuffled latent layer, with one log probability for each input row."""
+
+
+def sample_rows(name: str, fn: Distribution) -> Tensor:
+    return pyro.sample(name, LatentRows(fn, len(fn.batch_shape) - 1))
+
+
+@effectful(type="shuffled_latent")
+def _shuffled_latent(name: str, fn: Distribution, data: Data, carry: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    with pyro.plate(PLATE, data.num_groups, dim=-1, device=data._x.device):
+        held = invert(pyro.sample(matching_site(name), UniformMatchings(data)).long())
+    return tuple(part[held] for part in (sample_rows(name, fn), *carry))
 
 
 class Capture(Messenger):
