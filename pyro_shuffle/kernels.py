@@ -4,6 +4,7 @@ from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.adapter import PyroKernel
 from pyro_shuffle.infer.kernels.base import Kernel
 from pyro_shuffle.infer.kernels.buffet import Buffet
+from pyro_shuffle.infer.kernels.carried import CarriedSwaps
 from pyro_shuffle.infer.kernels.conjugate import Conjugate
 from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.kernels.factors import Factors
@@ -15,6 +16,7 @@ __all__ = [
     "HMC",
     "Buffet",
     "CandidateMoves",
+    "CarriedSwaps",
     "Conjugate",
     "Density",
     "DiscreteGibbs",

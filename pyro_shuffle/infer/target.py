@@ -16,6 +16,7 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.outputs import pair_log_prob, right_probability
 from pyro_shuffle.infer.handlers import Site, Start, Substitute
 from pyro_shuffle.models.buffets import with_usage
+from pyro_shuffle.models.latent import by_input
 from pyro_shuffle.models.primitive import Capture
 
 Model = Callable[[Data], Any]
@@ -88,7 +89,7 @@ class Target:
     """
 
     def __init__(self, model: Model, data: Data) -> None:
-        self.program, self.model, self.data = model, with_usage(model), data
+        self.program, self.model, self.data = model, with_usage(by_input(model)), data
         start = Start(data._x, 0.0)
         self._can_sample = len(data) > 4 * CHUNK and self._ignores_rows()
         self.name = self.execute(start, self.sample()[0].data).name

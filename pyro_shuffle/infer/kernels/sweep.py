@@ -12,6 +12,7 @@ from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.families import FamilySwaps
 from pyro_shuffle.infer.kernels.base import Disqualified, Info, Kernel
 from pyro_shuffle.infer.kernels.buffet import Buffet, buffets
+from pyro_shuffle.infer.kernels.carried import CarriedSwaps, latent_site
 from pyro_shuffle.infer.kernels.conjugate import Conjugate, conjugate_blocks
 from pyro_shuffle.infer.kernels.discrete import DiscreteGibbs, enumerable
 from pyro_shuffle.infer.kernels.factors import Factors
@@ -140,4 +141,6 @@ def general_kernels(density: Density, state: State) -> list[Kernel]:
         kernels += _jumps(target)
         exact = largest <= _EXACT_UP_TO and data._x.is_cpu and FamilySwaps.qualifying(target, state.point[0]) is None
         kernels.append(ExactMatchings() if exact else Swaps())
+        if target.has_row_sites and latent_site(target.run(state.point[0])):
+            kernels.append(CarriedSwaps())
     return kernels
