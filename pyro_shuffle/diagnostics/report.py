@@ -12,8 +12,10 @@ import pandas as pd
 
 from pyro_shuffle.diagnostics import cost, estimates
 from pyro_shuffle.diagnostics.fitted import Fitted
+from pyro_shuffle.diagnostics.pictures import links
 from pyro_shuffle.diagnostics.pictures.gallery import gallery
-from pyro_shuffle.infer.matches import is_paired
+from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.infer.matches import is_paired, observed_rows
 from pyro_shuffle.infer.target import isolated
 from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.priors import describe
@@ -38,6 +40,8 @@ def write(result: Fitted, path: str | os.PathLike[str]) -> Path:
         is_mode=result._is_mode,
         summary=_table(summary),
         notes=notes,
+        has_links=links.has_links(result._target.data),
+        false_pairs=_false_pairs(result),
         cost=_cost(result, summary.index),
         pictures=gallery(result),
         priors=_priors(result),
@@ -85,14 +89,33 @@ def _data(result: Fitted) -> str:
     smallest, rows = int(groups.sizes.min()), _counted(data._num_inputs, "row")
     sizes = f"{smallest:,} to " * (smallest < groups.largest) + f"{groups.largest:,}"
     layout = "paired" if groups.largest == 1 else f"shuffled in {_counted(groups.count, 'group')} of {sizes}"
+    if data._num_inputs != data._num_outputs:
+        rows = f"{_counted(data._num_inputs, 'input row')} and {_counted(data._num_outputs, 'output row')}"
     if data._mismatch is not None:
-        layout = f"{layout}, which overlap in part" if data._mismatch.blocks is None else "with links that may be wrong"
+        layout = "with links that may be wrong" if links.has_links(data) else f"{layout}, which overlap in part"
     columns = f"{_counted(data._x[0].numel(), 'feature')} and {_counted(data._y_moments.sd.numel(), 'output')}"
     return f"{rows} with {columns}, {layout}"
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _false_pairs(result: Fitted) -> str:
+    """How many links are wrong, or how many outputs have no partner. Empty if there can be none."""
+    data = result._target.data
+    if links.has_links(data):
+        chances, things = links.doubts(result)["wrong"].to_numpy(), "uncertain links are wrong"
+    elif data._mismatch is not None or data._real is not None:
+        outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
+        chances = np.bincount(outputs, probabilities * (inputs >= data._num_inputs), len(data))[observed_rows(data)]
+        things = "outputs have no partner among the inputs"
+    else:
+        return ""
+    return (
+        f"About {chances.sum():,.0f} of {len(chances):,} {things}, {(chances >= 0.9).sum():,} with a probability of "
+        "0.9 or more. result.matches() gives each one's probability."
+    )
 
 
 def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
@@ -134,10 +157,11 @@ def _priors(result: Fitted) -> str:
         elif name in target.modules:
             text = "is a parameter of a module"
         lines.append(f"  {name}{f' {shape}' if shape else ''} {text}")
-    fn = run.fn
+    fn = of_true_pairs(run.fn)
     while type(fn).__name__ == "Independent":
         fn = fn.base_dist  # type: ignore[attr-defined]
-    head = [_model_name(result), f"  {run.name} ~ {type(fn).__name__}(...), shuffled within groups"]
+    layout = "where the link is right" if links.has_links(target.data) else "shuffled within groups"
+    head = [_model_name(result), f"  {run.name} ~ {type(fn).__name__}(...), {layout}"]
     return _clipped([*head, *lines]) + "\n  where arguments that depend on other sites are shown at one fitted point"
 
 

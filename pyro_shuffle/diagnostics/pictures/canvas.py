@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from pyro_shuffle.data import Data
 
@@ -77,6 +78,19 @@ def tick_labels(names: Iterable[Any], positions: Iterable[int], width: int = 22)
         short(name, width) if counts[short(name, width)] == 1 else f"{short(name, width - 4)} #{position}"
         for name, position in zip(full, positions, strict=True)
     ]
+
+
+def row_names(rows: np.ndarray | pd.Index, labels: pd.Index | None) -> list[str]:
+    """Short names for rows of the data, as in `result.matches()`."""
+    return tick_labels((row if labels is None else labels[row] for row in rows), rows, 14)
+
+
+def group_code(group: Any, labels: pd.Index) -> int:
+    names = list(labels)
+    if group not in names:
+        some = ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
+        raise ValueError(f"group is {group!r}. Give one of the groups' labels: {some}")
+    return names.index(group)
 
 
 def label_rows(ax: Axes, labels: Sequence[str]) -> None:

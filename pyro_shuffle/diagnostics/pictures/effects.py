@@ -13,7 +13,9 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.diagnostics import estimates
 from pyro_shuffle.diagnostics.fitted import Fitted
 from pyro_shuffle.diagnostics.pictures import canvas as c
+from pyro_shuffle.diagnostics.pictures import links
 from pyro_shuffle.infer.guards import require_counts
+from pyro_shuffle.infer.target import isolated
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +30,7 @@ def curve(
     """The fitted mean along one feature, with the others at their means, and bands for it and for a new output.
 
     A point estimate has no band for the mean. Extras are held at their means, or their commonest values if they are
-    integers. With one feature and no extras, the data are drawn too.
+    integers. With one feature and no extras, the data are drawn too, and pairs that are probably false are crosses.
 
     Args:
         feature: a column's name or position. By default, the one that moves the output most.
@@ -69,7 +71,12 @@ def curve(
     if len(features) == 1 and not extras:
         assert data._y is not None
         y = data._y[result._estimate.states.matching[-1]].reshape(len(data), -1)[:, which].cpu().numpy()
-        ax.scatter(seen[rows], y[rows], 7, c.GREY, alpha=0.5, linewidths=0, label="data", rasterized=True)
+        false = _probably_false(result)[rows]
+        true, false = rows[~false], rows[false]
+        ax.scatter(seen[true], y[true], 7, c.GREY, alpha=0.5, linewidths=0, label="data", rasterized=True)
+        if len(false):
+            ax.scatter(seen[false], y[false], 12, c.ORANGE, marker="x", linewidths=0.8, rasterized=True)
+            label += "\n(a cross is probably a false pair)"
         label += "\n(the data are paired by one fitted matching)" * (data._groups.largest > 1)
     else:
         rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "rasterized": True, "alpha": 0.4}
@@ -82,6 +89,17 @@ def curve(
     c.few_ticks(ax)
     c.add_legend(ax)
     return ax
+
+
+def _probably_false(result: Fitted) -> np.ndarray:
+    """(N,): whether the pair that each input has in the last state is more likely false than true."""
+    data, states = result._target.data, result._estimate.states
+    if data._mismatch is None:
+        return np.zeros(len(data), bool)
+    if links.has_links(data):
+        return np.isin(np.arange(len(data)), links.doubts(result).query("wrong > 0.5")["input"])
+    with isolated(data, result._seed):
+        return (result._target.run(states.point[-1]).right(states.matching[-1]) < 0.5).cpu().numpy()
 
 
 def _typical_extras(data: Data, rows: int) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pyro_shuffle.diagnostics.fitted import Fitted
-from pyro_shuffle.diagnostics.pictures import checks, effects, factors, matchings
+from pyro_shuffle.diagnostics.pictures import checks, effects, factors, links, matchings
 from pyro_shuffle.diagnostics.pictures.canvas import NotApplicable
 
 _SIZE = (4.6, 3.9)  # inches; the labels can still be read when this is shrunk to a phone's width
@@ -31,6 +31,10 @@ _PLOTS: list[tuple[Callable[..., Any], dict[str, str], str]] = [
     (checks.training, {}, "It should be level by the end, and any chains should overlap."),
     (checks.training, {"column": "validation"}, "The score on held-out groups."),
 ]
+_FOR_LINKS: dict[Callable[..., Any], str] = {
+    matchings.matches: "The links to check first. An owner is a good guess only if its part of the bar is long.",
+    matchings.match_uncertainty: "A wrong link whose output suits its row cannot be told from a right one.",
+}
 
 
 class Picture(NamedTuple):
@@ -50,6 +54,8 @@ def gallery(result: Fitted) -> list[Picture]:
         for plot, options, caption in _PLOTS:
             if "column" in options and options["column"] not in result.history:
                 continue
+            if links.has_links(result._target.data):
+                caption = _FOR_LINKS.get(plot, caption)
             call = f"ps.plots.{plot.__name__}({', '.join(['result', *map(repr, options.values())])})"
             try:
                 found.append(Picture(call, caption, *_image(partial(plot, result, **options))))

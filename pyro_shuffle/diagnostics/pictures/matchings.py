@@ -9,6 +9,7 @@ import pandas as pd
 
 from pyro_shuffle.diagnostics.fitted import Fitted
 from pyro_shuffle.diagnostics.pictures import canvas as c
+from pyro_shuffle.diagnostics.pictures import links
 from pyro_shuffle.infer.matches import observed_rows
 
 if TYPE_CHECKING:
@@ -23,20 +24,21 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
     Outputs rise in value, and inputs are sorted to follow them, so a sure matching is a diagonal. Rows are named as in
     `result.matches()`. Above 16 rows they are numbered instead, and above 50 they are pooled into 50 bins.
 
+    For a linked table, it names the 15 most doubtful links, and the row that each one's output most likely belongs to.
+
     Args:
-        group: a group's label. By default, the one of median uncertainty.
+        group: a group's label. By default, the one of median uncertainty. For a linked table it is a block's, and by
+            default all the blocks are searched.
     """
     data = result._target.data
+    if links.has_links(data):
+        return links.owners(result, group, ax)
     if group is None:
         ranked = _uncertainty(result)
         code = int(ranked.index[len(ranked) // 2])
     else:
         _require_shuffled(result)
-        labels = list(data._group_names)
-        if group not in labels:
-            some = ", ".join(map(repr, labels[:6])) + ", ..." * (len(labels) > 6)
-            raise ValueError(f"group is {group!r}. Give one of the groups' labels: {some}")
-        code = labels.index(group)
+        code = c.group_code(group, data._group_names)
     outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
     wanted = (data._groups.of_output.cpu().numpy() == code) & observed_rows(data)
     by_value = data._groups.outputs.cpu().numpy()
@@ -54,23 +56,27 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
     )
     order = np.lexsort((centres, columns == data._num_inputs))
     columns, across = columns[order], order.argsort()[across]
-    height, width = min(len(rows), _BINS), min(len(columns), _BINS)
-    table = np.zeros((height, width))
-    np.add.at(table, (down * height // len(rows), across * width // len(columns)), weights)
+    real = columns[columns < data._num_inputs]
+    height, width, spare = min(len(rows), _BINS), min(len(real), _BINS), len(columns) - len(real)
+    table = np.zeros((height, width + spare))
+    np.add.at(table, (down * height // len(rows), across * width // max(len(real), 1)), weights)
     table /= np.bincount(np.arange(len(rows)) * height // len(rows))[:, None]
 
     ax = c.canvas(ax, f"Matches in group {c.short(data._group_names[code], 18)}")
     size = max(len(rows), len(columns))
     if size > _LABELLED:
-        meaning = "Probability" + f" of each of {width} bins of inputs" * (size > _BINS)
-        c.heatmap(ax, table, meaning, 0, table.max(), extent=(0, len(columns), len(rows), 0))
-        ax.set(xlabel="Inputs, sorted to follow the outputs", ylabel="Outputs, in rising order")
+        meaning = "Probability" + f" of each of {width} bins of inputs" * (len(real) > _BINS)
+        right = len(real) + spare * max(len(real) / _BINS, 1)
+        c.heatmap(ax, table, meaning, 0, table.max(), extent=(0, right, len(rows), 0))
+        ax.set_xlabel("Inputs, sorted to follow the outputs" + "\n(the last column is for no partner)" * spare)
+        ax.set_ylabel("Outputs, in rising order")
         c.few_ticks(ax, integer=True)
         return ax
     c.heatmap(ax, table, "Probability", 0, 1)
-    c.label_rows(ax, _row_names(rows, data._y_labels.rows, data._num_outputs))
-    names = _row_names(columns, data._x_labels.rows, data._num_inputs)
-    ax.set_xticks(range(width), names, fontsize=c.SMALL, rotation=90 * (max(map(len, names)) * width > 24), **c.PLAIN)
+    c.label_rows(ax, c.row_names(rows, data._y_labels.rows))
+    names = c.row_names(real, data._x_labels.rows) + ["no partner"] * spare
+    turn = 90 * (max(map(len, names)) * len(names) > 24)
+    ax.set_xticks(range(len(names)), names, fontsize=c.SMALL, rotation=turn, **c.PLAIN)
     ax.set(xlabel="Input", ylabel="Output, in rising order")
     if size <= _NUMBERED:
         for (row, column), value in np.ndenumerate(table):
@@ -82,9 +88,13 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
 def match_uncertainty(result: Fitted, *, ax: Axes | None = None) -> Axes:
     """For each shuffled group, the share of inputs whose likeliest output is expected to be wrong.
 
-    Beside it is the share for someone who guesses the group's commonest value. Equal outputs count as one value. The
-    least certain group comes first, and up to 15 are named.
+    Beside it is the share for someone who guesses the group's commonest value. Equal outputs count as one value, and
+    so does having no output. The least certain group comes first, and up to 15 are named.
+
+    For a linked table, it ranks the links that are not marked as certain by their probability of being wrong.
     """
+    if links.has_links(result._target.data):
+        return links.ranking(result, ax)
     table, names = _uncertainty(result), result._target.data._group_names
     ax = c.canvas(ax, "Match uncertainty by group", legend=True)
     meaning = "Expected share of wrong matches"
@@ -118,17 +128,15 @@ def _uncertainty(result: Fitted) -> pd.DataFrame:
     ties, of_input, of_output, sizes = (
         part.cpu().numpy() for part in (groups.ties, groups.of_input, groups.of_output, groups.sizes)
     )
-    best = pd.Series(probabilities).groupby([inputs, ties[outputs]]).sum().groupby(level=0).max()
-    best = best.reindex(range(data._num_inputs), fill_value=0.0)
-    fit = 1 - best.groupby(of_input[: data._num_inputs]).mean().clip(upper=1)
-    guess = 1 - pd.Series(np.bincount(ties)[ties]).groupby(of_output).max() / sizes
-    table = pd.DataFrame({"fit": fit, "guess": guess})
-    table = table[(sizes > 1) & (np.bincount(of_output, observed_rows(data)) > 0)].dropna()
+    observed, real = observed_rows(data), data._num_inputs
+    keep = observed[outputs] & (inputs < real)
+    values = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum()
+    by_input = values.groupby(level=0).agg(["max", "sum"]).reindex(range(real), fill_value=0.0)
+    best, partnered = np.maximum(by_input["max"], 1 - by_input["sum"]), by_input["sum"].groupby(of_input[:real]).mean()
+    tied = pd.Series(np.bincount(ties)[ties[observed]]).groupby(of_output[observed])
+    guess = np.maximum(partnered * tied.max() / tied.size(), 1 - partnered)
+    table = 1 - pd.DataFrame({"fit": best.groupby(of_input[:real]).mean(), "guess": guess}).dropna().clip(upper=1)
+    table = table[sizes[table.index] > 1]
     if table.empty:
         raise c.NotApplicable("No shuffled group has both inputs and observed outputs, so there are no matches.")
     return table.sort_values("fit", ascending=False, kind="stable")
-
-
-def _row_names(rows: np.ndarray, labels: pd.Index | None, count: int) -> list[str]:
-    names = ["no partner" if row >= count else row if labels is None else labels[row] for row in rows]
-    return c.tick_labels(names, rows, 14)
