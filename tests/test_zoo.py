@@ -10,6 +10,8 @@ import pyro
 import pytest
 import torch
 from scipy import optimize, special, stats
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
 from sklearn.linear_model import LogisticRegression
 
 import pyro_shuffle as ps
@@ -38,7 +40,7 @@ def run_script(device, monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", [name, "--device", str(device)])
         names = runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
         printed = capsys.readouterr().out
-        assert all(word in printed for word in ("coef[1]", "lower", "upper", "truth"))
+        assert all(word in printed for word in ("mean", "lower", "upper", "truth"))
         return SimpleNamespace(**names), *fits[0]
 
     return run
@@ -50,6 +52,12 @@ SHORT = {"draws": 200, "warmup": 100}
 def weibull(y, eta, theta, x, extras):
     arguments = y[..., 0], theta[3], 0, np.exp(eta)
     return np.where(y[..., 1], stats.weibull_min.logpdf(*arguments), stats.weibull_min.logsf(*arguments))
+
+
+def mixed(y, eta, theta, x, extras):
+    level, log_odds, log_rate = np.moveaxis(theta[:3] + x @ theta[3:9].reshape(2, 3), -1, 0)
+    discrete = special.log_expit((2 * y[..., 1] - 1) * log_odds) + stats.poisson.logpmf(y[..., 2], np.exp(log_rate))
+    return stats.norm.logpdf(y[..., 0], level, theta[9]) + discrete
 
 
 # Each regression again, in SciPy: log p(y | eta) and the log prior, with theta in the order of the model's TRUTH.
@@ -78,6 +86,7 @@ REFERENCES = {
         weibull,
         lambda theta: stats.norm.logpdf(theta[:3], 0, [2.5, 1, 1]).sum() + stats.lognorm.logpdf(theta[3], 1),
     ),
+    "mixed_outputs": (mixed, lambda theta: stats.norm.logpdf(theta, 0, [2.5] * 9 + [5]).sum()),
 }
 
 
@@ -109,7 +118,7 @@ def posterior_by_enumeration(name, data, start, count=300):
 def test_a_regression_agrees_with_enumeration_and_with_the_truth(name, run_script):
     # Yes-or-no outputs say the least about the matching, so they mix the most slowly.
     program, data, result = run_script(name, **SHORT, thin=4 if name == "logistic" else 1)
-    summary, truth = result.summary(), np.hstack(list(program.TRUTH.values()))
+    summary, truth = result.summary(), np.hstack([np.ravel(value) for value in program.TRUTH.values()])
     mean, sd, ess = posterior_by_enumeration(name, data, truth)
     assert ess > 100
     error = np.sqrt(1 / summary["ess"] + 1 / ess)  # of the two means' difference, in standard deviations
@@ -126,6 +135,43 @@ def test_the_censored_distribution_predicts_whole_lifetimes(defaults):
     np.testing.assert_allclose(fn.mean.cpu(), [[reference.mean(), 1]])
     time, failed = fn.sample([2000])[:, 0].cpu().numpy().T
     assert failed.all() and stats.kstest(time, reference.cdf).pvalue > 1e-4
+
+
+def test_wrong_links_recover_the_truth_with_calibrated_doubts(run_script):
+    program, _, result = run_script("wrong_links", **SHORT, thin=1)
+    summary, truth = result.summary(), np.hstack(list(program.TRUTH.values()))
+    np.testing.assert_array_less(abs(summary["mean"] - truth), 4 * summary["sd"])
+    np.testing.assert_array_less(summary["sd"][:4], abs(truth[:4]) / 25)  # so that a fifth too flat would fail
+    table, owner = program.simulate()
+    right, is_right = program.link_probabilities(result, table).to_numpy(), owner == table.index
+    np.testing.assert_allclose(right[table["checked"]], 1)
+    bins = np.digitize(right, [0.1, 0.5, 0.9])
+    gaps, variances = np.bincount(bins, is_right - right), np.bincount(bins, right * (1 - right))
+    np.testing.assert_array_less(abs(gaps), 4 * np.sqrt(variances))
+
+
+def test_random_features_recover_the_curve_and_approach_the_exact_process(run_script, device):
+    program, _, result = run_script("gaussian_process", **SHORT, thin=1)
+    x = np.linspace([-3], [3], 13)
+
+    def moments(result):
+        curves = result.posterior["weights"] @ program.features(torch.tensor(x)).numpy().T
+        np.testing.assert_allclose(result.predict(x), curves.mean((0, 1)), atol=1e-6)
+        return curves.mean((0, 1)), curves.std((0, 1))
+
+    mean, sd = moments(result)
+    np.testing.assert_array_less(abs(mean - program.curve(x)), 4 * sd)
+    assert sd.max() < program.SIGMA / 2
+
+    paired = program.simulate(group_size=1)
+    result = program.fit(paired, str(device))
+    exact = GaussianProcessRegressor(
+        program.AMPLITUDE**2 * RBF(program.LENGTH), alpha=np.mean(result.posterior["sigma"] ** 2), optimizer=None
+    )
+    (mean, sd), expected = moments(result), exact.fit(paired.x.double(), paired.y).predict(x, return_std=True)
+    # 800 draws leave standard errors of about 0.04 sd and 3%. The rest allows for the finite sum.
+    np.testing.assert_array_less(abs(mean - expected[0]), sd / 2)
+    np.testing.assert_allclose(sd, expected[1], rtol=0.2)
 
 
 def test_random_effects_recover_the_truth_and_each_area(run_script):
