@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import multi_output
@@ -117,23 +118,24 @@ def digits(size: int, seed: int, method: ps.MCMC, device: str) -> dict:
 
 
 PARTS = {
-    "groups": (grouped, "size", [(4, 0), (4, 1), (16, 0), (16, 1), (64, 0)]),
-    "swapped": (swapped, "percent", [(5, 0), (5, 1), (5, 2)]),
-    "digits": (digits, "size", [(4, 0), (8, 0)]),
-    "strangers": (strangers, "percent", [(10, 0)]),
+    "groups": (grouped, "size", [4, 16, 64]),
+    "swapped": (swapped, "percent", [5]),
+    "digits": (digits, "size", [4, 8]),
+    "strangers": (strangers, "percent", [10]),
 }
 
 
 def main() -> None:
     parser = options(__doc__, data=False)
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     arguments = parser.parse_args()
     journal, method = Journal("ncfr-shuffled", arguments), ps.MCMC(10, 20, 1, thin=1) if arguments.quick else SHORT
     for part in arguments.parts:
-        work, name, cases = PARTS[part]
+        work, name, values = PARTS[part]
         records = [
             journal.run(partial(work, value, seed, method, arguments.device), part=part, **{name: value}, seed=seed)
-            for value, seed in cases[: 1 if arguments.quick else None]
+            for value, seed in product(values[: 1 if arguments.quick else None], arguments.seeds)
         ]
         rows = [record["key"] | record | {"seconds": round(record["seconds"])} for record in records]
         print(markdown(pd.DataFrame(rows, dtype=object).drop(columns=["key", "part"])))

@@ -14,7 +14,8 @@ from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.target import Target, isolated
 
-WARMUP, ROUNDS = 60, 5
+WARMUP, ROUNDS = 25, 3
+MOVES = {"all": {}, "the peer's": {"births": "none", "rotations": 0}}
 
 
 class RowByRow:
@@ -61,13 +62,13 @@ class RowByRow:
         return np.linalg.solve(precision, pull + np.linalg.cholesky(precision) @ self.rng.normal(size=len(gram)))
 
 
-def measure(rows: int, chains: int, device: str) -> dict:
+def measure(rows: int, chains: int, moves: str, device: str) -> dict:
     split, loadings, _ = multi_output.recipe(0, rows=rows)
     peer, data = RowByRow(split.x, split.y, loadings), ps.Data.paired(split.x, split.y)._to(torch.device(device))
     with isolated(data, 0):
         target, generator = Target(ps.NCFR(), data), torch.Generator(device).manual_seed(1)
         check_model(target)
-        density, kernel = ps.kernels.Density(target), ps.kernels.Factors(restarts=2)
+        density, kernel = ps.kernels.Density(target), ps.kernels.Factors(restarts=2, **MOVES[moves])
         state = first_state(density, chains, generator)
         kernel.setup(density, state, WARMUP)
         for _ in range(WARMUP):
@@ -75,12 +76,12 @@ def measure(rows: int, chains: int, device: str) -> dict:
         own, others = [], []
         for _ in range(ROUNDS):  # in turns, so that both meet the same load
             start = Journal.clock(device)
-            for _ in range(10):
+            for _ in range(5):
                 state = kernel(state, generator)[0]
             float(state.point[0, 0])  # wait for the device
             middle = Journal.clock(device)
             peer.sweep()
-            own.append((middle - start) / 10 / chains)
+            own.append((middle - start) / 5 / chains)
             others.append(Journal.clock(device) - middle)
         found = target.run(state.point[0]).values
     return {
@@ -96,8 +97,8 @@ def measure(rows: int, chains: int, device: str) -> dict:
 def main() -> None:
     arguments = options(__doc__, data=False).parse_args()
     journal, rows = Journal("ncfr-speed", arguments), 500 if arguments.quick else 10_000
-    for chains in (1,) if arguments.quick else (1, 4):
-        journal.run(partial(measure, rows, chains, arguments.device), chains=chains)
+    for chains, moves in [(1, "all")] if arguments.quick else [(1, "all"), (4, "all"), (4, "the peer's")]:
+        journal.run(partial(measure, rows, chains, moves, arguments.device), chains=chains, moves=moves)
     print(markdown(pd.DataFrame(journal.frame(), dtype=object).drop(columns="seconds")))
 
 

@@ -73,6 +73,17 @@ def test_sparse_ncfr_finds_which_outputs_each_factor_moves(run_script):
     assert_near(result.posterior["sigma"], program.SIGMA, sds=5)
 
 
+def test_shuffled_ncfr_rematches_as_many_rows_as_it_expects(run_script):
+    program, result = run_script("shuffled_ncfr", ps.MCMC(draws=60, warmup=80, chains=2, thin=1))
+    truth = program.simulate()[1]
+    best = program.compare(result, truth)
+    chances = best["probability"]
+    assert best["right"].mean() > 0.85 and np.median(result.posterior["num_factors"]) == program.FACTORS
+    # Errors come in pairs, which doubles their variance.
+    assert abs((best["right"] - chances).sum()) < 4 * np.sqrt(2 * (chances * (1 - chances)).sum())
+    assert_near(result.posterior["coef"], truth["coef"], sds=5)
+
+
 def test_a_buffet_in_a_users_model_finds_each_rows_traits(run_script):
     program, result = run_script("buffet", ps.MCMC(draws=150, warmup=200))
     posterior, shift = result.posterior, program.simulate()[1]

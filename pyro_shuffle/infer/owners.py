@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.distributions.outputs import pair_log_prob
 from pyro_shuffle.infer.factors.links import owner_log_ratios
 from pyro_shuffle.infer.factors.reader import Reader
@@ -29,8 +29,7 @@ def is_linked(target: Target) -> bool:
 def draw_owners(target: Target, points: Tensor, generator: Generator) -> Tensor:
     """(E, N): each output's input under each of `points`. N is nobody, and -1 somebody in too large a block."""
     data, links = target.data, target.data._mismatch
-    assert links is not None and links.blocks is not None and data._outputs is not None
-    assert data._outputs.background is not None
+    assert links is not None and links.blocks is not None
     random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=points.device)))
     rows, share, drawn = torch.arange(len(data), device=points.device), 0.5, []
     reader = Reader(target) if target.is_factor_model else None
@@ -47,7 +46,8 @@ def draw_owners(target: Target, points: Tensor, generator: Generator) -> Tensor:
         table = some[groups.all_pairs()]
         if reader is None:
             part = target.run_rows(point, some)
-            logs = pair_log_prob(of_true_pairs(part.fn), part.data, table) - data._outputs.background[table]
+            assert isinstance(part.fn, Mismatched)  # or no link would be wrong
+            logs = pair_log_prob(part.fn.fn, part.data, table) - part.fn.background(table)
         else:
             logs = owner_log_ratios(reader, point, some, table, generator)
         ratios = logs.masked_fill(table == some, -torch.inf).double().clamp(max=500).exp().cpu().numpy()
