@@ -208,7 +208,7 @@ def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
         monkeypatch.setattr(rematch, "_POOL", 1)
         monkeypatch.setattr(rematch, "_offers", lambda left, right, held, g: offers(left, right, 0 * held - 1, g))
     else:
-        monkeypatch.setattr(gates, "log_any", torch.zeros_like)
+        monkeypatch.setattr(gates, "log_any", lambda odds, none: 0 * none)
     with pytest.raises(Mismatch):
         geweke(PROBLEMS["gates" if "gates" in fault else "wrong links"], device, sweeps=7)
 

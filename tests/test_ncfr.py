@@ -14,12 +14,17 @@ from factor_prior import Problem, assert_agree, weighted
 from quadrature import matchings, sample, updates
 from reference import fit
 from scipy import special, stats
+from test_device import watched
+from torch import Tensor
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.alignment import align
 from pyro_shuffle.diagnostics.pointwise import group_log_likelihoods
-from pyro_shuffle.infer.target import isolated
-from pyro_shuffle.kernels import Factors
+from pyro_shuffle.distributions.spiked import GatedSwitches
+from pyro_shuffle.infer.chains import first_state
+from pyro_shuffle.infer.checks import check_model
+from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.kernels import Density, Factors
 
 
 def horseshoe(shape):
@@ -266,6 +271,36 @@ def test_ragged_groups_are_rematched(device):
     assert right.mean() > 0.96 and right[owners < 0].all()
     missing = np.isnan(y[np.concatenate(outputs)])
     assert np.std((result.impute() - whole[np.concatenate(outputs)])[missing]) < 0.6
+
+
+@pytest.mark.parametrize("level", [0.0, -900.0], ids=["moderate", "too rare for floating point"])
+def test_gated_switches_sum_to_one_and_draw_what_they_score(level, device):
+    shifts = level + torch.tensor([[1.0], [-0.5], [0.2]], dtype=torch.float64, device=device)
+    fn = GatedSwitches(shifts.new_tensor([0.3]), shifts.new_tensor([1.5]), shifts, tasted=True)
+    values = shifts.new_tensor(list(itertools.product([0, 1], repeat=3)))[..., None]
+    chances = fn.log_prob(values).exp()
+    assert chances[0] == 0 and float(chances.sum()) == pytest.approx(1)
+    torch.testing.assert_close(fn.mean[:, 0], chances @ values[..., 0])
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        shares = (fn.sample((10_000, 1)) == values).all(2).double().mean(0)[:, 0]
+    assert (shares - chances).abs().max() < 0.02  # four standard errors
+
+
+@pytest.mark.parametrize(("case", "waits"), [("gates", 1), ("shuffled", 1), ("overlap", 3)])
+def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, monkeypatch):
+    data, generator = PROBLEMS[case].data("cpu")._to(torch.device("cpu")), torch.Generator().manual_seed(0)
+    monkeypatch.setattr(Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool))  # skip a CPU's shortcut
+    with isolated(data, 0):
+        target, kernel = Target(PROBLEMS[case].model(), data), Factors()
+        check_model(target)
+        state = first_state(density := Density(target), 2, generator)
+        kernel.setup(density, state, 2)
+        for _ in range(4):
+            state = kernel(state, generator)[0]
+    with watched() as watch:
+        kernel(state, generator)
+    assert 1 <= watch.syncs <= waits
 
 
 def disguised(maps, usage=None):

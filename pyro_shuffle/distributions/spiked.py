@@ -75,14 +75,17 @@ class GatedSwitches(Switches):
 
     @property
     def mean(self) -> Tensor:
-        rates = self._used * self._odds.sigmoid()
-        return rates / log_any(logsigmoid(-self._odds).sum(-2, keepdim=True)).exp() if self.tasted else rates
+        if not self.tasted:
+            return self._used * self._odds.sigmoid()
+        some = log_any(self._odds.mT, logsigmoid(-self._odds).sum(-2))
+        return self._used * (logsigmoid(self._odds) - some[..., None, :]).exp()
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         odds, shape = self._odds, self.shape(torch.Size(sample_shape))
         on = torch.rand(shape, dtype=odds.dtype, device=odds.device) < odds.sigmoid()
         if self.tasted:
-            reached = -torch.expm1(logsigmoid(-odds).cumsum(-2))  # the chance of a user by each row
+            off = logsigmoid(-odds)
+            reached = (off.cumsum(-2) - off + logsigmoid(odds)).softmax(-2).cumsum(-2)  # by the first user
             share = torch.rand((*shape[:-2], 1, shape[-1]), dtype=odds.dtype, device=odds.device)
             past = (reached >= share * reached[..., -1:, :]).cumsum(-2)
             on = (past == 1) | (on & (past > 1))
@@ -92,7 +95,7 @@ class GatedSwitches(Switches):
         none, counts = logsigmoid(-self._odds).sum(-2), value.sum(-2)
         total = (value * self._odds).sum(-2) + none
         if self.tasted:
-            total = torch.where(counts == 0, -torch.inf, total - log_any(none))
+            total = torch.where(counts == 0, -torch.inf, total - log_any(self._odds.mT, none))
         return torch.where(self.usage > 0, total, torch.where(counts > 0, -torch.inf, 0.0)).sum(-1)
 
 

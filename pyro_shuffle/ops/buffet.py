@@ -16,14 +16,17 @@ def log_intensity(usage: Tensor, alpha: Tensor, concentration: Tensor) -> Tensor
     return (alpha * concentration / usage).log() + torch.special.xlog1py(concentration - 1, -usage)
 
 
-def log_any(log_none: Tensor) -> Tensor:
-    """The log probability that some row uses a feature, from that of none doing so."""
-    return (-torch.expm1(log_none)).log()
+def log_any(odds: Tensor, log_none: Tensor) -> Tensor:
+    """The log probability that some row uses a feature, from their log `odds` (..., N) and that of none doing so.
+
+    Under a steep gate it can be too small to tell from the second.
+    """
+    return torch.where(log_none < -1e-12, (-torch.expm1(log_none.clamp(max=-1e-12))).log(), odds.logsumexp(-1))
 
 
 def log_used(usage: Tensor, rows: int) -> Tensor:
     """The log probability that at least one of `rows` uses each feature, or 0 for an empty slot."""
-    return log_any(rows * torch.log1p(-torch.where(usage > 0, usage, 1.0)))
+    return (-torch.expm1(rows * torch.log1p(-torch.where(usage > 0, usage, 1.0)))).log()
 
 
 def gate_gain(variance: Tensor) -> Tensor:

@@ -46,8 +46,9 @@ class _Gates:
 
     def _log_density(self, point: Tensor) -> Tensor:
         """That of the switches, less a constant."""
-        none = -softplus(self._log_odds(point, self._design), threshold=40).sum(2)
-        return (point * self._pull).sum(2) + none - log_any(none)
+        odds = self._log_odds(point, self._design)
+        none = -softplus(odds, threshold=40).sum(2)
+        return (point * self._pull).sum(2) + none - log_any(odds, none)
 
     def _log_prior(self, point: Tensor, log_variance: Tensor) -> Tensor:
         """That of the point, and of the logarithm of the variance if that is being updated."""

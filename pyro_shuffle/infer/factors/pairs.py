@@ -50,7 +50,7 @@ class _Pair:
         self._totals = self._scores.logsumexp(0)
         self.log_likelihood = self._totals.sum(1)
         if pair.gated:  # the chance that a factor has some row is no longer the one in its rate's prior
-            gains = log_used(pair.usage, off.shape[2]) - log_any(off.sum(2))
+            gains = log_used(pair.usage, off.shape[2]) - log_any(odds, off.sum(2))
             self.log_likelihood = self.log_likelihood + torch.where(self._used, gains, 0.0).sum(1)
 
     def draw(self, generator: Generator) -> tuple[Tensor, Tensor]:

@@ -158,7 +158,7 @@ def _settle(model: Reader, old: Parameters, at: Parameters, matching: Tensor, ge
     accept = ((at.factors != 0).any(2) == used).all(1)
     if at.gated:
         before, after = (
-            log_any(logsigmoid(-each).sum(2)) for each in (old.log_odds(model.inputs_at(old.phantom)), odds)
+            log_any(each, logsigmoid(-each).sum(2)) for each in (old.log_odds(model.inputs_at(old.phantom)), odds)
         )
         accept &= uniform(at.alpha, generator).log() < torch.where(used, before - after, 0.0).sum(1)
     at.factors = torch.where(accept[:, None, None], at.factors, old.factors)
