@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer.kernels import fused, fused_network
+from pyro_shuffle.infer.target import Target, isolated
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.ops import _exchange_numba, _linear_numba, _network_numba
 
@@ -239,6 +240,16 @@ def test_other_models_take_the_general_kernels(case, device, monkeypatch):
     data = on_device(device, X[:, None], y, GROUPS, shift=np.roll(X, 1))
     result = sample(GENERAL.get(case, ps.ShuffledRegression()), data, device, chains=4, draws=1, warmup=0)
     assert "fused" not in str(result.plan)
+
+
+def test_a_repeated_column_under_a_vague_prior_takes_the_general_kernels(cpu):
+    x = np.random.default_rng(0).normal(size=(200, 1))
+    data = ps.Data.paired(np.c_[x, x], x[:, 0] + np.sin(np.arange(200)))._to(cpu)
+    for scale, expected in ((1.0, True), (1e9, False)):
+        with isolated(data, 0):
+            target = Target(ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, scale)}), data)
+            state = ps.kernels.State(target.first_point(0.0)[None], data._groups.any_matching[None])
+            assert (fused.FusedLinear.qualifying(ps.kernels.Density(target), state) is not None) == expected
 
 
 def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):

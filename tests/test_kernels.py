@@ -13,7 +13,7 @@ from scipy import stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer import families
-from pyro_shuffle.infer.kernels import conjugate, discrete, newton
+from pyro_shuffle.infer.kernels import conjugate, discrete, newton, summed
 from pyro_shuffle.infer.kernels import matchings as matching_kernels
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
 from pyro_shuffle.ops import _exchange_numba, _swaps_numba
@@ -298,7 +298,7 @@ def test_kernels_composed(case, device):
     assert matchings(result).shape == (48, 200, 10) and all(step.exact for step in result.plan.steps)
 
 
-def check_newton(device):
+def check_newton(device, sums):
     """Enough rows for HMC to hand over to Newton steps. Counts keep the density from being quite Normal."""
     rng = np.random.default_rng(0)
     x, groups = rng.normal(size=42), np.arange(42) // 3
@@ -309,17 +309,27 @@ def check_newton(device):
         return prior, lambda i, j: stats.poisson.logpmf(y[j], np.exp(intercept + coef * x[i]))
 
     model = ps.ShuffledRegression("linear", "poisson", dict.fromkeys(["coef", "intercept"], dist.Normal(0.0, 1.0)))
-    result = sample(model, on_device(device, x[:, None], y.astype(float), groups), device, draws=200, warmup=100)
+    data, kernels = on_device(device, x[:, None], y.astype(float), groups), None if sums else [HMC(), Swaps()]
+    result = sample(model, data, device, kernels, draws=200, warmup=100)
     assert "Newton" in updates(result)["coef"]
+    assert ("summed out" in updates(result)["coef"]) == (sums and data._x.is_cpu)
     Exact(program, groups, 41, coef=REAL, intercept=REAL).check(result)
 
 
-def test_newton_steps_keep_the_posterior(device):
-    check_newton(device)
+@pytest.mark.parametrize("sums", [False, True], ids=["given the matching", "with the matching summed out"])
+def test_newton_steps_keep_the_posterior(sums, device):
+    check_newton(device, sums)
 
 
 def test_a_fault_in_the_newton_steps_is_noticed(device, monkeypatch):
     noise = newton.normal
     monkeypatch.setattr(newton, "normal", lambda *arguments: 1.2 * noise(*arguments))
     with pytest.raises(Mismatch):
-        check_newton(device)
+        check_newton(device, False)
+
+
+def test_a_fault_in_the_sum_over_matchings_is_noticed(monkeypatch):
+    permanent = summed.log_permanent
+    monkeypatch.setattr(summed, "log_permanent", lambda logits: permanent(1.5 * logits) / 1.5)
+    with pytest.raises(Mismatch):
+        check_newton(torch.device("cpu"), True)

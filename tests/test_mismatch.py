@@ -219,6 +219,31 @@ def test_the_background_does_not_overfit_the_outputs_that_it_scores():
         assert -2 < (background_log_density(y) - expected).sum() < 6
 
 
+def test_the_background_of_rounded_outputs_is_a_density_in_their_units():
+    truth = stats.norm(500, 200)
+    y = truth.rvs(1000, random_state=0).round(-2)
+    assert abs((background_log_density(y) - truth.logpdf(y)).mean()) < 0.02
+
+
+def test_the_background_of_binary_outputs_that_agree_sums_to_one():
+    rng = np.random.default_rng(0)
+    y = 1.0 * (rng.normal(size=(600, 1)) + 0.3 * rng.normal(size=(600, 3)) > 0)
+    y[:100, 2] = np.nan
+    chances = np.exp(background_log_density(y))
+    for rows in (slice(100), slice(100, None)):
+        assert chances[rows][np.unique(np.nan_to_num(y[rows]), axis=0, return_index=True)[1]].sum() == pytest.approx(1)
+
+
+def test_a_missing_output_with_no_input_is_imputed_from_all_the_inputs(device):
+    inputs = pd.DataFrame({"x": np.linspace(-2, 2, 41), "site": np.arange(41)})
+    outputs = pd.DataFrame({"y": [*inputs["x"] + 0.1 * np.sin(np.arange(41) ** 2), np.nan], "site": np.arange(42)})
+    with pytest.warns(ps.DataWarning, match="found only in"):
+        data = ps.Data.from_tables(inputs, outputs, "site", "y")
+    result = sample(ps.ShuffledRegression(), data, device, chains=2, draws=100)
+    assert result.impute()[-1] == pytest.approx(0, abs=0.05)
+    assert result.impute(200)[:, -1].std() == pytest.approx(inputs["x"].std(), rel=0.2)
+
+
 def clustered(local, groups=150):
     """Groups of four whose inputs share half of their variance. Three outputs in ten are strangers'."""
     rng, site = np.random.default_rng(0), np.arange(4 * groups) // 4
@@ -235,6 +260,17 @@ def test_it_learns_whether_strangers_resemble_their_group(local, device):
     truth = pd.Series({"coef[x]": 1.0, "sigma": 0.4, "mismatch_rate": 0.3})
     assert ((summary["mean"] - truth).dropna().abs() < 3 * summary["sd"][truth.index].sort_index()).all()
     assert (summary.loc["mismatch_locality", "mean"] > 0.5) == local
+
+
+def test_validation_groups_need_no_site_that_the_training_groups_lack(device):
+    table = wrongly_linked()[0].rename(columns={"x0": "x", "y0": "y"}).assign(site=np.arange(400) // 4)
+    full, partial = (ps.Data.from_tables(table, None, "site", "y", ["x"], kind) for kind in ("full", "partial"))
+    method = ps.SSEM(epochs=5, validation=clustered(True))
+    with pytest.raises(ps.DataError, match="the same overlap="):
+        fit(ps.ShuffledRegression(), full, method, device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.FitWarning)
+        assert "mismatch_locality" not in fit(ps.ShuffledRegression(), partial, method, device).posterior
 
 
 def test_the_local_background_is_a_density_and_exists_only_where_groups_differ():

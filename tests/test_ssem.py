@@ -20,6 +20,7 @@ from reference import (
 )
 
 import pyro_shuffle as ps
+from pyro_shuffle.infer.target import Target, isolated
 
 SIZES = [4, 1, 3, 2] * 20
 LINEAR = ps.ShuffledRegression()
@@ -195,3 +196,12 @@ def test_a_loss_that_turns_nan_is_an_error(device):
 def test_bad_settings_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         ps.SSEM(**options)
+
+
+def test_the_rows_that_stand_for_a_large_data_set_hold_its_rare_categories():
+    x = np.zeros((100_000, 5))
+    x[np.arange(5) * 7 + 3, np.arange(5)] = [1, 1, 1, -1, -1]
+    data = ps.Data.paired(x, np.sin(np.arange(len(x))))._to(torch.device("cpu"))
+    with isolated(data, 0):
+        some = Target(ps.ShuffledRegression(), data).sample()[0].data
+    assert len(some) < 20_000 and (some._x.std(0) > 0).all()

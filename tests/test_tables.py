@@ -111,6 +111,11 @@ def test_overlap(left, right, overlap, partial):
     assert f"{'Partial' if partial else 'Full'} overlap is assumed" in str(data)
 
 
+def test_full_overlap_against_the_sizes_is_warned_of():
+    with pytest.warns(ps.DataWarning, match="leave 1 input and 1 output unmatched"):
+        keyed(list("aab"), list("abb"), overlap="full")
+
+
 def test_a_missing_target_still_counts_as_a_person():
     data = build(PEOPLE.assign(site=list("aaaacb")), ANSWERS.assign(income=[3, None, None, 1.5, 5, 9]))
     assert data._mismatch is not None and "missing in 2 rows" in str(data)

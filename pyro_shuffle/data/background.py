@@ -18,6 +18,8 @@ def background_log_density(y: np.ndarray) -> np.ndarray:
 
     y = y.reshape(len(y), -1)
     seen = ~np.isnan(y)
+    if y.shape[1] > 1 and len(np.unique(y[seen.all(1)], axis=0)) < seen.all(1).sum() / 8:
+        return _joint_frequencies(y, seen)
     total, scores = np.zeros(len(y)), np.zeros(y.shape)
     for column, rows in enumerate(seen.T):
         values, codes, counts = np.unique(y[rows, column], return_inverse=True, return_counts=True)
@@ -37,12 +39,25 @@ def background_log_density(y: np.ndarray) -> np.ndarray:
     return total
 
 
+def _joint_frequencies(y: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """For outputs with few distinct rows, such as some binary ones, where a copula's density would not sum to one."""
+    total = np.zeros(len(y))
+    for column, rows in enumerate(seen.T):
+        values, codes = np.unique(y[rows, column], return_inverse=True)
+        total[rows] -= np.log(np.gradient(values))[codes] if len(values) > 1 else 0.0
+    for pattern in np.unique(seen[seen.any(1)], axis=0):
+        known, rows = seen[:, pattern].all(1), (seen == pattern).all(1)
+        _, codes, counts = np.unique(y[np.ix_(known, pattern)], axis=0, return_inverse=True, return_counts=True)
+        total[rows] += np.log(counts / known.sum())[codes.ravel()][rows[known]]
+    return total
+
+
 def _margin(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The log density at each of the sorted, distinct `values`. For counts it is a log probability."""
     if len(values) < 2:
         return np.zeros(len(values))
     rows, whole = counts.sum(), bool((values == values.round()).all())
-    step = 1.0 if whole else np.diff(values).min()
+    step = np.diff(values).min()
     # Each form is a log density and its number of parameters.
     forms = list(_mixtures(values, counts, 0.6 * step))
     if values[0] > 0 and step < values[0] / 2:
@@ -51,7 +66,7 @@ def _margin(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     if whole and values[0] >= 0:
         forms.append((_negative_binomial(values, counts), 2))
     if len(values) < rows / 4:
-        forms.append((np.log(counts / rows / step), len(values) - 1))
+        forms.append((np.log(counts / rows / np.gradient(values)), len(values) - 1))
     return max(forms, key=lambda form: counts @ form[0] - form[1] * np.log(rows) / 2)[0]
 
 

@@ -76,8 +76,11 @@ def reidentification(data: Data, pairs: tuple[Tensor, Tensor, Tensor]) -> tuple[
     best = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum().groupby(level=0).max()
     commonest = np.zeros(groups.count)
     np.maximum.at(commonest, of_output[observed], np.bincount(ties)[ties[observed]])
-    if data._mismatch is not None:  # a guess is right only for a pair that is true
-        commonest *= probabilities[keep].sum() / probabilities[observed[outputs]].sum()
+    if data._mismatch is not None:  # a guess is right only for a true pair within the group
+        commonest *= (
+            probabilities[keep][of_input[inputs[keep]] == of_output[outputs[keep]]].sum()
+            / probabilities[observed[outputs]].sum()
+        )
     return (
         rows,
         float(best.sum()),

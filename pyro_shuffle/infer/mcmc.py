@@ -24,7 +24,6 @@ from pyro_shuffle.infer.kernels.sweep import Sweep, check_kernels
 from pyro_shuffle.infer.plan import Estimate, Plan, back_end
 from pyro_shuffle.infer.ranks import Ranks
 from pyro_shuffle.infer.record import Record
-from pyro_shuffle.infer.starts import well_grouped
 from pyro_shuffle.infer.target import Target
 
 _MAX_THIN = 8
@@ -40,7 +39,7 @@ class MCMC:
         draws: how many to keep from each chain. By default 1,000; for a network 500, or 250 if its sweep is
             not fused; for `NCFR` 250.
         warmup: sweeps of each chain that tune the kernels and are discarded. By default 400; for a network
-            200, or 150 if its sweep is not fused; for `NCFR` 300; for a fused linear sweep on many small groups 150.
+            200, or 150 if its sweep is not fused; for `NCFR` 300; for most small models of many small groups 200.
         chains: how many, each from a start of its own.
         kernels: `ps.kernels` to run in turn. Together they must update every site. By default they are chosen
             from the model's trace.
@@ -97,12 +96,12 @@ class _Chains:
     def __init__(self, settings: MCMC, target: Target, generator: Generator, ranks: Ranks) -> None:
         count = settings.chains
         own = slice(min(ranks.rank, count - 1), None, ranks.size)  # a spare rank runs a chain that is not used
-        require_memory(target, count, settings.draws or _default_length(target, True)[0])
+        require_memory(target, count, settings.draws or _default_length(target, True, True)[0])
         self.density = Density(target)
         state = first_state(self.density, count, generator, fused=settings.kernels is None)
         self.state, self.generator = State(*(part[own].contiguous() for part in state)), ranks.stream(generator)
         self.sweep, self._ranks = Sweep(self.density, self.state, settings.kernels), ranks
-        draws, warmup, thin = ranks.gather(_default_length(target, self.sweep.is_fused))[0]
+        draws, warmup, thin = ranks.gather(_default_length(target, self.sweep.is_fused, self.sweep.is_quick))[0]
         self.draws, self.thin = settings.draws or draws, settings.thin or thin
         self.warmup = warmup if settings.warmup is None else settings.warmup
         self.sweep.setup(self.state, self.warmup)
@@ -126,15 +125,13 @@ class _Chains:
         self.record.add(self.state, info | ({"divergent": divergent} if isinstance(divergent, Tensor) else {}))
 
 
-def _default_length(target: Target, fused: bool) -> tuple[int, int, int | None]:
+def _default_length(target: Target, fused: bool, quick: bool) -> tuple[int, int, int | None]:
     """Draws, warm-up and thinning, which is None where warm-up can choose it from the sites' autocorrelation."""
     if target.is_factor_model:  # each draw is large, so keep few
         return 250, 300, 2
     if target.is_network:
         return (500, 200, 1) if fused else (250, 150, 1)
-    if fused and target.data._groups.largest <= 16 and well_grouped(target.data):  # nothing to tune, and quick to mix
-        return 1000, 150, None
-    return 1000, 400, 1 if target.is_unlabelled else None
+    return 1000, 200 if quick else 400, 1 if target.is_unlabelled else None
 
 
 def _thinning(draws: Tensor) -> int:

@@ -41,8 +41,13 @@ def missing_cells(target: Target, states: State, count: int | None) -> Tensor:
     """The mean over `states` of each missing cell, or `count` draws of them."""
     assert target.data._y is not None
     missing, found, stored = target.data._y.isnan(), [], len(states.point)
+    inputs = target.data._num_inputs
     for index in evenly(torch.arange(stored, device=missing.device), count or 200).tolist():
         fn, held = target.run(states.point[index]).fn, invert(states.matching[index])
         values = mean_of(fn, 100)[None] if count is None else fn.sample(torch.Size([-(-count // stored)]))
+        if inputs < len(held):  # an output that has no input is like that of any input
+            others = values[:, torch.randint(inputs, (len(held) - inputs,), device=held.device)]
+            others = values[:, :inputs].mean(1, keepdim=True).expand_as(others) if count is None else others
+            values = torch.cat([values[:, :inputs], others], 1)
         found.append(values[:, held][:, missing].to(states.point.dtype))
     return torch.cat(found).mean(0) if count is None else evenly(torch.cat(found), count)

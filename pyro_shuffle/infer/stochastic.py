@@ -153,7 +153,15 @@ class Validation:
         names = [labels.columns for labels in (data._x_labels, fitted._x_labels)]
         if names[0] is not None and names[1] is not None and not names[0].equals(names[1]):
             raise DataError(f"validation has the columns {list(names[0])}. Give it {list(names[1])}, in that order.")
+        scores = [None if each._mismatch is None else each._mismatch.scores.shape[1] for each in (data, fitted)]
+        if scores[0] not in (None, scores[1]):
+            raise DataError(
+                "validation allows false pairs in a way that the training data do not. Build both with the same "
+                "overlap= or scores=."
+            )
         self._target, self._rule = target.on(data), rule
+        if "mismatch_locality" not in target.sites and (outputs := self._target.data._outputs) is not None:
+            self._target.data._outputs = outputs._replace(local=None)
         run = self._target.run(points[0])
         check_support(run, "validation's y")
         if rule is None and not can_sum(run.data):

@@ -18,6 +18,7 @@ from pyro_shuffle.infer.handlers import Site, Start, Substitute
 from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.latent import by_input
 from pyro_shuffle.models.primitive import Capture
+from pyro_shuffle.ops.batches import spread_rows
 
 Model = Callable[[Data], Any]
 CHUNK = 16_384
@@ -91,6 +92,7 @@ class Target:
     def __init__(self, model: Model, data: Data) -> None:
         self.program, self.model, self.data = model, with_usage(by_input(model)), data
         start = Start(data._x, 0.0)
+        self._sampled: Tensor | None = None
         self._can_sample = len(data) > 4 * CHUNK and self._ignores_rows()
         self.name = self.execute(start, self.sample()[0].data).name
         self.sites: dict[str, Site] = start.sites
@@ -112,14 +114,16 @@ class Target:
 
     def sample(self) -> tuple[Target, Tensor]:
         """The target on a view of some rows of a large data set, or else itself; and those rows."""
-        rows = torch.arange(CHUNK if self._can_sample else len(self.data), device=self.data._x.device)
+        x = self.data._x
         if not self._can_sample:
-            return self, rows
-        # A golden-ratio sequence cannot fall in step with the order of the rows.
-        rows = (rows.double() * 0.6180339887498949 % 1 * len(self.data)).long().sort().values
+            return self, torch.arange(len(x), device=x.device)
+        if self._sampled is None:
+            # Each column's extremes keep a rare category from being constant in the sample.
+            extremes = [x.argmin(0), x.argmax(0)] if x.dim() == 2 else []
+            self._sampled = torch.cat([spread_rows(CHUNK, len(x), x.device), *extremes]).unique()
         other = copy.copy(self)
-        other.data, other._can_sample = self.data._take(rows), False
-        return other, rows
+        other.data, other._can_sample = self.data._take(self._sampled), False
+        return other, self._sampled
 
     def pairs(self, point: Tensor, table: Tensor) -> Tensor:
         """`run(point).pairs(table)`, a chunk of rows at a time."""
@@ -166,7 +170,7 @@ class Target:
         """The same model, with the same coordinates and default priors, on other data."""
         other = copy.copy(self)
         other.data = data._to(self.data._x.device, self.data._x.dtype)
-        other._can_sample = self._can_sample and len(data) > 4 * CHUNK
+        other._can_sample, other._sampled = self._can_sample and len(data) > 4 * CHUNK, None
         for name in ("_x_moments", "_y_moments", "_extras_moments", "_all_links"):
             setattr(other.data, name, getattr(self.data, name))
         return other

@@ -8,7 +8,6 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -16,6 +15,7 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.data.statistics import Moments
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
+from pyro_shuffle.ops.batches import spread_rows
 
 SITES = RATE, COEF, LOCALITY, UNMATCHED = "mismatch_rate", "mismatch_coef", "mismatch_locality", "no_partner_rate"
 DEFAULTS = {
@@ -69,9 +69,7 @@ def _reference(data: Data) -> Tensor:
     scores = data._all_links.scores[data._all_links.doubtful]
     if len(scores) <= _REFERENCE_ROWS:
         return scores if len(scores) else data._all_links.scores[:1]
-    # A golden-ratio sequence cannot fall in step with the order of the rows.
-    places = torch.arange(_REFERENCE_ROWS, dtype=torch.float64, device=scores.device) * 0.6180339887498949 % 1
-    return scores[(places * len(scores)).long()]
+    return scores[spread_rows(_REFERENCE_ROWS, len(scores), scores.device)]
 
 
 def _level(rate: Tensor, effects: Tensor) -> Tensor:

@@ -50,3 +50,8 @@ class Batcher:
             return values.new_zeros(self.count * self.width).scatter(0, places, values).view(self.count, -1)
 
         return Batches(spread(rows), spread(torch.ones_like(rows, dtype=torch.bool)), spread(leaders))
+
+
+def spread_rows(count: int, rows: int, device: torch.device) -> Tensor:
+    """`count` positions among `rows`, by a golden-ratio sequence, which cannot fall in step with their order."""
+    return (torch.arange(count, dtype=torch.float64, device=device) * 0.6180339887498949 % 1 * rows).long()

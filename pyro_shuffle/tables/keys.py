@@ -10,7 +10,7 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import cells
-from pyro_shuffle.tables.notes import counted, listed
+from pyro_shuffle.tables.notes import Notes, counted, listed
 from pyro_shuffle.tables.table import Table, as_index
 
 
@@ -94,8 +94,8 @@ def report(keys: Keys, inputs: Table, outputs: Table) -> None:
             )
 
 
-def judge(keys: Keys, overlap: str | None, dropped: int) -> tuple[bool, str]:
-    """Whether outputs may be strangers to the inputs, and the reason. The outputs of `dropped` inputs are strangers.
+def judge(keys: Keys, overlap: str | None, dropped: int, notes: Notes) -> bool:
+    """Whether outputs may be strangers to the inputs, with a note why. The outputs of `dropped` inputs are strangers.
 
     A row with a missing target counts, since its person is in the table.
     """
@@ -108,9 +108,18 @@ def judge(keys: Keys, overlap: str | None, dropped: int) -> tuple[bool, str]:
         reason += f", and {counted(dropped, 'input')} went as incomplete" * (dropped > 0)
     elif overlap is None:
         reason = "since every group has as many inputs as outputs"
+    if overlap == "full" and inputs > 0 and outputs > 0:
+        notes.add(
+            f"overlap='full' was asked for, but the groups' sizes leave {counted(inputs, 'input')} and "
+            f"{counted(outputs, 'output')} unmatched, so each table holds people whom the other lacks. Forced "
+            "matches shrink the effects. Leave overlap unset to learn how many there are.",
+            urgent=True,
+        )
     if partial:
-        return True, f"Partial overlap is assumed, {reason}: any output may lack its input, at the rate mismatch_rate."
-    return False, (
-        f"Full overlap is assumed, {reason}: every row of a group's smaller side has a partner. If both tables may "
-        "hold people whom the other lacks, pass overlap='partial'."
-    )
+        notes.add(f"Partial overlap is assumed, {reason}: any output may lack its input, at the rate mismatch_rate.")
+    else:
+        notes.add(
+            f"Full overlap is assumed, {reason}: every row of a group's smaller side has a partner. If both tables "
+            "may hold people whom the other lacks, pass overlap='partial'."
+        )
+    return partial

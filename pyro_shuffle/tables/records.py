@@ -185,9 +185,7 @@ def shuffled(
             urgent=True,
         )
     groups = groups.of(records.kept, np.ones(len(outputs), bool))
-    partial, reason = keys.judge(groups, overlap, int((~records.kept).sum()))
-    inputs.notes.add(reason)
-    return records, groups, partial
+    return records, groups, keys.judge(groups, overlap, int((~records.kept).sum()), inputs.notes)
 
 
 def paired(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hashable] = ()) -> Records:

@@ -82,7 +82,9 @@ class FusedLinear(Kernel):
         self._precision = design @ design.T
         self._centre = torch.linalg.solve_ex(design.T, -found[0]).result
         # Along these axes both the data's precision and the prior's are diagonal: `shares` and 1 less them.
-        root = torch.linalg.cholesky_ex(self._gram + self._precision).L
+        root, failed = torch.linalg.cholesky_ex(total := self._gram + self._precision)
+        if failed or (root.diagonal().square() / total.diagonal()).min() < 1e-13:  # collinear, under a vague prior
+            return False
         white = torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype), upper=False)
         shares, turn = torch.linalg.eigh((white @ self._gram @ white.T).nan_to_num())
         pulls = self._precision @ self._centre @ white.T @ turn

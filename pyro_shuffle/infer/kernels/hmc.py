@@ -38,6 +38,8 @@ class HMC(Kernel):
         max_steps: the most leapfrog steps in a sweep. By default 128, or 48 for a network.
     """
 
+    _relaxation = RELAXATION
+
     def __init__(
         self, sites: str | Sequence[str] | None = None, *, target_accept: float = 0.8, max_steps: int | None = None
     ) -> None:
@@ -61,9 +63,13 @@ class HMC(Kernel):
         self._turns: list[Tensor] = []
         self._calls, self._windows = 0, window_ends(warmup)
         self._newton = None
-        if not network and len(self._index) <= MAX_DENSE and len(self._index) * _ROWS_EACH <= state.matching.shape[1]:
-            self._newton = NewtonSteps(state.point, len(self._index), RELAXATION * shuffled)
+        if not network and self._has_many_rows(len(self._index), state.matching.shape[1]):
+            self._newton = NewtonSteps(state.point, len(self._index), self._relaxation * shuffled)
         self._jitter = random.Random(0)  # on the host, which must know each trajectory's length
+
+    @staticmethod
+    def _has_many_rows(size: int, rows: int) -> bool:
+        return size <= MAX_DENSE and size * _ROWS_EACH <= rows
 
     def _first_axes(self, state: State, network: bool) -> Tensor:
         chains, size = len(state.point), len(self._index)

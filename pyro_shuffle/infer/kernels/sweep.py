@@ -21,6 +21,7 @@ from pyro_shuffle.infer.kernels.fused_network import FusedNetwork
 from pyro_shuffle.infer.kernels.hmc import HMC
 from pyro_shuffle.infer.kernels.jumps import Jumps
 from pyro_shuffle.infer.kernels.matchings import ExactMatchings, Swaps
+from pyro_shuffle.infer.kernels.summed import SummedHMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.starts import well_grouped
 from pyro_shuffle.infer.target import Target
@@ -50,6 +51,13 @@ class Sweep:
     @property
     def is_fused(self) -> bool:
         return any(isinstance(kernel, FusedLinear) for kernel in self.kernels)
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it needs little warm-up: it sums the matching out, or has nothing to tune and many small groups."""
+        data = self._density._target.data
+        small = data._groups.largest <= 16 and well_grouped(data)
+        return any(isinstance(kernel, SummedHMC) or (type(kernel) is FusedLinear and small) for kernel in self.kernels)
 
     def setup(self, state: State, warmup: int) -> None:
         density, self._warmup = self._density, warmup
@@ -128,6 +136,8 @@ def general_kernels(density: Density, state: State) -> list[Kernel]:
     offered = [name for name in continuous if target.sites[name].positive or not target.is_network]
     blocks = conjugate_blocks(density, state, offered)
     rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
+    if rest and SummedHMC.suits(target):
+        return [SummedHMC()]
     # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
     if not target.is_network and (len(rest) > 1 or (rest and len(data) >= 100 * max(sum(target.sizes), 5))):
         blocks, rest = [], continuous
