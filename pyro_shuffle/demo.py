@@ -14,6 +14,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.diagnostics.pictures.canvas import BLUE, GREY, ORANGE
 from pyro_shuffle.errors import FitWarning
 from pyro_shuffle.fitting import fit
 from pyro_shuffle.infer.mcmc import MCMC
@@ -28,7 +29,7 @@ FOLDS = 5
 FACTORS = 3
 METHOD = MCMC()
 IGNORED, SHUFFLED, PAIRED = "Ignoring the shuffle", "Shuffled regression", "With the true pairs"
-_COLOURS = {IGNORED: "#D55E00", SHUFFLED: "#0072B2", PAIRED: "#555555"}
+_COLOURS = {IGNORED: ORANGE, SHUFFLED: BLUE, PAIRED: GREY}
 
 
 class Comparison(NamedTuple):
@@ -44,6 +45,12 @@ class Comparison(NamedTuple):
         return np.sqrt(np.bincount(self.folds, squares) / np.bincount(self.folds))
 
 
+def _shuffle(rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's group, and an order of the rows that is random within groups."""
+    groups = np.arange(rows) // GROUP_SIZE
+    return groups, np.lexsort((rng.random(rows), groups))
+
+
 def compare(x: np.ndarray, y: np.ndarray, device: str = "cpu", seed: int = 0) -> Comparison:
     """Cross-validate the three linear fits, with each fold's training outputs shuffled afresh."""
     rng = np.random.default_rng(seed)
@@ -51,8 +58,8 @@ def compare(x: np.ndarray, y: np.ndarray, device: str = "cpu", seed: int = 0) ->
     predictions = {name: np.empty(len(y)) for name in _COLOURS}
     for fold in range(FOLDS):
         test, train = folds == fold, rng.permutation(np.flatnonzero(folds != fold))
-        groups = np.arange(len(train)) // GROUP_SIZE
-        shuffled = train[np.lexsort((rng.random(len(train)), groups))]
+        groups, order = _shuffle(len(train), rng)
+        shuffled = train[order]
         data = Data(x[train], y[shuffled], groups)
         with warnings.catch_warnings():  # the fit to all the rows has the same findings, and shows them once
             warnings.simplefilter("ignore", FitWarning)
@@ -93,8 +100,7 @@ def draw(comparison: Comparison) -> Figure:
 def shuffled_diabetes(seed: int = 0) -> Data:
     """All the patients, with their outcomes shuffled within groups."""
     x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
-    groups = np.arange(len(y)) // GROUP_SIZE
-    order = np.lexsort((np.random.default_rng(seed).random(len(y)), groups))
+    groups, order = _shuffle(len(y), np.random.default_rng(seed))
     return Data(x, pd.Series(y.to_numpy()[order], name="progression"), groups)
 
 

@@ -184,6 +184,13 @@ def test_each_kind_of_fit_gets_the_pictures_that_apply(undrawn, device, tmp_path
     assert page.plots == ALWAYS | plots and phrase in page.text
 
 
+def test_a_guides_draws_get_no_rhat_or_ess(device):
+    result = ps.fit(ps.ShuffledRegression(), ps.Data(*rows()), ps.SVI(steps=10, draws=20), 0, device, progress=False)
+    mean, *_, ess, rhat = Page(result._repr_html_()).after("sigma", 6)
+    assert float(mean) == pytest.approx(result.summary()["mean"]["sigma"], rel=1e-3)
+    assert ess == rhat == "–"
+
+
 def test_a_picture_that_fails_is_explained_and_the_rest_is_written(result, tmp_path, monkeypatch):
     def curve(result, ax):
         raise IndexError("no such <row>")

@@ -1,4 +1,4 @@
-"""The leading entries of a posterior. A whole summary of many thousands would be slow to make, and unreadable."""
+"""Summaries of a posterior, and its leading entries: a table of many thousands is slow to make, and unreadable."""
 
 from __future__ import annotations
 
@@ -11,6 +11,31 @@ import pandas as pd
 from pyro_shuffle.diagnostics import names
 from pyro_shuffle.diagnostics.fitted import Fitted
 from pyro_shuffle.infer.convergence import rhat_and_ess
+from pyro_shuffle.infer.plan import Estimate
+
+
+def tails(prob: float) -> list[float]:
+    """The quantiles that bound a central interval."""
+    if isinstance(prob, str | Sequence):
+        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write sites=...")
+    if not 0 < prob < 1:
+        raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
+    return [(1 - prob) / 2, (1 + prob) / 2]
+
+
+def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:
+    """The table of `Result.summary` for draws (chain, draw, ...) of `estimate`, whose entries `index` names."""
+    ends, lead, is_mode = tails(prob), estimate.points.shape[:2], estimate.pairs is None
+    values = np.concatenate([np.zeros((*lead, 0)), *(part.reshape(*lead, -1) for part in parts)], 2)
+    columns = {"mean": values.mean((0, 1))}
+    if not is_mode and not index:
+        columns |= dict.fromkeys(["sd", "lower", "upper", "ess", "r_hat"], columns["mean"])
+    elif not is_mode:
+        (lower, upper), (rhat, ess) = np.quantile(values, ends, (0, 1)), rhat_and_ess(values)
+        if estimate.traces is None:  # a guide's draws are independent, however poor it is
+            rhat = ess = np.full_like(ess, np.nan)
+        columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
+    return pd.DataFrame(columns, index=pd.Index(index, name="parameter"))
 
 
 def readable_sites(result: Fitted) -> list[str]:
@@ -56,15 +81,11 @@ def coordinates(result: Fitted, site: str, positions: np.ndarray) -> list[tuple[
     return [tuple(axis[int(i)] for axis, i in zip(axes, place, strict=False)) for place in places]
 
 
-def entry(site: str, labels: Sequence[Any]) -> str:
-    return f"{site}[{', '.join(map(str, labels))}]" if labels else site
-
-
 def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, list[str]]:
     """`result.summary()` for up to `each` entries of a site and `most` in all, and notes on what is left out."""
     sites, lead = readable_sites(result), result._estimate.points.shape[:2]
     index: list[str] = []
-    parts, notes = [np.zeros((*lead, 0))], []
+    parts, notes = [], []
     for place, site in enumerate(sites):
         if len(index) >= most:
             notes.append(f"{len(sites) - place:,} more sites are left out.")
@@ -74,15 +95,10 @@ def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, l
         if len(kept) < sizes.size:
             how = " in standard units" * (site == "coef" and coefficient_units(result) is not None)
             notes.append(f"For {site!r}, these are the {len(kept)} largest{how} of its {sizes.size:,} entries.")
-        index += [entry(site, labels) for labels in coordinates(result, site, kept)]
+        index += [names.entry(site, labels) for labels in coordinates(result, site, kept)]
         parts.append(result.posterior[site].reshape(*lead, -1)[..., kept])
     if notes:
         notes.append("result.summary() has them all.")
     if result._target.is_network:
         notes.append("A network's weights are not identified, so they are left out.")
-    values = np.concatenate(parts, 2)
-    columns = {"mean": values.mean((0, 1))}
-    if not result._is_mode and index:
-        (lower, upper), (rhat, ess) = np.quantile(values, [0.05, 0.95], (0, 1)), rhat_and_ess(values)
-        columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
-    return pd.DataFrame(columns, index=pd.Index(index, name="parameter")), notes
+    return summarise(result._estimate, parts, index), notes

@@ -41,7 +41,12 @@ def input_labels(target: Target) -> Sequence[Any]:
     return labels if labels is not None and len(labels) == rows else range(rows)
 
 
+def entry(name: str, labels: Sequence[Any]) -> str:
+    """A name such as `coef[age]`."""
+    return f"{name}[{', '.join(map(str, labels))}]" if labels else name
+
+
 def entries(target: Target, name: str, shape: Sequence[int], most: int | None = None) -> list[str]:
-    """Names such as `coef[age]`, in the order of the flattened value."""
+    """The names of a site's entries, in the order of the flattened value."""
     indices = itertools.islice(itertools.product(*axes(target, name, shape).values()), most)
-    return [f"{name}[{', '.join(map(str, index))}]" for index in indices] if shape else [name]
+    return [entry(name, labels) for labels in indices]

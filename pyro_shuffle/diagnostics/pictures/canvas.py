@@ -88,8 +88,7 @@ def row_names(rows: np.ndarray | pd.Index, labels: pd.Index | None) -> list[str]
 def group_code(group: Any, labels: pd.Index) -> int:
     names = list(labels)
     if group not in names:
-        some = ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
-        raise ValueError(f"group is {group!r}. Give one of the groups' labels: {some}")
+        raise ValueError(f"group is {group!r}. Give one of the groups' labels: {_some(names)}")
     return names.index(group)
 
 
@@ -122,14 +121,11 @@ def position(choice: Any, names: list[Any], argument: str) -> int:
         return names.index(choice)
     if isinstance(choice, Integral) and 0 <= int(choice) < len(names):
         return int(choice)
-    some = ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
-    raise ValueError(f"{argument} is {choice!r}. Give one of {some}, or a position from 0 to {len(names) - 1}.")
+    raise ValueError(f"{argument} is {choice!r}. Give one of {_some(names)}, or a position from 0 to {len(names) - 1}.")
 
 
-def tails(prob: float) -> list[float]:
-    if not 0 < prob < 1:
-        raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
-    return [(1 - prob) / 2, (1 + prob) / 2]
+def _some(names: list[Any]) -> str:
+    return ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
 
 
 def spaced(total: int, most: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.diagnostics import estimates
 from pyro_shuffle.diagnostics.fitted import Fitted
+from pyro_shuffle.diagnostics.names import entry
 from pyro_shuffle.diagnostics.pictures import canvas as c
 from pyro_shuffle.diagnostics.pictures import links
 from pyro_shuffle.infer.guards import require_counts
@@ -37,7 +38,7 @@ def curve(
         output: the same for a column of y.
         prob: the share of the posterior in each band.
     """
-    data, tails = result._target.data, c.tails(prob)
+    data, tails = result._target.data, estimates.tails(prob)
     if data._x.dim() != 2:
         shape = tuple(data._x.shape[1:])
         raise c.NotApplicable(f"A curve runs along one column of x, but each input has shape {shape}. Use predict().")
@@ -147,7 +148,7 @@ def coefficients(
         standardise: when `coef` is drawn alone, multiply it by its feature's standard deviation, so that sizes can be
             compared. With several outputs that have a `sigma`, also divide by the output's.
     """
-    tails, chosen = c.tails(prob), _sites(result, sites)
+    tails, chosen = estimates.tails(prob), _sites(result, sites)
     require_counts(top=top)
     units = estimates.coefficient_units(result) if chosen == ["coef"] and standardise else None
     sizes = [np.ravel(estimates.importance(result, site)) for site in chosen]
@@ -160,7 +161,7 @@ def coefficients(
         if chosen == ["coef"] and labels and all(isinstance(label, str) for label in labels):
             names.append(" → ".join(c.short(label, 24 // len(labels)) for label in labels))
         else:
-            names.append(estimates.entry(site, labels))
+            names.append(entry(site, labels))
         draws = value[(..., *np.unravel_index(flat, value.shape[2:]))].ravel().astype(float)
         columns.append(draws * (1 if units is None else units[0].ravel()[flat]))
     values, rows = np.stack(columns, 1), np.arange(len(kept))
