@@ -44,8 +44,10 @@ def sampler(side: str, name: str) -> Callable[[int, int], dict]:
         from peers import nuts
 
         return partial(nuts, x, y, size, case, form)
+    import numba  # noqa: F401  the package imports it on first use, and the peer's imports are not timed either
     import pyro
     import pyro.distributions as dist
+    import scipy.special  # noqa: F401
     import torch
 
     from pyro_shuffle import MCMC, Data, ShuffledRegression, fit, marginalize, shuffled

@@ -77,10 +77,8 @@ def reidentification(data: Data, pairs: tuple[Tensor, Tensor, Tensor]) -> tuple[
     commonest = np.zeros(groups.count)
     np.maximum.at(commonest, of_output[observed], np.bincount(ties)[ties[observed]])
     if data._mismatch is not None:  # a guess is right only for a true pair within the group
-        commonest *= (
-            probabilities[keep][of_input[inputs[keep]] == of_output[outputs[keep]]].sum()
-            / probabilities[observed[outputs]].sum()
-        )
+        within = of_input[inputs[keep]] == of_output[outputs[keep]]
+        commonest *= probabilities[keep][within].sum() / probabilities[observed[outputs]].sum()
     return (
         rows,
         float(best.sum()),

@@ -51,8 +51,8 @@ class PairCounts:
             self._alone += torch.zeros_like(weights).scatter_(1, matchings, (1 - right).float()).sum(0)
         self.draws += len(matchings)
         small = slice(None) if self.is_dense else self._small
-        places = self._places.take(matchings[:, small]).add_(self._starts[small])
-        self._table.index_add_(0, places.flatten(), weights[:, small].flatten())
+        places = self._places.expand_as(matchings).gather(1, matchings[:, small]).add_(self._starts[small])
+        self._table.scatter_add_(0, places.flatten(), weights[:, small].flatten())
         for chain in range(0 if self.is_dense else len(matchings)):
             codes = matchings[chain, self._large] * self._groups.rows + self._large
             self._waiting.append((codes, weights[chain, self._large]))

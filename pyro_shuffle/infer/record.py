@@ -66,8 +66,8 @@ class Record:
         # Random sums of the outputs as the inputs hold them show how the matching mixes. Ties do not move them.
         generator, y = torch.Generator(state.point.device).manual_seed(0), target.data._y.reshape(rows, -1)
         y = ((y - target.data._y_moments.mean) / target.data._y_moments.sd).nan_to_num().to(y.dtype)
-        self._outputs = y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5
-        self._directions, self._jitter = normal(y, generator, rows, _SUMS), normal(y, generator, own, draws, _SUMS)
+        self._outputs = (y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5).expand(own, rows)
+        self._directions, self._jitter = normal(y, generator, _SUMS, rows).T, normal(y, generator, own, draws, _SUMS)
         self._sums, self._log_likelihood = torch.zeros_like(self._jitter), Compiled(self._likelihood, (0, 0))
 
     def _derived_values(self, point: Tensor) -> tuple[Tensor, ...]:
@@ -95,7 +95,7 @@ class Record:
             self._values.append(self._derive(state.point))
         if len(self._missing):
             self._imputed += self._impute(*state)[0].mean(0)
-        self._sums[:, self.count] = self._outputs.take(state.matching) @ self._directions
+        self._sums[:, self.count] = self._outputs.gather(1, state.matching) @ self._directions
         self._infos.append(info | {"log_likelihood": log_likelihood})
         self.count += 1
 

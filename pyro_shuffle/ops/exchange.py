@@ -31,7 +31,7 @@ def host_seed(generator: Generator) -> int:
 
 
 def default_rounds(largest: int) -> int:
-    return min(2 * largest.bit_length() + largest // 4, 32) if largest > 2 else 2
+    return min(largest.bit_length() + largest // 3, 32) if largest > 2 else 2
 
 
 class Exchange:
