@@ -209,3 +209,12 @@ def test_many_coefficients_give_a_short_table_of_the_largest(undrawn, device, tm
     assert len(names) == 20 and names[0] == "coef[199]"
     assert "20 largest in standard units of its 200 entries" in page.text
     assert result._repr_html_().count("<tr>") == 13
+
+
+@pytest.mark.parametrize("gates", ["constant", "input"])
+def test_a_factor_models_misfit_suggests_gates_only_if_it_has_none(device, gates):
+    x, y, _ = rows(1, outputs=3, count=200)
+    model, data = ps.NCFR(ps.IBP(max_factors=3), gates=gates), ps.Data.paired(x, y.clip(min=0))
+    result = ps.fit(model, data, ps.MCMC(10, 10, 1, thin=1), 0, device, progress=False)
+    (message,) = (finding.message for finding in result.diagnose() if "often tied" in finding.message)
+    assert message in Page(result._repr_html_()).text and ("gates='input'" in message) == (gates == "constant")

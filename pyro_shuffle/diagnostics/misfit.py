@@ -187,6 +187,8 @@ def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
         advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
     if target.is_factor_model:
         advice = "Try transforming the outputs that are skewed or often tied."
+        if "usage" in target.sites and "gate_slopes" not in target.sites:
+            advice += " If the inputs may switch the factors on and off, try gates='input'."
     message = (
         f"The model does not reproduce the outputs, whatever their matching: {'; and '.join(seen)}. {stake} {advice}"
     )
