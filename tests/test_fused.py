@@ -102,7 +102,7 @@ def test_a_fault_in_the_linear_sweep_is_noticed(fault, cpu, monkeypatch):
             _linear_numba, "draw_coefficients", lambda *given: coefficients(*given[:-1], 1.4 * given[-1])
         )
     else:
-        monkeypatch.setattr(_linear_numba, "draw_sigma", lambda u, sums, rows, *rest: sigma(u, sums, rows + 2, *rest))
+        monkeypatch.setattr(_linear_numba, "draw_sigma", lambda u, sums, *rest: sigma(u, 1.2 * sums, *rest))
     with pytest.raises(Mismatch):
         check_line(cpu, SMALLER, *([dist.HalfCauchy(0.5), SIGMAS["half-Cauchy"][1].logpdf] * (fault == "sigma")))
 

@@ -93,7 +93,7 @@ class Record:
             self._counts.add(state.matching, *right)
         if self._derived:
             self._values.append(self._derive(state.point))
-        if len(self._missing):
+        if self._missing.numel():
             self._imputed += self._impute(*state)[0].mean(0)
         self._sums[:, self.count] = self._outputs.gather(1, state.matching) @ self._directions
         self._infos.append(info | {"log_likelihood": log_likelihood})

@@ -79,6 +79,28 @@ def squares(y: np.ndarray, matching: np.ndarray, means: np.ndarray) -> np.ndarra
 
 
 @_compiled
+def slopes(means: np.ndarray, log_sigma: np.ndarray) -> np.ndarray:
+    """Those of `ops.exchange`."""
+    found = np.empty(means.shape)
+    for chain in range(len(means)):
+        weight = math.exp(-2 * log_sigma[chain])
+        for n in range(means.shape[1]):
+            found[chain, n] = weight * means[chain, n]
+    return found
+
+
+@_compiled
+def log_likelihood(
+    y: np.ndarray, matching: np.ndarray, means: np.ndarray, log_sigma: np.ndarray, log_unit: float
+) -> np.ndarray:
+    """Each chain's, where `log_unit` is the logarithm of the outputs' unit times √(2π)."""
+    found = squares(y, matching, means)
+    for chain in range(len(found)):
+        found[chain] = -len(y) * (log_sigma[chain] + log_unit) - found[chain] * math.exp(-2 * log_sigma[chain]) / 2
+    return found
+
+
+@_compiled
 def log_prior(table: np.ndarray, log_sigma: float) -> float:
     """By a cubic through four nodes, whose error is that of rounding for a smooth prior."""
     place = (log_sigma - LOWEST) / STEP

@@ -22,7 +22,9 @@ class Block(NamedTuple):
 
     def logits(self, pairs: Tensor) -> Tensor:
         """Cut (..., g, K, K), inputs by outputs, from values laid out like `Groups.all_pairs`."""
-        return pairs[..., : self.inputs.shape[1], :][..., self.inputs].movedim(-3, -1)
+        pairs = pairs[..., : self.inputs.shape[1], :]
+        taken = pairs.gather(-1, self.inputs.flatten().expand(*pairs.shape[:-1], -1))  # far quicker than indexing
+        return taken.unflatten(-1, self.inputs.shape).movedim(-3, -1)
 
     def outputs_at(self, columns: Tensor) -> Tensor:
         """The outputs that `columns` (..., g, K) of the logits stand for."""

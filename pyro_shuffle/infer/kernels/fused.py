@@ -23,7 +23,7 @@ from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
 from pyro_shuffle.ops.noise import normal
 
-_MAX_INPUTS = 1000
+_MAX_INPUTS, _SMALL = 1000, 20_000
 
 
 class FusedLinear(Kernel):
@@ -100,7 +100,8 @@ class FusedLinear(Kernel):
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         self._exchange, self._rounds = Exchange(self._groups, self._y), default_rounds(self._groups.largest)
-        self._calls, self._refused = 0, 0.0
+        self._dtype = state.point.numpy().dtype.name
+        self._calls, self._refused, self._random = 0, 0.0, np.random.default_rng(0)
 
     def settled(self, state: State, generator: Generator) -> State:
         """Nearly a draw of the sites given the matching, from anywhere."""
@@ -110,18 +111,19 @@ class FusedLinear(Kernel):
         return State(torch.from_numpy(point).to(state.point.dtype), state.matching)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        point, matching, seed = state.point.numpy().astype(float), state.matching.contiguous(), host_seed(generator)
+        point, matching, random = state.point.numpy().astype(float), state.matching.contiguous(), self._random
+        if not self._calls:  # once only, since seeding costs a tenth of a small sweep
+            random.bit_generator.state = np.random.PCG64(host_seed(generator)).state
         relaxation, y = RELAXATION * (self._groups.largest > 2 and self._calls > 3), self._arrays[2]
         # Fresh draws of sigma undo its relaxation, so they are rare unless warm-up refused many relaxed ones.
         fresh = not (relaxation and self._calls >= self.warmup > 20 and self._refused < 0.15 and self._calls % 8)
-        random = np.random.Generator(np.random.SFC64(seed))
         means, log_sigma, info = self._update(point, matching.numpy(), relaxation, fresh, random, generator)
-        weight = np.exp(-2 * log_sigma)
         if self._groups.largest > 1:
-            matching, info["rematched"] = self._exchange(means * weight[:, None], matching, self._rounds, seed)
-        misfit = weight * _loops().squares(y, matching.numpy(), means) / 2
-        info["log_likelihood"] = torch.from_numpy(-len(y) * (log_sigma + self._log_unit) - misfit)
-        moved = State(torch.from_numpy(point).to(state.point.dtype), matching)
+            slopes, seed = _loops().slopes(means, log_sigma), random.bit_generator.random_raw() >> 2
+            matching, info["rematched"] = self._exchange(slopes, matching, self._rounds, seed)
+        total = _loops().log_likelihood(y, matching.numpy(), means, log_sigma, self._log_unit)
+        info["log_likelihood"] = torch.from_numpy(total)
+        moved = State(torch.from_numpy(point.astype(self._dtype, copy=False)), matching)
         if checking(self._calls, self.warmup) and not self._agrees(state, moved):
             raise Disqualified
         self._calls += 1
@@ -181,8 +183,10 @@ class FusedLinear(Kernel):
         """Whether the two densities change alike between the states, and out in the tails on either side."""
         noise = normal(after.point, torch.Generator().manual_seed(self._calls))
         states = [before, after, *(State(after.point + reach * noise, after.matching) for reach in (-0.1, 1.0))]
+        if after.matching.numel() <= _SMALL:  # one call then costs little more than each of four would
+            states = [State(*map(torch.cat, zip(*states, strict=True)))]
         densities: list[Callable[[State], Tensor]] = [self._log_prob, self.density.log_prob]
-        own, model = (torch.stack([density(state) for state in states]) for density in densities)
+        own, model = (torch.cat([density(state) for state in states]).view(4, -1) for density in densities)
         slack = max(torch.finfo(after.point.dtype).eps ** 0.7, 1e-8) * (len(self._y) + model.abs() + model[0].abs())
         if self._calls and self._calls >= 0.9 * self.warmup:  # rounding that only just passed must not end the fit
             slack = 10 * slack
