@@ -14,12 +14,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.diagnostics import cost, export, report
+from pyro_shuffle.diagnostics import cost, estimates, export, report
 from pyro_shuffle.diagnostics.alignment import Loadings, align
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.diagnostics.names import entries
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer import convergence, draws, linkages, matches, owners, scores
+from pyro_shuffle.infer import draws, linkages, matches, owners, scores
 from pyro_shuffle.infer.checks import check_support
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Estimate, Plan
@@ -81,7 +81,7 @@ class Result:
 
         For a point estimate, the interval for a new output takes the parameters as known.
         """
-        tails = _tails(prob)
+        tails = estimates.tails(prob)
         if self._is_mode and not noise:
             raise ValueError("A point estimate has no interval for the mean. Fit by ps.MCMC() to get one.")
         count = _PREDICTIVE_DRAWS // (4 if self._target.is_factor_model else 1)  # each of whose draws costs far more
@@ -162,7 +162,6 @@ class Result:
         A network's weights are not identified, nor is its `coef`, which is only its linear skip.
         Sites that depend on the order of latent factors are left out unless they are named.
         """
-        tails = _tails(prob)
         chosen = [sites] if isinstance(sites, str) else sites
         if chosen is None:
             hidden = {name for name, site in self._target.sites.items() if site.unlabelled}
@@ -171,17 +170,7 @@ class Result:
             raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
         posterior = {name: self.posterior[name] for name in chosen}
         names = [label for name, value in posterior.items() for label in entries(self._target, name, value.shape[2:])]
-        lead = self._estimate.points.shape[:2]
-        values = np.concatenate([np.zeros((*lead, 0)), *(v.reshape(*lead, -1) for v in posterior.values())], 2)
-        columns = {"mean": values.mean((0, 1))}
-        if not self._is_mode and not names:
-            columns |= dict.fromkeys(["sd", "lower", "upper", "ess", "r_hat"], columns["mean"])
-        elif not self._is_mode:
-            (lower, upper), (rhat, ess) = np.quantile(values, tails, (0, 1)), convergence.rhat_and_ess(values)
-            if self._estimate.traces is None:  # a guide's draws are independent, however poor it is
-                rhat = ess = np.full_like(ess, np.nan)
-            columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
-        return pd.DataFrame(columns, index=pd.Index(names, name="parameter"))
+        return estimates.summarise(self._estimate, list(posterior.values()), names, prob)
 
     def matches(self, top: int = 64) -> pd.DataFrame:
         """The `top` likeliest inputs of each observed output: `group`, `output`, `input` and `probability`.
@@ -263,11 +252,3 @@ class Result:
 
     def _generator(self) -> torch.Generator:
         return own_stream(self._target.data, self._seed)
-
-
-def _tails(prob: float) -> list[float]:
-    if isinstance(prob, str | Sequence):
-        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write summary(sites=...).")
-    if not 0 < prob < 1:
-        raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
-    return [(1 - prob) / 2, (1 + prob) / 2]
