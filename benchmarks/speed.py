@@ -20,7 +20,7 @@ ENOUGH = 2000
 # The group size, the model, the peer's best form of the permanent, and the draws a chain: ours has four, the peer one.
 CASES = {
     "Linear, K = 4": (4, "normal", "enumeration", 1000, 2200),
-    "Linear, K = 8": (8, "normal", "subsets", 1500, 2200),
+    "Linear, K = 8": (8, "normal", "subsets", 1700, 2200),
     "Poisson, K = 8": (8, "poisson", "subsets", 1000, 2200),
     "Laplace prior, K = 8": (8, "laplace", "subsets", 1000, 2200),
     "A user's function, K = 8": (8, "own", "pyro", 1000, 2200),

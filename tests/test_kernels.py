@@ -1,5 +1,6 @@
 """Each kernel alone against the exact posterior, and with a planted fault, which the same check must notice."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyro_shuffle as ps
 from pyro_shuffle.infer import families
 from pyro_shuffle.infer.kernels import conjugate, discrete, newton, summed
 from pyro_shuffle.infer.kernels import matchings as matching_kernels
+from pyro_shuffle.infer.target import Target, isolated
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
 from pyro_shuffle.ops import _exchange_numba, _swaps_numba
 from pyro_shuffle.ops.groups import Block
@@ -326,6 +328,22 @@ def test_a_fault_in_the_newton_steps_is_noticed(device, monkeypatch):
     monkeypatch.setattr(newton, "normal", lambda *arguments: 1.2 * noise(*arguments))
     with pytest.raises(Mismatch):
         check_newton(device, False)
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "poisson", "bernoulli", "negative_binomial", "gamma", "student_t"])
+def test_the_summed_density_and_its_gradient_against_enumeration(likelihood):
+    y = {"bernoulli": Y > 0.5, "poisson": np.arange(10) % 4, "negative_binomial": np.arange(10) % 4}
+    data = ps.Data(X, y.get(likelihood, np.exp(Y)) * 1.0, GROUPS)._to(torch.device("cpu"))
+    orders = itertools.product(*(itertools.permutations(np.flatnonzero(g == GROUPS)) for g in range(4)))
+    every = torch.tensor([np.concatenate(order)[GROUPS.argsort(kind="stable").argsort()].tolist() for order in orders])
+    with isolated(data, 0):
+        density = ps.kernels.Density(target := Target(ps.ShuffledRegression("linear", likelihood), data))
+        point, kernel = target.first_point(0.5)[None], summed.SummedHMC()
+        kernel.setup(density, ps.kernels.State(point, every[:1]), 10)
+        found = kernel._summed(point)
+        values, gradients = density.gradient(ps.kernels.State(point.repeat(len(every), 1), every))
+    assert (kernel._family is None) == (likelihood == "student_t")
+    torch.testing.assert_close([part[0] for part in found], [values.logsumexp(0), values.softmax(0) @ gradients])
 
 
 def test_a_fault_in_the_sum_over_matchings_is_noticed(monkeypatch):

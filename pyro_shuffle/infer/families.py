@@ -74,9 +74,9 @@ class FamilySwaps:
         self._target, self._natural, data = target, function, target.data
         assert data._outputs is not None
         self._centre = data._y_moments.mean.double() * is_normal
-        self._values = data._outputs.values.double() - self._centre
-        self._exchange = Exchange(data._groups, self._values)
-        self._gaps = data._outputs.observed is not None or data._outputs.background is not None
+        self.values = data._outputs.values.double() - self._centre
+        self._exchange = Exchange(data._groups, self.values)
+        self.has_gaps = data._outputs.observed is not None or data._outputs.background is not None
         self._chunked = len(data) > CHUNK and not target.has_row_sites
         self.compiled = Compiled(self._read, (0, 0, None) if self._chunked else (0, 0))
 
@@ -86,19 +86,23 @@ class FamilySwaps:
         function = natural(fn) if point.is_cpu and not fn.event_shape else None
         return None if function is None else cls(target, function, function is _normal)
 
+    def slopes_and_levels(self, fn: Distribution) -> list[Tensor]:
+        """By input, for outputs that are centred as `values` are."""
+        return [part.clamp(-_STEEPEST, _STEEPEST) for part in self._natural(fn, self._centre)]
+
     def _read(self, point: Tensor, matching: Tensor, rows: Tensor | None = None) -> tuple[Tensor, ...]:
         """By input: its slope; and with gaps its level, the chance that its pair counts, and its output's `alone`."""
         run: Run = self._target.run(point, None if rows is None else self._target.data._take(rows))
         fn, data, outputs = of_true_pairs(run.fn), run.data, run.data._outputs
         assert outputs is not None
-        slopes, levels = (part.clamp(-_STEEPEST, _STEEPEST) for part in self._natural(fn, self._centre))
-        if not self._gaps:
+        slopes, levels = self.slopes_and_levels(fn)
+        if not self.has_gaps:
             return (slopes,)
         chances, alone = run.right(matching), torch.zeros_like(levels)
         if outputs.observed is not None:
             chances = chances * outputs.observed[matching]
         if data._real is not None and outputs.background is not None:
-            rest = fn.log_prob(outputs.values[matching]) - self._values[matching] * slopes - levels
+            rest = fn.log_prob(outputs.values[matching]) - self.values[matching] * slopes - levels
             alone = (
                 run.fn.background(matching) if isinstance(run.fn, Mismatched) else outputs.background[matching]
             ) - rest
@@ -118,7 +122,7 @@ class FamilySwaps:
         else:
             parts = list(self.compiled(points, matching))
         gaps = None
-        if self._gaps:
+        if self.has_gaps:
             (_, levels, chances, alone), real = parts, self._target.data._real
             counts = (uniform(chances, generator) < chances).double()
             gaps = Gaps(levels if real is None else levels.masked_fill(~real, torch.nan), counts, alone)

@@ -6,13 +6,14 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.density import Density, State
+from pyro_shuffle.infer.families import FamilySwaps
 from pyro_shuffle.infer.kernels.base import Info
 from pyro_shuffle.infer.kernels.hmc import HMC
-from pyro_shuffle.infer.kernels.matchings import ExactMatchings
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.starts import well_grouped
-from pyro_shuffle.infer.target import Target
-from pyro_shuffle.ops.permanent import log_permanent
+from pyro_shuffle.infer.target import Run, Target
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.ops.permanent import log_permanent, sample_matchings
 
 _LARGEST, _PAIRS = 8, 400_000
 
@@ -32,16 +33,31 @@ class SummedHMC(HMC):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        self._summed, self._matchings = density._compile(self._joint, (0,), True), ExactMatchings()
-        self._matchings.setup(density, state, warmup)
-        self.sites += self._matchings.sites
-        self._seen: list[tuple[Tensor, ...]] = []
+        target = density._target
+        self._summed, self._tables = density._compile(self._joint, (0,), True), density._compile(self._logits, (0,))
+        self._groups, self._seen = target.data._groups, list[tuple[Tensor, ...]]()
+        # A family's table is one product. Its terms cancel, which single precision cannot afford.
+        family = FamilySwaps.qualifying(target, state.point[0]) if state.point.dtype == torch.float64 else None
+        self._family = None if family is None or family.has_gaps else family
+        self.sites += (matching_site(target.name),)
+
+    def _terms(self, run: Run) -> tuple[list[Tensor], Tensor | float]:
+        """The logits of each size of group, and what they leave out of the log-likelihood, whatever the matching."""
+        groups, family = self._groups, self._family
+        if family is None:
+            pairs = run.pairs(groups.all_pairs())
+            return [block.logits(pairs) for block in groups.blocks.values()], 0.0
+        slopes, values = family.slopes_and_levels(run.fn)[0], family.values
+        rest = (run.pairs(groups.any_matching) - slopes * values[groups.any_matching]).sum()
+        return [slopes[b.inputs][..., None] * values[b.outputs][:, None] for b in groups.blocks.values()], rest
+
+    def _logits(self, point: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._terms(self.density._target.run(point))[0])
 
     def _joint(self, point: Tensor) -> tuple[Tensor]:
-        run, groups = self.density._target.run(point), self.density._target.data._groups
-        pairs = run.pairs(groups.all_pairs())
-        sums = (log_permanent(block.logits(pairs)).sum(dtype=torch.float64) for block in groups.blocks.values())
-        return (sum(sums, self.density._prior(run)),)
+        blocks, rest = self._terms(run := self.density._target.run(point))
+        sums = (log_permanent(logits).sum(dtype=torch.float64) for logits in blocks)
+        return (sum(sums, self.density._prior(run) + rest),)
 
     def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
         """A sweep begins where the last one began or ended, so its first evaluation is already known."""
@@ -60,10 +76,12 @@ class SummedHMC(HMC):
         state, info = super().__call__(state, generator)
         if self._calls < self.warmup:  # nothing reads the matching yet
             return state, info
-        state, moved = self._matchings(state, generator)
-        return state, info | moved
+        matching = torch.empty_like(state.matching)
+        for block, logits in zip(self._groups.blocks.values(), self._tables(state.point), strict=True):
+            matching[:, block.inputs] = block.outputs_at(sample_matchings(logits, generator=generator))
+        return State(state.point, matching), info | {"rematched": (matching != state.matching).float().mean(1)}
 
     def _steps(self) -> list[Step]:
         (step,) = super()._steps()
         summed = Step(self.sites[:-1], f"{step.update}, with the matching summed out", True)
-        return [summed, *self._matchings._steps()]
+        return [summed, Step(self.sites[-1:], "exact Gibbs draws", True)]
