@@ -93,6 +93,7 @@ def repeat_splits(monkeypatch):
 
 
 HOLES = ((0, 1), (2, 0), (2, 1), (3, 0))  # two cells and a whole row
+MOSTLY = tuple((row, column) for row in (0, 2, 3) for column in (0, 1))
 LAPLACE = dist.Laplace(0.0, 0.7), lambda rng, shape: rng.laplace(0, 0.7, shape)
 PROBLEMS = {
     "default": Problem(),
@@ -110,6 +111,7 @@ PROBLEMS = {
     "gates": Problem(gated=True),
     "gates, with more inputs than rows": Problem(gated=True, rows=4, inputs=6, concentration=None),
     "gates, shuffled and missing": Problem(gated=True, groups=(0, 1, 0, 0, 1), missing=HOLES),
+    "gates, and most outputs missing": Problem(gated=True, groups=(0,) * 5, missing=MOSTLY),
     "wrong links": Problem(doubtful=(1, 1, 0, 1, 1), noise=0.4),
     "spare outputs and dense factors": Problem(dense=True, slots=2, groups=(0, 1, 0, 0, 1), fillers=2),
     "everything": Problem(gated=True, groups=(0, 1, 0, 0, 0), doubtful=(1,) * 5, fillers=1, missing=HOLES),
@@ -169,6 +171,21 @@ SINGLE_ROWS = [
 @pytest.mark.parametrize(("births", "case"), SINGLE_ROWS)
 def test_the_papers_births(births, case, device):
     assert geweke(PROBLEMS[case], device, births, rotations=0)[1]["born_or_died"] > 0.02
+
+
+def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkeypatch):
+    # Births inherit those gates. Moving them would be a bias too small for the tests above.
+    draw, kept = factors.draw_gates, []
+
+    def spy(model, at, generator):
+        before, empty = at.gate_variance.clone(), at.usage == 0
+        moved = draw(model, at, generator)
+        kept.append(empty.any() and torch.allclose(at.gate_variance[empty], before[empty]))
+        return moved
+
+    monkeypatch.setattr(factors, "draw_gates", spy)
+    geweke(PROBLEMS["gates"], device, sweeps=7)
+    assert kept and all(kept)
 
 
 def test_no_births(device):

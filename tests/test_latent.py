@@ -70,6 +70,10 @@ REFUSED = {
     "once": (lambda data: (layer(data), layer(data)), DATA),
     "one value for each input row": (observing(fn=dist.Normal(torch.zeros(3), 1.0)), DATA),
     "carry": (lambda data: layer(data, carry=[torch.zeros(2)]), DATA),
+    "still in input order": (
+        lambda data: pyro.sample("y", dist.Normal(layer(data).expand(-1, 2) + data.x, 1).to_event(2), obs=data.y),
+        DATA,
+    ),
     "a partner": (observing(), ps.Data.from_sets([X[:2, None]], [Y[:3]])),
     "constant bounds": (lambda data: observing(fn=dist.Uniform(data.x, data.x + 1))(data), DATA),
 }
@@ -79,3 +83,13 @@ REFUSED = {
 def test_what_cannot_be_fitted_is_named(message, device):
     with pytest.raises(ValueError, match=message):
         fit(*REFUSED[message], ps.MCMC(2, 2, 1), device)
+
+
+def test_a_per_row_site_after_the_shuffle_is_carried_too(device):
+    def program(data):
+        h, x = layer(data, carry=[data.x])
+        with pyro.plate("rows", len(data)):
+            noise = pyro.sample("noise", dist.LogNormal(x[:, 0], 0.3))
+            pyro.sample("y", dist.Normal(h.expand(-1, 2), noise[:, None]).to_event(1), obs=data.y)
+
+    assert "carry h, noise along" in updates(sample(program, DATA, device, draws=4, warmup=4))["y_matching"]

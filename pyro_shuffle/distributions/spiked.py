@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 from torch.nn.functional import logsigmoid
 
-from pyro_shuffle.ops.buffet import log_any, log_used
+from pyro_shuffle.ops.buffet import draw_some, log_any, log_used
+from pyro_shuffle.ops.noise import uniform
 
 
 class Spiked(Constraint):
@@ -81,14 +82,8 @@ class GatedSwitches(Switches):
         return self._used * (logsigmoid(self._odds) - some[..., None, :]).exp()
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        odds, shape = self._odds, self.shape(torch.Size(sample_shape))
-        on = torch.rand(shape, dtype=odds.dtype, device=odds.device) < odds.sigmoid()
-        if self.tasted:
-            off = logsigmoid(-odds)
-            reached = (off.cumsum(-2) - off + logsigmoid(odds)).softmax(-2).cumsum(-2)  # by the first user
-            share = torch.rand((*shape[:-2], 1, shape[-1]), dtype=odds.dtype, device=odds.device)
-            past = (reached >= share * reached[..., -1:, :]).cumsum(-2)
-            on = (past == 1) | (on & (past > 1))
+        odds = self._odds.expand(self.shape(torch.Size(sample_shape)))
+        on = draw_some(odds.mT, None).mT if self.tasted else uniform(odds, None) < odds.sigmoid()
         return (on & self._used).to(odds.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:

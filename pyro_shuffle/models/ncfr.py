@@ -229,7 +229,8 @@ class NCFR:
             cap = self._factors.max_factors or "min(2 outputs + 8, 64)"
             lines["switches, usage"] = f"~ IndianBuffet(alpha, concentration), with at most {cap} factors"
         if self._gated:
-            lines["gates"] = "add u @ gate_slopes.T to the switches' log odds"
+            gain = "sqrt(1 + 0.39 inputs gate_variance) " * ("gate_variance" in self._names)
+            lines["gates"] = f"make the switches' log odds {gain}logit(usage) + u @ gate_slopes.T"
         lines |= {name: _DEFAULTS[name] for name in self._names} | _LINKS
         lines |= {name: describe(prior) for name, prior in self._priors.items()}
         body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())

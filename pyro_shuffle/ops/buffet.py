@@ -2,6 +2,7 @@
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.ops.noise import beta, uniform
 
@@ -22,6 +23,14 @@ def log_any(odds: Tensor, log_none: Tensor) -> Tensor:
     Under a steep gate it can be too small to tell from the second.
     """
     return torch.where(log_none < -1e-12, (-torch.expm1(log_none.clamp(max=-1e-12))).log(), odds.logsumexp(-1))
+
+
+def draw_some(odds: Tensor, generator: Generator | None) -> Tensor:
+    """Switches with log `odds` (..., N), given that some row's is on. None is on if all their odds are 0."""
+    off = logsigmoid(-odds)
+    reached = (off.cumsum(-1) - off + logsigmoid(odds)).softmax(-1).cumsum(-1)  # by the first user
+    past = (reached > uniform(reached[..., -1:], generator) * reached[..., -1:]).cumsum(-1)
+    return (past == 1) | ((past > 1) & (uniform(odds, generator) < odds.sigmoid()))
 
 
 def log_used(usage: Tensor, rows: int) -> Tensor:

@@ -105,7 +105,8 @@ class _Gates:
     def draw_variance(self, generator: Generator) -> None:
         """The last update, since it leaves the stored density behind."""
         fine = (2 / max(self.rank, 1)) ** 0.5
-        self.log_variance = lattice_draw(partial(self._log_prior, self.point), self.log_variance, fine, generator)
+        drawn = lattice_draw(partial(self._log_prior, self.point), self.log_variance, fine, generator)
+        self.log_variance = torch.where(self._used, drawn, self.log_variance)  # the density is that of used slots
 
 
 def draw_gate_median(model: Reader, at: Parameters, generator: Generator) -> None:

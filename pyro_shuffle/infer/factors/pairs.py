@@ -17,7 +17,7 @@ from torch.nn.functional import logsigmoid, normalize, softplus
 from pyro_shuffle.infer.factors.columns import Rows
 from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.factors.reader import Reader
-from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, inside, log_any, log_intensity, log_used
+from pyro_shuffle.ops.buffet import draw_new_usage, draw_some, harmonic, inside, log_any, log_intensity, log_used
 from pyro_shuffle.ops.noise import bulk_normal, gumbel, normal, uniform
 
 _WIDTHS = 4  # from 1 to 0.03, of a split's new weights around the line through the old ones
@@ -49,15 +49,26 @@ class _Pair:
         self._scores = torch.stack([*self._first_off, *self._first_on])
         self._totals = self._scores.logsumexp(0)
         self.log_likelihood = self._totals.sum(1)
+        self._second_odds = None
         if pair.gated:  # the chance that a factor has some row is no longer the one in its rate's prior
             gains = log_used(pair.usage, off.shape[2]) - log_any(odds, off.sum(2))
+            # A steep gate can make that chance tiny, and the empty column would then swamp the sum: leave it out.
+            self._second_odds = self._scores[1].logaddexp(self._scores[3]) - self._scores[0].logaddexp(self._scores[2])
+            gains[:, 1] += log_any(self._second_odds, logsigmoid(-self._second_odds).sum(1))
             self.log_likelihood = self.log_likelihood + torch.where(self._used, gains, 0.0).sum(1)
+
+    def _draw_switches(self, generator: Generator) -> tuple[Tensor, Tensor]:
+        if self._second_odds is None:
+            chances = (self._scores - self._totals).exp().cumsum(0)
+            setting = (uniform(self._totals, generator) * chances[-1] >= chances[:-1]).sum(0)
+            return setting >= 2, setting % 2 == 1
+        second = draw_some(self._second_odds, generator)
+        off, on = torch.where(second, self._scores[1::2], self._scores[::2])
+        return uniform(on, generator) < (on - off).sigmoid(), second
 
     def draw(self, generator: Generator) -> tuple[Tensor, Tensor]:
         """The two factors (B, 2, N), and whether each that has a rate also has a row."""
-        chances = (self._scores - self._totals).exp().cumsum(0)
-        setting = (uniform(self._totals, generator) * chances[-1] >= chances[:-1]).sum(0)
-        first, second, noise = setting >= 2, setting % 2 == 1, bulk_normal(self._pulls, generator)
+        (first, second), noise = self._draw_switches(generator), bulk_normal(self._pulls, generator)
         pull, precision = (
             torch.where(first, after, alone[:, 1])
             for after, alone in zip(self._after, (self._pulls, self._precisions), strict=True)

@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid
 from pyro_shuffle.distributions.phantoms import OWN
 from pyro_shuffle.infer.factors.parameters import Parameters
 from pyro_shuffle.infer.factors.reader import Reader
-from pyro_shuffle.ops.buffet import log_any
+from pyro_shuffle.ops.buffet import draw_some, log_any
 from pyro_shuffle.ops.groups import Groups, invert
 from pyro_shuffle.ops.noise import bulk_normal, uniform
 from pyro_shuffle.ops.permanent import sample_matchings
@@ -141,26 +141,35 @@ def rematch(
         at.phantom = torch.where(wrong, offered.gather(1, moved), OWN)
     if model.dead is None and (logits is None or not at.gated):
         return moved
-    return torch.where(_settle(model, old, at, moved, generator)[:, None], moved, matching)
+    return torch.where(_settle(model, old, matching, at, moved, generator)[:, None], moved, matching)
 
 
-def _settle(model: Reader, old: Parameters, at: Parameters, matching: Tensor, generator: Generator) -> Tensor:
+def _log_any(odds: Tensor, which: Tensor) -> Tensor:
+    """(B,): the log probability that each of the factors `which` has some row."""
+    return torch.where(which, log_any(odds, logsigmoid(-odds).sum(2)), 0.0).sum(1)
+
+
+def _settle(
+    model: Reader, old: Parameters, old_matching: Tensor, at: Parameters, matching: Tensor, generator: Generator
+) -> Tensor:
     """Draw the factors of wholly missing outputs, which the moves summed out. Gives the chains that keep their moves.
 
     The moves ignored that each factor must have some row, and the chance of that. A Metropolis step puts both right.
     """
     x, used = model.inputs_at(at.phantom), at.usage > 0
-    odds = at.log_odds(x)
+    odds, before = (
+        each.log_odds(inputs).expand_as(at.factors) for each, inputs in ((at, x), (old, model.inputs_at(old.phantom)))
+    )
+    log_ratio = _log_any(before, used) - _log_any(odds, used)
     if model.dead is not None:
+        dead, was_dead = model.dead[matching][:, None], model.dead[old_matching][:, None]
+        lonely = used & ~((at.factors != 0) & ~dead).any(2)  # one of the missing outputs must use these
+        odds = odds.masked_fill(~dead, -torch.inf)
+        log_ratio += _log_any(odds, lonely) - _log_any(before.masked_fill(~was_dead, -torch.inf), lonely)
+        on = torch.where(lonely[..., None], draw_some(odds, generator), uniform(odds, generator) < odds.sigmoid())
         drawn = at.factor_means(x) + at.factor_variance.sqrt()[..., None] * bulk_normal(at.factors, generator)
-        drawn = drawn * (uniform(drawn, generator) < odds.sigmoid())
-        at.factors = torch.where(model.dead[matching][:, None], drawn, at.factors)
-    accept = ((at.factors != 0).any(2) == used).all(1)
-    if at.gated:
-        before, after = (
-            log_any(each, logsigmoid(-each).sum(2)) for each in (old.log_odds(model.inputs_at(old.phantom)), odds)
-        )
-        accept &= uniform(at.alpha, generator).log() < torch.where(used, before - after, 0.0).sum(1)
+        at.factors = torch.where(dead, drawn * on, at.factors)
+    accept = uniform(at.alpha, generator).log() < log_ratio
     at.factors = torch.where(accept[:, None, None], at.factors, old.factors)
     at.phantom = torch.where(accept[:, None], at.phantom, old.phantom)
     return accept

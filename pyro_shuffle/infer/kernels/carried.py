@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Generator, Tensor
 
-from pyro_shuffle.infer.checks import _varies
+from pyro_shuffle.infer.checks import _varies, general_point
 from pyro_shuffle.infer.density import Density, State
 from pyro_shuffle.infer.kernels.base import Info, Kernel
 from pyro_shuffle.infer.plan import Step
@@ -19,6 +22,15 @@ _ROUNDS = 4
 
 def latent_site(run: Run) -> str | None:
     return next((name for name, fn in run.fns.items() if isinstance(fn, LatentRows)), None)
+
+
+class _Reordered(Messenger):
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def _pyro_post_shuffled_latent(self, msg: dict[str, Any]) -> None:
+        msg["value"] = tuple(part[self._rows] for part in msg["value"])
 
 
 class CarriedSwaps(Kernel):
@@ -45,7 +57,28 @@ class CarriedSwaps(Kernel):
                     f"Swaps cannot carry the site {name!r}. Give it the rows as its first batch dimension, and a "
                     "support with constant bounds."
                 )
+        self._check_order()
         self.sites, self._swap = (matching_site(run.name),), density._compile(self._swap_once, (0, 0, None, 0))
+
+    def _check_order(self) -> None:
+        """`fit` leaves the rows in input order, which is right if all that follows the shuffle has come through it."""
+        target = self.density._target
+        table = target.data._groups.any_matching
+        point, rows = general_point(target, table), torch.randperm(len(table), device=table.device)
+        rows = torch.empty_like(rows).scatter_(0, rows, rows.roll(1))  # one cycle, so that every row moves
+        handler = target.substitute(point)
+        for name in self._carried[1:]:
+            handler.raws[name] = handler.raws[name][rows]
+        with _Reordered(rows):
+            moved = target.execute(handler, target.data)
+        still, tolerance = target.run(point), torch.finfo(point.dtype).eps ** 0.35
+        compared = [(moved.terms[name], still.terms[name]) for name in self._carried[1:]]
+        compared.append((moved.pairs(table[rows]), still.pairs(table)))
+        if not all(torch.allclose(new, old[rows], tolerance, tolerance, equal_nan=True) for new, old in compared):
+            raise ValueError(
+                "After ps.shuffled(..., latent=True) the rows are in output order, but the model uses values that are "
+                "still in input order, such as data.x or data.extras. Pass them through carry=[...]."
+            )
 
     def _moved(self, point: Tensor, rows: Tensor) -> Tensor:
         parts = self.density._target.split(point).items()
@@ -67,4 +100,6 @@ class CarriedSwaps(Kernel):
         return moved, {"carried": (moved.matching != state.matching).float().mean(1)}
 
     def _steps(self) -> list[Step]:
-        return [Step(self.sites, f"Metropolis swaps that carry {', '.join(self._carried)} along", True)]
+        return [
+            Step(self.sites, f"Metropolis swaps that carry {', '.join(self._carried)} along, kept by input row", True)
+        ]
