@@ -67,7 +67,7 @@ def streamed(rows: int, columns: int) -> dict:
         y = rng.permuted(rng.normal(4 * x[:, 0], 0.5).reshape(-1, 8), axis=1).ravel()
         threading.Thread(target=watch, daemon=True).start()
         data = ps.Data(np.load(x.filename, mmap_mode="r"), y, np.arange(rows) // 8)
-        result = ps.fit(ps.ShuffledRegression(), data, ps.SSEM(epochs=3), 0, progress=False)
+        result = ps.fit(ps.ShuffledRegression(), data, ps.SSEM(), 0, progress=False)
         return {"file": x.nbytes / 2**30, "peak": peak[0], "slope": float(result.posterior["coef"][0, 0, 0])}
 
 

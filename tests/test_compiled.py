@@ -205,3 +205,11 @@ def test_an_untraceable_model_runs_eagerly_to_the_same_result(method, tolerance,
     eager = fit(lambda d: model(d, lambda w: w if w > 0 else -w), data, method, device)
     assert "compiled graph" in str(traced.plan) and "ran eagerly" in str(eager.plan)
     assert estimate(eager, "w") == pytest.approx(estimate(traced, "w"), abs=tolerance)
+
+
+def test_large_arguments_go_one_chain_at_a_time(monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.infer.compiled._LARGE", 10)
+    points, weights = torch.arange(15.0).view(3, 5), torch.linspace(1, 2, 5)
+    compiled = Compiled(lambda point, weight: ((weight * point**2).sum(),), (0, None), gradient=True)
+    torch.testing.assert_close(compiled(points, weights), (points**2 @ weights, 2 * weights * points))
+    assert [shapes[0] for shapes in compiled._graphs] == [(1, 5)]

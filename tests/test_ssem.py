@@ -205,3 +205,14 @@ def test_the_rows_that_stand_for_a_large_data_set_hold_its_rare_categories():
     with isolated(data, 0):
         some = Target(ps.ShuffledRegression(), data).sample()[0].data
     assert len(some) < 20_000 and (some._x.std(0) > 0).all()
+
+
+def test_on_many_rows_it_ends_within_a_standard_error_of_the_mode(device):
+    rng, rows = np.random.default_rng(0), 60_000
+    x = rng.normal(size=(rows, 8))
+    y = rng.permuted(rng.normal(x.mean(1) * 3, 0.7).reshape(-1, 3), axis=1).ravel()
+    data, model = ps.Data(x, y, np.arange(rows) // 3), ps.ShuffledRegression()
+    found, mode = (
+        fit(model, data, method, device).posterior["coef"] for method in (ps.SSEM(), ps.EM(e_step="exact", starts=1))
+    )
+    assert np.sqrt(np.square(found - mode).mean()) < 0.7 / rows**0.5  # that of paired rows, which is smaller

@@ -17,6 +17,7 @@ Tensors = tuple[Tensor, ...]
 
 _CHECKED_CALLS = (1, 2, 64, 4096)
 _SMALL = 200_000
+_LARGE = 2_000_000  # numbers in an argument, above which a CPU takes one chain at a time, to save memory
 
 
 class Compiled:
@@ -45,6 +46,10 @@ class Compiled:
         self.refusal: str | None = None
 
     def __call__(self, *arguments: Tensor) -> Tensors:
+        pairs, count = list(zip(arguments, self._in_dims, strict=True)), arguments[0].shape[0]
+        if count > 1 and arguments[0].is_cpu and any(dim == 0 and a.numel() > _LARGE for a, dim in pairs):
+            each = [self(*(a if dim is None else a[chain, None] for a, dim in pairs)) for chain in range(count)]
+            return tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         if self.refusal is None:
             try:
                 return self._from_graph(arguments)

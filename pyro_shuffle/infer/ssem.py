@@ -34,7 +34,7 @@ from pyro_shuffle.ops.batches import Batcher
 _STEPS = 1200
 _ROUNDS = 3
 _HOLD = 0.03
-_RATE = 0.03
+_RATE, _FULL_RATE_UP_TO = 0.03, 12  # batches in an epoch
 _REPORTS = 40
 
 
@@ -57,8 +57,8 @@ class SSEM:
         validation: held-out shuffled groups. Each start keeps the epoch that scores best on them.
         patience: stop after this many epochs with no better validation score.
         use_priors: if False, maximise the likelihood alone.
-        plain: use Adam as it comes. By default a small model starts from a full M-step and is whitened, the
-            step decays, and the last third of the run is averaged.
+        plain: use Adam as it comes. By default a small model starts from a full M-step and is whitened, with a
+            smaller step on many rows. For every model the step decays, and the last third of the run is averaged.
     """
 
     epochs: int | None = None
@@ -153,6 +153,8 @@ class StochasticFit:
         batcher = Batcher(data._groups, size, whole=self.shuffled and self.rule is not None)
         self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
         self.batch_size = batcher.size
+        # The matchings follow Adam's noise, which must shrink with the standard errors as the rows grow.
+        self._rate = settings.learning_rate * (1.0 if axes is None else min(1.0, _FULL_RATE_UP_TO / batcher.count))
         if own is not target:
             batcher = Batcher(own.data._groups, -(-len(own.data) // batcher.count), batcher.whole)
         self.tables, self.generator = self.shard.part(self.tables), self.shard.ranks.stream(generator)
@@ -200,7 +202,7 @@ class StochasticFit:
                 if moves and epoch > hold and epoch % settings.refresh == 0:
                     self.tables = self.refresh(trainer.points, self.tables, self.generator)
                 elapsed = (epoch + 0.5) / epochs
-                rate = settings.learning_rate * (1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed)))
+                rate = self._rate * (1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed)))
                 self.objectives.append(trainer.epoch(self.tables, rate, self.generator))
                 averaged = self._averaged = self._averaged + 1 if not settings.plain and elapsed > 2 / 3 else 0
                 self.points = self.points.lerp(trainer.points, 1 / averaged) if averaged else trainer.points.clone()

@@ -101,6 +101,7 @@ def _round_with_gaps(
 def swap_tiles(
     before: np.ndarray,
     slopes: np.ndarray,
+    weights: np.ndarray,
     gaps: np.ndarray,
     outputs: np.ndarray,
     places: np.ndarray,
@@ -117,7 +118,7 @@ def swap_tiles(
     for chain in range(len(before)):
         for row in range(rows):
             place = u64(places[u64(before[chain, row])])
-            holder[place], slope[place] = row, slopes[chain, row]
+            holder[place], slope[place] = row, weights[chain] * slopes[chain, row]
         for index in range(len(tiles)):
             start, size, count = tiles[index, 0], tiles[index, 1], tiles[index, 2]
             end = start + size * count
@@ -137,8 +138,8 @@ def swap_tiles(
                     _round_with_gaps(own, held, value, logs[: len(own) - gap], gap, extra)
                 else:
                     _round(own, held, value, logs[: len(own) - gap], gap)
-        for place in range(rows):
-            after[chain, u64(holder[place])] = outputs[place]
+        for position in range(rows):
+            after[chain, u64(holder[position])] = outputs[position]
         moved = 0
         for row in range(rows):
             moved += after[chain, row] != before[chain, row]

@@ -14,6 +14,7 @@ _compiled_sums = njit(cache=True, nogil=True, error_model="numpy", fastmath={"re
 
 @_compiled_sums
 def draw_coefficients(
+    means: np.ndarray,
     point: np.ndarray,
     places: np.ndarray,
     x: np.ndarray,
@@ -23,14 +24,14 @@ def draw_coefficients(
     diagonal: np.ndarray,
     relaxation: float,
     noise: np.ndarray,
-) -> np.ndarray:
-    """Redraw `point[:, places]`, the coefficients of `x` (d, N), and give each input's mean (chains, N).
+) -> None:
+    """Redraw `point[:, places]`, the coefficients of `x` (d, N), and fill in each input's `means` (chains, N).
 
     `diagonal` stacks d axes along which both precisions are diagonal, their d duals, the data's share of the precision
     along each, and the prior's pull. With `relaxation` below 0, a draw lands across its mean from the last.
     """
     (chains, rows), size = matching.shape, len(places)
-    sums, held, means = np.zeros((chains, size)), np.empty(_TILE), np.zeros((chains, rows))
+    sums, held = np.zeros((chains, size)), np.empty(_TILE)
     for start in range(0, rows, _TILE):
         for chain in range(chains):
             outputs = matching[chain, start : start + _TILE]
@@ -59,11 +60,12 @@ def draw_coefficients(
     for start in range(0, rows, _TILE):
         for chain in range(chains):
             mean = means[chain, start : start + _TILE]
+            for n in range(len(mean)):
+                mean[n] = 0.0
             for i in range(size):
                 column, coefficient = x[i, start : start + _TILE], drawn[chain, i]
                 for n in range(len(column)):
                     mean[n] += coefficient * column[n]
-    return means
 
 
 @_compiled_sums
@@ -75,17 +77,6 @@ def squares(y: np.ndarray, matching: np.ndarray, means: np.ndarray) -> np.ndarra
         for n in range(len(y)):
             total += (y[np.uint64(matching[chain, n])] - means[chain, n]) ** 2
         found[chain] = total
-    return found
-
-
-@_compiled
-def slopes(means: np.ndarray, log_sigma: np.ndarray) -> np.ndarray:
-    """Those of `ops.exchange`."""
-    found = np.empty(means.shape)
-    for chain in range(len(means)):
-        weight = math.exp(-2 * log_sigma[chain])
-        for n in range(means.shape[1]):
-            found[chain, n] = weight * means[chain, n]
     return found
 
 

@@ -56,12 +56,22 @@ class Exchange:
         )
 
     def __call__(
-        self, slopes: np.ndarray, matching: Tensor, rounds: int, seed: int, gaps: Gaps | None = None
+        self,
+        slopes: np.ndarray,
+        matching: Tensor,
+        rounds: int,
+        seed: int,
+        gaps: Gaps | None = None,
+        weights: np.ndarray | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """New matchings (chains, N) under float64 `slopes` (chains, N), and the share of each that changed."""
+        """New matchings (chains, N), and the share of each that changed.
+
+        The `slopes` (chains, N) are float64, and each chain's are multiplied by its entry of `weights`.
+        """
         from pyro_shuffle.ops._exchange_numba import swap_tiles
 
         before, extra = matching.contiguous().numpy(), _NO_GAPS if gaps is None else torch.stack(gaps).numpy()
         after, changed = np.empty_like(before), np.empty(len(before), np.float32)
-        swap_tiles(before, slopes, extra, *self._layout, rounds, seed, after, changed)
+        weights = np.ones(len(before)) if weights is None else weights
+        swap_tiles(before, slopes, weights, extra, *self._layout, rounds, seed, after, changed)
         return torch.from_numpy(after), torch.from_numpy(changed)

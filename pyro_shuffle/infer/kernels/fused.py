@@ -119,8 +119,8 @@ class FusedLinear(Kernel):
         fresh = not (relaxation and self._calls >= self.warmup > 20 and self._refused < 0.15 and self._calls % 8)
         means, log_sigma, info = self._update(point, matching.numpy(), relaxation, fresh, random, generator)
         if self._groups.largest > 1:
-            slopes, seed = _loops().slopes(means, log_sigma), random.bit_generator.random_raw() >> 2
-            matching, info["rematched"] = self._exchange(slopes, matching, self._rounds, seed)
+            seed, weights = random.bit_generator.random_raw() >> 2, np.exp(-2 * log_sigma)
+            matching, info["rematched"] = self._exchange(means, matching, self._rounds, seed, weights=weights)
         total = _loops().log_likelihood(y, matching.numpy(), means, log_sigma, self._log_unit)
         info["log_likelihood"] = torch.from_numpy(total)
         moved = State(torch.from_numpy(point.astype(self._dtype, copy=False)), matching)
@@ -167,9 +167,9 @@ class FusedLinear(Kernel):
     ) -> tuple[np.ndarray, Info]:
         """Update the regressor's sites in `point`, and give each input's new mean."""
         noise = random.standard_normal((len(point), len(self._arrays[0])))
-        return _loops().draw_coefficients(
-            point, *self._arrays, matching, log_sigma, self._diagonal, relaxation, noise
-        ), {}
+        means = np.empty(matching.shape)  # NumPy's large arrays take huge pages, and numba's fault on each small one
+        _loops().draw_coefficients(means, point, *self._arrays, matching, log_sigma, self._diagonal, relaxation, noise)
+        return means, {}
 
     def _log_prob(self, state: State) -> Tensor:
         point = state.point.double()

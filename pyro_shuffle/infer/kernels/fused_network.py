@@ -89,7 +89,8 @@ class FusedNetwork(FusedLinear):
         generator: Generator,
     ) -> tuple[np.ndarray, Info]:
         arrays = point, self._arrays[2][matching], np.exp(-2 * log_sigma)[:, None]
-        means, info = self._draw_layers(*map(torch.from_numpy, arrays), generator)
+        points, y, weight = map(torch.from_numpy, arrays)
+        means, info = self._draw_layers(points, y, weight, generator)
         return means.numpy(), info
 
     def _draw_layers(self, point: Tensor, y: Tensor, weight: Tensor, generator: Generator) -> tuple[Tensor, Info]:
