@@ -34,7 +34,8 @@ from pyro_shuffle.ops.batches import Batcher
 _STEPS = 1200
 _ROUNDS = 3
 _HOLD = 0.03
-_RATE, _FULL_RATE_UP_TO = 0.03, 12  # batches in an epoch
+_RATE = 0.03
+_BATCHES, _NETWORK_BATCHES = 12, 75  # in an epoch, above which the step shrinks
 _REPORTS = 40
 
 
@@ -57,8 +58,8 @@ class SSEM:
         validation: held-out shuffled groups. Each start keeps the epoch that scores best on them.
         patience: stop after this many epochs with no better validation score.
         use_priors: if False, maximise the likelihood alone.
-        plain: use Adam as it comes. By default a small model starts from a full M-step and is whitened, with a
-            smaller step on many rows. For every model the step decays, and the last third of the run is averaged.
+        plain: use Adam as it comes. By default a small model starts from a full M-step and is whitened, the
+            step is smaller on many rows and decays, and the last third of the run is averaged.
     """
 
     epochs: int | None = None
@@ -154,7 +155,8 @@ class StochasticFit:
         self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
         self.batch_size = batcher.size
         # The matchings follow Adam's noise, which must shrink with the standard errors as the rows grow.
-        self._rate = settings.learning_rate * (1.0 if axes is None else min(1.0, _FULL_RATE_UP_TO / batcher.count))
+        share = (_NETWORK_BATCHES / batcher.count) ** 0.5 if target.is_network else _BATCHES / batcher.count
+        self._rate = settings.learning_rate * (1.0 if settings.plain else min(1.0, share))
         if own is not target:
             batcher = Batcher(own.data._groups, -(-len(own.data) // batcher.count), batcher.whole)
         self.tables, self.generator = self.shard.part(self.tables), self.shard.ranks.stream(generator)
