@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 
 import multi_output
 import numpy as np
@@ -14,7 +15,7 @@ from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.target import Target, isolated
 
-WARMUP, ROUNDS = 25, 3
+WARMUP, ROUNDS = 25, 5
 MOVES = {"all": {}, "the peer's": {"births": "none", "rotations": 0}}
 
 
@@ -97,7 +98,7 @@ def measure(rows: int, chains: int, moves: str, device: str) -> dict:
 def main() -> None:
     arguments = options(__doc__, data=False).parse_args()
     journal, rows = Journal("ncfr-speed", arguments), 500 if arguments.quick else 10_000
-    for chains, moves in [(1, "all")] if arguments.quick else [(1, "all"), (4, "all"), (4, "the peer's")]:
+    for chains, moves in [(1, "all")] if arguments.quick else product((1, 4), MOVES):
         journal.run(partial(measure, rows, chains, moves, arguments.device), chains=chains, moves=moves)
     print(markdown(pd.DataFrame(journal.frame(), dtype=object).drop(columns="seconds")))
 

@@ -23,6 +23,8 @@ from pyro_shuffle.diagnostics.pointwise import group_log_likelihoods
 from pyro_shuffle.distributions.spiked import GatedSwitches
 from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.checks import check_model
+from pyro_shuffle.infer.factors import pairs
+from pyro_shuffle.infer.factors.columns import Rows
 from pyro_shuffle.infer.target import Target, isolated
 from pyro_shuffle.kernels import Density, Factors
 
@@ -290,7 +292,10 @@ def test_gated_switches_sum_to_one_and_draw_what_they_score(level, device):
 @pytest.mark.parametrize(("case", "waits"), [("gates", 1), ("shuffled", 1), ("overlap", 3)])
 def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, monkeypatch):
     data, generator = PROBLEMS[case].data("cpu")._to(torch.device("cpu")), torch.Generator().manual_seed(0)
-    monkeypatch.setattr(Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool))  # skip a CPU's shortcut
+    monkeypatch.setattr(
+        Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool)
+    )  # skip a CPU's shortcuts
+    monkeypatch.setattr(Rows, "fusable", False)
     with isolated(data, 0):
         target, kernel = Target(PROBLEMS[case].model(), data), Factors()
         check_model(target)
@@ -301,6 +306,34 @@ def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, 
     with watched() as watch:
         kernel(state, generator)
     assert 1 <= watch.syncs <= waits
+
+
+@pytest.mark.parametrize("case", ["constant gates", "gates", "phantoms"])
+def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
+    x, y, _ = simulate(801, 6, 8, 3)  # several tiles of rows, and a part of one
+    table = pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y"))
+    data = ps.Data.from_linked(table, list(table)[6:]) if case == "phantoms" else ps.Data.paired(x, y)
+    model = ps.NCFR(ps.IBP(max_factors=3), gates="input" if case == "gates" else "constant")
+    data, ends = data._to(torch.device("cpu")), []
+    likelihood = pairs._log_likelihood
+
+    def compared(*arguments):
+        found = likelihood(*arguments)
+        torch.testing.assert_close(found, pairs._Pair(*arguments).log_likelihood, rtol=1e-10, atol=1e-7)
+        return found
+
+    monkeypatch.setattr(pairs, "_log_likelihood", compared)
+    for fusable in (True, False):
+        monkeypatch.setattr(Rows, "fusable", fusable)
+        with isolated(data, 0):
+            target, kernel, generator = Target(model, data), Factors(), torch.Generator().manual_seed(0)
+            check_model(target)
+            state = first_state(density := Density(target), 2, generator)
+            kernel.setup(density, state, 2)
+            for _ in range(4):
+                state = kernel(state, generator)[0]
+        ends.append(state.point)
+    torch.testing.assert_close(*ends, rtol=1e-6, atol=1e-6)
 
 
 def disguised(maps, usage=None):

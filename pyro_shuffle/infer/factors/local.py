@@ -26,12 +26,12 @@ def dense_means(at: Parameters, x: Tensor, y: Tensor) -> Tensor:
 
 def draw_factors(at: Parameters, x: Tensor, y: Tensor, sparse: bool, passes: int, generator: Generator) -> Tensor:
     """Gibbs passes over `at.factors`, which they leave at the last. Gives how often each was on."""
-    missing, on, rows = y.isnan(), torch.zeros_like(at.factors), Rows(x, y[None], None, at.factor_means(x))
+    missing, on, rows = y.isnan(), torch.zeros_like(at.factors), Rows.of(at, x, y[None], None)
     complete = not bool(missing.any())
     for _ in range(passes):
         if not complete:
             live = (~missing.all(0)).double().expand(len(on), -1)
-            rows = rows._replace(y=torch.where(missing, at.draw_outputs(x, generator), y), live=live)
+            rows = Rows.of(at, x, torch.where(missing, at.draw_outputs(x, generator), y), live)
         draw_columns(at, rows, sparse, generator, tasted=False)
         on += at.factors != 0
     return on / passes

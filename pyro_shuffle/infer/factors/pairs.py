@@ -79,6 +79,16 @@ class _Pair:
         return values, ((values != 0).any(2) == self._used).all(1)
 
 
+def _log_likelihood(pair: Parameters, rows: Rows, means: Tensor, pulls: Tensor) -> Tensor:
+    if pair.gated or not rows.fusable:
+        return _Pair(pair, rows, means, pulls).log_likelihood
+    from pyro_shuffle.ops._factors_numba import pair_log_likelihood
+
+    loadings = pair.loadings / pair.sigma[:, None]
+    parts = means, pulls, loadings @ loadings.mT, pair.factor_variance, pair.usage
+    return torch.from_numpy(pair_log_likelihood(*(part.contiguous().numpy() for part in parts)))
+
+
 class _Move:
     """Two slots of each chain, and what is left for them to explain."""
 
@@ -89,26 +99,29 @@ class _Move:
         self._slots = torch.stack([torch.where(first == second, (second + 1) % width, first), second], 1)
         self.old = at.take(self._slots)
         self._places = torch.arange(len(first), device=first.device)[:, None], self._slots
-        self.means, self.others = rows.means[self._places], at.loadings / at.sigma[:, None]
+        self.means, self.pulls = rows.means[self._places], rows.pulls[self._places]
+        self.others = at.loadings / at.sigma[:, None]
         self.others.scatter_(1, self._slots[..., None].expand_as(self.old.loadings), 0.0)
 
+    def second_pulls(self, new: Parameters) -> Tensor:
+        """The pulls of `new`, in which only the second slot's loadings have changed."""
+        return torch.cat([self.pulls[:, :1], self._rows.pulls_of(new, new.loadings[:, 1:])], 1)
+
     def finish(
-        self, new: Parameters, means: Tensor, log_ratio: Tensor, possible: Tensor, generator: Generator
+        self, new: Parameters, means: Tensor, pulls: Tensor, log_ratio: Tensor, possible: Tensor, generator: Generator
     ) -> Tensor:
-        """Accept or reject `new`, whose factors have `means`."""
+        """Accept or reject `new`, whose factors have `means` and `pulls`."""
         loadings = torch.cat([self.old.loadings, new.loadings], 1) / new.sigma[:, None]
-        pulls = self._rows.pulls(new, loadings).baddbmm_(loadings @ self.others.mT, self._at.factors, alpha=-1)
-        before, after = (
-            _Pair(self.old, self._rows, self.means, pulls[:, :2]),
-            _Pair(new, self._rows, means, pulls[:, 2:]),
-        )
-        log_ratio = log_ratio + after.log_likelihood - before.log_likelihood
+        left = torch.cat([self.pulls, pulls], 1).baddbmm_(loadings @ self.others.mT, self._at.factors, alpha=-1)
+        before, after = (self.old, self._rows, self.means, left[:, :2]), (new, self._rows, means, left[:, 2:])
+        log_ratio = log_ratio + _log_likelihood(*after) - _log_likelihood(*before)
         accept = possible & (uniform(log_ratio, generator).log() < log_ratio)
         if accept.is_cuda or accept.any():
-            new.factors, tasted = after.draw(generator)
+            new.factors, tasted = _Pair(*after).draw(generator)
             accept &= tasted
             self._at.put(self._slots, new, accept)
             self._rows.means[self._places] = torch.where(accept[:, None, None], means, self.means)
+            self._rows.pulls[self._places] = torch.where(accept[:, None, None], pulls, self.pulls)
         return accept
 
 
@@ -174,7 +187,8 @@ def birth_or_death(model: Reader, at: Parameters, rows: Rows, generator: Generat
         log_ratio = log_ratio - softplus(gain, threshold=40) + math.log(2)
         _redraw_on_death(new, "loadings", birth, old.loading_variance[:, 1:], generator)
     possible = (larger > 0) & (larger <= model.slots)
-    return move.finish(new, move.means, torch.where(birth, log_ratio, -log_ratio), possible, generator)
+    log_ratio = torch.where(birth, log_ratio, -log_ratio)
+    return move.finish(new, move.means, move.second_pulls(new), log_ratio, possible, generator)
 
 
 def _redraw_on_death(new: Parameters, name: str, birth: Tensor, variance: Tensor, generator: Generator) -> None:
@@ -222,7 +236,10 @@ def split_or_merge(model: Reader, at: Parameters, rows: Rows, generator: Generat
     chosen = chosen if "loadings" in model.own else old.loadings[:, 1]
     log_ratio = log_ratio + partners(chosen)[chains, first] + ((larger - 1).double() / larger).log()
     possible = (larger > 1) & (larger <= model.slots)
-    return move.finish(new, new.factor_means(rows.x), torch.where(split, log_ratio, -log_ratio), possible, generator)
+    means = torch.cat([move.means[:, :1], new.slopes[:, 1:] @ rows.x.mT + new.factor_mean[:, 1:, None]], 1)
+    return move.finish(
+        new, means, move.second_pulls(new), torch.where(split, log_ratio, -log_ratio), possible, generator
+    )
 
 
 def rotate(model: Reader, at: Parameters, rows: Rows, generator: Generator) -> Tensor:
@@ -243,4 +260,6 @@ def rotate(model: Reader, at: Parameters, rows: Rows, generator: Generator) -> T
         weights = weights + _log_prior(pair.slopes, at.slope_variance[:, None, None])
         return (weights - pair.factor_mean.square() / (2 * model.mean_variance("factor_mean"))).sum(1)
 
-    return move.finish(new, matrix @ move.means, log_prior(new) - log_prior(old), count > 1, generator)
+    return move.finish(
+        new, matrix @ move.means, opposite @ move.pulls, log_prior(new) - log_prior(old), count > 1, generator
+    )

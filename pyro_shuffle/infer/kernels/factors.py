@@ -91,7 +91,9 @@ class Factors(Kernel):
         if self.births in ("data", "none"):  # only the factors and two spare slots take part
             slots, order = slots[:, : most + 2], [slot for slot in order if slot < most + 2]
         at = whole.take(slots)
-        matching, info = state.matching, self._sweep(model.haunted(at.phantom), at, state.matching, order, generator)
+        at.factors, matching = at.factors.contiguous(), state.matching
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # a sweep is thousands of small operations
+            info = self._sweep(model.haunted(at.phantom), at, matching, order, generator)
         if self._matching or self._links:
             logits = None if self._links is None else self._links.compiled(state.point)[1]
             matching = rematch(model, self._hands, at, matching, logits, generator)
@@ -113,11 +115,11 @@ class Factors(Kernel):
     def _sweep(self, model: Reader, at: Parameters, matching: Tensor, order: list[int], generator: Generator) -> Info:
         """All but the pairs."""
         (y, live), info = model.outputs(at, matching, generator), {}
-        rows = Rows(model.x, y, live, at.factor_means(model.x))
+        rows = Rows.of(at, model.x, y, live)
         if at.gated:
             info["gates_moved"] = draw_gates(model, at, generator)
         elif model.sparse:
-            at.usage = draw_usage((at.factors != 0).sum(2).double(), model.rows, at.concentration[:, None], generator)
+            at.usage = draw_usage(at.factors.sign().abs_().sum(2), model.rows, at.concentration[:, None], generator)
         if model.sparse:
             info |= self._move_factors(at, rows, generator)
         regression = regressions.factor_regression(model, at)
