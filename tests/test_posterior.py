@@ -17,6 +17,7 @@ import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings
 from pyro_shuffle.infer import convergence, linkages, matches, record
 from pyro_shuffle.infer.kernels.fused import FusedLinear
+from pyro_shuffle.infer.kernels.summed import SummedHMC
 
 GROUPS = np.array(list("abaacbab"))
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1])
@@ -294,10 +295,12 @@ def test_the_default_method_is_mcmc_and_raises_no_warning(device):
     assert result.plan.method == "MCMC: 4 chain(s) of 1000 draws" and result.summary()["ess"].min() > 400
 
 
-@pytest.mark.parametrize("kernels", ["chosen", "general"])
+@pytest.mark.parametrize("kernels", ["fused", "general", "summed"])
 def test_units_and_precision_do_not_matter(kernels, device, monkeypatch):
-    if kernels == "general":
+    if kernels != "fused":
         monkeypatch.setattr(FusedLinear, "qualifying", lambda density, state: None)
+    if kernels == "general":
+        monkeypatch.setattr(SummedHMC, "suits", lambda target: False)
     x, y, groups = simulate([4, 1, 3, 2] * 10)
     scale, shift = np.array([1e6, 1e-3]), np.array([0.0, 2.0])
     cases = [(x, y), (x * scale + shift, 1e3 * y - 5e3), (torch.tensor(x).float(), torch.tensor(y).float())]
@@ -306,7 +309,8 @@ def test_units_and_precision_do_not_matter(kernels, device, monkeypatch):
     other[..., 2] += other[..., :2] @ shift + 5e3
     assert_means(other * np.r_[scale, 1, 1] / 1e3 - plain, 0.0, floor=1e-6)
     assert_means(single - plain, 0.0)
-    assert single.dtype == np.float32 and all("conjugate" in updates(result)["coef"] for result in results)
+    expected = "summed out" if kernels == "summed" and device.type == "cpu" else "conjugate"
+    assert single.dtype == np.float32 and all(expected in updates(result)["coef"] for result in results)
 
 
 def test_a_value_derived_from_per_row_sites_outlives_them(device, monkeypatch):

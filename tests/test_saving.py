@@ -332,7 +332,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved(saved):
     stored = "_x _y _extras _groups _group_names _x_labels _y_labels _x_moments _y_moments _extras_moments _mismatch"
     stored += " _score_names _block_names _encoding _notes"
     rebuilt = "_all_links _codes _fitted_x _follows_default _mapped _num_inputs _num_outputs _outputs _real _whole"
-    traced = "model name sites modules _all_sites _can_sample _from_prior _means"
+    traced = "model name sites modules _all_sites _can_sample _sampled _from_prior _means"
     estimate = "points predictors states plan history findings pairs with_rows imputed target traces derived rivals"
     for found, known in [
         (vars(ps.Data(X, Y, GROUPS)), f"{stored} {rebuilt}"),

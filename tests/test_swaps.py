@@ -3,6 +3,7 @@
 import numpy as np
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,13 +63,17 @@ def test_pairings_are_disjoint_pairs_within_groups(device, sizes):
     assert (labels[partners] == labels).all()
 
 
-def test_the_compiled_refresh_reaches_the_posterior(device):
+@pytest.mark.parametrize("family", [True, False], ids=["an exponential family", "any likelihood"])
+def test_the_compiled_refresh_reaches_the_posterior(family, device, monkeypatch):
+    if not family:
+        monkeypatch.setattr("pyro_shuffle.infer.families._FAMILIES", {})
+
     def model(data):
         ps.shuffled("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) * data.x[:, 0], 1.2), data)
 
     data, generator = on_device(device, X, Y, GROUPS), torch.Generator(device).manual_seed(0)
     with isolated(data, 0):
-        refresh, tables = SwapRefresh(Target(model, data), 4), torch.arange(len(Y)).repeat(3000, 1, 1)
+        refresh, tables = SwapRefresh(Target(model, data), 4, torch.ones(1)), torch.arange(len(Y)).repeat(3000, 1, 1)
         for _ in range(25):
             tables = refresh(torch.ones(3000, 1), tables, generator)
     assert refresh.compiled.refusal is None

@@ -17,7 +17,7 @@ from pyro_shuffle.infer.plan import Estimate
 def tails(prob: float) -> list[float]:
     """The quantiles that bound a central interval."""
     if isinstance(prob, str | Sequence):
-        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write sites=...")
+        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write summary(sites=...).")
     if not 0 < prob < 1:
         raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
     return [(1 - prob) / 2, (1 + prob) / 2]

@@ -43,7 +43,9 @@ def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> 
     options: dict = {"generator": generator, "dtype": data._x.dtype, "device": data._x.device}
     y = _standardised(data._y, data._y_moments)
     slopes = _ridge_draws(data, y, count, options)
-    signal = torch.cat([_standardised(x, data._x_moments) @ slopes for x in data._x.split(CHUNK)], 1)  # (count, N, q)
+    signal = y.new_empty(count, *y.shape)  # a list of pieces would pin each chunk's temporaries in the heap
+    for x, part in zip(data._x.split(CHUNK), signal.split(CHUNK, 1), strict=True):
+        part.copy_(_standardised(x, data._x_moments) @ slopes)
     spread = signal.square().mean(1, keepdim=True)
     signal = signal * (0.9 / spread.clamp(min=0.9)).sqrt()
     if not well_grouped(data):  # a strong start, since a flat fit is a stationary point

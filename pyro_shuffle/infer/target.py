@@ -129,8 +129,10 @@ class Target:
         """`run(point).pairs(table)`, a chunk of rows at a time."""
         if not self._can_sample:
             return self.run(point).pairs(table)
-        chunks = torch.arange(len(self.data), device=table.device).split(CHUNK)
-        return torch.cat([self.run_rows(point, rows).pairs(table[..., rows]) for rows in chunks], -1)
+        found = point.new_empty(table.shape)
+        for rows in torch.arange(len(self.data), device=table.device).split(CHUNK):
+            found[..., rows] = self.run_rows(point, rows).pairs(table[..., rows]).to(found.dtype)
+        return found
 
     @property
     def sizes(self) -> list[int]:
