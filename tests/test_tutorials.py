@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -8,7 +9,8 @@ nbformat = pytest.importorskip("nbformat")
 pytest.importorskip("ipykernel")
 
 FOLDER = Path(__file__).parents[1] / "tutorials"
-every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def check_outputs(notebook):
@@ -30,6 +32,11 @@ def test_is_committed_with_its_outputs_and_listed(path):
     nbformat.validate(notebook)
     check_outputs(notebook)
     assert f"({path.name})" in (FOLDER / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("path", "following"), list(itertools.pairwise(NOTEBOOKS)), ids=lambda path: path.stem[:2])
+def test_ends_by_pointing_to_the_next(path, following):
+    assert f"({following.name})" in nbformat.read(path, as_version=4).cells[-1].source
 
 
 @every_notebook

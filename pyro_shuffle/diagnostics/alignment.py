@@ -66,7 +66,7 @@ def align(
         options = [loadings[i][np.argsort(-usage[i])[:count]] for i in typical[:: -(-len(typical) // _REFERENCES)]]
         sample = loadings[:: -(-draws // 50)]
         reference = max(options, key=lambda one: np.abs(_cosines(one, sample)).max(2).sum())
-        assign = _match
+        assign = match
     else:
         reference, assign = _principal(loadings), _rotate
     for _ in range(3):
@@ -98,7 +98,7 @@ def _cosines(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
     return _unit(reference) @ _unit(loadings).swapaxes(1, 2)
 
 
-def _match(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
+def match(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
     """Signed one-to-one choices. A factor with nothing like it in a draw gets none."""
     from scipy.optimize import linear_sum_assignment
 

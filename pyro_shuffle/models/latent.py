@@ -30,7 +30,8 @@ def by_input(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
                 f"The model shuffles {deferred.latent!r} but never observes the outputs. End it with "
                 "pyro.sample('y', ..., obs=data.y), passing data.y itself."
             )
-        return shuffled(*deferred.observed, data)
+        name, fn = deferred.observed
+        return shuffled(name, fn, data)
 
     return moved
 

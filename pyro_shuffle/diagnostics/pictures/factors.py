@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pyro_shuffle.diagnostics.alignment import Loadings, _match
+from pyro_shuffle.diagnostics.alignment import Loadings, match
 from pyro_shuffle.diagnostics.estimates import leading
 from pyro_shuffle.diagnostics.fitted import Fitted
 from pyro_shuffle.diagnostics.pictures import canvas as c
@@ -98,7 +98,7 @@ def factor_mask(result: Fitted, *, ax: Axes | None = None) -> Axes:
         shared = site_values(target, points[None][..., target.indices(target.for_new_rows().sites)], with_rows=False)
     on = np.stack([(target.split(point)["factors"] != 0).cpu().numpy()[rows] for point in points])
     drawn = (shared["loadings"] * (shared["usage"] > 0)[..., None])[0].cpu().numpy()
-    slots = np.abs(_match(found.response.T / unit, drawn / unit))  # (draws, K, slots)
+    slots = np.abs(match(found.response.T / unit, drawn / unit))  # (draws, K, slots)
     mask = (on @ slots.swapaxes(1, 2)).mean(0)[:, : c.TOP]
 
     ax = c.canvas(ax, "Which rows use which factors")

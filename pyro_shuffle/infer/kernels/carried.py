@@ -48,11 +48,8 @@ class CarriedSwaps(Kernel):
         names = list(target.sites)
         self._carried = [name for name in names[names.index(first) :] if name in target.per_row]
         for name in self._carried:
-            if (
-                target.per_row[name]
-                or run.terms[name].shape[:1] != (len(target.data),)
-                or _varies(run.fns[name].support)
-            ):
+            support, by_row = run.fns[name].support, run.terms[name].shape[:1] == (len(target.data),)
+            if target.per_row[name] or not by_row or (support is not None and _varies(support)):
                 raise ValueError(
                     f"Swaps cannot carry the site {name!r}. Give it the rows as its first batch dimension, and a "
                     "support with constant bounds."
