@@ -175,3 +175,9 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(limits.MAX_TEXT_BYTES + 1)
     with pytest.raises(ps.DataError, match=r"limit of 500 MB.*Parquet"):
         build(tmp_path / "large.csv")
+
+
+def test_a_nul_character_is_refused_with_its_line(tmp_path):
+    (path := tmp_path / "people.csv").write_bytes(b"site,age\nBath,31\nBa\0th,42\n")
+    with pytest.raises(ps.DataError, match="NUL character in line 3"):
+        ps.read_table(path)

@@ -67,6 +67,8 @@ def read(path: Path, options: Reading, notes: Notes) -> Sheet:
 
 def _text(path: Path, options: Reading, notes: Notes) -> Sheet:
     lines = _lines(path, options.encoding, notes)
+    if damaged := next((number for number, line in enumerate(lines, 1) if b"\0" in line), 0):
+        raise DataError(f"{path} has a NUL character in line {damaged:,}, which text cannot hold. Remove it.")
     top = tuple(line.decode() for line in lines[:_TOP])
     # DuckDB takes one kind of line end in a file, and skips an empty line but not one of spaces.
     lines = [line if line.strip(b" ") else b"" for line in lines[options.skip_rows :]]
