@@ -138,6 +138,7 @@ def run(out: Path, device: str) -> None:
     draw(comparison).savefig(path)
     print(f"Saved {path}\n\nThe posterior from all the patients, shuffled in the same way.", flush=True)
     result = posterior(ShuffledRegression(), shuffled_diabetes(), device)
+    print("A misfit is expected here: these outputs are skewed, and the model's noise is Normal.")
     print(f"Saved {result.report(out / 'demo-shuffled.html')}")
     print(f"\nNCFR on simulated rows, whose {4 * FACTORS} outputs share {FACTORS} sparse factors.", flush=True)
     result = posterior(NCFR(), simulated_factors(), device)

@@ -93,7 +93,7 @@ def test_german_and_french_spreadsheets_give_the_same_results(no_report, capsys)
     assert found[0] == found[1] == found[2] and found[0][2].startswith("income,income_lower,income_upper\n-")
 
 
-def test_a_linked_file_with_an_offset_and_a_known_rate(no_report):
+def test_a_linked_file_with_an_offset_and_a_known_rate(no_report, capsys):
     rng = np.random.default_rng(0)
     x, years = rng.normal(size=200), rng.normal(2, 0.5, 200)
     table = pd.DataFrame({"who": [f"p{row}" for row in range(200)], "x": x, "t": years, "sure": x > 1})
@@ -105,6 +105,7 @@ def test_a_linked_file_with_an_offset_and_a_known_rate(no_report):
     assert pd.read_csv("out/matches.csv")["output"][0] == "p0"
     assert run("predict out links.xlsx --out p.csv") == 0
     np.testing.assert_allclose(pd.read_csv("p.csv")["n"], np.exp(summary["intercept"] + summary["coef[x]"] * x + years))
+    assert "uncertain links are wrong" in capsys.readouterr().out
 
 
 def test_a_second_run_resumes_from_the_checkpoint(no_report, capsys):

@@ -181,3 +181,26 @@ def test_a_nul_character_is_refused_with_its_line(tmp_path):
     (path := tmp_path / "people.csv").write_bytes(b"site,age\nBath,31\nBa\0th,42\n")
     with pytest.raises(ps.DataError, match="NUL character in line 3"):
         ps.read_table(path)
+
+
+def test_decimal_commas_in_one_file_put_the_points_of_a_related_one_in_doubt(tmp_path):
+    def file(name, text):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    answers = file("answers.csv", "site;y\n" + "".join(f"{i};{i},{i * i % 7}\n" for i in range(12)))
+    rents = "site\trent\n" + "".join(f"{i}\t1.{i + 10}0\n" for i in range(12))
+    with pytest.raises(ps.DataError, match="decimals or thousands"):
+        ps.Data.from_tables(file("rents.tsv", rents), answers, "site", "y")
+    data = ps.Data.from_tables(tmp_path / "rents.tsv", answers, "site", "y", ["rent"], decimal=",")
+    result = ps.load(ps.fit(ps.ShuffledRegression(), data, ps.EM(), 0, progress=False).save(tmp_path / "fit.nc"))
+    with pytest.raises(ps.DataError, match="decimals or thousands"):
+        result.predict(file("new.csv", "rent\n950\n1.200\n"))
+    assert result.predict(file("new.csv", "site;rent\n1;1,832\n")) == result.predict(np.array([[1.832]]))
+
+
+def test_one_column_of_decimal_commas_asks_for_its_separator(tmp_path):
+    (path := tmp_path / "rents.csv").write_text("rent\n950,5\n1200,25\n")
+    with pytest.raises(ps.DataError, match="pass sep=';'"):
+        ps.read_table(path)
+    assert ps.read_table(path, sep=";")["rent"].tolist() == [950.5, 1200.25]

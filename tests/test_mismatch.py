@@ -283,6 +283,17 @@ def test_the_local_background_is_a_density_and_exists_only_where_groups_differ()
     assert local_log_ratio(np.random.default_rng(0).permutation(x), y, groups, groups) is None
 
 
+def test_outputs_that_only_the_background_allows_are_reported(device):
+    rng = np.random.default_rng(0)
+    mean = special.expit((x := rng.normal(size=200)) / 2)
+    table = pd.DataFrame({"x": x, "y": np.r_[0.0, 0.0, rng.beta(60 * mean, 60 * (1 - mean))[2:]]})
+    shares = ps.Likelihood(lambda eta: dist.Beta(60 * eta.sigmoid(), 60 * (-eta).sigmoid()), link="logit")
+    result = sample(
+        ps.ShuffledRegression("linear", shares), ps.Data.from_linked(table, "y"), device, chains=2, draws=20
+    )
+    assert any("no chance to 2 of 200 outputs, such as 0.0" in finding.message for finding in result.diagnose())
+
+
 def test_a_background_that_takes_over_is_reported(device):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"x": rng.normal(size=300), "y": rng.lognormal(size=300)})

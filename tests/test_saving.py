@@ -336,7 +336,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved(saved):
     estimate = "points predictors states plan history findings pairs with_rows imputed target traces derived rivals"
     for found, known in [
         (vars(ps.Data(X, Y, GROUPS)), f"{stored} {rebuilt}"),
-        (Encoding._fields + Column._fields, "features targets extras na_values name levels"),
+        (Encoding._fields + Column._fields, "features targets extras na_values commas name levels"),
         (Outputs._fields + Mismatch._fields, "values observed partial background local doubtful scores blocks"),
         (Estimate._fields, estimate),
         (vars(result._target), f"program data per_row over_rows {traced}"),

@@ -116,6 +116,20 @@ def test_full_overlap_against_the_sizes_is_warned_of():
         keyed(list("aab"), list("abb"), overlap="full")
 
 
+def test_a_tick_box_with_empty_cells_is_refused_and_one_category_is_warned_of():
+    with pytest.raises(ps.DataError, match=r"column 'smoker'.*If an empty cell means no"):
+        build(PEOPLE.assign(smoker=["yes", None] * 3))
+    with pytest.warns(ps.DataWarning, match="one category 'yes', so it gets no effect"):
+        build(PEOPLE.assign(smoker="yes"))
+
+
+def test_an_extras_codes_can_be_traced_to_its_categories():
+    areas = ["A10", "A2", "A1", "A2", "A10", "A1"]
+    data = build(PEOPLE.assign(area=areas), extras="area")
+    assert data.categories["area"] == ["A1", "A2", "A10"] and "codes from 0 for 'A1', 'A2', 'A10'" in str(data)
+    assert [data.categories["area"][code] for code in data.extras["area"]] == areas
+
+
 def test_a_missing_target_still_counts_as_a_person():
     data = build(PEOPLE.assign(site=list("aaaacb")), ANSWERS.assign(income=[3, None, None, 1.5, 5, 9]))
     assert data._mismatch is not None and "missing in 2 rows" in str(data)

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import warnings
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,6 +14,9 @@ import pandas as pd
 import pyro_shuffle as ps
 from pyro_shuffle.cli import output
 from pyro_shuffle.cli.arguments import READING, in_flags
+from pyro_shuffle.diagnostics.report import false_pairs
+from pyro_shuffle.tables.encoding import Encoding
+from pyro_shuffle.tables.notes import counted
 from pyro_shuffle.tables.reading import open_tables
 
 _FILES = ("fit.nc", "summary.csv", "matches.csv", "report.html")
@@ -40,7 +44,7 @@ def fit(options: Namespace) -> None:
         data = _data(options)
     data._check_word_targets(options.likelihood == "bernoulli")
     urgent = [str(warning.message) for warning in caught]
-    print(f"{data._num_inputs:,} inputs and {data._num_outputs:,} outputs in {data.num_groups:,} groups.")
+    print(f"{data._num_inputs:,} inputs and {data._num_outputs:,} outputs in {counted(data.num_groups, 'group')}.")
     print(*(_wrapped(note) + "\n" for note in data._notes if note not in urgent), sep="", end="", flush=True)
     for warning in caught:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
@@ -59,11 +63,15 @@ def fit(options: Namespace) -> None:
     weights = ("weight_", "bias_", "variance_", "coef", "intercept") * (options.model == "mlp")  # not identified
     shown = summary[~summary.index.str.startswith(weights)] if weights else summary
     print(f"\n{result.plan.method}\n{shown.to_string(max_rows=40, float_format='{:.4g}'.format)}")
+    if count := false_pairs(result):
+        print(f"\n{_wrapped(count)}")
     print(f"\nWrote {', '.join(_FILES)} to {options.out}\n")
     print("\n".join(_wrapped(str(finding)) for finding in result.diagnose()) or "No findings.")
 
 
 def predict(options: Namespace) -> None:
+    if Path(options.new).suffix == ".nc":
+        raise ValueError(f"{options.new} is a saved fit, which goes first: pyro-shuffle predict FIT NEW.")
     path = options.fit / "fit.nc" if options.fit.is_dir() else options.fit
     if options.out is not None:
         if options.out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".tsv", ".nc"):
@@ -71,8 +79,9 @@ def predict(options: Namespace) -> None:
         output.check(options.out.parent, [options.out.name], (path, options.new))
     result = ps.load(path)
     data = result._target.data
-    codes = [*options.na_values, *(data._encoding.na_values if data._encoding else ())]
-    (table,) = open_tables({"NEW": options.new}, codes, _given(options, *READING))
+    recipe = data._encoding or Encoding([], [], [], [])
+    codes = [*options.na_values, *recipe.na_values]
+    (table,) = open_tables({"NEW": options.new}, codes, _given(options, *READING), recipe.commas)
     found = [(name, table.text(name, markers=False)) for name in table.require(options.keep, "to keep")]
     if options.mean and result._is_mode:
         raise ValueError("A point estimate has no interval for the mean. Leave out --mean, or fit with --method mcmc.")

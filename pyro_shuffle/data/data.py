@@ -120,7 +120,8 @@ class Data:
             features: columns of `inputs`. By default, all that have no other use, except identifiers and dates.
             overlap: "full" if every row of a group's smaller side has a partner, or "partial" to learn
                 `mismatch_rate`. None takes "partial" when each table has rows that the other cannot match.
-            extras: columns of `inputs` for `data.extras`. Text becomes codes from 0.
+            extras: columns of `inputs` for `data.extras`. Text, and columns named in `categorical`, become codes
+                from 0, which `data.categories` explains.
             paired: row i of `outputs` belongs to row i of `inputs`, and there is no key.
             categorical: columns to take as categories whatever they hold.
             row_labels: the column that names the rows in `matches()`, or one for each table.
@@ -191,6 +192,12 @@ class Data:
     def extras(self) -> Mapping[str, Tensor]:
         """The named values of each input row."""
         return _Extras({name: self._cast(value) for name, value in self._extras.items()})
+
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """The categories of each feature or extra that a table held as text. An extra's code is a place in its list."""
+        columns = [*self._encoding.features, *self._encoding.extras] if self._encoding else []
+        return {str(name): list(levels) for name, levels in columns if levels is not None}
 
     @property
     def groups(self) -> Tensor:

@@ -69,7 +69,7 @@ def new_inputs(data: Data, x: Any, extras: Mapping[str, Any] | None) -> tuple[An
     x, recipe = to_pandas(x), _recipe(data)
     if not isinstance(x, str | os.PathLike | Table) and not (isinstance(x, pd.DataFrame) and recipe.features):
         return x, extras
-    (table,) = [x] if isinstance(x, Table) else open_tables({"x": x}, recipe.na_values, {})
+    (table,) = [x] if isinstance(x, Table) else open_tables({"x": x}, recipe.na_values, {}, recipe.commas)
     columns = recipe.features or [Column(name) for name in table.frame.columns]
     _require(table, columns)
     given = {name: to_pandas(value) for name, value in convert.named(extras).items()}
@@ -92,7 +92,7 @@ def new_outputs(data: Data, y: Any) -> Any:
         y = y if pd.api.types.is_numeric_dtype(pd.Series(y)) else pd.DataFrame({recipe.targets[0].name: y})
     if not recipe.targets or not isinstance(y, str | os.PathLike | pd.DataFrame):
         return y
-    (table,) = open_tables({"y": y}, recipe.na_values, {})
+    (table,) = open_tables({"y": y}, recipe.na_values, {}, recipe.commas)
     _require(table, recipe.targets)
     return records.target_values(table, recipe.targets, data._y.dim() == 1).set_axis(table.labels)
 

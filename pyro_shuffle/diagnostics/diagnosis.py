@@ -42,6 +42,8 @@ class Diagnosis:
             if estimate.traces is not None:
                 found += chains.chain_findings(*chains.watched(target, estimate))
             found += chains.start_findings(target, estimate)
+            if target.data._mismatch is not None:
+                found += misfit.impossible_findings(target, *(part[-1] for part in estimate.states))
             vague = estimate.pairs is not None and cost.may_be_unidentified(target, estimate)
         if vague and target.is_network:
             found.append(cost.VAGUE_NETWORK)

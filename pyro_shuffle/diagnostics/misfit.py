@@ -12,12 +12,16 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Generator
+from torch.distributions import constraints
 
+from pyro_shuffle.distributions.mismatch import Mismatched
+from pyro_shuffle.distributions.outputs import cells, pair_log_prob
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.draws import row_draws
 from pyro_shuffle.infer.matches import is_paired
 from pyro_shuffle.infer.scores import evenly
 from pyro_shuffle.infer.target import Target
+from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.ops.noise import uniform
 
 _CELLS, _MOST_CELLS = 30_000, 4_000_000  # of y that are checked; of all the replicates
@@ -164,6 +168,24 @@ def rate_findings(rate: float) -> list[Finding]:
         f"The model takes {rate:.0%} of the doubtful pairs to be false. If that is more than you can believe, "
         "it does not fit the true pairs either, or the inputs say too little to tell them apart. Try another "
         "likelihood, or bound the rate: priors={'mismatch_rate': dist.Uniform(0.0, 0.2)}."
+    )
+    return [Finding("misfit", message)]
+
+
+def impossible_findings(target: Target, point: torch.Tensor, matching: torch.Tensor) -> list[Finding]:
+    """Where pairs may be false, an output on the edge of the support passes for a stranger's, with no error."""
+    some, rows = target.sample()
+    fn, data = (run := some.run(point)).fn, run.data
+    if not isinstance(fn, Mismatched) or constraints.is_dependent(type(cells(fn.fn)).support):
+        return []
+    outputs = matching[rows][~pair_log_prob(fn.fn, data, matching[rows]).isfinite()]
+    if not len(outputs):
+        return []
+    assert data._y is not None
+    message = (
+        f"The likelihood gives no chance to {len(outputs):,} of {len(rows):,} outputs, such as "
+        f"{data._y[outputs[0]].tolist()}, so they count as false pairs and raise {RATE}. If they are ordinary "
+        "values, use a likelihood that allows them."
     )
     return [Finding("misfit", message)]
 

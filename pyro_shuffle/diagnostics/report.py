@@ -41,7 +41,7 @@ def write(result: Fitted, path: str | os.PathLike[str]) -> Path:
         summary=_table(summary),
         notes=notes,
         has_links=links.has_links(result._target.data),
-        false_pairs=_false_pairs(result),
+        false_pairs=false_pairs(result),
         cost=_cost(result, summary.index),
         pictures=gallery(result),
         priors=_priors(result),
@@ -101,7 +101,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _false_pairs(result: Fitted) -> str:
+def false_pairs(result: Fitted) -> str:
     """How many links are wrong, or how many outputs have no partner. Empty if there can be none."""
     data = result._target.data
     if links.has_links(data):
@@ -114,7 +114,7 @@ def _false_pairs(result: Fitted) -> str:
         return ""
     return (
         f"About {chances.sum():,.0f} of {len(chances):,} {things}, {(chances >= 0.9).sum():,} with a probability of "
-        "0.9 or more. result.matches() gives each one's probability."
+        "0.9 or more. The matches give each one's probability."
     )
 
 

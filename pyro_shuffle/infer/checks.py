@@ -19,6 +19,11 @@ _PER_ROW = (
     "over data.x, a plate of fixed size over the rows, dropout and batch normalisation all break "
     "mini-batches and prediction. Pass per-row values through Data(..., extras=...)."
 )
+_SUPPORTS = {
+    repr(constraints.nonnegative_integer): "whole numbers from 0",
+    repr(constraints.boolean): "0 or 1",
+    repr(constraints.positive): "above 0",
+}
 
 
 def check_model(target: Target) -> None:
@@ -57,7 +62,8 @@ def check_support(run: Run, argument: str) -> None:
     if outside.any():
         value = data._outputs.values[outside][0].tolist()
         name = next(kind.__name__ for kind in type(fn).__mro__ if not kind.__name__.startswith("_"))
-        advice = f"A {name} output must be in {support}. Correct it, mark it missing with NaN, or change likelihood."
+        allowed = _SUPPORTS.get(repr(support), f"in {support}")
+        advice = f"{name} outputs must be {allowed}. Correct it, mark it as missing, or change likelihood."
         convert.refuse(outside, argument, data._y_labels, f"the impossible value {value}", advice)
 
 

@@ -48,7 +48,7 @@ def _encoding_entry(encoding: Encoding) -> dict[str, Any]:
         role: [{"name": label_entry(column.name), "levels": column.levels} for column in getattr(encoding, role)]
         for role in _ROLES
     }
-    return columns | {"na_values": encoding.na_values}
+    return columns | {"na_values": encoding.na_values, "commas": encoding.commas}
 
 
 def _side(values: Tensor, groups: Tensor, labels: Labels, moments: Moments) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def data_from(entry: dict[str, Any]) -> Data:
     data._block_names = index_from(entry["block_names"])
     if (table := entry["encoding"]) is not None:
         columns = ([Column(label_from(column["name"]), column["levels"]) for column in table[role]] for role in _ROLES)
-        data._encoding = Encoding(next(columns), next(columns), next(columns), table["na_values"])
+        data._encoding = Encoding(next(columns), next(columns), next(columns), table["na_values"], table["commas"])
     return data
 
 

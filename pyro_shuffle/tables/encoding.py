@@ -49,12 +49,13 @@ class Column(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """The columns behind x, y and the extras, and the user's codes for a missing value."""
+    """The columns behind x, y and the extras, the user's codes for a missing value, and their decimal mark."""
 
     features: list[Column]
     targets: list[Column]
     extras: list[Column]
     na_values: list[str]
+    commas: bool = False
 
 
 def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), quiet: bool = False) -> Column:
@@ -68,7 +69,7 @@ def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), 
         order = [cells.label(str(level).strip()) for level in column.cat.categories]
         levels = list(pd.Index(order, object).unique().intersection(levels, sort=False))
     else:
-        levels.sort(key=lambda level: (len(level) if level.isdigit() else np.inf, level))
+        levels.sort(key=lambda level: (re.sub("[0-9]+", lambda digits: digits[0].zfill(20), level), level))
     if name not in categorical and len(levels) > max(len(table) / 2, 10):
         raise DataError(
             f"Column {name!r} of {table.name} has {len(levels):,} different texts in {len(table):,} rows, such as "
@@ -82,7 +83,9 @@ def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), 
     if kind == "codes" and name not in categorical:
         line = f"Column {name!r} was taken as categories, for its leading zeros. If it holds amounts, remove them."
         table.notes.add(line, urgent=True)
-    if not quiet:
+    if not quiet and len(levels) == 1:
+        table.notes.add(f"Column {name!r} has the one category {levels[0]!r}, so it gets no effect.", urgent=True)
+    elif not quiet:
         table.notes.add(f"Column {name!r} has the categories {listed(levels, 8)}. The first is the baseline.")
     return Column(name, levels)
 

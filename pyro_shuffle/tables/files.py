@@ -13,6 +13,7 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
+from pyro_shuffle.tables.cells import number
 from pyro_shuffle.tables.notes import Notes, listed
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -67,11 +68,15 @@ def read(path: Path, options: Reading, notes: Notes) -> Sheet:
 
 def _text(path: Path, options: Reading, notes: Notes) -> Sheet:
     lines = _lines(path, options.encoding, notes)
-    if damaged := next((number for number, line in enumerate(lines, 1) if b"\0" in line), 0):
+    if damaged := next((place for place, line in enumerate(lines, 1) if b"\0" in line), 0):
         raise DataError(f"{path} has a NUL character in line {damaged:,}, which text cannot hold. Remove it.")
     top = tuple(line.decode() for line in lines[:_TOP])
     # DuckDB takes one kind of line end in a file, and skips an empty line but not one of spaces.
     lines = [line if line.strip(b" ") else b"" for line in lines[options.skip_rows :]]
+    first, *rest = [line.decode() for line in lines[:_TOP] if line] or [""]
+    one_column = "," not in first and "," in "".join(rest) and all(re.fullmatch(number(","), one) for one in rest)
+    if one_column and options.sep is None:  # DuckDB would take the name for a title, and split the numbers
+        raise DataError(f"{path} looks like one column with decimal commas. If so pass sep=';', or else skip_rows=1.")
     if not options.row_names:
         cells = _split(lines, path, options.sep)
         if cells.shape[1] in (1, 2) and cells.iloc[:_TOP, 0].str.contains(r"\S {2,}\S", na=False).mean() > 0.9:

@@ -20,11 +20,14 @@ def hint(name: str, header: Sequence[Hashable], top: Sequence[str], lines: Calla
     if line:
         return f"{text} The name is on line {line + 1}. If the lines above are titles, pass skip_rows={line}."
     known = {str(cell).casefold(): cell for cell in header}
+    if "," in name and all(part.strip().casefold() in known for part in name.split(",")):
+        return "Give each name apart, with no commas between them."
     if near := difflib.get_close_matches(name.casefold(), known, 1):
         return f"Did you mean {known[near[0]]!r}? {text}"
     if top and len(header) == 1 and name in top[0].replace('"', "").split():
         return f"{text} If single spaces separate the cells, pass sep=' '."
-    return text + " The first row must hold the names; for titles, pass skip_rows=...." * bool(top)
+    titles = " If those are titles, pass skip_rows=...." * bool(top)
+    return f"{text} If the column has another name there, rename it.{titles}"
 
 
 def _ragged(lines: list[bytes], start: int) -> str:

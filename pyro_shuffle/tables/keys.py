@@ -79,7 +79,7 @@ def report(keys: Keys, inputs: Table, outputs: Table) -> None:
     sizes, notes = keys.sizes(), inputs.notes
     if not (sizes[0] * sizes[1]).any():
         examples = [listed(keys.labels[size > 0], 3) for size in sizes]
-        doubts = " ".join(notes.urgent)
+        doubts = " ".join(line for line in notes.urgent if not line.startswith("Left out"))
         raise DataError(
             f"The tables have no key in common: {inputs.name} has {examples[0]}, and {outputs.name} has {examples[1]}. "
             + (doubts or "Check that by=... names the same kind of key in both.")

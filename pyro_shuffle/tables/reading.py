@@ -59,16 +59,24 @@ def _typed(table: Table, name: Hashable) -> Any:
     return table.text(name, markers=False) if pd.api.types.is_string_dtype(column.dtype) else column
 
 
-def open_tables(sources: Mapping[str, Any], na_values: Any, options: Mapping[str, Any]) -> list[Table]:
-    """A table for each source. An option is one value for all, or a list with one for each."""
+def open_tables(
+    sources: Mapping[str, Any], na_values: Any, options: Mapping[str, Any], commas: bool = False
+) -> list[Table]:
+    """A table for each source. An option is one value for all, or a list with one for each.
+
+    `commas` says that the fitted tables had decimal commas.
+    """
     if unknown := [name for name in options if name not in Reading._fields]:
         raise TypeError(f"There is no option {unknown[0]!r}. The options for reading are {list(Reading._fields)}.")
     each = {name: _for_each(name, value, len(sources)) for name, value in options.items()}
     notes, codes = Notes(), missing_codes(na_values)
-    return [
+    tables = [
         Table(source, argument, notes, Reading(**{name: values[place] for name, values in each.items()}), codes)
         for place, (argument, source) in enumerate(sources.items())
     ]
+    for table in tables:
+        table.expects_commas = commas or any(other.has_commas for other in tables if other is not table)
+    return tables
 
 
 def _for_each(option: str, value: Any, count: int) -> list[Any]:

@@ -70,7 +70,11 @@ def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hasha
         [encoding.learn_target(outputs, name) for name in targets],
         [encoding.learn(inputs, name, categorical, quiet=True) for name in extras],
         list(inputs.na_values),
+        inputs.has_commas or outputs.has_commas,
     )
+    for name, levels in recipe.extras:
+        if levels:
+            inputs.notes.add(f"The extra {name!r} holds codes from 0 for {listed(levels, 20)}, as in data.categories.")
     x, values = encoding.matrix(inputs, recipe.features), extra_values(inputs, recipe.extras)
     if not x.shape[1]:
         doubts = " ".join(inputs.notes.urgent)
@@ -148,13 +152,15 @@ def complete(
 ) -> np.ndarray:
     """Which rows have all their inputs. With `advice`, one that does not is an error."""
     kept = np.ones(len(table), bool)
-    found = {column.name: x[column.headings[0]].to_numpy() for column in columns if column.headings}
+    found = {one.name: x[one.headings[0]].to_numpy() if one.headings else one.values(table) for one in columns}
     for name, values in (found | dict(extras)).items():
         kept &= ~(missing := np.isnan(values))
         if advice is not None and missing.any():
             own = table.find(name)
             word = table.kind(own) == "text" and table.text(own, markers=False)[missing].notna().any()
             way = advice + f" If that is a category of its own, pass categorical={name!r} to the fit." * bool(word)
+            if any(one.name == name and not one.headings for one in columns):
+                way = f"If an empty cell means no, write a word for that in each. {way}"
             if missing.sum() == 1 and (missing[0] or missing[-1]):
                 way += " If the row holds units, totals or a note, remove it."
             table.refuse(missing, own, "a missing value ({cell})", way)

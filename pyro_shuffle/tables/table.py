@@ -49,7 +49,7 @@ class Table:
             raise DataError(f"decimal={options.decimal!r} is not a decimal mark. Give a point or a comma.")
         if options.skip_rows is not None and not (isinstance(options.skip_rows, int) and options.skip_rows >= 0):
             raise DataError(f"skip_rows={options.skip_rows!r} is not a count of lines. Give a whole number from 0.")
-        self.name = argument
+        self.name, self.expects_commas = argument, False  # as decimal marks, because a related table has them
         self._top: tuple[str, ...] = ()
         self._lines: Callable[[], list[bytes]] = list
         if isinstance(source, str | os.PathLike):
@@ -197,15 +197,26 @@ class Table:
         self._fail(int(either.argmax()), name, "{cell}, whose mark may set off decimals or thousands,", f". {advice}")
 
     @cached_property
-    def _marks(self) -> set[str]:
-        """The decimal marks that the table shows. With none, it is a point, unless semicolons hint at a comma."""
+    def _shown(self) -> set[str]:
+        """The decimal marks that some cells leave beyond doubt."""
         found = set()
         for _, column in self.frame.items():
             if column.dtype.kind not in "biufmM":
                 votes = cells.votes(cells.text(cells.sample(column)))
                 found |= {mark for mark in votes if votes[mark].any()}
+        return found
+
+    @property
+    def has_commas(self) -> bool:
+        return self._decimal == "," if self._decimal else "," in self._shown
+
+    @property
+    def _marks(self) -> set[str]:
+        """The marks that a doubtful cell may have. With no sign, it is a point, unless semicolons hint at a comma."""
         semicolons = self._top and sum(";" in line for line in self._top) > len(self._top) / 2
-        return found or (set() if semicolons else {"."})
+        if self.expects_commas and not self._shown:  # a comma in a file that commas separate may set off thousands
+            return {","} if semicolons else set()
+        return self._shown or (set() if semicolons else {"."})
 
     def labelled(self, name: Hashable, markers: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """Each row's code, which is -1 where it is missing, and the codes' labels in order of first appearance."""
