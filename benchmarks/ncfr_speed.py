@@ -15,7 +15,7 @@ from pyro_shuffle.infer.chains import first_state
 from pyro_shuffle.infer.checks import check_model
 from pyro_shuffle.infer.target import Target, isolated
 
-WARMUP, ROUNDS = 25, 5
+WARMUP, ROUNDS = 25, 10
 MOVES = {"all": {}, "the peer's": {"births": "none", "rotations": 0}}
 
 
