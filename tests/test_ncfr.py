@@ -132,7 +132,7 @@ def test_predictions_and_their_densities_against_enumeration(kind, device):
 
 def test_the_likelihood_of_groups_with_false_pairs_against_enumeration(device):
     problem = Problem(outputs=3, slots=3, gated=True, groups=(0, 1, 2, 1, 2), doubtful=(1, 1, 0, 1, 1), fillers=1)
-    result = sample(problem.model(), problem.data(device), device, chains=10, draws=4, warmup=10)
+    result = sample(problem.model(), problem.data(device), device, chains=10, draws=20, warmup=10)
     x, y, rate = problem.x[:4], problem.y, result.posterior["mismatch_rate"].reshape(-1, 1, 1)
     true = enumerated(result, x.repeat(5, 0), np.tile(y, (4, 1)), x.mean(0))[0].reshape(-1, 4, 5)
     false, rate = true.mean(1, keepdims=True), rate * np.array(problem.doubtful[:4])[:, None]
