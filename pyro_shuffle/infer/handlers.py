@@ -186,6 +186,8 @@ class _StandIns(TorchFunctionMode):
         self.values = values
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.values:
+            return func(*args, **(kwargs or {}))
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return func(*args)  # `pyro.module` registers only the parameters for which this is true
         args, kwargs = tree_map_only(

@@ -20,6 +20,7 @@ from pyro_shuffle.ops.noise import normal
 _KEPT_ENTRIES = 2_000_000  # of whole matchings, and of per-row sites
 _SUMS = 3
 _COUNTED = 1000  # matchings, or more if that is cheap
+_WAITING = 100_000  # entries of a fused sweep's matchings: their tallies are faster in a row, with warm caches
 
 
 def divergences(history: pd.DataFrame) -> list[Finding]:
@@ -67,8 +68,10 @@ class Record:
         generator, y = torch.Generator(state.point.device).manual_seed(0), target.data._y.reshape(rows, -1)
         y = ((y - target.data._y_moments.mean) / target.data._y_moments.sd).nan_to_num().to(y.dtype)
         self._outputs = (y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5).expand(own, rows)
-        self._directions, self._jitter = normal(y, generator, _SUMS, rows).T, normal(y, generator, own, draws, _SUMS)
+        self._directions = normal(y, generator, _SUMS, rows).T.contiguous()
+        self._jitter = normal(y, generator, own, draws, _SUMS)
         self._sums, self._log_likelihood = torch.zeros_like(self._jitter), Compiled(self._likelihood, (0, 0))
+        self._waiting: list[tuple[int, State, list[Tensor]]] = []
 
     def _derived_values(self, point: Tensor) -> tuple[Tensor, ...]:
         values = self._target.run(point).values
@@ -84,22 +87,30 @@ class Record:
         return (self._target.run(point).fn.mean[invert(matching)].flatten()[self._missing],)
 
     def add(self, state: State, info: Info) -> None:
-        self._points[:, self.count] = state.point if self._whole else state.point[:, self.shared]
         if self.count % self._stride == 0:
             self._states.append(state)
         known = self._trusts and "log_likelihood" in info
         log_likelihood, *right = [info["log_likelihood"]] if known else self._log_likelihood(*state)
-        if self.count % self._count_stride == 0:
-            self._counts.add(state.matching, *right)
         if self._derived:
             self._values.append(self._derive(state.point))
         if self._missing.numel():
             self._imputed += self._impute(*state)[0].mean(0)
-        self._sums[:, self.count] = self._outputs.gather(1, state.matching) @ self._directions
+        self._waiting.append((self.count, state, right))
         self._infos.append(info | {"log_likelihood": log_likelihood})
         self.count += 1
+        if not self._trusts or len(self._waiting) * state.matching.numel() >= _WAITING:
+            self._tally()
+
+    def _tally(self) -> None:
+        for draw, (point, matching), right in self._waiting:
+            self._points[:, draw] = point if self._whole else point[:, self.shared]
+            self._sums[:, draw] = self._outputs.gather(1, matching) @ self._directions
+            if draw % self._count_stride == 0:
+                self._counts.add(matching, *right)
+        self._waiting = []
 
     def estimate(self, plan: Plan, findings: list[Finding]) -> Estimate:
+        self._tally()
         target, points = self._target, self._points[:, : self.count]
         require_finite("during sampling", points)
         shared = points[..., self.shared] if self._whole else points

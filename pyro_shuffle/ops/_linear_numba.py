@@ -24,17 +24,17 @@ def draw_coefficients(
     diagonal: np.ndarray,
     relaxation: float,
     noise: np.ndarray,
-) -> None:
-    """Redraw `point[:, places]`, the coefficients of `x` (d, N), and fill in each input's `means` (chains, N).
+) -> np.ndarray:
+    """Redraw `point[:, places]`, the coefficients of `x` (d, N), fill in `means` (chains, N), and give `squares`.
 
     `diagonal` stacks d axes along which both precisions are diagonal, their d duals, the data's share of the precision
     along each, and the prior's pull. With `relaxation` below 0, a draw lands across its mean from the last.
     """
     (chains, rows), size = matching.shape, len(places)
-    sums, held = np.zeros((chains, size)), np.empty(_TILE)
+    sums = np.zeros((chains, size))
     for start in range(0, rows, _TILE):
         for chain in range(chains):
-            outputs = matching[chain, start : start + _TILE]
+            outputs, held = matching[chain, start : start + _TILE], means[chain, start : start + _TILE]
             for n in range(len(outputs)):
                 held[n] = y[np.uint64(outputs[n])]
             for i in range(size):
@@ -57,15 +57,21 @@ def draw_coefficients(
                 drawn[chain, i] += now * diagonal[axis, i]
         for i in range(size):
             point[chain, places[i]] = drawn[chain, i]
+    found, mean = np.zeros(chains), np.empty(_TILE)
     for start in range(0, rows, _TILE):
         for chain in range(chains):
-            mean = means[chain, start : start + _TILE]
-            for n in range(len(mean)):
+            held, total = means[chain, start : start + _TILE], 0.0
+            for n in range(len(held)):
                 mean[n] = 0.0
             for i in range(size):
                 column, coefficient = x[i, start : start + _TILE], drawn[chain, i]
                 for n in range(len(column)):
                     mean[n] += coefficient * column[n]
+            for n in range(len(held)):
+                total += (held[n] - mean[n]) ** 2
+                held[n] = mean[n]
+            found[chain] += total
+    return found
 
 
 @_compiled_sums

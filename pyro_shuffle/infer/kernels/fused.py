@@ -140,10 +140,9 @@ class FusedLinear(Kernel):
     ) -> tuple[np.ndarray, np.ndarray, Info]:
         """Redraw `point` in place, and give each input's new mean, and log sigma."""
         (chains, rows), log_sigma = matching.shape, self._log_sigma(point)
-        means, info = self._draw_means(point, matching, log_sigma, relaxation, random, generator)
+        means, sums, info = self._draw_means(point, matching, log_sigma, relaxation, random, generator)
         if self._sigma_at:
             draws = random.standard_normal((2, chains)), random.random((4, chains)), random.chisquare(rows, (1, chains))
-            sums = _loops().squares(self._arrays[2], matching, means)
             refused = _loops().draw_sigma(log_sigma, sums, rows, self._table, relaxation, fresh, np.concatenate(draws))
             point[:, self._sigma_at[0]] = log_sigma
             if relaxation and self._calls < self.warmup:
@@ -164,12 +163,12 @@ class FusedLinear(Kernel):
         relaxation: float,
         random: np.random.Generator,
         generator: Generator,
-    ) -> tuple[np.ndarray, Info]:
-        """Update the regressor's sites in `point`, and give each input's new mean."""
+    ) -> tuple[np.ndarray, np.ndarray, Info]:
+        """Update the regressor's sites in `point`. Gives each input's new mean, and each chain's sum of squares."""
         noise = random.standard_normal((len(point), len(self._arrays[0])))
         means = np.empty(matching.shape)  # NumPy's large arrays take huge pages, and numba's fault on each small one
-        _loops().draw_coefficients(means, point, *self._arrays, matching, log_sigma, self._diagonal, relaxation, noise)
-        return means, {}
+        given = *self._arrays, matching, log_sigma, self._diagonal, relaxation, noise
+        return means, _loops().draw_coefficients(means, point, *given), {}
 
     def _log_prob(self, state: State) -> Tensor:
         point = state.point.double()

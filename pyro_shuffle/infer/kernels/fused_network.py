@@ -87,11 +87,11 @@ class FusedNetwork(FusedLinear):
         relaxation: float,
         random: np.random.Generator,
         generator: Generator,
-    ) -> tuple[np.ndarray, Info]:
+    ) -> tuple[np.ndarray, np.ndarray, Info]:
         arrays = point, self._arrays[2][matching], np.exp(-2 * log_sigma)[:, None]
         points, y, weight = map(torch.from_numpy, arrays)
         means, info = self._draw_layers(points, y, weight, generator)
-        return means.numpy(), info
+        return means.numpy(), (y - means).square().sum(1).numpy(), info
 
     def _draw_layers(self, point: Tensor, y: Tensor, weight: Tensor, generator: Generator) -> tuple[Tensor, Info]:
         prior = self._prior(point)
