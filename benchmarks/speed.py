@@ -1,7 +1,8 @@
 """Effective draws a second of whole fits, and the time of an SSEM epoch, each as a ratio to a peer's in the same run.
 
 Each side runs on one core in a process of its own, three times: with empty compile caches, then with warm ones, and
-then once more in that second process. Needs `pip install .[peers]`.
+then once more in that second process. A short fit's time is the median over five such processes.
+Needs `pip install .[peers]`.
 """
 
 import json
@@ -16,7 +17,7 @@ from functools import partial
 
 import numpy as np
 
-ENOUGH = 2000
+ENOUGH, SHORT = 2000, 10.0  # effective draws; seconds
 # The group size, the model, the peer's best form of the permanent, and the draws a chain: ours has four, the peer one.
 CASES = {
     "Linear, K = 4": (4, "normal", "enumeration", 1000, 2200),
@@ -110,8 +111,11 @@ def measure(side: str, name: str, quick: bool) -> dict:
             cold = run(draws if compiles else 4)[0]
             warm = run(*[draws] * (1 + compiles))
             if quick or min(min(one["ess"]) for one in warm) >= ENOUGH:
-                return {"cold": cold["time"] if compiles else None, "first": warm[0], "again": warm[-1]}
+                break
             draws = draws * 4 // 3
+        repeats = [warm, *(run(draws, draws) for _ in range(0 if quick or warm[-1]["time"] > SHORT else 4))]
+    first, again = (warm[n] | {"time": float(np.median([one[n]["time"] for one in repeats]))} for n in (0, -1))
+    return {"cold": cold["time"] if compiles else None, "first": first, "again": again}
 
 
 def compare(name: str, ours: dict, peer: dict) -> dict:
