@@ -29,22 +29,27 @@ def _split_mix(state: np.uint64) -> np.uint64:
     return state ^ (state >> u64(31))
 
 
-@_inlined
-def _scramble(word: np.uint32) -> np.uint32:
-    """The finaliser of MurmurHash3."""
-    word = u32(u32(word ^ (word >> u32(16))) * u32(0x85EBCA6B))
-    word = u32(u32(word ^ (word >> u32(13))) * u32(0xC2B2AE35))
-    return u32(word ^ (word >> u32(16)))
+@intrinsic
+def _scramble(context: Any, word: Any) -> Any:
+    """The finaliser of MurmurHash3. Numba would widen it to 64 bits, whose vector products are far slower."""
+
+    def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        (word,) = values
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+            word = builder.mul(builder.xor(word, builder.lshr(word, word.type(shift))), word.type(factor))
+        return word
+
+    return types.uint32(types.uint32), build
 
 
 @_compiled
 def thresholds(key: np.uint64, out: np.ndarray) -> None:
     """Logs of uniform draws. One in sixteen is infinite instead, or pairs that cost nothing would flip in step."""
-    low, high = u32(key), u32(key >> u64(32))
+    counter, high = u32(key), u32(key >> u64(32))
     for n in range(len(out)):
-        word = _scramble(u32(_scramble(u32(u32(n) + low)) ^ high))
+        word, counter = _scramble(u32(_scramble(counter) ^ high)), u32(counter + u32(1))
         # The draw is a power of 2 times a number near 1, whose logarithm is a short series.
-        bits = np.int32(_bits(f32(np.int32(word >> u32(1)) | np.int32(1))) - np.int32(0x3F3504F3))
+        bits = np.int32(_bits(f32(np.int32(word >> u32(1) | u32(1)))) - np.int32(0x3F3504F3))
         near = _float(np.int32((bits & np.int32(0x7FFFFF)) + np.int32(0x3F3504F3)))
         z = (near - f32(1)) / (near + f32(1))
         series = z * (f32(2) + z * z * (f32(2 / 3) + z * z * (f32(2 / 5) + z * z * f32(2 / 7))))
