@@ -213,3 +213,16 @@ def test_large_arguments_go_one_chain_at_a_time(monkeypatch):
     compiled = Compiled(lambda point, weight: ((weight * point**2).sum(),), (0, None), gradient=True)
     torch.testing.assert_close(compiled(points, weights), (points**2 @ weights, 2 * weights * points))
     assert [shapes[0] for shapes in compiled._graphs] == [(1, 5)]
+
+
+def test_a_graph_is_kept_if_only_rounding_at_a_kink_separates_it_from_the_model():
+    def refusal(gap):
+        compiled = Compiled(lambda point: ((point - 1 - offset).abs().sum(),), (0,), gradient=True)
+        offset = torch.tensor(gap, dtype=torch.float64)
+        compiled(torch.full((2, 1), 2.0, dtype=torch.float64))
+        offset = -offset  # the graph keeps the old one
+        compiled(torch.ones(2, 1, dtype=torch.float64))
+        return compiled.refusal
+
+    assert refusal(1e-15) is None
+    assert "different values" in refusal(1e-3)

@@ -67,11 +67,16 @@ class Compiled:
             self._graphs[key], self._calls[key] = self._trace((arguments[0] + 0.01, *arguments[1:])), 0
         results = self._graphs[key](*arguments)
         self._calls[key] += 1
-        if self._calls[key] in _CHECKED_CALLS:
-            expected = self._eager(arguments, -1)
-            if not all(_agree(result[-1], other) for result, other in zip(results, expected, strict=True)):
+        if self._calls[key] in _CHECKED_CALLS and not self._matches(results, arguments):
+            # A mode often lies on a kink, where rounding decides the gradient. Zeros stay zeros in this nudge.
+            nudged = (arguments[0] * (1 + torch.finfo(arguments[0].dtype).eps ** 0.5), *arguments[1:])
+            if not self._matches(self._graphs[key](*nudged), nudged):
                 raise RuntimeError("its traced graph gave different values")
         return results
+
+    def _matches(self, results: Tensors, arguments: Tensors) -> bool:
+        expected = self._eager(arguments, -1)
+        return all(_agree(result[-1], other) for result, other in zip(results, expected, strict=True))
 
     def _eager(self, arguments: Tensors, chain: int) -> Tensors:
         own = [a if dim is None else a[chain] for a, dim in zip(arguments, self._in_dims, strict=True)]
