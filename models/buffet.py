@@ -17,7 +17,7 @@ import pyro.distributions as dist
 
 import pyro_shuffle as ps
 
-SLOTS = 6
+SLOTS = 8
 TRUTH = {"coef": [1.0, -0.5], "sigma": 0.4}
 SHIFTS, USAGE = np.array([[3.0, 0.0], [0.0, -3.0]]), [0.3, 0.2]
 

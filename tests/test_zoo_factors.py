@@ -85,9 +85,10 @@ def test_shuffled_ncfr_rematches_as_many_rows_as_it_expects(run_script):
 
 
 def test_a_buffet_in_a_users_model_finds_each_rows_traits(run_script):
-    program, result = run_script("buffet", ps.MCMC(draws=150, warmup=200))
+    program, result = run_script("buffet", ps.MCMC(draws=60, warmup=440, chains=16))
     posterior, shift = result.posterior, program.simulate()[1]
-    assert np.median(program.num_traits(result)) == len(program.USAGE)
+    # A chain can hold a trait split in two for hundreds of sweeps, so it takes many to find the likeliest number.
+    assert np.bincount(program.num_traits(result).ravel()).argmax() == len(program.USAGE)
     for site in ("coef", "sigma"):
         assert_near(posterior[site], program.TRUTH[site])
     errors = (posterior["traits"] @ posterior["shifts"]).mean((0, 1)) - shift
