@@ -12,6 +12,7 @@ from journal import markdown, options
 from speed import simulate
 
 import pyro_shuffle as ps
+from pyro_shuffle.infer.target import Target, isolated
 
 
 def shuffled(rows: int, dtype: torch.dtype = torch.float32) -> ps.Data:
@@ -57,22 +58,34 @@ def ratios(device: str, scale: int) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def precision(device: str, rows: int) -> pd.DataFrame:
-    """The general kernels, which work in the data's precision. Rounding would show as a lower acceptance rate."""
-    method, table = ps.MCMC(30, 50, 1, [ps.kernels.HMC(), ps.kernels.Swaps()], thin=1), []
+def rounding(result: ps.Result, data: ps.Data) -> float:
+    """The root mean square error that float32 makes in the log density ratios of successive draws."""
+    points, matching, found = result._estimate.points[0], result._estimate.states.matching, []
+    for dtype in (torch.float32, torch.float64):
+        same = ps.Data(data._x.to(dtype), data._y.to(dtype), np.arange(len(data)) // 8)._to(points.device)
+        with isolated(same, 0):
+            density = ps.kernels.Density(Target(ps.ShuffledRegression(), same))
+            states = (ps.kernels.State(point[None].to(dtype), matching[-1:]) for point in points)
+            found.append(torch.cat([density.log_prob(state) for state in states]).diff())
+    return float((found[0] - found[1]).square().mean().sqrt())
+
+
+def precision(device: str, rows: int) -> str:
+    """The general kernels, which work in the data's precision."""
+    method, table = ps.MCMC(100, 150, 1, [ps.kernels.HMC(), ps.kernels.Swaps()], thin=1), []
     for dtype in (torch.float64, torch.float32):
-        result = ps.fit(ps.ShuffledRegression(), shuffled(rows, dtype), method, 0, device, progress=False)
+        result = ps.fit(ps.ShuffledRegression(), data := shuffled(rows, dtype), method, 0, device, progress=False)
         row = {"Precision": str(dtype), **result.history[["accept", "rematched"]].mean().map("{:.3f}".format)}
         sites = result.summary().loc[["coef[0]", "intercept", "sigma"]]
         table.append(row | {name: f"{site['mean']:.4f} ± {site['sd']:.4f}" for name, site in sites.iterrows()})
-    return pd.DataFrame(table)
+    return f"{markdown(pd.DataFrame(table))}\nfloat32 moves a log acceptance ratio by {rounding(result, data):.3f}."
 
 
 def main() -> None:
     arguments = options(__doc__, data=False).parse_args()
     warnings.simplefilter("ignore", ps.FitWarning)
     scale = 100 if arguments.quick else 1
-    print(markdown(precision(arguments.device, 1_000_000 // scale)), flush=True)
+    print(precision(arguments.device, 1_000_000 // scale), flush=True)
     if arguments.quick or arguments.device != "cpu":
         print(markdown(ratios(arguments.device, scale)))
 
