@@ -18,6 +18,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.ops.stats import effective_sample_size
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer import ranks
@@ -116,6 +117,14 @@ def job(tmp_path_factory):
     return results, codes[0], logs[0]
 
 
+def variances(result):
+    """With their own Monte Carlo errors: over-relaxed draws tell a variance less well than the mean's ESS suggests."""
+    draws = np.dstack([result.posterior[site] for site in ("coef", "intercept", "sigma")])
+    squares = (draws - draws.mean((0, 1))) ** 2
+    ess = effective_sample_size(torch.as_tensor(squares, device="cpu")).numpy()
+    return squares.mean((0, 1)), squares.std((0, 1)) / ess**0.5
+
+
 def test_spread_chains_give_one_process_posterior(job):
     first, second = job[0]("mcmc")
     np.testing.assert_equal(first.posterior, second.posterior)
@@ -126,7 +135,8 @@ def test_spread_chains_give_one_process_posterior(job):
     found, expected = first.summary(), alone.summary()
     error = expected["sd"] * (1 / found["ess"] + 1 / expected["ess"]) ** 0.5
     assert (abs(found["mean"] - expected["mean"]) < 4.5 * error).all()
-    assert (abs(found["sd"] - expected["sd"]) < 4.5 * error).all()
+    (variance, noise), (wanted, other) = variances(first), variances(alone)
+    np.testing.assert_array_less(abs(variance - wanted), 4.5 * np.hypot(noise, other))
     pairs = [r.matches().set_index(["output", "input"])["probability"] for r in (first, alone)]
     assert pairs[0].groupby("output").sum().to_numpy() == pytest.approx(1)
     assert pairs[0].sub(pairs[1], fill_value=0).abs().mean() < 0.5 * (2 / 1200 * 4) ** 0.5
