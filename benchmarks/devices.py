@@ -12,7 +12,8 @@ from journal import markdown, options
 from speed import simulate
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 
 def shuffled(rows: int, dtype: torch.dtype = torch.float32) -> ps.Data:

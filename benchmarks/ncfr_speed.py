@@ -11,9 +11,10 @@ import torch
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.chains import first_state
-from pyro_shuffle.infer.checks import check_model
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.infer.mcmc.starts import first_state
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import check_model
 
 WARMUP, ROUNDS = 25, 10
 MOVES = {"all": {}, "the peer's": {"births": "none", "rotations": 0}}

@@ -17,7 +17,7 @@ import torch
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.kernels.sweep import Sweep
+from pyro_shuffle.infer.mcmc.sweep import Sweep
 
 LAYOUTS = ("groups of 8", "one group", "uneven groups")
 SWEEPS = 12

@@ -86,7 +86,7 @@ def child(side: str, name: str, *lengths: str) -> None:
     for seed, draws in enumerate(lengths):
         start = time.process_time()
         timed.append((run(int(draws), seed), time.process_time() - start))
-    from pyro_shuffle.infer.convergence import rhat_and_ess
+    from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 
     found = []
     for posterior, seconds in timed:
@@ -144,8 +144,9 @@ def epochs(rows: int) -> dict:
     import torch
 
     import pyro_shuffle as ps
-    from pyro_shuffle.infer.ssem import StochasticFit
-    from pyro_shuffle.infer.target import Target, isolated
+    from pyro_shuffle.infer.mode.ssem import StochasticFit
+    from pyro_shuffle.program.isolation import isolated
+    from pyro_shuffle.program.target import Target
 
     x, y = map(torch.from_numpy, simulate(rows, 8))
     data = ps.Data(x, y, np.arange(rows) // 8)

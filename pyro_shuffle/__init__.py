@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from pyro_shuffle import distributions, guides, kernels, plots
     from pyro_shuffle.data import Data
     from pyro_shuffle.fitting import fit, load
-    from pyro_shuffle.infer.em import EM
-    from pyro_shuffle.infer.mcmc import MCMC
-    from pyro_shuffle.infer.ssem import SSEM
-    from pyro_shuffle.infer.svi import SVI
+    from pyro_shuffle.infer.mcmc.driver import MCMC
+    from pyro_shuffle.infer.mode.em import EM
+    from pyro_shuffle.infer.mode.ssem import SSEM
+    from pyro_shuffle.infer.svi.driver import SVI
     from pyro_shuffle.models.buffets import IBP
     from pyro_shuffle.models.likelihoods import Likelihood
     from pyro_shuffle.models.marginalize import marginalize
@@ -57,10 +57,10 @@ _HOMES = {
     "Data": "data",
     "fit": "fitting",
     "load": "fitting",
-    "EM": "infer.em",
-    "MCMC": "infer.mcmc",
-    "SSEM": "infer.ssem",
-    "SVI": "infer.svi",
+    "EM": "infer.mode.em",
+    "MCMC": "infer.mcmc.driver",
+    "SSEM": "infer.mode.ssem",
+    "SVI": "infer.svi.driver",
     "IBP": "models.buffets",
     "Likelihood": "models.likelihoods",
     "marginalize": "models.marginalize",

@@ -14,14 +14,14 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.diagnostics.pictures.canvas import BLUE, GREY, ORANGE
 from pyro_shuffle.errors import FitWarning
 from pyro_shuffle.fitting import fit
-from pyro_shuffle.infer.mcmc import MCMC
-from pyro_shuffle.infer.ssem import SSEM
-from pyro_shuffle.infer.target import Model
+from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.presentation.pictures.canvas import BLUE, GREY, ORANGE
+from pyro_shuffle.program.target import Model
 from pyro_shuffle.result import Result
 
 GROUP_SIZE = 4

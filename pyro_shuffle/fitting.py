@@ -13,17 +13,19 @@ import torch
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.infer import matches, owners
-from pyro_shuffle.infer.checkpoint import Checkpoint, Loop
-from pyro_shuffle.infer.checks import check_model
-from pyro_shuffle.infer.em import EM
-from pyro_shuffle.infer.identity import identity
-from pyro_shuffle.infer.mcmc import MCMC
-from pyro_shuffle.infer.ranks import ALONE, meet
-from pyro_shuffle.infer.ssem import SSEM
-from pyro_shuffle.infer.svi import SVI
-from pyro_shuffle.infer.target import Model, Target, isolated
+from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.infer.mode.em import EM
+from pyro_shuffle.infer.mode.ssem import SSEM
+from pyro_shuffle.infer.svi.driver import SVI
+from pyro_shuffle.matching import probabilities
+from pyro_shuffle.posterior import owners
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Model, Target
+from pyro_shuffle.program.validation import check_model
 from pyro_shuffle.result import Result
+from pyro_shuffle.runtime.checkpoint import Checkpoint, Loop
+from pyro_shuffle.runtime.identity import identity
+from pyro_shuffle.runtime.ranks import ALONE, meet
 from pyro_shuffle.saved import fit as saved
 
 
@@ -89,10 +91,10 @@ def fit(
             estimate = method._fit(target, generator, progress)
     if file is not None and file.resumed:
         notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
-    if estimate.pairs is None and data._groups.largest > matches.EXACT_UP_TO:
+    if estimate.pairs is None and data._groups.largest > probabilities.EXACT_UP_TO:
         estimate.plan.notes.append(
-            f"matches() is exact in groups of up to {matches.EXACT_UP_TO}, and counts {matches.DRAWS:,} Metropolis "
-            "draws in larger ones"
+            f"matches() is exact in groups of up to {probabilities.EXACT_UP_TO}, and counts "
+            f"{probabilities.DRAWS:,} Metropolis draws in larger ones"
         )
     if owners.is_linked(target):
         estimate.plan.notes.append(

@@ -1,5 +1,5 @@
 """Guides that let Pyro's own SVI fit shuffled models."""
 
-from pyro_shuffle.infer.guides.sparse import SparseGuide
+from pyro_shuffle.infer.svi.sparse_guide import SparseGuide
 
 __all__ = ["SparseGuide"]

@@ -1,9 +1,9 @@
 """Pictures of a fit. Each takes a result and optional matplotlib axes, `ax`, and returns the axes."""
 
-from pyro_shuffle.diagnostics.pictures.checks import predictive, training
-from pyro_shuffle.diagnostics.pictures.effects import coefficients, curve
-from pyro_shuffle.diagnostics.pictures.factors import factor_mask, loadings, num_factors
-from pyro_shuffle.diagnostics.pictures.matchings import match_uncertainty, matches
+from pyro_shuffle.presentation.pictures.checks import predictive, training
+from pyro_shuffle.presentation.pictures.effects import coefficients, curve
+from pyro_shuffle.presentation.pictures.factors import factor_mask, loadings, num_factors
+from pyro_shuffle.presentation.pictures.matchings import match_uncertainty, matches
 
 __all__ = [
     "coefficients",

@@ -14,16 +14,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.diagnostics import cost, estimates, export, report
-from pyro_shuffle.diagnostics.alignment import Loadings, align
+from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
-from pyro_shuffle.diagnostics.names import entries
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer import draws, linkages, matches, owners, scores
-from pyro_shuffle.infer.checks import check_support
+from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.guards import require_counts
-from pyro_shuffle.infer.plan import Estimate, Plan
-from pyro_shuffle.infer.target import Target, isolated, own_stream
+from pyro_shuffle.infer.plan import Plan
+from pyro_shuffle.matching import probabilities
+from pyro_shuffle.ncfr.alignment import Loadings, align
+from pyro_shuffle.posterior import linkages, outputs, owners, predictions
+from pyro_shuffle.posterior.matches import match_table
+from pyro_shuffle.posterior.names import entries
+from pyro_shuffle.posterior.values import evenly, site_values
+from pyro_shuffle.presentation import export, report, summaries
+from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import check_support
 from pyro_shuffle.saved import fit as saved
 
 _PREDICTIVE_DRAWS = 4000
@@ -50,7 +56,7 @@ class Result:
         self.history: pd.DataFrame = estimate.history
         if posterior is None:
             with isolated(target.data, seed):
-                values = draws.site_values(target, estimate.points, estimate.with_rows) | (estimate.derived or {})
+                values = site_values(target, estimate.points, estimate.with_rows) | (estimate.derived or {})
             posterior = {name: value.cpu().numpy() for name, value in values.items()}
         self.posterior: dict[str, np.ndarray] = posterior
 
@@ -81,7 +87,7 @@ class Result:
 
         For a point estimate, the interval for a new output takes the parameters as known.
         """
-        tails = estimates.tails(prob)
+        tails = summaries.tails(prob)
         if self._is_mode and not noise:
             raise ValueError("A point estimate has no interval for the mean. Fit by ps.MCMC() to get one.")
         count = _PREDICTIVE_DRAWS // (4 if self._target.is_factor_model else 1)  # each of whose draws costs far more
@@ -106,7 +112,7 @@ class Result:
                 points = points.repeat(-(-_PREDICTIVE_DRAWS // len(points)), 1)
             shared = self._target.for_new_rows()
             check_support(shared.run(points[0], data), "y")
-            found = scores.log_densities(self._target, points, data, self._generator())
+            found = outputs.log_densities(self._target, points, data, self._generator())
         return (found.logsumexp(0) - np.log(len(found))).cpu().numpy()
 
     def impute(self, n: int | None = None) -> np.ndarray:
@@ -119,7 +125,7 @@ class Result:
         assert data._y is not None
         if n is not None or filling is None:
             with isolated(data, self._seed):
-                filling = scores.missing_cells(self._target, self._estimate.states, n)
+                filling = outputs.missing_cells(self._target, self._estimate.states, n)
         y = data._y.expand(n or 1, *data._y.shape)
         filled = y.masked_scatter(y.isnan(), filling)[:, : data._num_outputs].cpu().numpy()
         return filled[0] if n is None else filled
@@ -146,12 +152,12 @@ class Result:
         points = self._estimate.predictors if points is None else points
         count = count or len(points)
         if count < len(points):
-            points = scores.evenly(points, count)
+            points = evenly(points, count)
         elif self._target.has_row_sites:  # each draw needs its own per-row sites
             points = points.repeat(-(-count // len(points)), 1)
-        for index, part in enumerate(draws.row_chunks(data, count)):
+        for index, part in enumerate(predictions.row_chunks(data, count)):
             with isolated(data, self._seed + index):
-                found = draws.row_draws(target, points, part, noise, -(-count // len(points)))
+                found = predictions.row_draws(target, points, part, noise, -(-count // len(points)))
             yield found[np.linspace(0, len(found) - 1, count).round().astype(int)].cpu().numpy()
 
     def summary(self, prob: float = 0.9, sites: str | Sequence[str] | None = None) -> pd.DataFrame:
@@ -170,7 +176,7 @@ class Result:
             raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
         posterior = {name: self.posterior[name] for name in chosen}
         names = [label for name, value in posterior.items() for label in entries(self._target, name, value.shape[2:])]
-        return estimates.summarise(self._estimate, list(posterior.values()), names, prob)
+        return summaries.summarise(self._estimate, list(posterior.values()), names, prob)
 
     def matches(self, top: int = 64) -> pd.DataFrame:
         """The `top` likeliest inputs of each observed output: `group`, `output`, `input` and `probability`.
@@ -180,7 +186,7 @@ class Result:
         In a linked table, the probability of a row's own input is the probability that its link is right.
         """
         require_counts(top=top)
-        return matches.match_table(self._target.data, self._pairs, top)
+        return match_table(self._target.data, self._pairs, top)
 
     def linkages(self, n: int | None = None) -> pd.DataFrame:
         """Whole one-to-one linkages, with columns `draw`, `output` and `input`, labelled as in `matches`.
@@ -247,7 +253,9 @@ class Result:
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
         target, states, generator = self._target, self._estimate.states, self._generator()
         with isolated(target.data, self._seed):
-            pairs = self._estimate.pairs or matches.pairs_at(target.run(states.point[0]), states.matching[0], generator)
+            pairs = self._estimate.pairs or probabilities.pairs_at(
+                target.run(states.point[0]), states.matching[0], generator
+            )
             return owners.with_owners(target, states.point, pairs, generator) if owners.is_linked(target) else pairs
 
     def _generator(self) -> torch.Generator:

@@ -16,7 +16,7 @@ import pyro_shuffle as ps
 from pyro_shuffle.distributions import IndianBuffet, StickBreakingBuffet
 from pyro_shuffle.distributions.buffet import BuffetUsage
 from pyro_shuffle.distributions.spiked import SpikeAndSlab, Switches
-from pyro_shuffle.infer.kernels import buffet
+from pyro_shuffle.infer.mcmc.kernels import buffet
 from pyro_shuffle.kernels import HMC, Buffet, ExactMatchings
 
 CONCENTRATIONS = pytest.mark.parametrize("beta", [1.0, 0.4, 3.0])

@@ -26,7 +26,7 @@ from scipy import special, stats
 import pyro_shuffle as ps
 from pyro_shuffle.distributions import CandidateMatchings
 from pyro_shuffle.guides import SparseGuide
-from pyro_shuffle.infer.candidates import CandidateRule
+from pyro_shuffle.matching.candidates import CandidateRule
 from pyro_shuffle.models.primitive import Capture
 
 pytestmark = pytest.mark.usefixtures("defaults")

@@ -20,10 +20,10 @@ import torch
 import pyro_shuffle as ps
 from pyro_shuffle import storage
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
-from pyro_shuffle.infer import checkpoint
-from pyro_shuffle.infer.kernels import conjugate, fused
-from pyro_shuffle.infer.kernels.sweep import Sweep
-from pyro_shuffle.infer.stochastic import Trainer
+from pyro_shuffle.infer.mcmc.kernels import conjugate, fused_linear
+from pyro_shuffle.infer.mcmc.sweep import Sweep
+from pyro_shuffle.infer.mode.epochs import Trainer
+from pyro_shuffle.runtime import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the runs are far too short
 
@@ -143,9 +143,9 @@ def test_an_interrupted_run_resumes_to_the_same_draws(name, run, tmp_path):
 
 @pytest.mark.parametrize("kernel", ["fused", "conjugate"])
 def test_a_run_resumes_after_a_kernel_fell_back(kernel, run, tmp_path, monkeypatch):
-    kernels, agrees = None, fused.FusedLinear._agrees
+    kernels, agrees = None, fused_linear.FusedLinear._agrees
     if kernel == "fused":
-        monkeypatch.setattr(fused.FusedLinear, "_agrees", lambda self, *a: self._calls < 2 and agrees(self, *a))
+        monkeypatch.setattr(fused_linear.FusedLinear, "_agrees", lambda self, *a: self._calls < 2 and agrees(self, *a))
     else:
         kernels = [ps.kernels.Conjugate(), ps.kernels.Swaps()]
         monkeypatch.setattr(conjugate, "_agrees_widely", lambda *_: sys._getframe(1).f_code.co_name != "__call__")

@@ -8,9 +8,10 @@ import torch
 from reference import estimate, fit, on_device, simulate
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.compiled import Compiled
-from pyro_shuffle.infer.graph import record
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.graph import record
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 X, Y, GROUPS = simulate([4, 1, 3, 2])
 COUNTS, UNIT = np.arange(10.0) % 3, np.linspace(0.05, 0.95, 10)
@@ -208,7 +209,7 @@ def test_an_untraceable_model_runs_eagerly_to_the_same_result(method, tolerance,
 
 
 def test_large_arguments_go_one_chain_at_a_time(monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.compiled._LARGE", 10)
+    monkeypatch.setattr("pyro_shuffle.program.compiled._LARGE", 10)
     points, weights = torch.arange(15.0).view(3, 5), torch.linspace(1, 2, 5)
     compiled = Compiled(lambda point, weight: ((weight * point**2).sum(),), (0, None), gradient=True)
     torch.testing.assert_close(compiled(points, weights), (points**2 @ weights, 2 * weights * points))

@@ -115,8 +115,8 @@ def test_a_fit_stays_on_the_datas_device(case):
 @pytest.mark.parametrize("options", [{}, {"candidates": "adjacent", "validation": DATA}], ids=["swaps", "adjacent"])
 def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
     # Both runs make the same number of progress reports, and check their graphs as often.
-    monkeypatch.setattr("pyro_shuffle.infer.ssem._REPORTS", 2)
-    monkeypatch.setattr("pyro_shuffle.infer.families.FamilySwaps.qualifying", lambda *_: None)  # a CPU's loops
+    monkeypatch.setattr("pyro_shuffle.infer.mode.ssem._REPORTS", 2)
+    monkeypatch.setattr("pyro_shuffle.matching.families.FamilySwaps.qualifying", lambda *_: None)  # a CPU's loops
     counts = []
     for epochs in (4, 12):
         method = ps.SSEM(epochs=epochs, batch_size=25, starts=1, plain=True, **options)
@@ -140,8 +140,8 @@ def with_discrete_sites(data):
 
 def test_mcmc_stays_on_the_datas_device_and_does_not_sync_at_each_sweep(monkeypatch):
     # The swaps that a GPU runs. Exact draws and the table of swaps are the CPU's own loops.
-    monkeypatch.setattr("pyro_shuffle.infer.kernels.matchings._TABLE_WIDTH", 0)
-    monkeypatch.setattr("pyro_shuffle.infer.families.FamilySwaps.qualifying", lambda *_: None)
+    monkeypatch.setattr("pyro_shuffle.infer.mcmc.kernels.matchings._TABLE_WIDTH", 0)
+    monkeypatch.setattr("pyro_shuffle.matching.families.FamilySwaps.qualifying", lambda *_: None)
     counts = []
 
     class Count(ps.kernels.Kernel):
@@ -184,8 +184,8 @@ FACTOR_FITS = {
 @pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 @pytest.mark.parametrize("case", FACTOR_FITS)
 def test_ncfr_stays_on_the_datas_device(case, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.factors.batched._START_SWEEPS", 4)
-    monkeypatch.setattr("pyro_shuffle.infer.factors.correction._EVIDENT", -np.inf)
+    monkeypatch.setattr("pyro_shuffle.ncfr.svi._START_SWEEPS", 4)
+    monkeypatch.setattr("pyro_shuffle.ncfr.correction._EVIDENT", -np.inf)
     with watched():
         result = fit(*FACTOR_FITS[case], "cpu")
         found = [result.predict(X), result.predict_log_density(X[:4], HOLES[:4]), result.impute(), result.impute(2)]

@@ -21,9 +21,9 @@ import torch
 from pyro.ops.stats import effective_sample_size
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer import ranks
-from pyro_shuffle.infer.kernels.sweep import Sweep
-from pyro_shuffle.infer.stochastic import Trainer
+from pyro_shuffle.infer.mcmc.sweep import Sweep
+from pyro_shuffle.infer.mode.epochs import Trainer
+from pyro_shuffle.runtime import ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 

@@ -8,9 +8,10 @@ from quadrature import Mismatch, assert_frequencies
 from scipy import stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer import families, matches
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.matching import families, probabilities
 from pyro_shuffle.ops import _exchange_numba
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 FAMILIES = {
     "normal": lambda eta: dist.Normal(eta + 1000, 0.8),
@@ -43,7 +44,7 @@ def check(family, sizes, gaps):
         swaps, drawn = families.FamilySwaps.qualifying(target, point), [data._groups.any_matching.repeat(32, 1)]
         for _ in range(160):
             drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])
-        outputs, inputs, exact = matches.pairs_at(target.run(point), drawn[0][0], generator)
+        outputs, inputs, exact = probabilities.pairs_at(target.run(point), drawn[0][0], generator)
     assert_frequencies((torch.stack(drawn[20:], 1)[..., inputs] == outputs).numpy(), exact.numpy())
 
 

@@ -11,10 +11,11 @@ from reference import on_device
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.kernels import fused, fused_network
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.infer.mcmc.kernels import fused_linear, fused_network
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.ops import _exchange_numba, _linear_numba, _network_numba
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 0, 0])  # of 5, 3, 1, 2 and 1 rows
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4, -1.0, 0.5]) + 1.5
@@ -112,7 +113,7 @@ BENT_Y, BENT_GROUPS = np.array([-1.0, 1.2, 2.0, 1.5, -0.4]), np.array([0, 1, 1, 
 
 
 def check_network(device, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.chains._NETWORK_STEPS", 10)
+    monkeypatch.setattr("pyro_shuffle.infer.mcmc.starts._NETWORK_STEPS", 10)
     u, y = stats.zscore(BENT_X), stats.zscore(BENT_Y)
 
     def curve(weight, bias, out, coef, level):
@@ -235,7 +236,7 @@ GENERAL = {
 
 @pytest.mark.parametrize("case", [*GENERAL, "a missing output"])
 def test_other_models_take_the_general_kernels(case, device, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.chains._NETWORK_STEPS", 10)
+    monkeypatch.setattr("pyro_shuffle.infer.mcmc.starts._NETWORK_STEPS", 10)
     y = Y if case in GENERAL else np.where(ROWS == 2, np.nan, Y)
     data = on_device(device, X[:, None], y, GROUPS, shift=np.roll(X, 1))
     result = sample(GENERAL.get(case, ps.ShuffledRegression()), data, device, chains=4, draws=1, warmup=0)
@@ -249,11 +250,11 @@ def test_a_repeated_column_under_a_vague_prior_takes_the_general_kernels(cpu):
         with isolated(data, 0):
             target = Target(ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, scale)}), data)
             state = ps.kernels.State(target.first_point(0.0)[None], data._groups.any_matching[None])
-            assert (fused.FusedLinear.qualifying(ps.kernels.Density(target), state) is not None) == expected
+            assert (fused_linear.FusedLinear.qualifying(ps.kernels.Density(target), state) is not None) == expected
 
 
 def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):
-    draw = fused.FusedLinear._draw_means
+    draw = fused_linear.FusedLinear._draw_means
 
     def run(jump):
         def stray(self, point, *rest):
@@ -262,7 +263,7 @@ def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):
                 point[:, 0] = 10.0
             return found
 
-        monkeypatch.setattr(fused.FusedLinear, "_draw_means", stray)
+        monkeypatch.setattr(fused_linear.FusedLinear, "_draw_means", stray)
         return sample(Clamped(15.0), on_device(cpu, X[:, None], Y, ROWS), cpu, draws=100)
 
     def program(coef, intercept):

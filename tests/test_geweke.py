@@ -15,15 +15,16 @@ from factor_prior import Problem, assert_agree, independent
 from quadrature import Mismatch
 from reference import array
 
-from pyro_shuffle.infer.checks import check_model
-from pyro_shuffle.infer.factors import gates, pairs, regressions, rematch, singletons
-from pyro_shuffle.infer.factors.parameters import Parameters
-from pyro_shuffle.infer.kernels import factors
-from pyro_shuffle.infer.target import Target, isolated
 from pyro_shuffle.kernels import Density, Factors, State
+from pyro_shuffle.ncfr import kernel
+from pyro_shuffle.ncfr.moves import gates, regressions, rematch, reversible_jumps, singletons
+from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.noise import beta
 from pyro_shuffle.ops.ridge import Basis
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import check_model
 
 
 class OwnOutputs(Factors):
@@ -83,13 +84,15 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
 
 def switch_off(monkeypatch, *names):
     for name in names:
-        monkeypatch.setattr(pairs, name, lambda model, at, rows, generator: at.alpha < 0)
+        monkeypatch.setattr(reversible_jumps, name, lambda model, at, rows, generator: at.alpha < 0)
 
 
 def repeat_splits(monkeypatch):
     """Few are accepted, so offer several in each sweep."""
-    move = pairs.split_or_merge
-    monkeypatch.setattr(pairs, "split_or_merge", lambda *arguments: sum(move(*arguments).double() for _ in range(4)))
+    move = reversible_jumps.split_or_merge
+    monkeypatch.setattr(
+        reversible_jumps, "split_or_merge", lambda *arguments: sum(move(*arguments).double() for _ in range(4))
+    )
 
 
 HOLES = ((0, 1), (2, 0), (2, 1), (3, 0))  # two cells and a whole row
@@ -175,7 +178,7 @@ def test_the_papers_births(births, case, device):
 
 def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkeypatch):
     # Births inherit those gates. Moving them would be a bias too small for the tests above.
-    draw, kept = factors.draw_gates, []
+    draw, kept = kernel.draw_gates, []
 
     def spy(model, at, generator):
         before, empty = at.gate_variance.clone(), at.usage == 0
@@ -183,7 +186,7 @@ def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkey
         kept.append(empty.any() and torch.allclose(at.gate_variance[empty], before[empty]))
         return moved
 
-    monkeypatch.setattr(factors, "draw_gates", spy)
+    monkeypatch.setattr(kernel, "draw_gates", spy)
     geweke(PROBLEMS["gates"], device, sweeps=7)
     assert kept and all(kept)
 
@@ -194,13 +197,13 @@ def test_no_births(device):
 
 def test_the_order_of_the_columns_does_not_depend_on_which_were_just_born(device, monkeypatch):
     # Births fill the last slots. A scan that always ended on them would be biased, by too little for the tests above.
-    orders, draw = [], factors.draw_columns
+    orders, draw = [], kernel.draw_columns
 
     def spy(*arguments, order):
         orders.append(order)
         return draw(*arguments, order=order)
 
-    monkeypatch.setattr(factors, "draw_columns", spy)
+    monkeypatch.setattr(kernel, "draw_columns", spy)
     geweke(Problem(slots=3), device, chains=1000)
     assert all(sorted(order) == [0, 1, 2] for order in orders) and len({order[-1] for order in orders}) > 1
 
@@ -211,7 +214,7 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
         drawn = beta(counts.clamp(min=1), (rows - counts).clamp(min=1e-3), generator)
         return torch.where(counts > 0, inside(drawn), 0.0)
 
-    monkeypatch.setattr(factors, "draw_usage", printed)
+    monkeypatch.setattr(kernel, "draw_usage", printed)
     with pytest.raises(Mismatch, match="switches"):
         geweke(Problem(), device, births, sweeps=7)
 
@@ -232,13 +235,13 @@ def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])
 def test_other_faults_are_noticed(fault, device, monkeypatch):
-    variance, intensity, replace = regressions._variance, pairs.log_intensity, singletons.replace_singletons
+    variance, intensity, replace = regressions._variance, reversible_jumps.log_intensity, singletons.replace_singletons
     if fault == "variances without halves":
         monkeypatch.setattr(regressions, "_variance", lambda m, n, count, s, g: variance(m, n, 2 * count, 2 * s, g))
     elif fault == "a split's Jacobian":
         repeat_splits(monkeypatch)
         switch_off(monkeypatch, "birth_or_death")
-        monkeypatch.setattr(pairs, "log_intensity", lambda *arguments: intensity(*arguments) + 0.5)
+        monkeypatch.setattr(reversible_jumps, "log_intensity", lambda *arguments: intensity(*arguments) + 0.5)
     else:
         monkeypatch.setattr(singletons, "replace_singletons", lambda at, r, spike, _, g: replace(at, r, spike, 0.5, g))
     with pytest.raises(Mismatch):

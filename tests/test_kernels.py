@@ -13,13 +13,14 @@ from reference import on_device
 from scipy import stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer import families
-from pyro_shuffle.infer.kernels import conjugate, discrete, newton, summed
-from pyro_shuffle.infer.kernels import matchings as matching_kernels
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, newton, summed
+from pyro_shuffle.infer.mcmc.kernels import matchings as matching_kernels
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
+from pyro_shuffle.matching import families
 from pyro_shuffle.ops import _exchange_numba, _swaps_numba
 from pyro_shuffle.ops.groups import Block
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 0, 3])
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4])

@@ -10,7 +10,7 @@ from reference import fit
 from scipy import stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.kernels.carried import CarriedSwaps
+from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps
 
 X, GROUPS = np.array([-1.2, 0.1, 0.9, -0.4, 1.4]), np.array([0, 0, 0, 1, 1])
 Y = np.array([[0.3, 0.1], [1.6, 1.4], [-1.1, np.nan], [1.3, 1.7], [0.2, 0.1]])

@@ -10,7 +10,7 @@ from reference import FAMILIES, log_density, on_device, shuffle
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.kernels.fused import FusedLinear
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
 from pyro_shuffle.kernels import HMC, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Kernel, State, Swaps
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 5, 4])

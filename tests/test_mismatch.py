@@ -16,7 +16,8 @@ import pyro_shuffle as ps
 from pyro_shuffle.data.background import background_log_density
 from pyro_shuffle.data.locality import local_log_ratio
 from pyro_shuffle.distributions.mismatch import Mismatched
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1, 1.8, -0.4, -1.0, 0.5])
 Y = np.array([-1.0, 2.2, 0.3, 0.6, -0.9, -1.3, 1.6, 0.9, 2.1, -0.2, 1.5, 0.4])

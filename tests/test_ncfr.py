@@ -18,15 +18,16 @@ from test_device import watched
 from torch import Tensor
 
 import pyro_shuffle as ps
-from pyro_shuffle.diagnostics.alignment import align
-from pyro_shuffle.diagnostics.pointwise import group_log_likelihoods
 from pyro_shuffle.distributions.spiked import GatedSwitches
-from pyro_shuffle.infer.chains import first_state
-from pyro_shuffle.infer.checks import check_model
-from pyro_shuffle.infer.factors import pairs
-from pyro_shuffle.infer.factors.columns import Rows
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.infer.mcmc.starts import first_state
 from pyro_shuffle.kernels import Density, Factors
+from pyro_shuffle.ncfr.alignment import align
+from pyro_shuffle.ncfr.moves import reversible_jumps
+from pyro_shuffle.ncfr.moves.columns import Rows
+from pyro_shuffle.posterior.pointwise import group_log_likelihoods
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import check_model
 
 
 def horseshoe(shape):
@@ -69,7 +70,7 @@ def test_the_posterior_against_importance_sampling(case, device, monkeypatch):
     kept = logs > logs.max() - 14
     names, values = problem.features(SimpleNamespace(**{name: value[kept] for name, value in vars(prior).items()}))
 
-    monkeypatch.setattr("pyro_shuffle.infer.factors.start._SETTLING", 10)
+    monkeypatch.setattr("pyro_shuffle.ncfr.start._SETTLING", 10)
     result = sample(problem.model(), problem.data(device), device, chains=chains, draws=30, warmup=30)
     draws = standardised(result, problem)
     found = problem.features(draws)[1].reshape(chains, 30, -1).mean(1)
@@ -315,14 +316,14 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
     data = ps.Data.from_linked(table, list(table)[6:]) if case == "phantoms" else ps.Data.paired(x, y)
     model = ps.NCFR(ps.IBP(max_factors=3), gates="input" if case == "gates" else "constant")
     data, ends = data._to(torch.device("cpu")), []
-    likelihood = pairs._log_likelihood
+    likelihood = reversible_jumps._log_likelihood
 
     def compared(*arguments):
         found = likelihood(*arguments)
-        torch.testing.assert_close(found, pairs._Pair(*arguments).log_likelihood, rtol=1e-10, atol=1e-7)
+        torch.testing.assert_close(found, reversible_jumps._Pair(*arguments).log_likelihood, rtol=1e-10, atol=1e-7)
         return found
 
-    monkeypatch.setattr(pairs, "_log_likelihood", compared)
+    monkeypatch.setattr(reversible_jumps, "_log_likelihood", compared)
     for fusable in (True, False):
         monkeypatch.setattr(Rows, "fusable", fusable)
         with isolated(data, 0):

@@ -15,9 +15,11 @@ from scipy import signal, special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings
-from pyro_shuffle.infer import convergence, linkages, matches, record
-from pyro_shuffle.infer.kernels.fused import FusedLinear
-from pyro_shuffle.infer.kernels.summed import SummedHMC
+from pyro_shuffle.infer.mcmc import convergence, record
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
+from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
+from pyro_shuffle.matching import probabilities
+from pyro_shuffle.posterior import linkages
 
 GROUPS = np.array(list("abaacbab"))
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1])
@@ -194,7 +196,7 @@ def test_running_counts_keep_each_outputs_likeliest_inputs(device):
         on_device(device, np.zeros((300, 1)), np.arange(300.0), np.zeros(300))._groups,
         np.random.default_rng(0),
     )
-    counts = matches.PairCounts(groups)
+    counts = probabilities.PairCounts(groups)
     counts._kept = 16
     # Half of the draws are the identity, a quarter a rotation, and the rest anything.
     drawn = np.array([np.roll(np.arange(300), i % 4 // 2) if i % 4 < 3 else rng.permutation(300) for i in range(400)])

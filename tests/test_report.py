@@ -15,7 +15,7 @@ import torch
 from matplotlib import pyplot
 
 import pyro_shuffle as ps
-from pyro_shuffle.diagnostics.pictures import gallery
+from pyro_shuffle.presentation.pictures import gallery
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 MARKUP, FOREIGN = "<script>a&b</script>", "収入\x07 $é$"

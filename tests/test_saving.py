@@ -19,7 +19,7 @@ import pyro_shuffle as ps
 from pyro_shuffle import storage
 from pyro_shuffle.data.parts import Mismatch, Outputs
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
-from pyro_shuffle.infer.plan import Estimate
+from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.models import regressors
 from pyro_shuffle.saved.labels import index_entry, index_from
 from pyro_shuffle.saved.models import model_entry, model_from

@@ -20,7 +20,8 @@ from reference import (
 )
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 SIZES = [4, 1, 3, 2] * 20
 LINEAR = ps.ShuffledRegression()

@@ -11,11 +11,12 @@ from reference import array, enumerate_group, frequency_p_value, members, on_dev
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.candidates import CandidateRule
-from pyro_shuffle.infer.stochastic import SwapRefresh, Trainer
-from pyro_shuffle.infer.target import Target, isolated
+from pyro_shuffle.infer.mode.epochs import SwapRefresh, Trainer
+from pyro_shuffle.matching.candidates import CandidateRule
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 X, Y, GROUPS = simulate([4, 1, 3, 2, 5])
 PAIRS = stats.norm.logpdf(Y, X[:, :1], 1.2)
@@ -66,7 +67,7 @@ def test_pairings_are_disjoint_pairs_within_groups(device, sizes):
 @pytest.mark.parametrize("family", [True, False], ids=["an exponential family", "any likelihood"])
 def test_the_compiled_refresh_reaches_the_posterior(family, device, monkeypatch):
     if not family:
-        monkeypatch.setattr("pyro_shuffle.infer.families._FAMILIES", {})
+        monkeypatch.setattr("pyro_shuffle.matching.families._FAMILIES", {})
 
     def model(data):
         ps.shuffled("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) * data.x[:, 0], 1.2), data)

@@ -14,7 +14,7 @@ import pandas as pd
 import pyro_shuffle as ps
 from pyro_shuffle.cli import output
 from pyro_shuffle.cli.arguments import READING, in_flags
-from pyro_shuffle.diagnostics.report import false_pairs
+from pyro_shuffle.presentation.report import false_pairs
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted
 from pyro_shuffle.tables.reading import open_tables

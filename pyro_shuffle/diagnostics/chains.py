@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_shuffle.diagnostics.names import entries
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.convergence import rhat_and_ess
-from pyro_shuffle.infer.draws import over_points, row_draws, site_values
-from pyro_shuffle.infer.plan import Estimate
-from pyro_shuffle.infer.scores import evenly
-from pyro_shuffle.infer.target import Target
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.posterior.names import entries
+from pyro_shuffle.posterior.predictions import row_draws
+from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.program.target import Target
 
 MAX_RHAT, MIN_ESS = 1.05, 100
 _WATCHED = 500  # entries of each site

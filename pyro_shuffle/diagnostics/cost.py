@@ -13,16 +13,16 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.data.data import Outputs
 from pyro_shuffle.diagnostics.chains import predictions
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.density import Density, State
-from pyro_shuffle.infer.draws import site_values
-from pyro_shuffle.infer.kernels.sweep import Sweep
-from pyro_shuffle.infer.matches import is_paired, observed_rows
-from pyro_shuffle.infer.plan import Estimate
-from pyro_shuffle.infer.scores import evenly
-from pyro_shuffle.infer.target import Target
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.mcmc.sweep import Sweep
+from pyro_shuffle.matching.probabilities import is_paired
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.posterior.matches import observed_rows
+from pyro_shuffle.posterior.values import evenly, site_values
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
 
 _MATCHINGS, _CHAINS, _WARMUP, _DRAWS = 3, 4, 80, 80
 _SURE = 0.9

@@ -11,10 +11,11 @@ import torch
 
 from pyro_shuffle.diagnostics import chains, cost, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
-from pyro_shuffle.infer.matches import is_paired
-from pyro_shuffle.infer.plan import Estimate
-from pyro_shuffle.infer.target import Target, isolated, own_stream
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.matching.probabilities import is_paired
 from pyro_shuffle.models.mismatch import RATE
+from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.target import Target
 
 
 class Diagnosis:

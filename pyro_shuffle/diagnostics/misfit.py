@@ -17,12 +17,12 @@ from torch.distributions import constraints
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.distributions.outputs import cells, pair_log_prob
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.draws import row_draws
-from pyro_shuffle.infer.matches import is_paired
-from pyro_shuffle.infer.scores import evenly
-from pyro_shuffle.infer.target import Target
+from pyro_shuffle.matching.probabilities import is_paired
 from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.posterior.predictions import row_draws
+from pyro_shuffle.posterior.values import evenly
+from pyro_shuffle.program.target import Target
 
 _CELLS, _MOST_CELLS = 30_000, 4_000_000  # of y that are checked; of all the replicates
 _POINTS, _REPLICATES = 100, 300

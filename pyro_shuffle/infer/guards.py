@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.errors import DataError, FitError
-from pyro_shuffle.infer.target import Target
+from pyro_shuffle.program.target import Target
 
 
 def require_counts(**settings: Any) -> None:

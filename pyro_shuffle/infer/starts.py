@@ -1,118 +1,14 @@
-"""First matchings and first points."""
+"""First points, and the check that the model allows their matchings."""
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
-from pyro.distributions import Normal
 from torch import Tensor
 
-from pyro_shuffle.data import Data
-from pyro_shuffle.data.statistics import Moments
-from pyro_shuffle.distributions.outputs import over_rows, pair_log_prob
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.infer.candidates import CandidateRule
-from pyro_shuffle.infer.target import CHUNK, Run, Target
+from pyro_shuffle.matching.candidates import CandidateRule
 from pyro_shuffle.ops.groups import invert
-from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
-
-_MEANS = 2_000_000  # entries of the groups' mean inputs
-
-
-def well_grouped(data: Data) -> bool:
-    """Whether there are enough groups for their means to say roughly where a linear fit lies."""
-    return data.num_groups >= 2 * data._x[0].numel() + 10
-
-
-def random_matchings(data: Data, count: int, generator: torch.Generator) -> Tensor:
-    keys = torch.rand(count, len(data), generator=generator, dtype=torch.float64, device=data._x.device)
-    return data._groups.pair(data._groups.sort_inputs(keys))
-
-
-def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> Tensor:
-    """(count, N) matchings, each drawn under its own linear fit to the groups' means.
-
-    The means do not depend on the matching. The slopes are draws from a ridge posterior in mirrored pairs, so
-    where the means say little, as with one group, the starts point in all directions and take both signs.
-    """
-    groups, outputs = data._groups, data._outputs
-    assert outputs is not None and data._y is not None
-    if groups.largest == 1:
-        return groups.any_matching.repeat(count, 1)
-    options: dict = {"generator": generator, "dtype": data._x.dtype, "device": data._x.device}
-    y = _standardised(data._y, data._y_moments)
-    slopes = _ridge_draws(data, y, count, options)
-    signal = y.new_empty(count, *y.shape)  # a list of pieces would pin each chunk's temporaries in the heap
-    for x, part in zip(data._x.split(CHUNK), signal.split(CHUNK, 1), strict=True):
-        part.copy_(_standardised(x, data._x_moments) @ slopes)
-    spread = signal.square().mean(1, keepdim=True)
-    signal = signal * (0.9 / spread.clamp(min=0.9)).sqrt()
-    if not well_grouped(data):  # a strong start, since a flat fit is a stationary point
-        signal = signal * (0.6 / spread.clamp(1e-12, 0.6)).sqrt()
-    noise = (1 - signal.square().mean(1, keepdim=True)).sqrt()
-
-    # Sorting simulated outputs against the real ones gives nearly a posterior draw at any group size.
-    simulated = signal + noise * torch.randn(signal.shape, **options)
-    y = torch.where(y.isnan(), torch.randn(y.shape, **options), y)
-    direction = torch.linalg.eigh((signal.mT @ signal).mean(0))[1][:, -1]
-    matchings = groups.pair(groups.sort_inputs(simulated @ direction), groups.sort_outputs(y @ direction))
-    if y.shape[1] == 1:
-        return matchings
-    centre, scale = data._y_moments.like(y)
-    partners, uniforms = swap_noise(groups, count, 30, y.dtype, generator)
-    partners = pairings(groups, partners)
-    for index in range(count):
-        fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), data)
-        matchings[index] = swap(partial(pair_log_prob, fn, data), matchings[index], partners, uniforms[index])
-    return matchings
-
-
-def _standardised(values: Tensor, moments: Moments) -> Tensor:
-    centre, scale = moments.like(values)
-    return ((values - centre) / scale).reshape(len(values), -1)
-
-
-def _ridge_draws(data: Data, y: Tensor, count: int, options: dict) -> Tensor:
-    """(count, d, q) slopes from the regression of the groups' mean outputs on their mean inputs."""
-    groups = data._groups
-
-    real = torch.ones_like(groups.of_input, dtype=torch.bool) if data._real is None else data._real
-    chunks = zip(data._x.split(CHUNK), groups.of_input.split(CHUNK), real.split(CHUNK), strict=True)
-    # Of very many groups, some are enough. An accumulating put, unlike index_add, has one result on a GPU.
-    step = -(-groups.count * data._x[0].numel() // _MEANS)
-    x = y.new_zeros(-(-groups.count // step), data._x[0].numel())
-    for values, group, used in chunks:
-        used = used & (group % step == 0)
-        x.index_put_((group // step,), _standardised(values, data._x_moments) * used[:, None], accumulate=True)
-    targets, seen = (
-        y.new_zeros(groups.count, y.shape[1]).index_put_((groups.of_output,), part, accumulate=True)[::step]
-        for part in (y.nan_to_num(), (~y.isnan()).to(y.dtype))
-    )
-    counts = groups.sum(real.long())[::step, None].to(y.dtype)
-    inputs, targets = x / counts.clamp(min=1), targets / seen.clamp(min=1)
-    weights = counts.minimum(seen.mean(1, keepdim=True)).sqrt()
-    left, singular, right = torch.linalg.svd(inputs * weights, full_matrices=False)
-    targets = targets * weights
-    projected = left.mT @ targets
-
-    # The prior and noise variances are those of a grid with the highest marginal likelihood.
-    prior = torch.logspace(-1, 1, 5, dtype=x.dtype, device=x.device)[:, None, None] / x.shape[1]
-    noise = torch.logspace(-3, 0, 13, dtype=x.dtype, device=x.device)[None, :, None]
-    variances = prior * singular.square() + noise
-    rest = (targets.square().sum() - projected.square().sum()).clamp(min=0)
-    cost = (y.shape[1] * variances.log() + projected.square().sum(1) / variances).sum(-1)
-    cost = cost + (y.shape[1] * (len(inputs) - len(singular)) * noise.log() + rest / noise)[..., 0]
-    if well_grouped(data):
-        best = int(cost.argmin())
-        prior, noise = prior.flatten()[best // 13], noise.flatten()[best % 13]
-    else:
-        prior, noise = prior.flatten()[2], noise.flatten()[10]
-    shrink = (prior * singular.square() / (prior * singular.square() + noise))[:, None]
-    mean = right.mT @ (prior * singular[:, None] / (prior * singular.square() + noise)[:, None] * projected)
-    draws = prior.sqrt() * torch.randn((count + 1) // 2, *mean.shape, **options)
-    draws = draws - right.mT @ ((1 - (1 - shrink).sqrt()) * (right @ draws))
-    return mean + torch.stack([draws, -draws], 1).flatten(0, 1)[:count] * (count > 1)
+from pyro_shuffle.program.target import Run, Target
 
 
 def first_points(target: Target, matchings: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from pyro_shuffle import storage
-from pyro_shuffle.diagnostics.export import Export
-from pyro_shuffle.diagnostics.fitted import Fitted
 from pyro_shuffle.errors import DataError, Finding
-from pyro_shuffle.infer.density import State
-from pyro_shuffle.infer.plan import Estimate, Plan, Step
-from pyro_shuffle.infer.target import Target, isolated, own_stream
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.plan import Plan, Step
+from pyro_shuffle.presentation.export import Export
+from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.target import Target
 from pyro_shuffle.saved import points
 from pyro_shuffle.saved.data import data_entry, data_from
 from pyro_shuffle.saved.labels import frame_entry, frame_from

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from pyro_shuffle.infer.target import Model
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
 from pyro_shuffle.models.ncfr import NCFR
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP, Linear, Module
+from pyro_shuffle.program.target import Model
 from pyro_shuffle.saved.priors import NotStock, prior_entry, prior_from
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import pair_log_prob
-from pyro_shuffle.infer.density import State
-from pyro_shuffle.infer.draws import over_points, site_values
-from pyro_shuffle.infer.target import Target
+from pyro_shuffle.posterior.values import over_points, site_values
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.target import Target
 from pyro_shuffle.saved.models import WrongModel, default_sites
 
 _PROBES = 2

@@ -1,1 +1,0 @@
-"""Guides for Pyro's own SVI."""

@@ -1,0 +1,102 @@
+"""Swaps for a model with a shuffled latent layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel
+from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.models.primitive import LatentRows, matching_site
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Run
+from pyro_shuffle.program.validation import _varies, general_point
+
+_ROUNDS = 4
+
+
+def latent_site(run: Run) -> str | None:
+    return next((name for name, fn in run.fns.items() if isinstance(fn, LatentRows)), None)
+
+
+class _Reordered(Messenger):
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def _pyro_post_shuffled_latent(self, msg: dict[str, Any]) -> None:
+        msg["value"] = tuple(part[self._rows] for part in msg["value"])
+
+
+class CarriedSwaps(Kernel):
+    """Metropolis swaps in which each output takes along its value of `ps.shuffled(..., latent=True)`.
+
+    Per-row sites that are sampled after that one go too. Outputs pin those values down, so that swaps which left them
+    beside the inputs would seldom be accepted.
+    """
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        target, run = density._target, density._target.run(state.point[0])
+        if (first := latent_site(run)) is None:
+            raise ValueError("CarriedSwaps needs a model that calls ps.shuffled(..., latent=True). Use Swaps.")
+        names = list(target.sites)
+        self._carried = [name for name in names[names.index(first) :] if name in target.per_row]
+        for name in self._carried:
+            support, by_row = run.fns[name].support, run.terms[name].shape[:1] == (len(target.data),)
+            if target.per_row[name] or not by_row or (support is not None and _varies(support)):
+                raise ValueError(
+                    f"Swaps cannot carry the site {name!r}. Give it the rows as its first batch dimension, and a "
+                    "support with constant bounds."
+                )
+        self._check_order()
+        self.sites, self._swap = (matching_site(run.name),), density._compile(self._swap_once, (0, 0, None, 0))
+
+    def _check_order(self) -> None:
+        """`fit` leaves the rows in input order, which is right if all that follows the shuffle has come through it."""
+        target = self.density._target
+        table = target.data._groups.any_matching
+        point, rows = general_point(target, table), torch.randperm(len(table), device=table.device)
+        rows = torch.empty_like(rows).scatter_(0, rows, rows.roll(1))  # one cycle, so that every row moves
+        handler = target.substitute(point)
+        for name in self._carried[1:]:
+            handler.raws[name] = handler.raws[name][rows]
+        with _Reordered(rows):
+            moved = target.execute(handler, target.data)
+        still, tolerance = target.run(point), torch.finfo(point.dtype).eps ** 0.35
+        compared = [(moved.terms[name], still.terms[name]) for name in self._carried[1:]]
+        compared.append((moved.pairs(table[rows]), still.pairs(table)))
+        if not all(torch.allclose(new, old[rows], tolerance, tolerance, equal_nan=True) for new, old in compared):
+            raise ValueError(
+                "After ps.shuffled(..., latent=True) the rows are in output order, but the model uses values that are "
+                "still in input order, such as data.x or data.extras. Pass them through carry=[...]."
+            )
+
+    def _moved(self, point: Tensor, rows: Tensor) -> Tensor:
+        parts = self.density._target.split(point).items()
+        return torch.cat([(part[rows] if name in self._carried else part).flatten() for name, part in parts])
+
+    def _swap_once(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        target, held = self.density._target, invert(matching)
+
+        def score(table: Tensor) -> Tensor:
+            run = target.run(self._moved(point, held[table]))
+            return sum((run.terms[name].reshape(len(table), -1).sum(1) for name in self._carried), run.pairs(table))
+
+        moved = swap(score, matching, pairings(target.data._groups, pairing), uniforms)
+        return self._moved(point, held[moved]), moved
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        noise = swap_noise(self.density._target.data._groups, len(state.point), _ROUNDS, state.point.dtype, generator)
+        moved = State(*self._swap(*state, *noise))
+        return moved, {"carried": (moved.matching != state.matching).float().mean(1)}
+
+    def _steps(self) -> list[Step]:
+        return [
+            Step(self.sites, f"Metropolis swaps that carry {', '.join(self._carried)} along, kept by input row", True)
+        ]

@@ -1,0 +1,179 @@
+"""Gibbs draws by enumeration, for a model's own discrete sites."""
+
+from __future__ import annotations
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
+from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.errors import FitError
+from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel, checking
+from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.ops.noise import gumbel
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
+
+
+def enumerable(target: Target) -> tuple[str, ...]:
+    """The discrete sites, but for those of buffets and factor models, which have kernels of their own."""
+    return tuple(name for name, site in target.sites.items() if site.discrete is not None and not site.unlabelled)
+
+
+class DiscreteGibbs(Kernel):
+    """Draws discrete sites from their exact conditionals, by trying each value.
+
+    The elements of a site are drawn all at once where no term of the density depends on two of them, as with a
+    mixture's assignments. Otherwise they are drawn one by one.
+
+    Args:
+        sites: by default, all the discrete ones. Each needs a distribution with an enumerable support.
+    """
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        density.indices(self.sites)
+        self.sites = self.sites or enumerable(density._target)
+        self._updates, self._calls = [_Update(density, name, state) for name in self.sites], 0
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        for update in self._updates:
+            if checking(self._calls, self.warmup):
+                update.require_same_values(state)
+            if update.owners is not None:
+                drawn, expected = update.at_once(state, generator)
+                if not checking(self._calls, self.warmup) or update.agrees(drawn, expected):
+                    state = drawn
+                    continue
+                if self._calls >= max(self.warmup, 1):
+                    raise FitError(
+                        f"The elements of {update.name!r} looked independent in warm-up, but are not. Raise "
+                        "`warmup`, or give each element a site of its own."
+                    )
+                update.owners = None
+            state = update.in_turn(state, generator)
+        self._calls += 1
+        return state, {}
+
+    def _steps(self) -> list[Step]:
+        how = {True: "one element at a time", False: "the whole plate at once"}
+        return [Step((u.name,), f"Gibbs by enumeration, {how[u.owners is None]}", True) for u in self._updates]
+
+
+class _Update:
+    """One discrete site, whose B elements each take one of V values."""
+
+    def __init__(self, density: Density, name: str, state: State) -> None:
+        self.name, self._density, target = name, density, density._target
+        fn = cells(target.run(state.point[0]).fns[name]) if target.sites[name].discrete is not None else None
+        if fn is None or not fn.has_enumerate_support:
+            raise ValueError(
+                f"The site {name!r} has no finite list of values, so no kernel can update it. Give it a bounded "
+                "distribution, such as a Categorical, or pass a kernel of your own."
+            )
+        support = fn.enumerate_support(expand=False)
+        self._counted = hasattr(fn, "total_count")  # its values, unlike a Categorical's, are set by a tensor's
+        self._values = support.reshape(len(support), -1).to(state.point)  # (V, width)
+        self._index = density.indices([name]).view(-1, self._values.shape[1])  # (B, width)
+        self._terms = density._compile(self._all_terms, (0, 0))
+        self.owners = self._find_owners(state)
+
+    def require_same_values(self, state: State) -> None:
+        """The values were listed once, so the list must not follow another site."""
+        for point in state.point[:4] if self._counted else ():
+            if (cells(self._density._target.run(point).fns[self.name]).total_count != len(self._values) - 1).any():
+                raise ValueError(
+                    f"The possible values of the site {self.name!r} depend on another site. Give it a Categorical "
+                    "over all the values that it can ever take, with probability 0 for those that it cannot."
+                )
+
+    def _all_terms(self, point: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
+        """Each term of the log density, and numbers that depend on the same elements whatever the matching."""
+        run = self._density._target.run(point)
+        terms = []
+        for name, term in run.terms.items():
+            fn = run.fns[name]
+            if cells(fn) is not fn and name in run.values:  # split an event into its cells
+                parts = cells(fn).log_prob(run.values[name]).reshape(term.numel(), -1)
+                total = parts.sum(1)
+                terms.append(
+                    torch.where(total[:, None] == term.reshape(-1, 1), parts, term.reshape(-1, 1) / parts.shape[1])
+                )
+            else:
+                terms.append(term)
+        shared = [*(term.reshape(-1) for term in terms), (run.log_jacobian + 0 * point[0]).reshape(1)]
+        outputs = run.data._outputs
+        assert outputs is not None
+        unmasked = of_true_pairs(run.fn).log_prob(outputs.values[matching])
+        if isinstance(run.fn, Mismatched):
+            unmasked = unmasked + run.fn.logits
+        return torch.cat([run.pairs(matching), *shared]), torch.cat([unmasked, *shared])
+
+    def _set(self, point: Tensor, choice: Tensor) -> Tensor:
+        """The points with element b at value number `choice[:, b]`."""
+        return point.index_copy(1, self._index.flatten(), self._values[choice].flatten(1))
+
+    def _find_owners(self, state: State) -> Tensor | None:
+        """For each term, the one element that it depends on, or B for none. None if some term has two.
+
+        Changing the elements whose number has some bit set, and then the others, spells out each term's owner.
+        """
+        count, device = len(self._index), state.point.device
+        elements, generator = torch.arange(count, device=device), torch.Generator(device).manual_seed(0)
+        bits = max((count - 1).bit_length(), 1)
+        seen: list[Tensor] = []
+        for _ in range(min(4 * len(self._values), 24)):
+            shape = (2, len(state.point), count)
+            base, step = torch.randint(
+                len(self._values) * max(len(self._values) - 1, 1), shape, generator=generator, device=device
+            )
+            other = (base + 1 + step % max(len(self._values) - 1, 1)) % len(self._values)
+            base = base % len(self._values)
+            reference = self._terms(self._set(state.point, base), state.matching)[1]
+            for probe in range(2 * bits):
+                changed = (elements >> probe // 2) & 1 == probe % 2
+                terms = self._terms(self._set(state.point, torch.where(changed, other, base)), state.matching)[1]
+                differs = ((terms != reference) & ~(terms.isnan() & reference.isnan())).any(0)
+                if probe == len(seen):
+                    seen.append(differs)
+                seen[probe] = seen[probe] | differs
+        clear, marked = torch.stack(seen).view(bits, 2, -1).unbind(1)
+        if (clear & marked).any():
+            return None
+        owners = (marked.long() << torch.arange(bits, device=device)[:, None]).sum(0)
+        return torch.where((clear | marked).any(0), owners, count).clamp(max=count)
+
+    def at_once(self, state: State, generator: Generator) -> tuple[State, Tensor]:
+        """The new state, and the terms that it must have if the elements are independent."""
+        assert self.owners is not None
+        chains, count = len(state.point), len(self._index)
+        every = state.matching.new_zeros(chains, count)
+        terms = torch.stack(
+            [
+                self._terms(self._set(state.point, every + value), state.matching)[0]
+                for value in range(len(self._values))
+            ]
+        )
+        logits = terms.new_zeros(len(terms), chains, count + 1).index_add(2, self.owners, terms)
+        choice = _pick(logits, gumbel(logits, generator))
+        expected = terms.gather(0, choice[None, :, self.owners])[0]
+        return State(self._set(state.point, choice[:, :count]), state.matching), expected
+
+    def agrees(self, state: State, expected: Tensor) -> bool:
+        tolerance = torch.finfo(expected.dtype).eps ** 0.5
+        return torch.allclose(self._terms(*state)[0], expected, tolerance, tolerance)
+
+    def in_turn(self, state: State, generator: Generator) -> State:
+        point, chains, choices = state.point, len(state.point), len(self._values)
+        matchings, values = state.matching.repeat(choices, 1), self._values.repeat_interleave(chains, 0)
+        noise = gumbel(point, generator, len(self._index), choices, chains)
+        for index, jitter in zip(self._index, noise, strict=True):
+            trials = point.repeat(choices, 1).index_copy(1, index, values)
+            logits = self._density.log_prob(State(trials, matchings)).view(choices, chains)
+            point = point.index_copy(1, index, self._values[_pick(logits, jitter)])
+        return State(point, state.matching)
+
+
+def _pick(logits: Tensor, noise: Tensor) -> Tensor:
+    """A draw along the first dimension, given Gumbel noise. A value whose density is undefined is never drawn."""
+    return (logits.nan_to_num(-torch.inf, neginf=-torch.inf) + noise).argmax(0)

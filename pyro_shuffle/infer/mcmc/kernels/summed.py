@@ -1,0 +1,87 @@
+"""HMC on the density with the matchings summed out. In small groups that costs less than their drag does."""
+
+from __future__ import annotations
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.mcmc.kernels.base import Info
+from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
+from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.matching.starts import well_grouped
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.ops.permanent import log_permanent, sample_matchings
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Run, Target
+
+_LARGEST, _PAIRS = 8, 400_000
+
+
+class SummedHMC(HMC):
+    """Updates every site of a model whose sites are all continuous, and then draws the matching given them."""
+
+    _relaxation = -0.4  # there is no drag to offset, and more would slow the mixing of variances
+
+    @staticmethod
+    def suits(target: Target) -> bool:
+        data, largest = target.data, target.data._groups.largest
+        plain = not (target.is_unlabelled or target.has_row_sites or any(s.discrete for s in target.sites.values()))
+        drags = largest > (2 if data._mismatch is None else 1)
+        cheap = data._x.is_cpu and largest <= _LARGEST and largest * len(data) <= _PAIRS
+        return plain and drags and cheap and well_grouped(data) and HMC._has_many_rows(sum(target.sizes), len(data))
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        target = density._target
+        self._summed, self._tables = density._compile(self._joint, (0,), True), density._compile(self._logits, (0,))
+        self._groups, self._seen = target.data._groups, list[tuple[Tensor, ...]]()
+        # A family's table is one product. Its terms cancel, which single precision cannot afford.
+        family = FamilySwaps.qualifying(target, state.point[0]) if state.point.dtype == torch.float64 else None
+        self._family = None if family is None or family.has_gaps else family
+        self.sites += (matching_site(target.name),)
+
+    def _terms(self, run: Run) -> tuple[list[Tensor], Tensor | float]:
+        """The logits of each size of group, and what they leave out of the log-likelihood, whatever the matching."""
+        groups, family = self._groups, self._family
+        if family is None:
+            pairs = run.pairs(groups.all_pairs())
+            return [block.logits(pairs) for block in groups.blocks.values()], 0.0
+        slopes, values = family.slopes_and_levels(run.fn)[0], family.values
+        rest = (run.pairs(groups.any_matching) - slopes * values[groups.any_matching]).sum()
+        return [slopes[b.inputs][..., None] * values[b.outputs][:, None] for b in groups.blocks.values()], rest
+
+    def _logits(self, point: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._terms(self.density._target.run(point))[0])
+
+    def _joint(self, point: Tensor) -> tuple[Tensor]:
+        blocks, rest = self._terms(run := self.density._target.run(point))
+        sums = (log_permanent(logits).sum(dtype=torch.float64) for logits in blocks)
+        return (sum(sums, self.density._prior(run) + rest),)
+
+    def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        """A sweep begins where the last one began or ended, so its first evaluation is already known."""
+        if len(self._seen) == 2 and torch.equal(position, state.point):
+            old, new = self._seen
+            moved = (position == new[0]).all(1)
+            if (moved | (position == old[0]).all(1)).all():
+                known = torch.where(moved, new[1], old[1]), torch.where(moved[:, None], new[2], old[2])
+                self._seen = [(position, *known)]
+                return known
+        found = self._summed(position)
+        self._seen = [*self._seen[:1], (position, *found)]
+        return found
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        state, info = super().__call__(state, generator)
+        if self._calls < self.warmup:  # nothing reads the matching yet
+            return state, info
+        matching = torch.empty_like(state.matching)
+        for block, logits in zip(self._groups.blocks.values(), self._tables(state.point), strict=True):
+            matching[:, block.inputs] = block.outputs_at(sample_matchings(logits, generator=generator))
+        return State(state.point, matching), info | {"rematched": (matching != state.matching).float().mean(1)}
+
+    def _steps(self) -> list[Step]:
+        (step,) = super()._steps()
+        summed = Step(self.sites[:-1], f"{step.update}, with the matching summed out", True)
+        return [summed, Step(self.sites[-1:], "exact Gibbs draws", True)]

@@ -1,0 +1,1 @@
+"""Posterior modes: EM and sparse stochastic EM."""

@@ -1,0 +1,185 @@
+"""Full-batch EM, with a choice of E-step."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, Protocol
+
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.guards import require_counts, require_finite
+from pyro_shuffle.infer.mode.m_step import MStep
+from pyro_shuffle.infer.mode.outcome import collapsed, require_global_and_continuous, unfinished
+from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.infer.starts import first_points
+from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
+from pyro_shuffle.matching.evidence import judge_candidates
+from pyro_shuffle.matching.starts import group_mean_matchings, well_grouped
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.ncfr.em import fit_dense
+from pyro_shuffle.ops.candidates import ABSENT
+from pyro_shuffle.ops.permanent import MAX_EXACT, log_permanent_and_marginals
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.target import Run, Target
+
+
+class Expectation(NamedTuple):
+    """Input k has output `table[m, k]` with probability `weights[m, k]`."""
+
+    table: Tensor
+    weights: Tensor
+    log_sum: Tensor  # the log-likelihood summed over the matchings considered, without their prior
+
+
+class EStep(Protocol):
+    def __call__(self, run: Run, iteration: int, previous: Expectation | None) -> Expectation: ...
+
+
+def exact_e_step(run: Run, iteration: int = 0, previous: Expectation | None = None) -> Expectation:
+    groups = run.data._groups
+    table = groups.all_pairs()
+    pairs = run.pairs(table)
+    weights, total = torch.zeros_like(pairs), pairs.new_zeros(())
+    for size, block in groups.blocks.items():
+        log_sums, marginals = log_permanent_and_marginals(block.logits(pairs))
+        weights[:size, block.inputs] = marginals.movedim(-1, 0)
+        total += log_sums.sum()
+    return Expectation(table, weights, total)
+
+
+@dataclass
+class SparseEStep:
+    rule: CandidateRule
+    refresh: int
+
+    def __call__(self, run: Run, iteration: int, previous: Expectation | None) -> Expectation:
+        group = run.data._groups.of_input
+        tables = [] if previous is None else [previous.table]
+        if previous is None or (iteration % self.refresh == 0 and not self.rule.is_fixed):
+            tables.append(self.rule.build(run.fn, run.data))
+        size = max(map(len, tables))
+        tables = [torch.nn.functional.pad(t, (0, 0, 0, size - len(t)), value=ABSENT) for t in tables]
+        scores = [candidate_log_probs(run.fn, run.data, table) for table in tables]
+        # A group keeps its old set if that holds more mass, so that the objective cannot fall.
+        keep = scores[0].logsumexp(0) > scores[-1].logsumexp(0)
+        table, score = (
+            torch.where(keep[group], tables[0], tables[-1]),
+            torch.where(keep, scores[0], scores[-1]),
+        )
+        return Expectation(table, score.softmax(0)[:, group], score.logsumexp(0).sum())
+
+
+@dataclass(frozen=True, eq=False)
+class EM:
+    """Full-batch expectation maximisation, which finds a posterior mode. Its objective never falls.
+
+    For a linear Normal model the M-step is weighted least squares, so this is IRLS, the paper's SLR. For
+    `NCFR(factors=K)` on paired rows, the factors are integrated out, and only `iterations`, `tolerance` and
+    `use_priors` apply.
+
+    Args:
+        e_step: "exact" sums over all matchings, in groups of up to 20. "sparse" sums over a candidate set, and
+            "wta" takes the likeliest matching alone; both overstate slopes when the noise is large.
+        candidates: for "sparse": "adjacent", a size M, an (M, N) table, or a function `(fn, data)` giving one.
+        refresh: rebuild the candidates every so many iterations.
+        iterations: the most iterations for each start.
+        tolerance: stop once the gain still to come, in log density, is estimated to be below this. For a factor
+            model, once 25 iterations gain less than this for each cell of y.
+        starts: how many starts to run; the best is kept. By default 1, or 8 if there are few groups.
+        use_priors: if False, maximise the likelihood alone.
+    """
+
+    e_step: str = "sparse"
+    _: KW_ONLY
+    candidates: Any = "adjacent"
+    refresh: int = 1
+    iterations: int = 2000
+    tolerance: float = 1e-5
+    starts: int | None = None
+    use_priors: bool = True
+
+    def __post_init__(self) -> None:
+        if self.e_step not in ("exact", "sparse", "wta"):
+            raise ValueError(f"e_step is {self.e_step!r}. Choose 'exact', 'sparse' or 'wta'.")
+        if self.e_step != "sparse" and not (isinstance(self.candidates, str) and self.candidates == "adjacent"):
+            raise ValueError(f"e_step={self.e_step!r} uses no candidates. Leave them out, or choose 'sparse'.")
+        CandidateRule(self.candidates)
+        require_counts(refresh=self.refresh, iterations=self.iterations, starts=self.starts)
+
+    def _fit(self, target: Target, generator: torch.Generator, progress: bool) -> Estimate:
+        if target.is_factor_model:
+            return fit_dense(target, self.iterations, self.tolerance, self.use_priors, generator)
+        require_global_and_continuous(target, "EM")
+        data, groups = target.data, target.data._groups
+        if self.e_step == "exact" and groups.largest > MAX_EXACT:
+            raise ValueError(
+                f"The exact E-step takes groups of up to {MAX_EXACT} rows, and the largest has {groups.largest}. "
+                "Use ps.SSEM(), which takes any size."
+            )
+        rule = CandidateRule(1 if self.e_step == "wta" else self.candidates)
+        e_step: EStep = exact_e_step if self.e_step == "exact" else SparseEStep(rule, self.refresh)
+        m_step = MStep(target, self.use_priors)
+        count = self.starts or (1 if well_grouped(data) or groups.largest == 1 else 8)
+        points, matchings = first_points(target, group_mean_matchings(data, count, generator))
+        with tqdm(desc="EM", unit=" iterations", disable=not progress) as bar:
+            climbs = [self._climb(target, e_step, m_step, *start, bar) for start in zip(points, matchings, strict=True)]
+        point, expectation, objectives, converged = max(climbs, key=lambda climb: climb[2][-1])
+
+        run = target.run(point)
+        exact = self.e_step == "exact" or groups.largest == 1
+        update = "all matchings" if exact else rule.describe(run.fn, data)
+        plan = Plan(f"EM: a {'posterior mode' if self.use_priors else 'maximum of the likelihood'}")
+        plan.steps = [
+            Step((matching_site(run.name),), f"E-step over {update}", exact),
+            Step(tuple(target.sites), "M-step by L-BFGS", True),
+        ]
+        plan.notes = [f"{len(objectives)} iterations; best of {count} start(s)", back_end(m_step.compiled)]
+        notes, findings = ([], []) if exact else judge_candidates(run, expectation.table)
+        plan.notes += notes
+        findings += collapsed(target, point) + unfinished(self.iterations) * (not converged)
+        rivals = torch.stack([climb[0] for climb in climbs]), point.new_tensor([climb[2][-1] for climb in climbs])
+        matching = CandidateRule(1).build(run.fn, data)[0] if self.e_step == "exact" else expectation.table[0]
+        history = pd.DataFrame({"objective": objectives}).rename_axis("iteration")
+        state = State(point[None], matching[None])
+        return Estimate(point[None, None], point[None], state, plan, history, findings, rivals=rivals)
+
+    def _climb(
+        self, target: Target, e_step: EStep, m_step: MStep, point: Tensor, matching: Tensor, bar: tqdm
+    ) -> tuple[Tensor, Expectation, list[float], bool]:
+        # A first fit to the starting matching; its other rows are padding, which lets one graph serve both.
+        expectation = e_step(target.run(point), 0, None)
+        weights = torch.zeros_like(expectation.weights)
+        weights[0] = 1
+        table = matching.expand_as(weights)
+        point = (
+            m_step.improve(point, table, weights, 30)[0] if target.is_network else m_step.solve(point, table, weights)
+        )
+        constant = target.data._groups.log_orderings(point.dtype).sum()
+        objectives: list[float] = []
+        for iteration in range(self.iterations):
+            run = target.run(point)
+            expectation = e_step(run, iteration, expectation if iteration else None)
+            objective = expectation.log_sum - constant + (run.mode_prior if self.use_priors else 0)
+            require_finite(f"at iteration {iteration + 1}", objective, point)
+            objectives.append(float(objective))
+            bar.update()
+            if iteration % self.refresh == 0 and self._converged(objectives[:: self.refresh], point.dtype):
+                return point, expectation, objectives, True
+            if iteration + 1 < self.iterations:
+                if iteration & (iteration + 1) == 0:  # at 0, 1, 3, 7, ...
+                    m_step.whiten(point, expectation.table, expectation.weights)
+                point = m_step.improve(point, expectation.table, expectation.weights, 30)[0]
+        return point, expectation, objectives, False
+
+    def _converged(self, objectives: list[float], dtype: torch.dtype) -> bool:
+        """EM's gains shrink geometrically, so their ratio tells how much is still to come."""
+        if len(objectives) < 3:
+            return False
+        before, gain = objectives[-2] - objectives[-3], objectives[-1] - objectives[-2]
+        if gain <= torch.finfo(dtype).eps * abs(objectives[-1]):
+            return True
+        return gain < before and gain * before / (before - gain) < self.tolerance

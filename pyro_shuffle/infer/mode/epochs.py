@@ -1,0 +1,188 @@
+"""The pieces of one stochastic EM run: its E-steps, its mini-batch step and its validation score."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.errors import DataError
+from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
+from pyro_shuffle.matching.evidence import can_sum, log_evidence
+from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.ops.batches import Batcher
+from pyro_shuffle.ops.candidates import ABSENT, log_share
+from pyro_shuffle.ops.noise import gumbel
+from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
+from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import check_support
+from pyro_shuffle.runtime.ranks import ALONE, Ranks
+
+_BETAS = (0.9, 0.999)
+
+
+class SwapRefresh:
+    """Keeps one matching alive for each start, by Metropolis swaps under that start's parameters."""
+
+    def __init__(self, target: Target, rounds: int, point: Tensor) -> None:
+        self._target, self._rounds, self._family = target, rounds, FamilySwaps.qualifying(target, point)
+        self.compiled = Compiled(self._swap, (0, 0, None, 0)) if self._family is None else self._family.compiled
+
+    def _swap(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor]:
+        run = self._target.run(point)
+        return (swap(run.pairs, matching, pairings(run.data._groups, pairing), uniforms),)
+
+    def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
+        target, groups = self._target, self._target.data._groups
+        if self._family is not None:
+            return self._family(points, tables[:, 0], self._rounds, generator)[0][:, None]
+        noise = swap_noise(groups, len(points), self._rounds, points.dtype, generator)
+        if target.data._mapped:  # the inputs must not be read whole
+            partners, starts = pairings(groups, noise[0]), zip(points, tables[:, 0], noise[1], strict=True)
+            return torch.stack([swap(partial(target.pairs, p), m, partners, u) for p, m, u in starts])[:, None]
+        return self.compiled(points, tables[:, 0], *noise)[0][:, None]
+
+
+class CandidateRefresh:
+    """Rebuilds each start's candidates from its parameters."""
+
+    compiled = None
+
+    def __init__(self, target: Target, rule: CandidateRule) -> None:
+        self._target, self._rule = target, rule
+
+    def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
+        data = self._target.data
+        return stack_tables([self._rule.build(self._target.run(point).fn, data) for point in points])
+
+
+def stack_tables(tables: list[Tensor]) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence(tables, batch_first=True, padding_value=ABSENT)
+
+
+class Trainer:
+    """Adam on mini-batches, for all starts at once. Each step draws its groups' matchings from their candidates.
+
+    With `axes`, Adam works in the coordinates that those columns span. Several `ranks` add up their gradients.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        points: Tensor,
+        batcher: Batcher,
+        use_priors: bool,
+        axes: Tensor | None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self._target, self._batcher, self._use_priors, self._axes = target, batcher, use_priors, axes
+        self.points, self._steps, self._ranks = points.clone(), 0, ranks
+        counts, sizes = zip(*ranks.gather((batcher.count, batcher.size)), strict=True)
+        self._idle, self._size, self._parts = max(counts) - batcher.count, sum(sizes), batcher.count * ranks.size
+        self._mean, self._square = torch.zeros_like(points), torch.zeros_like(points)
+        in_dims = (0, 0, None, None, None, 0) if batcher.whole else (0, 0, None, None)
+        self.compiled = Compiled(self._loss, in_dims, gradient=True, value=False)
+
+    def _loss(self, point: Tensor, table: Tensor, rows: Tensor, used: Tensor, *choice: Tensor) -> tuple[Tensor, Tensor]:
+        run = self._target.run(point, self._target.data._take(rows))
+        if choice:  # the E-step: adding Gumbel noise and taking the largest draws by responsibility
+            leaders, noise = choice
+            pairs = torch.where(used, run.pairs(table), 0.0)
+            best = noise.index_add(-1, leaders, pairs.detach()).argmax(0)
+            total = pairs.gather(0, best[leaders][None]).sum()
+        else:
+            total = torch.where(used, run.pairs(table[0]), 0.0).sum()
+        objective = total + run.mode_prior / self._parts if self._use_priors else total
+        return objective / -self._size, total
+
+    def epoch(self, tables: Tensor, learning_rate: float, generator: torch.Generator) -> Tensor:
+        """One pass over the data with candidates `tables` (starts, M, N). Returns each start's log-likelihood."""
+        batches = self._batcher.deal(generator)
+        table = tables[:, :, batches.rows].movedim(2, 0).contiguous()
+        arguments = [table, batches.rows, batches.used]
+        if self._batcher.whole:
+            noise = gumbel(self.points, generator, *table.shape)
+            if (real := self._target.data._real) is not None:
+                groups = self._target.data._groups
+                shares = log_share(groups, tables, real, noise.dtype)
+                noise = noise + shares[..., groups.of_input[batches.rows]].movedim(2, 0)
+            arguments += [batches.leaders, noise.masked_fill(table == ABSENT, -torch.inf)]
+        totals = []
+        for batch in zip(*(argument.unbind() for argument in arguments), strict=True):
+            total, gradient = self.compiled(self.points, *batch)
+            self._adam(gradient, learning_rate)
+            totals.append(total)
+        for _ in range(self._idle):  # another rank has more batches
+            self._adam(torch.zeros_like(self.points), learning_rate)
+        return self._ranks.sum(torch.stack(totals).sum(0))
+
+    def _adam(self, gradient: Tensor, learning_rate: float) -> None:
+        self._steps, gradient = self._steps + 1, self._ranks.sum(gradient)
+        if self._axes is not None:
+            gradient = gradient @ self._axes
+        self._mean.lerp_(gradient, 1 - _BETAS[0])
+        self._square.lerp_(gradient * gradient, 1 - _BETAS[1])
+        correction = (1 - _BETAS[1] ** self._steps) ** 0.5
+        rate = learning_rate * correction / (1 - _BETAS[0] ** self._steps)
+        spread = self._square.sqrt().add_(1e-8 * correction)
+        if self._axes is None:
+            self.points.addcdiv_(self._mean, spread, value=-rate)
+        else:
+            self.points.addmm_(self._mean / spread, self._axes.T, alpha=-rate)
+
+
+class Validation:
+    """Scores points on held-out shuffled groups, and remembers each start's best.
+
+    The score is the log-likelihood summed over the groups' candidates under `rule`, or over all matchings.
+    """
+
+    def __init__(self, target: Target, data: Data, rule: CandidateRule | None, points: Tensor) -> None:
+        fitted = target.data
+        if (
+            data._y is None
+            or fitted._y is None
+            or ((data._x.shape[1:], data._y.shape[1:]) != (fitted._x.shape[1:], fitted._y.shape[1:]))
+        ):
+            raise DataError(
+                f"validation is {data!r}, but the training data are {fitted!r}. Give both the same columns."
+            )
+        names = [labels.columns for labels in (data._x_labels, fitted._x_labels)]
+        if names[0] is not None and names[1] is not None and not names[0].equals(names[1]):
+            raise DataError(f"validation has the columns {list(names[0])}. Give it {list(names[1])}, in that order.")
+        scores = [None if each._mismatch is None else each._mismatch.scores.shape[1] for each in (data, fitted)]
+        if scores[0] not in (None, scores[1]):
+            raise DataError(
+                "validation allows false pairs in a way that the training data do not. Build both with the same "
+                "overlap= or scores=."
+            )
+        self._target, self._rule = target.on(data), rule
+        if "mismatch_locality" not in target.sites and (outputs := self._target.data._outputs) is not None:
+            self._target.data._outputs = outputs._replace(local=None)
+        run = self._target.run(points[0])
+        check_support(run, "validation's y")
+        if rule is None and not can_sum(run.data):
+            raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
+        self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.data) else None
+        self.best_points, self.best = points.clone(), points.new_full((len(points),), -torch.inf)
+        self.best_epoch = torch.zeros_like(self.best, dtype=torch.long)
+
+    def _score(self, point: Tensor) -> tuple[Tensor]:
+        run = self._target.run(point)
+        if self._rule is None:
+            return (log_evidence(run),)
+        log_probs = candidate_log_probs(run.fn, run.data, self._rule.build(run.fn, run.data))
+        return ((log_probs.logsumexp(0) - run.data._groups.log_orderings(point.dtype)).sum(),)
+
+    def update(self, points: Tensor, epoch: int) -> Tensor:
+        scores = self._compiled(points)[0] if self._compiled else torch.stack([self._score(p)[0] for p in points])
+        better = scores > self.best
+        self.best, self.best_epoch = (
+            torch.where(better, scores, self.best),
+            self.best_epoch.masked_fill(better, epoch),
+        )
+        self.best_points = torch.where(better[:, None], points, self.best_points)
+        return scores

@@ -1,0 +1,280 @@
+"""Sparse stochastic EM: Algorithm 1 of Kohjima's Shuffled Deep Regression, and a faster default."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.guards import require_counts, require_finite
+from pyro_shuffle.infer.mode.em import EM
+from pyro_shuffle.infer.mode.epochs import CandidateRefresh, SwapRefresh, Trainer, Validation, stack_tables
+from pyro_shuffle.infer.mode.m_step import MStep
+from pyro_shuffle.infer.mode.outcome import best_start, collapsed, require_global_and_continuous
+from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.infer.starts import first_points
+from pyro_shuffle.matching.candidates import CandidateRule
+from pyro_shuffle.matching.evidence import judge_candidates
+from pyro_shuffle.matching.starts import group_mean_matchings, random_matchings, well_grouped
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.ops.batches import Batcher
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.target import Target
+from pyro_shuffle.runtime.checkpoint import Loop
+from pyro_shuffle.runtime.ranks import ALONE, Ranks
+from pyro_shuffle.runtime.shards import Shard
+
+_STEPS = 1200
+_ROUNDS = 3
+_HOLD = 0.03
+_RATE = 0.03
+_BATCHES, _NETWORK_BATCHES = 12, 75  # in an epoch, above which the step shrinks
+_REPORTS = 40
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SSEM:
+    """Sparse stochastic EM, which finds a posterior mode with mini-batches and Adam.
+
+    Args:
+        epochs: passes over the data. By default, enough for 1,200 steps and at least 20.
+        batch_size: rows in a mini-batch. By default from 64 to 1,024, rising with the size of the data.
+        learning_rate: Adam's step, in standardised coordinates.
+        candidates: "swaps" keeps one matching alive by Metropolis swaps, which suits groups of any size. The
+            others are sparse sets: "adjacent" (the likeliest matching and its K - 1 adjacent swaps), a size M,
+            an (M, N) table of matchings, or a function `(fn, data)` that returns one.
+        refresh: update the candidates every so many epochs.
+        start: where the first matchings come from: "means" (a linear fit to the groups' means), "linear" (the
+            paper's SLR) or "random". With a table of candidates, they are its first row.
+        starts: how many runs go side by side. A network predicts with their average, any other model with the
+            best. By default up to 8, or 16 if there are few groups.
+        validation: held-out shuffled groups. Each start keeps the epoch that scores best on them.
+        patience: stop after this many epochs with no better validation score.
+        use_priors: if False, maximise the likelihood alone.
+        plain: use Adam as it comes. By default a small model starts from a full M-step and is whitened, the
+            step is smaller on many rows and decays, and the last third of the run is averaged.
+    """
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float = _RATE
+    candidates: Any = "swaps"
+    refresh: int = 1
+    start: str = "means"
+    starts: int | None = None
+    validation: Data | None = None
+    patience: int | None = None
+    use_priors: bool = True
+    plain: bool = False
+
+    @classmethod
+    def paper(cls, validation: Data | None = None, **changes: Any) -> SSEM:
+        """The published recipe: maximum likelihood by Adam at 0.001, in batches of 32 rows, for 2,000 epochs.
+
+        The adjacent candidates start from SLR and are refreshed every 100 epochs; the paper does not state
+        that interval. With `validation`, the best epoch is kept. `changes` override single settings.
+        """
+        recipe: dict[str, Any] = {
+            "epochs": 2000,
+            "batch_size": 32,
+            "learning_rate": 0.001,
+            "candidates": "adjacent",
+            "refresh": 100,
+            "start": "linear",
+            "starts": 1,
+            "use_priors": False,
+            "plain": True,
+        }
+        return cls(validation=validation, **(recipe | changes))
+
+    def __post_init__(self) -> None:
+        require_counts(**{n: getattr(self, n) for n in ("epochs", "batch_size", "refresh", "starts", "patience")})
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"learning_rate is {self.learning_rate!r}. Give a positive number.")
+        if self.start not in ("means", "linear", "random"):
+            raise ValueError(f"start is {self.start!r}. Choose 'means', 'linear' or 'random'.")
+        if self.validation is not None and not isinstance(self.validation, Data):
+            raise TypeError(f"validation must be a ps.Data of held-out groups, not {type(self.validation).__name__}.")
+        if self.patience is not None and self.validation is None:
+            raise ValueError("patience needs held-out groups to watch. Pass validation=ps.Data(...).")
+        self._rule()
+
+    def _rule(self) -> CandidateRule | None:
+        swaps = isinstance(self.candidates, str) and self.candidates == "swaps"
+        return None if swaps else CandidateRule(self.candidates)
+
+    def _fit(self, target: Target, generator: torch.Generator, progress: bool, loop: Loop) -> Estimate:
+        require_global_and_continuous(target, "SSEM")
+        fit = StochasticFit(self, target, generator, ranks=loop.ranks)
+        fit.train(progress, loop)
+        estimate, size = fit.estimate(), loop.ranks.size
+        if size > 1:
+            spread = f"the groups were dealt out among {size} ranks, whose gradients were added at each step"
+            estimate.plan.notes.append(
+                spread
+                if fit.shard.ranks.size > 1
+                else f"each of {size} ranks fitted all the groups, since they are fewer"
+            )
+        return estimate
+
+
+class StochasticFit:
+    """One run of SSEM on a target."""
+
+    def __init__(
+        self, settings: SSEM, target: Target, generator: torch.Generator, steps: int = _STEPS, ranks: Ranks = ALONE
+    ) -> None:
+        self.settings, self.target, self.generator = settings, target, generator
+        data, self.rule = target.data, settings._rule()
+        self.shuffled = data._groups.largest > 1
+        points, matchings = first_points(target, self._first_matchings())
+        self.tables, axes = matchings[:, None], None
+        if not (settings.plain or target.is_network):
+            some, rows = target.sample()
+            m_step, weights = MStep(some, settings.use_priors), points.new_ones(1, len(rows))
+            for index, table in enumerate(self.tables):
+                points[index] = m_step.solve(points[index], table[:, rows], weights)
+            axes = m_step.axes
+        (points, axes), self.shard = ranks.gather((points, axes))[0], Shard(target, ranks)
+        own = self.shard.target
+        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(own, _ROUNDS, points[0])
+        if self.rule is not None:
+            self.refresh = CandidateRefresh(own, self.rule)
+            self.tables = stack_tables(
+                [self.rule.around(m, target.run(p).fn, data) for p, m in zip(points, matchings, strict=True)]
+            )
+        size = settings.batch_size or max(min(max(len(data) // 8, 64), 160), min(len(data) // 75, 1024))
+        batcher = Batcher(data._groups, size, whole=self.shuffled and self.rule is not None)
+        self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
+        self.batch_size = batcher.size
+        # The matchings follow Adam's noise, which must shrink with the standard errors as the rows grow.
+        share = (_NETWORK_BATCHES / batcher.count) ** 0.5 if target.is_network else _BATCHES / batcher.count
+        self._rate = settings.learning_rate * (1.0 if settings.plain else min(1.0, share))
+        if own is not target:
+            batcher = Batcher(own.data._groups, -(-len(own.data) // batcher.count), batcher.whole)
+        self.tables, self.generator = self.shard.part(self.tables), self.shard.ranks.stream(generator)
+        self.trainer = Trainer(own, points, batcher, settings.use_priors, axes, self.shard.ranks)
+        self.points, self._averaged, self._stopped = points, 0, False
+        self.validation = None
+        if settings.validation is not None:
+            rule = CandidateRule("adjacent") if self.rule is not None and self.rule.is_fixed else self.rule
+            self.validation = Validation(target, settings.validation, rule, points)
+        self.objectives: list[Tensor] = []
+        self.scores: dict[int, Tensor] = {}
+
+    def _first_matchings(self) -> Tensor:
+        settings, target, data = self.settings, self.target, self.target.data
+        if target.is_network:
+            count = min(max(4000 // sum(target.sizes), 1), 8)
+        else:
+            count = 1 if not self.shuffled else 4 if well_grouped(data) else 16
+        count = settings.starts or min(count, max(1, 400_000 // len(data)) if well_grouped(data) else count)
+        if self.rule is not None and self.rule.is_fixed:  # any other start may lie outside the candidates
+            return self.rule.build(target.run(target.first_point(0.0)).fn, data)[0].repeat(count, 1)
+        if settings.start == "random" or not self.shuffled:
+            return random_matchings(data, count, self.generator)
+        if settings.start == "means":
+            return group_mean_matchings(data, count, self.generator)
+        flat = copy.copy(data)
+        flat._x = data._x.reshape(len(data), -1)
+        flat._x_moments = type(data._x_moments)(*(moment.reshape(-1) for moment in data._x_moments))
+        linear = EM(starts=1, tolerance=0.01, iterations=100)
+        return linear._fit(Target(ShuffledRegression(), flat), self.generator, False).states.matching.repeat(count, 1)
+
+    def train(self, progress: bool, loop: Loop | None = None) -> None:
+        settings, trainer, epochs = self.settings, self.trainer, self.epochs
+        # A network first learns the starting matchings, which a refresh under its random weights would lose.
+        hold = round(_HOLD * epochs) if self.target.is_network and not settings.plain else 0
+        moves = self.shard.target.data._groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
+        report = max(1, epochs // _REPORTS)
+        with (
+            tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar,
+            (loop or Loop()).steps(self, self.target, epochs) as steps,
+        ):
+            for epoch in steps:
+                if self._stopped:  # the loop runs out, so that a checkpoint holds its end
+                    continue
+                if moves and epoch > hold and epoch % settings.refresh == 0:
+                    self.tables = self.refresh(trainer.points, self.tables, self.generator)
+                elapsed = (epoch + 0.5) / epochs
+                rate = self._rate * (1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed)))
+                self.objectives.append(trainer.epoch(self.tables, rate, self.generator))
+                averaged = self._averaged = self._averaged + 1 if not settings.plain and elapsed > 2 / 3 else 0
+                self.points = self.points.lerp(trainer.points, 1 / averaged) if averaged else trainer.points.clone()
+                bar.update(epoch + 1 - bar.n)
+                reporting = (epoch + 1) % report == 0 or epoch + 1 == epochs
+                if self.validation is not None and (reporting or self.rule is not None):
+                    self.scores[epoch] = self.validation.update(self.points, epoch)
+                if reporting:  # the only place where the loop waits for the device
+                    require_finite(f"by epoch {epoch + 1}", *self.objectives[-1:], trainer.points)
+                    bar.set_postfix(objective=f"{float(self.objectives[-1].max()):.6g}", refresh=False)
+                    (self._stopped,) = self.shard.ranks.any(self._out_of_patience(epoch))
+        self.tables = self.shard.whole(self.tables[:, :1])
+
+    def _out_of_patience(self, epoch: int) -> bool:
+        patience = self.settings.patience
+        if patience is None or self.validation is None:
+            return False
+        return epoch - int(self.validation.best_epoch.max()) >= patience
+
+    def estimate(self) -> Estimate:
+        settings, target, points = self.settings, self.target, self.points
+        objectives = torch.stack(self.objectives)
+        notes = [f"{len(objectives)} epochs in batches of {self.batch_size} rows, from start={settings.start!r}"]
+        if self.validation is not None:
+            require_finite("on the validation groups", self.validation.best)
+            points, heights = self.validation.best_points, self.validation.best
+            best = int(heights.argmax())
+            notes.append(f"kept epoch {int(self.validation.best_epoch[best]) + 1}, the best on the validation groups")
+        elif target.is_network:
+            heights = objectives[-max(1, len(objectives) // 3) :].mean(0)
+            best = int(heights.argmax())
+        else:
+            heights, point, note = best_start(target, points, self.tables[:, 0], settings.use_priors)
+            best = int(heights.argmax())
+            points[best] = point
+            notes.append(note)
+        point, predictors = points[best], points if target.is_network else points[best, None]
+        if len(predictors) > 1:
+            notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
+
+        update, findings = "Metropolis swaps", collapsed(target, point)
+        if self.rule is not None and self.shuffled:
+            run = target.run(point)
+            update = f"draws from {self.rule.describe(run.fn, run.data)}, refreshed every {settings.refresh} epoch(s)"
+            more, doubts = judge_candidates(run, self.rule.build(run.fn, run.data))
+            notes, findings = notes + more, findings + doubts
+        plan = Plan(
+            f"SSEM: a {'posterior mode' if settings.use_priors else 'maximum of the likelihood, with no priors'}"
+        )
+        plan.steps = [
+            Step(
+                (matching_site(target.name),),
+                update if self.shuffled else "known",
+                self.rule is None or not self.shuffled,
+            ),
+            Step(tuple(target.sites), "Adam on mini-batches", False),
+        ]
+        plan.notes = [*notes, back_end(self.trainer.compiled, self.refresh.compiled)]
+        history = pd.DataFrame({"objective": objectives[:, best].cpu().numpy()}).rename_axis("epoch")
+        if self.scores:
+            scores = torch.stack(list(self.scores.values()))[:, best].cpu().numpy()
+            history["validation"] = pd.Series(scores, index=list(self.scores))
+        return Estimate(
+            point[None, None],
+            predictors,
+            State(point[None], self.tables[best, :1]),
+            plan,
+            history,
+            findings,
+            rivals=(points, heights),
+        )

@@ -1,0 +1,1 @@
+"""Matchings, given the scores of pairs."""

@@ -1,0 +1,1 @@
+"""The updates that make up a sweep of `NCFR`."""

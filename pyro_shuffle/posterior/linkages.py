@@ -1,0 +1,96 @@
+"""Whole linked data sets: joint one-to-one matchings."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.matching.probabilities import swapped
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.ops.permanent import sample_matchings
+from pyro_shuffle.posterior.matches import labelled, observed_rows
+from pyro_shuffle.posterior.owners import draw_owners, is_linked
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.target import Run, Target
+
+_EXACT_UP_TO = 12
+_ROUNDS = 100
+
+
+def best_linkage(data: Data, pairs: tuple[Tensor, Tensor, Tensor], matching: Tensor) -> Tensor:
+    """Each output's input, or N for none, with the most of them right in expectation.
+
+    If every pair is true, the answer is a whole matching, and `matching` makes sure that there is one.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+    outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
+    rows, known = len(matching), invert(matching).cpu().numpy()
+    # Any filler input is the right one for an output with no partner, and a missing output makes no link.
+    filler = inputs >= data._num_inputs
+    if data._mismatch is None:
+        unmatched = np.bincount(outputs[filler], probabilities[filler], rows)
+        probabilities = np.where(filler, unmatched[outputs], probabilities)
+    else:  # each output has a column of its own for no partner
+        inputs, known = np.where(filler, rows + outputs, inputs), rows + np.arange(rows)
+    weights = np.concatenate([probabilities * observed_rows(data)[outputs], np.zeros(rows)])
+    places = np.r_[outputs, np.arange(rows)], np.r_[inputs, known]
+    graph = coo_array((weights, places), (rows, known.max() + 1)).tocsr()
+    graph.data = np.round(2e6 - 1e6 * graph.data)  # whole positive costs, on which the solver always ends
+    graph.indices, graph.indptr = graph.indices.astype(np.int32), graph.indptr.astype(np.int32)
+    return torch.from_numpy(min_weight_full_bipartite_matching(graph)[1]).long().clamp(max=rows)
+
+
+def draw_linkages(target: Target, states: State, count: int, fresh: bool, generator: Generator) -> Tensor:
+    """(count, N) posterior draws of each output's input, or N for none."""
+    order = torch.randperm(len(states.point), generator=generator, device=states.point.device)[:count].tolist()
+    copies = [len(range(place, count, len(order))) for place in range(len(order))]
+    if is_linked(target):
+        return draw_owners(target, states.point[np.repeat(order, copies)], generator)
+    drawn = []
+    for index, size in zip(order, copies, strict=True):
+        matchings = states.matching[index].expand(size, -1)
+        # Stored matchings serve as they are if there are enough, and they are not to be `fresh`.
+        stale = target.data._groups.largest > 1 and (fresh or count > len(order))
+        if stale or target.data._mismatch is not None:
+            run = target.run(states.point[index])
+            matchings = _redrawn(run, matchings, fresh, generator) if stale else matchings
+        holders = invert(matchings)
+        if target.data._mismatch is not None:
+            right = run.right(matchings).gather(1, holders)
+            holders = holders.masked_fill(uniform(right, generator) >= right, len(target.data))
+        drawn.append(holders)
+    return torch.cat(drawn)
+
+
+def _redrawn(run: Run, matchings: Tensor, fresh: bool, generator: Generator) -> Tensor:
+    groups, matching, matchings = run.data._groups, matchings[0], matchings.clone()
+    if groups.largest <= _EXACT_UP_TO:
+        pairs = run.pairs(groups.all_pairs())
+        for block in groups.blocks.values():
+            draws = sample_matchings(block.logits(pairs), (len(matchings),), generator)
+            matchings[:, block.inputs] = block.outputs_at(draws)
+        return matchings
+    for copy in range(len(matchings)):
+        for _ in range((10 if fresh and not copy else 1) * _ROUNDS // 10):
+            matching = swapped(run, matching, 10, generator)
+        matchings[copy] = matching
+    return matchings
+
+
+def linkage_table(data: Data, holders: Tensor) -> pd.DataFrame:
+    """Each observed output's input in each of `holders` (n, N), under the user's labels."""
+    outputs = np.flatnonzero(observed_rows(data))
+    inputs = holders.cpu().numpy()[:, outputs] % (len(data) + 1)
+    return pd.DataFrame(
+        {
+            "draw": np.repeat(np.arange(len(inputs)), len(outputs)),
+            "output": labelled(np.tile(outputs, len(inputs)), data._y_labels.rows, data._num_outputs),
+            "input": labelled(inputs.ravel(), data._x_labels.rows, data._num_inputs),
+        }
+    )

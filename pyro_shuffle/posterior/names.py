@@ -1,0 +1,52 @@
+"""Names for the dimensions and entries of a fit's sites."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from pyro_shuffle.program.target import Target
+
+_USUAL = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",), "prediction": ("", "y")}
+_DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input", "score": "score"}
+
+
+def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
+    """Each dimension of a site's value, with its entries' labels: the user's own, where there are any."""
+    data, site = target.data, target.sites.get(name)
+    kinds = list(site.labels if site is not None and site.labels else _USUAL.get(name, ()))
+    kinds += [""] * len(shape)
+    known: dict[str, Any] = {"x": data._x_labels.columns, "y": data._y_labels.columns, "row": input_labels(target)}
+    sizes = {"x": data._x[0].numel(), "y": data._y_moments.mean.numel(), "row": len(data)}
+    known["score"], sizes["score"] = data._score_names, len(data._score_names)
+    if target.is_factor_model:
+        sizes["factor"] = target.sites["factors"].shape[1]
+        if name in ("usage", "factors", "factor_mean", "factor_variance", "loading_variance") and shape:
+            kinds[len(shape) - 1] = "factor"
+    if name in target.per_row:
+        kinds[target.per_row[name]] = "row"
+    found = {}
+    for place, (kind, size) in enumerate(zip(kinds, shape, strict=False)):
+        if sizes.get(kind) == size:
+            found[_DIMENSIONS[kind]] = range(size) if known.get(kind) is None else known[kind]
+        else:
+            found[f"{name}_dim_{place}"] = range(size)
+    return found
+
+
+def input_labels(target: Target) -> Sequence[Any]:
+    """The inputs' own labels, or their positions if they have none or there are filler rows."""
+    labels, rows = target.data._x_labels.rows, len(target.data)
+    return labels if labels is not None and len(labels) == rows else range(rows)
+
+
+def entry(name: str, labels: Sequence[Any]) -> str:
+    """A name such as `coef[age]`."""
+    return f"{name}[{', '.join(map(str, labels))}]" if labels else name
+
+
+def entries(target: Target, name: str, shape: Sequence[int], most: int | None = None) -> list[str]:
+    """The names of a site's entries, in the order of the flattened value."""
+    indices = itertools.islice(itertools.product(*axes(target, name, shape).values()), most)
+    return [entry(name, labels) for labels in indices]

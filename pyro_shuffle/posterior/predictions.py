@@ -1,0 +1,53 @@
+"""Predictions for new rows: the outputs' means, and draws of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.posterior.values import over_points
+from pyro_shuffle.program.target import Target
+
+_KEPT = 8_000_000  # draws times rows in memory at once
+_SAMPLES = 4_000  # in all, for a mean that has no formula
+
+
+def row_chunks(data: Data, draws: int) -> Iterator[Data]:
+    size = max(1, min(_KEPT // (draws * data._y_moments.mean.numel()), 16_384))
+    return map(data._take, torch.arange(len(data), device=data._x.device).split(size))
+
+
+def row_draws(target: Target, points: Tensor, data: Data, noise: bool, count: int | None = None) -> Tensor:
+    """(E, N, ...): for each point, a draw of each row's output, or its mean. `count` draws if the point is one."""
+
+    def output(point: Tensor) -> dict[str, Tensor]:
+        fn = target.run(point, data).fn
+        if noise:
+            return {"y": fn.sample(torch.Size([count or 1])).to(point.dtype)}
+        return {"y": mean_of(fn, -(-_SAMPLES // len(points)))[None]}
+
+    cells = len(data) * (count or 1) * max(target.width // 4, 1) + sum(target.sizes) // 4
+    draws = torch.cat([part["y"] for part in over_points(output, points, cells)]).flatten(0, 1)
+    if draws.isnan().any():
+        raise ValueError(
+            "The likelihood has no mean for some of these rows. Give the model a subclass of its distribution "
+            "whose `mean` is the value that you want predicted, such as the median."
+        )
+    return draws
+
+
+def mean_of(fn: Distribution, samples: int) -> Tensor:
+    fn = of_true_pairs(fn)
+    if isinstance(fn, torch.distributions.Categorical):
+        return fn.probs @ torch.arange(fn.probs.shape[-1], dtype=fn.probs.dtype, device=fn.probs.device)
+    try:
+        return fn.mean
+    except NotImplementedError:
+        rounds, dtype = -(-samples // 100), torch.get_default_dtype()
+        means = [fn.sample(torch.Size([-(-samples // rounds)])).to(dtype).mean(0) for _ in range(rounds)]
+        return torch.stack(means).mean(0)

@@ -1,0 +1,51 @@
+"""The model's sites, and any other function of it, over many points."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_shuffle.program.target import Target
+
+_CELLS = 200_000  # points times rows in one call of the model
+
+
+def over_points(function: Callable[[Tensor], Any], points: Tensor, rows: int) -> Iterator[dict[str, Tensor]]:
+    """`function`, which returns a dictionary of tensors, over `points` (E, P), a stack of results at a time."""
+    batched = len(points) > 1
+    for part in points.split(max(1, _CELLS // max(rows, 1))):
+        if batched:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    results = torch.vmap(function, randomness="different")(part)
+            except (RuntimeError, ValueError, NotImplementedError):  # the model cannot be batched
+                batched = False
+        if not batched:
+            each = [function(point) for point in part]
+            results = {key: torch.stack([one[key] for one in each]) for key in each[0]}
+        yield results
+
+
+def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Tensor]:
+    """Each site's values at `points` (chain, draw, P). Without rows, they are points of `target.for_new_rows()`."""
+    data = target.data
+    of_rows = {*target.per_row, *target.over_rows}
+    if not (with_rows and of_rows):
+        target, data = target.for_new_rows(), data._take(torch.arange(min(len(data), 2), device=points.device))
+
+    def values(point: Tensor) -> dict[str, Tensor]:
+        found = target.run(point, data).values
+        return {name: value for name, value in found.items() if with_rows or name not in of_rows}
+
+    parts = list(over_points(values, points.flatten(0, 1), len(data) + sum(target.sizes) // 4))
+    return {name: torch.cat([part[name] for part in parts]).unflatten(0, points.shape[:2]) for name in parts[0]}
+
+
+def evenly(points: Tensor, count: int) -> Tensor:
+    """At most `count` of `points`, spread over them."""
+    return points[torch.linspace(0, len(points) - 1, min(count, len(points)), device=points.device).long()]

@@ -1,0 +1,1 @@
+"""A fit as tables, pictures, pages and ArviZ data."""

@@ -1,0 +1,194 @@
+"""A fit as ArviZ takes it. Only this file knows that ArviZ 0.23 and 1.x differ."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pyro import poutine
+from torch import Generator, Tensor
+
+from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.matching.starts import random_matchings
+from pyro_shuffle.models.primitive import Capture
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.posterior import names, pointwise
+from pyro_shuffle.posterior.predictions import row_draws
+from pyro_shuffle.program.target import Target
+
+GROUPS = ("log_likelihood", "posterior_predictive", "prior")
+_STATISTICS = {"divergent": "diverging", "accept": "acceptance_rate", "log_likelihood": "conditional_log_likelihood"}
+_CELLS, _NANOSECONDS, _PRIOR_DRAWS, _FEWEST = 20_000_000, 20e9, 200, 400
+
+
+class Export:
+    """Builds the groups of one fit. Use it inside `isolated`."""
+
+    def __init__(self, target: Target, estimate: Estimate, generator: Generator) -> None:
+        self._target, self._data, self._estimate, self._generator = target, target.data, estimate, generator
+        self._name = target.run(estimate.states.point[0]).name
+        self._lead = estimate.points.shape[:2]
+        is_mode = estimate.pairs is None
+        self._points = (estimate.points.flatten(0, 1) if is_mode else estimate.predictors).unflatten(0, self._lead)
+        if is_mode:
+            self._points = self._points[..., target.indices(target.for_new_rows().sites)]
+        data, labels = self._data, self._data._y_labels.rows
+        self._output_axes = {"output": range(data._num_outputs) if labels is None else labels}
+        self._output_axes |= names.axes(target, "intercept", data._y_moments.mean.shape)
+        # Each row of a linked table is a group of its own.
+        self._group_names = data._group_names if data._block_names is None else self._output_axes["output"]
+
+    def tree(self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]) -> Any:
+        import arviz
+        import xarray
+
+        groups = self.groups(posterior, wanted, findings)
+        if arviz.__version__.startswith("0."):
+            return arviz.InferenceData(**groups)
+        return xarray.DataTree.from_dict(groups)
+
+    def groups(
+        self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]
+    ) -> dict[str, Any]:
+        """An `xarray.Dataset` for each of ArviZ's groups."""
+        groups = {"posterior": self._sites(posterior), **self._given()}
+        history = self._estimate.history
+        if history.index.names == ["chain", "draw"]:
+            columns = {_STATISTICS.get(key, key): history[key].to_numpy().reshape(self._lead) for key in history}
+            groups["sample_stats"] = self._sites(columns)
+        if "log_likelihood" in wanted:
+            groups |= self._log_likelihood()
+        if "posterior_predictive" in wanted:
+            groups |= self._predictive()
+        if "prior" in wanted:
+            groups |= self._prior()
+        groups["posterior"].attrs |= {
+            "inference_library": "pyro-shuffle",
+            "plan": str(self._estimate.plan),
+            "findings": "\n".join(map(str, findings)),
+        }
+        return groups
+
+    def _sites(self, values: dict[str, np.ndarray]) -> Any:
+        axes = {name: names.axes(self._target, name, value.shape[2:]) for name, value in values.items()}
+        return _dataset(
+            {name: (value, _draws(*map(range, value.shape[:2])) | axes[name]) for name, value in values.items()}
+        )
+
+    def _given(self) -> dict[str, Any]:
+        data, target = self._data, self._target
+        assert data._y is not None
+        count, given, links = data._num_inputs, data._x_labels.rows, data._mismatch
+        rows, labels = {"input": range(count) if given is None else given}, _coordinate(self._group_names)
+        arrays = {"x": (data._x, rows | names.axes(target, "x" if data._x.dim() > 2 else "coef", data._x.shape[1:]))}
+        for name, value in data._extras.items():
+            arrays[f"extra_{name}"] = value, rows | names.axes(target, f"extra_{name}", value.shape[1:])
+        if links is not None and links.blocks is not None:
+            arrays["certain"] = ~links.doubtful, rows
+            arrays |= {"scores": (links.scores, rows | {"score": data._score_names})} if data._score_names else {}
+        constant: dict = {name: (value[:count].cpu().numpy(), axes) for name, (value, axes) in arrays.items()}
+        constant["input_group"] = labels[data._groups.of_input[:count].cpu().numpy()], rows
+        if links is not None and links.blocks is not None and data._block_names is not None:
+            constant["block"] = _coordinate(data._block_names)[links.blocks.cpu().numpy()], rows
+        of_output = data._groups.of_output[: data._num_outputs].cpu().numpy()
+        constant["output_group"] = labels[of_output], {"output": self._output_axes["output"]}
+        observed = {self._name: (data._y[: data._num_outputs].cpu().numpy(), self._output_axes)}
+        return {"observed_data": _dataset(observed), "constant_data": _dataset(constant)}
+
+    def _thinned(self, affordable: float) -> tuple[Tensor, dict[str, Sequence[int]]]:
+        """About that many of the draws, evenly spaced, and their coordinates."""
+        chains, draws = self._lead
+        step = min(max(int(chains * draws / max(affordable, 1)), 1), draws)
+        return self._points[:, ::step].flatten(0, 1), _draws(range(chains), range(0, draws, step))
+
+    def _log_likelihood(self) -> dict[str, Any]:
+        groups = self._data._groups
+        if groups.largest > pointwise.MAX_GROUP:
+            _tell(
+                f"There is no log_likelihood group, so no LOO: a group of {groups.largest:,} rows is too large to sum "
+                f"its matchings out (the limit is {pointwise.MAX_GROUP}). Compare models by their findings instead."
+            )
+            return {}
+        affordable = min(max(_NANOSECONDS / pointwise.cost(self._target), _FEWEST), 10 * _CELLS / groups.count)
+        points, draws = self._thinned(affordable)
+        values = pointwise.group_log_likelihoods(self._target, points, self._generator).unflatten(
+            0, (self._lead[0], -1)
+        )
+        found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._group_names})})
+        limits = pointwise.limits(self._target)
+        found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
+        if limits and not (self._target.is_factor_model and groups.largest <= pointwise.EXACT_UP_TO):
+            _tell(f"The log-likelihood is approximate: {'; '.join(limits)}. Trust only large differences in LOO.")
+        return {"log_likelihood": found}
+
+    def _dealt(self, by_input: Tensor) -> np.ndarray:
+        """Simulated outputs (E, N, ...), shuffled afresh as the model says, with NaN where they have no input."""
+        data = self._data
+        if data._real is not None:
+            by_input = by_input.masked_fill(~data._real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
+        held = invert(random_matchings(data, len(by_input), self._generator))[:, : data._num_outputs]
+        return by_input[torch.arange(len(held), device=held.device)[:, None], held].cpu().numpy()
+
+    def _predictive(self) -> dict[str, Any]:
+        data = self._data
+        points, draws = self._thinned(_CELLS / (len(data) * data._y_moments.mean.numel()))
+        view = data._take(torch.arange(len(data), device=points.device))
+        try:
+            values = self._dealt(row_draws(self._target.for_new_rows(), points, view, noise=True))
+        except NotImplementedError:
+            _tell("There is no posterior_predictive group, since the likelihood has no `sample` method.")
+            return {}
+        values = values.reshape(self._lead[0], -1, *values.shape[1:])
+        return {"posterior_predictive": _dataset({self._name: (values, draws | self._output_axes)})}
+
+    def _prior(self) -> dict[str, Any]:
+        target, data, sites, outputs = self._target, self._data, [], []
+        if any(site.parameter for site in target.sites.values()):
+            _tell("There is no prior group, since the model has parameters that it does not sample.")
+            return {}
+        size = len(data) * data._y_moments.mean.numel() + sum(target.for_new_rows().sizes)
+        for _ in range(max(min(_PRIOR_DRAWS, _CELLS // size), 1)):
+            try:
+                with poutine.trace() as tracer, Capture() as capture:
+                    target.model(data)
+                outputs.append(capture.call(data)[1].sample().to(data._x.dtype))
+            except (NotImplementedError, RuntimeError) as error:
+                _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
+                return {}
+            nodes = {name: node for name, node in tracer.trace.nodes.items() if node["type"] == "sample"}
+            kept = (n for n, node in nodes.items() if n in target.sites or node["infer"].get("_deterministic"))
+            sites.append({name: nodes[name]["value"] for name in kept if name not in target.per_row})
+        values = {name: torch.stack([one[name] for one in sites]).cpu().numpy()[None] for name in sites[0]}
+        simulated = self._dealt(torch.stack(outputs))[None], _draws(range(1), range(len(outputs))) | self._output_axes
+        return {"prior": self._sites(values), "prior_predictive": _dataset({self._name: simulated})}
+
+
+def _tell(message: str) -> None:
+    warnings.warn(Finding("approximate", message).warning(), stacklevel=6)
+
+
+def _draws(chains: Sequence[int], draws: Sequence[int]) -> dict[str, Sequence[int]]:
+    return {"chain": chains, "draw": draws}
+
+
+def _coordinate(labels: Any) -> np.ndarray:
+    """Numbers stay numbers, and all else becomes text, which netCDF can hold. Repeated labels give way to positions."""
+    index = pd.Index(labels, tupleize_cols=False).to_flat_index()
+    if not index.is_unique:
+        return np.arange(len(index))
+    return index.to_numpy() if index.dtype.kind in "iuf" else np.array(list(map(str, index)), dtype=object)
+
+
+def _dataset(arrays: dict[str, tuple[np.ndarray, dict[str, Any]]]) -> Any:
+    import xarray
+
+    coordinates = {dim: _coordinate(labels) for _, axes in arrays.values() for dim, labels in axes.items()}
+    # A site may have the name of a dimension, which then gives way. To netCDF, "/" would mean a group.
+    dims = {dim: (f"{dim}_" if dim in arrays else dim).replace("/", "|") for dim in coordinates}
+    variables = {name.replace("/", "|"): ([dims[dim] for dim in axes], value) for name, (value, axes) in arrays.items()}
+    return xarray.Dataset(variables, {dims[dim]: labels for dim, labels in coordinates.items()})

@@ -1,0 +1,48 @@
+"""What pictures and reports need of a `Result`, which lies above them in the import order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from pyro_shuffle.diagnostics.cost import ShuffleCost
+from pyro_shuffle.diagnostics.diagnosis import Diagnosis
+from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.plan import Plan
+from pyro_shuffle.ncfr.alignment import Loadings
+from pyro_shuffle.program.target import Target
+
+
+class Fitted(Protocol):
+    """A `ps.Result`."""
+
+    posterior: dict[str, np.ndarray]
+    plan: Plan
+    history: pd.DataFrame
+    _target: Target
+    _estimate: Estimate
+    _seed: int
+    _is_mode: bool
+
+    def predict(self, x: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray: ...
+
+    def loadings(self) -> Loadings: ...
+
+    def diagnose(self) -> list[Finding]: ...
+
+    def shuffle_cost(self) -> ShuffleCost: ...
+
+    def _draws(
+        self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
+    ) -> Iterator[np.ndarray]: ...
+
+    @property
+    def _diagnosis(self) -> Diagnosis: ...
+
+    @property
+    def _pairs(self) -> tuple[Tensor, Tensor, Tensor]: ...

@@ -1,0 +1,172 @@
+"""A fit as HTML: a page that stands alone, and a fragment for notebooks. The templates escape every value."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_shuffle.diagnostics import cost
+from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.matching.probabilities import is_paired
+from pyro_shuffle.models.ncfr import NCFR
+from pyro_shuffle.models.priors import describe
+from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.posterior.matches import observed_rows
+from pyro_shuffle.presentation import summaries
+from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.presentation.pictures import links
+from pyro_shuffle.presentation.pictures.gallery import gallery
+from pyro_shuffle.program.isolation import isolated
+
+_EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
+_CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
+_HEADINGS = {"lower": "5%", "upper": "95%", "ess": "ESS", "r_hat": "R-hat", "paired_sd": "paired sd"}
+_FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g"}
+
+
+def write(result: Fitted, path: str | os.PathLike[str]) -> Path:
+    path = Path(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for the report. Make it first.")
+    summary, notes = summaries.brief_summary(result, _EACH, _MOST)
+    page = _render(
+        "report.html",
+        model=_model_name(result),
+        data=_data(result),
+        findings=result.diagnose(),
+        is_mode=result._is_mode,
+        summary=_table(summary),
+        notes=notes,
+        has_links=links.has_links(result._target.data),
+        false_pairs=false_pairs(result),
+        cost=_cost(result, summary.index),
+        pictures=gallery(result),
+        priors=_priors(result),
+        plan=result.plan,
+    )
+    path.write_text(page, encoding="utf-8", errors="replace")
+    return path
+
+
+def fragment(result: Fitted) -> str:
+    """The findings and the leading estimates. It runs no model, and draws nothing."""
+    summary, notes = summaries.brief_summary(result, _EACH // 2, _MOST // 2)
+    return _render("notebook.html", plan=result.plan, findings=result.diagnose(), summary=_table(summary), notes=notes)
+
+
+@cache
+def _environment() -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader("pyro_shuffle.presentation")
+    options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
+    return jinja2.Environment(loader=loader, autoescape=True, **options)
+
+
+def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def _table(frame: pd.DataFrame) -> dict[str, list[Any]]:
+    def cell(column: str, value: float) -> str:
+        spec = ",.0f" if column not in ("r_hat", "ratio") and 1e3 <= abs(value) < 1e7 else _FORMATS.get(column, ".4g")
+        return "–" if np.isnan(value) else format(value, spec)
+
+    rows = [(name, [cell(*item) for item in row.items()]) for name, row in frame.iterrows()]
+    return {"headings": [_HEADINGS.get(column, column) for column in frame], "rows": rows}
+
+
+def _model_name(result: Fitted) -> str:
+    program = result._target.program
+    return getattr(program, "__name__", type(program).__name__)
+
+
+def _data(result: Fitted) -> str:
+    data, groups = result._target.data, result._target.data._groups
+    smallest, rows = int(groups.sizes.min()), _counted(data._num_inputs, "row")
+    sizes = f"{smallest:,} to " * (smallest < groups.largest) + f"{groups.largest:,}"
+    layout = "paired" if groups.largest == 1 else f"shuffled in {_counted(groups.count, 'group')} of {sizes}"
+    if data._num_inputs != data._num_outputs:
+        rows = f"{_counted(data._num_inputs, 'input row')} and {_counted(data._num_outputs, 'output row')}"
+    if data._mismatch is not None:
+        layout = "with links that may be wrong" if links.has_links(data) else f"{layout}, which overlap in part"
+    columns = f"{_counted(data._x[0].numel(), 'feature')} and {_counted(data._y_moments.sd.numel(), 'output')}"
+    return f"{rows} with {columns}, {layout}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def false_pairs(result: Fitted) -> str:
+    """How many links are wrong, or how many outputs have no partner. Empty if there can be none."""
+    data = result._target.data
+    if links.has_links(data):
+        chances, things = links.doubts(result)["wrong"].to_numpy(), "uncertain links are wrong"
+    elif data._mismatch is not None or data._real is not None:
+        outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
+        chances = np.bincount(outputs, probabilities * (inputs >= data._num_inputs), len(data))[observed_rows(data)]
+        things = "outputs have no partner among the inputs"
+    else:
+        return ""
+    return (
+        f"About {chances.sum():,.0f} of {len(chances):,} {things}, {(chances >= 0.9).sum():,} with a probability of "
+        "0.9 or more. The matches give each one's probability."
+    )
+
+
+def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
+    """The counts, and the spreads of the entries `shown` if they are quick to sample. None for paired data."""
+    target, data = result._target, result._target.data
+    if is_paired(data):
+        return None
+    counts, table, note = cost.ShuffleCost(None, *cost.reidentification(data, result._pairs)), None, ""
+    entries = sum(result.posterior[name][0, 0].size for name in result._diagnosis.identified)
+    if result._is_mode:
+        note = "A point estimate has no spread to compare with that of paired data. Fit by ps.MCMC() to get one."
+    elif target.is_network or entries > _ENTRIES or len(data) * (data._x[0].numel() + target.width) > _CELLS:
+        note = "The spreads that paired data would give are slow to sample for this fit. See result.shuffle_cost()."
+    else:
+        try:
+            spread = result.shuffle_cost().spread
+        except ValueError as error:  # a site that only the user's own kernel can update
+            note = f"The spreads that paired data would give could not be sampled: {error}"
+        else:
+            assert spread is not None
+            spread = spread[~spread.index.duplicated()]
+            table = _table(spread.loc[shown.intersection(spread.index, sort=False)])
+    return {"counts": counts, "table": table, "note": note}
+
+
+def _priors(result: Fitted) -> str:
+    """A built-in model prints its own. For any other, they are read from its trace."""
+    target = result._target
+    if isinstance(target.program, ShuffledRegression | NCFR):
+        return _clipped(repr(target.program).splitlines())
+    with isolated(target.data, result._seed):
+        run = target.run(result._estimate.states.point[0])
+    lines = []
+    for name in target.sites:
+        shape = tuple(run.values[name].shape) if name in run.values else ()
+        text = "is a parameter, with no prior"
+        if name in run.fns:
+            text = " ".join(describe(run.fns[name]).split())
+        elif name in target.modules:
+            text = "is a parameter of a module"
+        lines.append(f"  {name}{f' {shape}' if shape else ''} {text}")
+    fn = of_true_pairs(run.fn)
+    while type(fn).__name__ == "Independent":
+        fn = fn.base_dist  # type: ignore[attr-defined]
+    layout = "where the link is right" if links.has_links(target.data) else "shuffled within groups"
+    head = [_model_name(result), f"  {run.name} ~ {type(fn).__name__}(...), {layout}"]
+    return _clipped([*head, *lines]) + "\n  where arguments that depend on other sites are shown at one fitted point"
+
+
+def _clipped(lines: list[str]) -> str:
+    kept = [line if len(line) <= 300 else f"{line[:300]}…" for line in lines[:_MOST]]
+    return "\n".join(kept + [f"  and {len(lines) - _MOST:,} more lines"] * (len(lines) > _MOST))

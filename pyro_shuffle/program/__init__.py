@@ -1,0 +1,1 @@
+"""A Pyro program as a function of one vector."""

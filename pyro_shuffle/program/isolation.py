@@ -1,0 +1,36 @@
+"""Run a model without changing torch's or Pyro's global state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import pyro
+import torch
+
+from pyro_shuffle.data import Data
+
+
+@contextmanager
+def isolated(data: Data, seed: int) -> Iterator[None]:
+    """Run models in the data's dtype and on its device, and leave torch's and Pyro's globals as they were."""
+    device, previous = data._x.device, torch.get_default_dtype()
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(pyro.get_param_store().scope())
+        stack.enter_context(pyro.validation_enabled(False))
+        stack.enter_context(torch.no_grad())
+        stack.callback(torch.set_default_dtype, previous)
+        torch.set_default_dtype(data._x.dtype)
+        if torch.get_default_device() != device:
+            stack.enter_context(device)
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def own_stream(data: Data, seed: int) -> torch.Generator:
+    """A generator for use inside `isolated`. With the same seed as that, it would repeat the model's draws."""
+    return torch.Generator(data._x.device).manual_seed(seed ^ 0x5BD1E995)

@@ -1,0 +1,71 @@
+"""Let `pyro.infer.MCMC` drive these kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+from torch import Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.infer.mcmc.kernels.base import Kernel
+from pyro_shuffle.infer.mcmc.starts import first_state
+from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.program.density import Density
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Model, Target
+from pyro_shuffle.program.validation import check_model
+
+
+class PyroKernel(MCMCKernel):
+    """One sweep of `kernels`, as a kernel for `pyro.infer.MCMC(kernel, ...).run(data)`.
+
+    The samples hold every latent site in the data's units, and the matching, which Pyro may return as floats.
+    Each chain chooses its own start, and takes its seed from the global random state.
+
+    Args:
+        model: a program `model(data)` that calls `ps.shuffled`.
+        kernels: as for `ps.MCMC`.
+    """
+
+    def __init__(self, model: Model, kernels: Sequence[Kernel] | None = None) -> None:
+        check_kernels(kernels)
+        self.model, self._kernels = model, kernels
+        self.transforms: dict[str, Any] = {}  # the samples are already constrained
+
+    def setup(self, warmup_steps: int, data: Data) -> None:
+        self._seed, self._data = int(torch.randint(2**62, ())), data._to(data._x.device)
+        self._generator = torch.Generator(data._x.device).manual_seed(self._seed + 1)
+        with isolated(self._data, self._seed):
+            self._target = Target(self.model, self._data)
+            check_model(self._target)
+            density = Density(self._target)
+            self._state = first_state(density, 1, self._generator)
+            self._sweep = Sweep(density, self._state, self._kernels)
+            self._sweep.setup(self._state, warmup_steps)
+            self._initial = self._values()
+
+    @property
+    def initial_params(self) -> dict[str, Tensor]:
+        return self._initial
+
+    @initial_params.setter
+    def initial_params(self, params: dict[str, Tensor]) -> None:
+        raise ValueError("PyroKernel chooses its own start. Leave out initial_params.")
+
+    def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        with isolated(self._data, self._seed):
+            self._state = self._sweep(self._state, self._generator)[0]
+            return self._values()
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {}
+
+    def _values(self) -> dict[str, Tensor]:
+        run = self._target.run(self._state.point[0])
+        return {name: run.values[name] for name in self._target.sites} | {
+            matching_site(run.name): self._state.matching[0]
+        }

@@ -1,0 +1,1 @@
+"""Running a fit's loop: checkpoints, and the ranks of a job."""

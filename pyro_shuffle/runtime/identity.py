@@ -1,0 +1,76 @@
+"""What makes two calls of `fit` the same call: for a checkpoint, and for the ranks of a job."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.infer.mcmc.kernels.base import Kernel
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Model, Target
+from pyro_shuffle.program.validation import check_model
+
+
+def identity(model: Model, data: Data, method: Any, seed: int | None, checkpoint: bool) -> dict[str, Any]:
+    """JSON values by the name of what they stand for. Compare them with `difference`."""
+    with isolated(data, 0):
+        target = Target(model, data)
+        check_model(target)
+        sites, densities = [f"{name}{list(site.shape)}" for name, site in target.sites.items()], _probe(target)
+    return {
+        "data": _plain(data),
+        "precision or device": f"{data._x.dtype} on {data._x.device.type}",
+        "method": type(method).__name__,
+        **{f"setting `{name}`": _plain(value) for name, value in vars(method).items()},
+        "model": {"sites": sites, "densities": densities},
+        "seed": seed,
+        "use of a checkpoint": checkpoint,
+    }
+
+
+def difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
+    """The name of the first thing that differs."""
+    for name, value in one.items():
+        if name == "model" and value["sites"] == other[name]["sites"]:  # another machine rounds differently
+            tolerance = 1e-5 if "32" in one["precision or device"] else 1e-10
+            if not np.allclose(value["densities"], other[name]["densities"], tolerance, tolerance):
+                return name
+        elif value != other.get(name):
+            return name
+    return None
+
+
+def _probe(target: Target) -> list[float]:
+    """Sums of the log densities at two fixed points, which do not depend on a module's first weights."""
+    (some, rows), sums = target.sample(), []
+    continuous = target.indices([name for name, site in target.sites.items() if site.discrete is None])
+    for spread in (0.3, 1e-4):
+        point = some.first_point(0.0)
+        point[continuous] = spread * torch.arange(1, len(continuous) + 1).square().to(point).sin()
+        run = some.run(point)
+        for term in (run.log_prior, run.pairs(target.data._groups.any_matching[rows])):
+            sums.append(float(term.double().nan_to_num().asinh().abs().mean()))
+    return sums
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Data):
+        groups, extras = value._groups, {str(name): extra for name, extra in value._extras.items()}
+        parts = [value._x, value._y, groups.of_input, groups.of_output, *(value._mismatch or ())]
+        return _plain([*parts, *sorted(extras.items())])
+    if isinstance(value, Tensor | np.ndarray):
+        array = np.ascontiguousarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        return f"{array.shape} {hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()}"
+    if isinstance(value, Kernel):  # a list is left out, since the copy that runs may append to it
+        settings = [(name, item) for name, item in vars(value).items() if not isinstance(item, list)]
+        return _plain([type(value).__name__, *settings])
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, str | int | float | np.generic):
+        return str(value)
+    return getattr(value, "__name__", type(value).__name__)
