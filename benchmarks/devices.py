@@ -61,11 +61,11 @@ def ratios(device: str, scale: int) -> pd.DataFrame:
 
 def rounding(result: ps.Result, data: ps.Data) -> float:
     """The root mean square error that float32 makes in the log density ratios of successive draws."""
-    points, matching, found = result._estimate.points[0], result._estimate.states.matching, []
+    points, matching, found = result.fit.estimate.points[0], result.fit.estimate.states.matching, []
     for dtype in (torch.float32, torch.float64):
-        same = ps.Data(data._x.to(dtype), data._y.to(dtype), np.arange(len(data)) // 8)._to(points.device)
+        same = ps.Data(data.rows.x.to(dtype), data.rows.y.to(dtype), np.arange(len(data)) // 8).rows.to(points.device)
         with isolated(same, 0):
-            density = ps.kernels.Density(Target(ps.ShuffledRegression(), same))
+            density = ps.kernels.Density(Target.unchecked(ps.ShuffledRegression(), same))
             states = (ps.kernels.State(point[None].to(dtype), matching[-1:]) for point in points)
             found.append(torch.cat([density.log_prob(state) for state in states]).diff())
     return float((found[0] - found[1]).square().mean().sqrt())

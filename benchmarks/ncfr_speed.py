@@ -11,10 +11,9 @@ import torch
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.mcmc.starts import first_state
+from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.validation import checked_target
 
 WARMUP, ROUNDS = 25, 10
 MOVES = {"all": {}, "the peer's": {"births": "none", "rotations": 0}}
@@ -66,12 +65,11 @@ class RowByRow:
 
 def measure(rows: int, chains: int, moves: str, device: str) -> dict:
     split, loadings, _ = multi_output.recipe(0, rows=rows)
-    peer, data = RowByRow(split.x, split.y, loadings), ps.Data.paired(split.x, split.y)._to(torch.device(device))
+    peer, data = RowByRow(split.x, split.y, loadings), ps.Data.paired(split.x, split.y).rows.to(torch.device(device))
     with isolated(data, 0):
-        target, generator = Target(ps.NCFR(), data), torch.Generator(device).manual_seed(1)
-        check_model(target)
+        target, generator = checked_target(ps.NCFR(), data), torch.Generator(device).manual_seed(1)
         density, kernel = ps.kernels.Density(target), ps.kernels.Factors(restarts=2, **MOVES[moves])
-        state = first_state(density, chains, generator)
+        state = FactorEngine().first_state(density, chains, generator)
         kernel.setup(density, state, WARMUP)
         for _ in range(WARMUP):
             state = kernel(state, generator)[0]

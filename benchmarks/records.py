@@ -58,7 +58,7 @@ def linked(scored: bool, seed: int, device: str) -> dict:
     table["score"] = rng.normal(-1.5 * wrong)
     data = ps.Data.from_linked(table, "y", ["age", "dose"], scores=["score"] if scored else None)
     (result, found), design = fitted(data, seed, device), np.c_[table[["age", "dose"]], np.ones(1000)]
-    outputs, inputs, chances = (part.cpu().numpy() for part in result._estimate.pairs)  # matches(), less the owners
+    outputs, inputs, chances = (part.cpu().numpy() for part in result.fit.estimate.pairs)  # matches(), less the owners
     doubt = 1 - np.bincount(outputs, chances * (outputs == inputs)).clip(max=1)
     bins = [np.histogram(doubt, BINS, weights=weights)[0].tolist() for weights in (None, doubt, wrong * 1.0)]
     return found | {"bins": bins, "least squares": np.linalg.lstsq(design, table["y"])[0][0]}

@@ -144,20 +144,26 @@ def epochs(rows: int) -> dict:
     import torch
 
     import pyro_shuffle as ps
+    from pyro_shuffle.engines.network import NetworkEngine
     from pyro_shuffle.infer.mode.ssem import StochasticFit
     from pyro_shuffle.program.isolation import isolated
     from pyro_shuffle.program.target import Target
 
     x, y = map(torch.from_numpy, simulate(rows, 8))
     data = ps.Data(x, y, np.arange(rows) // 8)
-    with isolated(data, 0):
-        fit = StochasticFit(ps.SSEM(), Target(ps.ShuffledRegression("mlp"), data), torch.Generator().manual_seed(0))
+    with isolated(data.rows, 0):
+        fit = StochasticFit(
+            ps.SSEM(),
+            Target.unchecked(ps.ShuffledRegression("mlp"), data.rows),
+            NetworkEngine(),
+            torch.Generator().manual_seed(0),
+        )
     layers = torch.nn.Sequential(torch.nn.Linear(5, 20), torch.nn.Tanh(), torch.nn.Linear(20, 1, bias=False)).double()
     skip = torch.nn.Linear(5, 1).double()
     adam = torch.optim.Adam([*layers.parameters(), *skip.parameters()], 0.01, fused=True)
 
     def ours() -> None:
-        with isolated(data, 0):
+        with isolated(data.rows, 0):
             fit.tables = fit.refresh(fit.trainer.points, fit.tables, fit.generator)
             fit.trainer.epoch(fit.tables, 0.01, fit.generator)
 

@@ -19,7 +19,18 @@ class FitWarning(UserWarning):
     code = ""
 
 
-CODES = ("misfit", "unidentified", "modes", "candidates", "truncation", "divergences", "rhat", "ess", "approximate")
+CODES = (
+    "misfit",
+    "unidentified",
+    "modes",
+    "candidates",
+    "truncation",
+    "divergences",
+    "rhat",
+    "ess",
+    "approximate",
+    "unchecked",
+)
 """The codes of findings, in the order in which to attend to them."""
 
 

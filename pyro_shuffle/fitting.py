@@ -12,16 +12,20 @@ from typing import Any
 import torch
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.estimate import Mode
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import probabilities
 from pyro_shuffle.posterior import owners
+from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Model, Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.target import Model
+from pyro_shuffle.program.validation import checked_target
 from pyro_shuffle.result import Result
 from pyro_shuffle.runtime.checkpoint import Checkpoint, Loop
 from pyro_shuffle.runtime.identity import identity
@@ -64,7 +68,7 @@ def fit(
     method = MCMC() if method is None else method
     if not isinstance(method, MCMC | SSEM | EM | SVI):
         raise TypeError(f"method must be ps.MCMC(), ps.SVI(), ps.SSEM() or ps.EM(), not {method!r}.")
-    if data._y is None:
+    if data.rows.y is None:
         raise DataError("y is None, so there is nothing to fit. Pass the outputs to ps.Data.")
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise ValueError(f"seed is {seed!r}. Give a whole number from 0, or None.")
@@ -73,39 +77,36 @@ def fit(
         raise ValueError(f"{option} is for ps.MCMC() and ps.SSEM(), not {type(method).__name__}. Leave it out.")
     if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint is {checkpoint!r}. Give the path of a file, such as 'run.checkpoint'.")
-    data = data._to(data._x.device if device is None else _usable(device))
-    call = cache(partial(identity, model, data, method, None if seed is None else int(seed), checkpoint is not None))
-    ranks, notes = meet(call, data._x.device, distributed) if isinstance(method, MCMC | SSEM) else (ALONE, [])
+    rows = data.rows.to(data.rows.x.device if device is None else _usable(device))
+    call = cache(partial(identity, model, rows, method, None if seed is None else int(seed), checkpoint is not None))
+    ranks, notes = meet(call, rows.x.device, distributed) if isinstance(method, MCMC | SSEM) else (ALONE, [])
     seed = ranks.gather(secrets.randbits(32) if seed is None else int(seed))[0]
     file = None if checkpoint is None else Checkpoint(checkpoint, call(), seed, ranks)
     seed = seed if file is None else file.seed
 
-    with isolated(data, seed):
-        target = Target(model, data)
-        check_model(target)
+    with isolated(rows, seed):
+        target = checked_target(model, rows)
+        engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
-        generator = torch.Generator(data._x.device).manual_seed(int(torch.randint(2**62, ())))
-        if isinstance(method, MCMC | SSEM):
-            estimate = method._fit(target, generator, progress and not ranks.rank, Loop(file, ranks))
-        else:
-            estimate = method._fit(target, generator, progress)
+        generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
+        estimate = engine.fit(method, Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks)))
     if file is not None and file.resumed:
         notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
-    if estimate.pairs is None and data._groups.largest > probabilities.EXACT_UP_TO:
+    if isinstance(estimate, Mode) and rows.groups.largest > probabilities.EXACT_UP_TO:
         estimate.plan.notes.append(
             f"matches() is exact in groups of up to {probabilities.EXACT_UP_TO}, and counts "
             f"{probabilities.DRAWS:,} Metropolis draws in larger ones"
         )
-    if owners.is_linked(target):
+    if target.rows.is_linked:
         estimate.plan.notes.append(
             f"the owners of wrong links are drawn after the fit, in blocks with up to {owners.MOST_WRONG} wrong links"
         )
     estimate.plan.notes += [
         *notes,
-        *data._notes,
-        f"seed {seed}, {str(data._x.dtype).removeprefix('torch.')} on {data._x.device}",
+        *rows.notes,
+        f"seed {seed}, {str(rows.x.dtype).removeprefix('torch.')} on {rows.x.device}",
     ]
-    result = Result(estimate.target or target, estimate, seed)
+    result = Result(Fit(estimate, engine, seed))
     for finding in result.diagnose():
         warnings.warn(finding.warning(), stacklevel=2)
     return result
@@ -121,10 +122,8 @@ def load(path: str | os.PathLike[str], model: Any = None, device: str | torch.de
         device: where the fit is to predict. By default the CPU, wherever it was made.
     """
     parts = saved.read(path, model, _usable("cpu" if device is None else device))
-    result = Result(parts.target, parts.estimate, parts.seed, parts.posterior)
-    vars(result._diagnosis).update(parts.diagnosis)
-    if parts.pairs is not None:
-        result._pairs = parts.pairs
+    result = Result(parts.fit, parts.posterior)
+    vars(result.diagnosis).update(parts.diagnosis)
     return result
 
 

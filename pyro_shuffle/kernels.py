@@ -1,6 +1,6 @@
 """MCMC kernels, to compose by site name in `ps.MCMC(kernels=[...])`."""
 
-from pyro_shuffle.infer.mcmc.kernels.base import Kernel
+from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.kernels.buffet import Buffet
 from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps
 from pyro_shuffle.infer.mcmc.kernels.conjugate import Conjugate

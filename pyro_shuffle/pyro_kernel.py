@@ -10,14 +10,14 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.infer.mcmc.kernels.base import Kernel
-from pyro_shuffle.infer.mcmc.starts import first_state
+from pyro_shuffle.engine_choice import choose_engine
+from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Model, Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.target import Model
+from pyro_shuffle.program.validation import checked_target
 
 
 class PyroKernel(MCMCKernel):
@@ -37,14 +37,15 @@ class PyroKernel(MCMCKernel):
         self.transforms: dict[str, Any] = {}  # the samples are already constrained
 
     def setup(self, warmup_steps: int, data: Data) -> None:
-        self._seed, self._data = int(torch.randint(2**62, ())), data._to(data._x.device)
-        self._generator = torch.Generator(data._x.device).manual_seed(self._seed + 1)
-        with isolated(self._data, self._seed):
-            self._target = Target(self.model, self._data)
-            check_model(self._target)
+        self._seed = int(torch.randint(2**62, ()))
+        self._rows = data.rows.to(data.rows.x.device)
+        self._generator = torch.Generator(self._rows.x.device).manual_seed(self._seed + 1)
+        with isolated(self._rows, self._seed):
+            self._target = checked_target(self.model, self._rows)
+            engine = choose_engine(self._target)
             density = Density(self._target)
-            self._state = first_state(density, 1, self._generator)
-            self._sweep = Sweep(density, self._state, self._kernels)
+            self._state = engine.first_state(density, 1, self._generator)
+            self._sweep = Sweep(density, engine, self._state, self._kernels)
             self._sweep.setup(self._state, warmup_steps)
             self._initial = self._values()
 
@@ -57,7 +58,7 @@ class PyroKernel(MCMCKernel):
         raise ValueError("PyroKernel chooses its own start. Leave out initial_params.")
 
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
-        with isolated(self._data, self._seed):
+        with isolated(self._rows, self._seed):
             self._state = self._sweep(self._state, self._generator)[0]
             return self._values()
 

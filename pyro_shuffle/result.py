@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
+from pyro_shuffle.data.records import paired_view
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.estimate import Draws
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Plan
-from pyro_shuffle.matching import probabilities
 from pyro_shuffle.ncfr.alignment import Loadings, align
-from pyro_shuffle.posterior import linkages, outputs, owners, predictions
+from pyro_shuffle.ncfr.engine import FactorEngine
+from pyro_shuffle.posterior import linkages, outputs, summary
+from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import match_table
-from pyro_shuffle.posterior.names import entries
-from pyro_shuffle.posterior.values import evenly, site_values
-from pyro_shuffle.presentation import export, report, summaries
-from pyro_shuffle.program.isolation import isolated, own_stream
-from pyro_shuffle.program.target import Target
+from pyro_shuffle.presentation import export, report
 from pyro_shuffle.program.validation import check_support
 from pyro_shuffle.saved import fit as saved
-
-_PREDICTIVE_DRAWS = 4000
 
 
 class Result:
@@ -47,18 +41,13 @@ class Result:
     Those that draw give the same draws each time.
     """
 
-    def __init__(
-        self, target: Target, estimate: Estimate, seed: int, posterior: dict[str, np.ndarray] | None = None
-    ) -> None:
-        self._target, self._estimate, self._seed = target, estimate, seed
-        self._is_mode = estimate.pairs is None
-        self.plan: Plan = estimate.plan
-        self.history: pd.DataFrame = estimate.history
-        if posterior is None:
-            with isolated(target.data, seed):
-                values = site_values(target, estimate.points, estimate.with_rows) | (estimate.derived or {})
-            posterior = {name: value.cpu().numpy() for name, value in values.items()}
-        self.posterior: dict[str, np.ndarray] = posterior
+    def __init__(self, fit: Fit, posterior: dict[str, np.ndarray] | None = None) -> None:
+        self.posterior: dict[str, np.ndarray] = fit.posterior() if posterior is None else posterior
+        self.plan: Plan = fit.estimate.plan
+        self.history: pd.DataFrame = fit.estimate.history
+        # These two are for the package's own pictures, reports and files. They are not part of the public API.
+        self.fit = fit
+        self.diagnosis = Diagnosis(fit, self.posterior)
 
     def __repr__(self) -> str:
         findings = [textwrap.fill(str(finding), 100, subsequent_indent="  ") for finding in self.diagnose()]
@@ -73,12 +62,12 @@ class Result:
 
         With `best_draw`, it is the mean under the one MCMC draw of highest likelihood, which is usually worse.
         """
-        points = self._estimate.predictors
+        points = self.fit.estimate.predictors
         if best_draw:
             if "log_likelihood" not in self.history:
                 raise ValueError("best_draw needs draws from ps.MCMC(). Leave it out.")
             points = points[self.history["log_likelihood"].argmax(), None]
-        return np.concatenate([part.mean(0) for part in self._draws(x, extras, False, points=points)])
+        return np.concatenate([part.mean(0) for part in self.fit.row_draws(x, extras, False, points=points)])
 
     def predict_interval(
         self, x: Any, prob: float = 0.9, noise: bool = True, extras: Mapping[str, Any] | None = None
@@ -87,32 +76,30 @@ class Result:
 
         For a point estimate, the interval for a new output takes the parameters as known.
         """
-        tails = summaries.tails(prob)
-        if self._is_mode and not noise:
+        tails = summary.tails(prob)
+        if self.fit.is_mode and not noise:
             raise ValueError("A point estimate has no interval for the mean. Fit by ps.MCMC() to get one.")
-        count = _PREDICTIVE_DRAWS // (4 if self._target.is_factor_model else 1)  # each of whose draws costs far more
-        parts = self._draws(x, extras, noise, count if noise else None)
+        count = self.fit.engine.predictive_draws
+        parts = self.fit.row_draws(x, extras, noise, count if noise else None)
         lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)
         return lower, upper
 
     def predict_draws(self, x: Any, n: int = 1000, extras: Mapping[str, Any] | None = None) -> np.ndarray:
         """`n` draws from the posterior predictive distribution of the rows of `x`: (n, N) or (n, N, q)."""
         require_counts(n=n)
-        return np.concatenate(list(self._draws(x, extras, True, n)), 1)
+        return np.concatenate(list(self.fit.row_draws(x, extras, True, n)), 1)
 
     def predict_log_density(self, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
         """(N,): the log posterior predictive density of each row of `y` at its own row of `x`. NaN cells are left out.
 
         A model's per-row sites are summed out by Monte Carlo, which errs on the low side.
         """
-        data = self._target.data._with_pairs(x, y, extras)
-        with isolated(data, self._seed):
-            points = self._estimate.predictors
-            if not self._target.is_factor_model and self._target.has_row_sites:
-                points = points.repeat(-(-_PREDICTIVE_DRAWS // len(points)), 1)
-            shared = self._target.for_new_rows()
-            check_support(shared.run(points[0], data), "y")
-            found = outputs.log_densities(self._target, points, data, self._generator())
+        fit = self.fit
+        view = paired_view(fit.rows, x, y, extras)
+        points = fit.estimate.predictors
+        with fit.isolated():
+            check_support(fit.target.for_new_rows().run(points[0], view), "y")
+            found = fit.engine.log_densities(fit.target, points, view, fit.generator())
         return (found.logsumexp(0) - np.log(len(found))).cpu().numpy()
 
     def impute(self, n: int | None = None) -> np.ndarray:
@@ -121,44 +108,24 @@ class Result:
         The draws come from the whole states that were kept, which for a large model are few.
         """
         require_counts(n=n)
-        data, filling = self._target.data, self._estimate.imputed
-        assert data._y is not None
+        rows = self.fit.rows
+        filling = self.fit.estimate.imputed if isinstance(self.fit.estimate, Draws) else None
+        assert rows.y is not None
         if n is not None or filling is None:
-            with isolated(data, self._seed):
-                filling = outputs.missing_cells(self._target, self._estimate.states, n)
-        y = data._y.expand(n or 1, *data._y.shape)
-        filled = y.masked_scatter(y.isnan(), filling)[:, : data._num_outputs].cpu().numpy()
+            with self.fit.isolated():
+                filling = outputs.missing_cells(self.fit.target, self.fit.estimate.states, n)
+        y = rows.y.expand(n or 1, *rows.y.shape)
+        filled = y.masked_scatter(y.isnan(), filling)[:, : rows.num_outputs].cpu().numpy()
         return filled[0] if n is None else filled
 
     def loadings(self) -> Loadings:
         """The factors of `NCFR`, aligned over draws: `.response`, `.input`, `.usage`, `.gate` and `.stability`."""
-        if not self._target.is_factor_model:
+        if not isinstance(self.fit.engine, FactorEngine):
             raise ValueError("Only ps.NCFR has loadings. For this model, see summary() or posterior.")
-        data = self._target.data
-        centred = data._fitted_x.double() - data._x_moments.mean
+        rows = self.fit.rows
+        centred = rows.scaling.fitted_x.double() - rows.scaling.x.mean
         root = torch.linalg.qr(centred, mode="r").R.T / len(centred) ** 0.5
-        return align(self.posterior, *(part.cpu().numpy() for part in (root, data._y_moments.sd, centred)))
-
-    def _draws(
-        self,
-        x: Any,
-        extras: Mapping[str, Any] | None,
-        noise: bool,
-        count: int | None = None,
-        points: Tensor | None = None,
-    ) -> Iterator[np.ndarray]:
-        """For some rows at a time, `count` draws that are spread evenly over the points, or one for each."""
-        data, target = self._target.data._with_inputs(x, extras), self._target.for_new_rows(means=not noise)
-        points = self._estimate.predictors if points is None else points
-        count = count or len(points)
-        if count < len(points):
-            points = evenly(points, count)
-        elif self._target.has_row_sites:  # each draw needs its own per-row sites
-            points = points.repeat(-(-count // len(points)), 1)
-        for index, part in enumerate(predictions.row_chunks(data, count)):
-            with isolated(data, self._seed + index):
-                found = predictions.row_draws(target, points, part, noise, -(-count // len(points)))
-            yield found[np.linspace(0, len(found) - 1, count).round().astype(int)].cpu().numpy()
+        return align(self.posterior, *(part.cpu().numpy() for part in (root, rows.scaling.y.sd, centred)))
 
     def summary(self, prob: float = 0.9, sites: str | Sequence[str] | None = None) -> pd.DataFrame:
         """A row for each parameter, such as `coef[age]`, of all the sites or of those named.
@@ -170,13 +137,11 @@ class Result:
         """
         chosen = [sites] if isinstance(sites, str) else sites
         if chosen is None:
-            hidden = {name for name, site in self._target.sites.items() if site.unlabelled}
+            hidden = {name for name, site in self.fit.target.sites.items() if site.unlabelled}
             chosen = [name for name in self.posterior if name not in hidden]
         if unknown := [name for name in chosen if name not in self.posterior]:
             raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
-        posterior = {name: self.posterior[name] for name in chosen}
-        names = [label for name, value in posterior.items() for label in entries(self._target, name, value.shape[2:])]
-        return summaries.summarise(self._estimate, list(posterior.values()), names, prob)
+        return summary.summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in chosen}, prob)
 
     def matches(self, top: int = 64) -> pd.DataFrame:
         """The `top` likeliest inputs of each observed output: `group`, `output`, `input` and `probability`.
@@ -186,7 +151,7 @@ class Result:
         In a linked table, the probability of a row's own input is the probability that its link is right.
         """
         require_counts(top=top)
-        return match_table(self._target.data, self._pairs, top)
+        return match_table(self.fit.rows, self.fit.pairs, top)
 
     def linkages(self, n: int | None = None) -> pd.DataFrame:
         """Whole one-to-one linkages, with columns `draw`, `output` and `input`, labelled as in `matches`.
@@ -197,22 +162,24 @@ class Result:
                 overstates how strongly the outputs depend on the inputs.
         """
         require_counts(n=n)
-        states = self._estimate.states
+        states = self.fit.estimate.states
         if n is None:
-            holders = linkages.best_linkage(self._target.data, self._pairs, states.matching[0])[None]
+            holders = linkages.best_linkage(self.fit.rows, self.fit.pairs, states.matching[0])[None]
         else:
-            with isolated(self._target.data, self._seed):
-                holders = linkages.draw_linkages(self._target, states, n, self._is_mode, self._generator())
-        return linkages.linkage_table(self._target.data, holders)
+            with self.fit.isolated():
+                holders = linkages.draw_linkages(
+                    self.fit.target, self.fit.engine, states, n, self.fit.is_mode, self.fit.generator()
+                )
+        return linkages.linkage_table(self.fit.rows, holders)
 
     def diagnose(self) -> list[Finding]:
         """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`."""
-        return list(self._diagnosis.findings)
+        return list(self.diagnosis.findings)
 
     def shuffle_cost(self) -> cost.ShuffleCost:
         """Each parameter's spread against what paired data would give, and how many rows can be re-identified."""
-        spread = None if self._is_mode else self._diagnosis.spread.copy()
-        return cost.ShuffleCost(spread, *cost.reidentification(self._target.data, self._pairs))
+        spread = None if self.fit.is_mode else self.diagnosis.spread.copy()
+        return cost.ShuffleCost(spread, *cost.reidentification(self.fit.rows, self.fit.pairs))
 
     def to_arviz(self, groups: Sequence[str] = export.GROUPS) -> Any:
         """The fit as an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
@@ -227,10 +194,8 @@ class Result:
         groups = [groups] if isinstance(groups, str) else groups
         if unknown := [name for name in groups if name not in export.GROUPS]:
             raise ValueError(f"groups names {unknown[0]!r}. Choose among {export.GROUPS}.")
-        with isolated(self._target.data, self._seed):
-            return export.Export(self._target, self._estimate, self._generator()).tree(
-                self.posterior, groups, self._diagnosis.findings
-            )
+        with self.fit.isolated():
+            return export.Export(self.fit).tree(self.posterior, groups, self.diagnosis.findings)
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML page: findings, estimates, the shuffle's cost, pictures, priors and plan."""
@@ -243,20 +208,3 @@ class Result:
         """
         saved.write(self, path)
         return Path(path)
-
-    @cached_property
-    def _diagnosis(self) -> Diagnosis:
-        identified = cost.identified_sites(self._target, self.posterior)
-        return Diagnosis(self._target, self._estimate, self._seed, identified, lambda sites: self.summary(sites=sites))
-
-    @cached_property
-    def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        target, states, generator = self._target, self._estimate.states, self._generator()
-        with isolated(target.data, self._seed):
-            pairs = self._estimate.pairs or probabilities.pairs_at(
-                target.run(states.point[0]), states.matching[0], generator
-            )
-            return owners.with_owners(target, states.point, pairs, generator) if owners.is_linked(target) else pairs
-
-    def _generator(self) -> torch.Generator:
-        return own_stream(self._target.data, self._seed)

@@ -12,7 +12,9 @@ from quadrature import Mismatch
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.data.parts import Mismatch as Links
+from pyro_shuffle.data.layout import Storage, lay_out
+from pyro_shuffle.data.mismatch import Mismatch as Links
+from pyro_shuffle.data.names import Labels, Names
 
 _FALSE_ALARM = 1e-4  # the chance that a correct sampler fails one call of `assert_agree`
 
@@ -99,16 +101,14 @@ class Problem:
         x, y = (torch.as_tensor(value, device=device) for value in (self.x, self.y))
         if self.doubtful is None and not self.fillers:
             return ps.Data.paired(x, y) if self.groups is None else ps.Data(x, y, np.array(self.groups))
-        data, real, codes = (
-            ps.Data.__new__(ps.Data),
-            self.rows - self.fillers,
-            np.array(self.groups or range(self.rows)),
-        )
+        real = self.rows - self.fillers
+        codes = np.array(self.groups or range(self.rows))
         links, blocks = None, None if self.groups else torch.zeros(real, dtype=torch.long)
         if self.doubtful is not None:
             links = Links(torch.tensor(self.doubtful[:real]).bool(), torch.zeros(real, 0), blocks)
-        data._build(x, y, x[:real], y, codes[:real], codes, pd.Index(np.unique(codes)), None, links)
-        return data
+        names = Names(Labels(), Labels(), pd.Index(np.unique(codes)))
+        rows = lay_out(x[:real], y, codes[:real], codes, names, Storage(x.dtype, x.device), mismatch=links)
+        return ps.Data.from_rows(rows)
 
     def model(self):
         priors = {

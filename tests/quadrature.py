@@ -39,8 +39,8 @@ def updates(result):
 
 def matchings(result):
     """(chain, draw, N): the stored matchings."""
-    stored = array(result._estimate.states.matching)
-    return stored.reshape(-1, len(result._estimate.points), stored.shape[1]).swapaxes(0, 1)
+    stored = array(result.fit.estimate.states.matching)
+    return stored.reshape(-1, len(result.fit.estimate.points), stored.shape[1]).swapaxes(0, 1)
 
 
 def assert_means(draws, expected, precision=0.03, floor=0.0):

@@ -138,3 +138,8 @@ def frequency_p_value(draws, support, probabilities):
     pooled = np.searchsorted(expected[order].cumsum(), 10) + 1  # rare outcomes share a cell
     counts, expected = (np.r_[v[order[:pooled]].sum(), v[order[pooled:]]] for v in (counts, expected))
     return stats.chi2.sf(((counts - expected) ** 2 / expected).sum(), max(len(counts) - 1, 1))
+
+
+def placed(data, device):
+    """The data as `fit` takes them: on the device, in a fixed precision."""
+    return ps.Data.from_rows(data.rows.to(device))

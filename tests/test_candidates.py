@@ -135,9 +135,9 @@ def test_a_full_set_gives_exact_marginals_in_padded_groups(likelihood):
     priors = {"coef": [0.8, -0.3], "intercept": 0.2} | FAMILIES[likelihood][1]
     matchings = matchings_of(ps.ShuffledRegression(likelihood=likelihood, priors=priors), data, 120)
     y, table = array(data.y), array(matchings.candidates)
-    pairs = np.tile(array(data._outputs.background), (len(y), 1))
+    pairs = np.tile(array(data.rows.outputs.background), (len(y), 1))
     pairs[:9] = np.nan_to_num(log_density(likelihood, y, (x @ [0.8, -0.3] + 0.2)[:, None]))
-    y, of_output = np.nan_to_num(y, nan=9.0), array(data._groups.of_output)
+    y, of_output = np.nan_to_num(y, nan=9.0), array(data.rows.groups.of_output)
     for group, rows in enumerate(members(array(data.groups))):
         everything, scores = enumerate_group(pairs, rows, np.flatnonzero(of_output == group))
         candidates, present = held(table, rows)

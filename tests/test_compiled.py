@@ -128,8 +128,8 @@ def test_a_graph_equals_its_function_at_other_arguments(function):
 def compare(model, y, device):
     """Check the compiled log joint and its gradient against plain autograd, at fresh points and matchings."""
     data = on_device(device, X, y, GROUPS)
-    with isolated(data, 0):
-        target = Target(model, data)
+    with isolated(data.rows, 0):
+        target = Target.unchecked(model, data.rows)
 
         def log_joint(point, matching):
             run = target.run(point)
@@ -138,7 +138,7 @@ def compare(model, y, device):
         compiled = Compiled(log_joint, (0, 0), gradient=True)
         for _ in range(3):
             points = torch.stack([target.first_point(0.3) for _ in range(2)])
-            matchings = data._groups.pair(data._groups.sort_inputs(torch.rand(2, 10)))
+            matchings = data.rows.groups.pair(data.rows.groups.sort_inputs(torch.rand(2, 10)))
             values, gradients = compiled(points, matchings)
         for point, matching, value, gradient in zip(points, matchings, values, gradients, strict=True):
             with torch.enable_grad():

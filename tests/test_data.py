@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from reference import array
+from reference import array, placed
 from scipy import stats
 
 import pyro_shuffle as ps
@@ -203,7 +203,7 @@ def test_the_background_density_follows_the_outputs(truth):
 
 
 def test_missing_cells_never_reach_a_likelihood_as_nan():
-    outputs = ps.Data.paired(X, changed(X, ([0, 1, 1], [0, 0, 1]), np.nan))._outputs
+    outputs = ps.Data.paired(X, changed(X, ([0, 1, 1], [0, 0, 1]), np.nan)).rows.outputs
     assert outputs.values.isfinite().all()
     assert np.argwhere(~array(outputs.observed)).tolist() == [[0, 0], [1, 0], [1, 1]]
 
@@ -213,11 +213,11 @@ def test_a_memory_mapped_x_stays_in_its_file(dtype, tmp_path):
     values = np.random.default_rng(0).normal(1e3, 2, (1500, 1000)).astype(dtype)  # more than one chunk
     np.save(tmp_path / "x.npy", values)
     x = np.load(tmp_path / "x.npy", mmap_mode="r")
-    data = ps.Data(x, np.arange(1500.0), np.arange(1500) // 4)._to(torch.device("cpu"))
-    assert data._mapped and data.x.data_ptr() == x.ctypes.data and data.y.numpy().dtype == dtype
-    np.testing.assert_allclose(data._x_moments.mean, values.mean(0, dtype=float), rtol=1e-6)
-    np.testing.assert_allclose(data._x_moments.sd, values.std(0, dtype=float), rtol=1e-6)
-    np.testing.assert_array_equal(data._take(torch.tensor([1499, 3])).x, values[[1499, 3]])
+    data = placed(ps.Data(x, np.arange(1500.0), np.arange(1500) // 4), torch.device("cpu"))
+    assert data.rows.mapped and data.x.data_ptr() == x.ctypes.data and data.y.numpy().dtype == dtype
+    np.testing.assert_allclose(data.rows.scaling.x.mean, values.mean(0, dtype=float), rtol=1e-6)
+    np.testing.assert_allclose(data.rows.scaling.x.sd, values.std(0, dtype=float), rtol=1e-6)
+    np.testing.assert_array_equal(data.rows.take(torch.tensor([1499, 3])).x, values[[1499, 3]])
 
     values[1400, 7] = np.nan
     np.save(tmp_path / "bad.npy", values)
@@ -229,4 +229,4 @@ def test_a_memory_mapped_x_of_integers_is_said_to_be_copied(tmp_path):
     np.save(tmp_path / "x.npy", X.astype(np.uint8))
     with pytest.warns(ps.DataWarning, match="copied into memory"):
         data = ps.Data.paired(np.load(tmp_path / "x.npy", mmap_mode="r"), Y)
-    assert not data._mapped and data.x.tolist() == X.tolist()
+    assert not data.rows.mapped and data.x.tolist() == X.tolist()

@@ -212,7 +212,7 @@ def test_buffets_follow_their_arguments_outside_fit():
 
 
 def test_ops_follow_their_arguments_without_syncing():
-    groups, generator = DATA._groups, torch.Generator().manual_seed(0)
+    groups, generator = DATA.rows.groups, torch.Generator().manual_seed(0)
     keys, real = torch.randn(50, dtype=torch.float64), torch.arange(50) < 45
     with watched() as watch:
         order = groups.sort_inputs(keys)

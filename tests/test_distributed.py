@@ -152,7 +152,7 @@ def test_sharded_groups_give_one_process_mode(name, site, job):
     # A slope's posterior deviation is 0.045, and a prior that counts twice moves it by 0.07.
     np.testing.assert_allclose(first.posterior[site], alone.posterior[site], atol=0.045)
     np.testing.assert_allclose(*(r.history["objective"][-10:].mean() for r in (first, alone)), rtol=0.03)
-    assert first._target.data._groups.is_matching(first._estimate.states.matching).all()
+    assert first.fit.target.rows.groups.is_matching(first.fit.estimate.states.matching).all()
 
 
 def test_a_job_resumes_from_one_file(job):

@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import Mismatch, assert_frequencies
+from reference import placed
 from scipy import stats
 
 import pyro_shuffle as ps
@@ -33,15 +34,15 @@ def simulate(family, sizes, gaps):
             [one[int(i % 2 == side and len(one) > 1) :] for i, one in enumerate(sets)]
             for side, sets in enumerate((xs, ys))
         )
-    return ps.Data.from_sets(xs, ys)._to(torch.device("cpu"))
+    return placed(ps.Data.from_sets(xs, ys), torch.device("cpu"))
 
 
 def check(family, sizes, gaps):
     data = simulate(family, sizes, gaps)
-    with isolated(data, 0):
-        target = Target(lambda data: ps.shuffled("y", FAMILIES[family](data.x[:, 0]), data), data)
+    with isolated(data.rows, 0):
+        target = Target.unchecked(lambda data: ps.shuffled("y", FAMILIES[family](data.x[:, 0]), data), data.rows)
         point, generator = target.first_point(0.0), torch.Generator().manual_seed(0)
-        swaps, drawn = families.FamilySwaps.qualifying(target, point), [data._groups.any_matching.repeat(32, 1)]
+        swaps, drawn = families.FamilySwaps.qualifying(target, point), [data.rows.groups.any_matching.repeat(32, 1)]
         for _ in range(160):
             drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])
         outputs, inputs, exact = probabilities.pairs_at(target.run(point), drawn[0][0], generator)

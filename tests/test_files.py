@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import pyro_shuffle as ps
+from pyro_shuffle.data.records import input_view
 from pyro_shuffle.tables import limits
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.DataWarning")
@@ -28,9 +29,9 @@ def build(path, **options):
 
 
 def check(data):
-    assert list(data._x_labels.columns) == ["age"] and data.x[:, 0].tolist() == FRAME["age"].tolist()
+    assert list(data.rows.names.x.columns) == ["age"] and data.x[:, 0].tolist() == FRAME["age"].tolist()
     np.testing.assert_array_equal(data.y, FRAME[2000])
-    assert data._group_names[data.groups.numpy()].tolist() == FRAME["site"].tolist()
+    assert data.rows.names.groups[data.groups.numpy()].tolist() == FRAME["site"].tolist()
 
 
 SAME = {
@@ -124,12 +125,12 @@ def test_workbooks(tmp_path):
 def test_parquet_keeps_its_index(tmp_path):
     FRAME.rename(columns=str).set_axis(list("wxyz")).to_parquet(tmp_path / "table.parquet")
     check(data := build(str(tmp_path / "table.parquet")))
-    assert list(data._x_labels.rows) == list("wxyz")
+    assert list(data.rows.names.x.rows) == list("wxyz")
 
 
 def test_rows_of_a_file_go_by_their_names_or_by_position(tmp_path):
-    assert list(build(written(tmp_path, SAME["row names"]))._y_labels.rows) == [1, 2, 3, 4]
-    assert list(build(written(tmp_path, SAME["empty rows"]))._y_labels.rows) == [0, 1, 2, 3]
+    assert list(build(written(tmp_path, SAME["row names"])).rows.names.y.rows) == [1, 2, 3, 4]
+    assert list(build(written(tmp_path, SAME["empty rows"])).rows.names.y.rows) == [0, 1, 2, 3]
 
 
 def test_numbers_keep_every_digit(tmp_path):
@@ -141,11 +142,11 @@ def test_numbers_keep_every_digit(tmp_path):
 
 def test_new_rows_take_the_codes_for_missing_but_no_other_option(tmp_path):
     data = build(written(tmp_path, "Survey;;\n" + GERMAN), skip_rows=1, decimal=",", na_values=-200)
-    assert data._with_inputs(written(tmp_path, CLEAN), None).x.tolist() == data.x.tolist()
+    assert input_view(data.rows, written(tmp_path, CLEAN), None).x.tolist() == data.x.tolist()
     with pytest.raises(ps.DataError, match=r"missing value \('-200.0'\) at row 2"):
-        data._with_inputs(written(tmp_path, CLEAN.replace("-4", "-200.0")), None)
+        input_view(data.rows, written(tmp_path, CLEAN.replace("-4", "-200.0")), None)
     from_arrays = ps.Data.paired(np.eye(2), np.ones(2))
-    assert from_arrays._with_inputs(written(tmp_path, "a,b\n1,2\n"), None).x.tolist() == [[1, 2]]
+    assert input_view(from_arrays.rows, written(tmp_path, "a,b\n1,2\n"), None).x.tolist() == [[1, 2]]
 
 
 REFUSED = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 from factor_prior import assert_agree, weighted
 from quadrature import POSITIVE, REAL, Exact, Mismatch, matchings, sample, updates
-from reference import on_device
+from reference import on_device, placed
 from scipy import special, stats
 
 import pyro_shuffle as ps
@@ -113,7 +113,7 @@ BENT_Y, BENT_GROUPS = np.array([-1.0, 1.2, 2.0, 1.5, -0.4]), np.array([0, 1, 1, 
 
 
 def check_network(device, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.mcmc.starts._NETWORK_STEPS", 10)
+    monkeypatch.setattr("pyro_shuffle.engines.network._START_STEPS", 10)
     u, y = stats.zscore(BENT_X), stats.zscore(BENT_Y)
 
     def curve(weight, bias, out, coef, level):
@@ -236,7 +236,7 @@ GENERAL = {
 
 @pytest.mark.parametrize("case", [*GENERAL, "a missing output"])
 def test_other_models_take_the_general_kernels(case, device, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.infer.mcmc.starts._NETWORK_STEPS", 10)
+    monkeypatch.setattr("pyro_shuffle.engines.network._START_STEPS", 10)
     y = Y if case in GENERAL else np.where(ROWS == 2, np.nan, Y)
     data = on_device(device, X[:, None], y, GROUPS, shift=np.roll(X, 1))
     result = sample(GENERAL.get(case, ps.ShuffledRegression()), data, device, chains=4, draws=1, warmup=0)
@@ -245,11 +245,11 @@ def test_other_models_take_the_general_kernels(case, device, monkeypatch):
 
 def test_a_repeated_column_under_a_vague_prior_takes_the_general_kernels(cpu):
     x = np.random.default_rng(0).normal(size=(200, 1))
-    data = ps.Data.paired(np.c_[x, x], x[:, 0] + np.sin(np.arange(200)))._to(cpu)
+    data = placed(ps.Data.paired(np.c_[x, x], x[:, 0] + np.sin(np.arange(200))), cpu)
     for scale, expected in ((1.0, True), (1e9, False)):
-        with isolated(data, 0):
-            target = Target(ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, scale)}), data)
-            state = ps.kernels.State(target.first_point(0.0)[None], data._groups.any_matching[None])
+        with isolated(data.rows, 0):
+            target = Target.unchecked(ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, scale)}), data.rows)
+            state = ps.kernels.State(target.first_point(0.0)[None], data.rows.groups.any_matching[None])
             assert (fused_linear.FusedLinear.qualifying(ps.kernels.Density(target), state) is not None) == expected
 
 

@@ -23,8 +23,7 @@ from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.noise import beta
 from pyro_shuffle.ops.ridge import Basis
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.validation import checked_target
 
 
 class OwnOutputs(Factors):
@@ -50,9 +49,8 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
 
     p, moves, found = problem.draw(chains, rng), {}, []
     start = features(p, simulate(p))[1]
-    with isolated(data, seed):
-        target, generator = Target(problem.model(), data), torch.Generator(device).manual_seed(seed)
-        check_model(target)
+    with isolated(data.rows, seed):
+        target, generator = checked_target(problem.model(), data.rows), torch.Generator(device).manual_seed(seed)
         state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
         kernel = OwnOutputs(births, **options)
         kernel.setup(Density(target), state, 5)
@@ -127,7 +125,7 @@ def test_the_whole_sweep(case, device, monkeypatch):
         monkeypatch.setattr(rematch, "_POOL", 2)
         monkeypatch.setattr(rematch, "_HAND", 3)
     kernel, moves = geweke(PROBLEMS[case], device)
-    assert set(kernel.density._target.sites) <= set(kernel.sites)
+    assert set(kernel.density.target.sites) <= set(kernel.sites)
     assert all(rate > 0.01 for rate in moves.values()), moves
 
 
@@ -148,7 +146,7 @@ SWAPPED = {
 @pytest.mark.parametrize("case", SWAPPED)
 def test_the_sweep_around_sites_that_it_leaves_to_other_kernels(case, device):
     kernel, _ = geweke(Problem(swapped=SWAPPED[case], gated=case == "gates"), device)
-    assert kernel.density._target.sites.keys() - set(kernel.sites) == SWAPPED[case].keys()
+    assert kernel.density.target.sites.keys() - set(kernel.sites) == SWAPPED[case].keys()
 
 
 MOVES = {"birth_or_death": "born_or_died", "split_or_merge": "split_or_merged", "rotate": "rotated"}

@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import POSITIVE, REAL, Exact, Mismatch, assert_frequencies, matchings, sample, updates
-from reference import on_device
+from reference import on_device, placed
 from scipy import stats
 
 import pyro_shuffle as ps
@@ -42,7 +42,7 @@ def match(kernel, model, data, device, monkeypatch):
         monkeypatch.setattr(families, "_FAMILIES", {})
     if kernel == "rounds":
         monkeypatch.setattr(matching_kernels, "_TABLE_WIDTH", 0)
-    draws = 1200 if kernel == "candidates" and data._real is not None else 200  # neighbours alone travel slowly
+    draws = 1200 if kernel == "candidates" and data.rows.real is not None else 200  # neighbours alone travel slowly
     return sample(model, data, device, [MATCHING_KERNELS[kernel]], draws=draws, warmup=draws // 5)
 
 
@@ -64,7 +64,7 @@ def test_matchings_in_groups_of_mixed_sizes(kernel, device, monkeypatch):
 def test_matchings_with_ties_missing_outputs_and_filler_inputs(kernel, device, monkeypatch):
     xs, ys = [X[:5], X[5:7], X[7:]], [[1, 1, 0, 3, np.nan], [0, 2, 5, 2], [4, 1]]
     data = ps.Data.from_sets([x[:, None] for x in xs], ys)
-    background, y = data._outputs.background.numpy(), np.r_[np.concatenate(ys), np.nan]
+    background, y = data.rows.outputs.background.numpy(), np.r_[np.concatenate(ys), np.nan]
 
     def model(data):
         ps.shuffled("y", dist.Poisson(data.x[:, 0].exp()), data)
@@ -212,8 +212,8 @@ def test_jumps_as_the_only_move_of_the_parameters(device):
 
 def test_jumps_that_forget_the_old_matching_are_noticed(device, monkeypatch):
     def sort(self, proposal, point, matching):
-        run = self.density._target.run(proposal)
-        return (run.data._groups.pair(self._order(run)),)
+        run = self.density.target.run(proposal)
+        return (run.rows.groups.pair(self._order(run)),)
 
     monkeypatch.setattr(Jumps, "_carried", sort)
     with pytest.raises(Mismatch):
@@ -315,7 +315,7 @@ def check_newton(device, sums):
     data, kernels = on_device(device, x[:, None], y.astype(float), groups), None if sums else [HMC(), Swaps()]
     result = sample(model, data, device, kernels, draws=200, warmup=100)
     assert "Newton" in updates(result)["coef"]
-    assert ("summed out" in updates(result)["coef"]) == (sums and data._x.is_cpu)
+    assert ("summed out" in updates(result)["coef"]) == (sums and data.rows.x.is_cpu)
     Exact(program, groups, 41, coef=REAL, intercept=REAL).check(result)
 
 
@@ -334,11 +334,11 @@ def test_a_fault_in_the_newton_steps_is_noticed(device, monkeypatch):
 @pytest.mark.parametrize("likelihood", ["normal", "poisson", "bernoulli", "negative_binomial", "gamma", "student_t"])
 def test_the_summed_density_and_its_gradient_against_enumeration(likelihood):
     y = {"bernoulli": Y > 0.5, "poisson": np.arange(10) % 4, "negative_binomial": np.arange(10) % 4}
-    data = ps.Data(X, y.get(likelihood, np.exp(Y)) * 1.0, GROUPS)._to(torch.device("cpu"))
+    data = placed(ps.Data(X, y.get(likelihood, np.exp(Y)) * 1.0, GROUPS), torch.device("cpu"))
     orders = itertools.product(*(itertools.permutations(np.flatnonzero(g == GROUPS)) for g in range(4)))
     every = torch.tensor([np.concatenate(order)[GROUPS.argsort(kind="stable").argsort()].tolist() for order in orders])
-    with isolated(data, 0):
-        density = ps.kernels.Density(target := Target(ps.ShuffledRegression("linear", likelihood), data))
+    with isolated(data.rows, 0):
+        density = ps.kernels.Density(target := Target.unchecked(ps.ShuffledRegression("linear", likelihood), data.rows))
         point, kernel = target.first_point(0.5)[None], summed.SummedHMC()
         kernel.setup(density, ps.kernels.State(point, every[:1]), 10)
         found = kernel._summed(point)

@@ -178,7 +178,7 @@ def test_vector_outputs_with_missing_cells_and_a_filler_input(device):
     y = np.c_[Y, np.roll(Y, 1) - X][:8]
     y[1, 0] = y[5, 1] = np.nan
     data = ps.Data.from_sets([X[:3, None], X[3:5, None], X[5:7, None]], [y[:3], y[3:6], y[6:]])
-    background = data._outputs.background.numpy()
+    background = data.rows.outputs.background.numpy()
 
     def program(coef_0, coef_1):
         def pair(i, j):

@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import REAL, UNIT, Exact, Mismatch, sample
-from reference import array, fit
+from reference import array, fit, placed
 from scipy import optimize, special, stats
 
 import pyro_shuffle as ps
@@ -34,12 +34,12 @@ def own_line(data):
 
 def posterior(data, own=lambda y, mean: normal(y, mean, 0.4)):
     """The exact posterior, and each pair's chance of being true. Only the background density is the package's."""
-    x, y, alone = array(data._x[:, 0]), array(data._y), array(data._outputs.background)
-    doubtful = array(data._mismatch.doubtful)
+    x, y, alone = array(data.rows.x[:, 0]), array(data.rows.y), array(data.rows.outputs.background)
+    doubtful = array(data.rows.mismatch.doubtful)
 
     def parts(i, j, coef, mismatch_rate):
         rate = mismatch_rate * doubtful[i]
-        if np.isnan(y[j]) or i >= data._num_inputs:
+        if np.isnan(y[j]) or i >= data.rows.num_inputs:
             return 0 * rate, np.exp(alone[j]) + 0 * rate
         return (1 - rate) * np.exp(own(y[j], coef * x[i])), rate * np.exp(alone[j])
 
@@ -51,7 +51,7 @@ def posterior(data, own=lambda y, mean: normal(y, mean, 0.4)):
         true, false = parts(i, j, **exact.values)
         return true / (true + false).clip(1e-300)
 
-    groups = array(data._groups.of_input), 81, array(data._groups.of_output)
+    groups = array(data.rows.groups.of_input), 81, array(data.rows.groups.of_output)
     exact = Exact(program, *groups, coef=REAL, mismatch_rate=UNIT)
     return exact, exact.links(right)
 
@@ -110,7 +110,7 @@ def test_tables_that_overlap_in_part(case, device):
     exact, right = posterior(data, *[lambda y, mean: stats.laplace.logpdf(y, mean, 0.3)] * (likelihood is LAPLACE))
     result = sample(ps.ShuffledRegression("linear", likelihood, priors), data, device, kernels, draws=150)
     exact.check(result)
-    rows = [TABLE.index.get_indexer(labels.rows) for labels in (data._x_labels, data._y_labels)]
+    rows = [TABLE.index.get_indexer(labels.rows) for labels in (data.rows.names.x, data.rows.names.y)]
     np.testing.assert_allclose(table_of(result)[np.ix_(*rows)], right[:11, :11], atol=0.04)
     draws = result.posterior
     np.testing.assert_allclose(draws["no_partner_rate"], 1 - (1 - draws["mismatch_rate"]) * 10 / 11)
@@ -119,7 +119,7 @@ def test_tables_that_overlap_in_part(case, device):
 
 
 def test_marginalize_sums_the_same_mixture(defaults, device):
-    data = overlapping()._to(device)
+    data = placed(overlapping(), device)
     exact, values = posterior(data)[0], [(0.9, 0.2), (0.3, 0.6)]
     found, expected = [], []
     for coef, rate in values:
@@ -128,7 +128,7 @@ def test_marginalize_sums_the_same_mixture(defaults, device):
             float(pyro.poutine.trace(pyro.condition(ps.marginalize(own_line), given)).get_trace(data).log_prob_sum())
         )
         prior, pair = exact._program(coef=coef, mismatch_rate=rate)
-        tables = (np.exp([[pair(i, j) for j in outputs] for i in inputs]) for inputs, outputs in exact._groups)
+        tables = (np.exp([[pair(i, j) for j in outputs] for i in inputs]) for inputs, outputs in exact.rows.groups)
         expected.append(prior + sum(np.log(permanent(table)) for table in tables))
     assert np.diff(found) == pytest.approx(np.diff(expected), abs=1e-6)
 
@@ -164,10 +164,12 @@ def test_the_other_methods_find_the_mode(method, device):
 
 def test_with_scores_the_rate_is_the_mean_over_the_doubtful_links(device):
     table = wrongly_linked()[0].assign(sure=np.arange(400) % 3 == 0)
-    data = ps.Data.from_linked(table, "y0", ["x0"], certain="sure", scores=["score"])._to(device)
+    data = placed(ps.Data.from_linked(table, "y0", ["x0"], certain="sure", scores=["score"]), device)
     for rate, effect in [(0.05, -0.3), (0.4, 0.8), (0.2, 0.0)]:
-        with isolated(data, 0):
-            target = Target(ps.ShuffledRegression(priors={"mismatch_rate": rate, "mismatch_coef": effect}), data)
+        with isolated(data.rows, 0):
+            target = Target.unchecked(
+                ps.ShuffledRegression(priors={"mismatch_rate": rate, "mismatch_coef": effect}), data.rows
+            )
             logits = array(target.run(target.first_point(0.0)).fn.logits)
         assert special.expit(logits)[~table["sure"]].mean() == pytest.approx(rate, abs=1e-4)
         assert np.polyfit(table["score"], logits, 1)[0] == pytest.approx(effect, abs=1e-9)
@@ -276,7 +278,7 @@ def test_validation_groups_need_no_site_that_the_training_groups_lack(device):
 
 def test_the_local_background_is_a_density_and_exists_only_where_groups_differ():
     data = clustered(True)
-    x, y, groups = array(data._x), (array(data._y) > 0.5) * 1.0, array(data._groups.of_input)
+    x, y, groups = array(data.rows.x), (array(data.rows.y) > 0.5) * 1.0, array(data.rows.groups.of_input)
     ratio = local_log_ratio(x, y, groups, groups)
     chances = pd.Series(np.exp(ratio + background_log_density(y))).groupby([groups, y]).mean().unstack().dropna()
     assert ratio.mean() > 0.02 and len(chances) > 50

@@ -12,22 +12,21 @@ import pytest
 import torch
 from factor_prior import Problem, assert_agree, weighted
 from quadrature import matchings, sample, updates
-from reference import fit
+from reference import fit, placed
 from scipy import special, stats
 from test_device import watched
 from torch import Tensor
 
 import pyro_shuffle as ps
 from pyro_shuffle.distributions.spiked import GatedSwitches
-from pyro_shuffle.infer.mcmc.starts import first_state
 from pyro_shuffle.kernels import Density, Factors
 from pyro_shuffle.ncfr.alignment import align
+from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.ncfr.moves import reversible_jumps
 from pyro_shuffle.ncfr.moves.columns import Rows
 from pyro_shuffle.posterior.pointwise import group_log_likelihoods
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.validation import checked_target
 
 
 def horseshoe(shape):
@@ -139,8 +138,14 @@ def test_the_likelihood_of_groups_with_false_pairs_against_enumeration(device):
     false, rate = true.mean(1, keepdims=True), rate * np.array(problem.doubtful[:4])[:, None]
     pair = np.concatenate([(1 - rate) * true + rate * false, false], 1)
     twos = [(pair[:, a, a] * pair[:, b, b] + pair[:, a, b] * pair[:, b, a]) / 2 for a, b in ((1, 3), (2, 4))]
-    with isolated(result._target.data, 0):
-        found = group_log_likelihoods(result._target, result._estimate.predictors, result._generator()).cpu().numpy()
+    with isolated(result.fit.rows, 0):
+        found = (
+            group_log_likelihoods(
+                result.fit.target, result.fit.engine, result.fit.estimate.predictors, result.fit.generator()
+            )
+            .cpu()
+            .numpy()
+        )
     expected = np.stack([pair[:, 0, 0], *twos], 1)
     assert_agree(range(3), (np.exp(found) - expected) / expected.mean(0), (0.0, 0.0), precision=0.06)
 
@@ -292,15 +297,14 @@ def test_gated_switches_sum_to_one_and_draw_what_they_score(level, device):
 
 @pytest.mark.parametrize(("case", "waits"), [("gates", 1), ("shuffled", 1), ("overlap", 3)])
 def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, monkeypatch):
-    data, generator = PROBLEMS[case].data("cpu")._to(torch.device("cpu")), torch.Generator().manual_seed(0)
+    data, generator = placed(PROBLEMS[case].data("cpu"), torch.device("cpu")), torch.Generator().manual_seed(0)
     monkeypatch.setattr(
         Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool)
     )  # skip a CPU's shortcuts
     monkeypatch.setattr(Rows, "fusable", False)
-    with isolated(data, 0):
-        target, kernel = Target(PROBLEMS[case].model(), data), Factors()
-        check_model(target)
-        state = first_state(density := Density(target), 2, generator)
+    with isolated(data.rows, 0):
+        target, kernel = checked_target(PROBLEMS[case].model(), data.rows), Factors()
+        state = FactorEngine().first_state(density := Density(target), 2, generator)
         kernel.setup(density, state, 2)
         for _ in range(4):
             state = kernel(state, generator)[0]
@@ -315,7 +319,7 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
     table = pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y"))
     data = ps.Data.from_linked(table, list(table)[6:]) if case == "phantoms" else ps.Data.paired(x, y)
     model = ps.NCFR(ps.IBP(max_factors=3), gates="input" if case == "gates" else "constant")
-    data, ends = data._to(torch.device("cpu")), []
+    data, ends = placed(data, torch.device("cpu")), []
     likelihood = reversible_jumps._log_likelihood
 
     def compared(*arguments):
@@ -326,10 +330,9 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
     monkeypatch.setattr(reversible_jumps, "_log_likelihood", compared)
     for fusable in (True, False):
         monkeypatch.setattr(Rows, "fusable", fusable)
-        with isolated(data, 0):
-            target, kernel, generator = Target(model, data), Factors(), torch.Generator().manual_seed(0)
-            check_model(target)
-            state = first_state(density := Density(target), 2, generator)
+        with isolated(data.rows, 0):
+            target, kernel, generator = checked_target(model, data.rows), Factors(), torch.Generator().manual_seed(0)
+            state = FactorEngine().first_state(density := Density(target), 2, generator)
             kernel.setup(density, state, 2)
             for _ in range(4):
                 state = kernel(state, generator)[0]

@@ -166,7 +166,7 @@ def test_each_chain_has_its_line(linear):
 
 
 def test_predictive_checks_show_the_data_and_the_scores(linear):
-    y = linear._target.data.y.cpu().numpy()
+    y = linear.fit.target.rows.y.cpu().numpy()
     counts, edges, _ = artist(ps.plots.predictive(linear, ax=axes()), "observed").get_data()
     assert counts.sum() == 48 and np.array_equal(counts, np.histogram(y, edges)[0])
     means = artist(ps.plots.predictive(linear, "means", ax=axes()), "observed").get_offsets()[:, 1]
@@ -191,7 +191,7 @@ def test_the_number_of_factors_has_a_trace_and_a_histogram(factors):
 
 
 def test_loadings_are_standardised_and_named(factors):
-    ax, data = ps.plots.loadings(factors, ax=axes()), factors._target.data
+    ax, data = ps.plots.loadings(factors, ax=axes()), factors.fit.target.rows
     rows = [int(name.removeprefix(DOLLARS)) for name in texts(ax.get_yticklabels())]
     expected = factors.loadings().response / data.y.cpu().numpy().std(0)[:, None]
     np.testing.assert_allclose(ax.images[0].get_array(), expected[rows])

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from scipy import signal, special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings
+from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.mcmc import convergence, record
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
@@ -137,8 +139,8 @@ def as_matchings(table):
 @pytest.mark.parametrize(("stored", "n"), [("all", 1500), ("few", 4000), ("few, by swaps", 100)])
 def test_linkages_follow_the_posterior(n, stored, result, exact, monkeypatch):
     if stored != "all":  # ten draws, each of which gives many linkages
-        states = ps.kernels.State(*(part[-10:] for part in result._estimate.states))
-        monkeypatch.setattr(result, "_estimate", result._estimate._replace(states=states))
+        states = ps.kernels.State(*(part[-10:] for part in result.fit.estimate.states))
+        monkeypatch.setattr(result.fit, "estimate", replace(result.fit.estimate, states=states))
         monkeypatch.setattr(linkages, "_EXACT_UP_TO", 12 if stored == "few" else 0)
     table = result.linkages(n)
     assert list(table.columns) == ["draw", "output", "input"] and list(table["output"]) == list(OUTPUTS) * n
@@ -193,7 +195,7 @@ def test_linkages_and_intervals_of_a_point_estimate(device):
 
 def test_running_counts_keep_each_outputs_likeliest_inputs(device):
     groups, rng = (
-        on_device(device, np.zeros((300, 1)), np.arange(300.0), np.zeros(300))._groups,
+        on_device(device, np.zeros((300, 1)), np.arange(300.0), np.zeros(300)).rows.groups,
         np.random.default_rng(0),
     )
     counts = probabilities.PairCounts(groups)
@@ -202,7 +204,7 @@ def test_running_counts_keep_each_outputs_likeliest_inputs(device):
     drawn = np.array([np.roll(np.arange(300), i % 4 // 2) if i % 4 < 3 else rng.permutation(300) for i in range(400)])
     for part in torch.as_tensor(drawn, device=device).split(4):
         counts.add(part)
-        assert len(counts._codes) + 300 * len(counts._waiting) <= 2 * 16 * 300
+        assert len(counts.rows.group_codes) + 300 * len(counts._waiting) <= 2 * 16 * 300
     outputs, inputs, frequencies = map(array, counts.pairs())
     true = (drawn[:, inputs] == outputs).mean(0)
     assert (frequencies <= true + 1e-12).all() and (true > 0.2).sum() == 600
@@ -236,6 +238,8 @@ def test_a_deterministic_site_sees_all_the_rows(model, method, device):
 def stored_numbers(value):
     if isinstance(value, torch.Tensor):
         return value.numel()
+    if isinstance(value, Estimate):
+        value = tuple(vars(value).values())
     return sum(map(stored_numbers, value)) if isinstance(value, tuple) else 0
 
 
@@ -243,7 +247,7 @@ def test_what_is_stored_does_not_grow_with_draws_times_rows(device, monkeypatch)
     monkeypatch.setattr(record, "_KEPT_ENTRIES", 5000)
     x, y, groups = simulate([2] * 200)
     few, many = (sample(with_row_values, ps.Data(x, y, groups), device, chains=2, draws=n, warmup=5) for n in (40, 200))
-    assert stored_numbers(many._estimate) - stored_numbers(few._estimate) < 160 * 2 * 3 + 400
+    assert stored_numbers(many.fit.estimate) - stored_numbers(few.fit.estimate) < 160 * 2 * 3 + 400
     assert list(many.posterior) == ["w"] and "leaves out mean, signal" in str(many.plan)
     assert many.linkages(30)["draw"].nunique() == 30 and many.predict(x).shape == (400,)
 

@@ -120,7 +120,7 @@ def test_a_missing_folder_is_named(result, tmp_path):
 
 
 def test_a_notebook_shows_findings_and_estimates_without_running_the_model(result, monkeypatch):
-    monkeypatch.setattr(result._target, "model", None)
+    monkeypatch.setattr(result.fit.target, "model", None)
     shown = Page(result._repr_html_())
     assert all(finding.message in shown.text for finding in result.diagnose())
     assert float(*shown.after(f"coef[{MARKUP}]", 1)) == pytest.approx(result.posterior["coef"][..., 0].mean(), rel=1e-3)

@@ -129,7 +129,7 @@ def test_a_spare_output_has_no_partner(device):
     np.testing.assert_allclose(matches.groupby("output")["probability"].sum(), np.ones(6))
     assert matches.groupby("output")["group"].first().tolist() == [0, 0, 0, 2, 2, 3]
     pairs = stats.norm.logpdf(Y, (INTERCEPT + X @ COEF)[:, None], 2.0)
-    partnered = special.softmax(pairs[0, :3] - data._outputs.background[:3].numpy())
+    partnered = special.softmax(pairs[0, :3] - data.rows.outputs.background[:3].numpy())
     np.testing.assert_allclose(matches[matches["input"].isna()]["probability"], [*(1 - partnered), 1, 1])
     last = matches[matches["output"] == 5].sort_values("input")
     np.testing.assert_allclose(last["probability"], special.softmax(pairs[1:4, 5]))

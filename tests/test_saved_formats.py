@@ -18,7 +18,7 @@ FOLDER = Path(__file__).parent / "saved"
 
 
 def answers(result):
-    x = (TABLE if result._target.data._encoding else X)[:3]
+    x = (TABLE if result.fit.rows.names.encoding else X)[:3]
     matches = result.matches()
     return {
         "numbers": {

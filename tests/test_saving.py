@@ -1,5 +1,6 @@
 """A loaded fit is the fit that was saved, and a file that cannot give one says why."""
 
+import dataclasses
 import datetime
 import decimal
 import inspect
@@ -17,9 +18,9 @@ from torch import nn
 
 import pyro_shuffle as ps
 from pyro_shuffle import storage
-from pyro_shuffle.data.parts import Mismatch, Outputs
-from pyro_shuffle.diagnostics.diagnosis import Diagnosis
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.data.mismatch import Mismatch
+from pyro_shuffle.data.rows import Outputs
+from pyro_shuffle.infer.estimate import Chains, Mode
 from pyro_shuffle.models import regressors
 from pyro_shuffle.saved.labels import index_entry, index_from
 from pyro_shuffle.saved.models import model_entry, model_from
@@ -109,7 +110,10 @@ def saved(tmp_path_factory, device):
 
 
 def assert_same(loaded, result):
-    x, extras = (TABLE if result._target.data._encoding else X)[:5], {name: value[:5] for name, value in EXTRAS.items()}
+    x, extras = (
+        (TABLE if result.fit.rows.names.encoding else X)[:5],
+        {name: value[:5] for name, value in EXTRAS.items()},
+    )
     calls = [
         lambda r: r.posterior,
         lambda r: r.predict(x, extras),
@@ -128,7 +132,7 @@ def assert_same(loaded, result):
     ):
         pd.testing.assert_frame_equal(call(loaded), call(result), check_exact=True)
     assert (loaded.plan, loaded.diagnose(), repr(loaded)) == (result.plan, result.diagnose(), repr(result))
-    assert repr(loaded._target.data) == repr(result._target.data)
+    assert repr(loaded.fit.target.rows) == repr(result.fit.rows)
     if "usage" in result.posterior:
         np.testing.assert_equal(loaded.loadings().response, result.loadings().response)
         np.testing.assert_equal(loaded.loadings().gate, result.loadings().gate)
@@ -137,7 +141,7 @@ def assert_same(loaded, result):
 @pytest.mark.parametrize("case", CASES)
 def test_a_loaded_fit_is_the_original_and_can_be_saved_again(case, saved, device, tmp_path, monkeypatch):
     (result, path), given = saved(case), CASES[case][3]
-    monkeypatch.setattr(Diagnosis, "_generator", None)  # which every check would call
+    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", None)  # none may run again
     state = torch.get_rng_state()
     again = ps.load(path, given, device).save(tmp_path / "again.nc")
     assert_same(ps.load(again, given, device), result)
@@ -326,20 +330,28 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, tmp_path, monkeypatch):
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("fit.nc", b"earlier")]
 
 
-def test_nothing_has_gained_a_field_that_is_not_saved(saved):
-    """If this fails, save the new field in `pyro_shuffle/saved`, with a default for older files. Then list it here."""
-    result = saved("mcmc")[0]
-    stored = "_x _y _extras _groups _group_names _x_labels _y_labels _x_moments _y_moments _extras_moments _mismatch"
-    stored += " _score_names _block_names _encoding _notes"
-    rebuilt = "_all_links _codes _fitted_x _follows_default _mapped _num_inputs _num_outputs _outputs _real _whole"
-    traced = "model name sites modules _all_sites _can_sample _sampled _from_prior _means"
-    estimate = "points predictors states plan history findings pairs with_rows imputed target traces derived rivals"
+def fields_of(kind):
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def test_nothing_has_gained_a_field_that_is_not_saved():
+    """Whoever adds one must save it, or show that loading rebuilds it, and then list it here."""
+    result = ps.fit(ps.ShuffledRegression(), DATA, QUICK, seed=0, progress=False)
+    stored = "x y extras groups mismatch outputs scaling names notes"
+    rebuilt = "group_codes num_group_codes real num_inputs num_outputs whole mapped follows_default_dtype"
+    estimate = "target points with_rows predictors states plan history findings"
     for found, known in [
-        (vars(ps.Data(X, Y, GROUPS)), f"{stored} {rebuilt}"),
+        (fields_of(DATA.rows), f"{stored} {rebuilt}"),
+        (fields_of(DATA.rows.scaling), "x y extras fitted_x fitted_y mismatch"),
+        (fields_of(DATA.rows.names), "x y groups blocks scores encoding"),
         (Encoding._fields + Column._fields, "features targets extras na_values commas name levels"),
         (Outputs._fields + Mismatch._fields, "values observed partial background local doubtful scores blocks"),
-        (Estimate._fields, estimate),
-        (vars(result._target), f"program data per_row over_rows {traced}"),
+        (fields_of(Mode), f"{estimate} starts"),
+        (fields_of(Chains), f"{estimate} pairs imputed traces derived"),
+        (
+            fields_of(result.fit.target),
+            "program rows per_row over_rows model name sites modules is_large from_prior means",
+        ),
         (vars(result.plan), "method steps notes"),
         (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset"),
         (inspect.signature(ps.NCFR).parameters, "factors noise gates direct priors correct"),

@@ -13,6 +13,7 @@ from reference import (
     fit,
     maximum_likelihood,
     members,
+    placed,
     shuffle,
     simulate,
     summed_likelihood,
@@ -202,10 +203,10 @@ def test_bad_settings_are_named(options):
 def test_the_rows_that_stand_for_a_large_data_set_hold_its_rare_categories():
     x = np.zeros((100_000, 5))
     x[np.arange(5) * 7 + 3, np.arange(5)] = [1, 1, 1, -1, -1]
-    data = ps.Data.paired(x, np.sin(np.arange(len(x))))._to(torch.device("cpu"))
-    with isolated(data, 0):
-        some = Target(ps.ShuffledRegression(), data).sample()[0].data
-    assert len(some) < 20_000 and (some._x.std(0) > 0).all()
+    data = placed(ps.Data.paired(x, np.sin(np.arange(len(x)))), torch.device("cpu"))
+    with isolated(data.rows, 0):
+        some = Target.unchecked(ps.ShuffledRegression(), data.rows).sample()[0].rows
+    assert len(some) < 20_000 and (some.rows.x.std(0) > 0).all()
 
 
 def test_on_many_rows_it_ends_within_a_standard_error_of_the_mode(device):

@@ -33,7 +33,7 @@ def smallest_p_value(draws, pairs):
 
 def chains(device, pairs, spoil=lambda uniforms: uniforms):
     """The ends of 3,000 independent chains that start from the rows' own order."""
-    groups, generator = on_device(device, X, Y, GROUPS)._groups, torch.Generator(device).manual_seed(0)
+    groups, generator = on_device(device, X, Y, GROUPS).rows.groups, torch.Generator(device).manual_seed(0)
     pairs, rows = torch.tensor(pairs, device=device), torch.arange(len(Y), device=device)
     pairing, uniforms = swap_noise(groups, 3000, 100, torch.float64, generator)
     run = torch.vmap(lambda u: swap(lambda m: pairs[rows, m], rows, pairings(groups, pairing), u))
@@ -59,7 +59,7 @@ def test_swaps_leave_an_impossible_start(device):
 def test_pairings_are_disjoint_pairs_within_groups(device, sizes):
     x, y, labels = simulate(sizes)
     uniforms = torch.tensor(np.random.default_rng(0).uniform(size=(50, 2)), device=device)
-    partners = array(pairings(on_device(device, x, y, labels)._groups, uniforms))
+    partners = array(pairings(on_device(device, x, y, labels).rows.groups, uniforms))
     assert (np.take_along_axis(partners, partners, 1) == np.arange(len(y))).all()
     assert (labels[partners] == labels).all()
 
@@ -73,8 +73,11 @@ def test_the_compiled_refresh_reaches_the_posterior(family, device, monkeypatch)
         ps.shuffled("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) * data.x[:, 0], 1.2), data)
 
     data, generator = on_device(device, X, Y, GROUPS), torch.Generator(device).manual_seed(0)
-    with isolated(data, 0):
-        refresh, tables = SwapRefresh(Target(model, data), 4, torch.ones(1)), torch.arange(len(Y)).repeat(3000, 1, 1)
+    with isolated(data.rows, 0):
+        refresh, tables = (
+            SwapRefresh(Target.unchecked(model, data.rows), 4, torch.ones(1)),
+            torch.arange(len(Y)).repeat(3000, 1, 1),
+        )
         for _ in range(25):
             tables = refresh(torch.ones(3000, 1), tables, generator)
     assert refresh.compiled.refusal is None
@@ -89,10 +92,10 @@ def test_a_step_draws_each_groups_candidate_by_its_responsibility(device, monkey
 
     data, gradients = on_device(device, X, Y, GROUPS, row=np.arange(len(Y))), []
     monkeypatch.setattr(Trainer, "_adam", lambda self, gradient, rate: gradients.append(gradient))
-    with isolated(data, 0):
-        target, points = Target(model, data), torch.zeros(3000, len(Y))
-        table = CandidateRule("adjacent").build(target.run(points[0]).fn, data)
-        batcher = Batcher(data._groups, 6, whole=True)
+    with isolated(data.rows, 0):
+        target, points = Target.unchecked(model, data.rows), torch.zeros(3000, len(Y))
+        table = CandidateRule("adjacent").build(target.run(points[0]).fn, data.rows)
+        batcher = Batcher(data.rows.groups, 6, whole=True)
         trainer = Trainer(target, points, batcher, False, None)
         trainer.epoch(table.repeat(3000, 1, 1), 0.0, torch.Generator(device).manual_seed(0))
     drawn = X[:, 0] - array(sum(gradients)) * batcher.size * 1.2**2
@@ -106,7 +109,7 @@ def test_a_step_draws_each_groups_candidate_by_its_responsibility(device, monkey
 @given(st.one_of(SIZES, st.integers(1, 9).map(lambda size: [size] * 7)), st.integers(1, 60), st.booleans())
 def test_an_epoch_uses_each_row_once_and_keeps_groups_whole(device, sizes, size, whole):
     x, y, labels = simulate(sizes)
-    batcher = Batcher(on_device(device, x, y, labels)._groups, size, whole)
+    batcher = Batcher(on_device(device, x, y, labels).rows.groups, size, whole)
     rows, used, leaders = map(array, batcher.deal(torch.Generator(device).manual_seed(size)))
     assert sorted(rows[used]) == list(range(len(y)))
     if whole:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import pyro_shuffle as ps
+from pyro_shuffle.data.records import input_view, paired_view
 from pyro_shuffle.tables import limits
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_shuffle.DataWarning")
@@ -44,26 +45,26 @@ def keyed(left, right, **options):
 
 def groups(data):
     """The keys of the real inputs, and of the real outputs."""
-    codes = data._groups.of_input[: data._num_inputs], data._groups.of_output[: data._num_outputs]
-    return [data._group_names[part.numpy()].tolist() for part in codes]
+    codes = data.rows.groups.of_input[: data.rows.num_inputs], data.rows.groups.of_output[: data.rows.num_outputs]
+    return [data.rows.names.groups[part.numpy()].tolist() for part in codes]
 
 
 @pytest.mark.parametrize("wrap", [pd.DataFrame, pl.from_pandas, lambda f: pa.table(f.reset_index(drop=True))])
 def test_two_frames(wrap):
     data = build(wrap(PEOPLE), wrap(ANSWERS))
     assert data.x.tolist() == ENCODED and data.y.tolist() == ANSWERS["income"].tolist()
-    assert list(data._x_labels.columns) == ["age", "region=N", "region=S"]
+    assert list(data.rows.names.x.columns) == ["age", "region=N", "region=S"]
     assert groups(data) == [list("abbacb"), list("cbbbaa")]
-    assert data._with_inputs(wrap(PEOPLE.iloc[:2, ::-1]), None).x.tolist() == ENCODED[:2]
-    assert data._with_inputs(wrap(PEOPLE[:0]), None).x.shape == (0, 3)
+    assert input_view(data.rows, wrap(PEOPLE.iloc[:2, ::-1]), None).x.tolist() == ENCODED[:2]
+    assert input_view(data.rows, wrap(PEOPLE[:0]), None).x.shape == (0, 3)
     numeric = ps.Data(wrap(PEOPLE[["age"]]), wrap(ANSWERS)["income"], wrap(PEOPLE)["site"])
-    assert numeric._with_inputs(wrap(PEOPLE), None).x.tolist() == numeric.x.tolist() == [row[:1] for row in ENCODED]
+    assert input_view(numeric.rows, wrap(PEOPLE), None).x.tolist() == numeric.x.tolist() == [row[:1] for row in ENCODED]
 
 
 def test_one_table_several_keys_and_several_targets():
     data = build(LINKED.assign(tax=1.0), None, by=["site", "region"], target=["income", "tax"], features="age")
     assert data.y.shape == (6, 2) and data.groups.tolist() == [0, 1, 1, 2, 3, 4]
-    assert data._group_names[1] == ("b", "N")
+    assert data.rows.names.groups[1] == ("b", "N")
     assert build(target=["income"]).y.shape == (6, 1)
     assert groups(build(PEOPLE.set_index(["site", PEOPLE.index]))) == groups(build())
 
@@ -107,7 +108,7 @@ def test_keys_that_were_merged_or_may_be_missing_are_said_to_be():
 )
 def test_overlap(left, right, overlap, partial):
     data = quiet(keyed, list(left), list(right), overlap=overlap)
-    assert (data._mismatch is not None) == partial
+    assert (data.rows.mismatch is not None) == partial
     assert f"{'Partial' if partial else 'Full'} overlap is assumed" in str(data)
 
 
@@ -132,7 +133,7 @@ def test_an_extras_codes_can_be_traced_to_its_categories():
 
 def test_a_missing_target_still_counts_as_a_person():
     data = build(PEOPLE.assign(site=list("aaaacb")), ANSWERS.assign(income=[3, None, None, 1.5, 5, 9]))
-    assert data._mismatch is not None and "missing in 2 rows" in str(data)
+    assert data.rows.mismatch is not None and "missing in 2 rows" in str(data)
 
 
 def test_names_and_lone_keys_carry_through(device):
@@ -156,9 +157,9 @@ def test_names_and_lone_keys_carry_through(device):
 def test_row_labels():
     data = build(PEOPLE.assign(who=list("ABCDEF")), ANSWERS.assign(form=range(6, 0, -1)), row_labels=["who", "form"])
     assert data.x.tolist() == ENCODED
-    assert list(data._x_labels.rows) == list("ABCDEF") and list(data._y_labels.rows) == [6, 5, 4, 3, 2, 1]
+    assert list(data.rows.names.x.rows) == list("ABCDEF") and list(data.rows.names.y.rows) == [6, 5, 4, 3, 2, 1]
     with pytest.warns(ps.DataWarning, match="go by position"):
-        assert list(build(PEOPLE.set_axis([0] * 6))._x_labels.rows) == list(range(6))
+        assert list(build(PEOPLE.set_axis([0] * 6)).rows.names.x.rows) == list(range(6))
 
 
 def test_categories_and_extras_are_stored_as_plain_data():
@@ -166,13 +167,13 @@ def test_categories_and_extras_are_stored_as_plain_data():
         region=pd.Categorical(PEOPLE["region"], list("WSNE")), ward=[10, 9, 9, 10, 9, 9], town=list("qpqpqp"), t=0.5
     )
     data = build(people, categorical="ward", extras=["town", "t"])
-    assert list(data._x_labels.columns) == ["age", "region=N", "region=E", "ward=10"]
+    assert list(data.rows.names.x.columns) == ["age", "region=N", "region=E", "ward=10"]
     assert data.extras["town"].tolist() == [1, 0] * 3 and data.extras["town"].dtype == torch.long
-    assert json.loads(json.dumps(data._encoding))[2] == [["town", ["p", "q"]], ["t", None]]
+    assert json.loads(json.dumps(data.rows.names.encoding))[2] == [["town", ["p", "q"]], ["t", None]]
     new = people.tail(1).assign(ward="10.0")
-    assert data._with_inputs(new, None).x.tolist() == [[46, 0, 1, 1]]
-    assert data._with_inputs(new, None).extras["town"].tolist() == [0]
-    assert data._with_inputs(new, {"town": ["q"]}).extras["town"].tolist() == [1]
+    assert input_view(data.rows, new, None).x.tolist() == [[46, 0, 1, 1]]
+    assert input_view(data.rows, new, None).extras["town"].tolist() == [0]
+    assert input_view(data.rows, new, {"town": ["q"]}).extras["town"].tolist() == [1]
 
 
 def test_identifiers_and_dates_are_no_features_unless_named():
@@ -187,7 +188,7 @@ def test_identifiers_and_dates_are_no_features_unless_named():
     }
     table = pd.DataFrame(real | other).assign(site="a", income=rng.random(n))
     with pytest.warns(ps.DataWarning) as caught:
-        assert list(build(table, None)._x_labels.columns) == list(real)
+        assert list(build(table, None).rows.names.x.columns) == list(real)
     assert all(repr(name) in " ".join(str(one.message) for one in caught) for name in other)
     assert build(table, None, features="n").x[:, 0].tolist() == other["n"].tolist()
     with pytest.raises(ps.DataError, match="40 different texts"):
@@ -198,9 +199,9 @@ def test_an_incomplete_input_goes_only_when_asked_and_leaves_its_output():
     people = PEOPLE.assign(age=[31.5, None, 23, 54, 35, 46])
     with pytest.warns(ps.DataWarning, match="1 row of inputs had missing inputs"):
         data = build(people, drop_incomplete=True)
-    assert list(data._x_labels.rows) == list("uwxyz") and data._num_outputs == 6 and data._mismatch is None
+    assert list(data.rows.names.x.rows) == list("uwxyz") and data.rows.num_outputs == 6 and data.rows.mismatch is None
     # With outputs missing too, the output of the dropped input may be forced on another.
-    assert quiet(build, people, ANSWERS.drop([11, 12]), drop_incomplete=True)._mismatch is not None
+    assert quiet(build, people, ANSWERS.drop([11, 12]), drop_incomplete=True).rows.mismatch is not None
     pairs = quiet(build, people, by=None, paired=True, drop_incomplete=True)
     assert pairs.y.tolist() == [3, 4, 1.5, 5, 9] and pairs.num_groups == 5
 
@@ -209,7 +210,7 @@ def test_a_target_of_two_words_needs_a_binary_likelihood(device):
     answers = ANSWERS.assign(income=["yes", "no", "?", "no", "yes", "no"])
     data = build(outputs=answers)
     np.testing.assert_array_equal(data.y, [1, 0, np.nan, 0, 1, 0])
-    np.testing.assert_array_equal(data._with_pairs(PEOPLE, answers["income"], None).y, data.y)
+    np.testing.assert_array_equal(paired_view(data.rows, PEOPLE, answers["income"], None).y, data.y)
     options = {"seed": 0, "device": device, "progress": False}
     assert (
         quiet(ps.fit, ps.ShuffledRegression(likelihood="bernoulli"), data, ps.EM(iterations=2, starts=1), **options)
@@ -224,13 +225,13 @@ def test_a_target_of_two_words_needs_a_binary_likelihood(device):
 def test_a_linked_table():
     data = linked(by="site")
     assert data.x.tolist() == ENCODED and data.num_groups == 6
-    doubtful, scores, blocks = data._mismatch
-    assert doubtful.tolist() == [False, True] * 3 and data._block_names[blocks.numpy()].tolist() == list("abbacb")
+    doubtful, scores, blocks = data.rows.mismatch
+    assert doubtful.tolist() == [False, True] * 3 and data.rows.names.blocks[blocks.numpy()].tolist() == list("abbacb")
     assert scores[1:, 0].tolist() == [0.2, 0.9, 0.4, 1, 0.6] and scores.isfinite().all()
     data = linked(features="age", certain="region=N", scores="site")
-    assert data._mismatch.doubtful.tolist() == [True, False, False, True, True, True]
-    assert data._score_names == ["site=b", "site=c"] and not data._mismatch.blocks.any()
-    assert linked(LINKED.assign(sure=["Yes", "no"] * 3))._mismatch.doubtful.tolist() == doubtful.tolist()
+    assert data.rows.mismatch.doubtful.tolist() == [True, False, False, True, True, True]
+    assert data.rows.names.scores == ["site=b", "site=c"] and not data.rows.mismatch.blocks.any()
+    assert linked(LINKED.assign(sure=["Yes", "no"] * 3)).rows.mismatch.doubtful.tolist() == doubtful.tolist()
 
 
 def test_totals_and_codes_for_missing_are_pointed_out():

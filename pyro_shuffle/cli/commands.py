@@ -42,10 +42,12 @@ def fit(options: Namespace) -> None:
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
         warnings.simplefilter("always", ps.DataWarning)
         data = _data(options)
-    data._check_word_targets(options.likelihood == "bernoulli")
+    data.rows.names.check_word_targets(options.likelihood == "bernoulli")
     urgent = [str(warning.message) for warning in caught]
-    print(f"{data._num_inputs:,} inputs and {data._num_outputs:,} outputs in {counted(data.num_groups, 'group')}.")
-    print(*(_wrapped(note) + "\n" for note in data._notes if note not in urgent), sep="", end="", flush=True)
+    print(
+        f"{data.rows.num_inputs:,} inputs and {data.rows.num_outputs:,} outputs in {counted(data.num_groups, 'group')}."
+    )
+    print(*(_wrapped(note) + "\n" for note in data.rows.notes if note not in urgent), sep="", end="", flush=True)
     for warning in caught:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
@@ -78,16 +80,16 @@ def predict(options: Namespace) -> None:
             raise ValueError(f"--out is {options.out}, but predictions are written as CSV. End the name in .csv.")
         output.check(options.out.parent, [options.out.name], (path, options.new))
     result = ps.load(path)
-    data = result._target.data
-    recipe = data._encoding or Encoding([], [], [], [])
+    rows = result.fit.rows
+    recipe = rows.names.encoding or Encoding([], [], [], [])
     codes = [*options.na_values, *recipe.na_values]
     (table,) = open_tables({"NEW": options.new}, codes, _given(options, *READING), recipe.commas)
     found = [(name, table.text(name, markers=False)) for name in table.require(options.keep, "to keep")]
-    if options.mean and result._is_mode:
+    if options.mean and result.fit.is_mode:
         raise ValueError("A point estimate has no interval for the mean. Leave out --mean, or fit with --method mcmc.")
     ends = result.predict_interval(table, options.prob, noise=not options.mean)
     parts = [part.reshape(len(table), -1) for part in (result.predict(table), *ends)]
-    names, width = data._y_labels.columns, parts[0].shape[1]
+    names, width = rows.names.y.columns, parts[0].shape[1]
     if names is None:
         names = ["y"] if width == 1 else [f"y{place}" for place in range(width)]
     for place, name in enumerate(names):
@@ -143,8 +145,8 @@ def _data(options: Namespace) -> ps.Data:
     else:
         overlap = options.overlap if options.mismatch_rate is None else "partial"
         data = ps.Data.from_tables(options.inputs, options.outputs, overlap=overlap, paired=options.paired, **shared)
-    assert data._encoding is not None
-    if any(column.levels for column in data._encoding.extras if column.name == options.offset):
+    assert data.rows.names.encoding is not None
+    if any(column.levels for column in data.rows.names.encoding.extras if column.name == options.offset):
         raise ValueError(f"The offset {options.offset!r} holds text. Name a column of numbers.")
     return data
 

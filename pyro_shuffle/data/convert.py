@@ -2,43 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data.statistics import chunks
+from pyro_shuffle.data.names import Labels
+from pyro_shuffle.data.scaling import chunks
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
 from pyro_shuffle.tables.notes import DataWarning
 from pyro_shuffle.tables.table import to_pandas
-
-
-class Labels(NamedTuple):
-    """The names that a pandas object came with, if any."""
-
-    rows: pd.Index | None = None
-    columns: pd.Index | None = None
-
-    @classmethod
-    def of(cls, value: Any) -> "Labels":
-        if isinstance(value, pd.DataFrame):
-            return cls(value.index, value.columns)
-        if isinstance(value, pd.Series):
-            return cls(value.index, None if value.name is None else pd.Index([value.name]))
-        return cls()
-
-    def place(self, index: Sequence[int]) -> str:
-        """Name a cell, such as "row 3, column 'age'"."""
-        text = f"row {index[0]}"
-        if self.rows is not None and not self.rows.equals(pd.RangeIndex(len(self.rows))):
-            text += f" (label {self.rows[index[0] : index[0] + 1].tolist()[0]!r})"
-        if len(index) == 2:
-            text += f", column {index[1] if self.columns is None else self.columns.tolist()[index[1]]!r}"
-        return text
 
 
 def is_mapped(value: Any) -> bool:

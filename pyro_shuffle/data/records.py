@@ -1,18 +1,22 @@
-"""Fill a `Data` from tables, and find its columns again in new ones."""
+"""Make `Rows` from tables, and find its columns again in new ones."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
 from pyro_shuffle.data import convert
-from pyro_shuffle.data.parts import Mismatch
+from pyro_shuffle.data.layout import Storage, lay_out
+from pyro_shuffle.data.mismatch import Mismatch
+from pyro_shuffle.data.names import Labels, Names
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import encoding, keys, links, records
 from pyro_shuffle.tables.encoding import Column, Encoding
@@ -21,23 +25,20 @@ from pyro_shuffle.tables.reading import open_tables
 from pyro_shuffle.tables.records import Records, Roles
 from pyro_shuffle.tables.table import Table, names, to_pandas
 
-if TYPE_CHECKING:
-    from pyro_shuffle.data.data import Data
 
-
-def fill_shuffled(data: Data, tables: list[Table], roles: Roles, overlap: str | None, loose: bool) -> None:
+def shuffled_rows(tables: list[Table], roles: Roles, overlap: str | None, loose: bool) -> Rows:
     found, groups, partial = records.shuffled(tables[0], tables[-1], roles, overlap, loose)
     rows = len(found.x)
     mismatch = Mismatch(torch.ones(rows, dtype=torch.bool), torch.zeros(rows, 0), None) if partial else None
-    _fill(data, tables[0], found, groups, mismatch)
+    return _rows(tables[0], found, groups, mismatch)
 
 
-def fill_paired(data: Data, tables: list[Table], roles: Roles) -> None:
+def paired_rows(tables: list[Table], roles: Roles) -> Rows:
     found = records.paired(tables[0], tables[-1], roles)
-    _fill(data, tables[0], found, _singles(found), None)
+    return _rows(tables[0], found, _singles(found), None)
 
 
-def fill_linked(data: Data, table: Table, roles: Roles, certain: Any, scores: Any, loose: bool) -> None:
+def linked_rows(table: Table, roles: Roles, certain: Any, scores: Any, loose: bool) -> Rows:
     (marker, sure), scores = links.certainty(table, certain), table.require(names(scores), "a score")
     found = records.paired(table, table, roles, [*marker, *scores])
     blocks = keys.shared([table], names(roles.by), loose).of(found.kept)
@@ -49,24 +50,52 @@ def fill_linked(data: Data, table: Table, roles: Roles, certain: Any, scores: An
         f"{counted(doubtful.sum(), 'link')} of {found.kept.sum():,} may be wrong, at the rate mismatch_rate."
     )
     parts = doubtful[found.kept], values.to_numpy(float)[found.kept], blocks.codes[0]
-    _fill(data, table, found, _singles(found), Mismatch(*map(torch.tensor, parts)))
-    data._score_names, data._block_names = [str(name) for name in values.columns], blocks.labels
+    rows = _rows(table, found, _singles(found), Mismatch(*map(torch.tensor, parts)))
+    return replace(rows, names=replace(rows.names, scores=[str(name) for name in values.columns], blocks=blocks.labels))
 
 
 def _singles(found: Records) -> keys.Keys:
     return keys.Keys([np.arange(len(found.x))] * 2, pd.RangeIndex(len(found.x)))
 
 
-def _fill(data: Data, table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | None) -> None:
-    x, y = convert.wrap(np.ascontiguousarray(found.x.to_numpy())), convert.outputs(found.y)
-    data._build(found.x, found.y, x, y, groups.codes[0], groups.codes[1], groups.labels, found.extras, mismatch)
-    data._encoding, data._notes = found.encoding, list(table.notes.lines)
+def _rows(table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | None) -> Rows:
+    x = convert.wrap(np.ascontiguousarray(found.x.to_numpy()))
+    y = convert.outputs(found.y)
+    labels = Names(Labels.of(found.x), Labels.of(found.y), groups.labels, encoding=found.encoding)
+    of_input, of_output = groups.codes
+    rows = lay_out(x, y, of_input, of_output, labels, Storage(), found.extras, mismatch, list(table.notes.lines))
     table.notes.warn(stacklevel=4)
+    return rows
 
 
-def new_inputs(data: Data, x: Any, extras: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
+def input_view(rows: Rows, x: Any, extras: Mapping[str, Any] | None) -> Rows:
+    """A view of the user's new inputs. A table's columns, and any extras in it, are found by name."""
+    x, extras = _new_inputs(rows, x, extras)
+    inputs = convert.features(x)
+    if inputs.shape[1:] != rows.x.shape[1:]:
+        expected = ", ".join(["N", *map(str, rows.x.shape[1:])])
+        raise DataError(
+            f"x has shape {tuple(np.shape(x))}, but the model was fitted to inputs of shape ({expected}). "
+            "Pass the same columns, with one row for each prediction."
+        )
+    return rows.with_inputs(inputs, convert.extras(extras, len(inputs)))
+
+
+def paired_view(rows: Rows, x: Any, y: Any, extras: Mapping[str, Any] | None) -> Rows:
+    """A view of the user's new inputs, each with its own output."""
+    assert rows.y is not None
+    view = input_view(rows, x, extras)
+    y = _new_outputs(rows, y)
+    outputs = convert.outputs(y)
+    expected = (len(view), *rows.y.shape[1:])
+    if outputs.shape != expected:
+        raise DataError(f"y has shape {tuple(outputs.shape)}. Give one output for each row of x: {expected}.")
+    return view.with_outputs(outputs, Labels.of(y))
+
+
+def _new_inputs(rows: Rows, x: Any, extras: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
     """Encode a table as the fitted one was, and take the extras that it holds. An array is left as it is."""
-    x, recipe = to_pandas(x), _recipe(data)
+    x, recipe = to_pandas(x), _recipe(rows)
     if not isinstance(x, str | os.PathLike | Table) and not (isinstance(x, pd.DataFrame) and recipe.features):
         return x, extras
     (table,) = [x] if isinstance(x, Table) else open_tables({"x": x}, recipe.na_values, {}, recipe.commas)
@@ -84,23 +113,23 @@ def new_inputs(data: Data, x: Any, extras: Mapping[str, Any] | None) -> tuple[An
     return found, values | given
 
 
-def new_outputs(data: Data, y: Any) -> Any:
+def _new_outputs(rows: Rows, y: Any) -> Any:
     """Encode the targets of a table as the fitted ones were."""
-    assert data._y is not None
-    y, recipe = to_pandas(y), _recipe(data)
-    if recipe.targets and recipe.targets[0].levels and data._y.dim() == 1 and np.ndim(y) == 1:
+    assert rows.y is not None
+    y, recipe = to_pandas(y), _recipe(rows)
+    if recipe.targets and recipe.targets[0].levels and rows.y.dim() == 1 and np.ndim(y) == 1:
         y = y if pd.api.types.is_numeric_dtype(pd.Series(y)) else pd.DataFrame({recipe.targets[0].name: y})
     if not recipe.targets or not isinstance(y, str | os.PathLike | pd.DataFrame):
         return y
     (table,) = open_tables({"y": y}, recipe.na_values, {}, recipe.commas)
     _require(table, recipe.targets)
-    return records.target_values(table, recipe.targets, data._y.dim() == 1).set_axis(table.labels)
+    return records.target_values(table, recipe.targets, rows.y.dim() == 1).set_axis(table.labels)
 
 
-def _recipe(data: Data) -> Encoding:
-    if data._encoding is not None:
-        return data._encoding
-    found = (data._x_labels.columns, data._y_labels.columns, data._extras)
+def _recipe(rows: Rows) -> Encoding:
+    if rows.names.encoding is not None:
+        return rows.names.encoding
+    found = (rows.names.x.columns, rows.names.y.columns, rows.extras)
     features, targets, extras = ([Column(name) for name in names(part)] for part in found)
     return Encoding(features, targets, extras, [])
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.infer.estimate import Chains, Mode
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
-from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.names import entries
 from pyro_shuffle.posterior.predictions import row_draws
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
@@ -22,30 +22,28 @@ _TIED = 4.0  # starts whose log densities are this close are about as good as ea
 
 def predictions(target: Target, points: Tensor, rows: int) -> Tensor:
     """(E, rows, ...): the mean output at inputs spread over the data, under each of the shared `points`."""
-    some = torch.linspace(0, target.data._num_inputs - 1, rows, device=points.device).long().unique()
-    shared, view = target.for_new_rows(means=True), target.data._take(some)
+    some = torch.linspace(0, target.rows.num_inputs - 1, rows, device=points.device).long().unique()
+    shared, view = target.for_new_rows(means=True), target.rows.take(some)
     try:
         return row_draws(shared, points, view, noise=False)
     except (ValueError, NotImplementedError):
         # With no mean, the likeliest of the outputs' deciles stands in for it.
-        values = target.data._outputs.values  # type: ignore[union-attr]
+        values = target.rows.outputs.values  # type: ignore[union-attr]
         deciles = evenly(values.reshape(len(values), -1)[:, 0].argsort(), 11)
         table = deciles[:, None].expand(-1, len(some))
         scores = over_points(lambda point: {"": shared.run(point, view).pairs(table)}, points, table.numel())
         return values[deciles[torch.cat([part[""] for part in scores]).argmax(1)]]
 
 
-def watched(target: Target, estimate: Estimate) -> tuple[list[str], np.ndarray]:
+def watched(estimate: Chains, engine: Engine) -> tuple[list[str], np.ndarray]:
     """Names and draws (chain, draw, M). Predictions stand in for a network's weights and for latent factors."""
+    target = estimate.target
     lead = estimate.points.shape[:2]
     values = site_values(target, estimate.predictors.unflatten(0, lead), with_rows=False)
+    values = engine.watched(target, values, torch.Generator(estimate.points.device).manual_seed(0))
     if target.is_unlabelled:
-        values = {name: value for name, value in values.items() if name in ("sigma", "num_factors")}
-        if "num_factors" in values:  # a count that seldom moves would be judged by its rare excursions alone
-            generator = torch.Generator(estimate.points.device).manual_seed(0)
-            values["num_factors"] = values["num_factors"] + uniform(estimate.points, generator, *lead)
         values["prediction"] = predictions(target, estimate.predictors, 20).unflatten(0, lead)
-    values |= estimate.traces or {}
+    values |= estimate.traces
     flat = [value.reshape(*lead, -1)[..., :_WATCHED].double() for value in values.values()]
     names = [entry for name, value in values.items() for entry in entries(target, name, value.shape[2:], _WATCHED)]
     return names, torch.cat([estimate.points[..., :0].double(), *flat], 2).cpu().numpy()
@@ -96,16 +94,17 @@ def _settled_apart(draws: np.ndarray) -> int | None:
     return int(gap.argmax()) if (gap > 1e-6).any() else None
 
 
-def start_findings(target: Target, estimate: Estimate) -> list[Finding]:
+def start_findings(estimate: Mode, engine: Engine) -> list[Finding]:
     """For a mode: whether other starts did as well with a different answer."""
-    if estimate.rivals is None or len(estimate.rivals[0]) < 2:
+    if estimate.starts is None or len(estimate.starts.points) < 2:
         return []
-    points, scores = estimate.rivals
+    target = estimate.target
+    points, scores = estimate.starts
     best = int(scores.argmax())
-    means = predictions(target, points, 200).double() / target.data._y_moments.sd
+    means = predictions(target, points, 200).double() / target.rows.scaling.y.sd
     distances = (means - means[best]).flatten(1).square().mean(1).sqrt()
     # A network's predictions average all of its starts, whatever their scores.
-    rival = (distances > 0.75) if target.is_network else (distances > 0.4) & (scores > scores[best] - _TIED)
+    rival = (distances > 0.4) & (scores > scores[best] - _TIED) if engine.is_identified else distances > 0.75
     if not rival.any():
         return []
     message = (

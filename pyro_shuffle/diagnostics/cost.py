@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Generator, Tensor
+from torch import Generator
 
-from pyro_shuffle.data import Data
-from pyro_shuffle.data.data import Outputs
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.diagnostics.chains import predictions
 from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.mcmc.sweep import Sweep
-from pyro_shuffle.matching.probabilities import is_paired
+from pyro_shuffle.matching.counts import PairProbabilities
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import uniform
@@ -67,42 +68,43 @@ class ShuffleCost:
         )
 
 
-def reidentification(data: Data, pairs: tuple[Tensor, Tensor, Tensor]) -> tuple[int, float, float, int]:
+def reidentification(rows: Rows, pairs: PairProbabilities) -> tuple[int, float, float, int]:
     """The counts of `ShuffleCost`. Outputs of one group that are equal count as one value."""
-    (outputs, inputs, probabilities), groups = (part.cpu().numpy() for part in pairs), data._groups
+    (outputs, inputs, probabilities), groups = (part.cpu().numpy() for part in pairs), rows.groups
     ties, of_output, of_input = (part.cpu().numpy() for part in (groups.ties, groups.of_output, groups.of_input))
-    observed, rows = observed_rows(data), data._num_inputs
-    keep = observed[outputs] & (inputs < rows)
+    observed, count = observed_rows(rows), rows.num_inputs
+    keep = observed[outputs] & (inputs < count)
     best = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum().groupby(level=0).max()
     commonest = np.zeros(groups.count)
     np.maximum.at(commonest, of_output[observed], np.bincount(ties)[ties[observed]])
-    if data._mismatch is not None:  # a guess is right only for a true pair within the group
+    if rows.mismatch is not None:  # a guess is right only for a true pair within the group
         within = of_input[inputs[keep]] == of_output[outputs[keep]]
         commonest *= probabilities[keep][within].sum() / probabilities[observed[outputs]].sum()
     return (
-        rows,
+        count,
         float(best.sum()),
-        float((commonest / np.bincount(of_input))[of_input[:rows]].sum()),
+        float((commonest / np.bincount(of_input))[of_input[:count]].sum()),
         int((best >= _SURE).sum()),
     )
 
 
-def identified_sites(target: Target, posterior: dict[str, np.ndarray]) -> list[str]:
+def identified_sites(target: Target, engine: Engine, posterior: Mapping[str, np.ndarray]) -> list[str]:
     """The sites whose spread means something: not weights, labels, fixed values or values of rows."""
     names = [name for name in posterior if name not in (*target.per_row, *target.over_rows, *mismatch.SITES)]
-    if target.is_unlabelled:
-        names = [name for name in names if name in ("sigma", *["coef", "intercept"] * target.is_factor_model)]
+    names = engine.comparable(target, names)
     return [name for name in names if posterior[name].dtype.kind == "f" and np.ptp(posterior[name], axis=(0, 1)).any()]
 
 
-def paired_sds(target: Target, states: State, names: list[str], generator: Generator) -> dict[str, np.ndarray]:
+def paired_sds(
+    target: Target, engine: Engine, states: State, names: list[str], generator: Generator
+) -> dict[str, np.ndarray]:
     """Each site's posterior deviation if the pairs were known: that given a posterior matching, averaged over a few."""
-    variances, count = [], _MATCHINGS if len(target.data) < 50_000 else 1  # many rows leave all matchings alike
+    variances, count = [], _MATCHINGS if len(target.rows) < 50_000 else 1  # many rows leave all matchings alike
     for index in evenly(torch.arange(len(states.point), device=states.point.device), count).tolist():
         paired = target.on(_with_true_pairs(target, State(*(part[index] for part in states)), generator))
         density, state = Density(paired), State(*(part[index].repeat(_CHAINS, 1) for part in states))
-        sweep, shared, points = Sweep(density, state, None), target.indices(target.for_new_rows().sites), []
-        warmup = 4 if sweep.is_fused and not target.is_network else _WARMUP
+        sweep, shared, points = Sweep(density, engine, state, None), target.shared_indices, []
+        warmup = 4 if sweep.is_fused and engine.is_identified else _WARMUP
         sweep.setup(state, warmup)
         for _ in range(warmup + _DRAWS):
             state = sweep(state, generator)[0]
@@ -112,33 +114,41 @@ def paired_sds(target: Target, states: State, names: list[str], generator: Gener
     return {name: torch.stack([one[name] for one in variances]).mean(0).sqrt().cpu().numpy() for name in names}
 
 
-def _with_true_pairs(target: Target, state: State, generator: Generator) -> Data:
+def _with_true_pairs(target: Target, state: State, generator: Generator) -> Rows:
     """The data paired by a matching. Where pairs may be false, some are drawn to be, and lose their outputs."""
-    data = target.data._paired_by(state.matching)
-    if data._mismatch is not None and data._outputs is not None:
-        right = target.run(state.point).right(state.matching)[invert(state.matching)]
-        values, observed, background, partial, local = data._outputs
-        kept = (uniform(right, generator) < right).view(-1, *(1,) * (values.dim() - 1)).expand_as(values)
-        assert background is not None
-        data._outputs = Outputs(values, kept if observed is None else kept & observed, 0 * background, partial, local)
-        data._mismatch = data._mismatch._replace(doubtful=torch.zeros_like(data._mismatch.doubtful))
-    return data
+    rows = target.rows.paired_by(state.matching)
+    if rows.mismatch is None or rows.outputs is None:
+        return rows
+    outputs = rows.outputs
+    assert outputs.background is not None
+    right = target.run(state.point).right(state.matching)[invert(state.matching)]
+    kept = uniform(right, generator) < right
+    kept = kept.view(-1, *(1,) * (outputs.values.dim() - 1)).expand_as(outputs.values)
+    observed = kept if outputs.observed is None else kept & outputs.observed
+    return replace(
+        rows,
+        outputs=outputs._replace(observed=observed, background=torch.zeros_like(outputs.background)),
+        mismatch=rows.mismatch._replace(doubtful=torch.zeros_like(rows.mismatch.doubtful)),
+    )
 
 
-def may_be_unidentified(target: Target, estimate: Estimate) -> bool:
+def may_be_unidentified(estimate: Estimate, engine: Engine) -> bool:
     """A cheap first test: the shuffle can have left something undetermined only if predictions vary widely."""
-    if is_paired(target.data) or len(estimate.predictors) < 20:
+    target = estimate.target
+    if target.rows.is_paired or len(estimate.predictors) < 20:
         return False
-    means = predictions(target, evenly(estimate.predictors, 100), 100).double() / target.data._y_moments.sd
+    means = predictions(target, evenly(estimate.predictors, 100), 100).double() / target.rows.scaling.y.sd
     variance = float(means.var(0).mean())
-    if not target.is_factor_model and target.has_row_sites:  # take out their prior's share
-        repeated = predictions(target, estimate.predictors[:1].expand(100, -1), 100) / target.data._y_moments.sd
+    if any(
+        name in target.per_row and not site.linear for name, site in target.sites.items()
+    ):  # take out their prior's share
+        repeated = predictions(target, estimate.predictors[:1].expand(100, -1), 100) / target.rows.scaling.y.sd
         variance -= float(repeated.var(0).mean())
-    if target.is_network:
+    if not engine.is_identified:
         return variance > 0.4
     # Paired rows would leave a variance of about the noise's over their number, for each parameter.
     noise = max(1 - float(means.var(1).nan_to_num().mean()), 0.02)
-    return variance > max(0.03, 20 * noise / len(target.data))
+    return variance > max(0.03, 20 * noise / len(target.rows))
 
 
 def unidentified_findings(spread: pd.DataFrame, summary: pd.DataFrame) -> list[Finding]:

@@ -2,81 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import torch
 
 from pyro_shuffle.diagnostics import chains, cost, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
-from pyro_shuffle.infer.estimate import Estimate
-from pyro_shuffle.matching.probabilities import is_paired
+from pyro_shuffle.infer.estimate import Chains, Mode
 from pyro_shuffle.models.mismatch import RATE
-from pyro_shuffle.program.isolation import isolated, own_stream
-from pyro_shuffle.program.target import Target
+from pyro_shuffle.posterior.fit import Fit
+from pyro_shuffle.posterior.summary import summarise_sites
 
 
 class Diagnosis:
-    """`summarise` gives `Result.summary` of some sites, and `identified` names those whose spread means something."""
+    """The findings on a fit, and the tables behind them. A loaded fit sets the cached properties from its file."""
 
-    def __init__(
-        self,
-        target: Target,
-        estimate: Estimate,
-        seed: int,
-        identified: list[str],
-        summarise: Callable[[list[str]], pd.DataFrame],
-    ) -> None:
-        self._target, self._estimate, self._seed = target, estimate, seed
-        self.identified, self._summarise = identified, summarise
-
-    def _generator(self) -> torch.Generator:
-        return own_stream(self._target.data, self._seed)
+    def __init__(self, fit: Fit, posterior: Mapping[str, np.ndarray]) -> None:
+        self.fit = fit
+        self.posterior = posterior
 
     @cached_property
     def findings(self) -> list[Finding]:
-        target, estimate = self._target, self._estimate
-        found = list(estimate.findings)
-        with isolated(target.data, self._seed):
-            if estimate.traces is not None:
-                found += chains.chain_findings(*chains.watched(target, estimate))
-            found += chains.start_findings(target, estimate)
-            if target.data._mismatch is not None:
-                found += misfit.impossible_findings(target, *(part[-1] for part in estimate.states))
-            vague = estimate.pairs is not None and cost.may_be_unidentified(target, estimate)
-        if vague and target.is_network:
-            found.append(cost.VAGUE_NETWORK)
-        elif vague:
+        """Gravest first. A check that breaks down becomes a finding itself, so that it cannot cost the fit."""
+        found = list(self.fit.estimate.findings)
+        for subject, check in CHECKS.items():
             try:
-                found += cost.unidentified_findings(self.spread, self._summarise(self.identified))
-            except (ValueError, FitError) as error:  # such as a site that only the user's own kernel can update
-                estimate.plan.notes.append(f"the fit was not checked for what the shuffle left undetermined: {error}")
-        if RATE in target.sites:
-            found += misfit.rate_findings(float(self._summarise([RATE])["mean"].iloc[0]))
-        if self.checks is None:
-            estimate.plan.notes.append("the fit was not checked for misfit, since its outputs cannot be simulated")
-        else:
-            found += misfit.misfit_findings(target, self.checks)
+                with self.fit.isolated():
+                    found += check(self)
+            except Exception as error:
+                message = (
+                    f"The fit could not be checked for {subject} ({type(error).__name__}: {error}). Its draws are "
+                    "unharmed, but check that yourself."
+                )
+                found.append(Finding("unchecked", message))
         return sorted(found, key=lambda finding: CODES.index(finding.code))
 
+    @cached_property
+    def identified(self) -> list[str]:
+        """The sites whose spread means something."""
+        return cost.identified_sites(self.fit.target, self.fit.engine, self.posterior)
+
+    def summary(self, sites: list[str]) -> pd.DataFrame:
+        return summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in sites})
+
     def replicates(self) -> misfit.Replicates | None:
-        with isolated(self._target.data, self._seed):
-            return misfit.replicate(
-                self._target, self._estimate.predictors, self._estimate.states.matching[-1], self._generator()
-            )
+        fit = self.fit
+        matching = fit.estimate.states.matching[-1]
+        with fit.isolated():
+            return misfit.replicate(fit.target, fit.engine, fit.estimate.predictors, matching, fit.generator())
 
     @cached_property
     def checks(self) -> pd.DataFrame | None:
+        """The predictive checks. None if the outputs cannot be simulated."""
         replicates = self.replicates()
         return None if replicates is None else misfit.checks(replicates)
 
     @cached_property
     def spread(self) -> pd.DataFrame:
-        paired = sd = self._summarise(self.identified)["sd"]
-        if not is_paired(self._target.data) and self.identified:
-            with isolated(self._target.data, self._seed):
-                found = cost.paired_sds(self._target, self._estimate.states, self.identified, self._generator())
+        """Each parameter's posterior deviation, beside what the true pairs would give."""
+        fit = self.fit
+        paired = sd = self.summary(self.identified)["sd"]
+        if not fit.rows.is_paired and self.identified:
+            with fit.isolated():
+                found = cost.paired_sds(fit.target, fit.engine, fit.estimate.states, self.identified, fit.generator())
             paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)
         return pd.DataFrame({"sd": sd, "paired_sd": paired, "ratio": sd / paired})
+
+
+def _convergence(diagnosis: Diagnosis) -> list[Finding]:
+    fit = diagnosis.fit
+    if isinstance(fit.estimate, Chains):
+        return chains.chain_findings(*chains.watched(fit.estimate, fit.engine))
+    if isinstance(fit.estimate, Mode):
+        return chains.start_findings(fit.estimate, fit.engine)
+    return []
+
+
+def _false_pairs(diagnosis: Diagnosis) -> list[Finding]:
+    fit = diagnosis.fit
+    states = fit.estimate.states
+    found = []
+    if fit.rows.mismatch is not None:
+        found += misfit.impossible_findings(fit.target, states.point[-1], states.matching[-1])
+    if RATE in fit.target.sites:
+        found += misfit.rate_findings(float(diagnosis.posterior[RATE].mean()))
+    return found
+
+
+def _identification(diagnosis: Diagnosis) -> list[Finding]:
+    fit = diagnosis.fit
+    if fit.is_mode or not cost.may_be_unidentified(fit.estimate, fit.engine):
+        return []
+    if not fit.engine.is_identified:
+        return [cost.VAGUE_NETWORK]
+    try:
+        return cost.unidentified_findings(diagnosis.spread, diagnosis.summary(diagnosis.identified))
+    except (ValueError, FitError) as error:  # such as a site that only the user's own kernel can update
+        fit.estimate.plan.notes.append(f"the fit was not checked for what the shuffle left undetermined: {error}")
+        return []
+
+
+def _misfit(diagnosis: Diagnosis) -> list[Finding]:
+    fit = diagnosis.fit
+    if diagnosis.checks is None:
+        fit.estimate.plan.notes.append("the fit was not checked for misfit, since its outputs cannot be simulated")
+        return []
+    return misfit.misfit_findings(fit.target, fit.engine, diagnosis.checks)
+
+
+CHECKS: dict[str, Callable[[Diagnosis], list[Finding]]] = {
+    "convergence": _convergence,
+    "too many false pairs": _false_pairs,
+    "what the shuffle left undetermined": _identification,
+    "misfit": _misfit,
+}
+"""Each check, by what it looks for. It runs inside `isolated`."""

@@ -17,7 +17,7 @@ from torch.distributions import constraints
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.distributions.outputs import cells, pair_log_prob
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.matching.probabilities import is_paired
+from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.predictions import row_draws
@@ -25,7 +25,7 @@ from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.target import Target
 
 _CELLS, _MOST_CELLS = 30_000, 4_000_000  # of y that are checked; of all the replicates
-_POINTS, _REPLICATES = 100, 300
+_REPLICATES = 300
 _CHANCE = 0.0005  # of a false alarm in each tail; the test of the whole shape, which sees most, gets six shares
 # For each statistic, the smallest departure that matters. Enough rows make any departure surprising.
 _MATTERS = {
@@ -50,17 +50,19 @@ class Replicates(NamedTuple):
     starts: np.ndarray  # (G,): each group's first row
 
 
-def replicate(target: Target, points: torch.Tensor, matching: torch.Tensor, generator: Generator) -> Replicates | None:
+def replicate(
+    target: Target, engine: Engine, points: torch.Tensor, matching: torch.Tensor, generator: Generator
+) -> Replicates | None:
     """None if every group has outputs that the model does not explain, or if the likelihood cannot be sampled.
 
     That includes one whose samples never vary in a column, such as a censoring flag: it leaves out how y was observed.
     """
-    data, groups = target.data, target.data._groups
-    assert data._y is not None
-    width = data._y[0].numel()
+    rows, groups = target.rows, target.rows.groups
+    assert rows.y is not None
+    width = rows.y[0].numel()
     order = uniform(points, generator, groups.count).argsort()
-    if data._real is not None:
-        order = order[(groups.sum((~data._real).long()) == 0)[order]]
+    if rows.real is not None:
+        order = order[(groups.sum((~rows.real).long()) == 0)[order]]
     if not len(order):
         return None
     before = groups.sizes[order].cumsum(0) - groups.sizes[order]
@@ -72,21 +74,21 @@ def replicate(target: Target, points: torch.Tensor, matching: torch.Tensor, gene
     if (step := len(inputs) // max(_CELLS // width, 500)) > 2:  # of a huge group, some pairs of a posterior `matching`
         inputs, outputs, group = inputs[::step], matching[inputs[::step]], group[::step].contiguous()
     count = max(min(_REPLICATES, _MOST_CELLS // (len(inputs) * width)), 20)
-    points = evenly(points, min(count, 20 if target.is_network else _POINTS))
+    points = evenly(points, min(count, engine.check_points))
     copies = -(-count // len(points))
     if target.has_row_sites:  # each replicate needs its own per-row sites
         points, copies = points.repeat(copies, 1), 1
     try:
-        drawn = row_draws(target.for_new_rows(), points, data._take(inputs), True, copies)
+        drawn = row_draws(target.for_new_rows(), points, rows.take(inputs), True, copies)
     except (NotImplementedError, ValueError):
         return None
-    observed, drawn = data._y[outputs].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
-    if ((drawn == drawn[0, 0]).all((0, 1)) & (data._y_moments.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
+    observed, drawn = rows.y[outputs].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
+    if ((drawn == drawn[0, 0]).all((0, 1)) & (rows.scaling.y.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
         return None
     if observed.isnan().any():
         keys = group + uniform(group.double(), generator, *drawn.shape[:2])
         drawn = drawn.gather(1, keys.argsort(1)[..., None].expand_as(drawn)).masked_fill(observed.isnan(), torch.nan)
-    x = ((data._x[inputs] - data._x_moments.mean) / data._x_moments.sd).flatten(1)
+    x = ((rows.x[inputs] - rows.scaling.x.mean) / rows.scaling.x.sd).flatten(1)
     starts = torch.searchsorted(group, group.unique())
     return Replicates(*(part.cpu().numpy() for part in (observed.double(), drawn.double(), x, starts)))
 
@@ -174,27 +176,27 @@ def rate_findings(rate: float) -> list[Finding]:
 
 def impossible_findings(target: Target, point: torch.Tensor, matching: torch.Tensor) -> list[Finding]:
     """Where pairs may be false, an output on the edge of the support passes for a stranger's, with no error."""
-    some, rows = target.sample()
-    fn, data = (run := some.run(point)).fn, run.data
+    some, sampled = target.sample()
+    fn, rows = (run := some.run(point)).fn, run.rows
     if not isinstance(fn, Mismatched) or constraints.is_dependent(type(cells(fn.fn)).support):
         return []
-    outputs = matching[rows][~pair_log_prob(fn.fn, data, matching[rows]).isfinite()]
+    outputs = matching[sampled][~pair_log_prob(fn.fn, rows, matching[sampled]).isfinite()]
     if not len(outputs):
         return []
-    assert data._y is not None
+    assert rows.y is not None
     message = (
-        f"The likelihood gives no chance to {len(outputs):,} of {len(rows):,} outputs, such as "
-        f"{data._y[outputs[0]].tolist()}, so they count as false pairs and raise {RATE}. If they are ordinary "
+        f"The likelihood gives no chance to {len(outputs):,} of {len(sampled):,} outputs, such as "
+        f"{rows.y[outputs[0]].tolist()}, so they count as false pairs and raise {RATE}. If they are ordinary "
         "values, use a likelihood that allows them."
     )
     return [Finding("misfit", message)]
 
 
-def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
+def misfit_findings(target: Target, engine: Engine, table: pd.DataFrame) -> list[Finding]:
     failed = table[table["fails"]].sort_values("score", key=np.abs, ascending=False)
     if not len(failed):
         return []
-    columns, several = target.data._y_labels.columns, target.data._y_moments.mean.numel() > 1
+    columns, several = target.rows.names.y.columns, target.rows.scaling.y.mean.numel() > 1
     seen = [
         f"the {row.Index} is {row.observed:.2f}"
         + f" for output {row.output if columns is None else columns[row.output]!r}" * several
@@ -202,15 +204,9 @@ def misfit_findings(target: Target, table: pd.DataFrame) -> list[Finding]:
         for row in failed[:2].itertuples()
     ]
     stake = "With shuffled rows, a wrong model gives confident wrong slopes and matches."
-    if is_paired(target.data):
+    if target.rows.is_paired:
         stake = "Its intervals may be wrong."
-    advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
-    if target.data._mismatch is None and not is_paired(target.data):
-        advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
-    if target.is_factor_model:
-        advice = "Try transforming the outputs that are skewed or often tied."
-        if "usage" in target.sites and "gate_slopes" not in target.sites:
-            advice += " If the inputs may switch the factors on and off, try gates='input'."
+    advice = engine.misfit_advice(target)
     message = (
         f"The model does not reproduce the outputs, whatever their matching: {'; and '.join(seen)}. {stake} {advice}"
     )

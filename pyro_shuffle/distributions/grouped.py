@@ -15,6 +15,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.ops.candidates import ABSENT, drop_repeats
 from pyro_shuffle.ops.groups import Groups
 
@@ -47,9 +48,9 @@ class UniformMatchings(GroupedDistribution):
 
     support = constraints.nonnegative_integer
 
-    def __init__(self, data: Data) -> None:
-        self._dtype = data.x.dtype
-        super().__init__(data._groups)
+    def __init__(self, rows: Rows) -> None:
+        self._dtype = rows.dtype
+        super().__init__(rows.groups)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         keys = torch.rand(self._rows_shape(sample_shape), dtype=torch.float64, device=self._groups.sizes.device)
@@ -76,7 +77,7 @@ class CandidateMatchings(GroupedDistribution):
     has_enumerate_support = True
 
     def __init__(self, data: Data, candidates: Any, logits: Tensor | None = None) -> None:
-        groups = data._groups
+        groups = data.rows.groups
         self.candidates = checked_candidates(groups, candidates)
         present = self.candidates[:, groups.inputs[groups.starts]] != ABSENT
         logits = data.x.new_zeros(present.shape) if logits is None else logits

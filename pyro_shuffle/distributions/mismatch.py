@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.phantoms import Haunted
 
 
@@ -26,16 +26,16 @@ class Mismatched(TorchDistribution):
 
     arg_constraints: dict[str, Any] = {}
 
-    def __init__(self, fn: Distribution, logits: Tensor, data: Data, locality: Tensor | None = None) -> None:
-        assert data._mismatch is not None
-        self.locality, self._blocks = locality, data._mismatch.blocks
-        self.fn, self.logits, self._data, self._doubtful = fn, logits, data, data._mismatch.doubtful
+    def __init__(self, fn: Distribution, logits: Tensor, rows: Rows, locality: Tensor | None = None) -> None:
+        assert rows.mismatch is not None
+        self.locality, self._blocks = locality, rows.mismatch.blocks
+        self.fn, self.logits, self._rows, self._doubtful = fn, logits, rows, rows.mismatch.doubtful
         super().__init__(
             torch.Size(np.broadcast_shapes(fn.batch_shape, logits.shape)), fn.event_shape, validate_args=False
         )
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Mismatched:
-        return Mismatched(self.fn.expand(torch.Size(batch_shape)), self.logits, self._data, self.locality)
+        return Mismatched(self.fn.expand(torch.Size(batch_shape)), self.logits, self._rows, self.locality)
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
@@ -47,24 +47,22 @@ class Mismatched(TorchDistribution):
 
     def background(self, table: Tensor) -> Tensor:
         """The log density of the outputs `table` if they have no partner."""
-        data, outputs = self._data, self._data._outputs
+        rows, outputs = self._rows, self._rows.outputs
         assert outputs is not None and outputs.background is not None
-        pooled = data._cast(outputs.background)[table]
+        pooled = rows.cast(outputs.background)[table]
         if self.locality is None or outputs.local is None:
             return pooled
-        return (
-            pooled + (1 - self.locality + self.locality * data._cast(outputs.local).clamp(-60, 60).exp()[table]).log()
-        )
+        return pooled + (1 - self.locality + self.locality * rows.cast(outputs.local).clamp(-60, 60).exp()[table]).log()
 
     def weigh(self, own: Tensor, background: Tensor) -> tuple[Tensor, Tensor]:
         """The log densities of being a true pair and a false one, given each output's under `fn` and at large."""
-        if self._data._real is not None:
-            own = torch.where(self._data._real, own, background)
+        if self._rows.real is not None:
+            own = torch.where(self._rows.real, own, background)
         right = torch.where(self._doubtful, logsigmoid(-self.logits), 0.0)
         return right + own, torch.where(self._doubtful, logsigmoid(self.logits), -torch.inf) + background
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        draws, outputs = self.fn.expand(self.batch_shape).sample(torch.Size(sample_shape)), self._data._outputs
+        draws, outputs = self.fn.expand(self.batch_shape).sample(torch.Size(sample_shape)), self._rows.outputs
         assert outputs is not None
         shape, device = (*sample_shape, *self.batch_shape), draws.device
         wrong = self._doubtful & (torch.rand(shape, device=device) < self.logits.sigmoid())
@@ -73,8 +71,8 @@ class Mismatched(TorchDistribution):
             seen = outputs.observed.reshape(len(pool), -1)
             pool = pool[seen.sum(1) == seen.sum(1).max()]
         others = pool[torch.randint(len(pool), shape, device=device)].to(draws.dtype)
-        if self.locality is not None and self._data._codes is not None:  # another input of the group stands in
-            codes = self._data._codes if self._blocks is None else self._blocks
+        if self.locality is not None and self._rows.group_codes is not None:  # another input of the group stands in
+            codes = self._rows.group_codes if self._blocks is None else self._blocks
             near = torch.rand(shape, device=device) < self.locality
             fresh = self.fn.expand(self.batch_shape).sample(torch.Size(sample_shape))
             fresh = fresh.index_select(-1 - len(self.event_shape), _next_in_group(codes))

@@ -10,33 +10,33 @@ from pyro.distributions import Independent, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.grouped import GroupedDistribution
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.phantoms import Haunted
 from pyro_shuffle.ops.groups import invert
 
 
-def over_rows(fn: Distribution, data: Data) -> Distribution:
+def over_rows(fn: Distribution, rows: Rows) -> Distribution:
     """`fn` with its last batch dimension over the input rows and one output as its event."""
     if not isinstance(fn, Distribution):
         raise TypeError(f"shuffled takes a distribution over the outputs, not {type(fn).__name__}.")
-    rows, shape = len(data), (*fn.batch_shape, *fn.event_shape)
-    if data._y is not None:
-        event = tuple(data._y.shape[1:])
-    elif not fn.event_shape and len(shape) == 2 and shape[0] == rows != shape[1]:
+    count, shape = len(rows), (*fn.batch_shape, *fn.event_shape)
+    if rows.y is not None:
+        event = tuple(rows.y.shape[1:])
+    elif not fn.event_shape and len(shape) == 2 and shape[0] == count != shape[1]:
         event = shape[1:]
     else:
         event = tuple(fn.event_shape)
     if event and not fn.event_shape and shape[-1:] == event:
         fn = Independent(fn, 1)
-    if fn.event_shape != event or fn.batch_shape[-1:] not in ((), (1,), (rows,)) or fn.batch_shape == (rows, 1):
+    if fn.event_shape != event or fn.batch_shape[-1:] not in ((), (1,), (count,)) or fn.batch_shape == (count, 1):
         raise ValueError(
             f"The distribution passed to shuffled has shape {shape}, but one output for each input row has "
-            f"shape {(rows, *event)}. Compute its parameters from data.x and data.extras, row by row, and "
+            f"shape {(count, *event)}. Compute its parameters from data.x and data.extras, row by row, and "
             "squeeze any last dimension of size 1."
         )
-    return fn if fn.batch_shape[-1:] == (rows,) else fn.expand((*fn.batch_shape[:-1], rows))
+    return fn if fn.batch_shape[-1:] == (count,) else fn.expand((*fn.batch_shape[:-1], count))
 
 
 def cells(fn: Distribution) -> Any:
@@ -46,19 +46,19 @@ def cells(fn: Distribution) -> Any:
     return fn
 
 
-def pair_log_prob(fn: Distribution, data: Data, table: Tensor, values: Tensor | None = None) -> Tensor:
-    """`log f(y[table[..., k]] | x_k)` for each input row k of `data`, shaped like `table`.
+def pair_log_prob(fn: Distribution, rows: Rows, table: Tensor, values: Tensor | None = None) -> Tensor:
+    """`log f(y[table[..., k]] | x_k)` for each input row k of `rows`, shaped like `table`.
 
     A missing output scores 0, and an output given to a filler input scores its background density.
     `values` stands in for the data's outputs.
     """
     if isinstance(fn, Mismatched):
-        return torch.logaddexp(*_right_and_wrong(fn, data, table, values))
+        return torch.logaddexp(*_right_and_wrong(fn, rows, table, values))
     haunted, fn = isinstance(fn, Haunted), of_true_pairs(fn)
-    outputs, base = data._outputs, cells(fn)
+    outputs, base = rows.outputs, cells(fn)
     if values is None:
         assert outputs is not None
-        values = data._cast(outputs.values)[table]
+        values = rows.cast(outputs.values)[table]
     log_prob = base.log_prob(values)
     if constraints.is_dependent(type(base).support) and not constraints.is_dependent(base.support):
         # The support varies by row, and log_prob outside it can be finite.
@@ -73,31 +73,31 @@ def pair_log_prob(fn: Distribution, data: Data, table: Tensor, values: Tensor | 
         log_prob = torch.where(observed[table], log_prob, 0.0)
     if len(base.event_shape) < len(fn.event_shape):
         log_prob = log_prob.sum(-1)
-    if outputs is not None and outputs.background is not None and data._real is not None and not haunted:
-        log_prob = torch.where(data._real, log_prob, data._cast(outputs.background)[table])
+    if outputs is not None and outputs.background is not None and rows.real is not None and not haunted:
+        log_prob = torch.where(rows.real, log_prob, rows.cast(outputs.background)[table])
     return log_prob
 
 
-def right_probability(fn: Distribution, data: Data, table: Tensor) -> Tensor:
+def right_probability(fn: Distribution, rows: Rows, table: Tensor) -> Tensor:
     """The probability that each pair of `table` is a true one, given its output."""
     if isinstance(fn, Haunted):
-        return fn.right.to(data.x.dtype).expand(table.shape)
+        return fn.right.to(rows.dtype).expand(table.shape)
     if not isinstance(fn, Mismatched):
-        return torch.ones_like(table, dtype=data.x.dtype)
-    return torch.sub(*_right_and_wrong(fn, data, table, None)).sigmoid()
+        return torch.ones_like(table, dtype=rows.dtype)
+    return torch.sub(*_right_and_wrong(fn, rows, table, None)).sigmoid()
 
 
-def _right_and_wrong(fn: Mismatched, data: Data, table: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
-    return fn.weigh(pair_log_prob(fn.fn, data, table, values), fn.background(table))
+def _right_and_wrong(fn: Mismatched, rows: Rows, table: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
+    return fn.weigh(pair_log_prob(fn.fn, rows, table, values), fn.background(table))
 
 
 class ShuffledOutputs(GroupedDistribution):
     """The outputs, (..., N) or (..., N, q) in their own order, given `fn` and each input's output."""
 
-    def __init__(self, fn: Distribution, matching: Tensor, data: Data) -> None:
-        self.fn, self.matching, self._data = fn, matching.long(), data
+    def __init__(self, fn: Distribution, matching: Tensor, rows: Rows) -> None:
+        self.fn, self.matching, self._rows = fn, matching.long(), rows
         lead = np.broadcast_shapes(fn.batch_shape[:-1], matching.shape[:-1])
-        super().__init__(data._groups, lead, fn.event_shape)
+        super().__init__(rows.groups, lead, fn.event_shape)
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
@@ -109,7 +109,7 @@ class ShuffledOutputs(GroupedDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         values = self._reorder(value, self.matching % self._groups.rows)
-        return self._per_group(self._groups.sum(pair_log_prob(self.fn, self._data, self.matching, values)))
+        return self._per_group(self._groups.sum(pair_log_prob(self.fn, self._rows, self.matching, values)))
 
     def _reorder(self, values: Tensor, index: Tensor) -> Tensor:
         values, index = torch.broadcast_tensors(values, index[..., None] if self.event_shape else index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
@@ -9,23 +10,50 @@ from torch import Tensor
 
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Plan
+from pyro_shuffle.matching.counts import PairProbabilities
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
 
 
-class Estimate(NamedTuple):
-    """The outcome of a fit."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimate:
+    """The outcome of a fit: a `Mode`, or `Draws`."""
 
+    target: Target  # the model that the points belong to, in the form that the method gave it
     points: Tensor  # (chain, draw, P)
+    with_rows: bool = True  # whether `points` hold the per-row sites
     predictors: Tensor  # (E, P): the points, less their per-row sites, whose predictions are averaged
     states: State  # some whole points, each with a matching that goes with it
     plan: Plan
     history: pd.DataFrame
     findings: list[Finding]  # those that only the method can see
-    pairs: tuple[Tensor, Tensor, Tensor] | None = None  # outputs, inputs, probabilities; None for a mode
-    with_rows: bool = True  # whether `points` hold the per-row sites
+
+
+class Starts(NamedTuple):
+    """Where each start of a search ended."""
+
+    points: Tensor  # (starts, P)
+    log_densities: Tensor  # (starts,)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mode(Estimate):
+    """One point, as (1, 1, P)."""
+
+    starts: Starts | None = None  # None if the method has only one
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Draws(Estimate):
+    """Draws from a posterior, or from an approximation to it."""
+
+    pairs: PairProbabilities
     imputed: Tensor | None = None  # the posterior means of the missing cells, where `states` are too few to give them
-    target: Target | None = None  # the model that the points belong to, if the method changed its form
-    traces: dict[str, Tensor] | None = None  # for MCMC: more quantities (chain, draw, ...) on which to judge it
-    derived: dict[str, Tensor] | None = None  # draws of the values that `points` are not enough to rebuild
-    rivals: tuple[Tensor, Tensor] | None = None  # for a mode: where each start ended, and its log density
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Chains(Draws):
+    """Draws from Markov chains, whose convergence can be judged."""
+
+    traces: dict[str, Tensor]  # more quantities (chain, draw, ...) on which to judge it
+    derived: dict[str, Tensor]  # draws of the values that `points` are not enough to rebuild

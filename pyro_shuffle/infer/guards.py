@@ -19,7 +19,7 @@ def require_counts(**settings: Any) -> None:
 
 def require_memory(target: Target, chains: int, draws: int) -> None:
     """Refuse a posterior whose chains, or whose draws, cannot fit in the memory of the data's device."""
-    x, shared = target.data._x, sum(target.for_new_rows().sizes)
+    x, shared = target.rows.x, sum(target.for_new_rows().sizes)
     if x.is_cuda:
         total = torch.cuda.get_device_properties(x.device).total_memory
     elif hasattr(os, "sysconf"):

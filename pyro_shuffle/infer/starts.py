@@ -11,12 +11,12 @@ from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.program.target import Run, Target
 
 
-def first_points(target: Target, matchings: Tensor) -> tuple[Tensor, Tensor]:
+def first_points(target: Target, matchings: Tensor, shrink_jitter: bool = True) -> tuple[Tensor, Tensor]:
     """A point for each starting matching. A matching that the model rules out is replaced."""
     centre = target.first_point(0.0)
     if not target.pairs(centre, matchings).isfinite().all():
         middle = target.run(centre)
-        possible = CandidateRule(1).build(middle.fn, target.data)
+        possible = CandidateRule(1).build(middle.fn, target.rows)
         matchings = possible.repeat(len(matchings), 1)
         require_possible(middle, possible[0])
     (target, rows), points = target.sample(), []
@@ -26,7 +26,7 @@ def first_points(target: Target, matchings: Tensor) -> tuple[Tensor, Tensor]:
         worst = 2 * middle.pairs(matching).mean().abs() + 10
         for jitter in (0.1, 1e-3, 1e-5, 1e-8, 0.0):
             point = target.first_point(jitter)
-            if target.is_network or -target.run(point).pairs(matching).mean() < worst:
+            if not shrink_jitter or -target.run(point).pairs(matching).mean() < worst:
                 break
         points.append(point)
     return torch.stack(points), matchings
@@ -36,11 +36,11 @@ def require_possible(run: Run, matching: Tensor) -> None:
     """Raise if the best matching of some group has no finite likelihood."""
     bad = (~run.pairs(matching).isfinite())[invert(matching)]
     if bad.any():
-        row, data = int(bad.nonzero()[0]), run.data
-        assert data._y is not None
-        group = data._group_names.tolist()[int(data._groups.of_output[row])]
+        row, rows = int(bad.nonzero()[0]), run.rows
+        assert rows.y is not None
+        group = rows.names.groups.tolist()[int(rows.groups.of_output[row])]
         raise DataError(
-            f"y has {data._y[row].tolist()} at {data._y_labels.place([row])}, and no matching of its group "
+            f"y has {rows.y[row].tolist()} at {rows.names.y.place([row])}, and no matching of its group "
             f"{group!r} gives it a finite likelihood at the model's starting values. Correct it, mark it "
             "missing with NaN, or change the likelihood or the priors."
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,14 @@ from pyro_shuffle.ops.groups import Groups, invert
 
 _KEPT = 256  # inputs counted for each output
 _DENSE, _SPARSE = 16_000_000, 1_000_000  # counts of every pair, and of the commonest
+
+
+class PairProbabilities(NamedTuple):
+    """A sparse table: `outputs[i]` belongs to `inputs[i]` with `probabilities[i]`. Input N stands for a false pair."""
+
+    outputs: Tensor
+    inputs: Tensor
+    probabilities: Tensor
 
 
 class PairCounts:
@@ -58,8 +68,8 @@ class PairCounts:
         keep = top_by_output(codes // self._groups.rows, counts, self._kept)
         self._codes, self._counts, self._waiting = codes[keep], counts[keep], []
 
-    def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Outputs, inputs and their frequencies. Input N stands for a false pair."""
+    def pairs(self) -> PairProbabilities:
+        """How often each pair was seen."""
         self._merge()
         groups, alone, found = self._groups, self._alone.nonzero()[:, 0], self._table.nonzero()[:, 0]
         counts = torch.cat([self._table[found], self._counts, self._alone[alone]])
@@ -67,7 +77,7 @@ class PairCounts:
         found = groups.outputs[found.add_((groups.starts[groups.of_input] - self._starts)[inputs])]
         found = torch.cat([found, self._codes // groups.rows, alone])
         inputs = torch.cat([inputs, self._codes % groups.rows, torch.full_like(alone, groups.rows)])
-        return found, inputs, counts.double().div_(self.draws)
+        return PairProbabilities(found, inputs, counts.double().div_(self.draws))
 
 
 def top_by_output(outputs: Tensor, weights: Tensor, count: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.matching.candidates import candidate_log_probs
 from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
@@ -15,13 +15,13 @@ _MEASURED, _ENOUGH = 16, 0.5  # the largest group whose candidates are weighed, 
 _MAX_PAIRS = 4_000_000
 
 
-def can_sum(data: Data) -> bool:
-    return data._groups.largest * len(data) <= _MAX_PAIRS or data._groups.largest <= _QUICK
+def can_sum(rows: Rows) -> bool:
+    return rows.groups.largest * len(rows) <= _MAX_PAIRS or rows.groups.largest <= _QUICK
 
 
 def log_evidence(run: Run) -> Tensor:
     """The log-likelihood, for comparing fits. It is exact for small groups, and Bethe's bound for the others."""
-    groups = run.data._groups
+    groups = run.rows.groups
     pairs, total = run.pairs(groups.all_pairs()), -groups.log_orderings(run.log_prior.dtype).sum()
     for size, block in groups.blocks.items():
         logits = block.logits(pairs)
@@ -31,7 +31,7 @@ def log_evidence(run: Run) -> Tensor:
 
 def judge_candidates(run: Run, table: Tensor) -> tuple[list[str], list[Finding]]:
     """A note for the plan on the mass that the candidates hold, and a finding if that is little."""
-    mass, groups = candidate_mass(run, table), run.data._groups
+    mass, groups = candidate_mass(run, table), run.rows.groups
     notes = [] if mass is None else [f"the candidates hold a median {mass:.2g} of a group's posterior mass"]
     if mass is not None and mass < _ENOUGH:
         seen = notes[0].capitalize()
@@ -45,16 +45,16 @@ def judge_candidates(run: Run, table: Tensor) -> tuple[list[str], list[Finding]]
 
 def candidate_mass(run: Run, table: Tensor) -> float | None:
     """The median share of a group's posterior that its candidates hold, over some groups of 2 to 16 rows."""
-    groups = run.data._groups
+    groups = run.rows.groups
     blocks = {size: block for size, block in groups.blocks.items() if 1 < size <= _MEASURED}
     if not blocks:
         return None
-    held = candidate_log_probs(run.fn, run.data, table).logsumexp(0)
+    held = candidate_log_probs(run.fn, run.rows, table).logsumexp(0)
     # A candidate stands for all the matchings that differ from it only among tied rows.
     tied = torch.bincount(groups.ties)[groups.ties].to(held.dtype)
     held = held.index_add(0, groups.of_output, (tied + 1).lgamma() / tied)
-    if run.data._real is not None:
-        held = held + (groups.sum((~run.data._real).to(held.dtype)) + 1).lgamma()
+    if run.rows.real is not None:
+        held = held + (groups.sum((~run.rows.real).to(held.dtype)) + 1).lgamma()
     pairs, shares = run.pairs(groups.all_pairs(max(blocks))), []
     for block in blocks.values():
         some = max(1, 100 * len(block.groups) // groups.count)

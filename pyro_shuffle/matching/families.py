@@ -71,13 +71,13 @@ class FamilySwaps:
     """
 
     def __init__(self, target: Target, function: Natural, is_normal: bool) -> None:
-        self._target, self._natural, data = target, function, target.data
-        assert data._outputs is not None
-        self._centre = data._y_moments.mean.double() * is_normal
-        self.values = data._outputs.values.double() - self._centre
-        self._exchange = Exchange(data._groups, self.values)
-        self.has_gaps = data._outputs.observed is not None or data._outputs.background is not None
-        self._chunked = len(data) > CHUNK and not target.has_row_sites
+        self._target, self._natural, rows = target, function, target.rows
+        assert rows.outputs is not None
+        self._centre = rows.scaling.y.mean.double() * is_normal
+        self.values = rows.outputs.values.double() - self._centre
+        self._exchange = Exchange(rows.groups, self.values)
+        self.has_gaps = rows.outputs.observed is not None or rows.outputs.background is not None
+        self._chunked = len(rows) > CHUNK and not target.has_row_sites
         self.compiled = Compiled(self._read, (0, 0, None) if self._chunked else (0, 0))
 
     @classmethod
@@ -90,10 +90,10 @@ class FamilySwaps:
         """By input, for outputs that are centred as `values` are."""
         return [part.clamp(-_STEEPEST, _STEEPEST) for part in self._natural(fn, self._centre)]
 
-    def _read(self, point: Tensor, matching: Tensor, rows: Tensor | None = None) -> tuple[Tensor, ...]:
+    def _read(self, point: Tensor, matching: Tensor, chunk: Tensor | None = None) -> tuple[Tensor, ...]:
         """By input: its slope; and with gaps its level, the chance that its pair counts, and its output's `alone`."""
-        run: Run = self._target.run(point, None if rows is None else self._target.data._take(rows))
-        fn, data, outputs = of_true_pairs(run.fn), run.data, run.data._outputs
+        run: Run = self._target.run(point, None if chunk is None else self._target.rows.take(chunk))
+        fn, rows, outputs = of_true_pairs(run.fn), run.rows, run.rows.outputs
         assert outputs is not None
         slopes, levels = self.slopes_and_levels(fn)
         if not self.has_gaps:
@@ -101,7 +101,7 @@ class FamilySwaps:
         chances, alone = run.right(matching), torch.zeros_like(levels)
         if outputs.observed is not None:
             chances = chances * outputs.observed[matching]
-        if data._real is not None and outputs.background is not None:
+        if rows.real is not None and outputs.background is not None:
             rest = fn.log_prob(outputs.values[matching]) - self.values[matching] * slopes - levels
             alone = (
                 run.fn.background(matching) if isinstance(run.fn, Mismatched) else outputs.background[matching]
@@ -123,7 +123,7 @@ class FamilySwaps:
             parts = list(self.compiled(points, matching))
         gaps = None
         if self.has_gaps:
-            (_, levels, chances, alone), real = parts, self._target.data._real
+            (_, levels, chances, alone), real = parts, self._target.rows.real
             counts = (uniform(chances, generator) < chances).double()
             gaps = Gaps(levels if real is None else levels.masked_fill(~real, torch.nan), counts, alone)
         return self._exchange(parts[0].contiguous().numpy(), matching, rounds, host_seed(generator), gaps)

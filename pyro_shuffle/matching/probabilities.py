@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data import Data
-from pyro_shuffle.matching.counts import PairCounts
+from pyro_shuffle.matching.counts import PairCounts, PairProbabilities
 from pyro_shuffle.ops.permanent import log_permanent_and_marginals
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
 from pyro_shuffle.program.target import Run
@@ -17,15 +16,15 @@ DRAWS = 1000
 
 def swapped(run: Run, matching: Tensor, rounds: int, generator: torch.Generator) -> Tensor:
     """One matching after some rounds of Metropolis swaps."""
-    pairing, uniforms = swap_noise(run.data._groups, 1, rounds, run.log_prior.dtype, generator)
-    return swap(run.pairs, matching, pairings(run.data._groups, pairing), uniforms[0])
+    pairing, uniforms = swap_noise(run.rows.groups, 1, rounds, run.log_prior.dtype, generator)
+    return swap(run.pairs, matching, pairings(run.rows.groups, pairing), uniforms[0])
 
 
-def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> PairProbabilities:
     """Outputs, inputs and their probabilities under one run: exact in small groups, by swaps in the others."""
-    groups = run.data._groups
+    groups = run.rows.groups
     blocks = {size: block for size, block in groups.blocks.items() if size <= EXACT_UP_TO}
-    parts, doubtful = [], run.data._mismatch is not None
+    parts, doubtful = [], run.rows.mismatch is not None
     if blocks:
         table = groups.all_pairs(max(blocks))
         pairs, right = run.pairs(table).double(), run.right(table) if doubtful else None
@@ -48,9 +47,4 @@ def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> tuple[Te
         large = groups.sizes[groups.of_output[sampled[0]]] > EXACT_UP_TO
         parts.append([part[large] for part in sampled])
     outputs, inputs, probabilities = (torch.cat(column) for column in zip(*parts, strict=True))
-    return outputs, inputs, probabilities
-
-
-def is_paired(data: Data) -> bool:
-    """Whether every output's input is known."""
-    return data._groups.largest == 1 and data._mismatch is None
+    return PairProbabilities(outputs, inputs, probabilities)

@@ -8,8 +8,8 @@ import torch
 from pyro.distributions import Normal
 from torch import Tensor
 
-from pyro_shuffle.data import Data
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.outputs import over_rows, pair_log_prob
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
 from pyro_shuffle.program.target import CHUNK
@@ -17,35 +17,35 @@ from pyro_shuffle.program.target import CHUNK
 _MEANS = 2_000_000  # entries of the groups' mean inputs
 
 
-def well_grouped(data: Data) -> bool:
+def well_grouped(rows: Rows) -> bool:
     """Whether there are enough groups for their means to say roughly where a linear fit lies."""
-    return data.num_groups >= 2 * data._x[0].numel() + 10
+    return rows.groups.count >= 2 * rows.x[0].numel() + 10
 
 
-def random_matchings(data: Data, count: int, generator: torch.Generator) -> Tensor:
-    keys = torch.rand(count, len(data), generator=generator, dtype=torch.float64, device=data._x.device)
-    return data._groups.pair(data._groups.sort_inputs(keys))
+def random_matchings(rows: Rows, count: int, generator: torch.Generator) -> Tensor:
+    keys = torch.rand(count, len(rows), generator=generator, dtype=torch.float64, device=rows.x.device)
+    return rows.groups.pair(rows.groups.sort_inputs(keys))
 
 
-def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> Tensor:
+def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> Tensor:
     """(count, N) matchings, each drawn under its own linear fit to the groups' means.
 
     The means do not depend on the matching. The slopes are draws from a ridge posterior in mirrored pairs, so
     where the means say little, as with one group, the starts point in all directions and take both signs.
     """
-    groups, outputs = data._groups, data._outputs
-    assert outputs is not None and data._y is not None
+    groups, outputs = rows.groups, rows.outputs
+    assert outputs is not None and rows.y is not None
     if groups.largest == 1:
         return groups.any_matching.repeat(count, 1)
-    options: dict = {"generator": generator, "dtype": data._x.dtype, "device": data._x.device}
-    y = _standardised(data._y, data._y_moments)
-    slopes = _ridge_draws(data, y, count, options)
+    options: dict = {"generator": generator, "dtype": rows.x.dtype, "device": rows.x.device}
+    y = _standardised(rows.y, rows.scaling.y)
+    slopes = _ridge_draws(rows, y, count, options)
     signal = y.new_empty(count, *y.shape)  # a list of pieces would pin each chunk's temporaries in the heap
-    for x, part in zip(data._x.split(CHUNK), signal.split(CHUNK, 1), strict=True):
-        part.copy_(_standardised(x, data._x_moments) @ slopes)
+    for x, part in zip(rows.x.split(CHUNK), signal.split(CHUNK, 1), strict=True):
+        part.copy_(_standardised(x, rows.scaling.x) @ slopes)
     spread = signal.square().mean(1, keepdim=True)
     signal = signal * (0.9 / spread.clamp(min=0.9)).sqrt()
-    if not well_grouped(data):  # a strong start, since a flat fit is a stationary point
+    if not well_grouped(rows):  # a strong start, since a flat fit is a stationary point
         signal = signal * (0.6 / spread.clamp(1e-12, 0.6)).sqrt()
     noise = (1 - signal.square().mean(1, keepdim=True)).sqrt()
 
@@ -56,12 +56,12 @@ def group_mean_matchings(data: Data, count: int, generator: torch.Generator) -> 
     matchings = groups.pair(groups.sort_inputs(simulated @ direction), groups.sort_outputs(y @ direction))
     if y.shape[1] == 1:
         return matchings
-    centre, scale = data._y_moments.like(y)
+    centre, scale = rows.scaling.y.like(y)
     partners, uniforms = swap_noise(groups, count, 30, y.dtype, generator)
     partners = pairings(groups, partners)
     for index in range(count):
-        fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), data)
-        matchings[index] = swap(partial(pair_log_prob, fn, data), matchings[index], partners, uniforms[index])
+        fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), rows)
+        matchings[index] = swap(partial(pair_log_prob, fn, rows), matchings[index], partners, uniforms[index])
     return matchings
 
 
@@ -70,18 +70,18 @@ def _standardised(values: Tensor, moments: Moments) -> Tensor:
     return ((values - centre) / scale).reshape(len(values), -1)
 
 
-def _ridge_draws(data: Data, y: Tensor, count: int, options: dict) -> Tensor:
+def _ridge_draws(rows: Rows, y: Tensor, count: int, options: dict) -> Tensor:
     """(count, d, q) slopes from the regression of the groups' mean outputs on their mean inputs."""
-    groups = data._groups
+    groups = rows.groups
 
-    real = torch.ones_like(groups.of_input, dtype=torch.bool) if data._real is None else data._real
-    chunks = zip(data._x.split(CHUNK), groups.of_input.split(CHUNK), real.split(CHUNK), strict=True)
+    real = torch.ones_like(groups.of_input, dtype=torch.bool) if rows.real is None else rows.real
+    chunks = zip(rows.x.split(CHUNK), groups.of_input.split(CHUNK), real.split(CHUNK), strict=True)
     # Of very many groups, some are enough. An accumulating put, unlike index_add, has one result on a GPU.
-    step = -(-groups.count * data._x[0].numel() // _MEANS)
-    x = y.new_zeros(-(-groups.count // step), data._x[0].numel())
+    step = -(-groups.count * rows.x[0].numel() // _MEANS)
+    x = y.new_zeros(-(-groups.count // step), rows.x[0].numel())
     for values, group, used in chunks:
         used = used & (group % step == 0)
-        x.index_put_((group // step,), _standardised(values, data._x_moments) * used[:, None], accumulate=True)
+        x.index_put_((group // step,), _standardised(values, rows.scaling.x) * used[:, None], accumulate=True)
     targets, seen = (
         y.new_zeros(groups.count, y.shape[1]).index_put_((groups.of_output,), part, accumulate=True)[::step]
         for part in (y.nan_to_num(), (~y.isnan()).to(y.dtype))
@@ -100,7 +100,7 @@ def _ridge_draws(data: Data, y: Tensor, count: int, options: dict) -> Tensor:
     rest = (targets.square().sum() - projected.square().sum()).clamp(min=0)
     cost = (y.shape[1] * variances.log() + projected.square().sum(1) / variances).sum(-1)
     cost = cost + (y.shape[1] * (len(inputs) - len(singular)) * noise.log() + rest / noise)[..., 0]
-    if well_grouped(data):
+    if well_grouped(rows):
         best = int(cost.argmin())
         prior, noise = prior.flatten()[best // 13], noise.flatten()[best % 13]
     else:

@@ -50,7 +50,8 @@ class _Deferred(Messenger):
         self.latent, msg["fn"] = name, lambda name, fn, data, carry: (sample_rows(name, fn), *carry)
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        fn, y = msg["fn"], self._data._y
+        fn = msg["fn"]
+        y = self._data.y
         if self.latent is None or y is None or msg["value"] is not y:
             return
         if self.observed is not None or msg["mask"] is not None or msg["scale"] != 1:

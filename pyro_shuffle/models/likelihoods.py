@@ -11,7 +11,7 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
 
 _LINKS = ("identity", "log", "logit")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.ops.batches import spread_rows
@@ -28,7 +28,7 @@ _REFERENCE_ROWS = 2048
 
 def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
     """Sample the sites, and give the log odds that each input's pair is false. None if no pair can be."""
-    links = data._mismatch
+    links = data.rows.mismatch
     _check(priors, data)
     if links is None:
         return None
@@ -37,8 +37,8 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
         pyro.deterministic(RATE, 0 * one)
         return None
     rate = sites(RATE, (), dist.Beta(one, 3 * one))
-    if data._num_inputs < data._groups.rows:  # some outputs are left over, whatever the rate
-        forced = 1 - (data._groups.rows - data._num_inputs) / data._num_outputs
+    if data.rows.num_inputs < data.rows.groups.rows:  # some outputs are left over, whatever the rate
+        forced = 1 - (data.rows.groups.rows - data.rows.num_inputs) / data.rows.num_outputs
         pyro.deterministic(UNMATCHED, 1 - forced * (1 - rate))
     if not links.scores.shape[1]:
         return rate.logit()
@@ -55,20 +55,20 @@ def mismatched(fn: Distribution, data: Data, priors: Mapping[str, Any]) -> Distr
     """`fn`, mixed with the background if the data's pairs may be false."""
     if (logits := mismatch_logits(data, priors)) is None:
         return fn
-    if data._outputs is None or data._outputs.local is None:
-        return Mismatched(fn, logits, data)
+    if data.rows.outputs is None or data.rows.outputs.local is None:
+        return Mismatched(fn, logits, data.rows)
     one = data.x.new_ones(())
     if _is_zero(priors.get(LOCALITY)):
-        return Mismatched(fn, logits, data, pyro.deterministic(LOCALITY, 0 * one))
-    return Mismatched(fn, logits, data, Sites(priors, data)(LOCALITY, (), dist.Beta(one, one)))
+        return Mismatched(fn, logits, data.rows, pyro.deterministic(LOCALITY, 0 * one))
+    return Mismatched(fn, logits, data.rows, Sites(priors, data)(LOCALITY, (), dist.Beta(one, one)))
 
 
 def _reference(data: Data) -> Tensor:
     """The scores of the doubtful links of the whole table, or of some that are spread evenly over them."""
-    assert data._all_links is not None
-    scores = data._all_links.scores[data._all_links.doubtful]
+    assert data.rows.scaling.mismatch is not None
+    scores = data.rows.scaling.mismatch.scores[data.rows.scaling.mismatch.doubtful]
     if len(scores) <= _REFERENCE_ROWS:
-        return scores if len(scores) else data._all_links.scores[:1]
+        return scores if len(scores) else data.rows.scaling.mismatch.scores[:1]
     return scores[spread_rows(_REFERENCE_ROWS, len(scores), scores.device)]
 
 
@@ -89,7 +89,7 @@ def _is_zero(prior: Any) -> bool:
 
 
 def _check(priors: Mapping[str, Any], data: Data) -> None:
-    links, rate = data._all_links, priors.get(RATE)
+    links, rate = data.rows.scaling.mismatch, priors.get(RATE)
     if links is None and rate is not None and not _is_zero(rate):
         raise ValueError(
             f"priors names {RATE!r}, but every pair in these data is taken to be true. Build them with "

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -11,10 +10,12 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions import constraints
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.buffet import BuffetUsage, StickBreakingBuffet
 from pyro_shuffle.distributions.phantoms import OWN, Haunted, Phantoms
 from pyro_shuffle.distributions.spiked import GatedSwitches, SpikeAndSlab, Switches
@@ -22,7 +23,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.primitive import shuffled
-from pyro_shuffle.models.priors import COORDINATES, Coordinates, Sites, check_priors, describe
+from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel, Sites, check_priors, describe
 from pyro_shuffle.ops.buffet import gate_gain
 from pyro_shuffle.ops.noise import normal
 
@@ -49,6 +50,34 @@ _LINKS = {name: mismatch.DEFAULTS[name] for name in (mismatch.RATE, mismatch.COE
 GATES = ("gate_slopes", "gate_variance", "gate_median")
 _AVERAGED = 500  # fitted rows over which a gated model's slope is averaged
 _UNLABELLED = Coordinates(unlabelled=True)
+_BY_FACTOR = Coordinates(labels=("factor",), unlabelled=True)
+
+
+@effectful(type="sticks")
+def _sticks() -> int:
+    """The number of sticks to which `StickBreaking` has cut the buffet, or 0."""
+    return 0
+
+
+class StickBreaking(Messenger):
+    """`model`, whose `NCFR` has a stick-breaking buffet of `slots` factors. Its shared sites are then continuous."""
+
+    def __init__(self, model: Callable[[Data], Any], slots: int) -> None:
+        super().__init__()
+        self.model = model
+        self.slots = slots
+
+    def __call__(self, data: Data) -> Any:
+        with self:
+            return self.model(data)
+
+    def _pyro_sticks(self, msg: dict[str, Any]) -> None:
+        msg.update(value=self.slots, done=True)
+
+
+def as_given(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
+    """The user's model, without any cut of its buffet."""
+    return model.model if isinstance(model, StickBreaking) else model
 
 
 class NCFR:
@@ -89,7 +118,8 @@ class NCFR:
             raise ValueError(f"gates is {gates!r}. Choose 'constant' or 'input'.")
         if gates == "input" and not isinstance(self._factors, IBP):
             raise ValueError("Dense factors are always on, so they have no gates. Use factors=ps.IBP(max_factors=...).")
-        self._isotropic, self._direct, self._sticks = noise == "isotropic", bool(direct), 0
+        self._isotropic = noise == "isotropic"
+        self._direct = bool(direct)
         self._gated, self._correct = gates == "input", bool(correct)
         fixed: dict[str, Any] = {}
         absent = ["direct", "direct_variance"] * (not direct) + list(GATES) * (not self._gated)
@@ -109,26 +139,27 @@ class NCFR:
         self._priors, self._names = fixed | priors, [name for name in _DEFAULTS if name not in absent]
 
     def __call__(self, data: Data) -> Tensor | None:
-        if data._y is None or data._y.dim() != 2 or data._x.dim() != 2:
+        if data.rows.y is None or data.rows.y.dim() != 2 or data.rows.x.dim() != 2:
             raise DataError(
                 "NCFR takes x of shape (N, d) and y of shape (N, q). For one output, use ps.ShuffledRegression or "
                 "pass y[:, None]."
                 + " To simulate, pass any y of the right shape and use poutine.uncondition."
-                * (data._y is None)
+                * (data.rows.y is None)
             )
         sites, inputs, outputs = (
             Sites(self._priors, data),
-            *(m.like(data.x) for m in (data._x_moments, data._y_moments)),
+            *(m.like(data.x) for m in (data.rows.scaling.x, data.rows.scaling.y)),
         )
         x, right = self._inputs(data)
         x, one, (d,), (q,) = x - inputs.mean, data.x.new_ones(()), inputs.sd.shape, outputs.sd.shape
-        usage, slots = self._usage(sites, data, q)
+        sticks = _sticks()
+        usage, slots = self._usage(sites, data, q, sticks)
 
         shrinkage, by_x = dist.LogNormal((0.1 / d * one).log(), 4 * one), ("factor", "x")
         slopes = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, by_x)[0]
-        mean = sites("factor_mean", (slots,), dist.Normal(0 * one, one), _UNLABELLED)
+        mean = sites("factor_mean", (slots,), dist.Normal(0 * one, one), _BY_FACTOR)
         shape = () if self._isotropic else (slots,)
-        variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _UNLABELLED)
+        variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _BY_FACTOR)
         loc, scale = x @ slopes.T + mean, variance.sqrt()
         # `gradient` and `level` give the line through the mean of each factor, switches included.
         fn, gradient, level = _Normal(loc, scale).to_event(2), slopes, mean
@@ -139,16 +170,18 @@ class NCFR:
             steepness = dist.LogNormal(median.log(), 1.5 * one)
             gates, spread = self._weights(sites, "gate_slopes", (slots, d), 1 / inputs.sd, (slots,), steepness, by_x)
             gains = one if spread is None else gate_gain(spread * d)
-            fn = SpikeAndSlab(GatedSwitches(usage, gains, x @ gates.T, tasted=data._whole), loc, scale)
-            some = data._cast(data._fitted_x[:: -(-data._num_inputs // _AVERAGED)]) - inputs.mean
+            fn = SpikeAndSlab(GatedSwitches(usage, gains, x @ gates.T, tasted=data.rows.whole), loc, scale)
+            some = data.rows.cast(data.rows.scaling.fitted_x[:: -(-data.rows.num_inputs // _AVERAGED)]) - inputs.mean
             chances = GatedSwitches(usage, gains, some @ gates.T, tasted=False).mean
             expected = chances * (some @ slopes.T + mean)
             gradient = chances.mean(0)[:, None] * slopes + (expected * (1 - chances)).mean(0)[:, None] * gates
             level = expected.mean(0) - gradient @ some.mean(0)
         elif usage is not None:
-            fn = SpikeAndSlab(Switches(usage, len(data), tasted=data._whole and not self._sticks), loc, scale)
+            fn = SpikeAndSlab(Switches(usage, len(data), tasted=data.rows.whole and not sticks), loc, scale)
             gradient, level = usage[:, None] * slopes, usage * mean
-        factors = pyro.sample("factors", fn, infer={COORDINATES: Coordinates(unlabelled=True, linear=True)})
+        mark = FactorModel(self._gated, self._correct)
+        marks = Coordinates(labels=("row", "factor"), unlabelled=True, linear=True, factor_model=mark)
+        factors = pyro.sample("factors", fn, infer={COORDINATES: marks})
 
         spread = dist.InverseGamma(one, 0.05 * one)
         loadings = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))[0]
@@ -167,27 +200,31 @@ class NCFR:
     def _inputs(self, data: Data) -> tuple[Tensor, Tensor | None]:
         """The input that each row's output comes from; and whether that is its own, if it may not be."""
         logits = mismatch.mismatch_logits(data, {n: p for n, p in self._priors.items() if n in _LINKS})
-        if data._mismatch is None and data._real is None:
+        if data.rows.mismatch is None and data.rows.real is None:
             return data.x, None
         never = data.x.new_full((len(data),), -torch.inf)
-        logits = never if logits is None or data._mismatch is None else logits.where(data._mismatch.doubtful, never)
-        logits = logits if data._real is None else logits.where(data._real, torch.inf)
+        logits = (
+            never if logits is None or data.rows.mismatch is None else logits.where(data.rows.mismatch.doubtful, never)
+        )
+        logits = logits if data.rows.real is None else logits.where(data.rows.real, torch.inf)
         marks = {COORDINATES: Coordinates(unlabelled=True, linear=True)}
-        phantom = pyro.sample("phantom", Phantoms(logits, data._num_inputs), infer=marks)
-        return torch.where(phantom[:, None] == OWN, data.x, data._cast(data._fitted_x[phantom])), phantom == OWN
+        phantom = pyro.sample("phantom", Phantoms(logits, data.rows.num_inputs), infer=marks)
+        return torch.where(
+            phantom[:, None] == OWN, data.x, data.rows.cast(data.rows.scaling.fitted_x[phantom])
+        ), phantom == OWN
 
-    def _usage(self, sites: Sites, data: Data, outputs: int) -> tuple[Tensor | None, int]:
+    def _usage(self, sites: Sites, data: Data, outputs: int, sticks: int) -> tuple[Tensor | None, int]:
         """Each factor's rate, or None if they are dense, and the number of slots."""
-        one, rows = data.x.new_ones(()), data._groups.rows
+        one, rows = data.x.new_ones(()), data.rows.groups.rows
         if not isinstance(self._factors, IBP):
             pyro.deterministic("num_factors", one.long() * self._factors)
             return None, int(self._factors)
-        slots = self._sticks or self._factors.max_factors or min(2 * outputs + 8, 64)
+        slots = sticks or self._factors.max_factors or min(2 * outputs + 8, 64)
         alpha = sites("alpha", (), dist.Gamma(one, 50 * one), Coordinates())
         concentration = sites("concentration", (), dist.Gamma(one, one), Coordinates())
-        fn = StickBreakingBuffet(alpha, slots) if self._sticks else BuffetUsage(alpha, rows, slots, concentration)
-        usage = pyro.sample("usage", fn, infer={COORDINATES: _UNLABELLED})
-        pyro.deterministic("num_factors", (usage > (1 / rows if self._sticks else 0)).sum())
+        fn = StickBreakingBuffet(alpha, slots) if sticks else BuffetUsage(alpha, rows, slots, concentration)
+        usage = pyro.sample("usage", fn, infer={COORDINATES: _BY_FACTOR})
+        pyro.deterministic("num_factors", (usage > (1 / rows if sticks else 0)).sum())
         return usage, slots
 
     def _weights(
@@ -203,21 +240,15 @@ class NCFR:
         """A matrix with Normal entries, and their variance unless the user replaced their prior."""
         prior = variance = None
         if name not in self._priors:
-            variance = sites(VARIANCES[name], variance_shape, variance_prior, _UNLABELLED)
+            variance = sites(VARIANCES[name], variance_shape, variance_prior, _BY_FACTOR)
             prior = dist.Normal(0.0, variance.sqrt()[..., None] * unit)
         return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True)), variance
 
     def _sigma(self, sites: Sites, data: Data, outputs: Moments) -> Tensor:
-        size, floor = outputs.sd, data._y_floor.to(outputs.sd) * outputs.sd
+        size, floor = outputs.sd, data.rows.scaling.noise_floor.to(outputs.sd) * outputs.sd
         if self._isotropic:
             size, floor = size.square().mean().sqrt(), floor.square().mean().sqrt()
         return sites("sigma", tuple(size.shape), _AboveFloor(floor, size), Coordinates(scale=size, labels=("y",)))
-
-    def _truncated(self, slots: int) -> NCFR:
-        """The same model with a stick-breaking buffet of `slots` factors, all of whose shared sites are continuous."""
-        other = copy.copy(self)
-        other._sticks = slots
-        return other
 
     def __repr__(self) -> str:
         sparse = isinstance(self._factors, IBP)

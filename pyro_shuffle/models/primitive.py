@@ -66,7 +66,7 @@ def shuffled(
     if carry and not (latent and all(part.shape[:1] == (len(data),) for part in carry)):
         raise ValueError("carry takes a list of tensors with a row for each input, and needs latent=True.")
     if latent:
-        if data._mismatch is not None or data._real is not None or priors:
+        if data.rows.mismatch is not None or data.rows.real is not None or priors:
             raise ValueError(
                 "With latent=True every output must have a partner, so there are no wrong links or spare outputs, and "
                 "no priors for them. Use ps.NCFR for such data, or shuffle the outputs themselves."
@@ -79,16 +79,16 @@ def shuffled(
         values = _shuffled_latent(name, fn, data, carry)
         return values if carry else values[0]
     if not isinstance(fn, Haunted):  # else the model has dealt with false pairs itself
-        fn = mismatch.mismatched(over_rows(fn, data), data, check_priors(priors, mismatch.DEFAULTS))
+        fn = mismatch.mismatched(over_rows(fn, data.rows), data, check_priors(priors, mismatch.DEFAULTS))
     return _shuffled(name, fn, data)
 
 
 @effectful(type="shuffled")
 def _shuffled(name: str, fn: Distribution, data: Data) -> Tensor:
-    observed = None if data._outputs is None else data._cast(data._outputs.values)
-    with pyro.plate(PLATE, data.num_groups, dim=-1, device=data._x.device):
-        matching = pyro.sample(matching_site(name), UniformMatchings(data))
-        return pyro.sample(name, ShuffledOutputs(fn, matching, data), obs=observed)
+    observed = None if data.rows.outputs is None else data.rows.cast(data.rows.outputs.values)
+    with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=data.rows.x.device):
+        matching = pyro.sample(matching_site(name), UniformMatchings(data.rows))
+        return pyro.sample(name, ShuffledOutputs(fn, matching, data.rows), obs=observed)
 
 
 class LatentRows(Independent):
@@ -101,8 +101,8 @@ def sample_rows(name: str, fn: Distribution) -> Tensor:
 
 @effectful(type="shuffled_latent")
 def _shuffled_latent(name: str, fn: Distribution, data: Data, carry: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    with pyro.plate(PLATE, data.num_groups, dim=-1, device=data._x.device):
-        held = invert(pyro.sample(matching_site(name), UniformMatchings(data)).long())
+    with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=data.rows.x.device):
+        held = invert(pyro.sample(matching_site(name), UniformMatchings(data.rows)).long())
     return tuple(part[held] for part in (sample_rows(name, fn), *carry))
 
 

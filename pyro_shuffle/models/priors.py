@@ -19,12 +19,20 @@ from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 from torch.distributions.utils import lazy_property
 
+from pyro_shuffle.compat import is_batched
 from pyro_shuffle.data import Data
 
 COORDINATES = "pyro_shuffle_coordinates"
 """The key under which a site's `infer` dictionary holds its `Coordinates`."""
 
 _ARGUMENTS = ("name", "shape", "data")
+
+
+class FactorModel(NamedTuple):
+    """Marks the site of `NCFR`'s factors, and tells its engine what the trace cannot."""
+
+    gated: bool  # whether the inputs switch the factors
+    correct: bool  # whether a trend in the residuals is to be removed
 
 
 class Coordinates(NamedTuple):
@@ -40,6 +48,7 @@ class Coordinates(NamedTuple):
     spread: Tensor | None = None  # the default prior's standard deviation, where other sites set it
     unlabelled: bool = False  # whether it depends on the order, sign or scale of latent factors
     linear: bool = False  # whether the outputs' mean is linear in this per-row site, so that its mean can stand in
+    factor_model: FactorModel | None = None
 
 
 def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
@@ -100,7 +109,7 @@ class Sites:
         if name not in self._priors:
             assert default is not None
             return _sample(name, default, shape, infer)
-        positive = default is not None and _is_positive(default.support)
+        positive = default is not None and _has_lower_bound(default.support)
         prior = self._priors[name]
         if _is_function(prior):
             offered = {"name": name, "shape": torch.Size(shape), "data": self._data}
@@ -114,7 +123,7 @@ class Sites:
             if positive and not (np.asarray(prior.cpu() if isinstance(prior, Tensor) else prior) > 0).all():
                 raise ValueError(f"priors[{name!r}] fixes it at {prior!r}, but it must be positive.")
             return self._record(name, prior, shape)
-        if positive and not _is_positive(prior.support):
+        if positive and _allows_negatives(prior):
             raise ValueError(f"priors[{name!r}] allows negative values. Use a positive one, such as HalfNormal.")
         own = (*prior.batch_shape, *prior.event_shape)
         _check_shape(name, own, shape)
@@ -164,12 +173,22 @@ def _function_arguments(name: str, function: Callable[..., Any]) -> list[str]:
     return wanted
 
 
-def _is_positive(support: Any) -> bool:
+def _lower_bound(support: Any) -> Any:
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
-    bound = getattr(support, "lower_bound", -1.0)
-    # A bound that is a tensor may depend on other sites, and reading it would break tracing.
-    return isinstance(bound, Tensor) or bound >= 0
+    return getattr(support, "lower_bound", None)
+
+
+def _has_lower_bound(support: Any) -> bool:
+    return _lower_bound(support) is not None
+
+
+def _allows_negatives(prior: Distribution) -> bool:
+    bound = _lower_bound(prior.support)
+    if isinstance(bound, Tensor):
+        # A bound may depend on other sites, and a compiled run cannot read it. The checks before a fit are eager.
+        return not is_batched(bound) and bool((bound < 0).any())
+    return bound is None or bound < 0
 
 
 def _check_shape(name: str, own: tuple[int, ...], shape: tuple[int, ...]) -> None:

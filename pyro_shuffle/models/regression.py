@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
@@ -54,14 +54,14 @@ class ShuffledRegression:
 
     def __call__(self, data: Data) -> Tensor | None:
         x, sites = data.x, Sites(self._likelihood._priors | self._priors, data)
-        outputs = data._y_moments.like(x)
-        eta = self._likelihood._eta_moments(outputs, data._num_outputs)
+        outputs = data.rows.scaling.y.like(x)
+        eta = self._likelihood._eta_moments(outputs, data.rows.num_outputs)
         if self._offset is None:
-            predictor = self._regressor._predict(sites, x, data._x_moments.like(x), eta)
+            predictor = self._regressor._predict(sites, x, data.rows.scaling.x.like(x), eta)
         else:
             offset = self._offsets(data, self._offset, outputs.mean.shape)
-            eta = Moments(eta.mean - data._extras_moments[self._offset].mean.to(x), eta.sd)
-            predictor = self._regressor._predict(sites, x, data._x_moments.like(x), eta) + offset
+            eta = Moments(eta.mean - data.rows.scaling.extras[self._offset].mean.to(x), eta.sd)
+            predictor = self._regressor._predict(sites, x, data.rows.scaling.x.like(x), eta) + offset
         rates = {name: prior for name, prior in self._priors.items() if name in mismatch.DEFAULTS}
         return shuffled("y", self._likelihood._distribution(sites, predictor, outputs), data, priors=rates)
 

@@ -16,7 +16,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.priors import Coordinates, Sites
 

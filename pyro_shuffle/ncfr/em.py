@@ -13,7 +13,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.estimate import Mode
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.mode.outcome import unfinished
 from pyro_shuffle.infer.plan import Plan, Step
@@ -30,7 +30,7 @@ _STRIDE = 25  # iterations between checks for convergence
 
 class _Marginal:
     def __init__(self, model: Reader) -> None:
-        self._model, y = model, model.y[:, model.target.data._groups.any_matching]
+        self._model, y = model, model.y[:, model.target.rows.groups.any_matching]
         self.y, self._seen = y, (y @ model.basis.vectors).T
         self._scatter, self._rest = y @ y.T - self._seen.T @ self._seen, len(model.x) - len(self._seen)
 
@@ -56,19 +56,19 @@ class _Marginal:
         return -total / 2, (factors * slopes / inner[:-1]).T[None], (left * direct / outer[:-1]).T[None]
 
 
-def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: bool, generator: Generator) -> Estimate:
+def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: bool, generator: Generator) -> Mode:
     model = _supported(target)
     marginal, point = _Marginal(model), target.first_point(0.0)[None]
     at = model.read(point)
     if "sigma" in model.own:
         at.sigma = start.first_sigma(model, marginal.y[None])
     start.restart(model, at, marginal.y[None], generator)
-    matching = target.data._groups.any_matching[None]
+    matching = target.rows.groups.any_matching[None]
     point = start.settle(model, Density(target), State(model.write(point, at, model.own), matching)).point[0]
 
     names = [name for name in target.sites if name not in _INTEGRATED]
     shared = target.for_new_rows(means=True)
-    fixed, index, row = point[target.indices(shared.sites)], shared.indices(names), target.data._take(matching[0, :1])
+    fixed, index, row = point[target.indices(shared.sites)], shared.indices(names), target.rows.take(matching[0, :1])
     free = fixed[index].clone().requires_grad_()
     objectives: list[float] = []
 
@@ -109,8 +109,14 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
     history = pd.DataFrame(
         {"objective": objectives}, pd.RangeIndex(0, len(objectives) * _STRIDE, _STRIDE, name="iteration")
     )
-    return Estimate(
-        point[None], point[:, target.indices(shared.sites)], State(point, matching), plan, history, findings
+    return Mode(
+        target=target,
+        points=point[None],
+        predictors=point[:, target.shared_indices],
+        states=State(point, matching),
+        plan=plan,
+        history=history,
+        findings=findings,
     )
 
 
@@ -118,7 +124,7 @@ def _supported(target: Target) -> Reader:
     if "usage" in target.sites:
         raise ValueError("EM cannot learn the number of factors. Use ps.MCMC(), or fix it: ps.NCFR(factors=5).")
     model = Reader(target)
-    if model.missing is not None or target.data._groups.largest > 1 or "phantom" in target.sites:
+    if model.missing is not None or target.rows.groups.largest > 1 or "phantom" in target.sites:
         raise DataError("EM fits a factor model only to paired rows with no missing output. Use ps.MCMC().")
     run = target.run(target.first_point(0.0))
     if swapped := [name for name in _INTEGRATED[1:] if name in run.values and name not in model.own]:

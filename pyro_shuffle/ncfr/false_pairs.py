@@ -42,7 +42,7 @@ class Links:
 
     def draw(self, points: Tensor, generator: Generator) -> None:
         """Random-walk Metropolis steps of all sizes, given which pairs are false. They write to `points`."""
-        current, fine = self.compiled(points)[0], len(self._target.data) ** -0.5
+        current, fine = self.compiled(points)[0], len(self._target.rows) ** -0.5
         for place in self._places * _STEPS:
             old = points[:, place].clone()
             points[:, place] += 3 * normal(old, generator) * fine ** uniform(old, generator)
@@ -59,8 +59,8 @@ def with_false_pairs(model: Reader, points: Tensor, own: Tensor, table: Tensor, 
 
     Phantoms are drawn uniformly, or as a draw of the output's factors favours them, and weighted to make up for that.
     """
-    groups, count, y, mixed = model.target.data._groups, model.inputs_count, model.y_or_nan, []
-    blank, places = model.target.first_point(0.0), model.target.indices(model.target.for_new_rows().sites)
+    groups, count, y, mixed = model.target.rows.groups, model.inputs_count, model.y_or_nan, []
+    blank, places = model.target.first_point(0.0), model.target.shared_indices
     for point, true in zip(points, own, strict=True):
         logits = _logits(model.target.run(blank.index_copy(0, places, point)))
         at, phantom, terms = used_slots(model.read_shared(point[None])), invert(groups.any_matching), []
@@ -78,13 +78,18 @@ def with_false_pairs(model: Reader, points: Tensor, own: Tensor, table: Tensor, 
     return torch.stack(mixed)
 
 
-def owner_log_ratios(model: Reader, point: Tensor, rows: Tensor, table: Tensor, generator: Generator) -> Tensor:
-    """In a linked table: how much likelier output `table[j, k]` is at input `rows[k]` than at a phantom.
+def owner_log_ratios(model: Reader, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
+    """In a linked table: how much likelier output `table[j, k]` is at input `inputs[k]` than at a phantom.
 
-    The outputs must be among `rows`, which rise. Each keeps the factors that it has at `point`.
+    The outputs must be among `inputs`, which rise. Each keeps the factors that it has at `point`.
     """
     at = model.read(point[None])
-    at = replace(at, factors=at.factors[..., rows])
-    left, right = pair_vectors(at, model.x, model.y[:, rows], None if model.missing is None else model.missing[:, rows])
-    at_large, places = draw_among(left, right, generator)[0][0] - math.log(model.rows), torch.searchsorted(rows, table)
-    return torch.stack([torch.linalg.vecdot(left[0, row], right[0, rows]) for row in places]) - at_large[places]
+    at = replace(at, factors=at.factors[..., inputs])
+    left, right = pair_vectors(
+        at, model.x, model.y[:, inputs], None if model.missing is None else model.missing[:, inputs]
+    )
+    at_large, places = (
+        draw_among(left, right, generator)[0][0] - math.log(model.rows),
+        torch.searchsorted(inputs, table),
+    )
+    return torch.stack([torch.linalg.vecdot(left[0, row], right[0, inputs]) for row in places]) - at_large[places]

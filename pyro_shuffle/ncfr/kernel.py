@@ -7,7 +7,8 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.guards import require_counts
-from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel, checking
+from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
@@ -60,8 +61,8 @@ class Factors(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        target = density._target
-        if not target.is_factor_model:
+        target = density.target
+        if not any(site.factor_model for site in target.sites.values()):
             raise ValueError("Factors is the kernel of ps.NCFR. For a buffet in your own model, use Buffet.")
         self._model = model = Reader(target)
         if self.start is not None and self.start > model.slots:
@@ -69,8 +70,8 @@ class Factors(Kernel):
         if model.has("gate_slopes") and self.births not in ("data", "none"):
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
         density._compiled.append(model.compiled)
-        self._matching = [matching_site(target.run(state.point[0]).name)] * (target.data._groups.largest > 1)
-        self._hands = Hands(target.data._groups)
+        self._matching = [matching_site(target.run(state.point[0]).name)] * (target.rows.groups.largest > 1)
+        self._hands = Hands(target.rows.groups)
         self._own = [name for name in target.sites if name in model.own]
         self._links, self._doubts = Links(target) if "phantom" in target.sites else None, []
         if self._links is not None:

@@ -40,19 +40,19 @@ class Reader:
     """
 
     def __init__(self, target: Target) -> None:
-        data, self.target = target.data, target
-        assert data._outputs is not None
-        self.rows, self.inputs_count, observed = len(data), data._num_inputs, data._outputs.observed
-        self.x_unit, self.y_unit = data._x_moments.sd.double(), data._y_moments.sd.double()
-        self._x_centre, self._y_centre = data._x_moments.mean.double(), data._y_moments.mean.double()
-        self.x, y = self.inputs(data._x), self.in_standard_units(data._outputs.values.double()).T.contiguous()
+        rows, self.target = target.rows, target
+        assert rows.outputs is not None
+        self.rows, self.inputs_count, observed = len(rows), rows.num_inputs, rows.outputs.observed
+        self.x_unit, self.y_unit = rows.scaling.x.sd.double(), rows.scaling.y.sd.double()
+        self._x_centre, self._y_centre = rows.scaling.x.mean.double(), rows.scaling.y.mean.double()
+        self.x, y = self.inputs(rows.x), self.in_standard_units(rows.outputs.values.double()).T.contiguous()
         self.missing = None if observed is None else ~observed.T.contiguous()
         self.y = y if self.missing is None else y.masked_fill(self.missing, 0.0)
         self.dead = self.missing.all(0) if self.missing is not None and self.missing.all(0).any() else None
         self.sparse, self.slots = "usage" in target.sites, target.sites["factors"].shape[1]
         ends = zip(target.sites, torch.tensor(target.sizes).cumsum(0).tolist(), target.sizes, strict=True)
         self._places = {name: slice(end - size, end) for name, end, size in ends}
-        self._shared, row = target.for_new_rows(means=True), data._take(data._groups.inputs[:1])
+        self._shared, row = target.for_new_rows(means=True), rows.take(rows.groups.inputs[:1])
         self._index = target.indices(self._shared.sites)
         self.compiled = Compiled(lambda point: self.values(self._shared.run(point, row)), (0,))
 
@@ -77,7 +77,7 @@ class Reader:
     @cached_property
     def fixed_y(self) -> Tensor | None:
         """(1, q, N): the outputs by input row, if no sweep changes them or their inputs."""
-        groups = self.target.data._groups
+        groups = self.target.rows.groups
         if groups.largest > 1 or self.missing is not None or self.has("phantom"):
             return None
         return self.y[..., groups.any_matching].view(-1, *self.y.shape[-2:])
@@ -243,7 +243,7 @@ class Reader:
             if not sticks:
                 assumed["usage"] = BuffetUsage(at.alpha[0], rows, self.slots, at.concentration[0]).log_prob(at.usage[0])
         assumed["factors"] = fn.log_prob(at.factors[0].T).sum()
-        matching = run.data._groups.any_matching
+        matching = run.rows.groups.any_matching
         residuals = self.y[:, matching] - at.linear_part(x) - at.factor_part()
         terms = _log_normal(residuals, at.sigma[..., None].square()) - self.y_unit.log()[:, None]
         assumed["y"] = (terms if self.missing is None else terms * ~self.missing[:, matching]).sum()
@@ -251,7 +251,7 @@ class Reader:
         traced = {
             name: term.sum(dtype=torch.float64) for name, term in (run.terms | {"y": run.pairs(matching)}).items()
         }
-        slack = torch.finfo(run.data._x.dtype).eps ** 0.5
+        slack = torch.finfo(run.rows.x.dtype).eps ** 0.5
         sizes = {name: run.values.get(name, self.y).numel() for name in assumed}
         return {
             name

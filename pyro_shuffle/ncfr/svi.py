@@ -9,21 +9,58 @@ from pyro import poutine
 from torch import Generator, Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.errors import DataError
-from pyro_shuffle.infer.mcmc.starts import first_state
+from pyro_shuffle.errors import DataError, Finding
+from pyro_shuffle.infer.engine import Engine, Job
+from pyro_shuffle.infer.estimate import Draws
 from pyro_shuffle.infer.mcmc.sweep import Sweep
-from pyro_shuffle.models.ncfr import NCFR
+from pyro_shuffle.infer.mcmc.truncation import TRUNCATED
+from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.infer.svi.driver import SVI
+from pyro_shuffle.matching.counts import PairCounts
+from pyro_shuffle.models.ncfr import StickBreaking
 from pyro_shuffle.ncfr import start
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_likelihood import with_factors
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
-from pyro_shuffle.program.target import Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.target import Model, Target
+from pyro_shuffle.program.validation import checked_target
 
 START_ROWS, _START_SWEEPS = 2000, 120
 _IMPUTED = 32  # draws that are averaged for the missing cells
+
+
+def fit_guide(settings: SVI, job: Job) -> Draws:
+    """SVI for a factor model."""
+    particles = settings.particles or 2
+    size = settings.batch_size or 512
+    model = Batched(job.target, job.engine, particles, size, job.generator)
+    target = model.target
+    slots = model.reader.slots
+    points, history, step = settings.train(model, target.for_new_rows(), particles, settings.draws or 500, job.progress)
+    state, imputed = model.whole(points)
+    counts = PairCounts(target.rows.groups)
+    counts.add(state.matching)
+    local = Step(("factors",), f"Gibbs passes over mini-batches of {min(size, len(target.rows))} rows", False)
+    plan = Plan(f"SVI: {len(points)} draws from the fitted guide", [local, step], [back_end(model.compiled)])
+    if model.reader.sparse:
+        plan.notes.append(f"the buffet was cut to the {slots} factor(s) of a chain on up to {START_ROWS:,} rows")
+    findings = []
+    if model.filled:
+        findings.append(Finding("truncation", TRUNCATED.format(slots=slots, name="usage", share=1)))
+    return Draws(
+        target=target,
+        points=points[None],
+        with_rows=False,
+        predictors=points,
+        states=state,
+        plan=plan,
+        history=history,
+        findings=findings,
+        pairs=counts.pairs(),
+        imputed=imputed,
+    )
 
 
 class Batched:
@@ -34,22 +71,21 @@ class Batched:
     nearly unbiased for that with the factors summed out.
     """
 
-    def __init__(self, target: Target, particles: int, batch_size: int, generator: Generator) -> None:
-        if target.data._groups.largest > 1 or "phantom" in target.sites:
+    def __init__(self, target: Target, engine: Engine, particles: int, batch_size: int, generator: Generator) -> None:
+        if target.rows.groups.largest > 1 or "phantom" in target.sites:
             raise DataError("SVI fits a factor model only to paired rows. Use ps.MCMC() for shuffled or linked ones.")
-        if getattr(target.program, "_gated", False):
+        if any(site.factor_model and site.factor_model.gated for site in target.sites.values()):
             raise ValueError("SVI cannot fit gates='input'. Use ps.MCMC(), or constant gates.")
-        self._particles, self._generator, self._size = particles, generator, min(batch_size, len(target.data))
-        program, self.centre, self.filled = _start(target, generator)
-        self.target = Target(program, target.data)
-        check_model(self.target)
+        self._particles, self._generator, self._size = particles, generator, min(batch_size, len(target.rows))
+        program, self.centre, self.filled = _start(target, engine, generator)
+        self.target = checked_target(program, target.rows)
         self.reader, self._shared = Reader(self.target), self.target.for_new_rows()
-        self._outputs = target.data._groups.any_matching
+        self._outputs = target.rows.groups.any_matching
         self._y = self.reader.y_or_nan[:, self._outputs]
         sites = self._shared.sites
         if discrete := [name for name, site in sites.items() if site.discrete is not None]:
             raise ValueError(f"The site {discrete[0]!r} is discrete, which SVI cannot update. Use ps.MCMC().")
-        self._unit = torch.full_like(self.centre, min(len(target.data), START_ROWS) ** -0.5)
+        self._unit = torch.full_like(self.centre, min(len(target.rows), START_ROWS) ** -0.5)
         self._unit[self._shared.indices([n for n, site in sites.items() if site.bounded and n != "sigma"])] = 0.2
         self.compiled = Compiled(self._joint, (0, 0, None), gradient=True)
 
@@ -59,7 +95,7 @@ class Batched:
     def _joint(self, point: Tensor, factors: Tensor, rows: Tensor) -> tuple[Tensor]:
         handler = self._shared.substitute(point)
         handler.from_prior, handler.sites, handler.raws["factors"] = (), self.target.sites, factors
-        run = self.target.execute(handler, self.target.data._take(rows))
+        run = self.target.execute(handler, self.target.rows.take(rows))
         local, scale = run.terms["factors"], len(self._outputs) / len(rows)
         return (run.log_prior + run.log_jacobian + (scale - 1) * local + scale * run.pairs(self._outputs[rows]).sum(),)
 
@@ -94,18 +130,19 @@ class Batched:
         return state, model.in_units(total.T / len(points[:_IMPUTED]))[model.missing.T].to(points.dtype)
 
 
-def _start(target: Target, generator: Generator) -> tuple[NCFR, Tensor, bool]:
+def _start(target: Target, engine: Engine, generator: Generator) -> tuple[Model, Tensor, bool]:
     """The truncated model, the start of its shared sites, and whether the factors filled all the slots."""
-    data, program = target.data, target.program
-    assert data._y is not None and isinstance(program, NCFR)
-    rows = torch.randperm(len(data), generator=generator, device=data._x.device)[:START_ROWS]
-    y = data._y[data._groups.any_matching[rows]]
-    y = torch.where(y.isnan().all(0), data._y_moments.mean.to(y), y)
-    some = Target(program, Data.paired(data._x[rows], y, {name: value[rows] for name, value in data._extras.items()}))
-    check_model(some)
+    rows, program = target.rows, target.program
+    assert rows.y is not None
+    subset = torch.randperm(len(rows), generator=generator, device=rows.x.device)[:START_ROWS]
+    y = rows.y[rows.groups.any_matching[subset]]
+    y = torch.where(y.isnan().all(0), rows.scaling.y.mean.to(y), y)
+    some = checked_target(
+        program, Data.paired(rows.x[subset], y, {name: value[subset] for name, value in rows.extras.items()}).rows
+    )
     density = Density(some)
-    state = first_state(density, 1, generator)
-    sweep = Sweep(density, state, None)
+    state = engine.first_state(density, 1, generator)
+    sweep = Sweep(density, engine, state, None)
     sweep.setup(state, _START_SWEEPS)
     for _ in range(_START_SWEEPS):
         state = sweep(state, generator)[0]
@@ -114,11 +151,10 @@ def _start(target: Target, generator: Generator) -> tuple[NCFR, Tensor, bool]:
         at = Reader(some).read(state.point)
         filled = bool(at.usage.all())
         at = at.take(at.usage.argsort(1, descending=True)[:, : max(int((at.usage > 0).sum()), 1)])
-        at.usage = at.usage.clamp(min=0.1 / len(data)) * 0.998 ** torch.arange(1, at.usage.shape[1] + 1)
-        program = program._truncated(at.usage.shape[1])
-        some = Target(program, some.data)
-        check_model(some)
+        at.usage = at.usage.clamp(min=0.1 / len(rows)) * 0.998 ** torch.arange(1, at.usage.shape[1] + 1)
+        program = StickBreaking(program, at.usage.shape[1])
+        some = checked_target(program, some.rows)
         model = Reader(some)
         point = model.write(some.first_point(0.0)[None], at, set(some.sites))
         state = start.settle(model, Density(some), State(point, state.matching))
-    return program, state.point[0, some.indices(some.for_new_rows().sites)], filled
+    return program, state.point[0, some.shared_indices], filled

@@ -7,13 +7,15 @@ import pandas as pd
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.matching.counts import PairProbabilities
 from pyro_shuffle.matching.probabilities import swapped
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.ops.permanent import sample_matchings
 from pyro_shuffle.posterior.matches import labelled, observed_rows
-from pyro_shuffle.posterior.owners import draw_owners, is_linked
+from pyro_shuffle.posterior.owners import draw_owners
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Run, Target
 
@@ -21,7 +23,7 @@ _EXACT_UP_TO = 12
 _ROUNDS = 100
 
 
-def best_linkage(data: Data, pairs: tuple[Tensor, Tensor, Tensor], matching: Tensor) -> Tensor:
+def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tensor:
     """Each output's input, or N for none, with the most of them right in expectation.
 
     If every pair is true, the answer is a whole matching, and `matching` makes sure that there is one.
@@ -30,46 +32,48 @@ def best_linkage(data: Data, pairs: tuple[Tensor, Tensor, Tensor], matching: Ten
     from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
     outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
-    rows, known = len(matching), invert(matching).cpu().numpy()
+    count, known = len(matching), invert(matching).cpu().numpy()
     # Any filler input is the right one for an output with no partner, and a missing output makes no link.
-    filler = inputs >= data._num_inputs
-    if data._mismatch is None:
-        unmatched = np.bincount(outputs[filler], probabilities[filler], rows)
+    filler = inputs >= rows.num_inputs
+    if rows.mismatch is None:
+        unmatched = np.bincount(outputs[filler], probabilities[filler], count)
         probabilities = np.where(filler, unmatched[outputs], probabilities)
     else:  # each output has a column of its own for no partner
-        inputs, known = np.where(filler, rows + outputs, inputs), rows + np.arange(rows)
-    weights = np.concatenate([probabilities * observed_rows(data)[outputs], np.zeros(rows)])
-    places = np.r_[outputs, np.arange(rows)], np.r_[inputs, known]
-    graph = coo_array((weights, places), (rows, known.max() + 1)).tocsr()
+        inputs, known = np.where(filler, count + outputs, inputs), count + np.arange(count)
+    weights = np.concatenate([probabilities * observed_rows(rows)[outputs], np.zeros(count)])
+    places = np.r_[outputs, np.arange(count)], np.r_[inputs, known]
+    graph = coo_array((weights, places), (count, known.max() + 1)).tocsr()
     graph.data = np.round(2e6 - 1e6 * graph.data)  # whole positive costs, on which the solver always ends
     graph.indices, graph.indptr = graph.indices.astype(np.int32), graph.indptr.astype(np.int32)
-    return torch.from_numpy(min_weight_full_bipartite_matching(graph)[1]).long().clamp(max=rows)
+    return torch.from_numpy(min_weight_full_bipartite_matching(graph)[1]).long().clamp(max=count)
 
 
-def draw_linkages(target: Target, states: State, count: int, fresh: bool, generator: Generator) -> Tensor:
+def draw_linkages(
+    target: Target, engine: Engine, states: State, count: int, fresh: bool, generator: Generator
+) -> Tensor:
     """(count, N) posterior draws of each output's input, or N for none."""
     order = torch.randperm(len(states.point), generator=generator, device=states.point.device)[:count].tolist()
     copies = [len(range(place, count, len(order))) for place in range(len(order))]
-    if is_linked(target):
-        return draw_owners(target, states.point[np.repeat(order, copies)], generator)
+    if target.rows.is_linked:
+        return draw_owners(target, engine, states.point[np.repeat(order, copies)], generator)
     drawn = []
     for index, size in zip(order, copies, strict=True):
         matchings = states.matching[index].expand(size, -1)
         # Stored matchings serve as they are if there are enough, and they are not to be `fresh`.
-        stale = target.data._groups.largest > 1 and (fresh or count > len(order))
-        if stale or target.data._mismatch is not None:
+        stale = target.rows.groups.largest > 1 and (fresh or count > len(order))
+        if stale or target.rows.mismatch is not None:
             run = target.run(states.point[index])
             matchings = _redrawn(run, matchings, fresh, generator) if stale else matchings
         holders = invert(matchings)
-        if target.data._mismatch is not None:
+        if target.rows.mismatch is not None:
             right = run.right(matchings).gather(1, holders)
-            holders = holders.masked_fill(uniform(right, generator) >= right, len(target.data))
+            holders = holders.masked_fill(uniform(right, generator) >= right, len(target.rows))
         drawn.append(holders)
     return torch.cat(drawn)
 
 
 def _redrawn(run: Run, matchings: Tensor, fresh: bool, generator: Generator) -> Tensor:
-    groups, matching, matchings = run.data._groups, matchings[0], matchings.clone()
+    groups, matching, matchings = run.rows.groups, matchings[0], matchings.clone()
     if groups.largest <= _EXACT_UP_TO:
         pairs = run.pairs(groups.all_pairs())
         for block in groups.blocks.values():
@@ -83,14 +87,14 @@ def _redrawn(run: Run, matchings: Tensor, fresh: bool, generator: Generator) -> 
     return matchings
 
 
-def linkage_table(data: Data, holders: Tensor) -> pd.DataFrame:
+def linkage_table(rows: Rows, holders: Tensor) -> pd.DataFrame:
     """Each observed output's input in each of `holders` (n, N), under the user's labels."""
-    outputs = np.flatnonzero(observed_rows(data))
-    inputs = holders.cpu().numpy()[:, outputs] % (len(data) + 1)
+    outputs = np.flatnonzero(observed_rows(rows))
+    inputs = holders.cpu().numpy()[:, outputs] % (len(rows) + 1)
     return pd.DataFrame(
         {
             "draw": np.repeat(np.arange(len(inputs)), len(outputs)),
-            "output": labelled(np.tile(outputs, len(inputs)), data._y_labels.rows, data._num_outputs),
-            "input": labelled(inputs.ravel(), data._x_labels.rows, data._num_inputs),
+            "output": labelled(np.tile(outputs, len(inputs)), rows.names.y.rows, rows.num_outputs),
+            "input": labelled(inputs.ravel(), rows.names.x.rows, rows.num_inputs),
         }
     )

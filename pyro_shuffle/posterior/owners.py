@@ -12,8 +12,8 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.distributions.outputs import pair_log_prob
-from pyro_shuffle.ncfr.false_pairs import owner_log_ratios
-from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.matching.counts import PairProbabilities
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.program.target import Target
@@ -22,37 +22,35 @@ MOST_WRONG = 512  # in a block whose owners are named
 _DRAWS, _ENTRIES = 200, 30_000_000
 
 
-def is_linked(target: Target) -> bool:
-    return target.data._mismatch is not None and target.data._mismatch.blocks is not None
+def log_ratios(target: Target, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
+    """The log of how much likelier output `table[j, k]` is at `inputs[k]` than under the background."""
+    part = target.run_rows(point, inputs)
+    assert isinstance(part.fn, Mismatched)  # or no link would be wrong
+    return pair_log_prob(part.fn.fn, part.rows, table) - part.fn.background(table)
 
 
-def draw_owners(target: Target, points: Tensor, generator: Generator) -> Tensor:
+def draw_owners(target: Target, engine: Engine, points: Tensor, generator: Generator) -> Tensor:
     """(E, N): each output's input under each of `points`. N is nobody, and -1 somebody in too large a block."""
-    data, links = target.data, target.data._mismatch
+    rows, links = target.rows, target.rows.mismatch
     assert links is not None and links.blocks is not None
     random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=points.device)))
-    rows, share, drawn = torch.arange(len(data), device=points.device), 0.5, []
-    reader = Reader(target) if target.is_factor_model else None
+    everyone, share, drawn = torch.arange(len(rows), device=points.device), 0.5, []
+    score = engine.owner_scores(target)
     for point in points:
         run = target.run(point)
-        wrong = uniform(point, generator, len(data)) >= run.right(rows)
-        drawn.append(rows.masked_fill(wrong, -1))
+        wrong = uniform(point, generator, len(rows)) >= run.right(everyone)
+        drawn.append(everyone.masked_fill(wrong, -1))
         sizes = torch.bincount(links.blocks, wrong.double())
-        some = rows[wrong & (sizes[links.blocks] <= MOST_WRONG)]
+        some = everyone[wrong & (sizes[links.blocks] <= MOST_WRONG)]
         if not len(some):
             continue
         codes = links.blocks[some].unique(return_inverse=True)[1].cpu()
         groups = Groups.build(codes, codes, torch.arange(len(codes), device="cpu"))
         table = some[groups.all_pairs()]
-        if reader is None:
-            part = target.run_rows(point, some)
-            assert isinstance(part.fn, Mismatched)  # or no link would be wrong
-            logs = pair_log_prob(part.fn.fn, part.data, table) - part.fn.background(table)
-        else:
-            logs = owner_log_ratios(reader, point, some, table, generator)
+        logs = score(point, some, table, generator)
         ratios = logs.masked_fill(table == some, -torch.inf).double().clamp(max=500).exp().cpu().numpy()
         holders, owned, share = _deal(ratios, groups, share, random)
-        drawn[-1][some[groups.outputs]] = some[holders].masked_fill(~torch.from_numpy(owned).to(some.device), len(data))
+        drawn[-1][some[groups.outputs]] = some[holders].masked_fill(~torch.from_numpy(owned).to(some.device), len(rows))
     return torch.stack(drawn)
 
 
@@ -73,18 +71,18 @@ def _deal(
 
 
 def with_owners(
-    target: Target, points: Tensor, pairs: tuple[Tensor, Tensor, Tensor], generator: Generator
-) -> tuple[Tensor, Tensor, Tensor]:
+    target: Target, engine: Engine, points: Tensor, pairs: PairProbabilities, generator: Generator
+) -> PairProbabilities:
     """`pairs`, with each link's chance of being wrong shared among the owners that it is drawn to have."""
-    (outputs, inputs, probabilities), rows = pairs, len(target.data)
+    (outputs, inputs, probabilities), rows = pairs, len(target.rows)
     own = outputs == inputs
     doubt = probabilities.new_zeros(rows).index_add(0, outputs[~own], probabilities[~own])
     count = int(min(max(_ENTRIES / max(float(doubt.sum()) * min(float(doubt.sum()), MOST_WRONG), rows), 10), _DRAWS))
     places = torch.linspace(0, len(points) - 1, count, device=points.device).long()
-    owners, steps = draw_owners(target, points[places], generator), torch.arange(rows, device=points.device)
+    owners, steps = draw_owners(target, engine, points[places], generator), torch.arange(rows, device=points.device)
     wrong = owners != steps
     codes, counts = (steps * (rows + 1) + owners)[wrong & (owners >= 0)].unique(return_counts=True)
     named = codes // (rows + 1)
     found = named, codes % (rows + 1), doubt[named] * counts / wrong.sum(0)[named]
     outputs, inputs, probabilities = (torch.cat([old[own], new]) for old, new in zip(pairs, found, strict=True))
-    return outputs, inputs, probabilities
+    return PairProbabilities(outputs, inputs, probabilities)

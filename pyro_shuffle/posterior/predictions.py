@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.target import Target
@@ -17,21 +17,21 @@ _KEPT = 8_000_000  # draws times rows in memory at once
 _SAMPLES = 4_000  # in all, for a mean that has no formula
 
 
-def row_chunks(data: Data, draws: int) -> Iterator[Data]:
-    size = max(1, min(_KEPT // (draws * data._y_moments.mean.numel()), 16_384))
-    return map(data._take, torch.arange(len(data), device=data._x.device).split(size))
+def row_chunks(rows: Rows, draws: int) -> Iterator[Rows]:
+    size = max(1, min(_KEPT // (draws * rows.scaling.y.mean.numel()), 16_384))
+    return map(rows.take, torch.arange(len(rows), device=rows.x.device).split(size))
 
 
-def row_draws(target: Target, points: Tensor, data: Data, noise: bool, count: int | None = None) -> Tensor:
+def row_draws(target: Target, points: Tensor, rows: Rows, noise: bool, count: int | None = None) -> Tensor:
     """(E, N, ...): for each point, a draw of each row's output, or its mean. `count` draws if the point is one."""
 
     def output(point: Tensor) -> dict[str, Tensor]:
-        fn = target.run(point, data).fn
+        fn = target.run(point, rows).fn
         if noise:
             return {"y": fn.sample(torch.Size([count or 1])).to(point.dtype)}
         return {"y": mean_of(fn, -(-_SAMPLES // len(points)))[None]}
 
-    cells = len(data) * (count or 1) * max(target.width // 4, 1) + sum(target.sizes) // 4
+    cells = len(rows) * (count or 1) * max(target.width // 4, 1) + sum(target.sizes) // 4
     draws = torch.cat([part["y"] for part in over_points(output, points, cells)]).flatten(0, 1)
     if draws.isnan().any():
         raise ValueError(

@@ -33,16 +33,16 @@ def over_points(function: Callable[[Tensor], Any], points: Tensor, rows: int) ->
 
 def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Tensor]:
     """Each site's values at `points` (chain, draw, P). Without rows, they are points of `target.for_new_rows()`."""
-    data = target.data
+    rows = target.rows
     of_rows = {*target.per_row, *target.over_rows}
     if not (with_rows and of_rows):
-        target, data = target.for_new_rows(), data._take(torch.arange(min(len(data), 2), device=points.device))
+        target, rows = target.for_new_rows(), rows.take(torch.arange(min(len(rows), 2), device=points.device))
 
     def values(point: Tensor) -> dict[str, Tensor]:
-        found = target.run(point, data).values
+        found = target.run(point, rows).values
         return {name: value for name, value in found.items() if with_rows or name not in of_rows}
 
-    parts = list(over_points(values, points.flatten(0, 1), len(data) + sum(target.sizes) // 4))
+    parts = list(over_points(values, points.flatten(0, 1), len(rows) + sum(target.sizes) // 4))
     return {name: torch.cat([part[name] for part in parts]).unflatten(0, points.shape[:2]) for name in parts[0]}
 
 

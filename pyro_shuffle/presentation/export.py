@@ -10,16 +10,17 @@ import numpy as np
 import pandas as pd
 import torch
 from pyro import poutine
-from torch import Generator, Tensor
+from torch import Tensor
 
+from pyro_shuffle.data import Data
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.estimate import Mode
 from pyro_shuffle.matching.starts import random_matchings
 from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.posterior import names, pointwise
+from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.predictions import row_draws
-from pyro_shuffle.program.target import Target
 
 GROUPS = ("log_likelihood", "posterior_predictive", "prior")
 _STATISTICS = {"divergent": "diverging", "accept": "acceptance_rate", "log_likelihood": "conditional_log_likelihood"}
@@ -29,19 +30,23 @@ _CELLS, _NANOSECONDS, _PRIOR_DRAWS, _FEWEST = 20_000_000, 20e9, 200, 400
 class Export:
     """Builds the groups of one fit. Use it inside `isolated`."""
 
-    def __init__(self, target: Target, estimate: Estimate, generator: Generator) -> None:
-        self._target, self._data, self._estimate, self._generator = target, target.data, estimate, generator
+    def __init__(self, fit: Fit) -> None:
+        self._target = target = fit.target
+        self._estimate = estimate = fit.estimate
+        self._rows = fit.rows
+        self._engine = fit.engine
+        self._generator = fit.generator()
         self._name = target.run(estimate.states.point[0]).name
         self._lead = estimate.points.shape[:2]
-        is_mode = estimate.pairs is None
+        is_mode = isinstance(estimate, Mode)
         self._points = (estimate.points.flatten(0, 1) if is_mode else estimate.predictors).unflatten(0, self._lead)
         if is_mode:
-            self._points = self._points[..., target.indices(target.for_new_rows().sites)]
-        data, labels = self._data, self._data._y_labels.rows
-        self._output_axes = {"output": range(data._num_outputs) if labels is None else labels}
-        self._output_axes |= names.axes(target, "intercept", data._y_moments.mean.shape)
+            self._points = self._points[..., target.shared_indices]
+        rows, labels = self._rows, self._rows.names.y.rows
+        self._output_axes = {"output": range(rows.num_outputs) if labels is None else labels}
+        self._output_axes |= names.axes(target, "intercept", rows.scaling.y.mean.shape)
         # Each row of a linked table is a group of its own.
-        self._group_names = data._group_names if data._block_names is None else self._output_axes["output"]
+        self._group_names = rows.names.groups if rows.names.blocks is None else self._output_axes["output"]
 
     def tree(self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]) -> Any:
         import arviz
@@ -81,23 +86,23 @@ class Export:
         )
 
     def _given(self) -> dict[str, Any]:
-        data, target = self._data, self._target
-        assert data._y is not None
-        count, given, links = data._num_inputs, data._x_labels.rows, data._mismatch
-        rows, labels = {"input": range(count) if given is None else given}, _coordinate(self._group_names)
-        arrays = {"x": (data._x, rows | names.axes(target, "x" if data._x.dim() > 2 else "coef", data._x.shape[1:]))}
-        for name, value in data._extras.items():
-            arrays[f"extra_{name}"] = value, rows | names.axes(target, f"extra_{name}", value.shape[1:])
+        rows, target = self._rows, self._target
+        assert rows.y is not None
+        count, given, links = rows.num_inputs, rows.names.x.rows, rows.mismatch
+        axis, labels = {"input": range(count) if given is None else given}, _coordinate(self._group_names)
+        arrays = {"x": (rows.x, axis | names.axes(target, "x" if rows.x.dim() > 2 else "coef", rows.x.shape[1:]))}
+        for name, value in rows.extras.items():
+            arrays[f"extra_{name}"] = value, axis | names.axes(target, f"extra_{name}", value.shape[1:])
         if links is not None and links.blocks is not None:
-            arrays["certain"] = ~links.doubtful, rows
-            arrays |= {"scores": (links.scores, rows | {"score": data._score_names})} if data._score_names else {}
+            arrays["certain"] = ~links.doubtful, axis
+            arrays |= {"scores": (links.scores, axis | {"score": rows.names.scores})} if rows.names.scores else {}
         constant: dict = {name: (value[:count].cpu().numpy(), axes) for name, (value, axes) in arrays.items()}
-        constant["input_group"] = labels[data._groups.of_input[:count].cpu().numpy()], rows
-        if links is not None and links.blocks is not None and data._block_names is not None:
-            constant["block"] = _coordinate(data._block_names)[links.blocks.cpu().numpy()], rows
-        of_output = data._groups.of_output[: data._num_outputs].cpu().numpy()
+        constant["input_group"] = labels[rows.groups.of_input[:count].cpu().numpy()], axis
+        if links is not None and links.blocks is not None and rows.names.blocks is not None:
+            constant["block"] = _coordinate(rows.names.blocks)[links.blocks.cpu().numpy()], axis
+        of_output = rows.groups.of_output[: rows.num_outputs].cpu().numpy()
         constant["output_group"] = labels[of_output], {"output": self._output_axes["output"]}
-        observed = {self._name: (data._y[: data._num_outputs].cpu().numpy(), self._output_axes)}
+        observed = {self._name: (rows.y[: rows.num_outputs].cpu().numpy(), self._output_axes)}
         return {"observed_data": _dataset(observed), "constant_data": _dataset(constant)}
 
     def _thinned(self, affordable: float) -> tuple[Tensor, dict[str, Sequence[int]]]:
@@ -107,37 +112,39 @@ class Export:
         return self._points[:, ::step].flatten(0, 1), _draws(range(chains), range(0, draws, step))
 
     def _log_likelihood(self) -> dict[str, Any]:
-        groups = self._data._groups
+        groups = self._rows.groups
         if groups.largest > pointwise.MAX_GROUP:
             _tell(
                 f"There is no log_likelihood group, so no LOO: a group of {groups.largest:,} rows is too large to sum "
                 f"its matchings out (the limit is {pointwise.MAX_GROUP}). Compare models by their findings instead."
             )
             return {}
-        affordable = min(max(_NANOSECONDS / pointwise.cost(self._target), _FEWEST), 10 * _CELLS / groups.count)
+        affordable = min(
+            max(_NANOSECONDS / pointwise.cost(self._target, self._engine), _FEWEST), 10 * _CELLS / groups.count
+        )
         points, draws = self._thinned(affordable)
-        values = pointwise.group_log_likelihoods(self._target, points, self._generator).unflatten(
+        values = pointwise.group_log_likelihoods(self._target, self._engine, points, self._generator).unflatten(
             0, (self._lead[0], -1)
         )
         found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._group_names})})
-        limits = pointwise.limits(self._target)
+        limits = pointwise.limits(self._target, self._engine)
         found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
-        if limits and not (self._target.is_factor_model and groups.largest <= pointwise.EXACT_UP_TO):
+        if limits and (groups.largest > pointwise.EXACT_UP_TO or not self._engine.sums_row_sites_closely):
             _tell(f"The log-likelihood is approximate: {'; '.join(limits)}. Trust only large differences in LOO.")
         return {"log_likelihood": found}
 
     def _dealt(self, by_input: Tensor) -> np.ndarray:
         """Simulated outputs (E, N, ...), shuffled afresh as the model says, with NaN where they have no input."""
-        data = self._data
-        if data._real is not None:
-            by_input = by_input.masked_fill(~data._real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
-        held = invert(random_matchings(data, len(by_input), self._generator))[:, : data._num_outputs]
+        rows = self._rows
+        if rows.real is not None:
+            by_input = by_input.masked_fill(~rows.real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
+        held = invert(random_matchings(rows, len(by_input), self._generator))[:, : rows.num_outputs]
         return by_input[torch.arange(len(held), device=held.device)[:, None], held].cpu().numpy()
 
     def _predictive(self) -> dict[str, Any]:
-        data = self._data
-        points, draws = self._thinned(_CELLS / (len(data) * data._y_moments.mean.numel()))
-        view = data._take(torch.arange(len(data), device=points.device))
+        rows = self._rows
+        points, draws = self._thinned(_CELLS / (len(rows) * rows.scaling.y.mean.numel()))
+        view = rows.take(torch.arange(len(rows), device=points.device))
         try:
             values = self._dealt(row_draws(self._target.for_new_rows(), points, view, noise=True))
         except NotImplementedError:
@@ -147,16 +154,17 @@ class Export:
         return {"posterior_predictive": _dataset({self._name: (values, draws | self._output_axes)})}
 
     def _prior(self) -> dict[str, Any]:
-        target, data, sites, outputs = self._target, self._data, [], []
+        target, rows, sites, outputs = self._target, self._rows, [], []
         if any(site.parameter for site in target.sites.values()):
             _tell("There is no prior group, since the model has parameters that it does not sample.")
             return {}
-        size = len(data) * data._y_moments.mean.numel() + sum(target.for_new_rows().sizes)
+        size = len(rows) * rows.scaling.y.mean.numel() + sum(target.for_new_rows().sizes)
+        data = Data.from_rows(rows)
         for _ in range(max(min(_PRIOR_DRAWS, _CELLS // size), 1)):
             try:
                 with poutine.trace() as tracer, Capture() as capture:
                     target.model(data)
-                outputs.append(capture.call(data)[1].sample().to(data._x.dtype))
+                outputs.append(capture.call(data)[1].sample().to(rows.x.dtype))
             except (NotImplementedError, RuntimeError) as error:
                 _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
                 return {}

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from pyro_shuffle.diagnostics.cost import ShuffleCost
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.plan import Plan
 from pyro_shuffle.ncfr.alignment import Loadings
-from pyro_shuffle.program.target import Target
+from pyro_shuffle.posterior.fit import Fit
 
 
 class Fitted(Protocol):
@@ -24,10 +22,8 @@ class Fitted(Protocol):
     posterior: dict[str, np.ndarray]
     plan: Plan
     history: pd.DataFrame
-    _target: Target
-    _estimate: Estimate
-    _seed: int
-    _is_mode: bool
+    fit: Fit
+    diagnosis: Diagnosis
 
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray: ...
 
@@ -36,13 +32,3 @@ class Fitted(Protocol):
     def diagnose(self) -> list[Finding]: ...
 
     def shuffle_cost(self) -> ShuffleCost: ...
-
-    def _draws(
-        self, x: Any, extras: Mapping[str, Any] | None, noise: bool, count: int | None = None
-    ) -> Iterator[np.ndarray]: ...
-
-    @property
-    def _diagnosis(self) -> Diagnosis: ...
-
-    @property
-    def _pairs(self) -> tuple[Tensor, Tensor, Tensor]: ...

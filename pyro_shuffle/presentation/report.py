@@ -12,8 +12,7 @@ import pandas as pd
 
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
-from pyro_shuffle.matching.probabilities import is_paired
-from pyro_shuffle.models.ncfr import NCFR
+from pyro_shuffle.models.ncfr import NCFR, as_given
 from pyro_shuffle.models.priors import describe
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.posterior.matches import observed_rows
@@ -21,7 +20,6 @@ from pyro_shuffle.presentation import summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import links
 from pyro_shuffle.presentation.pictures.gallery import gallery
-from pyro_shuffle.program.isolation import isolated
 
 _EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
 _CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
@@ -39,10 +37,10 @@ def write(result: Fitted, path: str | os.PathLike[str]) -> Path:
         model=_model_name(result),
         data=_data(result),
         findings=result.diagnose(),
-        is_mode=result._is_mode,
+        is_mode=result.fit.is_mode,
         summary=_table(summary),
         notes=notes,
-        has_links=links.has_links(result._target.data),
+        has_links=links.has_links(result.fit.rows),
         false_pairs=false_pairs(result),
         cost=_cost(result, summary.index),
         pictures=gallery(result),
@@ -82,21 +80,21 @@ def _table(frame: pd.DataFrame) -> dict[str, list[Any]]:
 
 
 def _model_name(result: Fitted) -> str:
-    program = result._target.program
+    program = as_given(result.fit.target.program)
     return getattr(program, "__name__", type(program).__name__)
 
 
 def _data(result: Fitted) -> str:
-    data, groups = result._target.data, result._target.data._groups
-    smallest, rows = int(groups.sizes.min()), _counted(data._num_inputs, "row")
+    rows, groups = result.fit.rows, result.fit.rows.groups
+    smallest, size = int(groups.sizes.min()), _counted(rows.num_inputs, "row")
     sizes = f"{smallest:,} to " * (smallest < groups.largest) + f"{groups.largest:,}"
     layout = "paired" if groups.largest == 1 else f"shuffled in {_counted(groups.count, 'group')} of {sizes}"
-    if data._num_inputs != data._num_outputs:
-        rows = f"{_counted(data._num_inputs, 'input row')} and {_counted(data._num_outputs, 'output row')}"
-    if data._mismatch is not None:
-        layout = "with links that may be wrong" if links.has_links(data) else f"{layout}, which overlap in part"
-    columns = f"{_counted(data._x[0].numel(), 'feature')} and {_counted(data._y_moments.sd.numel(), 'output')}"
-    return f"{rows} with {columns}, {layout}"
+    if rows.num_inputs != rows.num_outputs:
+        size = f"{_counted(rows.num_inputs, 'input row')} and {_counted(rows.num_outputs, 'output row')}"
+    if rows.mismatch is not None:
+        layout = "with links that may be wrong" if links.has_links(rows) else f"{layout}, which overlap in part"
+    columns = f"{_counted(rows.x[0].numel(), 'feature')} and {_counted(rows.scaling.y.sd.numel(), 'output')}"
+    return f"{size} with {columns}, {layout}"
 
 
 def _counted(count: int, noun: str) -> str:
@@ -105,12 +103,12 @@ def _counted(count: int, noun: str) -> str:
 
 def false_pairs(result: Fitted) -> str:
     """How many links are wrong, or how many outputs have no partner. Empty if there can be none."""
-    data = result._target.data
-    if links.has_links(data):
+    rows = result.fit.rows
+    if links.has_links(rows):
         chances, things = links.doubts(result)["wrong"].to_numpy(), "uncertain links are wrong"
-    elif data._mismatch is not None or data._real is not None:
-        outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
-        chances = np.bincount(outputs, probabilities * (inputs >= data._num_inputs), len(data))[observed_rows(data)]
+    elif rows.mismatch is not None or rows.real is not None:
+        outputs, inputs, probabilities = (part.cpu().numpy() for part in result.fit.pairs)
+        chances = np.bincount(outputs, probabilities * (inputs >= rows.num_inputs), len(rows))[observed_rows(rows)]
         things = "outputs have no partner among the inputs"
     else:
         return ""
@@ -122,14 +120,18 @@ def false_pairs(result: Fitted) -> str:
 
 def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
     """The counts, and the spreads of the entries `shown` if they are quick to sample. None for paired data."""
-    target, data = result._target, result._target.data
-    if is_paired(data):
+    target, rows = result.fit.target, result.fit.rows
+    if rows.is_paired:
         return None
-    counts, table, note = cost.ShuffleCost(None, *cost.reidentification(data, result._pairs)), None, ""
-    entries = sum(result.posterior[name][0, 0].size for name in result._diagnosis.identified)
-    if result._is_mode:
+    counts, table, note = cost.ShuffleCost(None, *cost.reidentification(rows, result.fit.pairs)), None, ""
+    entries = sum(result.posterior[name][0, 0].size for name in result.diagnosis.identified)
+    if result.fit.is_mode:
         note = "A point estimate has no spread to compare with that of paired data. Fit by ps.MCMC() to get one."
-    elif target.is_network or entries > _ENTRIES or len(data) * (data._x[0].numel() + target.width) > _CELLS:
+    elif (
+        not result.fit.engine.is_identified
+        or entries > _ENTRIES
+        or len(rows) * (rows.x[0].numel() + target.width) > _CELLS
+    ):
         note = "The spreads that paired data would give are slow to sample for this fit. See result.shuffle_cost()."
     else:
         try:
@@ -145,11 +147,12 @@ def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
 
 def _priors(result: Fitted) -> str:
     """A built-in model prints its own. For any other, they are read from its trace."""
-    target = result._target
-    if isinstance(target.program, ShuffledRegression | NCFR):
-        return _clipped(repr(target.program).splitlines())
-    with isolated(target.data, result._seed):
-        run = target.run(result._estimate.states.point[0])
+    target = result.fit.target
+    program = as_given(target.program)
+    if isinstance(program, ShuffledRegression | NCFR):
+        return _clipped(repr(program).splitlines())
+    with result.fit.isolated():
+        run = target.run(result.fit.estimate.states.point[0])
     lines = []
     for name in target.sites:
         shape = tuple(run.values[name].shape) if name in run.values else ()
@@ -162,7 +165,7 @@ def _priors(result: Fitted) -> str:
     fn = of_true_pairs(run.fn)
     while type(fn).__name__ == "Independent":
         fn = fn.base_dist  # type: ignore[attr-defined]
-    layout = "where the link is right" if links.has_links(target.data) else "shuffled within groups"
+    layout = "where the link is right" if links.has_links(target.rows) else "shuffled within groups"
     head = [_model_name(result), f"  {run.name} ~ {type(fn).__name__}(...), {layout}"]
     return _clipped([*head, *lines]) + "\n  where arguments that depend on other sites are shown at one fitted point"
 

@@ -2,56 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.infer.estimate import Estimate
-from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.posterior import names
+from pyro_shuffle.posterior.summary import summarise
 from pyro_shuffle.presentation.fitted import Fitted
-
-
-def tails(prob: float) -> list[float]:
-    """The quantiles that bound a central interval."""
-    if isinstance(prob, str | Sequence):
-        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write summary(sites=...).")
-    if not 0 < prob < 1:
-        raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
-    return [(1 - prob) / 2, (1 + prob) / 2]
-
-
-def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:
-    """The table of `Result.summary` for draws (chain, draw, ...) of `estimate`, whose entries `index` names."""
-    ends, lead, is_mode = tails(prob), estimate.points.shape[:2], estimate.pairs is None
-    values = np.concatenate([np.zeros((*lead, 0)), *(part.reshape(*lead, -1) for part in parts)], 2)
-    columns = {"mean": values.mean((0, 1))}
-    if not is_mode and not index:
-        columns |= dict.fromkeys(["sd", "lower", "upper", "ess", "r_hat"], columns["mean"])
-    elif not is_mode:
-        (lower, upper), (rhat, ess) = np.quantile(values, ends, (0, 1)), rhat_and_ess(values)
-        if estimate.traces is None:  # a guide's draws are independent, however poor it is
-            rhat = ess = np.full_like(ess, np.nan)
-        columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
-    return pd.DataFrame(columns, index=pd.Index(index, name="parameter"))
 
 
 def readable_sites(result: Fitted) -> list[str]:
     """The sites that mean something one entry at a time: not weights, values of rows, or parts of latent factors."""
-    target = result._target
-    hidden = {name for name, site in target.sites.items() if site.unlabelled or site.network}
-    hidden |= {*target.per_row, *target.modules}
-    if target.is_network:  # its linear part trades off against the rest
-        hidden |= {"coef", "intercept"}
+    hidden = result.fit.engine.hidden(result.fit.target)
     return [name for name, value in result.posterior.items() if name not in hidden and value.size]
 
 
 def coefficient_units(result: Fitted) -> tuple[np.ndarray, str] | None:
     """What makes the entries of `coef` comparable, and the unit that it leaves. None if there is no such site."""
-    data, coef = result._target.data, result.posterior.get("coef")
-    x_sd, y_sd = data._x_moments.sd.cpu().numpy(), data._y_moments.sd.cpu().numpy()
+    rows, coef = result.fit.rows, result.posterior.get("coef")
+    x_sd, y_sd = rows.scaling.x.sd.cpu().numpy(), rows.scaling.y.sd.cpu().numpy()
     if coef is None or x_sd.ndim != 1 or coef.shape[2:] not in (x_sd.shape, x_sd.shape + y_sd.shape):
         return None
     if coef.ndim == 3:
@@ -76,14 +46,14 @@ def leading(sizes: np.ndarray, count: int) -> np.ndarray:
 def coordinates(result: Fitted, site: str, positions: np.ndarray) -> list[tuple[Any, ...]]:
     """The labels, one for each dimension, of some flat positions in a site."""
     shape = result.posterior[site].shape[2:]
-    axes = list(names.axes(result._target, site, shape).values())
+    axes = list(names.axes(result.fit.target, site, shape).values())
     places = (np.unravel_index(position, shape) for position in positions)
     return [tuple(axis[int(i)] for axis, i in zip(axes, place, strict=False)) for place in places]
 
 
 def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, list[str]]:
     """`result.summary()` for up to `each` entries of a site and `most` in all, and notes on what is left out."""
-    sites, lead = readable_sites(result), result._estimate.points.shape[:2]
+    sites, lead = readable_sites(result), result.fit.estimate.points.shape[:2]
     index: list[str] = []
     parts, notes = [], []
     for place, site in enumerate(sites):
@@ -99,6 +69,6 @@ def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, l
         parts.append(result.posterior[site].reshape(*lead, -1)[..., kept])
     if notes:
         notes.append("result.summary() has them all.")
-    if result._target.is_network:
+    if not result.fit.engine.is_identified:
         notes.append("A network's weights are not identified, so they are left out.")
-    return summarise(result._estimate, parts, index), notes
+    return summarise(result.fit.estimate, parts, index), notes

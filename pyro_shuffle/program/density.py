@@ -29,7 +29,7 @@ class Density:
                     f"pyro.param({name!r}) has no prior, so it has no posterior. Make it a pyro.sample site, or "
                     "fit by ps.SSEM()."
                 )
-        self._target = target
+        self.target = target
         self._log_prob = Compiled(self._joint, (0, 0))
         self._gradient = Compiled(self._joint, (0, 0), gradient=True)
         self._gradient_alone = Compiled(self._joint, (0, 0), gradient=True, value=False)
@@ -38,9 +38,9 @@ class Density:
 
     def indices(self, sites: Collection[str]) -> Tensor:
         """The columns of `state.point` that hold `sites`, in the model's order."""
-        if unknown := [name for name in sites if name not in self._target.sites]:
-            raise ValueError(f"The model has no latent site {unknown[0]!r}. It has {list(self._target.sites)}.")
-        return self._target.indices(sites)
+        if unknown := [name for name in sites if name not in self.target.sites]:
+            raise ValueError(f"The model has no latent site {unknown[0]!r}. It has {list(self.target.sites)}.")
+        return self.target.indices(sites)
 
     def log_prob(self, state: State) -> Tensor:
         """(chains,): the log density of `state`, Jacobians included, up to a constant."""
@@ -53,11 +53,11 @@ class Density:
 
     def _prior(self, run: Run) -> Tensor:
         """The log prior of the point. A user's module, which has no prior of its own, gets Normal(0, 1)."""
-        weights = sum(run.values[name].square().sum() for name in self._target.modules)
+        weights = sum(run.values[name].square().sum() for name in self.target.modules)
         return run.log_prior + run.log_jacobian - weights / 2
 
     def _joint(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
-        run = self._target.run(point)
+        run = self.target.run(point)
         # Differences of this sum decide acceptance, so it is taken in float64 whatever the data's precision.
         return (run.pairs(matching).sum(dtype=torch.float64) + self._prior(run),)
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pyro_shuffle.distributions.spiked import Spiked
-from pyro_shuffle.models.priors import COORDINATES, Coordinates
+from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel
 
 
 class Site(NamedTuple):
@@ -33,6 +33,7 @@ class Site(NamedTuple):
     spiked: bool = False  # whether it is either exactly 0 or continuous; it counts as discrete, but is not rounded
     unlabelled: bool = False  # whether it depends on the order, sign or scale of latent factors
     linear: bool = False  # whether the outputs' mean is linear in it
+    factor_model: FactorModel | None = None  # on the factors of `NCFR`
 
 
 class Substitute(Messenger):
@@ -146,7 +147,7 @@ class Start(Substitute):
     def _latent(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         fn, coordinates = msg["fn"], msg["infer"].get(COORDINATES)
         given = coordinates or Coordinates()
-        marks: dict = {"labels": given.labels, "unlabelled": given.unlabelled, "linear": given.linear}
+        marks = {mark: getattr(given, mark) for mark in ("labels", "unlabelled", "linear", "factor_model")}
         if fn.support.is_discrete:
             value = fn.sample()
             return value, Site(value.shape, discrete=value.dtype, spiked=isinstance(_base(fn.support), Spiked), **marks)

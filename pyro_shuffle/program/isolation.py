@@ -8,20 +8,20 @@ from contextlib import ExitStack, contextmanager
 import pyro
 import torch
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 
 
 @contextmanager
-def isolated(data: Data, seed: int) -> Iterator[None]:
+def isolated(rows: Rows, seed: int) -> Iterator[None]:
     """Run models in the data's dtype and on its device, and leave torch's and Pyro's globals as they were."""
-    device, previous = data._x.device, torch.get_default_dtype()
+    device, previous = rows.x.device, torch.get_default_dtype()
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(pyro.get_param_store().scope())
         stack.enter_context(pyro.validation_enabled(False))
         stack.enter_context(torch.no_grad())
         stack.callback(torch.set_default_dtype, previous)
-        torch.set_default_dtype(data._x.dtype)
+        torch.set_default_dtype(rows.x.dtype)
         if torch.get_default_device() != device:
             stack.enter_context(device)
         torch.default_generator.manual_seed(seed)
@@ -31,6 +31,6 @@ def isolated(data: Data, seed: int) -> Iterator[None]:
         yield
 
 
-def own_stream(data: Data, seed: int) -> torch.Generator:
+def own_stream(rows: Rows, seed: int) -> torch.Generator:
     """A generator for use inside `isolated`. With the same seed as that, it would repeat the model's draws."""
-    return torch.Generator(data._x.device).manual_seed(seed ^ 0x5BD1E995)
+    return torch.Generator(rows.x.device).manual_seed(seed ^ 0x5BD1E995)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.outputs import pair_log_prob, right_probability
 from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.latent import by_input
@@ -26,7 +28,7 @@ CHUNK = 16_384
 class Run(NamedTuple):
     """One execution of the model."""
 
-    data: Data
+    rows: Rows
     name: str
     fn: Distribution  # what the model passed to `shuffled`
     values: dict[str, Tensor]  # the latent sites, parameters and deterministic sites
@@ -48,62 +50,75 @@ class Run(NamedTuple):
 
     def pairs(self, table: Tensor) -> Tensor:
         """The log-likelihood of output `table[..., k]` at each input k."""
-        return pair_log_prob(self.fn, self.data, table)
+        return pair_log_prob(self.fn, self.rows, table)
 
     def right(self, table: Tensor) -> Tensor:
         """The probability that each of those pairs is a true one. It is 1 unless the data allow false ones."""
-        return right_probability(self.fn, self.data, table)
+        return right_probability(self.fn, self.rows, table)
 
 
+@dataclass(frozen=True, eq=False)
 class Target:
     """A model and its data. A *point* is a (P,) vector that fixes every site but the matching.
 
-    It holds the unconstrained values of the continuous sites, and the values of the discrete ones. Use a target
-    inside `isolated`.
+    It holds the unconstrained values of the continuous sites, and the values of the discrete ones. Make a target by
+    `validation.checked_target`, and use it inside `isolated`.
     """
 
-    def __init__(self, model: Model, data: Data) -> None:
-        self.program, self.model, self.data = model, with_usage(by_input(model)), data
-        start = Start(data._x, 0.0)
-        self._sampled: Tensor | None = None
-        self._can_sample = len(data) > 4 * CHUNK and self._ignores_rows()
-        self.name = self.execute(start, self.sample()[0].data).name
-        self.sites: dict[str, Site] = start.sites
-        self._all_sites, self.modules = start.sites, start.modules
-        self.per_row: dict[str, int] = {}  # values with an entry for each row, and in which dimension
-        self.over_rows: list[str] = []  # deterministic values that summarise all the rows, such as an R²
-        self._from_prior: Collection[str] = ()
-        self._means = False
+    program: Model  # as the user gave it
+    model: Model  # the same joint distribution, with its rows independent given the shared sites
+    rows: Rows
+    name: str  # of the observed site of `shuffled`
+    sites: dict[str, Site]  # those in a point, in the model's order
+    modules: dict[str, Tensor]  # the parameters of a user's modules, by site name
+    per_row: Mapping[str, int]  # values with an entry for each row, and in which dimension
+    over_rows: tuple[str, ...]  # deterministic values that summarise all the rows, such as an R²
+    is_large: bool  # whether set-up runs on a sample of the rows, and the rest in chunks
+    from_prior: dict[str, Site] = field(default_factory=dict)  # sites that are sampled, and not in a point
+    means: bool = False  # whether those take their means, where they enter linearly
+
+    @classmethod
+    def unchecked(
+        cls, program: Model, rows: Rows, per_row: Mapping[str, int] | None = None, over_rows: Sequence[str] = ()
+    ) -> Target:
+        """For a model that is known to be sound on these rows, such as that of a saved fit."""
+        model = with_usage(by_input(program))
+        blank = cls(program, model, rows, "", {}, {}, per_row or {}, tuple(over_rows), is_large=False)
+        blank = replace(blank, is_large=len(rows) > 4 * CHUNK and blank._ignores_rows())
+        start = Start(rows.x, 0.0)
+        name = blank.execute(start, blank.sample()[0].rows).name
+        return replace(blank, name=name, sites=start.sites, modules=start.modules)
 
     def _ignores_rows(self) -> bool:
         """Whether the model has the same sites, whatever rows it is given."""
-        starts = [Start(self.data._x, 0.0) for _ in range(2)]
+        starts = [Start(self.rows.x, 0.0) for _ in range(2)]
         try:
             for size, start in enumerate(starts, 100):
-                self.execute(start, self.data._take(torch.arange(size, device=self.data._x.device)))
+                self.execute(start, self.rows.take(torch.arange(size, device=self.rows.x.device)))
         except (RuntimeError, ValueError, IndexError):  # the checks on the whole will say why
             return False
         return starts[0].sites == starts[1].sites
 
     def sample(self) -> tuple[Target, Tensor]:
         """The target on a view of some rows of a large data set, or else itself; and those rows."""
-        x = self.data._x
-        if not self._can_sample:
-            return self, torch.arange(len(x), device=x.device)
-        if self._sampled is None:
-            # Each column's extremes keep a rare category from being constant in the sample.
-            extremes = [x.argmin(0), x.argmax(0)] if x.dim() == 2 else []
-            self._sampled = torch.cat([spread_rows(CHUNK, len(x), x.device), *extremes]).unique()
-        other = copy.copy(self)
-        other.data, other._can_sample = self.data._take(self._sampled), False
-        return other, self._sampled
+        if not self.is_large:
+            return self, torch.arange(len(self.rows), device=self.rows.x.device)
+        return replace(self, rows=self.rows.take(self._sampled), is_large=False), self._sampled
+
+    @cached_property
+    def _sampled(self) -> Tensor:
+        x = self.rows.x
+        # Each column's extremes keep a rare category from being constant in the sample.
+        columns = [value for value in (x, *self.rows.extras.values()) if value.dim() <= 2 and value.dtype != torch.bool]
+        extremes = [end.reshape(-1) for value in columns for end in (value.argmin(0), value.argmax(0))]
+        return torch.cat([spread_rows(CHUNK, len(x), x.device), *extremes]).unique()
 
     def pairs(self, point: Tensor, table: Tensor) -> Tensor:
         """`run(point).pairs(table)`, a chunk of rows at a time."""
-        if not self._can_sample:
+        if not self.is_large:
             return self.run(point).pairs(table)
         found = point.new_empty(table.shape)
-        for rows in torch.arange(len(self.data), device=table.device).split(CHUNK):
+        for rows in torch.arange(len(self.rows), device=table.device).split(CHUNK):
             found[..., rows] = self.run_rows(point, rows).pairs(table[..., rows]).to(found.dtype)
         return found
 
@@ -112,17 +127,9 @@ class Target:
         return [site.shape.numel() for site in self.sites.values()]
 
     @property
-    def is_network(self) -> bool:
-        return any(site.network for site in self.sites.values())
-
-    @property
     def is_unlabelled(self) -> bool:
         """Whether many values of the sites give one function, so that convergence is judged on predictions."""
         return any(site.network or site.unlabelled for site in self.sites.values())
-
-    @property
-    def is_factor_model(self) -> bool:
-        return "factors" in self.sites and self.sites["factors"].linear
 
     @property
     def has_row_sites(self) -> bool:
@@ -132,39 +139,41 @@ class Target:
     @property
     def width(self) -> int:
         """About how many numbers the model computes for each row."""
-        per_row = sum(site.shape[1:].numel() for name, site in self._all_sites.items() if name in self.per_row)
-        return max(self.data._y_moments.mean.numel(), per_row)
+        per_row = sum(
+            site.shape[1:].numel() for name, site in (self.sites | self.from_prior).items() if name in self.per_row
+        )
+        return max(self.rows.scaling.y.mean.numel(), per_row)
 
     def indices(self, names: Collection[str]) -> Tensor:
         """The places of some sites in a point, in the model's order."""
-        places = torch.arange(sum(self.sizes), device=self.data._x.device)
+        places = torch.arange(sum(self.sizes), device=self.rows.x.device)
         pieces = zip(self.sites, places.split(self.sizes), strict=True)
         return torch.cat([places[:0], *(piece for name, piece in pieces if name in names)])
 
-    def on(self, data: Data) -> Target:
-        """The same model, with the same coordinates and default priors, on other data."""
-        other = copy.copy(self)
-        other.data = data._to(self.data._x.device, self.data._x.dtype)
-        other._can_sample, other._sampled = self._can_sample and len(data) > 4 * CHUNK, None
-        for name in ("_x_moments", "_y_moments", "_extras_moments", "_all_links"):
-            setattr(other.data, name, getattr(self.data, name))
-        return other
+    def on(self, rows: Rows) -> Target:
+        """The same model, with the same coordinates and default priors, on other rows."""
+        moved = replace(rows.to(self.rows.x.device, self.rows.x.dtype), scaling=self.rows.scaling)
+        return replace(self, rows=moved, is_large=self.is_large and len(rows) > 4 * CHUNK)
 
     def for_new_rows(self, means: bool = False) -> Target:
         """The target whose points leave out the per-row sites, which it samples from their priors.
 
         With `means`, those in which the outputs' mean is linear take their own means.
         """
-        other = copy.copy(self)
-        other.sites = {name: site for name, site in self.sites.items() if name not in self.per_row}
-        other._from_prior, other._means = self.per_row.keys(), means
-        return other
+        shared = {name: site for name, site in self.sites.items() if name not in self.per_row}
+        of_rows = {name: site for name, site in self.sites.items() if name in self.per_row}
+        return replace(self, sites=shared, from_prior=self.from_prior | of_rows, means=means)
+
+    @property
+    def shared_indices(self) -> Tensor:
+        """The places in a point of the sites that do not have a value for each row."""
+        return self.indices([name for name in self.sites if name not in self.per_row])
 
     def first_point(self, jitter: float) -> Tensor:
         """Fresh weights for a network, and the middle of each other prior, moved at random by `jitter`."""
-        start = Start(self.data._x, jitter)
-        self.execute(start, self.sample()[0].data)
-        return torch.cat([self.data._x.new_zeros(0), *(start.raws[name].reshape(-1) for name in self.sites)])
+        start = Start(self.rows.x, jitter)
+        self.execute(start, self.sample()[0].rows)
+        return torch.cat([self.rows.x.new_zeros(0), *(start.raws[name].reshape(-1) for name in self.sites)])
 
     def split(self, point: Tensor) -> dict[str, Tensor]:
         """The unconstrained value of each site."""
@@ -173,26 +182,27 @@ class Target:
 
     def substitute(self, point: Tensor) -> Substitute:
         """A handler that fixes the model's sites at `point`."""
-        return Substitute(self.sites, self.split(point), self.modules, self._from_prior, self._means)
+        return Substitute(self.sites, self.split(point), self.modules, self.from_prior, self.means)
 
-    def run(self, point: Tensor, data: Data | None = None) -> Run:
+    def run(self, point: Tensor, rows: Rows | None = None) -> Run:
         """Execute the model at `point`, on its own data or on a view of other rows."""
-        return self.execute(self.substitute(point), self.data if data is None else data)
+        return self.execute(self.substitute(point), self.rows if rows is None else rows)
 
-    def run_rows(self, point: Tensor, rows: Tensor) -> Run:
+    def run_rows(self, point: Tensor, inputs: Tensor) -> Run:
         """Execute the model on some of its rows, with their own entries of the per-row sites."""
         handler = self.substitute(point)
         for name in self.per_row.keys() & self.sites.keys():
-            handler.raws[name] = handler.raws[name].index_select(self.per_row[name], rows)
-        return self.execute(handler, self.data._take(rows))
+            handler.raws[name] = handler.raws[name].index_select(self.per_row[name], inputs)
+        return self.execute(handler, self.rows.take(inputs))
 
-    def execute(self, handler: Substitute, data: Data) -> Run:
+    def execute(self, handler: Substitute, rows: Rows) -> Run:
+        data = Data.from_rows(rows)
         with handler, Capture() as capture:
             self.model(data)
         name, fn = capture.call(data)
-        sums = [term.sum() for term in handler.terms.values()] or [data._x.new_zeros(())]
+        sums = [term.sum() for term in handler.terms.values()] or [rows.x.new_zeros(())]
         return Run(
-            data,
+            rows,
             name,
             fn,
             handler.values,

@@ -1,18 +1,21 @@
 """Checks, made before a fit starts, that the model is one that `fit` treats correctly."""
 
+from dataclasses import replace
+
 import torch
 from pyro import poutine
 from torch import Tensor
 from torch.distributions import constraints
 
-from pyro_shuffle.data import convert
+from pyro_shuffle.data import Data, convert
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.marginalize import SummedOutputs
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.handlers import Start
-from pyro_shuffle.program.target import Run, Target
+from pyro_shuffle.program.target import Model, Run, Target
 
 _PER_ROW = (
     "Compute each row from data.x and data.extras alone. A tensor of rows that the model closes over, a mean "
@@ -26,18 +29,26 @@ _SUPPORTS = {
 }
 
 
-def check_model(target: Target) -> None:
-    target, rows = target.sample()
-    point, table = target.first_point(0.0), target.data._groups.any_matching[rows]
-    run = target.run(point)
+class _SizedByRows(ValueError):
+    """A site that all rows share takes its size from the rows that the model is given."""
+
+
+def checked_target(program: Model, rows: Rows) -> Target:
+    """The model on these rows, or an error that says why `fit` could not treat it correctly."""
+    target = Target.unchecked(program, rows)
+    some, sampled = target.sample()
+    point = some.first_point(0.0)
+    table = rows.groups.any_matching[sampled]
+    run = some.run(point)
     if len(run.fn.batch_shape) > 1:
         raise ValueError(
             f"The distribution passed to shuffled has batch shape {tuple(run.fn.batch_shape)}, but there are "
-            f"{len(target.data)} rows. Squeeze any dimension of size 1 from its parameters."
+            f"{len(some.rows)} rows. Squeeze any dimension of size 1 from its parameters."
         )
     check_support(run, "y")
-    _check_sites(target, point, run.name)
-    _check_rows(target, general_point(target, table), table)
+    _check_sites(some, point, run.name)
+    per_row, over_rows = _check_rows(some, general_point(some, table), table)
+    return replace(target, per_row=per_row, over_rows=over_rows)
 
 
 def general_point(target: Target, identity: Tensor) -> Tensor:
@@ -50,34 +61,34 @@ def general_point(target: Target, identity: Tensor) -> Tensor:
 
 
 def check_support(run: Run, argument: str) -> None:
-    fn, data = cells(of_true_pairs(run.fn)), run.data
-    assert data._outputs is not None
+    fn, rows = cells(of_true_pairs(run.fn)), run.rows
+    assert rows.outputs is not None
     support = fn.support
-    data._check_word_targets(support is constraints.boolean)
-    if constraints.is_dependent(support) or (constraints.is_dependent(type(fn).support) and _varies(support)):
+    rows.names.check_word_targets(support is constraints.boolean)
+    if constraints.is_dependent(support) or (constraints.is_dependent(type(fn).support) and has_tensor_bounds(support)):
         return  # whether an output is possible depends on its input, which the start finds out
-    outside = ~support.check(data._outputs.values)
-    if data._outputs.observed is not None:
-        outside &= data._outputs.observed[:, 0] if fn.event_shape else data._outputs.observed
+    outside = ~support.check(rows.outputs.values)
+    if rows.outputs.observed is not None:
+        outside &= rows.outputs.observed[:, 0] if fn.event_shape else rows.outputs.observed
     if outside.any():
-        value = data._outputs.values[outside][0].tolist()
+        value = rows.outputs.values[outside][0].tolist()
         name = next(kind.__name__ for kind in type(fn).__mro__ if not kind.__name__.startswith("_"))
         allowed = _SUPPORTS.get(repr(support), f"in {support}")
         advice = f"{name} outputs must be {allowed}. Correct it, mark it as missing, or change likelihood."
-        convert.refuse(outside, argument, data._y_labels, f"the impossible value {value}", advice)
+        convert.refuse(outside, argument, rows.names.y, f"the impossible value {value}", advice)
 
 
-def _varies(support: constraints.Constraint) -> bool:
+def has_tensor_bounds(support: constraints.Constraint) -> bool:
     parts = vars(support).values()
-    return any(isinstance(p, Tensor) or (isinstance(p, constraints.Constraint) and _varies(p)) for p in parts)
+    return any(isinstance(p, Tensor) or (isinstance(p, constraints.Constraint) and has_tensor_bounds(p)) for p in parts)
 
 
 def _check_sites(target: Target, point: Tensor, name: str) -> None:
     """`fit` handles the two sites of `shuffled` itself, so a handler inside the model must not alter them."""
-    outputs = target.data._outputs
+    outputs = target.rows.outputs
     assert outputs is not None
     with target.substitute(point), poutine.block(hide=[name, matching_site(name)]), poutine.trace() as tracer:
-        target.model(target.data)
+        target.model(Data.from_rows(target.rows))
     matching, observed = (tracer.trace.nodes.get(site) for site in (matching_site(name), name))
     summed = observed is not None and isinstance(observed["fn"], SummedOutputs)
     latent = summed or (matching is not None and not matching["is_observed"])
@@ -90,21 +101,46 @@ def _check_sites(target: Target, point: Tensor, name: str) -> None:
         raise ValueError("ps.shuffled cannot be scaled or masked. To leave an output out, make it NaN.")
 
 
-def _check_rows(target: Target, point: Tensor, table: Tensor) -> None:
-    """A subset of the rows must get the likelihood that it has in the whole. Also finds the values of rows."""
-    data = target.data
-    if len(data) < 2:
-        return
-    rows = torch.randperm(len(data), device=table.device)[: min(max(len(data) // 2 - 1, 2), len(data) - 1, 257)]
-    whole, view = target.run(point), data._take(rows)
+def _row_dimensions(target: Target, whole: Run, point: Tensor, view: Rows) -> dict[str, int]:
+    """The values that have an entry for each row, and in which dimension. Nothing else may change its shape."""
+    found = {}
+    for name, value in target.execute(Start(point, 0.0), view).values.items():
+        shape = whole.values[name].shape
+        dims = [dim for dim, sizes in enumerate(zip(value.shape, shape, strict=True)) if sizes[0] != sizes[1]]
+        if dims and divmod(value.shape[dims[0]], len(view)) == (shape[dims[0]] / len(target.rows), 0):
+            found[name] = dims[0]
+        elif dims:
+            raise _SizedByRows(
+                f"The site {name!r} has shape {tuple(shape)} on all the rows, and {tuple(value.shape)} on "
+                f"{len(view)} of them, so the fit could not predict or be checked. Take its size from a number that "
+                "is fixed outside the model, from data.num_groups, or from len(data.categories[...])."
+            )
+    return found
+
+
+def _telling_rows(rows: Rows) -> list[Tensor]:
+    """The first two rows; and those on which a size that comes from codes, such as `codes.max() + 1`, is least."""
+    columns = [*rows.extras.values(), *([] if rows.group_codes is None else [rows.group_codes])]
+    codes = [column.reshape(len(rows), -1)[:, 0] for column in columns]
+    return [torch.arange(2, device=rows.x.device), *(column.double().argmin().repeat(2) for column in codes)]
+
+
+def _check_rows(target: Target, point: Tensor, table: Tensor) -> tuple[dict[str, int], tuple[str, ...]]:
+    """A subset of the rows must get the likelihood that it has in the whole. Gives `per_row` and `over_rows`."""
+    rows = target.rows
+    if len(rows) < 2:
+        return {}, ()
+    size = min(max(len(rows) // 2 - 1, 2), len(rows) - 1, 257)
+    subset = torch.randperm(len(rows), device=table.device)[:size]
+    whole = target.run(point)
     try:
-        for name, value in target.execute(Start(point, 0.0), view).values.items():
-            sizes = zip(value.shape, whole.values[name].shape, strict=True)
-            if dims := [dim for dim, (size, whole_size) in enumerate(sizes) if size != whole_size]:
-                target.per_row[name] = dims[0]
-        part = target.run_rows(point, rows)
-        found = part.pairs(table[rows])
-    except DataError:
+        target = replace(target, per_row=_row_dimensions(target, whole, point, rows.take(subset)))
+        with torch.random.fork_rng([table.device] if table.is_cuda else []):
+            for few in _telling_rows(rows):
+                _row_dimensions(target, whole, point, rows.take(few))
+        part = target.run_rows(point, subset)
+        found = part.pairs(table[subset])
+    except (DataError, _SizedByRows):
         raise
     except (RuntimeError, ValueError, IndexError) as error:
         raise ValueError(f"The model fails on a subset of the rows. {_PER_ROW}") from error
@@ -113,7 +149,7 @@ def _check_rows(target: Target, point: Tensor, table: Tensor) -> None:
     def close(a: Tensor, b: Tensor) -> bool:
         return a.shape == b.shape and torch.allclose(a, b, tolerance, tolerance, equal_nan=True)
 
-    if not close(found, whole.pairs(table)[rows]):
+    if not close(found, whole.pairs(table)[subset]):
         raise ValueError(f"A row's likelihood changes with the other rows that the model is given. {_PER_ROW}")
     for name, term in whole.terms.items():
         if not (name in target.per_row and name in target.sites) and not close(part.terms[name], term):
@@ -121,6 +157,6 @@ def _check_rows(target: Target, point: Tensor, table: Tensor) -> None:
                 f"The model's other sites change with the rows that it is given, as {name!r} does. Make priors "
                 "constants, not statistics of data.x, and observe per-row values only through ps.shuffled."
             )
-    for name, value in whole.values.items():
-        if name not in target.per_row and not close(part.values[name].double(), value.double()):
-            target.over_rows.append(name)
+    shared = [name for name in whole.values if name not in target.per_row]
+    over_rows = [name for name in shared if not close(part.values[name].double(), whole.values[name].double())]
+    return dict(target.per_row), tuple(over_rows)

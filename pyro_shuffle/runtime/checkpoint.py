@@ -80,13 +80,13 @@ class Loop:
         if self.checkpoint is None:
             yield self._plain(total, between)
             return
-        device = target.data._x.device
+        device = target.rows.x.device
         streams = [
             torch.default_generator,
             *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
         ]
         with _held_signals() as signals:
-            yield self._saved(self.checkpoint, Snapshots((driver, streams), target.data._x), total, between, signals)
+            yield self._saved(self.checkpoint, Snapshots((driver, streams), target.rows.x), total, between, signals)
 
     def _plain(self, total: int, between: int) -> Iterator[int]:
         for step in range(total):

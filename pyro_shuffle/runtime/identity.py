@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.infer.mcmc.kernels.base import Kernel
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Model, Target
-from pyro_shuffle.program.validation import check_model
+from pyro_shuffle.program.validation import checked_target
 
 
-def identity(model: Model, data: Data, method: Any, seed: int | None, checkpoint: bool) -> dict[str, Any]:
+def identity(model: Model, rows: Rows, method: Any, seed: int | None, checkpoint: bool) -> dict[str, Any]:
     """JSON values by the name of what they stand for. Compare them with `difference`."""
-    with isolated(data, 0):
-        target = Target(model, data)
-        check_model(target)
+    with isolated(rows, 0):
+        target = checked_target(model, rows)
         sites, densities = [f"{name}{list(site.shape)}" for name, site in target.sites.items()], _probe(target)
     return {
-        "data": _plain(data),
-        "precision or device": f"{data._x.dtype} on {data._x.device.type}",
+        "data": _plain(rows),
+        "precision or device": f"{rows.x.dtype} on {rows.x.device.type}",
         "method": type(method).__name__,
         **{f"setting `{name}`": _plain(value) for name, value in vars(method).items()},
         "model": {"sites": sites, "densities": densities},
@@ -53,15 +53,17 @@ def _probe(target: Target) -> list[float]:
         point = some.first_point(0.0)
         point[continuous] = spread * torch.arange(1, len(continuous) + 1).square().to(point).sin()
         run = some.run(point)
-        for term in (run.log_prior, run.pairs(target.data._groups.any_matching[rows])):
+        for term in (run.log_prior, run.pairs(target.rows.groups.any_matching[rows])):
             sums.append(float(term.double().nan_to_num().asinh().abs().mean()))
     return sums
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Data):
-        groups, extras = value._groups, {str(name): extra for name, extra in value._extras.items()}
-        parts = [value._x, value._y, groups.of_input, groups.of_output, *(value._mismatch or ())]
+        return _plain(value.rows)
+    if isinstance(value, Rows):
+        groups, extras = value.groups, {str(name): extra for name, extra in value.extras.items()}
+        parts = [value.x, value.y, groups.of_input, groups.of_output, *(value.mismatch or ())]
         return _plain([*parts, *sorted(extras.items())])
     if isinstance(value, Tensor | np.ndarray):
         array = np.ascontiguousarray(value.detach().cpu() if isinstance(value, Tensor) else value)

@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.infer.mcmc.kernels.base import Kernel
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.program.target import Target
 
-_FIXED = (Target, Data, Groups, type, ModuleType, Enum)
+_FIXED = (Target, Data, Rows, Groups, type, ModuleType, Enum)
 _CACHES = ("_graphs",)  # attributes that fill again by themselves
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, deque)}
 _RANDOM = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data import Data
-from pyro_shuffle.data.convert import Labels
-from pyro_shuffle.data.parts import Mismatch
-from pyro_shuffle.data.statistics import Moments
+from pyro_shuffle.data.layout import Storage, lay_out
+from pyro_shuffle.data.mismatch import Mismatch
+from pyro_shuffle.data.names import Labels, Names
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.saved.labels import index_entry, index_from, label_entry, label_from
 from pyro_shuffle.tables.encoding import Column, Encoding
 
 _ROLES = ("features", "targets", "extras")
 
 
-def data_entry(data: Data) -> dict[str, Any]:
-    assert data._y is not None and data._outputs is not None
-    inputs, outputs, links = data._num_inputs, data._num_outputs, data._mismatch
+def data_entry(rows: Rows) -> dict[str, Any]:
+    assert rows.y is not None and rows.outputs is not None
+    inputs, outputs, links = rows.num_inputs, rows.num_outputs, rows.mismatch
     return {
-        "x": _side(data._x[:inputs], data._groups.of_input[:inputs], data._x_labels, data._x_moments),
-        "y": _side(data._y[:outputs], data._groups.of_output[:outputs], data._y_labels, data._y_moments),
-        "groups": index_entry(data._group_names),
+        "x": _side(rows.x[:inputs], rows.groups.of_input[:inputs], rows.names.x, rows.scaling.x),
+        "y": _side(rows.y[:outputs], rows.groups.of_output[:outputs], rows.names.y, rows.scaling.y),
+        "groups": index_entry(rows.names.groups),
         "extras": [
-            {"name": label_entry(name), "values": value[:inputs], **_moments_entry(data._extras_moments[name])}
-            for name, value in data._extras.items()
+            {"name": label_entry(name), "values": value[:inputs], **_moments_entry(rows.scaling.extras[name])}
+            for name, value in rows.extras.items()
         ],
         "links": links
         and {
@@ -34,12 +36,12 @@ def data_entry(data: Data) -> dict[str, Any]:
             "scores": links.scores[:inputs],
             "blocks": None if links.blocks is None else links.blocks[:inputs],
         },
-        "background": data._outputs.background,  # estimates that the fit took as given
-        "local": data._outputs.local,
-        "score_names": [label_entry(name) for name in data._score_names],
-        "block_names": index_entry(data._block_names),
-        "encoding": data._encoding and _encoding_entry(data._encoding),
-        "notes": data._notes,
+        "background": rows.outputs.background,  # estimates that the fit took as given
+        "local": rows.outputs.local,
+        "score_names": [label_entry(name) for name in rows.names.scores],
+        "block_names": index_entry(rows.names.blocks),
+        "encoding": rows.names.encoding and _encoding_entry(rows.names.encoding),
+        "notes": list(rows.notes),
     }
 
 
@@ -61,25 +63,45 @@ def _moments_entry(moments: Moments) -> dict[str, Tensor]:
     return {"mean": moments.mean, "sd": moments.sd}
 
 
-def data_from(entry: dict[str, Any]) -> Data:
+def data_from(entry: dict[str, Any]) -> Rows:
     """On the CPU."""
-    x, y, links = entry["x"], entry["y"], entry["links"]
+    x = entry["x"]
+    y = entry["y"]
     extras = {label_from(extra["name"]): extra for extra in entry["extras"]}
+    links = entry["links"]
     mismatch = links and Mismatch(*(_tensor(links[key]) for key in ("doubtful", "scores", "blocks")))
-    data, values = Data.__new__(Data), (_tensor(x["values"]), _tensor(y["values"]))
+    names = Names(
+        x=_labels_from(x),
+        y=_labels_from(y),
+        groups=index_from(entry["groups"]),
+        blocks=index_from(entry["block_names"]),
+        scores=[label_from(name) for name in entry["score_names"]],
+        encoding=entry["encoding"] and _encoding_from(entry["encoding"]),
+    )
+    inputs = _tensor(x["values"])
     given = {name: _tensor(extra["values"]) for name, extra in extras.items()}
-    data._build(*values, *values, x["groups"], y["groups"], index_from(entry["groups"]), given, mismatch)
-    data._x_labels, data._y_labels = (Labels(index_from(side["rows"]), index_from(side["columns"])) for side in (x, y))
-    data._x_moments, data._y_moments = _moments_from(x), _moments_from(y)
-    data._extras_moments = {name: _moments_from(extra) for name, extra in extras.items()}
-    data._score_names, data._notes = [label_from(name) for name in entry["score_names"]], entry["notes"]
-    assert data._outputs is not None
-    data._outputs = data._outputs._replace(background=_tensor(entry["background"]), local=_tensor(entry["local"]))
-    data._block_names = index_from(entry["block_names"])
-    if (table := entry["encoding"]) is not None:
-        columns = ([Column(label_from(column["name"]), column["levels"]) for column in table[role]] for role in _ROLES)
-        data._encoding = Encoding(next(columns), next(columns), next(columns), table["na_values"], table["commas"])
-    return data
+    storage = Storage(inputs.dtype)
+    rows = lay_out(
+        inputs, _tensor(y["values"]), x["groups"], y["groups"], names, storage, given, mismatch, entry["notes"]
+    )
+    assert rows.outputs is not None
+    moments = {name: _moments_from(extra) for name, extra in extras.items()}
+    return replace(
+        rows,
+        scaling=replace(rows.scaling, x=_moments_from(x), y=_moments_from(y), extras=moments),
+        outputs=rows.outputs._replace(background=_tensor(entry["background"]), local=_tensor(entry["local"])),
+    )
+
+
+def _encoding_from(entry: dict[str, Any]) -> Encoding:
+    features, targets, extras = (
+        [Column(label_from(column["name"]), column["levels"]) for column in entry[role]] for role in _ROLES
+    )
+    return Encoding(features, targets, extras, entry["na_values"], entry["commas"])
+
+
+def _labels_from(entry: dict[str, Any]) -> Labels:
+    return Labels(index_from(entry["rows"]), index_from(entry["columns"]))
 
 
 def _moments_from(entry: dict[str, Any]) -> Moments:

@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from pyro_shuffle import storage
+from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError, Finding
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.estimate import Chains, Draws, Estimate, Mode, Starts
 from pyro_shuffle.infer.plan import Plan, Step
+from pyro_shuffle.matching.counts import PairProbabilities
+from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.presentation.export import Export
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.program.density import State
-from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.saved import points
 from pyro_shuffle.saved.data import data_entry, data_from
@@ -32,43 +35,38 @@ _PAIRS = ("outputs", "inputs", "probabilities")
 class Parts(NamedTuple):
     """What a `Result` is made of."""
 
-    target: Target
-    estimate: Estimate
-    seed: int
+    fit: Fit
     posterior: dict[str, np.ndarray]
     diagnosis: dict[str, Any]  # the values of the cached properties of `Diagnosis`
-    pairs: Any  # and of `Result._pairs`, or None
 
 
 def write(result: Fitted, path: storage.FilePath) -> None:
     storage.check_writable(path)
-    target, estimate, findings = result._target, result._estimate, result.diagnose()
-    plan, rivals = result.plan, estimate.rivals
-    with isolated(target.data, result._seed):
-        export = Export(target, estimate, own_stream(target.data, result._seed))
-        groups = export.groups(result.posterior, (), findings)
+    fit = result.fit
+    target = fit.target
+    estimate = fit.estimate
+    findings = result.diagnose()
+    plan = result.plan
+    with fit.isolated():
+        groups = Export(fit).groups(result.posterior, (), findings)
         shared = estimate.points.flatten(0, 1)
-        shared = shared[:, target.indices(target.for_new_rows().sites)] if estimate.with_rows else shared
+        shared = shared[:, target.shared_indices] if estimate.with_rows else shared
         ensemble = not torch.equal(estimate.predictors, shared)
         tree = {
             "release": import_module("pyro_shuffle").__version__,
-            "seed": result._seed,
+            "seed": fit.seed,
             "model": model_entry(target.program),
-            "data": data_entry(target.data),
+            "data": data_entry(target.rows),
             "posterior": result.posterior,
-            "per_row": target.per_row,
-            "over_rows": target.over_rows,
-            "derived": list(estimate.derived or ()),
+            "per_row": dict(target.per_row),
+            "over_rows": list(target.over_rows),
             "draws": points.points_entry(target, estimate.points, estimate.with_rows, result.posterior),
             "predictors": points.points_entry(target, estimate.predictors[None], False) if ensemble else None,
             "states": points.points_entry(target, estimate.states.point[None], True),
             "matchings": estimate.states.matching,
             "probes": points.probes(target, estimate.states),
-            "starts": rivals and {"points": points.points_entry(target, rivals[0][None], True), "heights": rivals[1]},
-            "pairs": _pairs_entry(estimate.pairs),
-            "matches": _pairs_entry(vars(result).get("_pairs")),
-            "imputed": estimate.imputed,
-            "traces": estimate.traces,
+            **_method_entries(estimate),
+            "matches": _pairs_entry(fit.known_pairs),
             "history": frame_entry(result.history),
             "plan": {
                 "method": plan.method,
@@ -76,10 +74,24 @@ def write(result: Fitted, path: storage.FilePath) -> None:
                 "notes": plan.notes,
             },
             "findings": [{"code": finding.code, "message": finding.message} for finding in findings],
-            "checks": frame_entry(result._diagnosis.checks),
-            "spread": frame_entry(vars(result._diagnosis).get("spread")),
+            # Only what has been worked out: a check that broke down must not stop the save.
+            "checks": frame_entry(vars(result.diagnosis).get("checks")),
+            "spread": frame_entry(vars(result.diagnosis).get("spread")),
         }
     storage.write(path, "fit", VERSION, tree, groups)
+
+
+def _method_entries(estimate: Estimate) -> dict[str, Any]:
+    """The entries that only some kinds of estimate have."""
+    entries: dict[str, Any] = {"derived": [], "starts": None, "pairs": None, "imputed": None, "traces": None}
+    if isinstance(estimate, Mode) and estimate.starts is not None:
+        ends = points.points_entry(estimate.target, estimate.starts.points[None], True)
+        entries["starts"] = {"points": ends, "heights": estimate.starts.log_densities}
+    if isinstance(estimate, Draws):
+        entries |= {"pairs": _pairs_entry(estimate.pairs), "imputed": estimate.imputed}
+    if isinstance(estimate, Chains):
+        entries |= {"traces": estimate.traces, "derived": list(estimate.derived)}
+    return entries
 
 
 def _pairs_entry(pairs: tuple[Tensor, ...] | None) -> dict[str, Tensor] | None:
@@ -106,12 +118,12 @@ def _parts(tree: dict[str, Any], model: Any, device: torch.device) -> Parts:
         return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to(device), entry)
 
     def pairs(entry: Any) -> Any:
-        return entry and tuple(tensors(entry[key]) for key in _PAIRS)
+        return entry and PairProbabilities(*(tensors(entry[key]) for key in _PAIRS))
 
-    data, program = data_from(tree["data"])._to(device), model_from(tree["model"], model)
-    with isolated(data, tree["seed"]):
-        target = Target(program, data)
-        target.per_row, target.over_rows = tree["per_row"], tree["over_rows"]
+    rows = data_from(tree["data"]).to(device)
+    program = model_from(tree["model"], model)
+    with isolated(rows, tree["seed"]):
+        target = Target.unchecked(program, rows, tree["per_row"], tree["over_rows"])
         points.check_sites(tree["states"], target)
         moved = points.has_moved(tree["states"], target)
         states = State(points.points_from(tree["states"], target, moved)[0], tensors(tree["matchings"]))
@@ -121,25 +133,36 @@ def _parts(tree: dict[str, Any], model: Any, device: torch.device) -> Parts:
         if tree["predictors"] is not None:
             predictors = points.points_from(tree["predictors"], target, moved)[0]
         elif with_rows:
-            predictors = predictors[:, target.indices(target.for_new_rows().sites)]
-        starts, plan = tree["starts"], tree["plan"]
-        rivals = starts and (points.points_from(starts["points"], target, moved)[0], tensors(starts["heights"]))
+            predictors = predictors[:, target.shared_indices]
+        ends = tree["starts"]
+        starts = ends and Starts(points.points_from(ends["points"], target, moved)[0], tensors(ends["heights"]))
+    plan = tree["plan"]
     steps = [Step(tuple(step["sites"]), step["update"], step["exact"]) for step in plan["steps"]]
-    estimate = Estimate(
-        draws,
-        predictors,
-        states,
-        Plan(plan["method"], steps, plan["notes"]),
-        frame_from(tree["history"]),
-        findings=[],
-        pairs=pairs(tree["pairs"]),
-        with_rows=with_rows,
-        imputed=tensors(tree["imputed"]),
-        traces=tensors(tree["traces"]),
-        derived={name: tensors(tree["posterior"][name]) for name in tree["derived"]},
-        rivals=rivals,
-    )
+    common: dict[str, Any] = {
+        "target": target,
+        "points": draws,
+        "with_rows": with_rows,
+        "predictors": predictors,
+        "states": states,
+        "plan": Plan(plan["method"], steps, plan["notes"]),
+        "history": frame_from(tree["history"]),
+        "findings": [],
+    }
+    estimate: Estimate
+    if tree["pairs"] is None:
+        estimate = Mode(**common, starts=starts)
+    elif tree["traces"] is None:
+        estimate = Draws(**common, pairs=pairs(tree["pairs"]), imputed=tensors(tree["imputed"]))
+    else:
+        estimate = Chains(
+            **common,
+            pairs=pairs(tree["pairs"]),
+            imputed=tensors(tree["imputed"]),
+            traces=tensors(tree["traces"]),
+            derived={name: tensors(tree["posterior"][name]) for name in tree["derived"]},
+        )
     findings = [Finding(finding["code"], finding["message"]) for finding in tree["findings"]]
     diagnosis = {"findings": findings, "checks": frame_from(tree["checks"])}
     diagnosis |= {} if tree["spread"] is None else {"spread": frame_from(tree["spread"])}
-    return Parts(target, estimate, tree["seed"], tree["posterior"], diagnosis, pairs(tree["matches"]))
+    fit = Fit(estimate, choose_engine(target), tree["seed"], pairs(tree["matches"]))
+    return Parts(fit, tree["posterior"], diagnosis)

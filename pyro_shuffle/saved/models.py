@@ -12,7 +12,7 @@ import torch
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
-from pyro_shuffle.models.ncfr import NCFR
+from pyro_shuffle.models.ncfr import NCFR, StickBreaking, as_given
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP, Linear, Module
 from pyro_shuffle.program.target import Model
@@ -24,6 +24,8 @@ class WrongModel(Exception):
 
 
 def model_entry(model: Any) -> dict[str, Any]:
+    if isinstance(model, StickBreaking):
+        return model_entry(model.model) | {"sticks": model.slots}
     if type(model) is ShuffledRegression:
         regressor = model._regressor
         likelihood = next((name for name, stock in BUILT_IN.items() if stock._fn is model._likelihood._fn), None)
@@ -46,9 +48,9 @@ def model_entry(model: Any) -> dict[str, Any]:
             "direct": model._direct,
             "priors": _priors_entry(priors),
             "correct": model._correct,
-            "sticks": model._sticks,
+            "sticks": 0,
         }
-    return _own(model) | {"kind": "own", "sticks": model._sticks if isinstance(model, NCFR) else 0}
+    return _own(model) | {"kind": "own", "sticks": 0}
 
 
 def _own(part: Any) -> dict[str, Any]:
@@ -77,6 +79,7 @@ def _priors_entry(priors: Mapping[str, Any]) -> dict[str, Any]:
 
 def default_sites(model: Any) -> set[str]:
     """The sites whose priors or formulas are this package's, and so may differ between releases."""
+    model = as_given(model)
     if isinstance(model, ShuffledRegression):
         return {*model._defaults, *mismatch.SITES} - {*model._priors, *model._likelihood._priors}
     if isinstance(model, NCFR):
@@ -98,7 +101,7 @@ def model_from(entry: dict[str, Any], given: Any) -> Model:
                 if saved != passed:
                     saved, passed = (" ".join(line.split()) for line in (saved, passed))
                     raise WrongModel(f"was fitted with `{saved}`, where this model has `{passed}`")
-    return model._truncated(entry["sticks"]) if entry.get("sticks") and isinstance(model, NCFR) else model
+    return StickBreaking(model, entry["sticks"]) if entry.get("sticks") else model
 
 
 def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:

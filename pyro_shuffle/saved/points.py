@@ -35,7 +35,7 @@ def points_entry(target: Target, points: Tensor, with_rows: bool, values: Any = 
 
 def points_from(entry: dict[str, Any], target: Target, moved: bool) -> Tensor:
     """(a, b, P). If the coordinates have `moved` since the file was written, they are found from the sites' values."""
-    like, lead, owner = target.data._x, entry["shape"], target if entry["with_rows"] else target.for_new_rows()
+    like, lead, owner = target.rows.x, entry["shape"], target if entry["with_rows"] else target.for_new_rows()
 
     def joined(key: str) -> Tensor:
         parts = [torch.as_tensor(entry["sites"][name][key]).to(like) for name in owner.sites]
@@ -44,17 +44,17 @@ def points_from(entry: dict[str, Any], target: Target, moved: bool) -> Tensor:
     if not moved:
         return joined("coordinates")
     shapes = {name: torch.Size(entry["sites"][name]["values"].shape[2:]) for name in owner.sites}
-    data = target.data if entry["with_rows"] else target.data._take(torch.arange(min(len(target.data), 2)))
+    rows = target.rows if entry["with_rows"] else target.rows.take(torch.arange(min(len(target.rows), 2)))
 
     def convert(both: Tensor) -> dict[str, Tensor]:
         point, *values = both.split([sum(owner.sizes), *(shape.numel() for shape in shapes.values())])
         for (name, shape), value in zip(shapes.items(), values, strict=True):  # each may depend on those before it
-            if (inverse := owner.run(point, data).inverses.get(name)) is not None:
+            if (inverse := owner.run(point, rows).inverses.get(name)) is not None:
                 point = point.index_copy(0, owner.indices([name]), inverse(value.reshape(shape)).reshape(-1))
         return {"point": point}
 
     both = torch.cat([joined("coordinates"), joined("values")], 2).flatten(0, 1)
-    parts = over_points(convert, both, len(data) + sum(owner.sizes) // 4)
+    parts = over_points(convert, both, len(rows) + sum(owner.sizes) // 4)
     return torch.cat([part["point"] for part in parts]).unflatten(0, lead)
 
 
@@ -82,7 +82,7 @@ def probes(target: Target, states: State) -> list[dict[str, Any]]:
         others = {name: value for name, value in run.values.items() if name not in (*target.sites, *default)}
         again = target.run(point).values if others else {}
         others = {name: value for name, value in others.items() if torch.equal(value, again[name])}  # not drawn
-        rows = pair_log_prob(of_true_pairs(run.fn), run.data, matching)
+        rows = pair_log_prob(of_true_pairs(run.fn), run.rows, matching)
         found.append({"log_likelihood": rows, "log_priors": priors, "derived": others})
     return found
 

@@ -8,25 +8,21 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.infer.guards import require_counts, require_memory
+from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc import convergence
 from pyro_shuffle.infer.mcmc.joining import joined
-from pyro_shuffle.infer.mcmc.kernels.base import Kernel
 from pyro_shuffle.infer.mcmc.record import Record
-from pyro_shuffle.infer.mcmc.starts import first_state
 from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
 from pyro_shuffle.infer.mcmc.truncation import truncation
 from pyro_shuffle.infer.plan import Plan, back_end
-from pyro_shuffle.ncfr.finish import corrected
 from pyro_shuffle.program.density import Density, State
-from pyro_shuffle.program.target import Target
-from pyro_shuffle.runtime.checkpoint import Loop
-from pyro_shuffle.runtime.ranks import Ranks
 
 _MAX_THIN = 8
 _BETWEEN_CONTACTS = 10  # steps, among several ranks
@@ -60,20 +56,23 @@ class MCMC:
         require_counts(draws=self.draws, warmup=self.warmup or None, chains=self.chains, thin=self.thin)
         check_kernels(self.kernels)
 
-    def _fit(self, target: Target, generator: Generator, progress: bool, loop: Loop) -> Estimate:
-        ranks, findings = loop.ranks, []
-        chains = _Chains(self, target, generator, ranks)
+    def run(self, job: Job) -> Chains:
+        """Called by `ps.fit`."""
+        target = job.target
+        loop = job.loop
+        findings = []
+        chains = _Sampler(self, job)
         total, record = chains.warmup + chains.draws, chains.record
         try:
             with (
-                tqdm(total=total, desc="MCMC", unit=" draws", disable=not progress) as bar,
+                tqdm(total=total, desc="MCMC", unit=" draws", disable=not job.progress) as bar,
                 loop.steps(chains, target, total, _BETWEEN_CONTACTS) as steps,
             ):
                 for step in steps:
                     chains.advance(step)
                     bar.update(step + 1 - bar.n)
         except KeyboardInterrupt:
-            if not record.count or ranks.size > 1:
+            if not record.count or loop.ranks.size > 1:
                 raise
             message = f"Sampling was interrupted: the result holds {record.count} of {chains.draws} draws a chain."
             advice = "Repeat the call to resume from the checkpoint." if loop.checkpoint else "Fit again for the rest."
@@ -85,29 +84,35 @@ class MCMC:
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
         estimate = record.estimate(plan, findings)
-        if ranks.size > 1:
-            estimate = joined(ranks.gather(estimate)[: self.chains], len(target.data))
-        estimate = corrected(target, estimate, generator)
+        if loop.ranks.size > 1:
+            estimate = joined(estimate, loop.ranks, self.chains)
         estimate.findings.extend(truncation(target, estimate))
         return estimate
 
 
-class _Chains:
+class _Sampler:
     """This rank's chains, with all that passes from one step to the next."""
 
-    def __init__(self, settings: MCMC, target: Target, generator: Generator, ranks: Ranks) -> None:
+    def __init__(self, settings: MCMC, job: Job) -> None:
+        target = job.target
+        engine = job.engine
+        generator = job.generator
+        ranks = job.loop.ranks
         count = settings.chains
         own = slice(min(ranks.rank, count - 1), None, ranks.size)  # a spare rank runs a chain that is not used
-        require_memory(target, count, settings.draws or _default_length(target, True, True)[0])
+        require_memory(target, count, settings.draws or engine.lengths(target, fused=True, quick=True).draws)
         self.density = Density(target)
-        state = first_state(self.density, count, generator, fused=settings.kernels is None)
+        state = engine.first_state(self.density, count, generator, fused=settings.kernels is None)
         self.state, self.generator = State(*(part[own].contiguous() for part in state)), ranks.stream(generator)
-        self.sweep, self._ranks = Sweep(self.density, self.state, settings.kernels), ranks
-        draws, warmup, thin = ranks.gather(_default_length(target, self.sweep.is_fused, self.sweep.is_quick))[0]
+        self.sweep, self._ranks = Sweep(self.density, engine, self.state, settings.kernels), ranks
+        draws, warmup, thin = ranks.gather(engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick))[0]
         self.draws, self.thin = settings.draws or draws, settings.thin or thin
         self.warmup = warmup if settings.warmup is None else settings.warmup
         self.sweep.setup(self.state, self.warmup)
-        self.record, self._late = Record(target, self.state, self.draws, self.sweep.is_fused, count), list[Tensor]()
+        self.record, self._late = (
+            Record(target, engine, self.state, self.draws, self.sweep.is_fused, count),
+            list[Tensor](),
+        )
 
     def advance(self, step: int) -> None:
         """A sweep of warm-up, or a draw."""
@@ -125,15 +130,6 @@ class _Chains:
             self.state, info = self.sweep(self.state, self.generator)
             divergent = divergent | info.get("divergent", False)
         self.record.add(self.state, info | ({"divergent": divergent} if isinstance(divergent, Tensor) else {}))
-
-
-def _default_length(target: Target, fused: bool, quick: bool) -> tuple[int, int, int | None]:
-    """Draws, warm-up and thinning, which is None where warm-up can choose it from the sites' autocorrelation."""
-    if target.is_factor_model:  # each draw is large, so keep few
-        return 250, 300, 2
-    if target.is_network:
-        return (500, 200, 1) if fused else (250, 150, 1)
-    return 1000, 200 if quick else 400, 1 if target.is_unlabelled else None
 
 
 def _thinning(draws: Tensor) -> int:

@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
+from dataclasses import fields, replace
 from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.infer.mcmc.record import divergences
+from pyro_shuffle.matching.counts import PairProbabilities
+from pyro_shuffle.runtime.ranks import Ranks
 
 
-def joined(parts: list[Estimate], rows: int) -> Estimate:
-    """The chains of several ranks as one estimate."""
-    first, sizes = parts[0], [len(part.points) for part in parts]
+def joined(own: Chains, ranks: Ranks, count: int) -> Chains:
+    """The `count` chains of all the ranks as one estimate. `own` holds this rank's."""
+    sent = {field.name: getattr(own, field.name) for field in fields(own) if field.name != "target"}
+    parts = [Chains(target=own.target, **received) for received in ranks.gather(sent)[:count]]
+    first = parts[0]
+    sizes = [len(part.points) for part in parts]
+    shares = first.pairs.probabilities.new_tensor(sizes) / sum(sizes)
 
     def chained(field: str) -> Any:
         return tree_map(lambda *values: torch.cat(values), *(getattr(part, field) for part in parts))
 
     history = pd.concat([part.history for part in parts])
-    history.index = pd.MultiIndex.from_product(
-        [range(sum(sizes)), range(first.points.shape[1])], names=history.index.names
-    )
+    draws = range(first.points.shape[1])
+    history.index = pd.MultiIndex.from_product([range(sum(sizes)), draws], names=history.index.names)
     if "divergent" in history:  # which a rank lacks if only the others fell back to HMC
         history["divergent"] = history["divergent"].eq(True)
-    outputs, inputs, frequencies = chained("pairs")
-    shares = frequencies.new_tensor(sizes) / sum(sizes)
-    frequencies *= shares.repeat_interleave(inputs.new_tensor([len(part.pairs[0]) for part in parts if part.pairs]))
-    codes, inverse = (outputs * (rows + 1) + inputs).unique(return_inverse=True)
-    pairs = (
-        codes // (rows + 1),
-        codes % (rows + 1),
-        frequencies.new_zeros(len(codes)).index_add(0, inverse, frequencies),
-    )
     imputed = None if first.imputed is None else shares.to(first.imputed) @ chained("imputed").view(len(parts), -1)
     notes = dict.fromkeys(note for part in parts for note in part.plan.notes)
     first.plan.notes = [*notes, f"the chains were spread over {len(parts)} rank(s); the updates shown are the first's"]
-    fields = {field: chained(field) for field in ("points", "predictors", "states", "traces", "derived")}
-    return first._replace(history=history, findings=divergences(history), pairs=pairs, imputed=imputed, **fields)
+    return replace(
+        first,
+        history=history,
+        findings=divergences(history),
+        pairs=_averaged([part.pairs for part in parts], shares, len(own.target.rows)),
+        imputed=imputed,
+        **{field: chained(field) for field in ("points", "predictors", "states", "traces", "derived")},
+    )
+
+
+def _averaged(tables: list[PairProbabilities], shares: Tensor, rows: int) -> PairProbabilities:
+    codes = torch.cat([table.outputs * (rows + 1) + table.inputs for table in tables])
+    weighted = torch.cat([share * table.probabilities for share, table in zip(shares, tables, strict=True)])
+    codes, inverse = codes.unique(return_inverse=True)
+    probabilities = weighted.new_zeros(len(codes)).index_add(0, inverse, weighted)
+    return PairProbabilities(codes // (rows + 1), codes % (rows + 1), probabilities)

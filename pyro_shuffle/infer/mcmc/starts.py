@@ -8,7 +8,6 @@ from torch import Generator, Tensor
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
 from pyro_shuffle.infer.mode.m_step import MStep
-from pyro_shuffle.infer.mode.ssem import SSEM, StochasticFit
 from pyro_shuffle.infer.starts import first_points
 from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.models.mismatch import SITES
@@ -17,15 +16,13 @@ from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.validation import general_point
 
-_NETWORK_STEPS = 800
-
 
 class _ConditionalMode(MStep):
     """The mode of the sites that the likelihood sees. Those above them stay put, since their joint mode can be zero."""
 
     def __init__(self, density: Density) -> None:
-        super().__init__(density._target, True)
-        target, groups = density._target, density._target.data._groups
+        super().__init__(density.target, True)
+        target, groups = density.target, density.target.rows.groups
         self._density = density
         with torch.enable_grad():
             point = general_point(target, groups.any_matching).requires_grad_()
@@ -50,23 +47,16 @@ class _ConditionalMode(MStep):
         return (self._density._joint(point, table[0])[0] / -table.shape[-1],)
 
 
-def first_state(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
+def near_modes(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
     """Each chain gets a matching of its own, and a point near the mode given that matching.
 
     With `fused`, a model that the fused linear kernel describes gets a draw from that, which is far quicker.
     """
-    target = density._target
-    if target.is_factor_model:  # its kernel builds the factors in warm-up
-        points = torch.stack([target.first_point(0.0) for _ in range(chains)])
-        return State(points, group_mean_matchings(target.data, chains, generator))
-    if target.is_network and all(s.discrete is None and n not in target.per_row for n, s in target.sites.items()):
-        fit = StochasticFit(SSEM(starts=chains), target, generator, _NETWORK_STEPS)
-        fit.train(progress=False)
-        return _finite(density, State(fit.points, fit.tables[:, 0]))
-    points, matchings = first_points(target, group_mean_matchings(target.data, chains, generator))
+    target = density.target
+    points, matchings = first_points(target, group_mean_matchings(target.rows, chains, generator))
     if fused and (kernel := FusedLinear.qualifying(density, State(points, matchings))):
         return kernel.settled(State(points, matchings), generator)
-    if points.shape[1] and not target.is_network:
+    if points.shape[1]:
         mode, weights = _ConditionalMode(density), torch.ones_like(matchings[:1], dtype=points.dtype)
         for chain, matching in enumerate(matchings):
             if chain:  # the first chain's axes serve the others
@@ -79,14 +69,15 @@ def first_state(density: Density, chains: int, generator: Generator, fused: bool
             spread = points + mode.free * (normal(points, generator) @ density._axes.T)
             drop = density.log_prob(State(points, matchings)) - density.log_prob(State(spread, matchings))
             points = torch.where((drop < 10 + 5 * points.shape[1])[:, None], spread, points)
-    return _finite(density, State(points, matchings))
+    state = State(points, matchings)
+    require_finite_start(density, state)
+    return state
 
 
-def _finite(density: Density, state: State) -> State:
+def require_finite_start(density: Density, state: State) -> None:
     if not all(part.isfinite().all() for part in density.gradient(state)):
         raise FitError(
             "The log density or its gradient is NaN or infinite where the chains start, so there is no result. "
             "Rescale inputs that are far from 1 in size, and check that the model is defined for all values of "
             "its sites."
         )
-    return state

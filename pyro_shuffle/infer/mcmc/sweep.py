@@ -1,4 +1,4 @@
-"""A full sweep: the choice of kernels, and the check that they leave no site behind."""
+"""A full sweep: each kernel in turn, and the check that they leave no site behind."""
 
 from __future__ import annotations
 
@@ -8,45 +8,31 @@ from collections.abc import Sequence
 from torch import Generator
 
 from pyro_shuffle.errors import FitError
-from pyro_shuffle.infer.mcmc.kernels.base import Disqualified, Info, Kernel
-from pyro_shuffle.infer.mcmc.kernels.buffet import Buffet, buffets
-from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps, latent_site
-from pyro_shuffle.infer.mcmc.kernels.conjugate import Conjugate, conjugate_blocks
-from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs, enumerable
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.infer.kernel import Disqualified, Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
-from pyro_shuffle.infer.mcmc.kernels.fused_network import FusedNetwork
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps
-from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.matching.families import FamilySwaps
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ncfr.kernel import Factors
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
-
-_EXACT_UP_TO = 5  # beyond this, swaps give more for their cost
 
 
 class Sweep:
     """Runs `kernels` in turn, or the ones that suit the model. Call `setup` first."""
 
-    def __init__(self, density: Density, state: State, kernels: Sequence[Kernel] | None) -> None:
+    def __init__(self, density: Density, engine: Engine, state: State, kernels: Sequence[Kernel] | None) -> None:
         self._density, self._calls = density, 0
-        self._matching = matching_site(density._target.name)
-        self._paired = density._target.data._groups.largest == 1
+        self._matching = matching_site(density.target.name)
+        self._paired = density.target.rows.groups.largest == 1
         self._chosen = kernels is None
         self.notes: list[str] = []
-        if kernels is not None:
-            self.kernels = [copy.copy(kernel) for kernel in kernels]
-        elif density._target.is_factor_model:
-            self.kernels = [Factors()]
-        elif fused := FusedLinear.qualifying(density, state) or FusedNetwork.qualifying(density, state):
-            self.kernels = [*_jumps(density._target), fused]
-        else:
-            self.kernels = general_kernels(density, state)
+        self._engine = engine
+        self.kernels = engine.kernels(density, state) if kernels is None else [copy.copy(kernel) for kernel in kernels]
 
     @property
     def is_fused(self) -> bool:
@@ -55,8 +41,8 @@ class Sweep:
     @property
     def is_quick(self) -> bool:
         """Whether it needs little warm-up: it sums the matching out, or has nothing to tune and many small groups."""
-        data = self._density._target.data
-        small = data._groups.largest <= 16 and well_grouped(data)
+        rows = self._density.target.rows
+        small = rows.groups.largest <= 16 and well_grouped(rows)
         return any(isinstance(kernel, SummedHMC) or (type(kernel) is FusedLinear and small) for kernel in self.kernels)
 
     def setup(self, state: State, warmup: int) -> None:
@@ -64,11 +50,14 @@ class Sweep:
         for kernel in self.kernels:
             kernel.density, kernel.warmup = density, warmup
             kernel.setup(density, state, warmup)
-            if self._chosen and isinstance(kernel, Factors):  # only now is it known which sites it leaves
-                self.kernels += _for_the_rest(density._target, kernel.sites)
+        if self._chosen:  # a kernel may find out only in its set-up that it has to leave some sites
+            taken = [name for kernel in self.kernels for name in kernel.sites]
+            for kernel in _for_the_rest(density.target, taken):
+                kernel.setup(density, state, warmup)
+                self.kernels.append(kernel)
         density.indices([name for kernel in self.kernels for name in kernel.sites if name != self._matching])
         updated = {name for kernel in self.kernels if not isinstance(kernel, Jumps) for name in kernel.sites}
-        if left := [n for n in (*density._target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
+        if left := [n for n in (*density.target.sites, *[self._matching] * (not self._paired)) if n not in updated]:
             raise ValueError(
                 f"No kernel updates {', '.join(map(repr, left))}. Add one for each to `kernels`: Swaps for the "
                 "matching, HMC for continuous sites, DiscreteGibbs for discrete ones, Buffet for a buffet."
@@ -95,7 +84,11 @@ class Sweep:
                 "Pass kernels=[ps.kernels.Swaps(), ps.kernels.HMC()] to ps.MCMC."
             )
         self.notes.append("the fused kernels' density differed from the model's in warm-up, so the general ones ran")
-        self.kernels, warmup, self._calls = general_kernels(self._density, state), self._warmup - self._calls, 0
+        self.kernels, warmup, self._calls = (
+            self._engine.kernels(self._density, state, fused=False),
+            self._warmup - self._calls,
+            0,
+        )
         self.setup(state, warmup)
 
     def steps(self) -> list[Step]:
@@ -114,43 +107,3 @@ def _for_the_rest(target: Target, updated: Sequence[str]) -> list[Kernel]:
         for wanted in (False, True)
     )
     return [*[DiscreteGibbs(discrete)] * bool(discrete), *[HMC(continuous, max_steps=32)] * bool(continuous)]
-
-
-def _jumps(target: Target) -> list[Kernel]:
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
-    if target.data._groups.largest == 1 or not continuous or target.is_network or well_grouped(target.data):
-        return []
-    return [Jumps([name for name in continuous if name not in target.per_row])]
-
-
-def general_kernels(density: Density, state: State) -> list[Kernel]:
-    target = density._target
-    data, largest = target.data, target.data._groups.largest
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
-    kernels: list[Kernel] = []
-    if buffets(target):
-        kernels.append(Buffet())
-    if enumerable(target):
-        kernels.append(DiscreteGibbs())
-    # A network's linear terms stay with its weights, which they trade off against.
-    offered = [name for name in continuous if target.sites[name].positive or not target.is_network]
-    blocks = conjugate_blocks(density, state, offered)
-    rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
-    if rest and SummedHMC.suits(target):
-        return [SummedHMC()]
-    # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
-    if not target.is_network and (len(rest) > 1 or (rest and len(data) >= 100 * max(sum(target.sizes), 5))):
-        blocks, rest = [], continuous
-    if blocks:
-        conjugate = Conjugate([name for name in continuous if name not in rest])
-        conjugate._found = blocks
-        kernels.append(conjugate)
-    if rest:
-        kernels.append(HMC(rest))
-    if largest > 1:
-        kernels += _jumps(target)
-        exact = largest <= _EXACT_UP_TO and data._x.is_cpu and FamilySwaps.qualifying(target, state.point[0]) is None
-        kernels.append(ExactMatchings() if exact else Swaps())
-        if target.has_row_sites and latent_site(target.run(state.point[0])):
-            kernels.append(CarriedSwaps())
-    return kernels

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.estimate import Mode, Starts
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.mode.outcome import collapsed, require_global_and_continuous, unfinished
@@ -20,7 +21,6 @@ from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
 from pyro_shuffle.matching.evidence import judge_candidates
 from pyro_shuffle.matching.starts import group_mean_matchings, well_grouped
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ncfr.em import fit_dense
 from pyro_shuffle.ops.candidates import ABSENT
 from pyro_shuffle.ops.permanent import MAX_EXACT, log_permanent_and_marginals
 from pyro_shuffle.program.density import State
@@ -40,7 +40,7 @@ class EStep(Protocol):
 
 
 def exact_e_step(run: Run, iteration: int = 0, previous: Expectation | None = None) -> Expectation:
-    groups = run.data._groups
+    groups = run.rows.groups
     table = groups.all_pairs()
     pairs = run.pairs(table)
     weights, total = torch.zeros_like(pairs), pairs.new_zeros(())
@@ -57,13 +57,13 @@ class SparseEStep:
     refresh: int
 
     def __call__(self, run: Run, iteration: int, previous: Expectation | None) -> Expectation:
-        group = run.data._groups.of_input
+        group = run.rows.groups.of_input
         tables = [] if previous is None else [previous.table]
         if previous is None or (iteration % self.refresh == 0 and not self.rule.is_fixed):
-            tables.append(self.rule.build(run.fn, run.data))
+            tables.append(self.rule.build(run.fn, run.rows))
         size = max(map(len, tables))
         tables = [torch.nn.functional.pad(t, (0, 0, 0, size - len(t)), value=ABSENT) for t in tables]
-        scores = [candidate_log_probs(run.fn, run.data, table) for table in tables]
+        scores = [candidate_log_probs(run.fn, run.rows, table) for table in tables]
         # A group keeps its old set if that holds more mass, so that the objective cannot fall.
         keep = scores[0].logsumexp(0) > scores[-1].logsumexp(0)
         table, score = (
@@ -110,11 +110,16 @@ class EM:
         CandidateRule(self.candidates)
         require_counts(refresh=self.refresh, iterations=self.iterations, starts=self.starts)
 
-    def _fit(self, target: Target, generator: torch.Generator, progress: bool) -> Estimate:
-        if target.is_factor_model:
-            return fit_dense(target, self.iterations, self.tolerance, self.use_priors, generator)
+    def run(self, job: Job) -> Mode:
+        """Called by `ps.fit`."""
+        return self.search(job.target, job.generator, job.engine.is_identified, job.progress)
+
+    def search(
+        self, target: Target, generator: torch.Generator, identified: bool = True, progress: bool = False
+    ) -> Mode:
+        """The best mode that the starts reach. The density's curvature helps only if the sites are `identified`."""
         require_global_and_continuous(target, "EM")
-        data, groups = target.data, target.data._groups
+        rows, groups = target.rows, target.rows.groups
         if self.e_step == "exact" and groups.largest > MAX_EXACT:
             raise ValueError(
                 f"The exact E-step takes groups of up to {MAX_EXACT} rows, and the largest has {groups.largest}. "
@@ -122,16 +127,16 @@ class EM:
             )
         rule = CandidateRule(1 if self.e_step == "wta" else self.candidates)
         e_step: EStep = exact_e_step if self.e_step == "exact" else SparseEStep(rule, self.refresh)
-        m_step = MStep(target, self.use_priors)
-        count = self.starts or (1 if well_grouped(data) or groups.largest == 1 else 8)
-        points, matchings = first_points(target, group_mean_matchings(data, count, generator))
+        m_step = MStep(target, self.use_priors, use_curvature=identified)
+        count = self.starts or (1 if well_grouped(rows) or groups.largest == 1 else 8)
+        points, matchings = first_points(target, group_mean_matchings(rows, count, generator), shrink_jitter=identified)
         with tqdm(desc="EM", unit=" iterations", disable=not progress) as bar:
             climbs = [self._climb(target, e_step, m_step, *start, bar) for start in zip(points, matchings, strict=True)]
         point, expectation, objectives, converged = max(climbs, key=lambda climb: climb[2][-1])
 
         run = target.run(point)
         exact = self.e_step == "exact" or groups.largest == 1
-        update = "all matchings" if exact else rule.describe(run.fn, data)
+        update = "all matchings" if exact else rule.describe(run.fn, rows)
         plan = Plan(f"EM: a {'posterior mode' if self.use_priors else 'maximum of the likelihood'}")
         plan.steps = [
             Step((matching_site(run.name),), f"E-step over {update}", exact),
@@ -141,11 +146,20 @@ class EM:
         notes, findings = ([], []) if exact else judge_candidates(run, expectation.table)
         plan.notes += notes
         findings += collapsed(target, point) + unfinished(self.iterations) * (not converged)
-        rivals = torch.stack([climb[0] for climb in climbs]), point.new_tensor([climb[2][-1] for climb in climbs])
-        matching = CandidateRule(1).build(run.fn, data)[0] if self.e_step == "exact" else expectation.table[0]
+        ends = Starts(torch.stack([climb[0] for climb in climbs]), point.new_tensor([climb[2][-1] for climb in climbs]))
+        matching = CandidateRule(1).build(run.fn, rows)[0] if self.e_step == "exact" else expectation.table[0]
         history = pd.DataFrame({"objective": objectives}).rename_axis("iteration")
         state = State(point[None], matching[None])
-        return Estimate(point[None, None], point[None], state, plan, history, findings, rivals=rivals)
+        return Mode(
+            target=target,
+            points=point[None, None],
+            predictors=point[None],
+            states=state,
+            plan=plan,
+            history=history,
+            findings=findings,
+            starts=ends,
+        )
 
     def _climb(
         self, target: Target, e_step: EStep, m_step: MStep, point: Tensor, matching: Tensor, bar: tqdm
@@ -156,9 +170,11 @@ class EM:
         weights[0] = 1
         table = matching.expand_as(weights)
         point = (
-            m_step.improve(point, table, weights, 30)[0] if target.is_network else m_step.solve(point, table, weights)
+            m_step.solve(point, table, weights)
+            if m_step.use_curvature
+            else m_step.improve(point, table, weights, 30)[0]
         )
-        constant = target.data._groups.log_orderings(point.dtype).sum()
+        constant = target.rows.groups.log_orderings(point.dtype).sum()
         objectives: list[float] = []
         for iteration in range(self.iterations):
             run = target.run(point)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
 from pyro_shuffle.matching.evidence import can_sum, log_evidence
 from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.models.mismatch import LOCALITY
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.candidates import ABSENT, log_share
 from pyro_shuffle.ops.noise import gumbel
@@ -33,14 +35,14 @@ class SwapRefresh:
 
     def _swap(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor]:
         run = self._target.run(point)
-        return (swap(run.pairs, matching, pairings(run.data._groups, pairing), uniforms),)
+        return (swap(run.pairs, matching, pairings(run.rows.groups, pairing), uniforms),)
 
     def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
-        target, groups = self._target, self._target.data._groups
+        target, groups = self._target, self._target.rows.groups
         if self._family is not None:
             return self._family(points, tables[:, 0], self._rounds, generator)[0][:, None]
         noise = swap_noise(groups, len(points), self._rounds, points.dtype, generator)
-        if target.data._mapped:  # the inputs must not be read whole
+        if target.rows.mapped:  # the inputs must not be read whole
             partners, starts = pairings(groups, noise[0]), zip(points, tables[:, 0], noise[1], strict=True)
             return torch.stack([swap(partial(target.pairs, p), m, partners, u) for p, m, u in starts])[:, None]
         return self.compiled(points, tables[:, 0], *noise)[0][:, None]
@@ -55,8 +57,8 @@ class CandidateRefresh:
         self._target, self._rule = target, rule
 
     def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
-        data = self._target.data
-        return stack_tables([self._rule.build(self._target.run(point).fn, data) for point in points])
+        rows = self._target.rows
+        return stack_tables([self._rule.build(self._target.run(point).fn, rows) for point in points])
 
 
 def stack_tables(tables: list[Tensor]) -> Tensor:
@@ -87,7 +89,7 @@ class Trainer:
         self.compiled = Compiled(self._loss, in_dims, gradient=True, value=False)
 
     def _loss(self, point: Tensor, table: Tensor, rows: Tensor, used: Tensor, *choice: Tensor) -> tuple[Tensor, Tensor]:
-        run = self._target.run(point, self._target.data._take(rows))
+        run = self._target.run(point, self._target.rows.take(rows))
         if choice:  # the E-step: adding Gumbel noise and taking the largest draws by responsibility
             leaders, noise = choice
             pairs = torch.where(used, run.pairs(table), 0.0)
@@ -105,8 +107,8 @@ class Trainer:
         arguments = [table, batches.rows, batches.used]
         if self._batcher.whole:
             noise = gumbel(self.points, generator, *table.shape)
-            if (real := self._target.data._real) is not None:
-                groups = self._target.data._groups
+            if (real := self._target.rows.real) is not None:
+                groups = self._target.rows.groups
                 shares = log_share(groups, tables, real, noise.dtype)
                 noise = noise + shares[..., groups.of_input[batches.rows]].movedim(2, 0)
             arguments += [batches.leaders, noise.masked_fill(table == ABSENT, -torch.inf)]
@@ -140,33 +142,34 @@ class Validation:
     The score is the log-likelihood summed over the groups' candidates under `rule`, or over all matchings.
     """
 
-    def __init__(self, target: Target, data: Data, rule: CandidateRule | None, points: Tensor) -> None:
-        fitted = target.data
+    def __init__(self, target: Target, rows: Rows, rule: CandidateRule | None, points: Tensor) -> None:
+        fitted = target.rows
         if (
-            data._y is None
-            or fitted._y is None
-            or ((data._x.shape[1:], data._y.shape[1:]) != (fitted._x.shape[1:], fitted._y.shape[1:]))
+            rows.y is None
+            or fitted.y is None
+            or ((rows.x.shape[1:], rows.y.shape[1:]) != (fitted.x.shape[1:], fitted.y.shape[1:]))
         ):
             raise DataError(
-                f"validation is {data!r}, but the training data are {fitted!r}. Give both the same columns."
+                f"validation is {rows!r}, but the training data are {fitted!r}. Give both the same columns."
             )
-        names = [labels.columns for labels in (data._x_labels, fitted._x_labels)]
+        names = [labels.columns for labels in (rows.names.x, fitted.names.x)]
         if names[0] is not None and names[1] is not None and not names[0].equals(names[1]):
             raise DataError(f"validation has the columns {list(names[0])}. Give it {list(names[1])}, in that order.")
-        scores = [None if each._mismatch is None else each._mismatch.scores.shape[1] for each in (data, fitted)]
+        scores = [None if each.mismatch is None else each.mismatch.scores.shape[1] for each in (rows, fitted)]
         if scores[0] not in (None, scores[1]):
             raise DataError(
                 "validation allows false pairs in a way that the training data do not. Build both with the same "
                 "overlap= or scores=."
             )
-        self._target, self._rule = target.on(data), rule
-        if "mismatch_locality" not in target.sites and (outputs := self._target.data._outputs) is not None:
-            self._target.data._outputs = outputs._replace(local=None)
+        if LOCALITY not in target.sites and rows.outputs is not None:
+            rows = replace(rows, outputs=rows.outputs._replace(local=None))
+        self._target = target.on(rows)
+        self._rule = rule
         run = self._target.run(points[0])
         check_support(run, "validation's y")
-        if rule is None and not can_sum(run.data):
+        if rule is None and not can_sum(run.rows):
             raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
-        self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.data) else None
+        self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.rows) else None
         self.best_points, self.best = points.clone(), points.new_full((len(points),), -torch.inf)
         self.best_epoch = torch.zeros_like(self.best, dtype=torch.long)
 
@@ -174,8 +177,8 @@ class Validation:
         run = self._target.run(point)
         if self._rule is None:
             return (log_evidence(run),)
-        log_probs = candidate_log_probs(run.fn, run.data, self._rule.build(run.fn, run.data))
-        return ((log_probs.logsumexp(0) - run.data._groups.log_orderings(point.dtype)).sum(),)
+        log_probs = candidate_log_probs(run.fn, run.rows, self._rule.build(run.fn, run.rows))
+        return ((log_probs.logsumexp(0) - run.rows.groups.log_orderings(point.dtype)).sum(),)
 
     def update(self, points: Tensor, epoch: int) -> Tensor:
         scores = self._compiled(points)[0] if self._compiled else torch.stack([self._score(p)[0] for p in points])

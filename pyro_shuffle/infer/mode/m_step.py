@@ -20,18 +20,19 @@ class MStep:
     For a linear Normal model the objective is quadratic in the coefficients: this is weighted least squares.
     """
 
-    def __init__(self, target: Target, use_priors: bool) -> None:
+    def __init__(self, target: Target, use_priors: bool, use_curvature: bool = True) -> None:
+        self.use_curvature = use_curvature
         self._target, self._use_priors = target, use_priors
         self.compiled = Compiled(self._loss, (0, None, None, None), gradient=True)
         self._bounded = target.indices([name for name, site in target.sites.items() if site.bounded])
-        self._barrier = target.data._x.new_zeros(())
+        self._barrier = target.rows.x.new_zeros(())
         self.axes: Tensor | None = None  # (P, P): columns along which the loss per row has unit curvature
 
     def _loss(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:
         run = self._target.run(point)
         total = (weights * torch.where(weights > 0, run.pairs(table), 0.0)).sum()
         total = total + barrier * run.log_jacobian
-        return (-(total + run.mode_prior if self._use_priors else total) / len(run.data),)
+        return (-(total + run.mode_prior if self._use_priors else total) / len(run.rows),)
 
     def solve(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
         """Come near the maximum from afar, whitening again on the way.
@@ -52,7 +53,7 @@ class MStep:
         if not len(point):
             return point, 0.0
         point, gain, level = self._descend(point, table, weights, iterations, self.axes)
-        if level or self._target.is_network or len(point) > _MAX_DENSE:
+        if level or not self.use_curvature or len(point) > _MAX_DENSE:
             return point, gain
         # L-BFGS stalls at a kink, such as a Laplace prior's. Hold the coordinates that sit at one.
         axes = point.new_ones(len(point)).diag() if self.axes is None else self.axes
@@ -94,10 +95,10 @@ class MStep:
         if not seen:
             return point, 0.0, True
         loss, steepest, best = min(seen, key=lambda trial: trial[0])
-        return best, (seen[0][0] - loss) * len(self._target.data), bool(steepest < precision**0.3)
+        return best, (seen[0][0] - loss) * len(self._target.rows), bool(steepest < precision**0.3)
 
     def whiten(self, point: Tensor, table: Tensor, weights: Tensor) -> None:
-        if self._target.is_network or not 0 < len(point) <= _MAX_DENSE:
+        if not self.use_curvature or not 0 < len(point) <= _MAX_DENSE:
             return
         try:
             with torch.enable_grad():

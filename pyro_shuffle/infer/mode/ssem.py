@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -13,7 +12,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.data.scaling import Moments
+from pyro_shuffle.infer.engine import Engine, Job
+from pyro_shuffle.infer.estimate import Mode, Starts
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.epochs import CandidateRefresh, SwapRefresh, Trainer, Validation, stack_tables
@@ -37,7 +38,6 @@ _STEPS = 1200
 _ROUNDS = 3
 _HOLD = 0.03
 _RATE = 0.03
-_BATCHES, _NETWORK_BATCHES = 12, 75  # in an epoch, above which the step shrinks
 _REPORTS = 40
 
 
@@ -106,17 +106,19 @@ class SSEM:
             raise TypeError(f"validation must be a ps.Data of held-out groups, not {type(self.validation).__name__}.")
         if self.patience is not None and self.validation is None:
             raise ValueError("patience needs held-out groups to watch. Pass validation=ps.Data(...).")
-        self._rule()
+        self.rule()
 
-    def _rule(self) -> CandidateRule | None:
+    def rule(self) -> CandidateRule | None:
         swaps = isinstance(self.candidates, str) and self.candidates == "swaps"
         return None if swaps else CandidateRule(self.candidates)
 
-    def _fit(self, target: Target, generator: torch.Generator, progress: bool, loop: Loop) -> Estimate:
-        require_global_and_continuous(target, "SSEM")
-        fit = StochasticFit(self, target, generator, ranks=loop.ranks)
-        fit.train(progress, loop)
-        estimate, size = fit.estimate(), loop.ranks.size
+    def run(self, job: Job) -> Mode:
+        """Called by `ps.fit`."""
+        require_global_and_continuous(job.target, "SSEM")
+        fit = StochasticFit(self, job.target, job.engine, job.generator, ranks=job.loop.ranks)
+        fit.train(job.progress, job.loop)
+        estimate = fit.estimate()
+        size = job.loop.ranks.size
         if size > 1:
             spread = f"the groups were dealt out among {size} ranks, whose gradients were added at each step"
             estimate.plan.notes.append(
@@ -131,18 +133,27 @@ class StochasticFit:
     """One run of SSEM on a target."""
 
     def __init__(
-        self, settings: SSEM, target: Target, generator: torch.Generator, steps: int = _STEPS, ranks: Ranks = ALONE
+        self,
+        settings: SSEM,
+        target: Target,
+        engine: Engine,
+        generator: torch.Generator,
+        steps: int = _STEPS,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.settings, self.target, self.generator = settings, target, generator
-        data, self.rule = target.data, settings._rule()
-        self.shuffled = data._groups.largest > 1
-        points, matchings = first_points(target, self._first_matchings())
+        self.settings = settings
+        self.target = target
+        self.engine = engine
+        self.generator = generator
+        rows, self.rule = target.rows, settings.rule()
+        self.shuffled = rows.groups.largest > 1
+        points, matchings = first_points(target, self._first_matchings(), shrink_jitter=engine.is_identified)
         self.tables, axes = matchings[:, None], None
-        if not (settings.plain or target.is_network):
-            some, rows = target.sample()
-            m_step, weights = MStep(some, settings.use_priors), points.new_ones(1, len(rows))
+        if engine.is_identified and not settings.plain:
+            some, sampled = target.sample()
+            m_step, weights = MStep(some, settings.use_priors), points.new_ones(1, len(sampled))
             for index, table in enumerate(self.tables):
-                points[index] = m_step.solve(points[index], table[:, rows], weights)
+                points[index] = m_step.solve(points[index], table[:, sampled], weights)
             axes = m_step.axes
         (points, axes), self.shard = ranks.gather((points, axes))[0], Shard(target, ranks)
         own = self.shard.target
@@ -150,51 +161,48 @@ class StochasticFit:
         if self.rule is not None:
             self.refresh = CandidateRefresh(own, self.rule)
             self.tables = stack_tables(
-                [self.rule.around(m, target.run(p).fn, data) for p, m in zip(points, matchings, strict=True)]
+                [self.rule.around(m, target.run(p).fn, rows) for p, m in zip(points, matchings, strict=True)]
             )
-        size = settings.batch_size or max(min(max(len(data) // 8, 64), 160), min(len(data) // 75, 1024))
-        batcher = Batcher(data._groups, size, whole=self.shuffled and self.rule is not None)
+        size = settings.batch_size or max(min(max(len(rows) // 8, 64), 160), min(len(rows) // 75, 1024))
+        batcher = Batcher(rows.groups, size, whole=self.shuffled and self.rule is not None)
         self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
         self.batch_size = batcher.size
         # The matchings follow Adam's noise, which must shrink with the standard errors as the rows grow.
-        share = (_NETWORK_BATCHES / batcher.count) ** 0.5 if target.is_network else _BATCHES / batcher.count
+        share = engine.step_share(batcher.count)
         self._rate = settings.learning_rate * (1.0 if settings.plain else min(1.0, share))
         if own is not target:
-            batcher = Batcher(own.data._groups, -(-len(own.data) // batcher.count), batcher.whole)
+            batcher = Batcher(own.rows.groups, -(-len(own.rows) // batcher.count), batcher.whole)
         self.tables, self.generator = self.shard.part(self.tables), self.shard.ranks.stream(generator)
         self.trainer = Trainer(own, points, batcher, settings.use_priors, axes, self.shard.ranks)
         self.points, self._averaged, self._stopped = points, 0, False
         self.validation = None
         if settings.validation is not None:
             rule = CandidateRule("adjacent") if self.rule is not None and self.rule.is_fixed else self.rule
-            self.validation = Validation(target, settings.validation, rule, points)
+            self.validation = Validation(target, settings.validation.rows, rule, points)
         self.objectives: list[Tensor] = []
         self.scores: dict[int, Tensor] = {}
 
     def _first_matchings(self) -> Tensor:
-        settings, target, data = self.settings, self.target, self.target.data
-        if target.is_network:
-            count = min(max(4000 // sum(target.sizes), 1), 8)
-        else:
-            count = 1 if not self.shuffled else 4 if well_grouped(data) else 16
-        count = settings.starts or min(count, max(1, 400_000 // len(data)) if well_grouped(data) else count)
+        settings, target, rows = self.settings, self.target, self.target.rows
+        count = self.engine.search_starts(target)
+        count = settings.starts or min(count, max(1, 400_000 // len(rows)) if well_grouped(rows) else count)
         if self.rule is not None and self.rule.is_fixed:  # any other start may lie outside the candidates
-            return self.rule.build(target.run(target.first_point(0.0)).fn, data)[0].repeat(count, 1)
+            return self.rule.build(target.run(target.first_point(0.0)).fn, rows)[0].repeat(count, 1)
         if settings.start == "random" or not self.shuffled:
-            return random_matchings(data, count, self.generator)
+            return random_matchings(rows, count, self.generator)
         if settings.start == "means":
-            return group_mean_matchings(data, count, self.generator)
-        flat = copy.copy(data)
-        flat._x = data._x.reshape(len(data), -1)
-        flat._x_moments = type(data._x_moments)(*(moment.reshape(-1) for moment in data._x_moments))
-        linear = EM(starts=1, tolerance=0.01, iterations=100)
-        return linear._fit(Target(ShuffledRegression(), flat), self.generator, False).states.matching.repeat(count, 1)
+            return group_mean_matchings(rows, count, self.generator)
+        moments = Moments(*(moment.reshape(-1) for moment in rows.scaling.x))
+        flat = replace(rows, x=rows.x.reshape(len(rows), -1), scaling=replace(rows.scaling, x=moments))
+        linear = Target.unchecked(ShuffledRegression(), flat)
+        search = EM(starts=1, tolerance=0.01, iterations=100)
+        return search.search(linear, self.generator).states.matching.repeat(count, 1)
 
     def train(self, progress: bool, loop: Loop | None = None) -> None:
         settings, trainer, epochs = self.settings, self.trainer, self.epochs
         # A network first learns the starting matchings, which a refresh under its random weights would lose.
-        hold = round(_HOLD * epochs) if self.target.is_network and not settings.plain else 0
-        moves = self.shard.target.data._groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
+        hold = 0 if self.engine.is_identified or settings.plain else round(_HOLD * epochs)
+        moves = self.shard.target.rows.groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
         report = max(1, epochs // _REPORTS)
         with (
             tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar,
@@ -226,7 +234,7 @@ class StochasticFit:
             return False
         return epoch - int(self.validation.best_epoch.max()) >= patience
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> Mode:
         settings, target, points = self.settings, self.target, self.points
         objectives = torch.stack(self.objectives)
         notes = [f"{len(objectives)} epochs in batches of {self.batch_size} rows, from start={settings.start!r}"]
@@ -235,7 +243,7 @@ class StochasticFit:
             points, heights = self.validation.best_points, self.validation.best
             best = int(heights.argmax())
             notes.append(f"kept epoch {int(self.validation.best_epoch[best]) + 1}, the best on the validation groups")
-        elif target.is_network:
+        elif not self.engine.is_identified:
             heights = objectives[-max(1, len(objectives) // 3) :].mean(0)
             best = int(heights.argmax())
         else:
@@ -243,15 +251,15 @@ class StochasticFit:
             best = int(heights.argmax())
             points[best] = point
             notes.append(note)
-        point, predictors = points[best], points if target.is_network else points[best, None]
+        point, predictors = points[best], points[best, None] if self.engine.is_identified else points
         if len(predictors) > 1:
             notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
 
         update, findings = "Metropolis swaps", collapsed(target, point)
         if self.rule is not None and self.shuffled:
             run = target.run(point)
-            update = f"draws from {self.rule.describe(run.fn, run.data)}, refreshed every {settings.refresh} epoch(s)"
-            more, doubts = judge_candidates(run, self.rule.build(run.fn, run.data))
+            update = f"draws from {self.rule.describe(run.fn, run.rows)}, refreshed every {settings.refresh} epoch(s)"
+            more, doubts = judge_candidates(run, self.rule.build(run.fn, run.rows))
             notes, findings = notes + more, findings + doubts
         plan = Plan(
             f"SSEM: a {'posterior mode' if settings.use_priors else 'maximum of the likelihood, with no priors'}"
@@ -269,12 +277,13 @@ class StochasticFit:
         if self.scores:
             scores = torch.stack(list(self.scores.values()))[:, best].cpu().numpy()
             history["validation"] = pd.Series(scores, index=list(self.scores))
-        return Estimate(
-            point[None, None],
-            predictors,
-            State(point[None], self.tables[best, :1]),
-            plan,
-            history,
-            findings,
-            rivals=(points, heights),
+        return Mode(
+            target=target,
+            points=point[None, None],
+            predictors=predictors,
+            states=State(point[None], self.tables[best, :1]),
+            plan=plan,
+            history=history,
+            findings=findings,
+            starts=Starts(points, heights),
         )

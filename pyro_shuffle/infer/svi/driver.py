@@ -4,35 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import pandas as pd
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO, autoguide
-from torch import Generator, Tensor
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.estimate import Draws
 from pyro_shuffle.infer.guards import require_counts, require_finite
-from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
-from pyro_shuffle.infer.mcmc.starts import first_state
-from pyro_shuffle.infer.mcmc.truncation import TRUNCATED
 from pyro_shuffle.infer.mode.outcome import require_global_and_continuous
 from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.infer.svi.whitened import EXACT_UP_TO, Whitened
 from pyro_shuffle.matching.counts import PairCounts
-from pyro_shuffle.ncfr.finish import corrected
-from pyro_shuffle.ncfr.svi import START_ROWS, Batched
-from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
 
-_EXACT_UP_TO = 10
 _FULL_RANK_UP_TO = 64
 _PLATES = 10  # dimensions left free: the model's own plates must not be pushed aside by that of the particles
 _LINKED = 256  # draws whose matchings are counted
+
+
+class GuidedModel(Protocol):
+    """A Pyro program with one site, `z`, for a guide to fit."""
+
+    centre: Tensor
+
+    def __call__(self) -> None: ...
+
+    def point(self, z: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,19 +79,19 @@ class SVI:
                 "train a guide that you built, use pyro.infer.SVI on ps.marginalize(model)."
             )
 
-    def _fit(self, target: Target, generator: Generator, progress: bool) -> Estimate:
-        if target.is_factor_model:
-            return self._fit_factors(target, generator, progress)
+    def run(self, job: Job) -> Draws:
+        """Called by `ps.fit`."""
+        target = job.target
         require_global_and_continuous(target, "SVI")
         if not target.sites:
             raise ValueError("The model has no continuous site for a guide to fit. Use ps.MCMC().")
         if self.batch_size is not None:
             raise ValueError("batch_size is for ps.NCFR. For mini-batches of a shuffled regression, use ps.SSEM().")
         particles = self.particles or 8
-        model = _Whitened(target, particles, generator)
-        points, history, step = self._train(model, target, particles, self.draws or 2000, progress)
+        model = Whitened(target, job.engine, particles, job.generator)
+        points, history, step = self.train(model, target, particles, self.draws or 2000, job.progress)
 
-        counts, states, gradients, doubtful = PairCounts(target.data._groups), [], [], target.data._mismatch is not None
+        counts, states, gradients, doubtful = PairCounts(target.rows.groups), [], [], target.rows.mismatch is not None
         for some in points[:_LINKED].split(particles):
             padded = torch.cat([some, points[:1].expand(particles - len(some), -1)])
             for _ in range(1 if model.exact else 5):
@@ -100,36 +105,22 @@ class SVI:
             states.append(State(some, matchings))
         plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
         plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel._steps()), step]
-        narrow = f"SVI's intervals are too narrow with groups of more than {_EXACT_UP_TO} rows. Use ps.MCMC() for them."
+        narrow = f"SVI's intervals are too narrow with groups of more than {EXACT_UP_TO} rows. Use ps.MCMC() for them."
         kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
-        return Estimate(
-            points[None],
-            points,
-            kept,
-            plan,
-            history,
-            [Finding("approximate", narrow)] * (not model.exact) + _unconverged(kept.point, torch.cat(gradients)),
-            counts.pairs(),
+        findings = [] if model.exact else [Finding("approximate", narrow)]
+        return Draws(
+            target=target,
+            points=points[None],
+            predictors=points,
+            states=kept,
+            plan=plan,
+            history=history,
+            findings=findings + _unconverged(kept.point, torch.cat(gradients)),
+            pairs=counts.pairs(),
         )
 
-    def _fit_factors(self, target: Target, generator: Generator, progress: bool) -> Estimate:
-        particles, size = self.particles or 2, self.batch_size or 512
-        model = Batched(target, particles, size, generator)
-        target, slots = model.target, model.reader.slots
-        points, history, step = self._train(model, target.for_new_rows(), particles, self.draws or 500, progress)
-        state, imputed = model.whole(points)
-        counts = PairCounts(target.data._groups)
-        counts.add(state.matching)
-        local = Step(("factors",), f"Gibbs passes over mini-batches of {min(size, len(target.data))} rows", False)
-        plan = Plan(f"SVI: {len(points)} draws from the fitted guide", [local, step], [back_end(model.compiled)])
-        if model.reader.sparse:
-            plan.notes.append(f"the buffet was cut to the {slots} factor(s) of a chain on up to {START_ROWS:,} rows")
-        findings = [Finding("truncation", TRUNCATED.format(slots=slots, name="usage", share=1))] * model.filled
-        found = counts.pairs(), False, imputed, target
-        return corrected(target, Estimate(points[None], points, state, plan, history, findings, *found), generator)
-
-    def _train(
-        self, model: _Whitened | Batched, target: Target, particles: int, draws: int, progress: bool
+    def train(
+        self, model: GuidedModel, target: Target, particles: int, draws: int, progress: bool
     ) -> tuple[Tensor, pd.DataFrame, Step]:
         """Draws from the fitted guide, the objective at each step, and what ran."""
         small = len(model.centre) <= _FULL_RANK_UP_TO
@@ -170,36 +161,3 @@ def _unconverged(points: Tensor, gradients: Tensor) -> list[Finding]:
             message = "The guide has not reached its optimum, so its centre or its spread is wrong. Raise `steps`"
             return [Finding("truncation", f"{message} in ps.SVI, or use ps.MCMC().")]
     return []
-
-
-class _Whitened:
-    """The posterior as a Pyro program with one site, `z`, which is roughly standard normal given the matching."""
-
-    def __init__(self, target: Target, particles: int, generator: Generator) -> None:
-        self.density, self._generator = Density(target), generator
-        first = first_state(self.density, 1 if target.is_network else max(particles, 4), generator)
-        best = int(self.density.log_prob(first).argmax())
-        self.centre = first.point[best]
-        self._state = State(*(part[best].repeat(particles, 1) for part in first))
-        self.exact = target.data._groups.largest <= _EXACT_UP_TO
-        self.kernel = ExactMatchings() if self.exact else Swaps()
-        self.kernel.setup(self.density, self._state, 0)
-
-    def point(self, z: Tensor) -> Tensor:
-        axes = self.density._axes
-        return self.centre + (z / self._state.matching.shape[1] ** 0.5 if axes is None else z @ axes.T)
-
-    def rematch(self, points: Tensor) -> State:
-        self._state = self.kernel(State(points, self._state.matching), self._generator)[0]
-        return self._state
-
-    def __call__(self) -> None:
-        z = pyro.sample("z", dist.Normal(torch.zeros_like(self.centre), 1.0).to_event(1).mask(False))
-        if z.numel() != self._state.point.numel():  # the guide is looking the model over
-            return
-        points = self.point(z).reshape(self._state.point.shape)
-        # By Fisher's identity, the gradient at a drawn matching is unbiased for that with matchings summed out.
-        with torch.no_grad(), poutine.block():
-            log_prob, gradient = self.density.gradient(self.rematch(points.detach()))
-        value = log_prob.to(z.dtype) + (gradient * (points - points.detach())).sum(1)
-        pyro.factor("posterior", value.reshape(z.shape[:-1]))

@@ -68,10 +68,10 @@ class SparseGuide:
             if len(fn.batch_shape) > 1:
                 raise ValueError("SparseGuide takes one particle at a time. Leave vectorize_particles off.")
             if self.matchings is None or data is not self._data or self._calls % self._refresh == 0:
-                table = self._rule.build(fn, data)
+                table = self._rule.build(fn, data.rows)
             else:
                 table = self.matchings.candidates
-            self.matchings = CandidateMatchings(data, table, candidate_log_probs(fn, data, table))
+            self.matchings = CandidateMatchings(data, table, candidate_log_probs(fn, data.rows, table))
         self._data, self._calls = data, self._calls + 1
-        with pyro.plate(PLATE, data.num_groups, dim=-1, device=table.device):
+        with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=table.device):
             return pyro.sample(matching_site(name), self.matchings, infer=dict(self._infer))

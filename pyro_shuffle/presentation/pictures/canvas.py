@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -103,13 +103,13 @@ def share(shown: int, total: int, things: str, which: str = "largest") -> str:
     return things.capitalize() if shown == total else f"The {shown} {which} of {total:,} {things}"
 
 
-def feature_names(data: Data) -> list[Any]:
-    columns = data._x_labels.columns
-    return [f"x[{i}]" for i in range(data._x.shape[1])] if columns is None else list(columns)
+def feature_names(rows: Rows) -> list[Any]:
+    columns = rows.names.x.columns
+    return [f"x[{i}]" for i in range(rows.x.shape[1])] if columns is None else list(columns)
 
 
-def output_names(data: Data) -> list[Any]:
-    columns, shape = data._y_labels.columns, data._y_moments.mean.shape
+def output_names(rows: Rows) -> list[Any]:
+    columns, shape = rows.names.y.columns, rows.scaling.y.mean.shape
     if columns is not None:
         return list(columns)
     return [f"y[{i}]" for i in range(shape[0])] if shape else ["y"]

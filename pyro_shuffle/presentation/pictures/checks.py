@@ -63,7 +63,7 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
     """
     if kind not in ("outputs", "means", "statistics"):
         raise ValueError(f"kind is {kind!r}. Choose 'outputs', 'means' or 'statistics'.")
-    table, names = result._diagnosis.checks, c.output_names(result._target.data)
+    table, names = result.diagnosis.checks, c.output_names(result.fit.rows)
     if table is None:
         raise c.NotApplicable(
             "The outputs cannot be simulated: the likelihood has no `sample`, or every group has more outputs than "
@@ -75,7 +75,7 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
         return _statistics(table, len(names), ax)
     worst = int(table["output"].iloc[np.argmax(table["score"].abs() + 1e3 * table["fails"])])
     which = worst if output is None else c.position(output, names, "output")
-    replicates = result._diagnosis.replicates()
+    replicates = result.diagnosis.replicates()
     assert replicates is not None
     observed, simulated = replicates.observed[:, which], replicates.simulated[..., which]
     if np.isnan(observed).all():
@@ -86,7 +86,7 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
         ax = _histogram(observed, simulated, ax)
         ax.set_xlabel(name + note, **c.PLAIN)
     else:
-        is_paired = result._target.data._groups.largest == 1
+        is_paired = result.fit.rows.groups.largest == 1
         ax = _means(observed, simulated, replicates.starts, "rows" if is_paired else "group means", ax)
         ax.set_xlabel(f"Predicted {name}{note}", **c.PLAIN)
     c.few_ticks(ax)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.guards import require_counts
+from pyro_shuffle.posterior import summary
 from pyro_shuffle.posterior.names import entry
 from pyro_shuffle.presentation import summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
 from pyro_shuffle.presentation.pictures import links
-from pyro_shuffle.program.isolation import isolated
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,50 +38,52 @@ def curve(
         output: the same for a column of y.
         prob: the share of the posterior in each band.
     """
-    data, tails = result._target.data, summaries.tails(prob)
-    if data._x.dim() != 2:
-        shape = tuple(data._x.shape[1:])
+    rows, tails = result.fit.rows, summary.tails(prob)
+    if rows.x.dim() != 2:
+        shape = tuple(rows.x.shape[1:])
         raise c.NotApplicable(f"A curve runs along one column of x, but each input has shape {shape}. Use predict().")
-    features, outputs = c.feature_names(data), c.output_names(data)
+    features, outputs = c.feature_names(rows), c.output_names(rows)
     column, which = _strongest(
         result,
         range(len(features)) if feature is None else [c.position(feature, features, "feature")],
         range(len(outputs)) if output is None else [c.position(output, outputs, "output")],
     )
-    seen = data._x[: data._num_inputs, column].cpu().numpy()
+    seen = rows.x[: rows.num_inputs, column].cpu().numpy()
     grid = np.linspace(seen.min(), seen.max(), _GRID)
-    x = np.tile(data._x_moments.mean.cpu().numpy(), (_GRID, 1))
+    x = np.tile(rows.scaling.x.mean.cpu().numpy(), (_GRID, 1))
     x[:, column] = grid
-    extras = _typical_extras(data, _GRID)
+    extras = _typical_extras(rows, _GRID)
 
     def band(noise: bool, count: int) -> np.ndarray:
-        parts = [part.reshape(*part.shape[:2], -1)[..., which] for part in result._draws(x, extras, noise, count)]
+        parts = [
+            part.reshape(*part.shape[:2], -1)[..., which] for part in result.fit.row_draws(x, extras, noise, count)
+        ]
         return np.quantile(np.concatenate(parts, 1), tails, 0, method="inverted_cdf")
 
     mean, bands = result.predict(x, extras).reshape(_GRID, -1)[:, which], []
-    if not result._is_mode:
-        bands.append((band(False, min(_DRAWS, len(result._estimate.predictors))), 0.4, "mean"))
+    if not result.fit.is_mode:
+        bands.append((band(False, min(_DRAWS, len(result.fit.estimate.predictors))), 0.4, "mean"))
     with suppress(NotImplementedError):  # a likelihood that cannot be sampled
-        bands.append((band(True, _DRAWS * int(np.clip(60 // result._target.width, 1, 8))), 0.14, "new output"))
+        bands.append((band(True, _DRAWS * int(np.clip(60 // result.fit.target.width, 1, 8))), 0.14, "new output"))
 
     ax = c.canvas(ax, "Fitted curve", legend=True)
     ax.plot(grid, mean, color=c.BLUE, linewidth=2, label="fit", zorder=3)
     for ends, alpha, name in bands:
         ax.fill_between(grid, *ends, color=c.BLUE, alpha=alpha, linewidth=0, label=f"{name}, {100 * prob:g}%")
-    rows, label = c.spaced(len(seen), _POINTS), c.short(features[column], 40)
+    shown, label = c.spaced(len(seen), _POINTS), c.short(features[column], 40)
     if len(features) == 1 and not extras:
-        assert data._y is not None
-        y = data._y[result._estimate.states.matching[-1]].reshape(len(data), -1)[:, which].cpu().numpy()
-        false = _probably_false(result)[rows]
-        true, false = rows[~false], rows[false]
+        assert rows.y is not None
+        y = rows.y[result.fit.estimate.states.matching[-1]].reshape(len(rows), -1)[:, which].cpu().numpy()
+        false = _probably_false(result)[shown]
+        true, false = shown[~false], shown[false]
         ax.scatter(seen[true], y[true], 7, c.GREY, alpha=0.5, linewidths=0, label="data", rasterized=True)
         if len(false):
             ax.scatter(seen[false], y[false], 12, c.ORANGE, marker="x", linewidths=0.8, rasterized=True)
             label += "\n(a cross is probably a false pair)"
-        label += "\n(the data are paired by one fitted matching)" * (data._groups.largest > 1)
+        label += "\n(the data are paired by one fitted matching)" * (rows.groups.largest > 1)
     else:
         rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "rasterized": True, "alpha": 0.4}
-        ax.vlines(seen[rows], 0, 0.025, color=c.GREY, linewidth=0.6, **rug)
+        ax.vlines(seen[shown], 0, 0.025, color=c.GREY, linewidth=0.6, **rug)
         others = len(features) - 1
         label += f"\n(the other {others:,} features at their means)" * (others > 1)
         label += "\n(the other feature at its mean)" * (others == 1)
@@ -94,39 +96,41 @@ def curve(
 
 def _probably_false(result: Fitted) -> np.ndarray:
     """(N,): whether the pair that each input has in the last state is more likely false than true."""
-    data, states = result._target.data, result._estimate.states
-    if data._mismatch is None:
-        return np.zeros(len(data), bool)
-    if links.has_links(data):
-        return np.isin(np.arange(len(data)), links.doubts(result).query("wrong > 0.5")["input"])
-    with isolated(data, result._seed):
-        return (result._target.run(states.point[-1]).right(states.matching[-1]) < 0.5).cpu().numpy()
+    rows, states = result.fit.rows, result.fit.estimate.states
+    if rows.mismatch is None:
+        return np.zeros(len(rows), bool)
+    if links.has_links(rows):
+        return np.isin(np.arange(len(rows)), links.doubts(result).query("wrong > 0.5")["input"])
+    with result.fit.isolated():
+        return (result.fit.target.run(states.point[-1]).right(states.matching[-1]) < 0.5).cpu().numpy()
 
 
-def _typical_extras(data: Data, rows: int) -> dict[str, Tensor]:
-    real = {name: value[: data._num_inputs].cpu() for name, value in data._extras.items()}
+def _typical_extras(rows: Rows, count: int) -> dict[str, Tensor]:
+    real = {name: value[: rows.num_inputs].cpu() for name, value in rows.extras.items()}
     typical = {name: value.mean(0) if value.is_floating_point() else value.mode(0)[0] for name, value in real.items()}
-    return {name: value.expand(rows, *value.shape) for name, value in typical.items()}
+    return {name: value.expand(count, *value.shape) for name, value in typical.items()}
 
 
 def _strongest(result: Fitted, features: Sequence[int], outputs: Sequence[int]) -> tuple[int, int]:
     """Of these features and outputs, the pair with the largest effect in standard units."""
-    data = result._target.data
+    rows = result.fit.rows
     if len(features) == len(outputs) == 1:
         return features[0], outputs[0]
-    width = data._y_moments.sd.numel()
-    is_linear = not result._target.is_network and summaries.coefficient_units(result) is not None
+    width = rows.scaling.y.sd.numel()
+    is_linear = result.fit.engine.is_identified and summaries.coefficient_units(result) is not None
     if is_linear and result.posterior["coef"][0, 0, 0].size == width:
         effects = summaries.importance(result, "coef").reshape(-1, width)[list(features)]
     else:
-        features, seen = features[:_PROBED], data._x[: data._num_inputs]
-        mean, sd, low, high = (part.cpu().numpy() for part in (*data._x_moments, seen.amin(0), seen.amax(0)))
+        features, seen = features[:_PROBED], rows.x[: rows.num_inputs]
+        mean, sd, low, high = (part.cpu().numpy() for part in (*rows.scaling.x, seen.amin(0), seen.amax(0)))
         steps = np.zeros((len(features), len(mean)))
         steps[range(len(features)), features] = sd[list(features)]
         x = np.concatenate([mean[None], mean - steps, mean + steps]).clip(low, high)
-        parts = result._draws(x, _typical_extras(data, len(x)), False, min(20, len(result._estimate.predictors)))
+        parts = result.fit.row_draws(
+            x, _typical_extras(rows, len(x)), False, min(20, len(result.fit.estimate.predictors))
+        )
         means = np.concatenate([part.mean(0) for part in parts]).reshape(len(x), -1)
-        effects = np.abs(means[1:] - means[0]).reshape(2, -1, width).sum(0) / data._y_moments.sd.cpu().numpy()
+        effects = np.abs(means[1:] - means[0]).reshape(2, -1, width).sum(0) / rows.scaling.y.sd.cpu().numpy()
     row, column = divmod(int(effects[:, list(outputs)].argmax()), len(outputs))
     return features[row], outputs[column]
 
@@ -148,7 +152,7 @@ def coefficients(
         standardise: when `coef` is drawn alone, multiply it by its feature's standard deviation, so that sizes can be
             compared. With several outputs that have a `sigma`, also divide by the output's.
     """
-    tails, chosen = summaries.tails(prob), _sites(result, sites)
+    tails, chosen = summary.tails(prob), _sites(result, sites)
     require_counts(top=top)
     units = summaries.coefficient_units(result) if chosen == ["coef"] and standardise else None
     sizes = [np.ravel(summaries.importance(result, site)) for site in chosen]
@@ -166,17 +170,17 @@ def coefficients(
         columns.append(draws * (1 if units is None else units[0].ravel()[flat]))
     values, rows = np.stack(columns, 1), np.arange(len(kept))
 
-    ax = c.canvas(ax, "Coefficients" if chosen == ["coef"] else "Parameters", len(kept), legend=not result._is_mode)
+    ax = c.canvas(ax, "Coefficients" if chosen == ["coef"] else "Parameters", len(kept), legend=not result.fit.is_mode)
     ax.axvline(0, color="0.7", linewidth=1, zorder=0)
     ax.scatter(values.mean(0), rows, 16, "white" if len(values) > 1 else c.BLUE, edgecolors=c.BLUE, zorder=3)
-    if not result._is_mode:
+    if not result.fit.is_mode:
         for ends, width, name in (([0.25, 0.75], 4.0, "50%"), (tails, 1.3, f"{100 * prob:g}%")):
             lower, upper = np.quantile(values, ends, 0)
             ax.hlines(rows, lower, upper, color=c.BLUE, linewidth=width, label=name)
         c.add_legend(ax)
     c.label_rows(ax, c.tick_labels(names, kept, 27))
     c.few_ticks(ax, most=4)
-    value_name = "Point estimate" if result._is_mode else "Value"
+    value_name = "Point estimate" if result.fit.is_mode else "Value"
     ax.set_xlabel(value_name if units is None else f"coef × {units[1]}".replace(" / ", "\n/ "))
     if len(kept) < starts[-1]:
         ax.set_ylabel(c.share(len(kept), starts[-1], "entries"))
@@ -192,7 +196,7 @@ def _sites(result: Fitted, sites: str | Sequence[str] | None) -> list[str]:
     readable = summaries.readable_sites(result)
     if "coef" in readable:
         return ["coef"]
-    if result._target.is_network or not readable:
+    if not result.fit.engine.is_identified or not readable:
         raise c.NotApplicable(
             "This model has no coefficients that mean anything one at a time. See ps.plots.curve, or name some `sites`."
         )

@@ -8,11 +8,11 @@ import numpy as np
 
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.ncfr.alignment import Loadings, match
+from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
 from pyro_shuffle.presentation.summaries import leading
-from pyro_shuffle.program.isolation import isolated
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,7 @@ def num_factors(result: Fitted, *, ax: Axes | None = None) -> Axes:
     counts = result.posterior.get("num_factors")
     if counts is None or counts.ndim != 2:
         raise c.NotApplicable("This model has no site `num_factors`. ps.NCFR has one.")
-    if result._is_mode or (result._target.is_factor_model and "usage" not in result.posterior):
+    if result.fit.is_mode or (isinstance(result.fit.engine, FactorEngine) and "usage" not in result.posterior):
         raise c.NotApplicable(f"The number of factors is fixed at {counts.flat[0]}. Fit ps.NCFR() to learn it.")
     from matplotlib.ticker import MaxNLocator
 
@@ -56,29 +56,29 @@ def loadings(result: Fitted, side: str = "response", *, top: int = c.TOP, ax: Ax
     if side not in ("response", "input", "gate"):
         raise ValueError(f"side is {side!r}. Choose 'response', 'input' or 'gate'.")
     require_counts(top=top)
-    found, data = _aligned(result), result._target.data
+    found, rows = _aligned(result), result.fit.rows
     if side == "response":
-        values, names = found.response / data._y_moments.sd.cpu().numpy()[:, None], c.output_names(data)
+        values, names = found.response / rows.scaling.y.sd.cpu().numpy()[:, None], c.output_names(rows)
         title, things, meaning = "Loadings on the outputs", "outputs", "sd of the output per sd of the factor"
     elif side == "gate":
         if "gate_slopes" not in result.posterior:
             raise c.NotApplicable("These gates are constant. Fit ps.NCFR(gates='input') for ones that the inputs move.")
-        values, names = (found.gate * data._x_moments.sd.cpu().numpy()).T, c.feature_names(data)
+        values, names = (found.gate * rows.scaling.x.sd.cpu().numpy()).T, c.feature_names(rows)
         title, things, meaning = "Gates of the factors", "features", "log odds of use per sd of the feature"
     else:
-        values, names = (found.input * data._x_moments.sd.cpu().numpy()).T, c.feature_names(data)
+        values, names = (found.input * rows.scaling.x.sd.cpu().numpy()).T, c.feature_names(rows)
         title, things, meaning = "Slopes of the factors", "features", "sd of the factor per sd of the feature"
     values = values[:, : c.TOP]
     # Each factor's largest loading counts as 1, so that a strong factor's rows do not crowd out the others'.
     sizes = np.abs(values) / np.abs(values).max(0).clip(min=1e-300)
-    rows = leading(sizes.max(1), top)
-    if len(rows) < len(values):
-        rows = rows[np.argsort(sizes[rows].argmax(1), kind="stable")]
+    shown = leading(sizes.max(1), top)
+    if len(shown) < len(values):
+        shown = shown[np.argsort(sizes[shown].argmax(1), kind="stable")]
 
-    ax, limit = c.canvas(ax, title, len(rows)), np.abs(values).max() or 1.0
-    c.heatmap(ax, values[rows], meaning, -limit, limit)
-    c.label_rows(ax, c.tick_labels([names[row] for row in rows], rows))
-    ax.set_ylabel(c.share(len(rows), len(values), things, "most loaded"))
+    ax, limit = c.canvas(ax, title, len(shown)), np.abs(values).max() or 1.0
+    c.heatmap(ax, values[shown], meaning, -limit, limit)
+    c.label_rows(ax, c.tick_labels([names[row] for row in shown], shown))
+    ax.set_ylabel(c.share(len(shown), len(values), things, "most loaded"))
     _label_factors(ax, len(found.usage))
     return ax
 
@@ -88,14 +88,14 @@ def factor_mask(result: Fitted, *, ax: Axes | None = None) -> Axes:
 
     Up to 200 evenly spaced rows are shown, sorted by the factors that they use.
     """
-    found, target = _aligned(result), result._target
+    found, target = _aligned(result), result.fit.target
     if "usage" not in result.posterior:
         raise c.NotApplicable("These factors are dense: every row uses them all. Fit ps.NCFR() for sparse ones.")
-    data, points = target.data, evenly(result._estimate.states.point, _STATES)
-    rows, unit = c.spaced(data._num_inputs, _ROWS), data._y_moments.sd.cpu().numpy()
-    with isolated(data, result._seed):
-        shared = site_values(target, points[None][..., target.indices(target.for_new_rows().sites)], with_rows=False)
-    on = np.stack([(target.split(point)["factors"] != 0).cpu().numpy()[rows] for point in points])
+    rows, points = target.rows, evenly(result.fit.estimate.states.point, _STATES)
+    shown, unit = c.spaced(rows.num_inputs, _ROWS), rows.scaling.y.sd.cpu().numpy()
+    with result.fit.isolated():
+        shared = site_values(target, points[None][..., target.shared_indices], with_rows=False)
+    on = np.stack([(target.split(point)["factors"] != 0).cpu().numpy()[shown] for point in points])
     drawn = (shared["loadings"] * (shared["usage"] > 0)[..., None])[0].cpu().numpy()
     slots = np.abs(match(found.response.T / unit, drawn / unit))  # (draws, K, slots)
     mask = (on @ slots.swapaxes(1, 2)).mean(0)[:, : c.TOP]
@@ -104,14 +104,14 @@ def factor_mask(result: Fitted, *, ax: Axes | None = None) -> Axes:
     meaning = f"Share of {len(points)} draws" if len(points) > 1 else "Used in one draw"
     c.heatmap(ax, mask[np.lexsort((mask <= 0.5).T[::-1])], meaning, 0, 1)
     ax.set_yticks([])
-    some = f"{len(rows)} of " * (len(rows) < data._num_inputs)
-    ax.set_ylabel(f"{some}{data._num_inputs:,} rows, sorted by use")
+    some = f"{len(shown)} of " * (len(shown) < rows.num_inputs)
+    ax.set_ylabel(f"{some}{rows.num_inputs:,} rows, sorted by use")
     _label_factors(ax, len(found.usage))
     return ax
 
 
 def _aligned(result: Fitted) -> Loadings:
-    if not result._target.is_factor_model:
+    if not isinstance(result.fit.engine, FactorEngine):
         raise c.NotApplicable("Only ps.NCFR has factors. For this model, see ps.plots.coefficients or ps.plots.curve.")
     found = result.loadings()
     if not len(found.usage):

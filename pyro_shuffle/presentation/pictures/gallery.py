@@ -54,14 +54,14 @@ def gallery(result: Fitted) -> list[Picture]:
         for plot, options, caption in _PLOTS:
             if "column" in options and options["column"] not in result.history:
                 continue
-            if links.has_links(result._target.data):
+            if links.has_links(result.fit.rows):
                 caption = _FOR_LINKS.get(plot, caption)
             call = f"ps.plots.{plot.__name__}({', '.join(['result', *map(repr, options.values())])})"
             try:
                 found.append(Picture(call, caption, *_image(partial(plot, result, **options))))
             except NotApplicable:
                 continue
-            except (ValueError, RuntimeError, LookupError) as error:  # a user's model may refuse a curve's inputs
+            except Exception as error:  # a user's model may refuse a curve's inputs, in any way
                 found.append(Picture(call, f"{type(error).__name__}: {error}"))
     return found
 

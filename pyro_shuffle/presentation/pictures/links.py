@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def has_links(data: Data) -> bool:
+def has_links(rows: Rows) -> bool:
     """Whether each output has one input, which may be false. Partly overlapping tables with a unique key count too."""
-    return data._groups.largest == 1 and data._mismatch is not None
+    return rows.groups.largest == 1 and rows.mismatch is not None
 
 
 def doubts(result: Fitted) -> pd.DataFrame:
@@ -27,50 +27,50 @@ def doubts(result: Fitted) -> pd.DataFrame:
     `input` is the row that it is linked to, and `wrong` the probability that it is not that row's. Of that, `nobody` is
     for no row of the table, and `owned` for its likeliest other row, `owner`. That is -1 if no owner was named.
     """
-    data = result._target.data
-    assert data._mismatch is not None
-    linked = data._groups.of_input.argsort()[data._groups.of_output].cpu().numpy()
-    outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
-    own, nobody = inputs == linked[outputs], inputs >= data._num_inputs
-    right, alone = (np.bincount(outputs[part], probabilities[part], len(data)) for part in (own, nobody))
+    rows = result.fit.rows
+    assert rows.mismatch is not None
+    linked = rows.groups.of_input.argsort()[rows.groups.of_output].cpu().numpy()
+    outputs, inputs, probabilities = (part.cpu().numpy() for part in result.fit.pairs)
+    own, nobody = inputs == linked[outputs], inputs >= rows.num_inputs
+    right, alone = (np.bincount(outputs[part], probabilities[part], len(rows)) for part in (own, nobody))
     table = pd.DataFrame({"input": linked, "wrong": (1 - right).clip(0, 1), "nobody": alone, "owner": -1, "owned": 0.0})
     others = pd.DataFrame({"owner": inputs, "owned": probabilities}, outputs)[~own & ~nobody]
     others = others.sort_values("owned", ascending=False, kind="stable")
     table.update(others[~others.index.duplicated()])
-    kept = observed_rows(data) & data._mismatch.doubtful.cpu().numpy()[linked] & (linked < data._num_inputs)
+    kept = observed_rows(rows) & rows.mismatch.doubtful.cpu().numpy()[linked] & (linked < rows.num_inputs)
     return table[kept].sort_values(["wrong", "owned"], ascending=False, kind="stable")
 
 
 def owners(result: Fitted, block: Any, ax: Axes | None) -> Axes:
     """For the most doubtful links of a block, or of all, a bar that shares out the probability of being wrong."""
-    data, table, title = result._target.data, doubts(result), "The most doubtful links"
+    rows, table, title = result.fit.rows, doubts(result), "The most doubtful links"
     if block is not None:
-        assert data._mismatch is not None
-        labels, codes = data._block_names, data._mismatch.blocks
+        assert rows.mismatch is not None
+        labels, codes = rows.names.blocks, rows.mismatch.blocks
         if labels is None or codes is None:
-            labels, codes = data._group_names, data._groups.of_input
+            labels, codes = rows.names.groups, rows.groups.of_input
         table = table[codes.cpu().numpy()[table["input"]] == c.group_code(block, labels)]
         title += f" in {c.short(block, 14)}"
     if table.empty:
         raise c.NotApplicable("Every link here is certain or lacks its output, so none is in doubt.")
     shown = table[: c.TOP]
-    rows, left = np.arange(len(shown)), np.zeros(len(shown))
+    lines, left = np.arange(len(shown)), np.zeros(len(shown))
     ax = c.canvas(ax, title, legend=True)
     for width, colour, label in (
         (shown["owned"], c.BLUE, "likeliest"),
         ((shown["wrong"] - shown["owned"] - shown["nobody"]).clip(lower=0), "#9CCBE6", "another"),
         (shown["nobody"], c.ORANGE, "no partner"),
     ):
-        ax.barh(rows, width, 0.7, left, color=colour, label=label)
+        ax.barh(lines, width, 0.7, left, color=colour, label=label)
         left = left + width.to_numpy()
-    c.label_rows(ax, c.row_names(shown.index, data._y_labels.rows))
+    c.label_rows(ax, c.row_names(shown.index, rows.names.y.rows))
     ax.set(xlabel="Probability that the link is wrong,\nby whose output it holds", xlim=(0, 1))
     ax.set_ylabel(c.share(len(shown), len(table), "links", "most doubtful"))
     if (named := shown["owner"].to_numpy() >= 0).any():
         distinct, places = np.unique(shown["owner"][named], return_inverse=True)
         side = ax.secondary_yaxis("right")
-        names = np.array(c.row_names(distinct, data._x_labels.rows))[places]
-        side.set_yticks(rows[named], names, fontsize=c.SMALL, color=c.BLUE, **c.PLAIN)
+        names = np.array(c.row_names(distinct, rows.names.x.rows))[places]
+        side.set_yticks(lines[named], names, fontsize=c.SMALL, color=c.BLUE, **c.PLAIN)
         side.set_ylabel("Likeliest owner", color=c.BLUE)
     c.add_legend(ax)
     return ax

@@ -30,51 +30,51 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
         group: a group's label. By default, the one of median uncertainty. For a linked table it is a block's, and by
             default all the blocks are searched.
     """
-    data = result._target.data
-    if links.has_links(data):
+    rows = result.fit.rows
+    if links.has_links(rows):
         return links.owners(result, group, ax)
     if group is None:
         ranked = _uncertainty(result)
         code = int(ranked.index[len(ranked) // 2])
     else:
         _require_shuffled(result)
-        code = c.group_code(group, data._group_names)
-    outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
-    wanted = (data._groups.of_output.cpu().numpy() == code) & observed_rows(data)
-    by_value = data._groups.outputs.cpu().numpy()
-    rows, keep = by_value[wanted[by_value]], wanted[outputs]
-    if not len(rows):
-        raise c.NotApplicable(f"Group {data._group_names[code]!r} has no observed output. Choose another `group`.")
+        code = c.group_code(group, rows.names.groups)
+    outputs, inputs, probabilities = (part.cpu().numpy() for part in result.fit.pairs)
+    wanted = (rows.groups.of_output.cpu().numpy() == code) & observed_rows(rows)
+    by_value = rows.groups.outputs.cpu().numpy()
+    shown, keep = by_value[wanted[by_value]], wanted[outputs]
+    if not len(shown):
+        raise c.NotApplicable(f"Group {rows.names.groups[code]!r} has no observed output. Choose another `group`.")
     # All filler inputs mean the same thing, no partner, and come last.
-    columns = np.unique(np.flatnonzero(data._groups.of_input.cpu().numpy() == code).clip(max=data._num_inputs))
-    if data._mismatch is not None:
-        columns = np.union1d(columns, [data._num_inputs])
-    down, across = pd.Index(rows).get_indexer(outputs[keep]), columns.searchsorted(inputs[keep].clip(max=columns[-1]))
+    columns = np.unique(np.flatnonzero(rows.groups.of_input.cpu().numpy() == code).clip(max=rows.num_inputs))
+    if rows.mismatch is not None:
+        columns = np.union1d(columns, [rows.num_inputs])
+    down, across = pd.Index(shown).get_indexer(outputs[keep]), columns.searchsorted(inputs[keep].clip(max=columns[-1]))
     weights = probabilities[keep]
     centres = np.bincount(across, weights * down, len(columns)) / np.bincount(across, weights, len(columns)).clip(
         1e-300
     )
-    order = np.lexsort((centres, columns == data._num_inputs))
+    order = np.lexsort((centres, columns == rows.num_inputs))
     columns, across = columns[order], order.argsort()[across]
-    real = columns[columns < data._num_inputs]
-    height, width, spare = min(len(rows), _BINS), min(len(real), _BINS), len(columns) - len(real)
+    real = columns[columns < rows.num_inputs]
+    height, width, spare = min(len(shown), _BINS), min(len(real), _BINS), len(columns) - len(real)
     table = np.zeros((height, width + spare))
-    np.add.at(table, (down * height // len(rows), across * width // max(len(real), 1)), weights)
-    table /= np.bincount(np.arange(len(rows)) * height // len(rows))[:, None]
+    np.add.at(table, (down * height // len(shown), across * width // max(len(real), 1)), weights)
+    table /= np.bincount(np.arange(len(shown)) * height // len(shown))[:, None]
 
-    ax = c.canvas(ax, f"Matches in group {c.short(data._group_names[code], 18)}")
-    size = max(len(rows), len(columns))
+    ax = c.canvas(ax, f"Matches in group {c.short(rows.names.groups[code], 18)}")
+    size = max(len(shown), len(columns))
     if size > _LABELLED:
         meaning = "Probability" + f" of each of {width} bins of inputs" * (len(real) > _BINS)
         right = len(real) + spare * max(len(real) / _BINS, 1)
-        c.heatmap(ax, table, meaning, 0, table.max(), extent=(0, right, len(rows), 0))
+        c.heatmap(ax, table, meaning, 0, table.max(), extent=(0, right, len(shown), 0))
         ax.set_xlabel("Inputs, sorted to follow the outputs" + "\n(the last column is for no partner)" * spare)
         ax.set_ylabel("Outputs, in rising order")
         c.few_ticks(ax, integer=True)
         return ax
     c.heatmap(ax, table, "Probability", 0, 1)
-    c.label_rows(ax, c.row_names(rows, data._y_labels.rows))
-    names = c.row_names(real, data._x_labels.rows) + ["no partner"] * spare
+    c.label_rows(ax, c.row_names(shown, rows.names.y.rows))
+    names = c.row_names(real, rows.names.x.rows) + ["no partner"] * spare
     turn = 90 * (max(map(len, names)) * len(names) > 24)
     ax.set_xticks(range(len(names)), names, fontsize=c.SMALL, rotation=turn, **c.PLAIN)
     ax.set(xlabel="Input", ylabel="Output, in rising order")
@@ -93,9 +93,9 @@ def match_uncertainty(result: Fitted, *, ax: Axes | None = None) -> Axes:
 
     For a linked table, it ranks the links that are not marked as certain by their probability of being wrong.
     """
-    if links.has_links(result._target.data):
+    if links.has_links(result.fit.rows):
         return links.ranking(result, ax)
-    table, names = _uncertainty(result), result._target.data._group_names
+    table, names = _uncertainty(result), result.fit.rows.names.groups
     ax = c.canvas(ax, "Match uncertainty by group", legend=True)
     meaning = "Expected share of wrong matches"
     if len(table) <= c.TOP:
@@ -116,19 +116,19 @@ def match_uncertainty(result: Fitted, *, ax: Axes | None = None) -> Axes:
 
 
 def _require_shuffled(result: Fitted) -> None:
-    if result._target.data._groups.largest == 1:
+    if result.fit.rows.groups.largest == 1:
         raise c.NotApplicable("These data are paired, so there are no matches to draw.")
 
 
 def _uncertainty(result: Fitted) -> pd.DataFrame:
     """By the code of each shuffled group, least certain first: the share wrong under the `fit`, and for a `guess`."""
     _require_shuffled(result)
-    data, groups = result._target.data, result._target.data._groups
-    outputs, inputs, probabilities = (part.cpu().numpy() for part in result._pairs)
+    rows, groups = result.fit.rows, result.fit.rows.groups
+    outputs, inputs, probabilities = (part.cpu().numpy() for part in result.fit.pairs)
     ties, of_input, of_output, sizes = (
         part.cpu().numpy() for part in (groups.ties, groups.of_input, groups.of_output, groups.sizes)
     )
-    observed, real = observed_rows(data), data._num_inputs
+    observed, real = observed_rows(rows), rows.num_inputs
     keep = observed[outputs] & (inputs < real)
     values = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum()
     by_input = values.groupby(level=0).agg(["max", "sum"]).reindex(range(real), fill_value=0.0)

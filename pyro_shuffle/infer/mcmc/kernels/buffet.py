@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
 from pyro_shuffle.distributions.outputs import cells
-from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel
+from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.buffets import usage_site
 from pyro_shuffle.ops.buffet import draw_new_usage, draw_usage, harmonic, log_intensity, log_used
@@ -36,7 +36,7 @@ class Buffet(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        found = buffets(density._target)
+        found = buffets(density.target)
         if wrong := [name for name in self.sites if name not in found and name not in map(usage_site, found)]:
             raise ValueError(f"The site {wrong[0]!r} is not an IndianBuffet. The model's buffets are {found}.")
         names = [name for name in found if not self.sites or {name, usage_site(name)} & set(self.sites)]
@@ -59,7 +59,7 @@ class Buffet(Kernel):
 
 class _Update:
     def __init__(self, density: Density, name: str) -> None:
-        self.name, self._density, target = name, density, density._target
+        self.name, self._density, target = name, density, density.target
         self.by_row, self._usage = name in target.per_row, density.indices([usage_site(name)])
         self._columns = density.indices([name]).view(-1, len(self._usage)).T.contiguous()  # (slots, rows)
         self._row_terms = density._compile(self._terms, (0, 0))
@@ -70,7 +70,7 @@ class _Update:
 
     def _terms(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         """Each row's share of the log density. It only shapes proposals."""
-        target = self._density._target
+        target = self._density.target
         run = target.run(point)
         total = run.pairs(matching)
         for name, dim in target.per_row.items():

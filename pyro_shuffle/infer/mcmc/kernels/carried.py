@@ -8,14 +8,14 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Generator, Tensor
 
-from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel
+from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import LatentRows, matching_site
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Run
-from pyro_shuffle.program.validation import _varies, general_point
+from pyro_shuffle.program.validation import general_point, has_tensor_bounds
 
 _ROUNDS = 4
 
@@ -42,14 +42,14 @@ class CarriedSwaps(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        target, run = density._target, density._target.run(state.point[0])
+        target, run = density.target, density.target.run(state.point[0])
         if (first := latent_site(run)) is None:
             raise ValueError("CarriedSwaps needs a model that calls ps.shuffled(..., latent=True). Use Swaps.")
         names = list(target.sites)
         self._carried = [name for name in names[names.index(first) :] if name in target.per_row]
         for name in self._carried:
-            support, by_row = run.fns[name].support, run.terms[name].shape[:1] == (len(target.data),)
-            if target.per_row[name] or not by_row or (support is not None and _varies(support)):
+            support, by_row = run.fns[name].support, run.terms[name].shape[:1] == (len(target.rows),)
+            if target.per_row[name] or not by_row or (support is not None and has_tensor_bounds(support)):
                 raise ValueError(
                     f"Swaps cannot carry the site {name!r}. Give it the rows as its first batch dimension, and a "
                     "support with constant bounds."
@@ -59,15 +59,15 @@ class CarriedSwaps(Kernel):
 
     def _check_order(self) -> None:
         """`fit` leaves the rows in input order, which is right if all that follows the shuffle has come through it."""
-        target = self.density._target
-        table = target.data._groups.any_matching
+        target = self.density.target
+        table = target.rows.groups.any_matching
         point, rows = general_point(target, table), torch.randperm(len(table), device=table.device)
         rows = torch.empty_like(rows).scatter_(0, rows, rows.roll(1))  # one cycle, so that every row moves
         handler = target.substitute(point)
         for name in self._carried[1:]:
             handler.raws[name] = handler.raws[name][rows]
         with _Reordered(rows):
-            moved = target.execute(handler, target.data)
+            moved = target.execute(handler, target.rows)
         still, tolerance = target.run(point), torch.finfo(point.dtype).eps ** 0.35
         compared = [(moved.terms[name], still.terms[name]) for name in self._carried[1:]]
         compared.append((moved.pairs(table[rows]), still.pairs(table)))
@@ -78,21 +78,21 @@ class CarriedSwaps(Kernel):
             )
 
     def _moved(self, point: Tensor, rows: Tensor) -> Tensor:
-        parts = self.density._target.split(point).items()
+        parts = self.density.target.split(point).items()
         return torch.cat([(part[rows] if name in self._carried else part).flatten() for name, part in parts])
 
     def _swap_once(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-        target, held = self.density._target, invert(matching)
+        target, held = self.density.target, invert(matching)
 
         def score(table: Tensor) -> Tensor:
             run = target.run(self._moved(point, held[table]))
             return sum((run.terms[name].reshape(len(table), -1).sum(1) for name in self._carried), run.pairs(table))
 
-        moved = swap(score, matching, pairings(target.data._groups, pairing), uniforms)
+        moved = swap(score, matching, pairings(target.rows.groups, pairing), uniforms)
         return self._moved(point, held[moved]), moved
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        noise = swap_noise(self.density._target.data._groups, len(state.point), _ROUNDS, state.point.dtype, generator)
+        noise = swap_noise(self.density.target.rows.groups, len(state.point), _ROUNDS, state.point.dtype, generator)
         moved = State(*self._swap(*state, *noise))
         return moved, {"carried": (moved.matching != state.matching).float().mean(1)}
 

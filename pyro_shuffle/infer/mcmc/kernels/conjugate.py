@@ -10,7 +10,8 @@ from torch import Generator, Tensor, distributions
 
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import FitError
-from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, Info, Kernel, checking, continuous_sites, is_normal
+from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, continuous_sites, is_normal
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gamma, normal
@@ -29,18 +30,18 @@ class _NormalBlock:
     relaxed = False
 
     def __init__(self, density: Density, sites: Sequence[str]) -> None:
-        self.sites, self.index, self._target = tuple(sites), density.indices(sites), density._target
+        self.sites, self.index, self._target = tuple(sites), density.indices(sites), density.target
         self._linearise = density._compile(self._normal_equations, (0, 0))
 
     def _residuals(self, point: Tensor, matching: Tensor) -> Tensor:
         run = self._target.run(point)
-        outputs, fn = run.data._outputs, cells(run.fn)
+        outputs, fn = run.rows.outputs, cells(run.fn)
         assert outputs is not None
         residual = (outputs.values[matching] - fn.mean) / fn.stddev
         if outputs.observed is not None:
             residual = residual * outputs.observed[matching]
-        if run.data._real is not None:
-            residual = residual * run.data._real.reshape(-1, *(1,) * (residual.dim() - 1))
+        if run.rows.real is not None:
+            residual = residual * run.rows.real.reshape(-1, *(1,) * (residual.dim() - 1))
         priors = [(run.values[n] - f.mean) / f.stddev for n, f in run.fns.items() if n in run.values and is_normal(f)]
         return torch.cat([part.reshape(-1) for part in (residual, *priors)])
 
@@ -74,7 +75,7 @@ class _GammaBlock:
 
     def __init__(self, density: Density, sites: Sequence[str], run: Run) -> None:
         self.sites, self.index, self._density = tuple(sites), density.indices(sites), density
-        sizes = density._target.sites
+        sizes = density.target.sites
         signs = [_gamma_sign(run.fns[name]) for name in sites for _ in range(sizes[name].shape.numel())]
         self._signs = run.log_prior.new_tensor(signs)
 
@@ -118,7 +119,7 @@ def _agrees_widely(density: Density, block: _Block, state: State, generator: Gen
 
 def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> list[_Block]:
     """Blocks of those of `names` whose priors have a conjugate family, and whose draws agree with the model."""
-    target = density._target
+    target = density.target
     run, generator = target.run(state.point[0]), torch.Generator(state.point.device).manual_seed(0)
     names = [name for name in names if name in run.fns and not target.sites[name].network]
 
@@ -178,7 +179,7 @@ class Conjugate(Kernel):
         leeway = 1 if early else 5  # so that rounding which only just passed in warm-up does not end the fit
         for block in list(self._blocks):
             if isinstance(block, _NormalBlock):
-                block.relaxed = self.density._target.data._groups.largest > 2 and self._calls > 3
+                block.relaxed = self.density.target.rows.groups.largest > 2 and self._calls > 3
             values, gain = block.draw(state, generator)
             if not checking(self._calls, self.warmup) or (
                 _agrees(self.density, block, state, values, gain, leeway)

@@ -8,7 +8,8 @@ from torch import Generator, Tensor
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import FitError
-from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel, checking
+from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.program.density import Density, State
@@ -33,7 +34,7 @@ class DiscreteGibbs(Kernel):
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         density.indices(self.sites)
-        self.sites = self.sites or enumerable(density._target)
+        self.sites = self.sites or enumerable(density.target)
         self._updates, self._calls = [_Update(density, name, state) for name in self.sites], 0
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
@@ -64,7 +65,7 @@ class _Update:
     """One discrete site, whose B elements each take one of V values."""
 
     def __init__(self, density: Density, name: str, state: State) -> None:
-        self.name, self._density, target = name, density, density._target
+        self.name, self._density, target = name, density, density.target
         fn = cells(target.run(state.point[0]).fns[name]) if target.sites[name].discrete is not None else None
         if fn is None or not fn.has_enumerate_support:
             raise ValueError(
@@ -81,7 +82,7 @@ class _Update:
     def require_same_values(self, state: State) -> None:
         """The values were listed once, so the list must not follow another site."""
         for point in state.point[:4] if self._counted else ():
-            if (cells(self._density._target.run(point).fns[self.name]).total_count != len(self._values) - 1).any():
+            if (cells(self._density.target.run(point).fns[self.name]).total_count != len(self._values) - 1).any():
                 raise ValueError(
                     f"The possible values of the site {self.name!r} depend on another site. Give it a Categorical "
                     "over all the values that it can ever take, with probability 0 for those that it cannot."
@@ -89,7 +90,7 @@ class _Update:
 
     def _all_terms(self, point: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
         """Each term of the log density, and numbers that depend on the same elements whatever the matching."""
-        run = self._density._target.run(point)
+        run = self._density.target.run(point)
         terms = []
         for name, term in run.terms.items():
             fn = run.fns[name]
@@ -102,7 +103,7 @@ class _Update:
             else:
                 terms.append(term)
         shared = [*(term.reshape(-1) for term in terms), (run.log_jacobian + 0 * point[0]).reshape(1)]
-        outputs = run.data._outputs
+        outputs = run.rows.outputs
         assert outputs is not None
         unmasked = of_true_pairs(run.fn).log_prob(outputs.values[matching])
         if isinstance(run.fn, Mismatched):

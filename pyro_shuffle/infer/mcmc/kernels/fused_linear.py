@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, Disqualified, Info, Kernel, checking, is_normal
+from pyro_shuffle.infer.kernel import Disqualified, Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, is_normal
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
@@ -36,15 +37,15 @@ class FusedLinear(Kernel):
     @classmethod
     def qualifying(cls, density: Density, state: State) -> FusedLinear | None:
         """The kernel, if it describes the model."""
-        target, kernel = density._target, cls()
-        data, run = target.data, target.sample()[0].run(state.point[0])
-        assert data._outputs is not None
-        plain = data._outputs.observed is None and data._real is None and data._outputs.values.dim() == 1
+        target, kernel = density.target, cls()
+        rows, run = target.rows, target.sample()[0].run(state.point[0])
+        assert rows.outputs is not None
+        plain = rows.outputs.observed is None and rows.real is None and rows.outputs.values.dim() == 1
         if not (
             plain
-            and data._x.is_cpu
-            and data._x.dim() == 2
-            and data._x.shape[1] <= _MAX_INPUTS
+            and rows.x.is_cpu
+            and rows.x.dim() == 2
+            and rows.x.shape[1] <= _MAX_INPUTS
             and target.sites.keys() - {"sigma"} == {*cls._normal, *cls._others}
             and all(is_normal(fn) for fn in (run.fn, *(run.fns[name] for name in cls._normal)))
         ):
@@ -54,24 +55,24 @@ class FusedLinear(Kernel):
 
     def _read(self, run: Run, state: State) -> bool:
         """Take the data and the priors from the model. False if its sites do not have the expected form."""
-        target, data = self.density._target, self.density._target.data
-        assert data._outputs is not None
+        target, rows = self.density.target, self.density.target.rows
+        assert rows.outputs is not None
         self._linear = torch.cat([target.indices(["coef"]), target.indices(["intercept"])])
-        self._sigma, self._groups = target.indices(["sigma"]), data._groups
-        if len(self._linear) != data._x.shape[1] + 1 or run.values.get("sigma", state.point).dim():
+        self._sigma, self._groups = target.indices(["sigma"]), rows.groups
+        if len(self._linear) != rows.x.shape[1] + 1 or run.values.get("sigma", state.point).dim():
             return False
         if len(self._sigma) and not (target.sites["sigma"].positive and "sigma" in run.fns):
             return False
-        self._unit = data._y_moments.sd.double()
-        self._x = self._unit.new_ones(len(self._linear), len(data)).T  # columns are contiguous, which suits few of them
-        self._x[:, :-1].copy_(data._x).sub_(data._x_moments.mean).div_(data._x_moments.sd)
-        self._y = (data._outputs.values.double() - data._y_moments.mean) / self._unit
+        self._unit = rows.scaling.y.sd.double()
+        self._x = self._unit.new_ones(len(self._linear), len(rows)).T  # columns are contiguous, which suits few of them
+        self._x[:, :-1].copy_(rows.x).sub_(rows.scaling.x.mean).div_(rows.scaling.x.sd)
+        self._y = (rows.outputs.values.double() - rows.scaling.y.mean) / self._unit
         self._gram = self._x.T @ self._x
         self._fixed, self._sigma_prior = (run.values["sigma"] / self._unit).log(), run.fns.get("sigma")
         self.sites = (*target.sites, matching_site(run.name))
 
         def residuals(point: Tensor) -> Tensor:
-            probe = target.run(point, data._take(self._groups.inputs[:1]))
+            probe = target.run(point, rows.take(self._groups.inputs[:1]))
             parts = [(probe.values[n] - probe.fns[n].mean) / probe.fns[n].stddev for n in ("coef", "intercept")]
             return torch.cat([part.reshape(-1) for part in parts]).double()
 

@@ -10,8 +10,8 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.mcmc.kernels.adaptation import StepSize, window_ends
-from pyro_shuffle.infer.mcmc.kernels.base import Info
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gamma, normal, uniform
@@ -35,7 +35,7 @@ class FusedNetwork(FusedLinear):
     def _read(self, run: Run, state: State) -> bool:
         from pyro_shuffle.ops._network_numba import BLOCK
 
-        target = self.density._target
+        target = self.density.target
         if not super()._read(run, state) or run.values["bias_1"].dim() != 1:
             return False
         inputs, units = len(self._linear) - 1, len(run.values["bias_1"])

@@ -11,8 +11,9 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.guards import require_counts
+from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
-from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, Info, Kernel, continuous_sites
+from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, continuous_sites
 from pyro_shuffle.infer.mcmc.kernels.newton import NewtonSteps
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import normal, uniform
@@ -53,13 +54,13 @@ class HMC(Kernel):
         super().setup(density, state, warmup)
         self.sites = continuous_sites(self, density)
         self._index = density.indices(self.sites)
-        network = any(density._target.sites[name].network for name in self.sites)
+        network = any(density.target.sites[name].network for name in self.sites)
         self._most = self.max_steps or (48 if network else 128)
         self._metric = Metric(self._first_axes(state, network), gradients_only=network)
         self._step = StepSize(state.point.new_full(state.point.shape[:1], 0.25), self.target_accept)
         self._length = float(self._most if network else min(4, self._most))
-        shuffled = density._target.data._groups.largest > 2
-        self._turning = _TURNING_IF_SHUFFLED if shuffled and not density._target.is_unlabelled else _TURNING
+        shuffled = density.target.rows.groups.largest > 2
+        self._turning = _TURNING_IF_SHUFFLED if shuffled and not density.target.is_unlabelled else _TURNING
         self._turns: list[Tensor] = []
         self._calls, self._windows = 0, window_ends(warmup)
         self._newton = None

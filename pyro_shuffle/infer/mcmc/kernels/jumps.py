@@ -9,7 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.mismatch import of_true_pairs
-from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel, continuous_sites
+from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import continuous_sites
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal, uniform
@@ -34,7 +35,7 @@ class Jumps(Kernel):
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         self.sites = continuous_sites(self, density)
-        sites = density._target.sites
+        sites = density.target.sites
         self._all = density.indices(self.sites)
         self._signed = [density.indices([name]) for name in self.sites if not sites[name].positive]
         self._carry = density._compile(self._carried, (0, 0, 0))
@@ -43,17 +44,17 @@ class Jumps(Kernel):
 
     def _order(self, run: Run) -> Tensor:
         """The input at each position, by rising prediction. Any fixed rule would be valid."""
-        outputs = run.data._outputs
+        outputs = run.rows.outputs
         assert outputs is not None
         # The log-odds of a high output against a low one rise with the prediction, and need no `mean`.
         flat = outputs.values.reshape(len(outputs.values), -1)[:, 0]
         fn = of_true_pairs(run.fn)
         high, low = (fn.log_prob(outputs.values[end.reshape(1)]) for end in (flat.argmax(), flat.argmin()))
         key = fn.loc if isinstance(fn, torch.distributions.StudentT) else high - low
-        return run.data._groups.sort_inputs(key.nan_to_num())
+        return run.rows.groups.sort_inputs(key.nan_to_num())
 
     def _carried(self, proposal: Tensor, point: Tensor, matching: Tensor) -> tuple[Tensor]:
-        before, after = (self._order(self.density._target.run(at)) for at in (point, proposal))
+        before, after = (self._order(self.density.target.run(at)) for at in (point, proposal))
         return (matching[before][invert(after)],)
 
     def _propose(self, point: Tensor, kind: int, generator: Generator) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.guards import require_counts
-from pyro_shuffle.infer.mcmc.kernels.base import Info, Kernel
+from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.families import FamilySwaps
 from pyro_shuffle.models.primitive import matching_site
@@ -30,14 +30,14 @@ class _MatchingKernel(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        name = matching_site(density._target.name)
+        name = matching_site(density.target.name)
         if self.sites not in ((), (name,)):
             raise ValueError(f"{type(self).__name__} updates the site {name!r}, not {list(self.sites)}.")
-        self.sites, self._groups = (name,), density._target.data._groups
+        self.sites, self._groups = (name,), density.target.rows.groups
         self._table = density._compile(self._all_pairs, (0,))
 
     def _all_pairs(self, point: Tensor) -> tuple[Tensor]:
-        return (self.density._target.run(point).pairs(self._groups.all_pairs()),)
+        return (self.density.target.run(point).pairs(self._groups.all_pairs()),)
 
     def _moved(self, state: State, matching: Tensor) -> tuple[State, Info]:
         return State(state.point, matching), {"rematched": (matching != state.matching).float().mean(1)}
@@ -88,7 +88,7 @@ class Swaps(_MatchingKernel):
         even = largest * groups.rows <= 4 * int(groups.sizes.square().sum())
         small = largest <= _TABLE_WIDTH and largest * state.matching.numel() <= _TABLE_SIZE
         self._by_table = state.point.device.type == "cpu" and small and even
-        self._family = FamilySwaps.qualifying(density._target, state.point[0])
+        self._family = FamilySwaps.qualifying(density.target, state.point[0])
         self._rounds = self.rounds or min(largest.bit_length() + largest // 16, 12)
         if self._family is not None:  # its rounds cost far less
             self._rounds = self.rounds or default_rounds(largest)
@@ -97,7 +97,7 @@ class Swaps(_MatchingKernel):
         self._swap = density._compile(self._swap_once, (0, 0, None, 0))
 
     def _swap_once(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor]:
-        return (swap(self.density._target.run(point).pairs, matching, pairings(self._groups, pairing), uniforms),)
+        return (swap(self.density.target.run(point).pairs, matching, pairings(self._groups, pairing), uniforms),)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         groups = self._groups
@@ -158,7 +158,7 @@ class CandidateMoves(_MatchingKernel):
         return weights, groups.sum(weights.exp()[invert(groups.inputs)]).log()
 
     def _moves(self, point: Tensor, matching: Tensor, noise: Tensor, uniforms: Tensor) -> tuple[Tensor]:
-        run, groups = self.density._target.run(point), self._groups
+        run, groups = self.density.target.run(point), self._groups
         group, holders = groups.of_position, invert(matching)[groups.outputs]
         weights, totals = self._log_weights(run, holders)
         ends = groups.starts + groups.sizes - 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.infer.mcmc.kernels.base import Info
+from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.families import FamilySwaps
@@ -25,17 +25,17 @@ class SummedHMC(HMC):
 
     @staticmethod
     def suits(target: Target) -> bool:
-        data, largest = target.data, target.data._groups.largest
+        rows, largest = target.rows, target.rows.groups.largest
         plain = not (target.is_unlabelled or target.has_row_sites or any(s.discrete for s in target.sites.values()))
-        drags = largest > (2 if data._mismatch is None else 1)
-        cheap = data._x.is_cpu and largest <= _LARGEST and largest * len(data) <= _PAIRS
-        return plain and drags and cheap and well_grouped(data) and HMC._has_many_rows(sum(target.sizes), len(data))
+        drags = largest > (2 if rows.mismatch is None else 1)
+        cheap = rows.x.is_cpu and largest <= _LARGEST and largest * len(rows) <= _PAIRS
+        return plain and drags and cheap and well_grouped(rows) and HMC._has_many_rows(sum(target.sizes), len(rows))
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        target = density._target
+        target = density.target
         self._summed, self._tables = density._compile(self._joint, (0,), True), density._compile(self._logits, (0,))
-        self._groups, self._seen = target.data._groups, list[tuple[Tensor, ...]]()
+        self._groups, self._seen = target.rows.groups, list[tuple[Tensor, ...]]()
         # A family's table is one product. Its terms cancel, which single precision cannot afford.
         family = FamilySwaps.qualifying(target, state.point[0]) if state.point.dtype == torch.float64 else None
         self._family = None if family is None or family.has_gaps else family
@@ -52,10 +52,10 @@ class SummedHMC(HMC):
         return [slopes[b.inputs][..., None] * values[b.outputs][:, None] for b in groups.blocks.values()], rest
 
     def _logits(self, point: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._terms(self.density._target.run(point))[0])
+        return tuple(self._terms(self.density.target.run(point))[0])
 
     def _joint(self, point: Tensor) -> tuple[Tensor]:
-        blocks, rest = self._terms(run := self.density._target.run(point))
+        blocks, rest = self._terms(run := self.density.target.run(point))
         sums = (log_permanent(logits).sum(dtype=torch.float64) for logits in blocks)
         return (sum(sums, self.density._prior(run) + rest),)
 

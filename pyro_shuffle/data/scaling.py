@@ -1,10 +1,15 @@
-"""Summaries of the data that do not depend on the matching."""
+"""Summaries of the data that do not depend on the matching. Default priors and coordinates rest on them."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from pyro_shuffle.data.mismatch import Mismatch
 
 
 def chunks(values: Tensor) -> tuple[Tensor, ...]:
@@ -29,6 +34,23 @@ class Moments(NamedTuple):
 
     def like(self, tensor: Tensor) -> "Moments":
         return Moments(self.mean.to(tensor), self.sd.to(tensor))
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """What the default priors and the sampler's coordinates know of the fitted data. No view of rows changes it."""
+
+    x: Moments
+    y: Moments
+    extras: Mapping[str, Moments]
+    fitted_x: Tensor  # the inputs, without fillers
+    fitted_y: Tensor | None
+    mismatch: Mismatch | None  # that of all the fitted rows
+
+    @cached_property
+    def noise_floor(self) -> Tensor:
+        assert self.fitted_y is not None
+        return noise_floor(self.fitted_y)
 
 
 def noise_floor(y: Tensor) -> Tensor:

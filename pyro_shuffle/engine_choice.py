@@ -1,0 +1,19 @@
+"""Which engine serves a model."""
+
+from __future__ import annotations
+
+from pyro_shuffle.engines.general import GeneralEngine
+from pyro_shuffle.engines.network import NetworkEngine
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.ncfr.engine import FactorEngine
+from pyro_shuffle.program.target import Target
+
+
+def choose_engine(target: Target) -> Engine:
+    """By the marks on the model's sites, which a function that wraps the model passes on."""
+    sites = target.sites.values()
+    if any(site.factor_model is not None for site in sites):
+        return FactorEngine()
+    if any(site.network for site in sites):
+        return NetworkEngine()
+    return GeneralEngine()

@@ -1,0 +1,1 @@
+"""The engines of general models and of networks. That of `NCFR` is in `ncfr/`."""

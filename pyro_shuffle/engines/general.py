@@ -1,0 +1,92 @@
+"""The engine that serves any Pyro program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from torch import Generator, Tensor
+
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.infer.engine import Engine, Lengths, OwnerScores
+from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.choice import general_kernels, jump_kernels
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
+from pyro_shuffle.infer.mcmc.starts import near_modes
+from pyro_shuffle.matching.starts import well_grouped
+from pyro_shuffle.posterior import outputs, owners, pointwise
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
+
+_BATCHES = 12  # in an epoch, above which Adam's step shrinks
+
+
+class GeneralEngine(Engine):
+    def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
+        return near_modes(density, chains, generator, fused)
+
+    def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
+        kernel = FusedLinear.qualifying(density, state) if fused else None
+        if kernel is None:
+            return general_kernels(density, state)
+        return [*jump_kernels(density.target), kernel]
+
+    def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
+        return Lengths(draws=1000, warmup=200 if quick else 400, thin=1 if target.is_unlabelled else None)
+
+    def search_starts(self, target: Target) -> int:
+        if target.rows.groups.largest == 1:
+            return 1
+        return 4 if well_grouped(target.rows) else 16
+
+    def step_share(self, batches: int) -> float:
+        return _BATCHES / batches
+
+    def log_densities(self, target: Target, points: Tensor, view: Rows, generator: Generator) -> Tensor:
+        if target.has_row_sites:  # each draw has its own
+            points = points.repeat(-(-self.predictive_draws // len(points)), 1)
+        return outputs.log_densities(target, points, view)
+
+    def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
+        return pointwise.pair_tables(target, points)
+
+    def pair_table_cost(self, target: Target) -> float:
+        draws = pointwise.PRIOR_DRAWS if target.has_row_sites else 1
+        return len(target.rows) * target.rows.groups.largest * 20 * target.width * draws
+
+    def pair_table_limits(self, target: Target) -> list[str]:
+        if not target.has_row_sites:
+            return []
+        draws = pointwise.PRIOR_DRAWS
+        return [f"per-row sites are summed out by {draws} draws from their priors, which errs on the low side"]
+
+    def owner_scores(self, target: Target) -> OwnerScores:
+        return partial(owners.log_ratios, target)
+
+    def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
+        if not target.is_unlabelled:
+            return dict(values)
+        hidden = self.hidden(target) | _like_hidden_sites(target)
+        return {name: value for name, value in values.items() if name in target.sites and name not in hidden}
+
+    def comparable(self, target: Target, names: list[str]) -> list[str]:
+        return [name for name in names if name == "sigma" or not target.is_unlabelled]
+
+    def hidden(self, target: Target) -> set[str]:
+        unlabelled = {name for name, site in target.sites.items() if site.unlabelled or site.network}
+        return {*unlabelled, *target.per_row, *target.modules}
+
+    def misfit_advice(self, target: Target) -> str:
+        advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
+        if target.rows.mismatch is None and not target.rows.is_paired:
+            advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
+        return advice
+
+
+def _like_hidden_sites(target: Target) -> set[str]:
+    """The sites that seem to have an entry for each latent feature or each weight, and so change with their order."""
+    features = {site.shape[-1] for site in target.sites.values() if site.spiked}
+    features |= {site.shape[-1] for site in target.sites.values() if site.factor_model}
+    weights = {site.shape for site in target.sites.values() if site.network}
+    unnamed = {name: site.shape for name, site in target.sites.items() if not site.labels and site.shape}
+    return {name for name, shape in unnamed.items() if features & set(shape) or shape in weights}

@@ -1,0 +1,62 @@
+"""The choice of kernels that suit a model's trace."""
+
+from __future__ import annotations
+
+from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.kernels.buffet import Buffet, buffets
+from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps, latent_site
+from pyro_shuffle.infer.mcmc.kernels.conjugate import Conjugate, conjugate_blocks
+from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs, enumerable
+from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
+from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps
+from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
+from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
+from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.matching.starts import well_grouped
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
+
+_EXACT_UP_TO = 5  # beyond this, swaps give more for their cost
+
+
+def jump_kernels(target: Target) -> list[Kernel]:
+    """Moves between modes, if the groups are too few to rule all but one out."""
+    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    if target.rows.groups.largest == 1 or not continuous or well_grouped(target.rows):
+        return []
+    return [Jumps([name for name in continuous if name not in target.per_row])]
+
+
+def general_kernels(density: Density, state: State, identified: bool = True) -> list[Kernel]:
+    """Kernels that see the model only through its trace. A network's sites are not `identified`."""
+    target = density.target
+    rows, largest = target.rows, target.rows.groups.largest
+    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    kernels: list[Kernel] = []
+    if buffets(target):
+        kernels.append(Buffet())
+    if enumerable(target):
+        kernels.append(DiscreteGibbs())
+    # A network's linear terms stay with its weights, which they trade off against.
+    offered = [name for name in continuous if target.sites[name].positive or identified]
+    blocks = conjugate_blocks(density, state, offered)
+    rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
+    if rest and SummedHMC.suits(target):
+        return [SummedHMC()]
+    # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
+    if identified and (len(rest) > 1 or (rest and len(rows) >= 100 * max(sum(target.sizes), 5))):
+        blocks, rest = [], continuous
+    if blocks:
+        conjugate = Conjugate([name for name in continuous if name not in rest])
+        conjugate._found = blocks
+        kernels.append(conjugate)
+    if rest:
+        kernels.append(HMC(rest))
+    if largest > 1:
+        if identified:
+            kernels += jump_kernels(target)
+        exact = largest <= _EXACT_UP_TO and rows.x.is_cpu and FamilySwaps.qualifying(target, state.point[0]) is None
+        kernels.append(ExactMatchings() if exact else Swaps())
+        if target.has_row_sites and latent_site(target.run(state.point[0])):
+            kernels.append(CarriedSwaps())
+    return kernels

@@ -1,0 +1,111 @@
+"""The engine of `NCFR`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.engines.general import GeneralEngine
+from pyro_shuffle.infer.engine import Job, Lengths, Method, OwnerScores
+from pyro_shuffle.infer.estimate import Draws, Estimate
+from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mode.em import EM
+from pyro_shuffle.infer.svi.driver import SVI
+from pyro_shuffle.matching.starts import group_mean_matchings
+from pyro_shuffle.ncfr.em import fit_dense
+from pyro_shuffle.ncfr.false_pairs import PHANTOMS, owner_log_ratios, with_false_pairs
+from pyro_shuffle.ncfr.finish import corrected
+from pyro_shuffle.ncfr.kernel import Factors
+from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ncfr.row_likelihood import rows_log_likelihood
+from pyro_shuffle.ncfr.svi import fit_guide
+from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.posterior.values import evenly
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
+
+_DENSITY_POINTS = 100  # that are averaged for the density of new outputs
+_AT_ONCE = 10  # points
+
+
+class FactorEngine(GeneralEngine):
+    keeps_few_states = True
+    sums_row_sites_closely = True
+    predictive_draws = 1000
+
+    def fit(self, method: Method, job: Job) -> Estimate:
+        if isinstance(method, EM):
+            return fit_dense(job.target, method.iterations, method.tolerance, method.use_priors, job.generator)
+        estimate = fit_guide(method, job) if isinstance(method, SVI) else method.run(job)
+        return corrected(estimate, job.generator) if isinstance(estimate, Draws) else estimate
+
+    def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
+        """With no factors yet, since the kernel builds them in warm-up."""
+        points = torch.stack([density.target.first_point(0.0) for _ in range(chains)])
+        return State(points, group_mean_matchings(density.target.rows, chains, generator))
+
+    def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
+        return [Factors()]
+
+    def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
+        return Lengths(draws=250, warmup=300, thin=2)  # each draw is large, so keep few
+
+    def log_densities(self, target: Target, points: Tensor, view: Rows, generator: Generator) -> Tensor:
+        assert view.y is not None
+        model = Reader(target)
+        x = model.inputs(view.x)
+        y = model.in_standard_units(view.y.double()).T
+        parts = [model.read_shared(part) for part in evenly(points, _DENSITY_POINTS).split(_AT_ONCE)]
+        found = torch.cat([rows_log_likelihood(at, x, y, model.sparse, generator) for at in parts])
+        return found - model.y_unit.log() @ (~y.isnan()).double()
+
+    def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
+        model = Reader(target)
+        table = target.rows.groups.all_pairs()
+        x = model.x.repeat(len(table), 1)
+        y = model.y_or_nan[:, table.flatten()]
+        log_units = (model.y_unit.log() @ (~y.isnan()).double()).view(table.shape)
+        for part in points.split(_AT_ONCE):
+            found = rows_log_likelihood(model.read_shared(part), x, y, model.sparse, generator)
+            found = found.unflatten(1, table.shape)
+            if model.has("phantom"):
+                found = with_false_pairs(model, part, found, table, generator)
+            yield found - log_units
+
+    def pair_table_cost(self, target: Target) -> float:
+        width: float = target.rows.groups.largest
+        if "phantom" in target.sites:
+            width += PHANTOMS + len(target.rows) / 10_000
+        return len(target.rows) * width * 100_000
+
+    def pair_table_limits(self, target: Target) -> list[str]:
+        limits = []
+        if "usage" in target.sites:
+            limits.append("each row's switches are summed out by importance sampling")
+        if "phantom" in target.sites:
+            limits.append(
+                f"the inputs of false pairs are summed out by {PHANTOMS} weighted draws, which errs on the low side"
+            )
+        return limits
+
+    def owner_scores(self, target: Target) -> OwnerScores:
+        return partial(owner_log_ratios, Reader(target))
+
+    def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
+        # A count that seldom moves would be judged by its rare excursions alone, so it is blurred.
+        count = values["num_factors"]
+        blurred = count + uniform(count.double(), generator)
+        return super().watched(target, values, generator) | {"num_factors": blurred}
+
+    def comparable(self, target: Target, names: list[str]) -> list[str]:
+        return [name for name in names if name in ("sigma", "coef", "intercept")]
+
+    def misfit_advice(self, target: Target) -> str:
+        advice = "Try transforming the outputs that are skewed or often tied."
+        if "usage" in target.sites and "gate_slopes" not in target.sites:
+            advice += " If the inputs may switch the factors on and off, try gates='input'."
+        return advice

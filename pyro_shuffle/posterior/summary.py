@@ -1,0 +1,42 @@
+"""The table of means, spreads and intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from pyro_shuffle.infer.estimate import Chains, Estimate, Mode
+from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
+from pyro_shuffle.posterior.names import entries
+
+
+def tails(prob: float) -> list[float]:
+    """The quantiles that bound a central interval."""
+    if isinstance(prob, str | Sequence):
+        raise TypeError(f"prob is {prob!r}. Give a number such as 0.9; to choose sites, write summary(sites=...).")
+    if not 0 < prob < 1:
+        raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
+    return [(1 - prob) / 2, (1 + prob) / 2]
+
+
+def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:
+    """The table of `Result.summary` for draws (chain, draw, ...) of `estimate`, whose entries `index` names."""
+    ends, lead, is_mode = tails(prob), estimate.points.shape[:2], isinstance(estimate, Mode)
+    values = np.concatenate([np.zeros((*lead, 0)), *(part.reshape(*lead, -1) for part in parts)], 2)
+    columns = {"mean": values.mean((0, 1))}
+    if not is_mode and not index:
+        columns |= dict.fromkeys(["sd", "lower", "upper", "ess", "r_hat"], columns["mean"])
+    elif not is_mode:
+        (lower, upper), (rhat, ess) = np.quantile(values, ends, (0, 1)), rhat_and_ess(values)
+        if not isinstance(estimate, Chains):  # a guide's draws are independent, however poor it is
+            rhat = ess = np.full_like(ess, np.nan)
+        columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}
+    return pd.DataFrame(columns, index=pd.Index(index, name="parameter"))
+
+
+def summarise_sites(estimate: Estimate, posterior: Mapping[str, np.ndarray], prob: float = 0.9) -> pd.DataFrame:
+    """The same for whole sites, with a row for each entry."""
+    index = [label for name, value in posterior.items() for label in entries(estimate.target, name, value.shape[2:])]
+    return summarise(estimate, list(posterior.values()), index, prob)
