@@ -335,7 +335,7 @@ def fields_of(kind):
 
 
 def test_nothing_has_gained_a_field_that_is_not_saved():
-    """Whoever adds one must save it, or show that loading rebuilds it, and then list it here."""
+    """If this fails, save the new field in `pyro_shuffle/saved`, with a default for older files. Then list it here."""
     result = ps.fit(ps.ShuffledRegression(), DATA, QUICK, seed=0, progress=False)
     stored = "x y extras groups mismatch outputs scaling names notes"
     rebuilt = "group_codes num_group_codes real num_inputs num_outputs whole mapped follows_default_dtype"

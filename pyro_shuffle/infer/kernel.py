@@ -37,5 +37,6 @@ class Kernel(ABC):
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         """The next state, and statistics of the move, each of shape (chains,). Draw only from `generator`."""
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
+        """How `result.plan` describes this kernel, once the run is over."""
         return [Step(self.sites, type(self).__name__, True)]

@@ -69,14 +69,14 @@ class Factors(Kernel):
             raise ValueError(f"start is {self.start}, above the {model.slots} slots. Raise IBP(max_factors=...).")
         if model.has("gate_slopes") and self.births not in ("data", "none"):
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
-        density._compiled.append(model.compiled)
+        density.compiled.append(model.compiled)
         self._matching = [matching_site(target.run(state.point[0]).name)] * (target.rows.groups.largest > 1)
         self._hands = Hands(target.rows.groups)
         self._own = [name for name in target.sites if name in model.own]
         self._links, self._doubts = Links(target) if "phantom" in target.sites else None, []
         if self._links is not None:
             self._doubts = ["phantom", *self._links.sites]
-            density._compiled.append(self._links.compiled)
+            density.compiled.append(self._links.compiled)
         self.sites, self._calls = ("factors", *["usage"] * model.sparse, *self._own, *self._matching, *self._doubts), 0
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
@@ -180,7 +180,7 @@ class Factors(Kernel):
                 "its arguments, or write your own model with ps.distributions.IndianBuffet."
             )
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         sparse = self._model.sparse
         steps = [Step(("factors", *["usage"] * sparse), "Gibbs, one factor at a time for all rows at once", True)]
         steps += [Step(("usage",), _BIRTHS[self.births], self.births != "none")] * sparse

@@ -30,11 +30,11 @@ class Density:
                     "fit by ps.SSEM()."
                 )
         self.target = target
-        self._log_prob = Compiled(self._joint, (0, 0))
-        self._gradient = Compiled(self._joint, (0, 0), gradient=True)
-        self._gradient_alone = Compiled(self._joint, (0, 0), gradient=True, value=False)
-        self._compiled = [self._log_prob, self._gradient, self._gradient_alone]
-        self._axes: Tensor | None = None  # (P, P): columns that whiten the point given the matching, if known
+        self._log_prob = Compiled(self.joint, (0, 0))
+        self._gradient = Compiled(self.joint, (0, 0), gradient=True)
+        self._gradient_alone = Compiled(self.joint, (0, 0), gradient=True, value=False)
+        self.compiled = [self._log_prob, self._gradient, self._gradient_alone]
+        self.axes: Tensor | None = None  # (P, P): columns that whiten the point given the matching, if known
 
     def indices(self, sites: Collection[str]) -> Tensor:
         """The columns of `state.point` that hold `sites`, in the model's order."""
@@ -51,17 +51,17 @@ class Density:
         log_prob, gradient = self._gradient(*state)
         return log_prob, gradient
 
-    def _prior(self, run: Run) -> Tensor:
+    def log_prior(self, run: Run) -> Tensor:
         """The log prior of the point. A user's module, which has no prior of its own, gets Normal(0, 1)."""
         weights = sum(run.values[name].square().sum() for name in self.target.modules)
         return run.log_prior + run.log_jacobian - weights / 2
 
-    def _joint(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
+    def joint(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         run = self.target.run(point)
         # Differences of this sum decide acceptance, so it is taken in float64 whatever the data's precision.
-        return (run.pairs(matching).sum(dtype=torch.float64) + self._prior(run),)
+        return (run.pairs(matching).sum(dtype=torch.float64) + self.log_prior(run),)
 
-    def _compile(self, *arguments: object) -> Compiled:
+    def compile(self, *arguments: object) -> Compiled:
         """A `Compiled` whose fate the plan reports."""
-        self._compiled.append(Compiled(*arguments))  # type: ignore[arg-type]
-        return self._compiled[-1]
+        self.compiled.append(Compiled(*arguments))  # type: ignore[arg-type]
+        return self.compiled[-1]

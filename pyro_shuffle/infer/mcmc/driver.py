@@ -80,7 +80,7 @@ class MCMC:
 
         plan = Plan(f"MCMC: {self.chains} chain(s) of {record.count} draws", chains.sweep.steps())
         plan.notes = [f"{chains.warmup} sweeps of warm-up, then {chains.thin} for each draw"]
-        plan.notes += [back_end(*chains.density._compiled), *chains.sweep.notes]
+        plan.notes += [back_end(*chains.density.compiled), *chains.sweep.notes]
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
         estimate = record.estimate(plan, findings)

@@ -44,7 +44,7 @@ class _ConditionalMode(MStep):
 
     def _loss(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:
         point = torch.where(self.free, point, point.detach())
-        return (self._density._joint(point, table[0])[0] / -table.shape[-1],)
+        return (self._density.joint(point, table[0])[0] / -table.shape[-1],)
 
 
 def near_modes(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
@@ -65,8 +65,8 @@ def near_modes(density: Density, chains: int, generator: Generator, fused: bool 
             else:
                 points[chain] = mode.solve(points[chain], matching[None], weights)
         if mode.axes is not None:
-            density._axes = mode.axes / matchings.shape[1] ** 0.5
-            spread = points + mode.free * (normal(points, generator) @ density._axes.T)
+            density.axes = mode.axes / matchings.shape[1] ** 0.5
+            spread = points + mode.free * (normal(points, generator) @ density.axes.T)
             drop = density.log_prob(State(points, matchings)) - density.log_prob(State(spread, matchings))
             points = torch.where((drop < 10 + 5 * points.shape[1])[:, None], spread, points)
     state = State(points, matchings)

@@ -93,7 +93,7 @@ class Sweep:
 
     def steps(self) -> list[Step]:
         known = [Step((self._matching,), "known", True)] * self._paired
-        return known + [step for kernel in self.kernels for step in kernel._steps()]
+        return known + [step for kernel in self.kernels for step in kernel.plan_steps()]
 
 
 def check_kernels(kernels: Sequence[Kernel] | None) -> None:

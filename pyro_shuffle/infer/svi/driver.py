@@ -103,8 +103,8 @@ class SVI:
             ]
             counts.add(matchings, torch.stack(right) if doubtful else None)
             states.append(State(some, matchings))
-        plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density._compiled)])
-        plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel._steps()), step]
+        plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density.compiled)])
+        plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel.plan_steps()), step]
         narrow = f"SVI's intervals are too narrow with groups of more than {EXACT_UP_TO} rows. Use ps.MCMC() for them."
         kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
         findings = [] if model.exact else [Finding("approximate", narrow)]

@@ -30,7 +30,7 @@ class Whitened:
         self.kernel.setup(self.density, self._state, 0)
 
     def point(self, z: Tensor) -> Tensor:
-        axes = self.density._axes
+        axes = self.density.axes
         return self.centre + (z / self._state.matching.shape[1] ** 0.5 if axes is None else z @ axes.T)
 
     def rematch(self, points: Tensor) -> State:

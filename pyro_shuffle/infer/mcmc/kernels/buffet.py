@@ -49,7 +49,7 @@ class Buffet(Kernel):
             state, info["born_or_died"] = update(state, generator)
         return state, info
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         how = {True: "a column at a time", False: "an entry at a time"}
         return [
             Step((u.name, usage_site(u.name)), f"buffet: {how[u.by_row]}, births and deaths", True)
@@ -62,8 +62,8 @@ class _Update:
         self.name, self._density, target = name, density, density.target
         self.by_row, self._usage = name in target.per_row, density.indices([usage_site(name)])
         self._columns = density.indices([name]).view(-1, len(self._usage)).T.contiguous()  # (slots, rows)
-        self._row_terms = density._compile(self._terms, (0, 0))
-        self._concentration = density._compile(
+        self._row_terms = density.compile(self._terms, (0, 0))
+        self._concentration = density.compile(
             lambda point: (target.run(point).fns[usage_site(name)].concentration + 0 * point[0],),  # type: ignore[attr-defined]
             (0,),
         )

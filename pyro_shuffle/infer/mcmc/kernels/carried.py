@@ -55,7 +55,7 @@ class CarriedSwaps(Kernel):
                     "support with constant bounds."
                 )
         self._check_order()
-        self.sites, self._swap = (matching_site(run.name),), density._compile(self._swap_once, (0, 0, None, 0))
+        self.sites, self._swap = (matching_site(run.name),), density.compile(self._swap_once, (0, 0, None, 0))
 
     def _check_order(self) -> None:
         """`fit` leaves the rows in input order, which is right if all that follows the shuffle has come through it."""
@@ -96,7 +96,7 @@ class CarriedSwaps(Kernel):
         moved = State(*self._swap(*state, *noise))
         return moved, {"carried": (moved.matching != state.matching).float().mean(1)}
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         return [
             Step(self.sites, f"Metropolis swaps that carry {', '.join(self._carried)} along, kept by input row", True)
         ]

@@ -31,7 +31,7 @@ class _NormalBlock:
 
     def __init__(self, density: Density, sites: Sequence[str]) -> None:
         self.sites, self.index, self._target = tuple(sites), density.indices(sites), density.target
-        self._linearise = density._compile(self._normal_equations, (0, 0))
+        self._linearise = density.compile(self._normal_equations, (0, 0))
 
     def _residuals(self, point: Tensor, matching: Tensor) -> Tensor:
         run = self._target.run(point)
@@ -200,8 +200,8 @@ class Conjugate(Kernel):
             info = latest | {"divergent": latest["divergent"] | info.get("divergent", False)}
         return state, info
 
-    def _steps(self) -> list[Step]:
-        general = [step for kernel in self._general for step in kernel._steps()]
+    def plan_steps(self) -> list[Step]:
+        general = [step for kernel in self._general for step in kernel.plan_steps()]
         return [Step(block.sites, block.text, True) for block in self._blocks] + [
             step._replace(update=f"{step.update}, since the model's density has no closed form in them")
             for step in general

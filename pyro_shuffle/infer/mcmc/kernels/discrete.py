@@ -56,7 +56,7 @@ class DiscreteGibbs(Kernel):
         self._calls += 1
         return state, {}
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         how = {True: "one element at a time", False: "the whole plate at once"}
         return [Step((u.name,), f"Gibbs by enumeration, {how[u.owners is None]}", True) for u in self._updates]
 
@@ -76,7 +76,7 @@ class _Update:
         self._counted = hasattr(fn, "total_count")  # its values, unlike a Categorical's, are set by a tensor's
         self._values = support.reshape(len(support), -1).to(state.point)  # (V, width)
         self._index = density.indices([name]).view(-1, self._values.shape[1])  # (B, width)
-        self._terms = density._compile(self._all_terms, (0, 0))
+        self._terms = density.compile(self._all_terms, (0, 0))
         self.owners = self._find_owners(state)
 
     def require_same_values(self, state: State) -> None:

@@ -192,7 +192,7 @@ class FusedLinear(Kernel):
             slack = 10 * slack
         return bool((((own - model) - (own - model)[0]).abs() <= slack).all())
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         swaps = [Step(self.sites[-1:], f"Metropolis swaps, {self._rounds} round(s) a sweep, fused", True)]
         sigma = [Step(("sigma",), "Metropolis steps, fused", True)]
         return self._mean_steps() + sigma * len(self._sigma) + swaps * (self._groups.largest > 1)

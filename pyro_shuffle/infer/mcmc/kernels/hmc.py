@@ -74,7 +74,7 @@ class HMC(Kernel):
 
     def _first_axes(self, state: State, network: bool) -> Tensor:
         chains, size = len(state.point), len(self._index)
-        known = self.density._axes
+        known = self.density.axes
         if known is None:
             scales = state.point.new_full((chains, size), state.matching.shape[1] ** -0.5)
             return scales if network or size > MAX_DENSE else scales.diag_embed()
@@ -152,7 +152,7 @@ class HMC(Kernel):
             if self._newton is not None:
                 self._newton.judge()
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         text = f"HMC, about {self._length:.0f} leapfrog step(s) a sweep"
         if self._newton is not None and self._newton.in_use:
             text = "Metropolis steps along Newton's direction, and HMC in one sweep of eight"

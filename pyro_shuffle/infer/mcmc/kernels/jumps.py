@@ -38,7 +38,7 @@ class Jumps(Kernel):
         sites = density.target.sites
         self._all = density.indices(self.sites)
         self._signed = [density.indices([name]) for name in self.sites if not sites[name].positive]
-        self._carry = density._compile(self._carried, (0, 0, 0))
+        self._carry = density.compile(self._carried, (0, 0, 0))
         self._choices, self._calls = random.Random(0), 0
         self._period = min(-(-state.matching.shape[1] // _ROWS), _RAREST)
 
@@ -95,5 +95,5 @@ class Jumps(Kernel):
             log_prob, jumped = torch.where(accept, proposed, log_prob), jumped + accept / 2
         return state, {"jumped": jumped}
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         return [Step(self.sites, "flips, rotations and long steps that carry the matching along", True)]

@@ -34,7 +34,7 @@ class _MatchingKernel(Kernel):
         if self.sites not in ((), (name,)):
             raise ValueError(f"{type(self).__name__} updates the site {name!r}, not {list(self.sites)}.")
         self.sites, self._groups = (name,), density.target.rows.groups
-        self._table = density._compile(self._all_pairs, (0,))
+        self._table = density.compile(self._all_pairs, (0,))
 
     def _all_pairs(self, point: Tensor) -> tuple[Tensor]:
         return (self.density.target.run(point).pairs(self._groups.all_pairs()),)
@@ -42,7 +42,7 @@ class _MatchingKernel(Kernel):
     def _moved(self, state: State, matching: Tensor) -> tuple[State, Info]:
         return State(state.point, matching), {"rematched": (matching != state.matching).float().mean(1)}
 
-    def _steps(self) -> list[Step]:
+    def plan_steps(self) -> list[Step]:
         return [Step(self.sites, self._text, True)]
 
 
@@ -92,9 +92,9 @@ class Swaps(_MatchingKernel):
         self._rounds = self.rounds or min(largest.bit_length() + largest // 16, 12)
         if self._family is not None:  # its rounds cost far less
             self._rounds = self.rounds or default_rounds(largest)
-            density._compiled.append(self._family.compiled)
+            density.compiled.append(self._family.compiled)
         self._text = f"Metropolis swaps, {self._rounds} rounds a sweep"
-        self._swap = density._compile(self._swap_once, (0, 0, None, 0))
+        self._swap = density.compile(self._swap_once, (0, 0, None, 0))
 
     def _swap_once(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor]:
         return (swap(self.density.target.run(point).pairs, matching, pairings(self._groups, pairing), uniforms),)
@@ -138,7 +138,7 @@ class CandidateMoves(_MatchingKernel):
         super().setup(density, state, warmup)
         groups = self._groups
         self._last = groups.ranks == groups.sizes[groups.of_position] - 1
-        self._move = density._compile(self._moves, (0, 0, 0, 0))
+        self._move = density.compile(self._moves, (0, 0, 0, 0))
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         shape = (len(state.point), self.rounds)

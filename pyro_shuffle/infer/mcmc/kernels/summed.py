@@ -34,7 +34,7 @@ class SummedHMC(HMC):
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target
-        self._summed, self._tables = density._compile(self._joint, (0,), True), density._compile(self._logits, (0,))
+        self._summed, self._tables = density.compile(self._joint, (0,), True), density.compile(self._logits, (0,))
         self._groups, self._seen = target.rows.groups, list[tuple[Tensor, ...]]()
         # A family's table is one product. Its terms cancel, which single precision cannot afford.
         family = FamilySwaps.qualifying(target, state.point[0]) if state.point.dtype == torch.float64 else None
@@ -57,7 +57,7 @@ class SummedHMC(HMC):
     def _joint(self, point: Tensor) -> tuple[Tensor]:
         blocks, rest = self._terms(run := self.density.target.run(point))
         sums = (log_permanent(logits).sum(dtype=torch.float64) for logits in blocks)
-        return (sum(sums, self.density._prior(run) + rest),)
+        return (sum(sums, self.density.log_prior(run) + rest),)
 
     def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
         """A sweep begins where the last one began or ended, so its first evaluation is already known."""
@@ -81,7 +81,7 @@ class SummedHMC(HMC):
             matching[:, block.inputs] = block.outputs_at(sample_matchings(logits, generator=generator))
         return State(state.point, matching), info | {"rematched": (matching != state.matching).float().mean(1)}
 
-    def _steps(self) -> list[Step]:
-        (step,) = super()._steps()
+    def plan_steps(self) -> list[Step]:
+        (step,) = super().plan_steps()
         summed = Step(self.sites[:-1], f"{step.update}, with the matching summed out", True)
         return [summed, Step(self.sites[-1:], "exact Gibbs draws", True)]
