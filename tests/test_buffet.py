@@ -81,9 +81,9 @@ def test_integrating_the_rate_out_gives_the_buffet(beta, defaults):
     assert integrate.quad(density, 0, 1, epsrel=1e-6)[0] == pytest.approx(exact, rel=1e-5)
 
 
-@pytest.mark.parametrize("tasted", [False, True])
-def test_switches_and_slabs(tasted, defaults):
-    switches, support = Switches(torch.tensor([0.15, 0.0, 0.7]), 3, tasted), all_matrices(3, 3)
+@pytest.mark.parametrize("nonempty", [False, True])
+def test_switches_and_slabs(nonempty, defaults):
+    switches, support = Switches(torch.tensor([0.15, 0.0, 0.7]), 3, nonempty), all_matrices(3, 3)
     probabilities = switches.log_prob(support).exp()
     assert float(probabilities.sum()) == pytest.approx(1)
     torch.testing.assert_close(switches.mean, (probabilities[:, None, None] * support).sum(0))

@@ -284,7 +284,7 @@ def test_ragged_groups_are_rematched(device):
 @pytest.mark.parametrize("level", [0.0, -900.0], ids=["moderate", "too rare for floating point"])
 def test_gated_switches_sum_to_one_and_draw_what_they_score(level, device):
     shifts = level + torch.tensor([[1.0], [-0.5], [0.2]], dtype=torch.float64, device=device)
-    fn = GatedSwitches(shifts.new_tensor([0.3]), shifts.new_tensor([1.5]), shifts, tasted=True)
+    fn = GatedSwitches(shifts.new_tensor([0.3]), shifts.new_tensor([1.5]), shifts, nonempty=True)
     values = shifts.new_tensor(list(itertools.product([0, 1], repeat=3)))[..., None]
     chances = fn.log_prob(values).exp()
     assert chances[0] == 0 and float(chances.sum()) == pytest.approx(1)

@@ -78,7 +78,7 @@ class IndianBuffet(_Buffet):
     support = constraints.independent(constraints.boolean, 2)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return Switches(self._draw_usage(sample_shape), self.rows, tasted=True).sample()
+        return Switches(self._draw_usage(sample_shape), self.rows, nonempty=True).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:

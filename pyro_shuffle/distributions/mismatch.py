@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.distributions.phantoms import Haunted
+from pyro_shuffle.distributions.phantoms import PhantomOutputs
 
 
 class Mismatched(TorchDistribution):
@@ -88,4 +88,4 @@ def _next_in_group(codes: Tensor) -> Tensor:
 
 
 def of_true_pairs(fn: Distribution) -> Distribution:
-    return fn.fn if isinstance(fn, Mismatched | Haunted) else fn
+    return fn.fn if isinstance(fn, Mismatched | PhantomOutputs) else fn

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.grouped import GroupedDistribution
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
-from pyro_shuffle.distributions.phantoms import Haunted
+from pyro_shuffle.distributions.phantoms import PhantomOutputs
 from pyro_shuffle.ops.groups import invert
 
 
@@ -54,7 +54,7 @@ def pair_log_prob(fn: Distribution, rows: Rows, table: Tensor, values: Tensor | 
     """
     if isinstance(fn, Mismatched):
         return torch.logaddexp(*_right_and_wrong(fn, rows, table, values))
-    haunted, fn = isinstance(fn, Haunted), of_true_pairs(fn)
+    has_phantoms, fn = isinstance(fn, PhantomOutputs), of_true_pairs(fn)
     outputs, base = rows.outputs, cells(fn)
     if values is None:
         assert outputs is not None
@@ -73,14 +73,14 @@ def pair_log_prob(fn: Distribution, rows: Rows, table: Tensor, values: Tensor | 
         log_prob = torch.where(observed[table], log_prob, 0.0)
     if len(base.event_shape) < len(fn.event_shape):
         log_prob = log_prob.sum(-1)
-    if outputs is not None and outputs.background is not None and rows.real is not None and not haunted:
+    if outputs is not None and outputs.background is not None and rows.real is not None and not has_phantoms:
         log_prob = torch.where(rows.real, log_prob, rows.cast(outputs.background)[table])
     return log_prob
 
 
 def right_probability(fn: Distribution, rows: Rows, table: Tensor) -> Tensor:
     """The probability that each pair of `table` is a true one, given its output."""
-    if isinstance(fn, Haunted):
+    if isinstance(fn, PhantomOutputs):
         return fn.right.to(rows.dtype).expand(table.shape)
     if not isinstance(fn, Mismatched):
         return torch.ones_like(table, dtype=rows.dtype)

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
-OWN = -1
+NO_PHANTOM = -1
 
 
 class Phantoms(TorchDistribution):
-    """For each row, `OWN`; or with log odds `logits` (N,), one of `count` inputs. Its `mean` is a true pair's value."""
+    """For each row, `NO_PHANTOM`, which is its `mean`; or with log odds `logits` (N,), one of `count` inputs."""
 
     arg_constraints: dict[str, Any] = {}
 
@@ -28,23 +28,23 @@ class Phantoms(TorchDistribution):
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.integer_interval(OWN, self.count - 1), 1)
+        return constraints.independent(constraints.integer_interval(NO_PHANTOM, self.count - 1), 1)
 
     @property
     def mean(self) -> Tensor:
-        return torch.full(self.shape(), OWN, device=self.logits.device)
+        return torch.full(self.shape(), NO_PHANTOM, device=self.logits.device)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape, device = self.shape(torch.Size(sample_shape)), self.logits.device
         wrong = torch.rand(shape, device=device) < self.logits.sigmoid()
-        return torch.where(wrong, torch.randint(self.count, shape, device=device), OWN)
+        return torch.where(wrong, torch.randint(self.count, shape, device=device), NO_PHANTOM)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        wrong = value != OWN
+        wrong = value != NO_PHANTOM
         return (logsigmoid(torch.where(wrong, self.logits, -self.logits)) - wrong * math.log(self.count)).sum(-1)
 
 
-class Haunted(TorchDistribution):
+class PhantomOutputs(TorchDistribution):
     """`fn`, in a model that has given each false pair and filler row a phantom. `right` marks the other rows."""
 
     arg_constraints: dict[str, Any] = {}
@@ -53,8 +53,8 @@ class Haunted(TorchDistribution):
         self.fn, self.right = fn, right
         super().__init__(fn.batch_shape, fn.event_shape, validate_args=False)
 
-    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Haunted:
-        return Haunted(self.fn.expand(torch.Size(batch_shape)), self.right)
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> PhantomOutputs:
+        return PhantomOutputs(self.fn.expand(torch.Size(batch_shape)), self.right)
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:

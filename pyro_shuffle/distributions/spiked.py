@@ -27,28 +27,28 @@ class Spiked(Constraint):
 class Switches(TorchDistribution):
     """A (rows, slots) matrix whose column k is Bernoulli(`usage[k]`).
 
-    With `tasted`, each column of positive usage is conditioned on having a 1, as those of a buffet are.
+    With `nonempty`, each column of positive usage is conditioned on having a 1, as those of a buffet are.
     """
 
     arg_constraints: dict[str, Any] = {}
     support = constraints.independent(constraints.boolean, 2)
 
-    def __init__(self, usage: Tensor, rows: int, tasted: bool) -> None:
-        self.usage, self.tasted = usage, tasted
+    def __init__(self, usage: Tensor, rows: int, nonempty: bool) -> None:
+        self.usage, self.nonempty = usage, nonempty
         super().__init__(usage.shape[:-1], torch.Size((rows, usage.shape[-1])), validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Switches:
-        return Switches(self.usage.expand(*batch_shape, -1), self.event_shape[0], self.tasted)
+        return Switches(self.usage.expand(*batch_shape, -1), self.event_shape[0], self.nonempty)
 
     @property
     def mean(self) -> Tensor:
-        rate = self.usage * (-log_used(self.usage, self.event_shape[0])).exp() if self.tasted else self.usage
+        rate = self.usage * (-log_used(self.usage, self.event_shape[0])).exp() if self.nonempty else self.usage
         return rate[..., None, :].expand(self.shape())
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         usage, rows, shape = self.usage[..., None, :], self.event_shape[0], self.shape(torch.Size(sample_shape))
         on = torch.rand(shape, dtype=usage.dtype, device=usage.device) < usage
-        if self.tasted:  # the first user is a truncated geometric draw, and later rows are free
+        if self.nonempty:  # the first user is a truncated geometric draw, and later rows are free
             share = torch.rand((*shape[:-2], 1, shape[-1]), dtype=usage.dtype, device=usage.device)
             first = (torch.log1p(-share * log_used(usage, rows).exp()) / torch.log1p(-usage)).floor()
             first, row = first.clamp(max=rows - 1), torch.arange(rows, device=usage.device)[:, None]
@@ -58,7 +58,7 @@ class Switches(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         rows, counts = self.event_shape[0], value.sum(-2)
         total = torch.xlogy(counts, self.usage) + torch.special.xlog1py(rows - counts, -self.usage)
-        if self.tasted:
+        if self.nonempty:
             total = torch.where((self.usage > 0) & (counts == 0), -torch.inf, total - log_used(self.usage, rows))
         return total.sum(-1)
 
@@ -66,30 +66,30 @@ class Switches(TorchDistribution):
 class GatedSwitches(Switches):
     """As `Switches`, with each slot's log odds times its `gains`, and `shifts` (rows, slots) added."""
 
-    def __init__(self, usage: Tensor, gains: Tensor, shifts: Tensor, tasted: bool) -> None:
-        super().__init__(usage, shifts.shape[-2], tasted)
+    def __init__(self, usage: Tensor, gains: Tensor, shifts: Tensor, nonempty: bool) -> None:
+        super().__init__(usage, shifts.shape[-2], nonempty)
         self.gains, self.shifts, self._used = gains, shifts, usage[..., None, :] > 0
         self._odds = (torch.where(usage > 0, usage, 0.5).logit() * gains)[..., None, :] + shifts
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> GatedSwitches:
-        return GatedSwitches(self.usage.expand(*batch_shape, -1), self.gains, self.shifts, self.tasted)
+        return GatedSwitches(self.usage.expand(*batch_shape, -1), self.gains, self.shifts, self.nonempty)
 
     @property
     def mean(self) -> Tensor:
-        if not self.tasted:
+        if not self.nonempty:
             return self._used * self._odds.sigmoid()
         some = log_any(self._odds.mT, logsigmoid(-self._odds).sum(-2))
         return self._used * (logsigmoid(self._odds) - some[..., None, :]).exp()
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         odds = self._odds.expand(self.shape(torch.Size(sample_shape)))
-        on = draw_some(odds.mT, None).mT if self.tasted else uniform(odds, None) < odds.sigmoid()
+        on = draw_some(odds.mT, None).mT if self.nonempty else uniform(odds, None) < odds.sigmoid()
         return (on & self._used).to(odds.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         none, counts = logsigmoid(-self._odds).sum(-2), value.sum(-2)
         total = (value * self._odds).sum(-2) + none
-        if self.tasted:
+        if self.nonempty:
             total = torch.where(counts == 0, -torch.inf, total - log_any(self._odds.mT, none))
         return torch.where(self.usage > 0, total, torch.where(counts > 0, -torch.inf, 0.0)).sum(-1)
 

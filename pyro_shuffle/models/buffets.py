@@ -67,5 +67,5 @@ class _Usage(Messenger):
             raise ValueError(f"The buffet {name!r} is batched, scaled or masked. Sample it alone, outside any plate.")
         rows, marks = self._fitted_rows.setdefault(name, fn.rows), {COORDINATES: Coordinates(unlabelled=True)}
         usage = pyro.sample(usage_site(name), BuffetUsage(fn.alpha, rows, fn.slots, fn.concentration), infer=marks)
-        msg["fn"] = Switches(usage, fn.rows, tasted=self._data.rows.whole or rows != self._data.rows.groups.rows)
+        msg["fn"] = Switches(usage, fn.rows, nonempty=self._data.rows.whole or rows != self._data.rows.groups.rows)
         msg["infer"] = msg["infer"] | marks

@@ -17,7 +17,7 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.buffet import BuffetUsage, StickBreakingBuffet
-from pyro_shuffle.distributions.phantoms import OWN, Haunted, Phantoms
+from pyro_shuffle.distributions.phantoms import NO_PHANTOM, PhantomOutputs, Phantoms
 from pyro_shuffle.distributions.spiked import GatedSwitches, SpikeAndSlab, Switches
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import mismatch
@@ -170,14 +170,14 @@ class NCFR:
             steepness = dist.LogNormal(median.log(), 1.5 * one)
             gates, spread = self._weights(sites, "gate_slopes", (slots, d), 1 / inputs.sd, (slots,), steepness, by_x)
             gains = one if spread is None else gate_gain(spread * d)
-            fn = SpikeAndSlab(GatedSwitches(usage, gains, x @ gates.T, tasted=data.rows.whole), loc, scale)
+            fn = SpikeAndSlab(GatedSwitches(usage, gains, x @ gates.T, nonempty=data.rows.whole), loc, scale)
             some = data.rows.cast(data.rows.scaling.fitted_x[:: -(-data.rows.num_inputs // _AVERAGED)]) - inputs.mean
-            chances = GatedSwitches(usage, gains, some @ gates.T, tasted=False).mean
+            chances = GatedSwitches(usage, gains, some @ gates.T, nonempty=False).mean
             expected = chances * (some @ slopes.T + mean)
             gradient = chances.mean(0)[:, None] * slopes + (expected * (1 - chances)).mean(0)[:, None] * gates
             level = expected.mean(0) - gradient @ some.mean(0)
         elif usage is not None:
-            fn = SpikeAndSlab(Switches(usage, len(data), tasted=data.rows.whole and not sticks), loc, scale)
+            fn = SpikeAndSlab(Switches(usage, len(data), nonempty=data.rows.whole and not sticks), loc, scale)
             gradient, level = usage[:, None] * slopes, usage * mean
         mark = FactorModel(self._gated, self._correct)
         marks = Coordinates(labels=("row", "factor"), unlabelled=True, linear=True, factor_model=mark)
@@ -195,7 +195,7 @@ class NCFR:
         pyro.deterministic("coef", coef)
         pyro.deterministic("intercept", baseline + level @ loadings - inputs.mean @ coef)
         fn = dist.Normal(predictor, self._sigma(sites, data, outputs))
-        return shuffled("y", fn if right is None else Haunted(fn.to_event(1), right), data)
+        return shuffled("y", fn if right is None else PhantomOutputs(fn.to_event(1), right), data)
 
     def _inputs(self, data: Data) -> tuple[Tensor, Tensor | None]:
         """The input that each row's output comes from; and whether that is its own, if it may not be."""
@@ -210,8 +210,8 @@ class NCFR:
         marks = {COORDINATES: Coordinates(unlabelled=True, linear=True)}
         phantom = pyro.sample("phantom", Phantoms(logits, data.rows.num_inputs), infer=marks)
         return torch.where(
-            phantom[:, None] == OWN, data.x, data.rows.cast(data.rows.scaling.fitted_x[phantom])
-        ), phantom == OWN
+            phantom[:, None] == NO_PHANTOM, data.x, data.rows.cast(data.rows.scaling.fitted_x[phantom])
+        ), phantom == NO_PHANTOM
 
     def _usage(self, sites: Sites, data: Data, outputs: int, sticks: int) -> tuple[Tensor | None, int]:
         """Each factor's rate, or None if they are dense, and the number of slots."""

@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import UniformMatchings
 from pyro_shuffle.distributions.outputs import ShuffledOutputs, over_rows
-from pyro_shuffle.distributions.phantoms import Haunted
+from pyro_shuffle.distributions.phantoms import PhantomOutputs
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.priors import check_priors
 from pyro_shuffle.ops.groups import invert
@@ -78,7 +78,7 @@ def shuffled(
             )
         values = _shuffled_latent(name, fn, data, carry)
         return values if carry else values[0]
-    if not isinstance(fn, Haunted):  # else the model has dealt with false pairs itself
+    if not isinstance(fn, PhantomOutputs):  # else the model has dealt with false pairs itself
         fn = mismatch.mismatched(over_rows(fn, data.rows), data, check_priors(priors, mismatch.DEFAULTS))
     return _shuffled(name, fn, data)
 

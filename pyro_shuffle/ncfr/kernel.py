@@ -95,7 +95,7 @@ class Factors(Kernel):
         at = whole.take(slots)
         at.factors, matching = at.factors.contiguous(), state.matching
         with torch._C._AutoDispatchBelowADInplaceOrView():  # a sweep is thousands of small operations
-            info = self._sweep(model.haunted(at.phantom), at, matching, order, generator)
+            info = self._sweep(model.with_phantoms(at.phantom), at, matching, order, generator)
         if self._matching or self._links:
             logits = None if self._links is None else self._links.compiled(state.point)[1]
             matching = rematch(model, self._hands, at, matching, logits, generator)
@@ -155,7 +155,7 @@ class Factors(Kernel):
     def _restart(self, state: State, generator: Generator) -> State:
         model = self._model
         at = model.read(state.point)
-        y = model.haunted(at.phantom).outputs(at, state.matching, generator)[0].expand(len(state.point), -1, -1)
+        y = model.with_phantoms(at.phantom).outputs(at, state.matching, generator)[0].expand(len(state.point), -1, -1)
         if not self._calls:
             y = model.y[:, state.matching].transpose(0, 1)
             if "sigma" in model.own:

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.distributions.buffet import BuffetUsage
 from pyro_shuffle.distributions.outputs import cells
-from pyro_shuffle.distributions.phantoms import OWN
+from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.distributions.spiked import GatedSwitches, SpikeAndSlab, Switches
 from pyro_shuffle.models.ncfr import VARIANCES
 from pyro_shuffle.ncfr.parameters import Parameters
@@ -101,12 +101,12 @@ class Reader:
 
     def sources(self, phantom: Tensor) -> Tensor:
         """(B, N): the input from which each row's output comes."""
-        return torch.where(phantom == OWN, torch.arange(self.rows, device=phantom.device), phantom)
+        return torch.where(phantom == NO_PHANTOM, torch.arange(self.rows, device=phantom.device), phantom)
 
     def inputs_at(self, phantom: Tensor) -> Tensor:
         return self.x[self.sources(phantom)] if phantom.numel() else self.x
 
-    def haunted(self, phantom: Tensor) -> Reader:
+    def with_phantoms(self, phantom: Tensor) -> Reader:
         """The model as each chain sees it, with its phantoms in `x` and in `basis`."""
         if not phantom.numel():
             return self
@@ -236,9 +236,9 @@ class Reader:
         fn = dist.Normal(loc, scale)
         if self.sparse:
             sticks = not self.target.sites["usage"].spiked
-            switches = Switches(at.usage[0], rows, tasted=not sticks)
+            switches = Switches(at.usage[0], rows, nonempty=not sticks)
             if at.gated:
-                switches = GatedSwitches(at.usage[0], at.gate_gains[0], x @ at.gate_slopes[0].T, tasted=True)
+                switches = GatedSwitches(at.usage[0], at.gate_gains[0], x @ at.gate_slopes[0].T, nonempty=True)
             fn = SpikeAndSlab(switches, loc, scale)
             if not sticks:
                 assumed["usage"] = BuffetUsage(at.alpha[0], rows, self.slots, at.concentration[0]).log_prob(at.usage[0])

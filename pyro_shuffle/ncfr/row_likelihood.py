@@ -32,7 +32,7 @@ def draw_factors(at: Parameters, x: Tensor, y: Tensor, sparse: bool, passes: int
         if not complete:
             live = (~missing.all(0)).double().expand(len(on), -1)
             rows = Rows.of(at, x, torch.where(missing, at.draw_outputs(x, generator), y), live)
-        draw_columns(at, rows, sparse, generator, tasted=False)
+        draw_columns(at, rows, sparse, generator, nonempty=False)
         on += at.factors != 0
     return on / passes
 

@@ -64,13 +64,13 @@ def draw_columns(
     sparse: bool,
     generator: Generator,
     regression: Regression | None = None,
-    tasted: bool = True,
+    nonempty: bool = True,
     order: Sequence[int] | None = None,
 ) -> None:
     """Update `at.factors`.
 
     A factor's switches are drawn with its values integrated out. With a `regression` so are its means: the caller
-    must then use `rows.means` in place of `at.slopes` and `at.factor_mean`. With `tasted`, as in a buffet's own rows, a
+    must then use `rows.means` in place of `at.slopes` and `at.factor_mean`. With `nonempty`, as in a buffet, a
     draw that leaves a factor with no row is rejected. The slots are visited in `order`, by default their own.
     """
     factors, means, loadings = at.factors, rows.means, at.loadings / at.sigma[:, None]
@@ -78,7 +78,7 @@ def draw_columns(
     strengths = gram.diagonal(0, 1, 2).clamp(min=1e-12)[..., None]
     others = gram * (torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device) - 1)
     order, priors = order or range(factors.shape[1]), at.log_odds(rows.x)
-    if sparse and tasted and regression is not None and regression.offset is None and rows.fusable:
+    if sparse and nonempty and regression is not None and regression.offset is None and rows.fusable:
         fixed = others, strengths[..., 0], at.factor_variance, priors
         return _draw_fused(at, rows, fixed, regression, order, generator)
     variances, live = at.factor_variance[..., None], rows.live
@@ -94,7 +94,7 @@ def draw_columns(
             )
             odds = odds.sub_(penalties[:, k]) if live is None else odds.sub_(penalties[:, k]).mul_(live)
             on = (torch.add(priors[:, k], odds, alpha=0.5).sigmoid_() > uniform(odds, generator)).to(odds.dtype)
-            if tasted:
+            if nonempty:
                 on = on.addcmul_(factors[:, k].sign().abs_(), 1 - on.amax(1, keepdim=True))
         if regression is not None:
             # Rows that do not see the factor get a made-up sighting, so that every factor shares one design.

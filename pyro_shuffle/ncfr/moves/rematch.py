@@ -13,7 +13,7 @@ from torch import Generator, Tensor
 from torch.linalg import vecdot
 from torch.nn.functional import logsigmoid
 
-from pyro_shuffle.distributions.phantoms import OWN
+from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_some, log_any
@@ -75,7 +75,7 @@ def _offers(left: Tensor, right: Tensor, held: Tensor, generator: Generator) -> 
     picks = order[picks]
     if count > _POOL:
         other = order[_POOL + (uniform(total, generator) * (count - _POOL)).long()]
-        other = torch.where((held != OWN) & (invert(order)[held] >= _POOL), held, other)
+        other = torch.where((held != NO_PHANTOM) & (invert(order)[held] >= _POOL), held, other)
         rest = vecdot(left, right[chains, other]) + math.log(count - _POOL)
         picks = torch.where(uniform(total, generator) < (rest - total).sigmoid(), other, picks)
         total = total.logaddexp(rest)
@@ -138,7 +138,7 @@ def rematch(
     if logits is not None:
         own = vecdot(left.take_along_dim(moved[..., None], 1), right)
         wrong = uniform(logits, generator) < (logits + strays.gather(1, moved) - own).sigmoid()
-        at.phantom = torch.where(wrong, offered.gather(1, moved), OWN)
+        at.phantom = torch.where(wrong, offered.gather(1, moved), NO_PHANTOM)
     if model.dead is None and (logits is None or not at.gated):
         return moved
     return torch.where(_settle(model, old, matching, at, moved, generator)[:, None], moved, matching)

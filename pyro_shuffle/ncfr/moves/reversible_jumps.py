@@ -117,8 +117,8 @@ class _Move:
         log_ratio = log_ratio + _log_likelihood(*after) - _log_likelihood(*before)
         accept = possible & (uniform(log_ratio, generator).log() < log_ratio)
         if accept.is_cuda or accept.any():
-            new.factors, tasted = _Pair(*after).draw(generator)
-            accept &= tasted
+            new.factors, nonempty = _Pair(*after).draw(generator)
+            accept &= nonempty
             self._at.put(self._slots, new, accept)
             self._rows.means[self._places] = torch.where(accept[:, None, None], means, self.means)
             self._rows.pulls[self._places] = torch.where(accept[:, None, None], pulls, self.pulls)
