@@ -1,5 +1,6 @@
 import pyro
 import pytest
+import reference
 import torch
 from hypothesis import settings
 
@@ -10,6 +11,11 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the torch device that the tests run on")
+    parser.addoption("--seed", type=int, default=0, help="moves the samplers' seeds; every test should pass with any")
+
+
+def pytest_configure(config):
+    reference.SEED_OFFSET = 1000 * config.getoption("--seed")
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +28,7 @@ def defaults(device):
     """For running Pyro programs by hand: float64 on the device, a fixed seed and an empty parameter store."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
+    torch.manual_seed(reference.seeded(0))
     with device, pyro.get_param_store().scope():
         yield
     torch.set_default_dtype(previous)

@@ -23,11 +23,17 @@ FAMILIES = {
         {"concentration": 5.0},
     ),
 }
+SEED_OFFSET = 0
 INTERCEPT, COEF = 0.5, np.array([1.0, -0.6])
 
 
+def seeded(seed):
+    """A sampler's seed, moved by pytest's --seed."""
+    return seed + SEED_OFFSET
+
+
 def fit(model, data, method, device, seed=0):
-    return ps.fit(model, data, method, seed=seed, device=device, progress=False)
+    return ps.fit(model, data, method, seed=seeded(seed), device=device, progress=False)
 
 
 def estimate(result, *names):

@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import sample
-from reference import fit, simulate
+from reference import fit, seeded, simulate
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -212,7 +212,7 @@ def test_buffets_follow_their_arguments_outside_fit():
 
 
 def test_ops_follow_their_arguments_without_syncing():
-    groups, generator = DATA.rows.groups, torch.Generator().manual_seed(0)
+    groups, generator = DATA.rows.groups, torch.Generator().manual_seed(seeded(0))
     keys, real = torch.randn(50, dtype=torch.float64), torch.arange(50) < 45
     with watched() as watch:
         order = groups.sort_inputs(keys)

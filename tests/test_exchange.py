@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import Mismatch, assert_frequencies
-from reference import placed
+from reference import placed, seeded
 from scipy import stats
 
 import pyro_shuffle as ps
@@ -26,7 +26,7 @@ SIZES = {"many alike": [2] * 9 + [4] * 11 + [1], "one long": [16, 3]}
 
 def simulate(family, sizes, gaps):
     with torch.random.fork_rng([]):
-        torch.manual_seed(0)
+        torch.manual_seed(seeded(0))
         xs = [torch.randn(size, 1, dtype=torch.float64) for size in sizes]
         ys = [FAMILIES[family](x[:, 0]).sample() for x in xs]
     if gaps:  # some groups lose an input, and others an output
@@ -41,7 +41,7 @@ def check(family, sizes, gaps):
     data = simulate(family, sizes, gaps)
     with isolated(data.rows, 0):
         target = Target.unchecked(lambda data: ps.shuffled("y", FAMILIES[family](data.x[:, 0]), data), data.rows)
-        point, generator = target.first_point(0.0), torch.Generator().manual_seed(0)
+        point, generator = target.first_point(0.0), torch.Generator().manual_seed(seeded(0))
         swaps, drawn = families.FamilySwaps.qualifying(target, point), [data.rows.groups.any_matching.repeat(32, 1)]
         for _ in range(160):
             drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])

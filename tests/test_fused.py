@@ -207,11 +207,11 @@ class Clamped(ps.ShuffledRegression):
 
     def __init__(self, cap):
         class Capped(Linear):
-            def _predict(self, *arguments):
-                return super()._predict(*arguments).clamp(max=cap)
+            def predict(self, *arguments):
+                return super().predict(*arguments).clamp(max=cap)
 
         super().__init__(priors={"coef": dist.Normal(0.0, 1.0), "intercept": dist.Normal(0.0, 1.0), "sigma": 1.0})
-        self._regressor = Capped()
+        self.regressor = Capped()
 
 
 def with_the_same_names(data):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from factor_prior import Problem, assert_agree, independent
 from quadrature import Mismatch
-from reference import array
+from reference import array, seeded
 
 from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ncfr import kernel
@@ -49,8 +49,11 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
 
     p, moves, found = problem.draw(chains, rng), {}, []
     start = features(p, simulate(p))[1]
-    with isolated(data.rows, seed):
-        target, generator = checked_target(problem.model(), data.rows), torch.Generator(device).manual_seed(seed)
+    with isolated(data.rows, seeded(seed)):
+        target, generator = (
+            checked_target(problem.model(), data.rows),
+            torch.Generator(device).manual_seed(seeded(seed)),
+        )
         state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
         kernel = OwnOutputs(births, **options)
         kernel.setup(Density(target), state, 5)

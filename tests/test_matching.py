@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from pyro.distributions import OneOneMatching
+from reference import seeded
 from scipy.stats import chi2
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -28,7 +29,7 @@ WIDE = arrays(float, (5, 5), elements=st.floats(-3, 3) | st.floats(-5000, 5000) 
 
 @pytest.fixture(autouse=True)
 def seed():
-    torch.manual_seed(0)
+    torch.manual_seed(seeded(0))
 
 
 @pytest.fixture
@@ -263,7 +264,8 @@ def test_frequency_test_catches_transposed_logits(randn):
 def test_generator_decides_the_draws(randn, device):
     logits, state = randn(4, 6, 6), torch.get_rng_state()
     first, again, other = (
-        permanent.sample_matchings(logits, (5,), torch.Generator(device).manual_seed(seed)) for seed in (1, 1, 2)
+        permanent.sample_matchings(logits, (5,), torch.Generator(device).manual_seed(seeded(seed)))
+        for seed in (1, 1, 2)
     )
     assert first.equal(again) and not first.equal(other) and state.equal(torch.get_rng_state())
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from factor_prior import Problem, assert_agree, weighted
 from quadrature import matchings, sample, updates
-from reference import fit, placed
+from reference import fit, placed, seeded
 from scipy import special, stats
 from test_device import watched
 from torch import Tensor
@@ -290,14 +290,14 @@ def test_gated_switches_sum_to_one_and_draw_what_they_score(level, device):
     assert chances[0] == 0 and float(chances.sum()) == pytest.approx(1)
     torch.testing.assert_close(fn.mean[:, 0], chances @ values[..., 0])
     with torch.random.fork_rng():
-        torch.manual_seed(0)
+        torch.manual_seed(seeded(0))
         shares = (fn.sample((10_000, 1)) == values).all(2).double().mean(0)[:, 0]
     assert (shares - chances).abs().max() < 0.02  # four standard errors
 
 
 @pytest.mark.parametrize(("case", "waits"), [("gates", 1), ("shuffled", 1), ("overlap", 3)])
 def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, monkeypatch):
-    data, generator = placed(PROBLEMS[case].data("cpu"), torch.device("cpu")), torch.Generator().manual_seed(0)
+    data, generator = placed(PROBLEMS[case].data("cpu"), torch.device("cpu")), torch.Generator().manual_seed(seeded(0))
     monkeypatch.setattr(
         Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool)
     )  # skip a CPU's shortcuts
@@ -331,7 +331,11 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
     for fusable in (True, False):
         monkeypatch.setattr(Rows, "fusable", fusable)
         with isolated(data.rows, 0):
-            target, kernel, generator = checked_target(model, data.rows), Factors(), torch.Generator().manual_seed(0)
+            target, kernel, generator = (
+                checked_target(model, data.rows),
+                Factors(),
+                torch.Generator().manual_seed(seeded(0)),
+            )
             state = FactorEngine().first_state(density := Density(target), 2, generator)
             kernel.setup(density, state, 2)
             for _ in range(4):

@@ -8,7 +8,7 @@ import torch
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.nn import PyroModule, PyroParam, PyroSample
-from reference import COEF, estimate, fit, maximum_likelihood, shuffle, simulate
+from reference import COEF, estimate, fit, maximum_likelihood, seeded, shuffle, simulate
 
 import pyro_shuffle as ps
 
@@ -66,7 +66,7 @@ def require_maximum(result, x, maximum, tolerance):
 @pytest.mark.parametrize(("method", "tolerance"), [(ps.EM("exact"), 0.05), (SSEM, 0.5)], ids=["EM", "SSEM"])
 @pytest.mark.parametrize("build", [lambda: parameters, Registered, Declared], ids=["param", "module", "PyroModule"])
 def test_parameters_and_modules_are_fitted_and_left_alone(build, method, tolerance, maximum, device):
-    torch.manual_seed(0)
+    torch.manual_seed(seeded(0))
     model = build()
     owned = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
     before, names = [parameter.detach().clone() for parameter in owned], set(pyro.get_param_store())

@@ -245,7 +245,7 @@ def test_stock_priors_need_no_code(tmp_path):
     ]
     entries = [model_entry(ps.ShuffledRegression(priors={"coef": prior})) for prior in priors]
     for prior, entry in zip(priors, through_a_file(entries, tmp_path), strict=True):
-        rebuilt = model_from(entry, None)._priors["coef"]
+        rebuilt = model_from(entry, None).priors["coef"]
         if isinstance(prior, torch.distributions.Distribution):
             assert (type(rebuilt), repr(rebuilt.support)) == (type(prior), repr(prior.support))
             value = torch.full(prior.batch_shape + prior.event_shape, 1.0 if type(prior) is dist.Pareto else 0.5)

@@ -14,6 +14,7 @@ from reference import (
     maximum_likelihood,
     members,
     placed,
+    seeded,
     shuffle,
     simulate,
     summed_likelihood,
@@ -165,7 +166,7 @@ def test_a_network_learns_a_curve_that_no_line_can(regressor, device):
     x, groups = rng.uniform(-2, 2, size=(400, 1)), np.arange(400) // 4
     data = ps.Data(x, shuffle(x[:, 0] ** 2 + 0.2 * rng.normal(size=400), groups, rng), groups)
     if regressor == "module":
-        torch.manual_seed(0)
+        torch.manual_seed(seeded(0))
         regressor = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
     result = fit(ps.ShuffledRegression(regressor), data, ps.SSEM(epochs=100, starts=2), device)
     grid = np.linspace(-1.9, 1.9, 50)

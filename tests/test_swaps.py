@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import array, enumerate_group, frequency_p_value, members, on_device, simulate
+from reference import array, enumerate_group, frequency_p_value, members, on_device, seeded, simulate
 from scipy import special, stats
 
 import pyro_shuffle as ps
@@ -33,7 +33,7 @@ def smallest_p_value(draws, pairs):
 
 def chains(device, pairs, spoil=lambda uniforms: uniforms):
     """The ends of 3,000 independent chains that start from the rows' own order."""
-    groups, generator = on_device(device, X, Y, GROUPS).rows.groups, torch.Generator(device).manual_seed(0)
+    groups, generator = on_device(device, X, Y, GROUPS).rows.groups, torch.Generator(device).manual_seed(seeded(0))
     pairs, rows = torch.tensor(pairs, device=device), torch.arange(len(Y), device=device)
     pairing, uniforms = swap_noise(groups, 3000, 100, torch.float64, generator)
     run = torch.vmap(lambda u: swap(lambda m: pairs[rows, m], rows, pairings(groups, pairing), u))
@@ -72,7 +72,7 @@ def test_the_compiled_refresh_reaches_the_posterior(family, device, monkeypatch)
     def model(data):
         ps.shuffled("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) * data.x[:, 0], 1.2), data)
 
-    data, generator = on_device(device, X, Y, GROUPS), torch.Generator(device).manual_seed(0)
+    data, generator = on_device(device, X, Y, GROUPS), torch.Generator(device).manual_seed(seeded(0))
     with isolated(data.rows, 0):
         refresh, tables = (
             SwapRefresh(Target.unchecked(model, data.rows), 4, torch.ones(1)),
@@ -97,7 +97,7 @@ def test_a_step_draws_each_groups_candidate_by_its_responsibility(device, monkey
         table = CandidateRule("adjacent").build(target.run(points[0]).fn, data.rows)
         batcher = Batcher(data.rows.groups, 6, whole=True)
         trainer = Trainer(target, points, batcher, False, None)
-        trainer.epoch(table.repeat(3000, 1, 1), 0.0, torch.Generator(device).manual_seed(0))
+        trainer.epoch(table.repeat(3000, 1, 1), 0.0, torch.Generator(device).manual_seed(seeded(0)))
     drawn = X[:, 0] - array(sum(gradients)) * batcher.size * 1.2**2
     draws = np.abs(drawn[..., None] - Y).argmin(-1)
     np.testing.assert_allclose(drawn, Y[draws])

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from reference import seeded
 from test_matching import INF, INFEASIBLE, brute_force
 from torch.testing import assert_close
 
@@ -32,7 +33,7 @@ def run(device):
 
 def problem(groups, size, device, samples=3):
     """Logits of three scales with a fifth of the pairs forbidden, and uniforms."""
-    torch.manual_seed(0)
+    torch.manual_seed(seeded(0))
     scale = torch.tensor([1, 300, 1e5]).repeat(groups)[:groups, None, None]
     logits = scale * torch.randn(groups, size, size, dtype=torch.float64)
     logits = logits.masked_fill(torch.rand(logits.shape) < 0.2, -INF)

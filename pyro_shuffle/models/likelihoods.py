@@ -47,34 +47,34 @@ class Likelihood:
             raise TypeError("Likelihood takes a function from the regressor's output to a distribution.")
         if link not in _LINKS:
             raise ValueError(f"link is {link!r}. Choose from {_LINKS}.")
-        self._fn, self._link = fn, link
-        self._priors = check_priors(priors, list(priors or ()))
-        self._defaults: dict[str, _Default] = {}
-        self._text = f"{getattr(fn, '__name__', type(fn).__name__)}({', '.join(['eta', *self._priors])})"
+        self.fn, self.link = fn, link
+        self.priors = check_priors(priors, list(priors or ()))
+        self.defaults: dict[str, _Default] = {}
+        self.text = f"{getattr(fn, '__name__', type(fn).__name__)}({', '.join(['eta', *self.priors])})"
 
     def __repr__(self) -> str:
-        return f"Likelihood({self._text})"
+        return f"Likelihood({self.text})"
 
-    def _describe(self) -> dict[str, str]:
-        defaults = {name: f"~ {default.text}" for name, default in self._defaults.items()}
-        return defaults | {name: describe(prior) for name, prior in self._priors.items()}
+    def describe(self) -> dict[str, str]:
+        defaults = {name: f"~ {default.text}" for name, default in self.defaults.items()}
+        return defaults | {name: describe(prior) for name, prior in self.priors.items()}
 
-    def _eta_moments(self, y: Moments, rows: int) -> Moments:
+    def eta_moments(self, y: Moments, rows: int) -> Moments:
         """Where `eta` lies, and how far it may be expected to vary."""
-        if self._link == "identity":
+        if self.link == "identity":
             return y
         floor = 0.5 / rows  # for outputs that are all 0, or all 1
-        if self._link == "log":
+        if self.link == "log":
             return Moments(torch.where(y.mean > 0, y.mean, floor).log(), torch.ones_like(y.sd))
         return Moments(y.mean.clamp(floor, 1 - floor).logit(), torch.ones_like(y.sd))
 
-    def _distribution(self, sites: Sites, eta: Tensor, y: Moments) -> Distribution:
+    def distribution(self, sites: Sites, eta: Tensor, y: Moments) -> Distribution:
         shape, labels = tuple(y.mean.shape), ("y",) * y.mean.dim()
-        values = {name: sites(name, shape, None) for name in self._priors}
-        for name, default in self._defaults.items():
+        values = {name: sites(name, shape, None) for name in self.priors}
+        for name, default in self.defaults.items():
             size = default.size(y)
             values[name] = sites(name, shape, default.prior(size), Coordinates(scale=size, labels=labels))
-        return self._fn(eta, **values)
+        return self.fn(eta, **values)
 
 
 class _CentredStudentT(dist.StudentT):
@@ -114,7 +114,7 @@ class _LogPoisson(dist.Poisson):
 
 def _built_in(text: str, fn: Callable[..., Distribution], link: str, **defaults: _Default) -> Likelihood:
     likelihood = Likelihood(fn, link=link)
-    likelihood._text, likelihood._defaults = text, defaults
+    likelihood.text, likelihood.defaults = text, defaults
     return likelihood
 
 

@@ -136,7 +136,7 @@ class NCFR:
             if name in priors and variance in priors:
                 raise ValueError(f"priors replaces {name!r}, so {variance!r} has no effect. Leave it out.")
             absent += [variance] * (name in priors)
-        self._priors, self._names = fixed | priors, [name for name in _DEFAULTS if name not in absent]
+        self.priors, self._names = fixed | priors, [name for name in _DEFAULTS if name not in absent]
 
     def __call__(self, data: Data) -> Tensor | None:
         if data.rows.y is None or data.rows.y.dim() != 2 or data.rows.x.dim() != 2:
@@ -147,7 +147,7 @@ class NCFR:
                 * (data.rows.y is None)
             )
         sites, inputs, outputs = (
-            Sites(self._priors, data),
+            Sites(self.priors, data),
             *(m.like(data.x) for m in (data.rows.scaling.x, data.rows.scaling.y)),
         )
         x, right = self._inputs(data)
@@ -199,7 +199,7 @@ class NCFR:
 
     def _inputs(self, data: Data) -> tuple[Tensor, Tensor | None]:
         """The input that each row's output comes from; and whether that is its own, if it may not be."""
-        logits = mismatch.mismatch_logits(data, {n: p for n, p in self._priors.items() if n in _LINKS})
+        logits = mismatch.mismatch_logits(data, {n: p for n, p in self.priors.items() if n in _LINKS})
         if data.rows.mismatch is None and data.rows.real is None:
             return data.x, None
         never = data.x.new_full((len(data),), -torch.inf)
@@ -239,7 +239,7 @@ class NCFR:
     ) -> tuple[Tensor, Tensor | None]:
         """A matrix with Normal entries, and their variance unless the user replaced their prior."""
         prior = variance = None
-        if name not in self._priors:
+        if name not in self.priors:
             variance = sites(VARIANCES[name], variance_shape, variance_prior, _BY_FACTOR)
             prior = dist.Normal(0.0, variance.sqrt()[..., None] * unit)
         return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True)), variance
@@ -263,7 +263,7 @@ class NCFR:
             gain = "sqrt(1 + 0.39 inputs gate_variance) " * ("gate_variance" in self._names)
             lines["gates"] = f"make the switches' log odds {gain}logit(usage) + u @ gate_slopes.T"
         lines |= {name: _DEFAULTS[name] for name in self._names} | _LINKS
-        lines |= {name: describe(prior) for name, prior in self._priors.items()}
+        lines |= {name: describe(prior) for name, prior in self.priors.items()}
         body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())
         kind = "NCFR" if sparse else f"NCFR with {self._factors} dense factor(s)"
         noise = "isotropic" if self._isotropic else "diagonal"

@@ -39,42 +39,42 @@ class ShuffledRegression:
         priors: Mapping[str, Any] | None = None,
         offset: str | None = None,
     ) -> None:
-        self._regressor = _regressor(regressor)
+        self.regressor = _regressor(regressor)
         if not isinstance(likelihood, Likelihood) and not (isinstance(likelihood, str) and likelihood in BUILT_IN):
             raise ValueError(f"likelihood is {likelihood!r}. Choose from {list(BUILT_IN)}, or a ps.Likelihood.")
-        self._likelihood = BUILT_IN[likelihood] if isinstance(likelihood, str) else likelihood
-        regression, noise = self._regressor._describe(), self._likelihood._describe()
+        self.likelihood = BUILT_IN[likelihood] if isinstance(likelihood, str) else likelihood
+        regression, noise = self.regressor.describe(), self.likelihood.describe()
         if shared := regression.keys() & noise.keys():
             raise ValueError(f"The regressor already has sites named {sorted(shared)}. Rename the likelihood's.")
-        self._defaults = regression | noise
-        self._priors = check_priors(priors, self._defaults | mismatch.DEFAULTS)
+        self.defaults = regression | noise
+        self.priors = check_priors(priors, self.defaults | mismatch.DEFAULTS)
         if offset is not None and not isinstance(offset, str):
             raise TypeError("offset is the name of an extra. Pass its values as Data(..., extras={name: values}).")
-        self._offset = offset
+        self.offset = offset
 
     def __call__(self, data: Data) -> Tensor | None:
-        x, sites = data.x, Sites(self._likelihood._priors | self._priors, data)
+        x, sites = data.x, Sites(self.likelihood.priors | self.priors, data)
         outputs = data.rows.scaling.y.like(x)
-        eta = self._likelihood._eta_moments(outputs, data.rows.num_outputs)
-        if self._offset is None:
-            predictor = self._regressor._predict(sites, x, data.rows.scaling.x.like(x), eta)
+        eta = self.likelihood.eta_moments(outputs, data.rows.num_outputs)
+        if self.offset is None:
+            predictor = self.regressor.predict(sites, x, data.rows.scaling.x.like(x), eta)
         else:
-            offset = self._offsets(data, self._offset, outputs.mean.shape)
-            eta = Moments(eta.mean - data.rows.scaling.extras[self._offset].mean.to(x), eta.sd)
-            predictor = self._regressor._predict(sites, x, data.rows.scaling.x.like(x), eta) + offset
-        rates = {name: prior for name, prior in self._priors.items() if name in mismatch.DEFAULTS}
-        return shuffled("y", self._likelihood._distribution(sites, predictor, outputs), data, priors=rates)
+            offset = self._offsets(data, self.offset, outputs.mean.shape)
+            eta = Moments(eta.mean - data.rows.scaling.extras[self.offset].mean.to(x), eta.sd)
+            predictor = self.regressor.predict(sites, x, data.rows.scaling.x.like(x), eta) + offset
+        rates = {name: prior for name, prior in self.priors.items() if name in mismatch.DEFAULTS}
+        return shuffled("y", self.likelihood.distribution(sites, predictor, outputs), data, priors=rates)
 
     def __repr__(self) -> str:
-        priors = self._defaults | mismatch.DEFAULTS | {name: describe(prior) for name, prior in self._priors.items()}
+        priors = self.defaults | mismatch.DEFAULTS | {name: describe(prior) for name, prior in self.priors.items()}
         width = max(map(len, [*priors, "y_matching"]))
-        link = self._likelihood._link
+        link = self.likelihood.link
         centre = "mean(y)" if link == "identity" else f"{link}(mean(y))"
-        if self._offset is not None:
-            centre += f" - mean({self._offset})"
+        if self.offset is not None:
+            centre += f" - mean({self.offset})"
         lines = {
-            "y": f"~ {self._likelihood._text}, shuffled within groups",
-            "eta": f"= {self._regressor!r}" + ("" if self._offset is None else f" + {self._offset}"),
+            "y": f"~ {self.likelihood.text}, shuffled within groups",
+            "eta": f"= {self.regressor!r}" + ("" if self.offset is None else f" + {self.offset}"),
             **priors,
             "y_matching": "~ uniform within each group",
         }

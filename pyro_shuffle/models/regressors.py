@@ -27,10 +27,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu
 
 
 class Regressor(Protocol):
-    def _describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         """Each site's default prior, in terms of the centre m and the scale s of eta."""
 
-    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         """Sample the sites, and give eta for each row of x."""
 
 
@@ -43,13 +43,13 @@ class Linear:
     def __repr__(self) -> str:
         return "intercept + x @ coef"
 
-    def _describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         return {
             "coef": f"~ Normal(0, {self._width} s / sd(x))",
             "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)",
         }
 
-    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         _require_table(x)
         slope, at_mean = _slope(sites, x, inputs, eta, self._width)
         return _intercept(sites, eta.mean - at_mean, eta) + slope
@@ -87,7 +87,7 @@ class MLP:
             f"standardize={self.standardize})"
         )
 
-    def _describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         variance = f"~ InverseGamma(1, {_RATE} / {{}})"
         lines = {
             "variance_1": variance.format("inputs") + ", one for each input",
@@ -100,9 +100,9 @@ class MLP:
             lines[f"bias_{layer}"] = "~ Normal(0, 1)"
         lines["variance_out"] = f"~ InverseGamma(1, {_OUTPUT_RATE} / {self.hidden[-1]})"
         lines["weight_out"] = "~ Normal(0, sqrt(variance_out) s)"
-        return lines | (Linear(_SKIP_WIDTH)._describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
+        return lines | (Linear(_SKIP_WIDTH).describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
 
-    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         _require_table(x)
         if not self.standardize:
             inputs, eta = (Moments(torch.zeros_like(m.mean), torch.ones_like(m.sd)) for m in (inputs, eta))
@@ -119,7 +119,7 @@ class MLP:
         output = _times(hidden, _weight(sites, "out", shape, eta.sd), len(shape))
         if not self.skip:
             return _intercept(sites, eta.mean, eta) + output
-        return Linear(_SKIP_WIDTH)._predict(sites, x, inputs, eta) + output
+        return Linear(_SKIP_WIDTH).predict(sites, x, inputs, eta) + output
 
 
 class Module:
@@ -133,11 +133,11 @@ class Module:
     def __repr__(self) -> str:
         return f"intercept + gain * {type(self.module).__name__}(x)"
 
-    def _describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         lines = {f"module.{name}": "~ Normal(0, 1)" for name in self.trainable}
         return lines | {"gain": "~ LogNormal(log s, 0.5)", "intercept": f"~ Normal(m, {_WIDTH} s)"}
 
-    def _predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
         state = {
             name: value.detach().to(x.device, x.dtype if value.is_floating_point() else value.dtype)
             for name, value in (*self.module.named_parameters(), *self.module.named_buffers())

@@ -27,17 +27,17 @@ def model_entry(model: Any) -> dict[str, Any]:
     if isinstance(model, StickBreaking):
         return model_entry(model.model) | {"sticks": model.slots}
     if type(model) is ShuffledRegression:
-        regressor = model._regressor
-        likelihood = next((name for name, stock in BUILT_IN.items() if stock._fn is model._likelihood._fn), None)
+        regressor = model.regressor
+        likelihood = next((name for name, stock in BUILT_IN.items() if stock.fn is model.likelihood.fn), None)
         return {
             "kind": "ShuffledRegression",
             "regressor": _regressor_entry(regressor),
-            "likelihood": likelihood or {"own": repr(model._likelihood)},
-            "priors": _priors_entry(model._priors),
-            "offset": model._offset,
+            "likelihood": likelihood or {"own": repr(model.likelihood)},
+            "priors": _priors_entry(model.priors),
+            "offset": model.offset,
         }
     if type(model) is NCFR:
-        factors, priors = model._factors, dict(model._priors)
+        factors, priors = model._factors, dict(model.priors)
         if isinstance(factors, IBP):  # these two are settings of the buffet, unless `priors` replaced them
             priors = {name: p for name, p in priors.items() if p is not getattr(factors, name, None)}
         return {
@@ -81,10 +81,10 @@ def default_sites(model: Any) -> set[str]:
     """The sites whose priors or formulas are this package's, and so may differ between releases."""
     model = as_given(model)
     if isinstance(model, ShuffledRegression):
-        return {*model._defaults, *mismatch.SITES} - {*model._priors, *model._likelihood._priors}
+        return {*model.defaults, *mismatch.SITES} - {*model.priors, *model.likelihood.priors}
     if isinstance(model, NCFR):
         implied = {"usage", "factors", "phantom", "num_factors", "coef", "intercept"}
-        return {*model._names, *implied, *mismatch.SITES} - {*model._priors}
+        return {*model._names, *implied, *mismatch.SITES} - {*model.priors}
     return {*mismatch.SITES}
 
 
@@ -111,9 +111,9 @@ def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:
     wanted = {place: part["own"] for place, part in parts.items() if isinstance(part, dict) and "own" in part}
     offered: dict[str, Any] = {}
     if isinstance(given, ShuffledRegression | NCFR):
-        offered = {f"priors[{name!r}]": prior for name, prior in given._priors.items()}
+        offered = {f"priors[{name!r}]": prior for name, prior in given.priors.items()}
         if isinstance(given, ShuffledRegression):
-            offered |= {"regressor": _given(given._regressor), "likelihood": given._likelihood}
+            offered |= {"regressor": _given(given.regressor), "likelihood": given.likelihood}
     elif given is not None and not wanted:
         raise WrongModel(
             f"was fitted with a built-in {entry['kind']}, which loads with no model, and not with this one"
