@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import textwrap
 import warnings
 from pathlib import Path
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 
+from pyro_shuffle import storage
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import FitWarning
 from pyro_shuffle.fitting import fit
@@ -135,7 +137,9 @@ def run(out: Path, device: str) -> None:
     )
     comparison = compare(x, y, device)
     print(table(comparison))
-    draw(comparison).savefig(path)
+    figure = io.BytesIO()
+    draw(comparison).savefig(figure, format="png")
+    storage.replace_file(path, figure.getbuffer())
     print(f"Saved {path}\n\nThe posterior from all the patients, shuffled in the same way.", flush=True)
     result = posterior(ShuffledRegression(), shuffled_diabetes(), device)
     print("A misfit is expected here: these outputs are skewed, and the model's noise is Normal.")

@@ -31,6 +31,7 @@ from pyro_shuffle.runtime.checkpoint import Checkpoint, Loop
 from pyro_shuffle.runtime.identity import identity
 from pyro_shuffle.runtime.ranks import ALONE, meet
 from pyro_shuffle.saved import fit as saved
+from pyro_shuffle.threads import TURN
 
 
 def fit(
@@ -77,7 +78,7 @@ def fit(
         raise ValueError(f"{option} is for ps.MCMC() and ps.SSEM(), not {type(method).__name__}. Leave it out.")
     if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint is {checkpoint!r}. Give the path of a file, such as 'run.checkpoint'.")
-    rows = data.rows.to(data.rows.x.device if device is None else _usable(device))
+    rows = data.rows.to(_usable(data.rows.x.device if device is None else device))
     call = cache(partial(identity, model, rows, method, None if seed is None else int(seed), checkpoint is not None))
     ranks, notes = meet(call, rows.x.device, distributed) if isinstance(method, MCMC | SSEM) else (ALONE, [])
     seed = ranks.gather(secrets.randbits(32) if seed is None else int(seed))[0]
@@ -107,8 +108,9 @@ def fit(
         f"seed {seed}, {str(rows.x.dtype).removeprefix('torch.')} on {rows.x.device}",
     ]
     result = Result(Fit(estimate, engine, seed))
-    for finding in result.diagnose():
-        warnings.warn(finding.warning(), stacklevel=2)
+    with TURN:
+        for finding in result.diagnose():
+            warnings.warn(finding.warning(), stacklevel=2)
     return result
 
 
@@ -128,6 +130,8 @@ def load(path: str | os.PathLike[str], model: Any = None, device: str | torch.de
 
 
 def _usable(device: str | torch.device) -> torch.device:
+    if str(device).partition(":")[0] not in ("cpu", "cuda"):  # Apple's "mps", for one, has no float64
+        raise ValueError(f"device={str(device)!r} is not supported. Use device='cpu', or 'cuda' for an NVIDIA GPU.")
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:

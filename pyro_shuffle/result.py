@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import pickle
 import textwrap
 from collections.abc import Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -208,3 +210,7 @@ class Result:
         """
         saved.write(self, path)
         return Path(path)
+
+
+# Between processes torch would share each tensor through an open file, and a few dozen results use those up.
+ForkingPickler.register(Result, lambda result: (pickle.loads, (pickle.dumps(result),)))

@@ -6,6 +6,8 @@ UTF-8 JSON in the variable `json`, where `{"$array": path, "dtype": ..., "shape"
 
 from __future__ import annotations
 
+import errno
+import io
 import json
 import os
 import secrets
@@ -35,16 +37,23 @@ def check_writable(path: FilePath) -> Path:
     return path
 
 
-def write(path: FilePath, kind: str, version: int, tree: Any, datasets: Mapping[str, Any] | None = None) -> None:
-    """Replace `path` in one step, or leave it as it was.
+def replace_file(path: FilePath, content: bytes | memoryview) -> None:
+    """Replace `path` in one step, or leave it as it was."""
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, which must stay one
+            Path(path).write_bytes(content)
+        else:
+            _replace(Path(path).resolve(), content)
+    except OSError as error:
+        raise write_failure(path, error) from None
 
-    Each of `datasets` (xarray's) becomes a group. An array that they share with `tree` is written once.
-    """
-    path = check_writable(path).resolve()
+
+def _replace(path: Path, content: bytes | memoryview) -> None:
     draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
     try:
-        _write(draft, kind, version, tree, datasets or {})
-        with draft.open("rb+") as file:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
         if path.exists():
             draft.chmod(path.stat().st_mode)
@@ -53,20 +62,38 @@ def write(path: FilePath, kind: str, version: int, tree: Any, datasets: Mapping[
         draft.unlink(missing_ok=True)
 
 
-def _write(path: Path, kind: str, version: int, tree: Any, datasets: Mapping[str, Any]) -> None:
+def write_failure(path: FilePath, error: OSError) -> OSError:
+    """An error with the same number, whose message names the user's file and not a draft of it."""
+    cause = os.strerror(error.errno) if error.errno else str(error)
+    advice = "Raise the limit on a file's size" if error.errno == errno.EFBIG else "Free some space"
+    if error.errno not in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT):
+        advice = "Check the folder"
+    message = f"{os.fspath(path)!r} could not be written ({cause}). Any earlier file is unchanged."
+    return OSError(error.errno, f"{message} {advice}, or write elsewhere.")
+
+
+def write(path: FilePath, kind: str, version: int, tree: Any, datasets: Mapping[str, Any] | None = None) -> None:
+    """Replace `path` in one step, or leave it as it was.
+
+    Each of `datasets` (xarray's) becomes a group. An array that they share with `tree` is written once.
+    """
+    check_writable(path)
+    # The file is built in memory, because HDF5 crashes the process after a write to the disk fails.
+    image = io.BytesIO()
+    _build(image, kind, version, tree, datasets or {})
+    replace_file(path, image.getbuffer())
+
+
+def _build(image: io.BytesIO, kind: str, version: int, tree: Any, datasets: Mapping[str, Any]) -> None:
     import h5netcdf
 
-    with h5netcdf.File(path, "w") as file:
-        file.attrs["format"], file.attrs["format_version"] = f"pyro-shuffle {kind}", version
     places: dict[Any, str] = {}
     written: list[np.ndarray] = []  # kept alive, so that their addresses stay their own
-    for name, dataset in datasets.items():
-        arrays = {key: value.values for key, value in dataset.items() if value.dtype.kind in "biuf" and value.size}
-        encoding = {key: {"fletcher32": True, "_FillValue": None} for key in arrays}
-        dataset.to_netcdf(path, "a", group=name, engine="h5netcdf", encoding=encoding)
-        places |= {_address(array): f"{name}/{key}" for key, array in arrays.items()}
-
-    with h5netcdf.File(path, "a") as file:
+    with h5netcdf.File(image, "w") as file:
+        file.attrs["format"] = f"pyro-shuffle {kind}"
+        file.attrs["format_version"] = version
+        for name, dataset in datasets.items():
+            places |= _add_dataset(file, name, dataset)
         group = file.create_group(_GROUP)
 
         def add(name: str, array: np.ndarray, **options: Any) -> None:
@@ -90,6 +117,16 @@ def _write(path: Path, kind: str, version: int, tree: Any, datasets: Mapping[str
             return {"$array": place, "dtype": array.dtype.name, "shape": array.shape}
 
         add("json", np.frombuffer(json.dumps(tree, default=reference).encode(), np.uint8), compression="gzip")
+
+
+def _add_dataset(file: Any, name: str, dataset: Any) -> dict[Any, str]:
+    """Write a group, and give the path of each of its numeric arrays by that array's address."""
+    from xarray.backends import H5NetCDFStore
+
+    arrays = {key: value.values for key, value in dataset.items() if value.dtype.kind in "biuf" and value.size}
+    encoding = {key: {"fletcher32": True, "_FillValue": None} for key in arrays}
+    dataset.dump_to_store(H5NetCDFStore(file, group=name, mode="a"), encoding=encoding)
+    return {_address(array): f"{name}/{key}" for key, array in arrays.items()}
 
 
 def _address(array: np.ndarray) -> tuple[Any, ...]:

@@ -26,10 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             getattr(commands, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 1
     except OSError as error:
-        return _fail(2, f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return _fail(2, f"{error.filename}: {error.strerror}." if error.filename else error.strerror or str(error))
     except ValueError as error:
         return _fail(2, str(error))
     except (FitError, MemoryError) as error:
@@ -37,6 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail(130, "Interrupted.")
     return 0
+
+
+def _discard_output() -> None:
+    """Standard output takes no more, and Python would report that again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _show(message: Warning | str, *_: Any, **__: Any) -> None:

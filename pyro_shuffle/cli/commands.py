@@ -162,8 +162,11 @@ def _device(name: str) -> str:
     import torch
 
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
-    if name in (known := ["cpu", *["cuda"] * bool(gpus), *gpus]):
+    known = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    if name in known:
         return name
+    if not name.startswith("cuda"):
+        raise ValueError(f"--device {name} is not supported. Use {' or '.join(known)}.")
     reason = "torch finds no GPU" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
     raise ValueError(f"--device {name} is not available{'' if gpus else f': {reason}'}. Use {' or '.join(known)}.")
 

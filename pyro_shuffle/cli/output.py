@@ -1,5 +1,6 @@
 """Write results so that a failure leaves the earlier ones whole, and a spreadsheet runs none of them."""
 
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
+
+from pyro_shuffle import storage
 
 # A spreadsheet may also start a cell after a semicolon, a tab or a line break.
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@])")
@@ -50,17 +53,31 @@ def check(folder: Path, names: Iterable[str], sources: Iterable[str | Path]) -> 
 
 def publish(folder: Path, writers: Mapping[str, Callable[[Path], Any]]) -> None:
     """Write all the files aside, then move them in. If a move fails, the earlier files come back."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
-        aside, moves = Path(name), []
-        for file, write in writers.items():
-            write(aside / file)
-        try:
-            for file in writers:
-                for source, target in ((folder / file, aside / f"{file}.earlier"), (aside / file, folder / file)):
-                    if source.exists():
-                        moves.append((source.replace(target), source))
-        except BaseException:
-            for source, target in reversed(moves):
-                source.replace(target)
-            raise
+    current = folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
+            aside = Path(name)
+            for file, write in writers.items():
+                current = folder / file
+                write(aside / file)
+                with (aside / file).open("rb+") as written:
+                    os.fsync(written.fileno())  # a network's disk may only now say that it is full
+            current = folder
+            _move_in(aside, folder, writers)
+    except OSError as error:
+        raise storage.write_failure(current, error) from None
+
+
+def _move_in(aside: Path, folder: Path, files: Iterable[str]) -> None:
+    moves = []
+    try:
+        for file in files:
+            for source, target in ((folder / file, aside / f"{file}.earlier"), (aside / file, folder / file)):
+                if source.exists():
+                    source.replace(target)
+                    moves.append((source, target))
+    except BaseException:
+        for source, target in reversed(moves):
+            target.replace(source)
+        raise

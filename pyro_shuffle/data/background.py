@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pyro_shuffle.threads import TURN
+
 _MOST_COMPONENTS, _MOST_ROWS = 8, 20_000
 
 
@@ -96,7 +98,7 @@ def _mixtures(values: np.ndarray, counts: np.ndarray, narrowest: float) -> Itera
             precisions_init=np.arange(1.0, components + 1),
             random_state=0,
         )
-        with warnings.catch_warnings():
+        with TURN, warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # only the fit matters, not the components
             density = mixture.fit(sample).score_samples(points)
         yield density - np.log(scale), 3 * components - 1

@@ -16,6 +16,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
 from pyro_shuffle.tables.notes import DataWarning
 from pyro_shuffle.tables.table import to_pandas
+from pyro_shuffle.threads import TURN
 
 
 def is_mapped(value: Any) -> bool:
@@ -26,7 +27,7 @@ def is_mapped(value: Any) -> bool:
 
 def wrap(array: np.ndarray) -> Tensor:
     """A tensor on the memory of an array that may be read-only."""
-    with warnings.catch_warnings():
+    with TURN, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
 
@@ -116,7 +117,8 @@ def features(value: Any, argument: str = "x") -> Tensor:
         x = inputs(value, argument)
         if isinstance(value, np.memmap) and value.filename is not None:
             message = f"{argument} was copied into memory. To stay in its file it must be float32 or float64, in order."
-            warnings.warn(message, DataWarning, stacklevel=3)
+            with TURN:
+                warnings.warn(message, DataWarning, stacklevel=3)
     columns = Labels.of(value).columns
     if columns is not None and columns.has_duplicates:
         raise DataError(f"{argument} has two columns named {columns[columns.duplicated()][0]!r}. Rename one.")

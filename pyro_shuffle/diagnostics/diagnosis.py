@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from pyro_shuffle.infer.estimate import Chains, Mode
 from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.summary import summarise_sites
+from pyro_shuffle.threads import cached_in_turn
 
 
 class Diagnosis:
@@ -23,7 +23,7 @@ class Diagnosis:
         self.fit = fit
         self.posterior = posterior
 
-    @cached_property
+    @cached_in_turn
     def findings(self) -> list[Finding]:
         """Gravest first. A check that breaks down becomes a finding itself, so that it cannot cost the fit."""
         found = list(self.fit.estimate.findings)
@@ -39,7 +39,7 @@ class Diagnosis:
                 found.append(Finding("unchecked", message))
         return sorted(found, key=lambda finding: CODES.index(finding.code))
 
-    @cached_property
+    @cached_in_turn
     def identified(self) -> list[str]:
         """The sites whose spread means something."""
         return cost.identified_sites(self.fit.target, self.fit.engine, self.posterior)
@@ -53,13 +53,13 @@ class Diagnosis:
         with fit.isolated():
             return misfit.replicate(fit.target, fit.engine, fit.estimate.predictors, matching, fit.generator())
 
-    @cached_property
+    @cached_in_turn
     def checks(self) -> pd.DataFrame | None:
         """The predictive checks. None if the outputs cannot be simulated."""
         replicates = self.replicates()
         return None if replicates is None else misfit.checks(replicates)
 
-    @cached_property
+    @cached_in_turn
     def spread(self) -> pd.DataFrame:
         """Each parameter's posterior deviation, beside what the true pairs would give."""
         fit = self.fit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -142,11 +143,30 @@ def _gamma(eta: Tensor, concentration: Tensor) -> Distribution:
     return _PositiveGamma(concentration, concentration * (-eta).exp())
 
 
-_SIGMA = _Default("Exponential(mean = sd(y))", lambda size: dist.Exponential(1 / size), lambda y: y.sd)
-_DF = _Default("Gamma(2, 0.1)", lambda size: dist.Gamma(2.0, 1 / size), lambda y: torch.full_like(y.sd, 10))
-_CONCENTRATION = _Default(
-    "LogNormal(log 3, 2)", lambda size: dist.LogNormal(size.log(), 2.0), lambda y: torch.full_like(y.sd, 3)
-)
+def _sigma_prior(size: Tensor) -> Distribution:
+    return dist.Exponential(1 / size)
+
+
+def _df_prior(size: Tensor) -> Distribution:
+    return dist.Gamma(2.0, 1 / size)
+
+
+def _concentration_prior(size: Tensor) -> Distribution:
+    return dist.LogNormal(size.log(), 2.0)
+
+
+def _spread(y: Moments) -> Tensor:
+    return y.sd
+
+
+def _constant(value: float, y: Moments) -> Tensor:
+    return torch.full_like(y.sd, value)
+
+
+# No lambdas here: a model must pickle.
+_SIGMA = _Default("Exponential(mean = sd(y))", _sigma_prior, _spread)
+_DF = _Default("Gamma(2, 0.1)", _df_prior, partial(_constant, 10))
+_CONCENTRATION = _Default("LogNormal(log 3, 2)", _concentration_prior, partial(_constant, 3))
 
 BUILT_IN = {
     "normal": _built_in("Normal(eta, sigma)", _normal, "identity", sigma=_SIGMA),

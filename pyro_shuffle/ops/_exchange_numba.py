@@ -7,7 +7,9 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
+from pyro_shuffle.ops._jit import cached_njit
+
+_compiled = cached_njit(nogil=True, error_model="numpy")
 _inlined = njit(inline="always", error_model="numpy")
 u32, u64, f32 = np.uint32, np.uint64, np.float32
 

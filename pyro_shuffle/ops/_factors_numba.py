@@ -3,13 +3,14 @@
 import math
 
 import numpy as np
-from numba import njit
+
+from pyro_shuffle.ops._jit import cached_njit
 
 _TILE = 384  # rows at a time: four vectors of a matrix then stay in the first cache while the chains take turns
-_FAST = {"cache": True, "nogil": True, "fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
+_FAST = {"nogil": True, "fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
 
 
-@njit(**_FAST)
+@cached_njit(**_FAST)
 def _add_rows(totals: np.ndarray, weights: np.ndarray, matrices: np.ndarray) -> None:
     """Add `weights` (B, M) times `matrices` (B or 1, M, N) to `totals` (B, N)."""
     (chains, count), rows = weights.shape, totals.shape[1]
@@ -28,7 +29,7 @@ def _add_rows(totals: np.ndarray, weights: np.ndarray, matrices: np.ndarray) -> 
                     )
 
 
-@njit(**_FAST)
+@cached_njit(**_FAST)
 def _add_products(totals: np.ndarray, matrices: np.ndarray, values: np.ndarray) -> None:
     """Add `matrices` (B or 1, M, N) times `values` (B, N) to `totals` (B, M)."""
     (chains, count), rows = totals.shape, values.shape[1]
@@ -47,13 +48,13 @@ def _add_products(totals: np.ndarray, matrices: np.ndarray, values: np.ndarray) 
                 totals[chain, d] += s * (d > c)
 
 
-@njit(inline="always", **_FAST)
+@cached_njit(inline="always", **_FAST)
 def _four(first: int, count: int) -> tuple[int, int, int, int]:
     """Four indices in a row. Those past the end repeat the last."""
     return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
 
 
-@njit(**_FAST)
+@cached_njit(**_FAST)
 def draw_column(
     k: int,
     factors: np.ndarray,
@@ -113,7 +114,7 @@ def draw_column(
             factors[chain, k, n] = value if on[chain, n] else 0.0
 
 
-@njit(inline="always", **_FAST)
+@cached_njit(inline="always", **_FAST)
 def _exp(x: float) -> float:
     """exp(max(x, -40)) for x <= 0, to 13 digits, in a form that the compiler can vectorise."""
     r = max(x, -40.0) / 128
@@ -124,7 +125,7 @@ def _exp(x: float) -> float:
     return value
 
 
-@njit(**_FAST)
+@cached_njit(**_FAST)
 def pair_log_likelihood(
     means: np.ndarray, pulls: np.ndarray, gram: np.ndarray, variances: np.ndarray, usage: np.ndarray
 ) -> np.ndarray:

@@ -3,13 +3,14 @@
 import math
 
 import numpy as np
-from numba import njit
+
+from pyro_shuffle.ops._jit import cached_njit
 
 LOWEST, STEP, NODES = -40.0, 2.0**-10, 52 * 2**10  # of the table of sigma's log prior, by log sigma
 _TILE = 1024
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
-_compiled_sums = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compiled = cached_njit(nogil=True, error_model="numpy")
+_compiled_sums = cached_njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 @_compiled_sums

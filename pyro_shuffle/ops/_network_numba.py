@@ -5,14 +5,15 @@ that keeps volume, so the draws are exact as long as the caller accepts them by 
 """
 
 import numpy as np
-from numba import njit
+
+from pyro_shuffle.ops._jit import cached_njit
 
 BLOCK = 128  # rows at a time, which keeps the hidden layer in the first cache
-_FAST = {"cache": True, "nogil": True, "fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
+_FAST = {"nogil": True, "fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
 _F = np.float32
 
 
-@njit(inline="always", **_FAST)
+@cached_njit(inline="always", **_FAST)
 def _tanh(x: np.float32) -> np.float32:
     """Lambert's continued fraction, cut at nine terms. It is within 1e-5 of tanh."""
     x = min(max(x, _F(-6.3)), _F(6.3))
@@ -21,7 +22,7 @@ def _tanh(x: np.float32) -> np.float32:
     return x * above / (_F(34459425) + s * (_F(16216200) + s * (_F(945945) + s * (_F(13860) + s * _F(45)))))
 
 
-@njit(**_FAST)
+@cached_njit(**_FAST)
 def _pull(
     x: np.ndarray,
     y: np.ndarray,
@@ -68,7 +69,7 @@ def _pull(
     return on_weights, on_out
 
 
-@njit(**_FAST)
+@cached_njit(**_FAST)
 def leapfrog(
     x: np.ndarray,
     y: np.ndarray,

@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit
 
+from pyro_shuffle.ops._jit import cached_njit
+
 _inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -18,7 +20,7 @@ def rescale(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return reduced, shift
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def _rescale(logits: np.ndarray, reduced: np.ndarray, shift: np.ndarray, reals: np.ndarray, links: np.ndarray) -> None:
     for g in range(len(logits)):
         shift[g] = _by_maxima(logits[g], reduced[g])

@@ -9,13 +9,14 @@ import numpy as np
 from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from pyro_shuffle.ops._jit import cached_njit
 from pyro_shuffle.ops._lanes import WIDTH, count_bits, empty, exp, full, load, store
 from pyro_shuffle.ops._rescale_numba import rescale
 
 # No weight exceeds 1, so above this permanent all that underflowed is less than 1e-100 of the total.
 _SAFE_PERMANENT = 1e-150
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_compiled = cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
 
 def log_permanent_and_marginals(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,11 @@
 """Many Metropolis swaps on a table of pair likelihoods, as a compiled loop for the CPU."""
 
 import numpy as np
-from numba import njit
+
+from pyro_shuffle.ops._jit import cached_njit
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def swap_table(pairs: np.ndarray, holders: np.ndarray, starts: np.ndarray, sizes: np.ndarray, bits: np.ndarray) -> None:
     """Update `holders` (chains, N), the input at each position, under `pairs` (chains, K, N).
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 import warnings
 from collections.abc import Collection, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,17 @@ from pyro_shuffle.posterior.predictions import row_draws
 GROUPS = ("log_likelihood", "posterior_predictive", "prior")
 _STATISTICS = {"divergent": "diverging", "accept": "acceptance_rate", "log_likelihood": "conditional_log_likelihood"}
 _CELLS, _NANOSECONDS, _PRIOR_DRAWS, _FEWEST = 20_000_000, 20e9, 200, 400
+
+
+def _import_arviz() -> Any:
+    """As it is imported, ArviZ 0.23 writes the date to the user's cache folder, and fails if it cannot."""
+    try:
+        return import_module("arviz")
+    except OSError:
+        from unittest.mock import patch
+
+        with tempfile.TemporaryDirectory() as folder, patch("platformdirs.user_cache_dir", return_value=folder):
+            return import_module("arviz")
 
 
 class Export:
@@ -49,9 +62,9 @@ class Export:
         self._group_names = rows.names.groups if rows.names.blocks is None else self._output_axes["output"]
 
     def tree(self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]) -> Any:
-        import arviz
         import xarray
 
+        arviz = _import_arviz()
         groups = self.groups(posterior, wanted, findings)
         if arviz.__version__.startswith("0."):
             return arviz.InferenceData(**groups)

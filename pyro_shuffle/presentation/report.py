@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle import storage
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.models.ncfr import NCFR, as_given
@@ -47,7 +48,7 @@ def write(result: Fitted, path: str | os.PathLike[str]) -> Path:
         priors=_priors(result),
         plan=result.plan,
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    storage.replace_file(path, page.encode(errors="replace"))
     return path
 
 

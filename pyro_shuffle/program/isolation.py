@@ -9,18 +9,22 @@ import pyro
 import torch
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.threads import TURN
 
 
 @contextmanager
 def isolated(rows: Rows, seed: int) -> Iterator[None]:
-    """Run models in the data's dtype and on its device, and leave torch's and Pyro's globals as they were."""
-    device, previous = rows.x.device, torch.get_default_dtype()
-    with ExitStack() as stack:
+    """Run models in the data's dtype and on its device, and leave torch's and Pyro's globals as they were.
+
+    Only one thread is inside at a time.
+    """
+    device = rows.x.device
+    with TURN, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(pyro.get_param_store().scope())
         stack.enter_context(pyro.validation_enabled(False))
         stack.enter_context(torch.no_grad())
-        stack.callback(torch.set_default_dtype, previous)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(rows.x.dtype)
         if torch.get_default_device() != device:
             stack.enter_context(device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from pyro_shuffle.models.latent import by_input
 from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.batches import spread_rows
 from pyro_shuffle.program.handlers import Site, Start, Substitute
+from pyro_shuffle.program.isolation import isolated
 
 Model = Callable[[Data], Any]
 CHUNK = 16_384
@@ -88,6 +89,11 @@ class Target:
         start = Start(rows.x, 0.0)
         name = blank.execute(start, blank.sample()[0].rows).name
         return replace(blank, name=name, sites=start.sites, modules=start.modules)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle all but `model`, which is a closure, and `modules`, which are known by their identity."""
+        kept = {part.name: getattr(self, part.name) for part in fields(self) if part.name not in ("model", "modules")}
+        return _unpickled, (kept,)
 
     def _ignores_rows(self) -> bool:
         """Whether the model has the same sites, whatever rows it is given."""
@@ -213,3 +219,8 @@ class Target:
             handler.terms,
             handler.inverses,
         )
+
+
+def _unpickled(kept: dict[str, Any]) -> Target:
+    with isolated(kept["rows"], 0):
+        return replace(Target.unchecked(kept["program"], kept["rows"]), **kept)

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -30,7 +31,10 @@ class Checkpoint:
 
     def __init__(self, path: storage.FilePath, call: dict[str, Any], seed: int, ranks: Ranks) -> None:
         """`call` is the call's identity. If it has no seed, that of the file takes the place of `seed`."""
-        self.path, self._ranks, self.resumed = path, ranks, 0
+        self.path = path
+        self.resumed = 0
+        self._ranks = ranks
+        self._has_warned = False
         call = {"release": import_module("pyro_shuffle").__version__, "number of ranks": ranks.size, **call}
         found: Any = None
         if not ranks.rank:
@@ -59,9 +63,17 @@ class Checkpoint:
         )
 
     def save(self, step: int, state: dict[str, Any] | None) -> None:
+        """A checkpoint is there to protect the fit, so a failure to write it must not end the fit."""
         states = self._ranks.gather(state)
-        if not self._ranks.rank:
+        if self._ranks.rank:
+            return
+        try:
             storage.write(self.path, "checkpoint", _VERSION, {"call": self._call, "step": step, "states": states})
+        except OSError as error:
+            if not self._has_warned:
+                message = f"The checkpoint was not saved: {error.strerror or error} The fit goes on, and tries again."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._has_warned = True
 
 
 class Loop:

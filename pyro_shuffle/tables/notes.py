@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sized
 from itertools import islice
 from typing import Any
 
+from pyro_shuffle.threads import TURN
+
 
 class DataWarning(UserWarning):
     """The tables were read, under an assumption that needs checking."""
@@ -22,7 +24,8 @@ class Notes:
     def warn(self, stacklevel: int) -> None:
         for line in self.urgent:
             self.lines[line] = False
-            warnings.warn(line, DataWarning, stacklevel=stacklevel + 1)
+            with TURN:
+                warnings.warn(line, DataWarning, stacklevel=stacklevel + 1)
 
     @property
     def urgent(self) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import checks, effects, factors, links, matchings
 from pyro_shuffle.presentation.pictures.canvas import NotApplicable
+from pyro_shuffle.threads import TURN
 
 _SIZE = (4.6, 3.9)  # inches; the labels can still be read when this is shrunk to a phone's width
 # Text stays text, so a browser draws the scripts that matplotlib's fonts lack. The salt makes the file repeatable.
@@ -49,7 +50,7 @@ def gallery(result: Fitted) -> list[Picture]:
     from matplotlib import style
 
     found = []
-    with style.context(["default", _STYLE]), warnings.catch_warnings():
+    with TURN, style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         for plot, options, caption in _PLOTS:
             if "column" in options and options["column"] not in result.history:
