@@ -1,11 +1,81 @@
-"""The private names of torch and Pyro that this package uses. A new release of either is most likely to break these."""
+"""The private names of torch and Pyro that this package uses. A new release of either is most likely to break these.
+
+The hooks that they document for subclasses, such as a handler's `_pyro_sample`, stay with those subclasses.
+"""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
+from torch.distributions.constraints import Constraint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+__all__ = [
+    "UNSAFE_VIEW",
+    "DispatchMode",
+    "base_of_view",
+    "default_store",
+    "is_batched",
+    "is_deterministic",
+    "standard_gamma",
+    "stored_constraint",
+    "tree_map",
+    "tree_map_only",
+    "without_autograd",
+    "writes_in_place",
+]
+
+UNSAFE_VIEW = torch.ops.aten._unsafe_view
+"""The reshape that torch uses inside a matrix product."""
+
+
+class DispatchMode(TorchDispatchMode):
+    """Inside one, each of torch's operations passes through its `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports the compiler, which takes seconds
 
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` stands for a batch under `torch.vmap`, so that its value cannot be read."""
     return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def base_of_view(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
+def writes_in_place(operation: Any) -> bool:
+    """Whether an operation of `torch.ops.aten` changes one of its arguments."""
+    return operation._schema.is_mutable
+
+
+def without_autograd() -> AbstractContextManager[Any]:
+    """Skip even the bookkeeping that `torch.no_grad` keeps, which is much of a small operation's time."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def standard_gamma(concentration: Tensor, generator: Generator | None) -> Tensor:
+    """Gamma draws of rate 1. `torch.distributions.Gamma` takes no generator."""
+    return torch._standard_gamma(concentration, generator)
+
+
+def default_store() -> Any:
+    """The key-value store of the process group that is running."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def stored_constraint(store: Any, name: str) -> Constraint | None:
+    """The constraint that Pyro's parameter `store` holds for a parameter."""
+    return store._constraints.get(name)
+
+
+def is_deterministic(site: Any) -> bool:
+    """Whether a message, or a node of a trace, comes from `pyro.deterministic`."""
+    return bool(site["infer"].get("_deterministic"))

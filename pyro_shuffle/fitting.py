@@ -16,6 +16,7 @@ from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.estimate import Mode
+from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
@@ -90,7 +91,7 @@ def fit(
         engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
-        estimate = engine.fit(method, Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks)))
+        estimate = run_method(method, Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks)))
     if file is not None and file.resumed:
         notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
     if isinstance(estimate, Mode) and rows.groups.largest > probabilities.EXACT_UP_TO:

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.engine_choice import choose_engine
+from pyro_shuffle.errors import FitError
+from pyro_shuffle.infer.fallback import with_fallback
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density
+from pyro_shuffle.program.fast_paths import Attempt, Disqualified, Failures, attempting
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Model
 from pyro_shuffle.program.validation import checked_target
@@ -33,21 +36,35 @@ class PyroKernel(MCMCKernel):
 
     def __init__(self, model: Model, kernels: Sequence[Kernel] | None = None) -> None:
         check_kernels(kernels)
-        self.model, self._kernels = model, kernels
+        self.model = model
+        self._kernels = kernels
         self.transforms: dict[str, Any] = {}  # the samples are already constrained
 
     def setup(self, warmup_steps: int, data: Data) -> None:
         self._seed = int(torch.randint(2**62, ()))
         self._rows = data.rows.to(data.rows.x.device)
         self._generator = torch.Generator(self._rows.x.device).manual_seed(self._seed + 1)
+        self._warmup = warmup_steps
+        self._calls = 0
+        self._avoided: Failures = {}
         with isolated(self._rows, self._seed):
             self._target = checked_target(self.model, self._rows)
+            self._warm_up(0)
+            self._initial = self._values()
+
+    def _warm_up(self, sweeps: int) -> None:
+        """Start the chain afresh and make so many sweeps, without any fast path that fails on the way."""
+
+        def work() -> None:
             engine = choose_engine(self._target)
             density = Density(self._target)
             self._state = engine.first_state(density, 1, self._generator)
             self._sweep = Sweep(density, engine, self._state, self._kernels)
-            self._sweep.setup(self._state, warmup_steps)
-            self._initial = self._values()
+            self._sweep.setup(self._state, self._warmup)
+            for _ in range(sweeps):
+                self._state = self._sweep(self._state, self._generator)[0]
+
+        self._avoided = with_fallback(work, avoided=self._avoided)[1]
 
     @property
     def initial_params(self) -> dict[str, Tensor]:
@@ -58,12 +75,20 @@ class PyroKernel(MCMCKernel):
         raise ValueError("PyroKernel chooses its own start. Leave out initial_params.")
 
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._calls += 1
         with isolated(self._rows, self._seed):
-            self._state = self._sweep(self._state, self._generator)[0]
+            try:
+                with attempting(Attempt(self._avoided)):
+                    self._state = self._sweep(self._state, self._generator)[0]
+            except Disqualified as error:
+                if self._calls > self._warmup:  # Pyro has the draws so far, and they cannot be taken back
+                    raise FitError(f"{error} Use ps.fit, which then begins again without it.") from error
+                self._avoided |= error.failures
+                self._warm_up(self._calls)
             return self._values()
 
     def diagnostics(self) -> dict[str, Any]:
-        return {}
+        return {"fast paths that failed": dict(self._avoided)} if self._avoided else {}
 
     def _values(self) -> dict[str, Tensor]:
         run = self._target.run(self._state.point[0])

@@ -20,7 +20,7 @@ import torch
 import pyro_shuffle as ps
 from pyro_shuffle import storage
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
-from pyro_shuffle.infer.mcmc.kernels import conjugate, fused_linear
+from pyro_shuffle.infer.mcmc.kernels import conjugate
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.mode.epochs import Trainer
 from pyro_shuffle.runtime import checkpoint
@@ -91,7 +91,7 @@ CASES = {
 @pytest.fixture
 def run(monkeypatch, device):
     """Fits, with Ctrl-C during step number `stop`, and gives the result and the number of steps that it took."""
-    monkeypatch.setattr(Diagnosis, "findings", property(lambda self: self._estimate.findings))  # to save time
+    monkeypatch.setattr(Diagnosis, "findings", property(lambda self: self.fit.estimate.findings))  # to save time
     steps = []
 
     def counted(step):
@@ -141,21 +141,39 @@ def test_an_interrupted_run_resumes_to_the_same_draws(name, run, tmp_path):
         assert "resume from the checkpoint" in partial.diagnose()[0].message
 
 
-@pytest.mark.parametrize("kernel", ["fused", "conjugate"])
-def test_a_run_resumes_after_a_kernel_fell_back(kernel, run, tmp_path, monkeypatch):
-    kernels, agrees = None, fused_linear.FusedLinear._agrees
-    if kernel == "fused":
-        monkeypatch.setattr(fused_linear.FusedLinear, "_agrees", lambda self, *a: self._calls < 2 and agrees(self, *a))
-    else:
-        kernels = [ps.kernels.Conjugate(), ps.kernels.Swaps()]
-        monkeypatch.setattr(conjugate, "_agrees_widely", lambda *_: sys._getframe(1).f_code.co_name != "__call__")
-    case, path = (LINEAR, DATA, chains(kernels)), tmp_path / "run.nc"
+@pytest.mark.parametrize("stop", [32, 50], ids=["before the check", "in the second try"])
+def test_a_checkpoint_keeps_no_draws_of_a_fast_path_that_failed(stop, run, tmp_path, monkeypatch):
+    failing = 35  # after warm-up
+    monkeypatch.setattr(conjugate, "checking", lambda calls, warmup: calls + 1 == failing)
+    monkeypatch.setattr(conjugate.Conjugate, "_passes", lambda self, block, *_: "Normal" not in block.text)
+    case, path = (LINEAR, DATA, chains([ps.kernels.Conjugate(), ps.kernels.Swaps()])), tmp_path / "run.nc"
     whole, total = run(case, seed=1)
-    assert any("HMC" in step.update and "coef" in step.sites for step in whole.plan.steps) or whole.plan.notes[2:]
+    assert total == failing + 40 and "begun again without conjugate Gibbs (Normal)" in str(whole.plan)
+    run(case, stop, seed=1, checkpoint=path)
+    resumed, steps = run(case, seed=1, checkpoint=path)
+    assert_same(resumed, whole)
+    assert steps == total - stop
+
+
+class Wrapping(ps.kernels.HMC):
+    """A built-in kernel's subclass, with state of its own, and an object that only a call can make."""
+
+    def __call__(self, state, generator):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.calls == 5:
+            self.coin = random.Random(2)
+        if self.calls > 5 and self.coin.random() < 0.5:
+            state = super().__call__(state, generator)[0]
+        return super().__call__(state, generator)
+
+
+def test_a_subclass_resumes_by_running_again_until_it_has_made_its_objects(run, tmp_path):
+    case, path = (LINEAR, DATA, chains([Wrapping(max_steps=3), ps.kernels.Swaps()])), tmp_path / "run.nc"
+    whole, total = run(case, seed=1)
     run(case, 25, seed=1, checkpoint=path)
     resumed, steps = run(case, seed=1, checkpoint=path)
     assert_same(resumed, whole)
-    assert total - 25 < steps <= total - 25 + 11  # it ran again only as far as the fall-back
+    assert steps == 10 + total - 25
 
 
 def test_a_finished_run_is_not_run_again(run, tmp_path):

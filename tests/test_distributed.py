@@ -23,6 +23,7 @@ from pyro.ops.stats import effective_sample_size
 import pyro_shuffle as ps
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.mode.epochs import Trainer
+from pyro_shuffle.program import compiled
 from pyro_shuffle.runtime import ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
@@ -71,6 +72,15 @@ def one_rank(folder, rank):
     with pytest.raises(KeyboardInterrupt):
         ps.fit(*FITS["swaps"], seed=1, progress=False, checkpoint=folder / "run.nc")
     ps.fit(*FITS["swaps"], progress=False, checkpoint=folder / "run.nc").save(folder / f"resumed{rank}.nc")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if rank:  # a check fails late, on this rank alone
+            patch.setattr(compiled, "_CHECKED_CALLS", {1, 30})
+            patch.setattr(compiled.Compiled, "_matches", lambda self, *_: max(self._calls.values()) < 30)
+        short = ps.SSEM(epochs=8, starts=1, plain=True), ps.MCMC(30, 4, 2, [ps.kernels.Swaps(), ps.kernels.HMC()])
+        for method, path in zip(short, (None, folder / "failed.nc"), strict=True):
+            plan = str(ps.fit(PULLED, DATA, method, seed=1, progress=False, checkpoint=path).plan)
+            assert "begun again without compiled graphs" in plan and "ran as a compiled graph" not in plan
 
     own, short = ps.Data(X, Y + rank, GROUPS), ps.MCMC(20, 20, 2)
     with pytest.raises(ValueError, match="the ranks differed in their data"):

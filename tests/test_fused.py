@@ -269,9 +269,8 @@ def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):
     def program(coef, intercept):
         return normal(coef) + normal(intercept), lambda i, j: normal(Y[j], intercept + coef * X[i])
 
-    result = run(10)
-    assert_fused(result, cpu, False)
-    assert "so the general ones ran" in str(result.plan)
-    Exact(program, ROWS, 41, coef=REAL, intercept=REAL).check(result)
-    with pytest.raises(ps.FitError, match="differs from it in part of the posterior"):
-        run(100)
+    for jump in (10, 100):  # in warm-up, and after it
+        result = run(jump)
+        assert_fused(result, cpu, False)
+        assert "begun again without the fused sweep" in str(result.plan)
+        Exact(program, ROWS, 41, coef=REAL, intercept=REAL).check(result)

@@ -168,7 +168,7 @@ def test_conjugate_draws_of_a_rate_and_of_several_precisions(device):
 def test_a_fault_in_a_continuous_kernel_is_noticed(fault, device, monkeypatch):
     noise, gamma = conjugate.normal, torch._standard_gamma
     if fault == "jacobian":
-        monkeypatch.setattr(ps.kernels.Density, "_prior", lambda self, run: run.log_prior)
+        monkeypatch.setattr(ps.kernels.Density, "log_prior", lambda self, run: run.log_prior)
     elif fault == "normal":
         monkeypatch.setattr(conjugate, "normal", lambda *arguments: 0.85 * noise(*arguments))
     else:

@@ -242,10 +242,10 @@ def test_a_clamp_that_is_met_after_set_up(data, device):
         w = pyro.sample("w", dist.Normal(0.0, 1.0))
         ps.shuffled("y", dist.Normal(w.clamp(max=8.0) * data.x[:, 0], 1.0), data)
 
-    result = sample(model, data, device, [Move(10, 9.0), Conjugate(), Swaps()], chains=2, draws=5)
-    assert "HMC" in updates(result)["w"] and "conjugate" not in updates(result)["w"]
-    with pytest.raises(ps.FitError, match="looked conjugate in warm-up"):
-        sample(model, data, device, [Move(100, 9.0), Conjugate(), Swaps()], chains=2)
+    for call in (10, 100):  # in warm-up, and after it
+        result = sample(model, data, device, [Move(call, 9.0), Conjugate(), Swaps()], chains=2, draws=45)
+        assert "HMC" in updates(result)["w"] and "conjugate" not in updates(result)["w"]
+        assert "begun again without conjugate Gibbs (Normal)" in str(result.plan)
 
 
 def test_a_clamp_that_draws_rarely_reach_is_noticed(device):

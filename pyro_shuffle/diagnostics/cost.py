@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from pyro_shuffle.diagnostics.chains import predictions
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.fallback import with_fallback
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.matching.counts import PairProbabilities
 from pyro_shuffle.models import mismatch
@@ -102,16 +104,24 @@ def paired_sds(
     variances, count = [], _MATCHINGS if len(target.rows) < 50_000 else 1  # many rows leave all matchings alike
     for index in evenly(torch.arange(len(states.point), device=states.point.device), count).tolist():
         paired = target.on(_with_true_pairs(target, State(*(part[index] for part in states)), generator))
-        density, state = Density(paired), State(*(part[index].repeat(_CHAINS, 1) for part in states))
-        sweep, shared, points = Sweep(density, engine, state, None), target.shared_indices, []
-        warmup = 4 if sweep.is_fused and engine.is_identified else _WARMUP
-        sweep.setup(state, warmup)
-        for _ in range(warmup + _DRAWS):
-            state = sweep(state, generator)[0]
-            points.append(state.point[:, shared])
-        values = site_values(paired, torch.stack(points[warmup:], 1), with_rows=False)
+        start = State(*(part[index].repeat(_CHAINS, 1) for part in states))
+        points = with_fallback(partial(_paired_draws, paired, engine, start, generator))[0]
+        values = site_values(paired, points, with_rows=False)
         variances.append({name: values[name].double().var((0, 1)) for name in names})
     return {name: torch.stack([one[name] for one in variances]).mean(0).sqrt().cpu().numpy() for name in names}
+
+
+def _paired_draws(paired: Target, engine: Engine, state: State, generator: Generator) -> torch.Tensor:
+    """(chain, draw, P): a short run's draws of the shared sites."""
+    sweep = Sweep(Density(paired), engine, state, None)
+    warmup = 4 if sweep.is_fused and engine.is_identified else _WARMUP
+    sweep.setup(state, warmup)
+    shared = paired.shared_indices
+    points = []
+    for _ in range(warmup + _DRAWS):
+        state = sweep(state, generator)[0]
+        points.append(state.point[:, shared])
+    return torch.stack(points[warmup:], 1)
 
 
 def _with_true_pairs(target: Target, state: State, generator: Generator) -> Rows:

@@ -25,8 +25,8 @@ class GeneralEngine(Engine):
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         return near_modes(density, chains, generator, fused)
 
-    def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
-        kernel = FusedLinear.qualifying(density, state) if fused else None
+    def kernels(self, density: Density, state: State) -> list[Kernel]:
+        kernel = FusedLinear.qualifying(density, state)
         if kernel is None:
             return general_kernels(density, state)
         return [*jump_kernels(density.target), kernel]

@@ -38,8 +38,8 @@ class NetworkEngine(GeneralEngine):
         require_finite_start(density, state)
         return state
 
-    def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
-        kernel = FusedNetwork.qualifying(density, state) if fused else None
+    def kernels(self, density: Density, state: State) -> list[Kernel]:
+        kernel = FusedNetwork.qualifying(density, state)
         return general_kernels(density, state, identified=False) if kernel is None else [kernel]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:

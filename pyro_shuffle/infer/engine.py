@@ -74,8 +74,8 @@ class Engine(ABC):
         """Where the chains start. With `fused`, the default kernels will run, and may help."""
 
     @abstractmethod
-    def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
-        """The default kernels. Without `fused`, none that keeps its own form of the density and could give way."""
+    def kernels(self, density: Density, state: State) -> list[Kernel]:
+        """The default kernels."""
 
     @abstractmethod
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:

@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.program.density import Density, State
 
-Info = dict[str, Tensor]
+
+class Info(TypedDict, total=False):
+    """The statistics of a move, each of shape (chains,). They become the columns of `result.history`.
+
+    A kernel gives the same fields at every call after warm-up. It is a plain dictionary, so that a user's kernel can
+    add statistics of its own.
+    """
+
+    accept: Tensor  # the chance with which a proposal for the continuous sites was accepted
+    divergent: Tensor  # whether a trajectory's energy blew up; a draw has it if any of its moves does
+    log_likelihood: Tensor  # of the new state; the record takes it only from a kernel that `is_fused`
+    rematched: Tensor  # the share of the inputs that now hold another output
+    carried: Tensor  # the same, for swaps that carry a latent layer along
+    jumped: Tensor  # the share of the jumps between modes that were accepted
+    born_or_died: Tensor  # whether latent features came or went
+    split_or_merged: Tensor  # whether a factor was split, or two were merged
+    rotated: Tensor  # how many rotations of two factors were accepted
+    gates_moved: Tensor  # the share of the factors whose gates moved
 
 
-class Disqualified(Exception):
-    """A kernel that keeps its own form of the density found that the model's differs."""
+def merged(earlier: Info, later: Info) -> Info:
+    """The statistics of two moves in a row: the later ones, but divergent if either move was."""
+    both = earlier | later
+    if "divergent" in earlier and "divergent" in later:
+        both["divergent"] = earlier["divergent"] | later["divergent"]
+    return both
 
 
 class Kernel(ABC):
@@ -22,21 +45,44 @@ class Kernel(ABC):
 
     `ps.MCMC` copies each kernel, calls `setup` once, and then calls it at every sweep.
 
+    A checkpoint searches a kernel's attributes for whatever has changed. A class can spare it that by declaring
+    `kernel_state: SomeDataclass`, or `kernel_state: None`, as the built-in ones do. `setup` then makes that dataclass,
+    calls change nothing else, and only it is saved.
+
     Args:
         sites: the names of the sites to update. By default, all that the kernel can.
     """
+
+    kernel_state: Any = None
+    """All that passes from one call to the next: tuning, counters and random state. See `runtime/state.py`."""
+
+    is_fused = False
+    """Whether it makes a whole sweep without running the model, and so gives the `log_likelihood` itself."""
+
+    is_supplement = False
+    """Whether it mixes too slowly to count as the update of its sites."""
 
     def __init__(self, sites: str | Sequence[str] | None = None) -> None:
         self.sites: tuple[str, ...] = (sites,) if isinstance(sites, str) else tuple(sites or ())
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         """Meet the model. The kernel may tune itself during its first `warmup` calls, and not after."""
-        self.density, self.warmup = density, warmup
+        self.density = density
+        self.warmup = warmup
 
     @abstractmethod
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         """The next state, and statistics of the move, each of shape (chains,). Draw only from `generator`."""
 
+    def warms_up_quickly(self) -> bool:
+        """Whether half of the usual warm-up is enough for a sweep with this kernel. It is asked before `setup`."""
+        return False
+
     def plan_steps(self) -> list[Step]:
         """How `result.plan` describes this kernel, once the run is over."""
         return [Step(self.sites, type(self).__name__, True)]
+
+
+def declares_state(kernel: Kernel) -> bool:
+    """Whether the kernel's own class does. A subclass may keep more than its parent declared."""
+    return "kernel_state" in inspect.get_annotations(type(kernel))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,18 @@ class PairProbabilities(NamedTuple):
     probabilities: Tensor
 
 
+@dataclass
+class Tallies:
+    """What `PairCounts` has counted so far."""
+
+    table: Tensor  # a count for every pair of the small groups
+    codes: Tensor  # the commonest pairs of the other groups, as output * N + input
+    counts: Tensor  # and their counts
+    alone: Tensor  # how often each output's pair was false
+    waiting: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # codes and weights that are yet to be merged
+    draws: int = 0
+
+
 class PairCounts:
     """Running counts of the pairs in a stream of matchings, whose size does not grow with the stream.
 
@@ -28,56 +41,58 @@ class PairCounts:
     """
 
     def __init__(self, groups: Groups) -> None:
-        self._groups, self._places, self.draws = groups, groups.ranks[invert(groups.outputs)], 0
+        self._groups = groups
+        self._places = groups.ranks[invert(groups.outputs)]
         sizes, counts = groups.sizes.unique(return_counts=True)
         small = (sizes <= _KEPT) & ((counts * sizes.square()).cumsum(0) <= _DENSE)
         widths = (sizes * small)[torch.searchsorted(sizes, groups.sizes)][groups.of_input]
-        self._starts, self._small, self._large = (
-            widths.cumsum(0) - widths,
-            widths.nonzero()[:, 0],
-            (widths == 0).nonzero()[:, 0],
-        )
-        self.is_dense, self._table = not len(self._large), widths.new_zeros(int(widths.sum()), dtype=torch.float32)
-        self._codes, self._counts, self._alone = (
-            widths.new_zeros(0),
-            self._table.new_zeros(0),
-            self._table.new_zeros(groups.rows),
-        )
-        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._starts = widths.cumsum(0) - widths
+        self._small = widths.nonzero()[:, 0]
+        self._large = (widths == 0).nonzero()[:, 0]
+        self.is_dense = not len(self._large)
         self._kept = min(_KEPT, max(1, _SPARSE // max(len(self._large), 1)))
+        table = widths.new_zeros(int(widths.sum()), dtype=torch.float32)
+        self.state = Tallies(table, widths.new_zeros(0), table.new_zeros(0), table.new_zeros(groups.rows))
 
     def add(self, matchings: Tensor, right: Tensor | None = None) -> None:
         """Count matchings (chains, N), each pair by its probability of being `right`."""
-        weights = self._table.new_ones(matchings.shape) if right is None else right.float()
+        state = self.state
+        weights = state.table.new_ones(matchings.shape) if right is None else right.float()
         if right is not None:
-            self._alone += torch.zeros_like(weights).scatter_(1, matchings, (1 - right).float()).sum(0)
-        self.draws += len(matchings)
+            state.alone += torch.zeros_like(weights).scatter_(1, matchings, (1 - right).float()).sum(0)
+        state.draws += len(matchings)
         small = slice(None) if self.is_dense else self._small
         places = self._places.expand_as(matchings).gather(1, matchings[:, small]).add_(self._starts[small])
-        self._table.scatter_add_(0, places.flatten(), weights[:, small].flatten())
+        state.table.scatter_add_(0, places.flatten(), weights[:, small].flatten())
         for chain in range(0 if self.is_dense else len(matchings)):
             codes = matchings[chain, self._large] * self._groups.rows + self._large
-            self._waiting.append((codes, weights[chain, self._large]))
-            if len(self._waiting) >= self._kept:
+            state.waiting.append((codes, weights[chain, self._large]))
+            if len(state.waiting) >= self._kept:
                 self._merge()
 
     def _merge(self) -> None:
-        codes, weights = map(torch.cat, zip((self._codes, self._counts), *self._waiting, strict=True))
+        state = self.state
+        codes, weights = map(torch.cat, zip((state.codes, state.counts), *state.waiting, strict=True))
         codes, inverse = codes.unique(return_inverse=True)
         counts = weights.new_zeros(len(codes)).index_add(0, inverse, weights)
         keep = top_by_output(codes // self._groups.rows, counts, self._kept)
-        self._codes, self._counts, self._waiting = codes[keep], counts[keep], []
+        state.codes = codes[keep]
+        state.counts = counts[keep]
+        state.waiting = []
 
     def pairs(self) -> PairProbabilities:
         """How often each pair was seen."""
         self._merge()
-        groups, alone, found = self._groups, self._alone.nonzero()[:, 0], self._table.nonzero()[:, 0]
-        counts = torch.cat([self._table[found], self._counts, self._alone[alone]])
+        state = self.state
+        groups = self._groups
+        alone = state.alone.nonzero()[:, 0]
+        found = state.table.nonzero()[:, 0]
+        counts = torch.cat([state.table[found], state.counts, state.alone[alone]])
         inputs = torch.searchsorted(self._starts, found, right=True).sub_(1)
         found = groups.outputs[found.add_((groups.starts[groups.of_input] - self._starts)[inputs])]
-        found = torch.cat([found, self._codes // groups.rows, alone])
-        inputs = torch.cat([inputs, self._codes % groups.rows, torch.full_like(alone, groups.rows)])
-        return PairProbabilities(found, inputs, counts.double().div_(self.draws))
+        found = torch.cat([found, state.codes // groups.rows, alone])
+        inputs = torch.cat([inputs, state.codes % groups.rows, torch.full_like(alone, groups.rows)])
+        return PairProbabilities(found, inputs, counts.double().div_(state.draws))
 
 
 def top_by_output(outputs: Tensor, weights: Tensor, count: int) -> Tensor:

@@ -48,7 +48,7 @@ class FactorEngine(GeneralEngine):
         points = torch.stack([density.target.first_point(0.0) for _ in range(chains)])
         return State(points, group_mean_matchings(density.target.rows, chains, generator))
 
-    def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
+    def kernels(self, density: Density, state: State) -> list[Kernel]:
         return [Factors()]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:

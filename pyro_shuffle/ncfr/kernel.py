@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.compat import without_autograd
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Info, Kernel
-from pyro_shuffle.infer.mcmc.kernels.base import checking
+from pyro_shuffle.infer.mcmc.kernels.base import Counter, checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
@@ -22,6 +23,7 @@ from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_usage
 from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.fast_paths import disqualify, why_avoided
 
 _BIRTHS = {
     "data": "births aimed at the residuals, deaths, splits and merges",
@@ -31,6 +33,7 @@ _BIRTHS = {
     "none": "no births or deaths, so the number of factors is that of the start",
 }
 _BETWEEN_RESTARTS = 10
+_PATH = "the kernel for NCFR"
 
 
 class Factors(Kernel):
@@ -50,6 +53,8 @@ class Factors(Kernel):
         rotations: proposals in each sweep to rotate two factors.
     """
 
+    kernel_state: Counter
+
     def __init__(
         self, births: str = "data", *, start: int | None = None, restarts: int = 5, rotations: int = 1
     ) -> None:
@@ -64,6 +69,11 @@ class Factors(Kernel):
         target = density.target
         if not any(site.factor_model for site in target.sites.values()):
             raise ValueError("Factors is the kernel of ps.NCFR. For a buffet in your own model, use Buffet.")
+        if (reason := why_avoided(_PATH)) is not None:  # no general kernel can take its place
+            raise FitError(
+                f"There is no result, since {reason}. Change NCFR only through its arguments, or write your own "
+                "model with ps.distributions.IndianBuffet."
+            )
         self._model = model = Reader(target)
         if self.start is not None and self.start > model.slots:
             raise ValueError(f"start is {self.start}, above the {model.slots} slots. Raise IBP(max_factors=...).")
@@ -77,12 +87,13 @@ class Factors(Kernel):
         if self._links is not None:
             self._doubts = ["phantom", *self._links.sites]
             density.compiled.append(self._links.compiled)
-        self.sites, self._calls = ("factors", *["usage"] * model.sparse, *self._own, *self._matching, *self._doubts), 0
+        self.sites = ("factors", *["usage"] * model.sparse, *self._own, *self._matching, *self._doubts)
+        self.kernel_state = Counter()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         model, before = self._model, state
-        restarting = self._calls % _BETWEEN_RESTARTS == 0 and self._calls < self.warmup / 2
-        if restarting and self._calls < _BETWEEN_RESTARTS * (self.restarts if self.start is None else 1):
+        restarting = self.kernel_state.calls % _BETWEEN_RESTARTS == 0 and self.kernel_state.calls < self.warmup / 2
+        if restarting and self.kernel_state.calls < _BETWEEN_RESTARTS * (self.restarts if self.start is None else 1):
             before = state = self._restart(state, generator)
         whole = model.read(state.point)
         slots = regressions.shuffle_slots(whole, generator)
@@ -94,12 +105,13 @@ class Factors(Kernel):
             slots, order = slots[:, : most + 2], [slot for slot in order if slot < most + 2]
         at = whole.take(slots)
         at.factors, matching = at.factors.contiguous(), state.matching
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # a sweep is thousands of small operations
+        with without_autograd():  # a sweep is thousands of small operations
             info = self._sweep(model.with_phantoms(at.phantom), at, matching, order, generator)
         if self._matching or self._links:
             logits = None if self._links is None else self._links.compiled(state.point)[1]
             matching = rematch(model, self._hands, at, matching, logits, generator)
-            info |= {"rematched": (matching != state.matching).float().mean(1)} if self._matching else {}
+            if self._matching:
+                info["rematched"] = (matching != state.matching).float().mean(1)
 
         whole = at.within(whole, slots)
         if model.is_shared("factor_variance"):
@@ -109,14 +121,14 @@ class Factors(Kernel):
         state = State(model.write(state.point, whole, model.own, slots), matching)
         if self._links is not None:
             self._links.draw(state.point, generator)
-        if checking(self._calls, self.warmup):
+        if checking(self.kernel_state.calls, self.warmup):
             self._check(before, state)
-        self._calls += 1
+        self.kernel_state.calls += 1
         return state, info
 
     def _sweep(self, model: Reader, at: Parameters, matching: Tensor, order: list[int], generator: Generator) -> Info:
         """All but the pairs."""
-        (y, live), info = model.outputs(at, matching, generator), {}
+        (y, live), info = model.outputs(at, matching, generator), Info()
         rows = Rows.of(at, model.x, y, live)
         if at.gated:
             info["gates_moved"] = draw_gates(model, at, generator)
@@ -138,7 +150,7 @@ class Factors(Kernel):
         return info
 
     def _move_factors(self, at: Parameters, rows: Rows, generator: Generator) -> Info:
-        model, info = self._model, {}
+        model, info = self._model, Info()
         if at.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.own and self.rotations:
             accepted = [reversible_jumps.rotate(model, at, rows, generator) for _ in range(self.rotations)]
             info["rotated"] = torch.stack(accepted).double().sum(0)
@@ -147,8 +159,8 @@ class Factors(Kernel):
             info["born_or_died"] = reversible_jumps.birth_or_death(model, at, rows, generator)
         elif self.births != "none":
             spike = min(singletons.SPIKES / model.rows, 0.5) * (self.births == "spike_and_slab")
-            cooling = self.births == "annealed" and self._calls < self.warmup
-            penalty = 10 * self._calls / self.warmup if cooling else 0.0
+            cooling = self.births == "annealed" and self.kernel_state.calls < self.warmup
+            penalty = 10 * self.kernel_state.calls / self.warmup if cooling else 0.0
             info["born_or_died"] = singletons.replace_singletons(at, rows, spike, penalty, generator) > 0
         return info
 
@@ -156,7 +168,7 @@ class Factors(Kernel):
         model = self._model
         at = model.read(state.point)
         y = model.with_phantoms(at.phantom).outputs(at, state.matching, generator)[0].expand(len(state.point), -1, -1)
-        if not self._calls:
+        if not self.kernel_state.calls:
             y = model.y[:, state.matching].transpose(0, 1)
             if "sigma" in model.own:
                 at.sigma = start.first_sigma(model, y)
@@ -170,15 +182,12 @@ class Factors(Kernel):
 
     def _check(self, before: State, after: State) -> None:
         """The model must be as the updates assume, and its other sites' priors must not feel them."""
-        model, chain = self._model, self._calls % len(after.point)
+        model, chain = self._model, self.kernel_state.calls % len(after.point)
         old, new = (model.target.run(state.point[chain]) for state in (before, after))
         others = [name for name in new.terms if name not in self.sites]
         changed = {name for name in others if not torch.equal(old.terms[name], new.terms[name])}
         if wrong := model.differences(new) | changed:
-            raise FitError(
-                f"The density of {sorted(wrong)} is not what the kernel for NCFR assumes. Change NCFR only through "
-                "its arguments, or write your own model with ps.distributions.IndianBuffet."
-            )
+            disqualify(_PATH, f"the density of {sorted(wrong)} is not what the kernel for NCFR assumes")
 
     def plan_steps(self) -> list[Step]:
         sparse = self._model.sparse

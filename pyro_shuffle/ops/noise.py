@@ -3,6 +3,8 @@
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.compat import standard_gamma
+
 
 def uniform(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     return torch.rand(shape or like.shape, generator=generator, dtype=like.dtype, device=like.device)
@@ -17,7 +19,7 @@ def gumbel(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
 
 
 def gamma(concentration: Tensor, generator: Generator | None) -> Tensor:
-    return torch._standard_gamma(concentration, generator)
+    return standard_gamma(concentration, generator)
 
 
 def beta(first: Tensor, second: Tensor, generator: Generator | None) -> Tensor:

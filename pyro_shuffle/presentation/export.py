@@ -14,6 +14,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyro_shuffle.compat import is_deterministic
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode
@@ -182,7 +183,7 @@ class Export:
                 _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
                 return {}
             nodes = {name: node for name, node in tracer.trace.nodes.items() if node["type"] == "sample"}
-            kept = (n for n, node in nodes.items() if n in target.sites or node["infer"].get("_deterministic"))
+            kept = (n for n, node in nodes.items() if n in target.sites or is_deterministic(node))
             sites.append({name: nodes[name]["value"] for name in kept if name not in target.per_row})
         values = {name: torch.stack([one[name] for one in sites]).cpu().numpy()[None] for name in sites[0]}
         simulated = self._dealt(torch.stack(outputs))[None], _draws(range(1), range(len(outputs))) | self._output_axes

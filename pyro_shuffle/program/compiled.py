@@ -11,11 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_shuffle.compat import without_autograd
+from pyro_shuffle.program.fast_paths import disqualify, is_supervised, why_avoided
 from pyro_shuffle.program.graph import record
 
 Tensors = tuple[Tensor, ...]
 
-_CHECKED_CALLS = (1, 2, 64, 4096)
+_PATH = "compiled graphs"  # they all run one model, so if one goes wrong then none is trusted
+_DIFFERS = "a traced graph gave different values from the model"
+_CHECKED_CALLS = frozenset({1, 2, *(4**power for power in range(3, 16))})
 _SMALL = 200_000
 _LARGE = 2_000_000  # numbers in an argument, above which a CPU takes one chain at a time, to save memory
 
@@ -29,7 +33,8 @@ class Compiled:
         gradient: append the gradient of the first result, a scalar, with respect to the point.
         value: with `gradient`, keep that first result. Leaving it out saves the work that only it needs.
 
-    A model that cannot be traced, or whose graph disagrees with it, runs chain by chain, and `refusal` says why.
+    A model that cannot be traced, or whose graph disagrees with it, runs chain by chain, and `refusal` says why. If a
+    graph disagrees after a fit has used its results, the fit begins again with no graphs.
     """
 
     def __init__(
@@ -39,39 +44,52 @@ class Compiled:
         gradient: bool = False,
         value: bool = True,
     ):
-        self._function, self._in_dims, self._gradient = function, in_dims, gradient
+        self._function = function
+        self._in_dims = in_dims
+        self._gradient = gradient
         self._first = 0 if value else 1
         self._graphs: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
         self._calls: dict[tuple[torch.Size, ...], int] = {}
-        self.refusal: str | None = None
+        self._has_served = False  # whether a graph's results have been handed out
+        self.refusal = why_avoided(_PATH)
 
     def __call__(self, *arguments: Tensor) -> Tensors:
-        pairs, count = list(zip(arguments, self._in_dims, strict=True)), arguments[0].shape[0]
+        pairs = list(zip(arguments, self._in_dims, strict=True))
+        count = arguments[0].shape[0]
         if count > 1 and arguments[0].is_cpu and any(dim == 0 and a.numel() > _LARGE for a, dim in pairs):
             each = [self(*(a if dim is None else a[chain, None] for a, dim in pairs)) for chain in range(count)]
             return tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         if self.refusal is None:
             try:
-                return self._from_graph(arguments)
+                results = self._from_graph(arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # an error of the model's own is raised again below
                 self.refusal = str(error).strip().split("\n")[0][:160] or type(error).__name__
-        chains = [self._eager(arguments, chain) for chain in range(len(arguments[0]))]
+            else:
+                if results is not None:
+                    self._has_served = True
+                    return results
+                self.refusal = _DIFFERS
+                if self._has_served and is_supervised():
+                    disqualify(_PATH, _DIFFERS)
+        chains = [self._eager(arguments, chain) for chain in range(count)]
         return tuple(torch.stack(parts) for parts in zip(*chains, strict=True))
 
-    def _from_graph(self, arguments: Tensors) -> Tensors:
+    def _from_graph(self, arguments: Tensors) -> Tensors | None:
+        """The graph's results, or None if it was checked at this call and failed."""
         key = tuple(argument.shape for argument in arguments)
         if key not in self._graphs:
             # Tracing elsewhere makes the first check one at a fresh point.
-            self._graphs[key], self._calls[key] = self._trace((arguments[0] + 0.01, *arguments[1:])), 0
+            self._graphs[key] = self._trace((arguments[0] + 0.01, *arguments[1:]))
+            self._calls[key] = 0
         results = self._graphs[key](*arguments)
         self._calls[key] += 1
         if self._calls[key] in _CHECKED_CALLS and not self._matches(results, arguments):
             # A mode often lies on a kink, where rounding decides the gradient. Zeros stay zeros in this nudge.
             nudged = (arguments[0] * (1 + torch.finfo(arguments[0].dtype).eps ** 0.5), *arguments[1:])
             if not self._matches(self._graphs[key](*nudged), nudged):
-                raise RuntimeError("its traced graph gave different values")
+                return None
         return results
 
     def _matches(self, results: Tensors, arguments: Tensors) -> bool:
@@ -110,7 +128,7 @@ class Compiled:
                     script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
 
         def run(*inputs: Tensor) -> Tensors:
-            with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():
+            with torch.jit.optimized_execution(False), without_autograd():
                 return tuple(script(*inputs))
 
         return run
@@ -118,7 +136,8 @@ class Compiled:
 
 def _cuda_graph(module: Callable[..., Any], arguments: Tensors) -> Callable[..., Tensors]:
     """Replay all of the module's kernels with one launch, unless one of them needs the host."""
-    stream, debug_mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    stream = torch.cuda.Stream()
+    debug_mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream):

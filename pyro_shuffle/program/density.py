@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -51,6 +51,10 @@ class Density:
         log_prob, gradient = self._gradient(*state)
         return log_prob, gradient
 
+    def gradient_alone(self, state: State) -> Tensor:
+        """That gradient, without the work that only the log density needs."""
+        return self._gradient_alone(*state)[0]
+
     def log_prior(self, run: Run) -> Tensor:
         """The log prior of the point. A user's module, which has no prior of its own, gets Normal(0, 1)."""
         weights = sum(run.values[name].square().sum() for name in self.target.modules)
@@ -61,7 +65,9 @@ class Density:
         # Differences of this sum decide acceptance, so it is taken in float64 whatever the data's precision.
         return (run.pairs(matching).sum(dtype=torch.float64) + self.log_prior(run),)
 
-    def compile(self, *arguments: object) -> Compiled:
+    def compile(
+        self, function: Callable[..., tuple[Tensor, ...]], in_dims: tuple[int | None, ...], gradient: bool = False
+    ) -> Compiled:
         """A `Compiled` whose fate the plan reports."""
-        self.compiled.append(Compiled(*arguments))  # type: ignore[arg-type]
+        self.compiled.append(Compiled(function, in_dims, gradient))
         return self.compiled[-1]

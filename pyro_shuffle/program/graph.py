@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pyro_shuffle.compat import UNSAFE_VIEW, DispatchMode, base_of_view, writes_in_place
+
 aten = torch.ops.aten
-_RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze}
+_RESHAPES = {aten.view, UNSAFE_VIEW, aten.reshape, aten.squeeze, aten.unsqueeze}
 _RESHAPES |= {aten.alias, aten.detach, aten.clone, aten.expand, aten.sum}  # when they keep every element
 _TRANSPOSES = {aten.t, aten.transpose, aten.permute}
 _SHAPE_ONLY = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
@@ -40,19 +41,17 @@ def record(function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> fx.Gr
         return _Recorder().run(make_fx(torch.func.functionalize(module))(*arguments), arguments)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     """A tensor that depends on the arguments has a node. Every other tensor is a constant."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.root, self.graph = torch.nn.Module(), fx.Graph()
-        self.nodes, self.viewed = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.root = torch.nn.Module()
+        self.graph = fx.Graph()
+        self.nodes = WeakIdKeyDictionary()
+        self.viewed = WeakIdKeyDictionary()  # the tensors that share memory with another
         self.constants: dict[int, tuple[Tensor, fx.Node]] = {}
         self.known: dict[Any, fx.Node] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports the compiler, which takes seconds
 
     def run(self, function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> fx.GraphModule:
         for index, argument in enumerate(arguments):
@@ -70,8 +69,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [t for a in (*args, *kwargs.values()) for t in _flat(a) if isinstance(t, Tensor)]
         varies = any(tensor in self.nodes for tensor in tensors) and func.overloadpacket not in _SHAPE_ONLY
-        if func._schema.is_mutable:
-            used = id(args[0]) in self.constants or id(args[0]._base) in self.constants
+        if writes_in_place(func):
+            used = id(args[0]) in self.constants or id(base_of_view(args[0])) in self.constants
             used = used or (args[0] in self.viewed and args[0] in self.nodes)
             if used or "out" in kwargs or (varies and args[0] not in self.nodes):
                 raise _WritesThroughView
@@ -99,7 +98,7 @@ class _Recorder(TorchDispatchMode):
             self._bind(result, self._call(aten.index.Tensor, gathered, {}))
             return
         inputs, options = fx.node.map_aggregate((args, kwargs), self._node)
-        if func._schema.is_mutable:  # write to a copy, since nodes are shared
+        if writes_in_place(func):  # write to a copy, since nodes are shared
             copy = self.graph.call_function(aten.clone.default, inputs[:1])
             inputs = (copy, *inputs[1:])
         if func is aten.tanh.default and result.is_cpu and result.numel() > 2000:
@@ -125,7 +124,8 @@ class _Recorder(TorchDispatchMode):
 
     def _keeps_elements(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
         """Whether the result holds the first argument's elements, in their order."""
-        before, packet = args[0], func.overloadpacket
+        before = args[0]
+        packet = func.overloadpacket
         if not isinstance(result, Tensor) or before.dtype != result.dtype or before.numel() != result.numel():
             return False
         if packet in _TRANSPOSES:
@@ -144,7 +144,8 @@ class _Recorder(TorchDispatchMode):
         return self.known[key]
 
     def _bind(self, tensor: Tensor, node: fx.Node) -> None:
-        self.nodes[tensor], node.meta["shape"] = node, tensor.shape
+        self.nodes[tensor] = node
+        node.meta["shape"] = tensor.shape
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

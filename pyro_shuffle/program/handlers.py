@@ -14,8 +14,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from pyro_shuffle.compat import is_deterministic, stored_constraint, tree_map_only
 from pyro_shuffle.distributions.spiked import Spiked
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel
 
@@ -52,7 +52,10 @@ class Substitute(Messenger):
         means: bool = False,
     ) -> None:
         super().__init__()
-        self.sites, self.raws, self.modules, self.from_prior = sites, raws, modules, from_prior
+        self.sites = sites
+        self.raws = raws
+        self.modules = modules
+        self.from_prior = from_prior
         self.means = means
         self.inverses: dict[str, Callable[[Tensor], Tensor]] = {}  # from a continuous site's value to its raw one
         self.values: dict[str, Tensor] = {}
@@ -86,7 +89,7 @@ class Substitute(Messenger):
             return
         if name in self.values:
             raise ValueError(f"The model has two sites named {name!r}. Rename one.")
-        if msg["infer"].get("_deterministic"):
+        if is_deterministic(msg):
             self.values[name] = msg["value"]
             return
         if name in self.from_prior:
@@ -102,12 +105,14 @@ class Substitute(Messenger):
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
         if msg["value"] is None:
-            raw, constraint = self.raw(msg), _parameter_constraint(msg)
-            msg["value"] = self.values[msg["name"]] = transform_to(constraint)(raw)
+            transform = transform_to(_parameter_constraint(msg))
+            msg["value"] = self.values[msg["name"]] = transform(self.raw(msg))
 
     def _constrain(self, raw: Tensor, msg: dict[str, Any]) -> Tensor:
         """A site's value in the data's units."""
-        name, support, coordinates = msg["name"], _support(msg["fn"]), msg["infer"].get(COORDINATES)
+        name = msg["name"]
+        support = _support(msg["fn"])
+        coordinates = msg["infer"].get(COORDINATES)
         if (dtype := self.sites[name].discrete) is not None:
             return raw.detach() if self.sites[name].spiked else raw.detach().round().to(dtype)
         if coordinates is not None and coordinates.spread is not None:
@@ -133,7 +138,9 @@ class Start(Substitute):
 
     def __init__(self, like: Tensor, jitter: float) -> None:
         super().__init__({}, {}, {})
-        self._like, self._jitter, self._mode = like, jitter, self._stand_ins
+        self._like = like
+        self._jitter = jitter
+        self._mode = self._stand_ins
 
     def raw(self, msg: dict[str, Any]) -> Tensor:
         name = msg["name"]
@@ -145,7 +152,8 @@ class Start(Substitute):
         return self.raws[name]
 
     def _latent(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
-        fn, coordinates = msg["fn"], msg["infer"].get(COORDINATES)
+        fn = msg["fn"]
+        coordinates = msg["infer"].get(COORDINATES)
         given = coordinates or Coordinates()
         marks = {mark: getattr(given, mark) for mark in ("labels", "unlabelled", "linear", "factor_model")}
         if fn.support.is_discrete:
@@ -167,11 +175,15 @@ class Start(Substitute):
         )
 
     def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
-        name, constraint = msg["name"], _parameter_constraint(msg)
+        name = msg["name"]
+        constraint = _parameter_constraint(msg)
         value = msg["args"][1] if len(msg["args"]) > 1 else msg["kwargs"].get("init_tensor")
         if value is None and name not in pyro.get_param_store():
             raise ValueError(f"pyro.param({name!r}) has no first value. Give it one: fit ignores the global store.")
-        value = pyro.get_param_store()[name] if value is None else value() if callable(value) else value
+        if value is None:
+            value = pyro.get_param_store()[name]
+        elif callable(value):
+            value = value()
         network = isinstance(value, torch.nn.Parameter) and constraint is constraints.real
         if network:
             self.modules[name] = value
@@ -238,5 +250,5 @@ def _middle(fn: Distribution) -> Tensor:
 
 
 def _parameter_constraint(msg: dict[str, Any]) -> constraints.Constraint:
-    stored = pyro.get_param_store()._constraints.get(msg["name"])  # PyroModule puts its constraints there
+    stored = stored_constraint(pyro.get_param_store(), msg["name"])  # PyroModule puts its constraints there
     return stored or msg["kwargs"].get("constraint", constraints.real)

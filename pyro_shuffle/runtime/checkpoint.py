@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -16,10 +16,13 @@ import torch
 
 from pyro_shuffle import storage
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.program.fast_paths import Disqualified, Failures, failures
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.identity import difference
+from pyro_shuffle.runtime.packing import Packer, Unpacker
 from pyro_shuffle.runtime.ranks import ALONE, Ranks
-from pyro_shuffle.runtime.snapshot import Snapshots, Unlike
+from pyro_shuffle.runtime.snapshot import NotYetMade, Snapshots
+from pyro_shuffle.runtime.state import layout, restored, saved
 
 _VERSION = 1
 _SOONEST, _LATEST = 2.0, 60.0  # seconds between saves, which are otherwise a tenth of the time run so far
@@ -32,7 +35,7 @@ class Checkpoint:
     def __init__(self, path: storage.FilePath, call: dict[str, Any], seed: int, ranks: Ranks) -> None:
         """`call` is the call's identity. If it has no seed, that of the file takes the place of `seed`."""
         self.path = path
-        self.resumed = 0
+        self.resumed = 0  # the step from which this call went on
         self._ranks = ranks
         self._has_warned = False
         call = {"release": import_module("pyro_shuffle").__version__, "number of ranks": ranks.size, **call}
@@ -44,8 +47,11 @@ class Checkpoint:
                 found = error
         if isinstance(found := ranks.gather(found)[0], Exception):
             raise found
-        self._call, self.step, states = found["call"], found["step"], found["states"]
-        self.seed, self.state = self._call["seed"], states and states[ranks.rank]
+        self._call = found["call"]
+        self.seed = self._call["seed"]
+        self.step = found["step"]
+        self.state = found["states"] and found["states"][ranks.rank]
+        self.avoided: Failures = found.get("avoided", {})  # the fast paths that the saved run does without
 
     def _opened(self, call: dict[str, Any], seed: int) -> dict[str, Any]:
         if not storage.check_writable(self.path).exists() or not os.path.getsize(self.path):
@@ -62,13 +68,21 @@ class Checkpoint:
             "resume it. To start afresh, give another path, or delete the file."
         )
 
+    def start_again(self, avoided: Failures) -> None:
+        """Drop the saved progress, which came from a fast path that has since failed its check."""
+        self.avoided = avoided
+        self.step = self.resumed = 0
+        self.state = None
+        self.save(0, None)
+
     def save(self, step: int, state: dict[str, Any] | None) -> None:
         """A checkpoint is there to protect the fit, so a failure to write it must not end the fit."""
         states = self._ranks.gather(state)
         if self._ranks.rank:
             return
+        contents = {"call": self._call, "avoided": self.avoided, "step": step, "states": states}
         try:
-            storage.write(self.path, "checkpoint", _VERSION, {"call": self._call, "step": step, "states": states})
+            storage.write(self.path, "checkpoint", _VERSION, contents)
         except OSError as error:
             if not self._has_warned:
                 message = f"The checkpoint was not saved: {error.strerror or error} The fit goes on, and tries again."
@@ -80,56 +94,65 @@ class Loop:
     """How a driver's loop runs: with which checkpoint, and among which ranks."""
 
     def __init__(self, checkpoint: Checkpoint | None = None, ranks: Ranks = ALONE) -> None:
-        self.checkpoint, self.ranks = checkpoint, ranks
+        self.checkpoint = checkpoint
+        self.ranks = ranks
 
     @contextmanager
-    def steps(self, driver: Any, target: Target, total: int, between: int = 1) -> Iterator[Iterator[int]]:
-        """The numbers of the steps that are left. Whatever passes from step to step must be held by `driver`.
+    def steps(
+        self, state: Any, target: Target, total: int, between: int = 1, undeclared: Sequence[Any] = ()
+    ) -> Iterator[Iterator[int]]:
+        """The numbers of the steps that are left.
 
-        Several ranks hear from each other every `between` steps.
+        Whatever passes from step to step must be in the declared `state`, or in the attributes of the `undeclared`
+        kernels. Several ranks hear from each other every `between` steps.
         """
         between = between if self.ranks.size > 1 else 1
         if self.checkpoint is None:
             yield self._plain(total, between)
             return
-        device = target.rows.x.device
-        streams = [
-            torch.default_generator,
-            *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
-        ]
         with _held_signals() as signals:
-            yield self._saved(self.checkpoint, Snapshots((driver, streams), target.rows.x), total, between, signals)
+            yield self._saved(self.checkpoint, _Progress(state, undeclared, target.rows.x), total, between, signals)
+
+    def _contact(self, *flags: bool) -> list[bool]:
+        """Whether any rank has each flag. All stop here if one has died, or if a fast path has failed on one."""
+        failed, *found = self.ranks.any(bool(failures()), *flags)
+        if failed:
+            raise Disqualified(failures())
+        return found
 
     def _plain(self, total: int, between: int) -> Iterator[int]:
         for step in range(total):
-            if step % between == 0:
-                self.ranks.any(False)  # which fails if one has died
+            if self.ranks.size > 1 and step % between == 0:
+                self._contact()
             yield step
 
     def _saved(
-        self, file: Checkpoint, snapshots: Snapshots, total: int, between: int, signals: list[int]
+        self, file: Checkpoint, progress: _Progress, total: int, between: int, signals: list[int]
     ) -> Iterator[int]:
-        step, began, layout = 0, time.monotonic(), snapshots.layout
-        if self.ranks.any(file.state is not None and file.state["layout"] != layout)[0]:
+        began = time.monotonic()
+        if self.ranks.any(file.state is not None and file.state["layout"] != progress.layout)[0]:
             raise file.foreign("choice of kernels")
         if not file.step:
             file.save(0, None)  # the seed
-        # If a kernel fell back to another, the steps up to then are run again, since only they can make it.
+        # If a user's kernel made an object after its set-up, the steps up to then are run again to make it.
+        step = 0
         while step < file.step:
             if signals:
                 raise KeyboardInterrupt
-            if step % 10 == 0 and self._restored(snapshots, file.state):
+            if step % 10 == 0 and progress.restore(file.state, self.ranks):
                 step = file.step
             else:
                 yield step
                 step += 1
-        file.resumed, file.state, due = file.step, None, time.monotonic() + _SOONEST
+        file.resumed = file.step
+        file.state = None
+        due = time.monotonic() + _SOONEST
         while True:
             if step % between == 0 or step == total:
-                late, stopping = self.ranks.any(time.monotonic() >= due, bool(signals))
+                late, stopping = self._contact(time.monotonic() >= due, bool(signals))
                 if (late or stopping or step == total) and step > file.step:
                     before = time.monotonic()
-                    file.save(step, snapshots.take() | {"layout": layout})
+                    file.save(step, progress.take())
                     now = time.monotonic()
                     due = now + max(min(max((now - began) / 10, _SOONEST), _LATEST), _SPARING * (now - before))
                 if stopping and step < total:
@@ -139,15 +162,40 @@ class Loop:
             yield step
             step += 1
 
-    def _restored(self, snapshots: Snapshots, state: dict[str, Any]) -> bool:
+
+class _Progress:
+    """What one rank saves: the declared state, the global random state, and the attributes of a user's kernels."""
+
+    def __init__(self, state: Any, undeclared: Sequence[Any], inputs: torch.Tensor) -> None:
+        self._state = (state, random_streams(inputs.device))
+        self._snapshots = Snapshots(tuple(undeclared), inputs)
+        self._device = inputs.device
+        self.layout = layout(state) + self._snapshots.layout
+
+    def take(self) -> dict[str, Any]:
+        packer = Packer()
+        parts = {"declared": saved(self._state, packer), "attributes": self._snapshots.take(packer)}
+        return {"layout": self.layout, **parts, "tensors": packer.packed()}
+
+    def restore(self, taken: dict[str, Any], ranks: Ranks) -> bool:
+        """Whether every rank could take its saved state. If not, nothing has changed."""
+        unpacker = Unpacker(taken["tensors"], self._device)
         try:
-            restore = snapshots.restorer(state)
-        except Unlike:
-            restore = None
-        if self.ranks.any(restore is None)[0] or restore is None:
+            restore_attributes = self._snapshots.restorer(taken["attributes"], unpacker)
+        except NotYetMade:
+            restore_attributes = None
+        if ranks.any(restore_attributes is None)[0] or restore_attributes is None:
             return False
-        restore()
+        restore_attributes()
+        restored(self._state, taken["declared"], unpacker)
         return True
+
+
+def random_streams(device: torch.device) -> list[torch.Generator]:
+    """The global generators from which a model on `device` may draw."""
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
 
 
 @contextmanager

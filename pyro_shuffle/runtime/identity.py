@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -11,17 +11,24 @@ from torch import Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.program.validation import checked_target
+
+
+@runtime_checkable
+class _Kernel(Protocol):
+    """A setting whose own attributes are settings."""
+
+    def plan_steps(self) -> Any: ...
 
 
 def identity(model: Model, rows: Rows, method: Any, seed: int | None, checkpoint: bool) -> dict[str, Any]:
     """JSON values by the name of what they stand for. Compare them with `difference`."""
     with isolated(rows, 0):
         target = checked_target(model, rows)
-        sites, densities = [f"{name}{list(site.shape)}" for name, site in target.sites.items()], _probe(target)
+        sites = [f"{name}{list(site.shape)}" for name, site in target.sites.items()]
+        densities = _probe(target)
     return {
         "data": _plain(rows),
         "precision or device": f"{rows.x.dtype} on {rows.x.device.type}",
@@ -47,7 +54,8 @@ def difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
 
 def _probe(target: Target) -> list[float]:
     """Sums of the log densities at two fixed points, which do not depend on a module's first weights."""
-    (some, rows), sums = target.sample(), []
+    some, rows = target.sample()
+    sums = []
     continuous = target.indices([name for name, site in target.sites.items() if site.discrete is None])
     for spread in (0.3, 1e-4):
         point = some.first_point(0.0)
@@ -68,7 +76,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         array = np.ascontiguousarray(value.detach().cpu() if isinstance(value, Tensor) else value)
         return f"{array.shape} {hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()}"
-    if isinstance(value, Kernel):  # a list is left out, since the copy that runs may append to it
+    if isinstance(value, _Kernel):  # a list is left out, since the copy that runs may append to it
         settings = [(name, item) for name, item in vars(value).items() if not isinstance(item, list)]
         return _plain([type(value).__name__, *settings])
     if isinstance(value, list | tuple):

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from pyro_shuffle.compat import default_store, tree_map_only
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.runtime.identity import difference
 
@@ -76,12 +76,13 @@ class _Job:
     """The ranks meet in the job's key-value store, so one that never comes leaves no collective half done."""
 
     def __init__(self) -> None:
-        self.fits, self.apart = 0, ""
+        self.fits = 0
+        self.apart = ""  # why the ranks once had to fit alone
         self._found: Any = None
 
     def store(self, patience: timedelta) -> tuple[Any, int, int]:
         if distributed.is_initialized():
-            store = distributed.distributed_c10d._get_default_store()
+            store = default_store()
             rank, size = distributed.get_rank(), distributed.get_world_size()
         else:
             store, rank, size = self._found = self._found or next(distributed.rendezvous("env://", timeout=patience))
@@ -108,7 +109,8 @@ def meet(identity: Callable[[], dict[str, Any]], device: torch.device, wanted: b
     if wanted is None and job.apart:  # from then on they need not fit equally often
         return ALONE, [f"this rank fitted alone, since in an earlier fit {job.apart}"]
     job.fits += 1
-    call, patience = json.dumps(identity()), _PATIENCE[wanted]
+    call = json.dumps(identity())
+    patience = _PATIENCE[wanted]
     verdict = f"not every rank called ps.fit within {patience.seconds} seconds"
     with suppress(distributed.DistError):  # the store itself may never have been opened
         store, rank, size = job.store(patience)

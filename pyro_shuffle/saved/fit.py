@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pyro_shuffle import storage
+from pyro_shuffle.compat import tree_map_only
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError, Finding
 from pyro_shuffle.infer.estimate import Chains, Draws, Estimate, Mode, Starts

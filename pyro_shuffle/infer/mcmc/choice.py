@@ -30,7 +30,8 @@ def jump_kernels(target: Target) -> list[Kernel]:
 def general_kernels(density: Density, state: State, identified: bool = True) -> list[Kernel]:
     """Kernels that see the model only through its trace. A network's sites are not `identified`."""
     target = density.target
-    rows, largest = target.rows, target.rows.groups.largest
+    rows = target.rows
+    largest = rows.groups.largest
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
     kernels: list[Kernel] = []
     if buffets(target):
@@ -45,11 +46,10 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
         return [SummedHMC()]
     # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
     if identified and (len(rest) > 1 or (rest and len(rows) >= 100 * max(sum(target.sizes), 5))):
-        blocks, rest = [], continuous
+        blocks = []
+        rest = continuous
     if blocks:
-        conjugate = Conjugate([name for name in continuous if name not in rest])
-        conjugate._found = blocks
-        kernels.append(conjugate)
+        kernels.append(Conjugate.of_blocks(blocks))
     if rest:
         kernels.append(HMC(rest))
     if largest > 1:

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-import numpy as np
-import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.estimate import Chains
-from pyro_shuffle.infer.guards import require_counts, require_memory
+from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Kernel
-from pyro_shuffle.infer.mcmc import convergence
 from pyro_shuffle.infer.mcmc.joining import joined
-from pyro_shuffle.infer.mcmc.record import Record
-from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
+from pyro_shuffle.infer.mcmc.sampler import Sampler
+from pyro_shuffle.infer.mcmc.sweep import check_kernels
 from pyro_shuffle.infer.mcmc.truncation import truncation
 from pyro_shuffle.infer.plan import Plan, back_end
-from pyro_shuffle.program.density import Density, State
 
-_MAX_THIN = 8
 _BETWEEN_CONTACTS = 10  # steps, among several ranks
-_WANTED = 0.15  # effective draws for each draw kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,81 +53,31 @@ class MCMC:
         target = job.target
         loop = job.loop
         findings = []
-        chains = _Sampler(self, job)
-        total, record = chains.warmup + chains.draws, chains.record
+        sampler = Sampler(job, self.chains, self.draws, self.warmup, self.thin, self.kernels)
+        total = sampler.warmup + sampler.draws
+        kept = sampler.state.record
         try:
             with (
                 tqdm(total=total, desc="MCMC", unit=" draws", disable=not job.progress) as bar,
-                loop.steps(chains, target, total, _BETWEEN_CONTACTS) as steps,
+                loop.steps(sampler.state, target, total, _BETWEEN_CONTACTS, sampler.undeclared) as steps,
             ):
                 for step in steps:
-                    chains.advance(step)
+                    sampler.advance(step)
                     bar.update(step + 1 - bar.n)
         except KeyboardInterrupt:
-            if not record.count or loop.ranks.size > 1:
+            if not kept.count or loop.ranks.size > 1:
                 raise
-            message = f"Sampling was interrupted: the result holds {record.count} of {chains.draws} draws a chain."
+            message = f"Sampling was interrupted: the result holds {kept.count} of {sampler.draws} draws a chain."
             advice = "Repeat the call to resume from the checkpoint." if loop.checkpoint else "Fit again for the rest."
             findings.append(Finding("truncation", f"{message} They are valid, but fewer. {advice}"))
 
-        plan = Plan(f"MCMC: {self.chains} chain(s) of {record.count} draws", chains.sweep.steps())
-        plan.notes = [f"{chains.warmup} sweeps of warm-up, then {chains.thin} for each draw"]
-        plan.notes += [back_end(*chains.density.compiled), *chains.sweep.notes]
+        plan = Plan(f"MCMC: {self.chains} chain(s) of {kept.count} draws", sampler.sweep.steps())
+        plan.notes.append(f"{sampler.warmup} sweeps of warm-up, then {sampler.state.thin} for each draw")
+        plan.notes.append(back_end(*sampler.density.compiled))
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
-        estimate = record.estimate(plan, findings)
+        estimate = sampler.record.estimate(plan, findings)
         if loop.ranks.size > 1:
             estimate = joined(estimate, loop.ranks, self.chains)
         estimate.findings.extend(truncation(target, estimate))
         return estimate
-
-
-class _Sampler:
-    """This rank's chains, with all that passes from one step to the next."""
-
-    def __init__(self, settings: MCMC, job: Job) -> None:
-        target = job.target
-        engine = job.engine
-        generator = job.generator
-        ranks = job.loop.ranks
-        count = settings.chains
-        own = slice(min(ranks.rank, count - 1), None, ranks.size)  # a spare rank runs a chain that is not used
-        require_memory(target, count, settings.draws or engine.lengths(target, fused=True, quick=True).draws)
-        self.density = Density(target)
-        state = engine.first_state(self.density, count, generator, fused=settings.kernels is None)
-        self.state, self.generator = State(*(part[own].contiguous() for part in state)), ranks.stream(generator)
-        self.sweep, self._ranks = Sweep(self.density, engine, self.state, settings.kernels), ranks
-        draws, warmup, thin = ranks.gather(engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick))[0]
-        self.draws, self.thin = settings.draws or draws, settings.thin or thin
-        self.warmup = warmup if settings.warmup is None else settings.warmup
-        self.sweep.setup(self.state, self.warmup)
-        self.record, self._late = (
-            Record(target, engine, self.state, self.draws, self.sweep.is_fused, count),
-            list[Tensor](),
-        )
-
-    def advance(self, step: int) -> None:
-        """A sweep of warm-up, or a draw."""
-        if step < self.warmup:
-            self.state = self.sweep(self.state, self.generator)[0]
-            if step >= self.warmup // 2 and self.thin is None:
-                self._late.append(self.state.point[:, self.record.shared])
-            return
-        if self.thin is None:
-            enough = len(self._late) >= 50
-            self.thin = _thinning(torch.cat(self._ranks.gather(torch.stack(self._late, 1)))) if enough else 1
-            self._late = []
-        divergent: Tensor | bool = False
-        for _ in range(self.thin):
-            self.state, info = self.sweep(self.state, self.generator)
-            divergent = divergent | info.get("divergent", False)
-        self.record.add(self.state, info | ({"divergent": divergent} if isinstance(divergent, Tensor) else {}))
-
-
-def _thinning(draws: Tensor) -> int:
-    """Sweeps for each draw, so that the slowest coordinate of `draws` (chain, sweep, P) gives enough."""
-    if not draws.shape[2]:
-        return 1
-    ess = convergence.rhat_and_ess(draws[..., :200].cpu().numpy())[1]
-    slowest = np.nan_to_num(ess, nan=math.inf).min() / (draws.shape[0] * draws.shape[1])
-    return int(np.clip(round(_WANTED / slowest), 1, _MAX_THIN))

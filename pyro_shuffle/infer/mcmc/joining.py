@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from pyro_shuffle.compat import tree_map
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.infer.mcmc.record import divergences
 from pyro_shuffle.matching.counts import PairProbabilities
@@ -30,7 +30,7 @@ def joined(own: Chains, ranks: Ranks, count: int) -> Chains:
     history = pd.concat([part.history for part in parts])
     draws = range(first.points.shape[1])
     history.index = pd.MultiIndex.from_product([range(sum(sizes)), draws], names=history.index.names)
-    if "divergent" in history:  # which a rank lacks if only the others fell back to HMC
+    if "divergent" in history:  # which a rank lacks if only the others chose HMC
         history["divergent"] = history["divergent"].eq(True)
     imputed = None if first.imputed is None else shares.to(first.imputed) @ chained("imputed").view(len(parts), -1)
     notes = dict.fromkeys(note for part in parts for note in part.plan.notes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import pandas as pd
 import torch
@@ -14,7 +16,7 @@ from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.plan import Plan
-from pyro_shuffle.matching.counts import PairCounts
+from pyro_shuffle.matching.counts import PairCounts, Tallies
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.compiled import Compiled
@@ -37,6 +39,22 @@ def divergences(history: pd.DataFrame) -> list[Finding]:
     return [Finding("divergences", message)]
 
 
+@dataclass
+class RecordState:
+    """What has been kept of the first `count` draws."""
+
+    points: Tensor  # (chains, draws, P), or of the shared sites alone
+    sums: Tensor  # (chains, draws, _SUMS): random sums that follow the matching
+    imputed: Tensor  # the sums over the draws of the missing cells' means
+    pairs: Tallies
+    count: int = 0
+    infos: list[Info] = field(default_factory=list)
+    derived: list[tuple[Tensor, ...]] = field(default_factory=list)
+    whole_states: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the point and matching of some draws
+    # Draws that are not yet in `points`, `sums` and `pairs`: the number, point, matching and chances of true pairs.
+    waiting: list[tuple[int, Tensor, Tensor, Tensor | None]] = field(default_factory=list)
+
+
 class Record:
     """What is kept of the draws. Nothing here grows with draws times rows, beyond a fixed allowance."""
 
@@ -44,40 +62,50 @@ class Record:
         self, target: Target, engine: Engine, state: State, draws: int, fused: bool, chains: int | None = None
     ) -> None:
         """The allowances are for `chains`, if other ranks hold some of them."""
-        self._target, self.count, self._trusts = target, 0, fused  # a fused sweep gives the log-likelihood
-        (own, rows), chains = state.matching.shape, chains or len(state.point)
+        own_chains, rows = state.matching.shape
+        size = state.point.shape[1]
+        chains = chains or own_chains
+        self._is_fused = fused
         self.shared = target.shared_indices
+
         # Per-row values, whether sampled or derived, are kept only while they are small.
-        values = target.sample()[0].run(state.point[0]).values
-        scale = rows / len(target.sample()[1])
-        self._whole = chains * draws * sum(values[name].numel() for name in target.per_row) * scale <= _KEPT_ENTRIES
+        sample, sampled = target.sample()
+        values = sample.run(state.point[0]).values
+        row_entries = sum(values[name].numel() for name in target.per_row) * rows / len(sampled)
+        self._with_rows = chains * draws * row_entries <= _KEPT_ENTRIES
         # A value derived from per-row sites cannot be rebuilt once they are gone, so it is kept as it passes.
-        lost = not (self._whole or engine.keeps_few_states) and target.has_row_sites
-        self._derived = [name for name in values if lost and name not in (*target.sites, *target.per_row)]
-        self._derive, self._values = Compiled(self._derived_values, (0,)), list[tuple[Tensor, ...]]()
+        self._derived = []
+        if target.has_row_sites and not self._with_rows and not engine.keeps_few_states:
+            self._derived = [name for name in values if name not in (*target.sites, *target.per_row)]
         self._target = replace(target, over_rows=tuple(dict.fromkeys([*target.over_rows, *self._derived])))
-        self._points = state.point.new_zeros(own, draws, state.point.shape[1] if self._whole else len(self.shared))
-        self._stride = -(
-            -draws // max(_KEPT_ENTRIES // (chains * (rows + state.point.shape[1])), 4 if rows < 500_000 else 1)
-        )
-        self._states: list[State] = []
-        self._infos: list[Info] = []
+
+        whole_states = max(_KEPT_ENTRIES // (chains * (rows + size)), 4 if rows < 500_000 else 1)
+        self._between_states = math.ceil(draws / whole_states)
         self._counts = PairCounts(target.rows.groups)
         counted = max(_COUNTED, 4_000_000 // rows) if self._counts.is_dense else min(_COUNTED, max(10**8 // rows, 40))
-        self._count_stride = -(-draws * chains // counted)
+        self._between_counts = math.ceil(draws * chains / counted)
+
         # Few whole states of a factor model are kept, so the means of its missing cells are summed as they pass.
         assert target.rows.y is not None
         self._missing = (target.rows.y.isnan().flatten() & engine.keeps_few_states).nonzero()[:, 0]
-        self._impute, self._imputed = Compiled(self._missing_means, (0, 0)), state.point.new_zeros(len(self._missing))
 
         # Random sums of the outputs as the inputs hold them show how the matching mixes. Ties do not move them.
-        generator, y = torch.Generator(state.point.device).manual_seed(0), target.rows.y.reshape(rows, -1)
-        y = ((y - target.rows.scaling.y.mean) / target.rows.scaling.y.sd).nan_to_num().to(y.dtype)
-        self._outputs = (y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5).expand(own, rows)
+        generator = torch.Generator(state.point.device).manual_seed(0)
+        moments = target.rows.scaling.y
+        y = ((target.rows.y.reshape(rows, -1) - moments.mean) / moments.sd).nan_to_num().to(target.rows.y.dtype)
+        self._outputs = (y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5).expand(own_chains, rows)
         self._directions = normal(y, generator, _SUMS, rows).T.contiguous()
-        self._jitter = normal(y, generator, own, draws, _SUMS)
-        self._sums, self._log_likelihood = torch.zeros_like(self._jitter), Compiled(self._likelihood, (0, 0))
-        self._waiting: list[tuple[int, State, list[Tensor]]] = []
+        self._jitter = normal(y, generator, own_chains, draws, _SUMS)
+
+        self._derive = Compiled(self._derived_values, (0,))
+        self._impute = Compiled(self._missing_means, (0, 0))
+        self._log_likelihood = Compiled(self._likelihood, (0, 0))
+        self.state = RecordState(
+            points=state.point.new_zeros(own_chains, draws, size if self._with_rows else len(self.shared)),
+            sums=torch.zeros_like(self._jitter),
+            imputed=state.point.new_zeros(len(self._missing)),
+            pairs=self._counts.state,
+        )
 
     def _derived_values(self, point: Tensor) -> tuple[Tensor, ...]:
         values = self._target.run(point).values
@@ -93,59 +121,67 @@ class Record:
         return (self._target.run(point).fn.mean[invert(matching)].flatten()[self._missing],)
 
     def add(self, state: State, info: Info) -> None:
-        if self.count % self._stride == 0:
-            self._states.append(state)
-        known = self._trusts and "log_likelihood" in info
-        log_likelihood, *right = [info["log_likelihood"]] if known else self._log_likelihood(*state)
+        kept = self.state
+        point, matching = state
+        if kept.count % self._between_states == 0:
+            kept.whole_states.append((point, matching))
+        right = None
+        if not (self._is_fused and "log_likelihood" in info):
+            log_likelihood, *more = self._log_likelihood(point, matching)
+            info = info | Info(log_likelihood=log_likelihood)
+            right = more[0] if more else None
         if self._derived:
-            self._values.append(self._derive(state.point))
+            kept.derived.append(self._derive(point))
         if self._missing.numel():
-            self._imputed += self._impute(*state)[0].mean(0)
-        self._waiting.append((self.count, state, right))
-        self._infos.append(info | {"log_likelihood": log_likelihood})
-        self.count += 1
-        if not self._trusts or len(self._waiting) * state.matching.numel() >= _WAITING:
+            kept.imputed += self._impute(point, matching)[0].mean(0)
+        kept.waiting.append((kept.count, point, matching, right))
+        kept.infos.append(info)
+        kept.count += 1
+        if not self._is_fused or len(kept.waiting) * matching.numel() >= _WAITING:
             self._tally()
 
     def _tally(self) -> None:
-        for draw, (point, matching), right in self._waiting:
-            self._points[:, draw] = point if self._whole else point[:, self.shared]
-            self._sums[:, draw] = self._outputs.gather(1, matching) @ self._directions
-            if draw % self._count_stride == 0:
-                self._counts.add(matching, *right)
-        self._waiting = []
+        kept = self.state
+        for draw, point, matching, right in kept.waiting:
+            kept.points[:, draw] = point if self._with_rows else point[:, self.shared]
+            kept.sums[:, draw] = self._outputs.gather(1, matching) @ self._directions
+            if draw % self._between_counts == 0:
+                self._counts.add(matching, right)
+        kept.waiting = []
 
     def estimate(self, plan: Plan, findings: list[Finding]) -> Chains:
         self._tally()
-        target, points = self._target, self._points[:, : self.count]
+        kept = self.state
+        target = self._target
+        points = kept.points[:, : kept.count]
         require_finite("during sampling", points)
-        shared = points[..., self.shared] if self._whole else points
-        infos = self._infos[: self.count]
-        columns = {key: torch.stack([info[key] for info in infos], 1).flatten().cpu().numpy() for key in infos[0]}
+        shared = points[..., self.shared] if self._with_rows else points
+
+        infos = cast(list[dict[str, Tensor]], kept.infos[: kept.count])
+        statistics = {name: torch.stack([info[name] for info in infos], 1) for name in infos[0]}
         index = pd.MultiIndex.from_product(map(range, points.shape[:2]), names=["chain", "draw"])
-        history = pd.DataFrame(columns, index=index)
-        findings += divergences(history)
-        traces = {"the log-likelihood": torch.stack([info["log_likelihood"] for info in infos], 1)}
+        history = pd.DataFrame({name: value.flatten().cpu().numpy() for name, value in statistics.items()}, index=index)
+
+        traces = {"the log-likelihood": statistics["log_likelihood"]}
         if target.rows.groups.largest > 1:  # noise the size of one swap, so that a few rare ones do not count
-            sums = (self._sums + self._jitter)[:, : self.count].unbind(2)
+            sums = (kept.sums + self._jitter)[:, : kept.count].unbind(2)
             traces |= {f"the matching (by random sum {number})": value for number, value in enumerate(sums, 1)}
-        by_name = zip(*self._values[: self.count], strict=True)
+        by_name = zip(*kept.derived[: kept.count], strict=True)
         derived = {name: torch.stack(draws, 1) for name, draws in zip(self._derived, by_name, strict=True)}
-        if not self._whole:
+        if not self._with_rows:
             names = ", ".join(name for name in (*target.per_row, *target.over_rows) if name not in self._derived)
             plan.notes.append(f"posterior leaves out {names}: a value for each row at each draw is too much to keep")
-        states = State(*(torch.cat(parts) for parts in zip(*self._states, strict=True)))
         return Chains(
             target=target,
             points=points,
-            with_rows=self._whole,
+            with_rows=self._with_rows,
             predictors=shared.flatten(0, 1),
-            states=states,
+            states=State(*(torch.cat(parts) for parts in zip(*kept.whole_states, strict=True))),
             plan=plan,
             history=history,
-            findings=findings,
+            findings=findings + divergences(history),
             pairs=self._counts.pairs(),
-            imputed=self._imputed / self.count if len(self._missing) else None,
+            imputed=kept.imputed / kept.count if len(self._missing) else None,
             traces=traces,
             derived=derived,
         )

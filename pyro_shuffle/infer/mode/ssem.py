@@ -206,7 +206,7 @@ class StochasticFit:
         report = max(1, epochs // _REPORTS)
         with (
             tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar,
-            (loop or Loop()).steps(self, self.target, epochs) as steps,
+            (loop or Loop()).steps(None, self.target, epochs, undeclared=[self]) as steps,
         ):
             for epoch in steps:
                 if self._stopped:  # the loop runs out, so that a checkpoint holds its end

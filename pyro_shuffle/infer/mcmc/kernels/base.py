@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from torch import distributions
 
 from pyro_shuffle.distributions.outputs import cells
@@ -10,6 +12,13 @@ from pyro_shuffle.program.density import Density
 
 RELAXATION = -0.7
 """Adler's (1981): a Normal draw lands across its mean from the last, which offsets the matching's drag."""
+
+
+@dataclass
+class Counter:
+    """The state of a kernel that tunes nothing."""
+
+    calls: int = 0
 
 
 def continuous_sites(kernel: Kernel, density: Density) -> tuple[str, ...]:

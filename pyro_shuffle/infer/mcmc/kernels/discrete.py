@@ -7,12 +7,12 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
-from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.kernel import Info, Kernel
-from pyro_shuffle.infer.mcmc.kernels.base import checking
+from pyro_shuffle.infer.mcmc.kernels.base import Counter, checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.fast_paths import disqualify, is_allowed
 from pyro_shuffle.program.target import Target
 
 
@@ -31,41 +31,45 @@ class DiscreteGibbs(Kernel):
         sites: by default, all the discrete ones. Each needs a distribution with an enumerable support.
     """
 
+    kernel_state: Counter
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         density.indices(self.sites)
         self.sites = self.sites or enumerable(density.target)
-        self._updates, self._calls = [_Update(density, name, state) for name in self.sites], 0
+        self._updates = [_Update(density, name, state) for name in self.sites]
+        self.kernel_state = Counter()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        is_checked = checking(self.kernel_state.calls, self.warmup)
         for update in self._updates:
-            if checking(self._calls, self.warmup):
+            if is_checked:
                 update.require_same_values(state)
-            if update.owners is not None:
-                drawn, expected = update.at_once(state, generator)
-                if not checking(self._calls, self.warmup) or update.agrees(drawn, expected):
-                    state = drawn
-                    continue
-                if self._calls >= max(self.warmup, 1):
-                    raise FitError(
-                        f"The elements of {update.name!r} looked independent in warm-up, but are not. Raise "
-                        "`warmup`, or give each element a site of its own."
-                    )
-                update.owners = None
-            state = update.in_turn(state, generator)
-        self._calls += 1
-        return state, {}
+            if update.owners is None:
+                state = update.in_turn(state, generator)
+                continue
+            state, expected = update.at_once(state, generator)
+            if is_checked and not update.agrees(state, expected):
+                disqualify(update.path, "its elements depend on each other in part of the posterior")
+        self.kernel_state.calls += 1
+        return state, Info()
 
     def plan_steps(self) -> list[Step]:
-        how = {True: "one element at a time", False: "the whole plate at once"}
-        return [Step((u.name,), f"Gibbs by enumeration, {how[u.owners is None]}", True) for u in self._updates]
+        steps = []
+        for update in self._updates:
+            how = "one element at a time" if update.owners is None else "the whole plate at once"
+            steps.append(Step((update.name,), f"Gibbs by enumeration, {how}", True))
+        return steps
 
 
 class _Update:
     """One discrete site, whose B elements each take one of V values."""
 
     def __init__(self, density: Density, name: str, state: State) -> None:
-        self.name, self._density, target = name, density, density.target
+        self.name = name
+        self.path = f"the joint draw of {name!r}"
+        self._density = density
+        target = density.target
         fn = cells(target.run(state.point[0]).fns[name]) if target.sites[name].discrete is not None else None
         if fn is None or not fn.has_enumerate_support:
             raise ValueError(
@@ -77,11 +81,13 @@ class _Update:
         self._values = support.reshape(len(support), -1).to(state.point)  # (V, width)
         self._index = density.indices([name]).view(-1, self._values.shape[1])  # (B, width)
         self._terms = density.compile(self._all_terms, (0, 0))
-        self.owners = self._find_owners(state)
+        self.owners = self._find_owners(state) if is_allowed(self.path) else None
 
     def require_same_values(self, state: State) -> None:
         """The values were listed once, so the list must not follow another site."""
-        for point in state.point[:4] if self._counted else ():
+        if not self._counted:
+            return
+        for point in state.point[:4]:
             if (cells(self._density.target.run(point).fns[self.name]).total_count != len(self._values) - 1).any():
                 raise ValueError(
                     f"The possible values of the site {self.name!r} depend on another site. Give it a Categorical "
@@ -119,20 +125,24 @@ class _Update:
 
         Changing the elements whose number has some bit set, and then the others, spells out each term's owner.
         """
-        count, device = len(self._index), state.point.device
-        elements, generator = torch.arange(count, device=device), torch.Generator(device).manual_seed(0)
+        count = len(self._index)
+        choices = len(self._values)
+        others = max(choices - 1, 1)
+        device = state.point.device
+        elements = torch.arange(count, device=device)
+        generator = torch.Generator(device).manual_seed(0)
         bits = max((count - 1).bit_length(), 1)
         seen: list[Tensor] = []
-        for _ in range(min(4 * len(self._values), 24)):
+        for _ in range(min(4 * choices, 24)):
+            # Two random settings, which differ in every element.
             shape = (2, len(state.point), count)
-            base, step = torch.randint(
-                len(self._values) * max(len(self._values) - 1, 1), shape, generator=generator, device=device
-            )
-            other = (base + 1 + step % max(len(self._values) - 1, 1)) % len(self._values)
-            base = base % len(self._values)
+            base, step = torch.randint(choices * others, shape, generator=generator, device=device)
+            other = (base + 1 + step % others) % choices
+            base = base % choices
             reference = self._terms(self._set(state.point, base), state.matching)[1]
             for probe in range(2 * bits):
-                changed = (elements >> probe // 2) & 1 == probe % 2
+                bit, value = divmod(probe, 2)
+                changed = ((elements >> bit) & 1) == value
                 terms = self._terms(self._set(state.point, torch.where(changed, other, base)), state.matching)[1]
                 differs = ((terms != reference) & ~(terms.isnan() & reference.isnan())).any(0)
                 if probe == len(seen):
@@ -147,7 +157,8 @@ class _Update:
     def at_once(self, state: State, generator: Generator) -> tuple[State, Tensor]:
         """The new state, and the terms that it must have if the elements are independent."""
         assert self.owners is not None
-        chains, count = len(state.point), len(self._index)
+        chains = len(state.point)
+        count = len(self._index)
         every = state.matching.new_zeros(chains, count)
         terms = torch.stack(
             [
@@ -165,8 +176,11 @@ class _Update:
         return torch.allclose(self._terms(*state)[0], expected, tolerance, tolerance)
 
     def in_turn(self, state: State, generator: Generator) -> State:
-        point, chains, choices = state.point, len(state.point), len(self._values)
-        matchings, values = state.matching.repeat(choices, 1), self._values.repeat_interleave(chains, 0)
+        point = state.point
+        chains = len(point)
+        choices = len(self._values)
+        matchings = state.matching.repeat(choices, 1)
+        values = self._values.repeat_interleave(chains, 0)
         noise = gumbel(point, generator, len(self._index), choices, chains)
         for index, jitter in zip(self._index, noise, strict=True):
             trials = point.repeat(choices, 1).index_copy(1, index, values)

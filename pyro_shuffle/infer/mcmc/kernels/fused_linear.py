@@ -15,15 +15,18 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.infer.kernel import Disqualified, Info, Kernel
+from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, is_normal
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.fast_paths import disqualify, is_allowed
 from pyro_shuffle.program.target import Run
 
+_PATH = "the fused sweep"
 _MAX_INPUTS, _SMALL = 1000, 20_000
 
 
@@ -33,6 +36,7 @@ class FusedLinear(Kernel):
     _normal: tuple[str, ...] = ("coef", "intercept")
     _others: tuple[str, ...] = ()
     _calls = 0
+    is_fused = True
 
     @classmethod
     def qualifying(cls, density: Density, state: State) -> FusedLinear | None:
@@ -43,6 +47,7 @@ class FusedLinear(Kernel):
         plain = rows.outputs.observed is None and rows.real is None and rows.outputs.values.dim() == 1
         if not (
             plain
+            and is_allowed(_PATH)
             and rows.x.is_cpu
             and rows.x.dim() == 2
             and rows.x.shape[1] <= _MAX_INPUTS
@@ -98,6 +103,9 @@ class FusedLinear(Kernel):
         self._log_unit = math.log(float(self._unit) * math.sqrt(2 * math.pi))
         return True
 
+    def warms_up_quickly(self) -> bool:
+        return not self._others and self._groups.largest <= 16 and well_grouped(self.density.target.rows)
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         self._exchange, self._rounds = Exchange(self._groups, self._y), default_rounds(self._groups.largest)
@@ -126,7 +134,7 @@ class FusedLinear(Kernel):
         info["log_likelihood"] = torch.from_numpy(total)
         moved = State(torch.from_numpy(point.astype(self._dtype, copy=False)), matching)
         if checking(self._calls, self.warmup) and not self._agrees(state, moved):
-            raise Disqualified
+            disqualify(_PATH, "its density differed from the model's in part of the posterior")
         self._calls += 1
         return moved, info
 

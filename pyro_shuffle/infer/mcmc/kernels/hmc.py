@@ -88,7 +88,8 @@ class HMC(Kernel):
         """The log density, if its `value` is wanted, and then its gradient."""
         whole = position.shape == state.point.shape
         point = position if whole else state.point.index_copy(1, self._index, position)
-        *found, gradient = (self.density._gradient if value else self.density._gradient_alone)(point, state.matching)
+        at = State(point, state.matching)
+        *found, gradient = self.density.gradient(at) if value else (self.density.gradient_alone(at),)
         return (*found, gradient if whole else gradient[:, self._index])
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:

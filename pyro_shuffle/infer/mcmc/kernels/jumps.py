@@ -32,6 +32,8 @@ class Jumps(Kernel):
         sites: the sites to move. By default, all the continuous ones.
     """
 
+    is_supplement = True
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         self.sites = continuous_sites(self, density)

@@ -31,6 +31,9 @@ class SummedHMC(HMC):
         cheap = rows.x.is_cpu and largest <= _LARGEST and largest * len(rows) <= _PAIRS
         return plain and drags and cheap and well_grouped(rows) and HMC._has_many_rows(sum(target.sizes), len(rows))
 
+    def warms_up_quickly(self) -> bool:
+        return True
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target

@@ -1,0 +1,100 @@
+"""One rank's chains: their warm-up, and their draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.guards import require_memory
+from pyro_shuffle.infer.kernel import Kernel, declares_state, merged
+from pyro_shuffle.infer.mcmc import convergence
+from pyro_shuffle.infer.mcmc.record import Record, RecordState
+from pyro_shuffle.infer.mcmc.sweep import Sweep
+from pyro_shuffle.program.density import Density, State
+
+_MAX_THIN = 8
+_WANTED = 0.15  # effective draws for each draw kept
+_FEWEST_SWEEPS = 50  # from which the thinning is chosen
+
+
+@dataclass
+class SamplerState:
+    """All that passes from one step to the next, but for the attributes of a user's own kernels."""
+
+    chains: State
+    generator: Generator
+    kernels: list[Any]  # the `kernel_state` of each kernel that declares one
+    record: RecordState
+    thin: int | None  # None until warm-up has chosen it
+    late_warmup: list[Tensor] = field(default_factory=list)  # the shared sites in its second half, for that choice
+
+
+class Sampler:
+    """The arguments are those of `MCMC`. The engine chooses the ones that are None."""
+
+    def __init__(
+        self,
+        job: Job,
+        chains: int,
+        draws: int | None,
+        warmup: int | None,
+        thin: int | None,
+        kernels: Sequence[Kernel] | None,
+    ) -> None:
+        target = job.target
+        engine = job.engine
+        self._ranks = ranks = job.loop.ranks
+        require_memory(target, chains, draws or engine.lengths(target, fused=True, quick=True).draws)
+        self.density = Density(target)
+        start = engine.first_state(self.density, chains, job.generator, fused=kernels is None)
+        own = slice(min(ranks.rank, chains - 1), None, ranks.size)  # a spare rank runs a chain that is not used
+        start = State(start.point[own].contiguous(), start.matching[own].contiguous())
+
+        self.sweep = Sweep(self.density, engine, start, kernels)
+        usual = ranks.gather(engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick))[0]
+        self.draws = draws or usual.draws
+        self.warmup = usual.warmup if warmup is None else warmup
+        self.sweep.setup(start, self.warmup)
+        self.record = Record(target, engine, start, self.draws, self.sweep.is_fused, chains)
+
+        self.undeclared = [kernel for kernel in self.sweep.kernels if not declares_state(kernel)]
+        self.state = SamplerState(
+            chains=start,
+            generator=ranks.stream(job.generator),
+            kernels=[kernel.kernel_state for kernel in self.sweep.kernels if declares_state(kernel)],
+            record=self.record.state,
+            thin=thin or usual.thin,
+        )
+
+    def advance(self, step: int) -> None:
+        """A sweep of warm-up, or a draw."""
+        state = self.state
+        if step < self.warmup:
+            state.chains = self.sweep(state.chains, state.generator)[0]
+            if state.thin is None and step >= self.warmup // 2:
+                state.late_warmup.append(state.chains.point[:, self.record.shared])
+            return
+        if state.thin is None:
+            state.thin = self._thinning(state.late_warmup)
+            state.late_warmup = []
+        state.chains, info = self.sweep(state.chains, state.generator)
+        for _ in range(state.thin - 1):
+            state.chains, latest = self.sweep(state.chains, state.generator)
+            info = merged(info, latest)
+        self.record.add(state.chains, info)
+
+    def _thinning(self, sweeps: list[Tensor]) -> int:
+        """Sweeps for each draw, so that the slowest coordinate of `sweeps`, each (chains, P), gives enough."""
+        if len(sweeps) < _FEWEST_SWEEPS or not len(self.record.shared):
+            return 1
+        draws = torch.cat(self._ranks.gather(torch.stack(sweeps, 1)))
+        ess = convergence.rhat_and_ess(draws[..., :200].cpu().numpy())[1]
+        slowest = np.nan_to_num(ess, nan=math.inf).min() / (draws.shape[0] * draws.shape[1])
+        return int(np.clip(round(_WANTED / slowest), 1, _MAX_THIN))
