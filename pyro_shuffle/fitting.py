@@ -21,7 +21,7 @@ from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
-from pyro_shuffle.matching import probabilities
+from pyro_shuffle.matching import limits, probabilities
 from pyro_shuffle.posterior import owners
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.program.isolation import isolated
@@ -94,9 +94,9 @@ def fit(
         estimate = run_method(method, Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks)))
     if file is not None and file.resumed:
         notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
-    if isinstance(estimate, Mode) and rows.groups.largest > probabilities.EXACT_UP_TO:
+    if isinstance(estimate, Mode) and rows.groups.largest > limits.ONCE:
         estimate.plan.notes.append(
-            f"matches() is exact in groups of up to {probabilities.EXACT_UP_TO}, and counts "
+            f"matches() is exact in groups of up to {limits.ONCE}, and counts "
             f"{probabilities.DRAWS:,} Metropolis draws in larger ones"
         )
     if target.rows.is_linked:

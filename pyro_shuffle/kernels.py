@@ -1,5 +1,6 @@
 """MCMC kernels, to compose by site name in `ps.MCMC(kernels=[...])`."""
 
+from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.kernels.buffet import Buffet
 from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps
@@ -9,6 +10,7 @@ from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps
 from pyro_shuffle.infer.mcmc.kernels.matchings import CandidateMoves, ExactMatchings, Swaps
 from pyro_shuffle.ncfr.kernel import Factors
+from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.pyro_kernel import PyroKernel
 
@@ -22,8 +24,10 @@ __all__ = [
     "DiscreteGibbs",
     "ExactMatchings",
     "Factors",
+    "Groups",
     "Jumps",
     "Kernel",
+    "PairScores",
     "PyroKernel",
     "State",
     "Swaps",

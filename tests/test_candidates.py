@@ -106,7 +106,7 @@ def test_sorting_is_used_exactly_where_it_is_valid(case, device):
     with Capture() as capture:
         model(data)
     valid = case in ("normal", "bernoulli", "poisson", "negative_binomial", "gamma", "rounded")
-    assert CandidateRule("adjacent").sorts(capture.call(data)[1], data) == valid
+    assert CandidateRule("adjacent").sorts(capture.call(data)[1]) == valid
 
 
 @pytest.mark.parametrize("size", ["adjacent", 2])

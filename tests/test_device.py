@@ -116,7 +116,7 @@ def test_a_fit_stays_on_the_datas_device(case):
 def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
     # Both runs make the same number of progress reports, and check their graphs as often.
     monkeypatch.setattr("pyro_shuffle.infer.mode.ssem._REPORTS", 2)
-    monkeypatch.setattr("pyro_shuffle.matching.families.FamilySwaps.qualifying", lambda *_: None)  # a CPU's loops
+    monkeypatch.setattr("pyro_shuffle.distributions.products._FAMILIES", {})  # a CPU's loops
     counts = []
     for epochs in (4, 12):
         method = ps.SSEM(epochs=epochs, batch_size=25, starts=1, plain=True, **options)
@@ -140,8 +140,8 @@ def with_discrete_sites(data):
 
 def test_mcmc_stays_on_the_datas_device_and_does_not_sync_at_each_sweep(monkeypatch):
     # The swaps that a GPU runs. Exact draws and the table of swaps are the CPU's own loops.
-    monkeypatch.setattr("pyro_shuffle.infer.mcmc.kernels.matchings._TABLE_WIDTH", 0)
-    monkeypatch.setattr("pyro_shuffle.matching.families.FamilySwaps.qualifying", lambda *_: None)
+    monkeypatch.setattr("pyro_shuffle.matching.limits.SWAP_TABLE", 0)
+    monkeypatch.setattr("pyro_shuffle.distributions.products._FAMILIES", {})
     counts = []
 
     class Count(ps.kernels.Kernel):

@@ -9,7 +9,9 @@ from reference import placed, seeded
 from scipy import stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.matching import families, probabilities
+from pyro_shuffle.distributions import products
+from pyro_shuffle.infer.swaps import swapper
+from pyro_shuffle.matching import limits, probabilities
 from pyro_shuffle.ops import _exchange_numba
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Target
@@ -42,10 +44,11 @@ def check(family, sizes, gaps):
     with isolated(data.rows, 0):
         target = Target.unchecked(lambda data: ps.shuffled("y", FAMILIES[family](data.x[:, 0]), data), data.rows)
         point, generator = target.first_point(0.0), torch.Generator().manual_seed(seeded(0))
-        swaps, drawn = families.FamilySwaps.qualifying(target, point), [data.rows.groups.any_matching.repeat(32, 1)]
+        assert limits.swap_back_end(target.run(point).pairs, 32) == "product"
+        swaps, drawn = swapper(target, point[None]), [data.rows.groups.any_matching.repeat(32, 1)]
         for _ in range(160):
             drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])
-        outputs, inputs, exact = probabilities.pairs_at(target.run(point), drawn[0][0], generator)
+        outputs, inputs, exact = probabilities.pair_probabilities(target.run(point).pairs, drawn[0][0], generator)
     assert_frequencies((torch.stack(drawn[20:], 1)[..., inputs] == outputs).numpy(), exact.numpy())
 
 
@@ -57,15 +60,15 @@ def test_swaps_follow_the_exact_marginals(family, sizes, gaps):
 
 
 def test_a_wrong_level_is_noticed(monkeypatch):
-    slopes_only = lambda fn, centre: (fn.rate.log(), 0 * fn.rate), None
-    monkeypatch.setitem(families._FAMILIES, dist.Poisson.log_prob, slopes_only)
+    monkeypatch.setattr(products, "_FAMILIES", {})
+    products.register(dist.Poisson, lambda fn, mean: products.Product(fn.rate.log(), 0 * fn.rate, 0 * mean))
     with pytest.raises(Mismatch):
         check("poisson", SIZES["many alike"], True)
 
 
 def test_a_likelihood_whose_dispersion_varies_does_not_qualify():
-    assert families.natural(dist.Normal(torch.zeros(3), torch.tensor([1.0, 2.0, 3.0]))) is None
-    assert families.natural(dist.Laplace(torch.zeros(3), 1.0)) is None
+    assert products.product_of(dist.Normal(torch.zeros(3), torch.tensor([1.0, 2.0, 3.0])), torch.zeros(())) is None
+    assert products.product_of(dist.Laplace(torch.zeros(3), 1.0), torch.zeros(())) is None
 
 
 def test_the_thresholds_are_independent_logs_of_uniform_draws():

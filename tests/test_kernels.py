@@ -16,9 +16,10 @@ import pyro_shuffle as ps
 from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, newton, summed
 from pyro_shuffle.infer.mcmc.kernels import matchings as matching_kernels
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
-from pyro_shuffle.matching import families
+from pyro_shuffle.matching import exact as exact_sums
 from pyro_shuffle.ops import _exchange_numba, _swaps_numba
 from pyro_shuffle.ops.groups import Block
+from pyro_shuffle.ops.swaps import swap_noise
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Target
 
@@ -39,9 +40,9 @@ MATCHING_KERNELS = {
 
 def match(kernel, model, data, device, monkeypatch):
     if kernel != "family":
-        monkeypatch.setattr(families, "_FAMILIES", {})
+        monkeypatch.setattr("pyro_shuffle.distributions.products._FAMILIES", {})
     if kernel == "rounds":
-        monkeypatch.setattr(matching_kernels, "_TABLE_WIDTH", 0)
+        monkeypatch.setattr("pyro_shuffle.matching.limits.SWAP_TABLE", 0)
     draws = 1200 if kernel == "candidates" and data.rows.real is not None else 200  # neighbours alone travel slowly
     return sample(model, data, device, [MATCHING_KERNELS[kernel]], draws=draws, warmup=draws // 5)
 
@@ -95,7 +96,7 @@ def test_matchings_of_vector_outputs_that_rule_some_pairs_out(kernel, device, mo
 
 @pytest.mark.parametrize("kernel", MATCHING_KERNELS)
 def test_a_fault_in_a_matching_kernel_is_noticed(kernel, device, monkeypatch):
-    logits, table, noise = Block.logits, _swaps_numba.swap_table, matching_kernels.swap_noise
+    logits, table, noise = Block.logits, _swaps_numba.swap_table, swap_noise
     if kernel == "exact":  # inputs and outputs confused
         monkeypatch.setattr(Block, "logits", lambda *arguments: logits(*arguments).mT)
     elif kernel == "candidates":  # every draw accepted
@@ -104,7 +105,7 @@ def test_a_fault_in_a_matching_kernel_is_noticed(kernel, device, monkeypatch):
         tiles = _exchange_numba.swap_tiles
         monkeypatch.setattr(_exchange_numba, "swap_tiles", lambda old, slopes, *rest: tiles(old, slopes / 1.5, *rest))
         monkeypatch.setattr(_swaps_numba, "swap_table", lambda pairs, *rest: table(pairs / 1.5, *rest))
-        monkeypatch.setattr(matching_kernels, "swap_noise", lambda *a: (noise(*a)[0], noise(*a)[1] ** 1.5))
+        monkeypatch.setattr("pyro_shuffle.infer.swaps.swap_noise", lambda *a: (noise(*a)[0], noise(*a)[1] ** 1.5))
     with pytest.raises(Mismatch):
         check_known_line(kernel, device, monkeypatch)
 
@@ -348,7 +349,7 @@ def test_the_summed_density_and_its_gradient_against_enumeration(likelihood):
 
 
 def test_a_fault_in_the_sum_over_matchings_is_noticed(monkeypatch):
-    permanent = summed.log_permanent
-    monkeypatch.setattr(summed, "log_permanent", lambda logits: permanent(1.5 * logits) / 1.5)
+    permanent = exact_sums.log_permanent
+    monkeypatch.setattr(exact_sums, "log_permanent", lambda logits: permanent(1.5 * logits) / 1.5)
     with pytest.raises(Mismatch):
         check_newton(torch.device("cpu"), True)

@@ -15,7 +15,7 @@ from scipy import optimize, special, stats
 import pyro_shuffle as ps
 from pyro_shuffle.data.background import background_log_density
 from pyro_shuffle.data.locality import local_log_ratio
-from pyro_shuffle.distributions.mismatch import Mismatched
+from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Target
 
@@ -83,8 +83,8 @@ def test_a_linked_table(model, device):
 
 
 def test_a_fault_in_the_mixture_is_noticed(device, monkeypatch):
-    weigh = Mismatched.weigh
-    monkeypatch.setattr(Mismatched, "weigh", lambda self, own, background: weigh(self, own, background + 0.7))
+    background = PairScores.background
+    monkeypatch.setattr(PairScores, "background", lambda self, table: background(self, table) + 0.7)
     with pytest.raises(Mismatch):
         check_linked(own_line, device)
 

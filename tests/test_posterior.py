@@ -21,7 +21,6 @@ from pyro_shuffle.infer.mcmc import convergence, record
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.matching import probabilities
-from pyro_shuffle.posterior import linkages
 
 GROUPS = np.array(list("abaacbab"))
 X = np.array([-1.2, 0.3, 0.1, 0.8, -0.7, 0.9, 1.4, 1.1])
@@ -141,7 +140,7 @@ def test_linkages_follow_the_posterior(n, stored, result, exact, monkeypatch):
     if stored != "all":  # ten draws, each of which gives many linkages
         states = ps.kernels.State(*(part[-10:] for part in result.fit.estimate.states))
         monkeypatch.setattr(result.fit, "estimate", replace(result.fit.estimate, states=states))
-        monkeypatch.setattr(linkages, "_EXACT_UP_TO", 12 if stored == "few" else 0)
+        monkeypatch.setattr("pyro_shuffle.matching.limits.REPEATEDLY", 12 if stored == "few" else 0)
     table = result.linkages(n)
     assert list(table.columns) == ["draw", "output", "input"] and list(table["output"]) == list(OUTPUTS) * n
     assert list(table["draw"]) == list(np.repeat(np.arange(n), 8))

@@ -67,7 +67,7 @@ def test_pairings_are_disjoint_pairs_within_groups(device, sizes):
 @pytest.mark.parametrize("family", [True, False], ids=["an exponential family", "any likelihood"])
 def test_the_compiled_refresh_reaches_the_posterior(family, device, monkeypatch):
     if not family:
-        monkeypatch.setattr("pyro_shuffle.matching.families._FAMILIES", {})
+        monkeypatch.setattr("pyro_shuffle.distributions.products._FAMILIES", {})
 
     def model(data):
         ps.shuffled("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) * data.x[:, 0], 1.2), data)
@@ -75,7 +75,7 @@ def test_the_compiled_refresh_reaches_the_posterior(family, device, monkeypatch)
     data, generator = on_device(device, X, Y, GROUPS), torch.Generator(device).manual_seed(seeded(0))
     with isolated(data.rows, 0):
         refresh, tables = (
-            SwapRefresh(Target.unchecked(model, data.rows), 4, torch.ones(1)),
+            SwapRefresh(Target.unchecked(model, data.rows), 4, torch.ones(1, 1)),
             torch.arange(len(Y)).repeat(3000, 1, 1),
         )
         for _ in range(25):
@@ -94,7 +94,7 @@ def test_a_step_draws_each_groups_candidate_by_its_responsibility(device, monkey
     monkeypatch.setattr(Trainer, "_adam", lambda self, gradient, rate: gradients.append(gradient))
     with isolated(data.rows, 0):
         target, points = Target.unchecked(model, data.rows), torch.zeros(3000, len(Y))
-        table = CandidateRule("adjacent").build(target.run(points[0]).fn, data.rows)
+        table = CandidateRule("adjacent").build(target.run(points[0]).pairs)
         batcher = Batcher(data.rows.groups, 6, whole=True)
         trainer = Trainer(target, points, batcher, False, None)
         trainer.epoch(table.repeat(3000, 1, 1), 0.0, torch.Generator(device).manual_seed(seeded(0)))

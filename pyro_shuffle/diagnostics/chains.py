@@ -31,7 +31,9 @@ def predictions(target: Target, points: Tensor, rows: int) -> Tensor:
         values = target.rows.outputs.values  # type: ignore[union-attr]
         deciles = evenly(values.reshape(len(values), -1)[:, 0].argsort(), 11)
         table = deciles[:, None].expand(-1, len(some))
-        scores = over_points(lambda point: {"": shared.run(point, view).pairs(table)}, points, table.numel())
+        scores = over_points(
+            lambda point: {"": shared.run(point, view).pairs.log_likelihood(table)}, points, table.numel()
+        )
         return values[deciles[torch.cat([part[""] for part in scores]).argmax(1)]]
 
 

@@ -131,7 +131,7 @@ def _with_true_pairs(target: Target, state: State, generator: Generator) -> Rows
         return rows
     outputs = rows.outputs
     assert outputs.background is not None
-    right = target.run(state.point).right(state.matching)[invert(state.matching)]
+    right = target.run(state.point).pairs.right(state.matching)[invert(state.matching)]
     kept = uniform(right, generator) < right
     kept = kept.view(-1, *(1,) * (outputs.values.dim() - 1)).expand_as(outputs.values)
     observed = kept if outputs.observed is None else kept & outputs.observed

@@ -15,7 +15,7 @@ from torch import Generator
 from torch.distributions import constraints
 
 from pyro_shuffle.distributions.mismatch import Mismatched
-from pyro_shuffle.distributions.outputs import cells, pair_log_prob
+from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.models.mismatch import RATE
@@ -180,7 +180,7 @@ def impossible_findings(target: Target, point: torch.Tensor, matching: torch.Ten
     fn, rows = (run := some.run(point)).fn, run.rows
     if not isinstance(fn, Mismatched) or constraints.is_dependent(type(cells(fn.fn)).support):
         return []
-    outputs = matching[sampled][~pair_log_prob(fn.fn, rows, matching[sampled]).isfinite()]
+    outputs = matching[sampled][~run.pairs.if_true(matching[sampled]).isfinite()]
     if not len(outputs):
         return []
     assert rows.y is not None

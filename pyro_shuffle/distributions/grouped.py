@@ -15,7 +15,6 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.ops.candidates import ABSENT, drop_repeats
 from pyro_shuffle.ops.groups import Groups
 
@@ -41,24 +40,6 @@ class GroupedDistribution(TorchDistribution):
 
     def _per_group(self, log_prob: Tensor) -> Tensor:
         return log_prob.expand(np.broadcast_shapes(log_prob.shape, self.batch_shape))
-
-
-class UniformMatchings(GroupedDistribution):
-    """The prior: within each group, all K! matchings are equally likely."""
-
-    support = constraints.nonnegative_integer
-
-    def __init__(self, rows: Rows) -> None:
-        self._dtype = rows.dtype
-        super().__init__(rows.groups)
-
-    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        keys = torch.rand(self._rows_shape(sample_shape), dtype=torch.float64, device=self._groups.sizes.device)
-        return self._groups.pair(self._groups.sort_inputs(keys))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        uniform = -self._groups.log_orderings(self._dtype)
-        return self._per_group(torch.where(self._groups.is_matching(value.long()), uniform, -torch.inf))
 
 
 class CandidateMatchings(GroupedDistribution):

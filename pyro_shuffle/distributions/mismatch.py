@@ -9,7 +9,6 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
@@ -20,7 +19,7 @@ class Mismatched(TorchDistribution):
 
     A share `locality` of the false pairs have outputs like those of their own group.
 
-    Only `pair_log_prob` can score it, since that background density is known at the data's outputs alone. Its `mean` is
+    Only `PairScores` can score it, since that background density is known at the data's outputs alone. Its `mean` is
     that of `fn`, which is what a true pair would give.
     """
 
@@ -28,11 +27,12 @@ class Mismatched(TorchDistribution):
 
     def __init__(self, fn: Distribution, logits: Tensor, rows: Rows, locality: Tensor | None = None) -> None:
         assert rows.mismatch is not None
-        self.locality, self._blocks = locality, rows.mismatch.blocks
-        self.fn, self.logits, self._rows, self._doubtful = fn, logits, rows, rows.mismatch.doubtful
-        super().__init__(
-            torch.Size(np.broadcast_shapes(fn.batch_shape, logits.shape)), fn.event_shape, validate_args=False
-        )
+        self.fn = fn
+        self.logits = logits
+        self.locality = locality
+        self._rows = rows
+        batch_shape = torch.Size(np.broadcast_shapes(fn.batch_shape, logits.shape))
+        super().__init__(batch_shape, fn.event_shape, validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Mismatched:
         return Mismatched(self.fn.expand(torch.Size(batch_shape)), self.logits, self._rows, self.locality)
@@ -45,39 +45,35 @@ class Mismatched(TorchDistribution):
     def mean(self) -> Tensor:
         return self.fn.mean
 
-    def background(self, table: Tensor) -> Tensor:
-        """The log density of the outputs `table` if they have no partner."""
-        rows, outputs = self._rows, self._rows.outputs
-        assert outputs is not None and outputs.background is not None
-        pooled = rows.cast(outputs.background)[table]
-        if self.locality is None or outputs.local is None:
-            return pooled
-        return pooled + (1 - self.locality + self.locality * rows.cast(outputs.local).clamp(-60, 60).exp()[table]).log()
-
-    def weigh(self, own: Tensor, background: Tensor) -> tuple[Tensor, Tensor]:
-        """The log densities of being a true pair and a false one, given each output's under `fn` and at large."""
-        if self._rows.real is not None:
-            own = torch.where(self._rows.real, own, background)
-        right = torch.where(self._doubtful, logsigmoid(-self.logits), 0.0)
-        return right + own, torch.where(self._doubtful, logsigmoid(self.logits), -torch.inf) + background
-
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        draws, outputs = self.fn.expand(self.batch_shape).sample(torch.Size(sample_shape)), self._rows.outputs
-        assert outputs is not None
-        shape, device = (*sample_shape, *self.batch_shape), draws.device
-        wrong = self._doubtful & (torch.rand(shape, device=device) < self.logits.sigmoid())
-        pool = outputs.values
-        if outputs.observed is not None:
-            seen = outputs.observed.reshape(len(pool), -1)
-            pool = pool[seen.sum(1) == seen.sum(1).max()]
-        others = pool[torch.randint(len(pool), shape, device=device)].to(draws.dtype)
+        links = self._rows.mismatch
+        assert links is not None
+        true = self._sample_true(sample_shape)
+        shape = (*sample_shape, *self.batch_shape)
+        is_false = links.doubtful & (torch.rand(shape, device=true.device) < self.logits.sigmoid())
+        pool = self._complete_outputs()
+        false = pool[torch.randint(len(pool), shape, device=true.device)].to(true.dtype)
         if self.locality is not None and self._rows.group_codes is not None:  # another input of the group stands in
-            codes = self._rows.group_codes if self._blocks is None else self._blocks
-            near = torch.rand(shape, device=device) < self.locality
-            fresh = self.fn.expand(self.batch_shape).sample(torch.Size(sample_shape))
-            fresh = fresh.index_select(-1 - len(self.event_shape), _next_in_group(codes))
-            others = torch.where(near[..., None] if self.event_shape else near, fresh, others)
-        return torch.where(wrong[..., None] if self.event_shape else wrong, others, draws)
+            codes = self._rows.group_codes if links.blocks is None else links.blocks
+            is_local = torch.rand(shape, device=true.device) < self.locality
+            local = self._sample_true(sample_shape).index_select(-1 - len(self.event_shape), _next_in_group(codes))
+            false = self._choose(is_local, local, false)
+        return self._choose(is_false, false, true)
+
+    def _sample_true(self, sample_shape: tuple[int, ...]) -> Tensor:
+        return self.fn.expand(self.batch_shape).sample(torch.Size(sample_shape))
+
+    def _complete_outputs(self) -> Tensor:
+        """The data's outputs that have the fewest missing cells."""
+        outputs = self._rows.outputs
+        assert outputs is not None
+        if outputs.observed is None:
+            return outputs.values
+        seen = outputs.observed.reshape(len(outputs.values), -1).sum(1)
+        return outputs.values[seen == seen.max()]
+
+    def _choose(self, by_row: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return torch.where(by_row[..., None] if self.event_shape else by_row, chosen, otherwise)
 
 
 def _next_in_group(codes: Tensor) -> Tensor:

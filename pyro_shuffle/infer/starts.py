@@ -16,7 +16,7 @@ def first_points(target: Target, matchings: Tensor, shrink_jitter: bool = True) 
     centre = target.first_point(0.0)
     if not target.pairs(centre, matchings).isfinite().all():
         middle = target.run(centre)
-        possible = CandidateRule(1).build(middle.fn, target.rows)
+        possible = CandidateRule(1).build(middle.pairs)
         matchings = possible.repeat(len(matchings), 1)
         require_possible(middle, possible[0])
     (target, rows), points = target.sample(), []

@@ -1,50 +1,80 @@
-"""How likely each input is to be each output's partner."""
+"""The posterior over matchings at one value of the sites: each pair's probability, and whole draws."""
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.counts import PairCounts, PairProbabilities
-from pyro_shuffle.ops.permanent import log_permanent_and_marginals
-from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
-from pyro_shuffle.program.target import Run
+from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.swaps import swapped
 
-EXACT_UP_TO = 16
 DRAWS = 1000
+"""How many matchings are counted in groups that are too large to sum over."""
+
+_ROUNDS_BETWEEN_COUNTS = 8
+_ROUNDS = 10  # of swaps in one call
+_CALLS_BETWEEN_DRAWS = 10
+_CALLS_TO_SETTLE = 100
 
 
-def swapped(run: Run, matching: Tensor, rounds: int, generator: torch.Generator) -> Tensor:
-    """One matching after some rounds of Metropolis swaps."""
-    pairing, uniforms = swap_noise(run.rows.groups, 1, rounds, run.log_prior.dtype, generator)
-    return swap(run.pairs, matching, pairings(run.rows.groups, pairing), uniforms[0])
+def pair_probabilities(scores: PairScores, matching: Tensor, generator: Generator) -> PairProbabilities:
+    """Exact in small groups. In the others they are counted over swaps that start at `matching`."""
+    groups = scores.groups
+    parts = []
+    if min(groups.blocks) <= limits.ONCE:
+        parts += _exact_probabilities(scores)
+    if groups.largest > limits.ONCE:
+        counted = _counted_probabilities(scores, matching, generator)
+        in_large_group = groups.sizes[groups.of_output[counted.outputs]] > limits.ONCE
+        parts.append(PairProbabilities(*(column[in_large_group] for column in counted)))
+    return PairProbabilities(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-def pairs_at(run: Run, matching: Tensor, generator: torch.Generator) -> PairProbabilities:
-    """Outputs, inputs and their probabilities under one run: exact in small groups, by swaps in the others."""
-    groups = run.rows.groups
-    blocks = {size: block for size, block in groups.blocks.items() if size <= EXACT_UP_TO}
-    parts, doubtful = [], run.rows.mismatch is not None
-    if blocks:
-        table = groups.all_pairs(max(blocks))
-        pairs, right = run.pairs(table).double(), run.right(table) if doubtful else None
-        for block in blocks.values():
-            marginals = log_permanent_and_marginals(block.logits(pairs))[1]
-            if right is not None:
-                alone, marginals = (marginals * (1 - block.logits(right))).sum(1), marginals * block.logits(right)
-                parts.append(
-                    [block.outputs.flatten(), block.outputs.new_full((alone.numel(),), groups.rows), alone.flatten()]
-                )
-            found = torch.broadcast_tensors(block.outputs[:, None], block.inputs[..., None], marginals)
-            parts.append([part.flatten() for part in found])
-    if groups.largest > EXACT_UP_TO:
-        counts = PairCounts(groups)
-        for draw in range(-DRAWS // 4, DRAWS):
-            matching = swapped(run, matching, 8, generator)
-            if draw >= 0:
-                counts.add(matching[None], run.right(matching[None]) if doubtful else None)
-        sampled = counts.pairs()
-        large = groups.sizes[groups.of_output[sampled[0]]] > EXACT_UP_TO
-        parts.append([part[large] for part in sampled])
-    outputs, inputs, probabilities = (torch.cat(column) for column in zip(*parts, strict=True))
-    return PairProbabilities(outputs, inputs, probabilities)
+def _exact_probabilities(scores: PairScores) -> list[PairProbabilities]:
+    groups = scores.groups
+    sizes = [size for size in groups.blocks if size <= limits.ONCE]
+    table = groups.all_pairs(max(sizes))
+    marginals = Matrices.cut(groups, scores(table).double(), sizes).marginals()[0]
+    right = None if scores.rows.mismatch is None else scores.right(table)
+    parts = []
+    for size in sizes:
+        block = groups.blocks[size]
+        probabilities = block.logits(marginals)
+        if right is not None:
+            no_partner = (probabilities * (1 - block.logits(right))).sum(1).flatten()
+            outputs = block.outputs.flatten()
+            parts.append(PairProbabilities(outputs, torch.full_like(outputs, groups.rows), no_partner))
+            probabilities = probabilities * block.logits(right)
+        columns = torch.broadcast_tensors(block.outputs[:, None], block.inputs[..., None], probabilities)
+        parts.append(PairProbabilities(*(column.flatten() for column in columns)))
+    return parts
+
+
+def _counted_probabilities(scores: PairScores, matching: Tensor, generator: Generator) -> PairProbabilities:
+    counts = PairCounts(scores.groups)
+    for _ in range(DRAWS // 4):  # warm-up
+        matching = swapped(scores, matching, _ROUNDS_BETWEEN_COUNTS, generator)
+    for _ in range(DRAWS):
+        matching = swapped(scores, matching, _ROUNDS_BETWEEN_COUNTS, generator)
+        right = None if scores.rows.mismatch is None else scores.right(matching[None])
+        counts.add(matching[None], right)
+    return counts.pairs()
+
+
+def draw_matchings(scores: PairScores, count: int, start: Tensor, settle: bool, generator: Generator) -> Tensor:
+    """(count, N) draws: exact in small groups, and otherwise by swaps from the matching `start`.
+
+    With `settle`, that is not itself a posterior draw, so the swaps first run for longer.
+    """
+    if scores.groups.largest <= limits.REPEATEDLY:
+        return Matrices.of(scores).draw(generator, (count,))
+    matching = start
+    drawn: list[Tensor] = []
+    for _ in range(count):
+        for _ in range(_CALLS_TO_SETTLE if settle and not drawn else _CALLS_BETWEEN_DRAWS):
+            matching = swapped(scores, matching, _ROUNDS, generator)
+        drawn.append(matching)
+    return torch.stack(drawn)

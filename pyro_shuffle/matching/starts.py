@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from pyro.distributions import Normal
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
-from pyro_shuffle.distributions.outputs import over_rows, pair_log_prob
-from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
-from pyro_shuffle.program.target import CHUNK
+from pyro_shuffle.distributions.outputs import over_rows
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching.swaps import swap_in_torch
+from pyro_shuffle.ops.batches import CHUNK
+from pyro_shuffle.ops.swaps import swap_noise
 
 _MEANS = 2_000_000  # entries of the groups' mean inputs
 
@@ -57,11 +57,10 @@ def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> 
     if y.shape[1] == 1:
         return matchings
     centre, scale = rows.scaling.y.like(y)
-    partners, uniforms = swap_noise(groups, count, 30, y.dtype, generator)
-    partners = pairings(groups, partners)
+    pairing, uniforms = swap_noise(groups, count, 30, y.dtype, generator)
     for index in range(count):
         fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), rows)
-        matchings[index] = swap(partial(pair_log_prob, fn, rows), matchings[index], partners, uniforms[index])
+        matchings[index] = swap_in_torch(PairScores(fn, rows), groups, matchings[index], pairing, uniforms[index])
     return matchings
 
 

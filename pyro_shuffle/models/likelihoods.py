@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data.scaling import Moments
+from pyro_shuffle.distributions import products
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
 
 _LINKS = ("identity", "log", "logit")
@@ -111,6 +112,13 @@ class _LogPoisson(dist.Poisson):
         if self._validate_args:
             self._validate_sample(value)
         return value * self.log_rate - self.rate - (value + 1).lgamma()
+
+
+def _log_poisson_product(fn: _LogPoisson, mean: Tensor) -> products.Product:
+    return products.Product(fn.log_rate.double(), -fn.rate.double(), 0 * mean)
+
+
+products.register(_LogPoisson, _log_poisson_product)
 
 
 def _built_in(text: str, fn: Callable[..., Distribution], link: str, **defaults: _Default) -> Likelihood:

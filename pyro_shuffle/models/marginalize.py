@@ -7,18 +7,15 @@ from functools import wraps
 from typing import Any
 
 import pyro
-import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.distributions.grouped import UniformMatchings
-from pyro_shuffle.distributions.outputs import ShuffledOutputs, pair_log_prob
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.sites import SummedOutputs
 from pyro_shuffle.models.latent import by_input
-from pyro_shuffle.models.primitive import PLATE
-from pyro_shuffle.ops.permanent import MAX_EXACT, log_permanent
+from pyro_shuffle.models.primitive import groups_plate, observed_outputs
 
 
 def marginalize(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,33 +49,8 @@ class _Marginalize(Messenger):
         )
 
 
-def _summed(name: str, fn: Distribution, data: Data) -> Tensor:
-    if data.rows.groups.largest > MAX_EXACT:
-        raise ValueError(
-            f"marginalize sums over groups of up to {MAX_EXACT} rows, and the largest has {data.rows.groups.largest}. "
-            "Use ps.fit, or ps.kernels.PyroKernel with pyro.infer.MCMC, which take any size."
-        )
-    observed = None if data.rows.outputs is None else data.rows.cast(data.rows.outputs.values)
-    with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=data.rows.x.device):
-        return pyro.sample(name, SummedOutputs(fn, data.rows), obs=observed)
-
-
-class SummedOutputs(ShuffledOutputs):
-    """The outputs under a uniform matching that is not seen."""
-
-    def __init__(self, fn: Distribution, rows: Rows) -> None:
-        super().__init__(fn, rows.groups.inputs, rows)
-
-    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        lead = (*sample_shape, *self.batch_shape[:-1])
-        return ShuffledOutputs(self.fn, UniformMatchings(self._rows).sample(lead), self._rows).sample()
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        groups, event_dim = self._groups, len(self.event_shape)
-        lead = max(len(self.batch_shape), value.dim() - event_dim) - 1
-        table = groups.all_pairs().reshape(groups.largest, *(1,) * lead, -1)
-        pairs = pair_log_prob(self.fn, self._rows, table, self._reorder(value, table)).movedim(0, -2)
-        blocks = groups.blocks.values()
-        log_sums = torch.cat([log_permanent(block.logits(pairs)) for block in blocks], -1)
-        log_sums = log_sums[..., torch.cat([block.groups for block in blocks]).argsort()]
-        return self._per_group(log_sums - groups.log_orderings(log_sums.dtype))
+def _summed(name: str, scores: PairScores, data: Data) -> Tensor:
+    advice = "Use ps.fit, or ps.kernels.PyroKernel with pyro.infer.MCMC, which take any size."
+    limits.require_exact(data.rows, "marginalize", advice)
+    with groups_plate(data.rows):
+        return pyro.sample(name, SummedOutputs(scores), obs=observed_outputs(data.rows))

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
-from pyro_shuffle.distributions.grouped import UniformMatchings
-from pyro_shuffle.distributions.outputs import ShuffledOutputs, over_rows
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.outputs import over_rows
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching.prior import MatchingPrior
+from pyro_shuffle.matching.sites import ShuffledOutputs
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.priors import check_priors
 from pyro_shuffle.ops.groups import invert
@@ -80,15 +83,23 @@ def shuffled(
         return values if carry else values[0]
     if not isinstance(fn, PhantomOutputs):  # else the model has dealt with false pairs itself
         fn = mismatch.mismatched(over_rows(fn, data.rows), data, check_priors(priors, mismatch.DEFAULTS))
-    return _shuffled(name, fn, data)
+    return _shuffled(name, PairScores(fn, data.rows), data)
+
+
+def groups_plate(rows: Rows) -> pyro.plate:
+    return pyro.plate(PLATE, rows.groups.count, dim=-1, device=rows.x.device)
+
+
+def observed_outputs(rows: Rows) -> Tensor | None:
+    """The value of the observed site, or None if the outputs are to be simulated."""
+    return None if rows.outputs is None else rows.cast(rows.outputs.values)
 
 
 @effectful(type="shuffled")
-def _shuffled(name: str, fn: Distribution, data: Data) -> Tensor:
-    observed = None if data.rows.outputs is None else data.rows.cast(data.rows.outputs.values)
-    with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=data.rows.x.device):
-        matching = pyro.sample(matching_site(name), UniformMatchings(data.rows))
-        return pyro.sample(name, ShuffledOutputs(fn, matching, data.rows), obs=observed)
+def _shuffled(name: str, scores: PairScores, data: Data) -> Tensor:
+    with groups_plate(data.rows):
+        matching = pyro.sample(matching_site(name), MatchingPrior(scores))
+        return pyro.sample(name, ShuffledOutputs(scores, matching), obs=observed_outputs(data.rows))
 
 
 class LatentRows(Independent):
@@ -101,9 +112,10 @@ def sample_rows(name: str, fn: Distribution) -> Tensor:
 
 @effectful(type="shuffled_latent")
 def _shuffled_latent(name: str, fn: Distribution, data: Data, carry: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=data.rows.x.device):
-        held = invert(pyro.sample(matching_site(name), UniformMatchings(data.rows)).long())
-    return tuple(part[held] for part in (sample_rows(name, fn), *carry))
+    with groups_plate(data.rows):
+        matching = pyro.sample(matching_site(name), MatchingPrior(PairScores(fn, data.rows)))
+    holders = invert(matching.long())
+    return tuple(part[holders] for part in (sample_rows(name, fn), *carry))
 
 
 class Capture(Messenger):
@@ -111,20 +123,20 @@ class Capture(Messenger):
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[tuple[str, Distribution, Data]] = []
+        self._calls: list[tuple[str, PairScores, Data]] = []
 
     def _pyro_shuffled(self, msg: dict[str, Any]) -> None:
         self._calls.append(msg["args"])
         msg.update(done=True, stop=True)
 
-    def call(self, data: Data) -> tuple[str, Distribution]:
-        """The name and the distribution of the one call, which must have been given `data`."""
+    def call(self, data: Data) -> tuple[str, PairScores]:
+        """The name and the pairs' scores of the one call, which must have been given `data`."""
         if len(self._calls) != 1:
             raise ValueError(
                 f"The model calls ps.shuffled {len(self._calls)} times, but must call it once. For several "
                 "outputs, give y several columns and pass one distribution over them."
             )
-        name, fn, given = self._calls[0]
+        name, scores, given = self._calls[0]
         if given is not data:
             raise ValueError("The model passes other data to ps.shuffled. Pass on its own argument, model(data).")
-        return name, fn
+        return name, scores

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from pyro_shuffle.ops.groups import Groups
 
+CHUNK = 16_384
+"""The rows on which a model is run at a time, where it need not see them all."""
+
 
 class Batches(NamedTuple):
     """One epoch. Each field is (batches, width)."""

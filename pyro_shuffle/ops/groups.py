@@ -97,10 +97,6 @@ class Groups:
         """Add values by input, (..., N), into (..., G)."""
         return values.new_zeros((*values.shape[:-1], self.count)).index_add(-1, self.of_input, values)
 
-    def log_orderings(self, dtype: torch.dtype) -> Tensor:
-        """log K! for each group."""
-        return (self.sizes + 1).to(dtype).lgamma()
-
     def sort_inputs(self, keys: Tensor) -> Tensor:
         """The input at each position when each group's inputs rise in `keys` (..., N)."""
         return self._sort_within(self.of_input, keys)

@@ -16,7 +16,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.estimate import Chains, Draws, Estimate, Mode
 from pyro_shuffle.matching.counts import PairProbabilities
-from pyro_shuffle.matching.probabilities import pairs_at
+from pyro_shuffle.matching.probabilities import pair_probabilities
 from pyro_shuffle.posterior import predictions
 from pyro_shuffle.posterior.owners import with_owners
 from pyro_shuffle.posterior.values import evenly, site_values
@@ -75,7 +75,7 @@ class Fit:
         if isinstance(self.estimate, Draws):
             pairs = self.estimate.pairs
         else:
-            pairs = pairs_at(self.target.run(states.point[0]), states.matching[0], generator)
+            pairs = pair_probabilities(self.target.run(states.point[0]).pairs, states.matching[0], generator)
         if self.rows.is_linked:
             return with_owners(self.target, self.engine, states.point, pairs, generator)
         return pairs

@@ -10,17 +10,13 @@ from torch import Generator, Tensor
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.matching.counts import PairProbabilities
-from pyro_shuffle.matching.probabilities import swapped
+from pyro_shuffle.matching.probabilities import draw_matchings
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import uniform
-from pyro_shuffle.ops.permanent import sample_matchings
 from pyro_shuffle.posterior.matches import labelled, observed_rows
 from pyro_shuffle.posterior.owners import draw_owners
 from pyro_shuffle.program.density import State
-from pyro_shuffle.program.target import Run, Target
-
-_EXACT_UP_TO = 12
-_ROUNDS = 100
+from pyro_shuffle.program.target import Target
 
 
 def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tensor:
@@ -32,19 +28,22 @@ def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tens
     from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
     outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
-    count, known = len(matching), invert(matching).cpu().numpy()
+    count = len(matching)
+    known = invert(matching).cpu().numpy()
     # Any filler input is the right one for an output with no partner, and a missing output makes no link.
     filler = inputs >= rows.num_inputs
     if rows.mismatch is None:
         unmatched = np.bincount(outputs[filler], probabilities[filler], count)
         probabilities = np.where(filler, unmatched[outputs], probabilities)
     else:  # each output has a column of its own for no partner
-        inputs, known = np.where(filler, count + outputs, inputs), count + np.arange(count)
+        inputs = np.where(filler, count + outputs, inputs)
+        known = count + np.arange(count)
     weights = np.concatenate([probabilities * observed_rows(rows)[outputs], np.zeros(count)])
     places = np.r_[outputs, np.arange(count)], np.r_[inputs, known]
     graph = coo_array((weights, places), (count, known.max() + 1)).tocsr()
     graph.data = np.round(2e6 - 1e6 * graph.data)  # whole positive costs, on which the solver always ends
-    graph.indices, graph.indptr = graph.indices.astype(np.int32), graph.indptr.astype(np.int32)
+    graph.indices = graph.indices.astype(np.int32)
+    graph.indptr = graph.indptr.astype(np.int32)
     return torch.from_numpy(min_weight_full_bipartite_matching(graph)[1]).long().clamp(max=count)
 
 
@@ -56,35 +55,22 @@ def draw_linkages(
     copies = [len(range(place, count, len(order))) for place in range(len(order))]
     if target.rows.is_linked:
         return draw_owners(target, engine, states.point[np.repeat(order, copies)], generator)
+    # Stored matchings serve as they are if there are enough, and they are not to be `fresh`.
+    redraw = target.rows.groups.largest > 1 and (fresh or count > len(order))
+    may_be_false = target.rows.mismatch is not None
+    if not (redraw or may_be_false):
+        return invert(states.matching[np.repeat(order, copies)])
     drawn = []
     for index, size in zip(order, copies, strict=True):
-        matchings = states.matching[index].expand(size, -1)
-        # Stored matchings serve as they are if there are enough, and they are not to be `fresh`.
-        stale = target.rows.groups.largest > 1 and (fresh or count > len(order))
-        if stale or target.rows.mismatch is not None:
-            run = target.run(states.point[index])
-            matchings = _redrawn(run, matchings, fresh, generator) if stale else matchings
+        scores = target.run(states.point[index]).pairs
+        stored = states.matching[index]
+        matchings = draw_matchings(scores, size, stored, fresh, generator) if redraw else stored.expand(size, -1)
         holders = invert(matchings)
-        if target.rows.mismatch is not None:
-            right = run.right(matchings).gather(1, holders)
+        if may_be_false:
+            right = scores.right(matchings).gather(1, holders)
             holders = holders.masked_fill(uniform(right, generator) >= right, len(target.rows))
         drawn.append(holders)
     return torch.cat(drawn)
-
-
-def _redrawn(run: Run, matchings: Tensor, fresh: bool, generator: Generator) -> Tensor:
-    groups, matching, matchings = run.rows.groups, matchings[0], matchings.clone()
-    if groups.largest <= _EXACT_UP_TO:
-        pairs = run.pairs(groups.all_pairs())
-        for block in groups.blocks.values():
-            draws = sample_matchings(block.logits(pairs), (len(matchings),), generator)
-            matchings[:, block.inputs] = block.outputs_at(draws)
-        return matchings
-    for copy in range(len(matchings)):
-        for _ in range((10 if fresh and not copy else 1) * _ROUNDS // 10):
-            matching = swapped(run, matching, 10, generator)
-        matchings[copy] = matching
-    return matchings
 
 
 def linkage_table(rows: Rows, holders: Tensor) -> pd.DataFrame:

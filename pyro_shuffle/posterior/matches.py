@@ -21,12 +21,14 @@ def match_table(rows: Rows, pairs: PairProbabilities, top: int) -> pd.DataFrame:
     keep = top_by_output(codes // span, probabilities, top)
     keep = keep[observed[codes[keep] // span] & (probabilities[keep] > 0)]
     output_rows, input_rows = np.divmod(codes[keep].numpy(), span)
-    names, codes = rows.names.groups, rows.groups.of_output
+    names = rows.names.groups
+    group_codes = rows.groups.of_output
     if rows.mismatch is not None and rows.mismatch.blocks is not None and rows.names.blocks is not None:
-        names, codes = rows.names.blocks, rows.mismatch.blocks
+        names = rows.names.blocks
+        group_codes = rows.mismatch.blocks
     return pd.DataFrame(
         {
-            "group": names[codes.cpu().numpy()[output_rows]],
+            "group": names[group_codes.cpu().numpy()[output_rows]],
             "output": labelled(output_rows, rows.names.y.rows, rows.num_outputs),
             "input": labelled(input_rows, rows.names.x.rows, rows.num_inputs),
             "probability": probabilities[keep].clamp(max=1).numpy(),

@@ -16,7 +16,9 @@ from pyro_shuffle.program.target import Target
 def log_densities(target: Target, points: Tensor, rows: Rows) -> Tensor:
     """(E, N): the log density of each output of the paired view `rows`, under each of the shared `points`."""
     shared, own = target.for_new_rows(), torch.arange(len(rows), device=points.device)
-    parts = over_points(lambda point: {"y": shared.run(point, rows).pairs(own)}, points, len(rows) * target.width)
+    parts = over_points(
+        lambda point: {"y": shared.run(point, rows).pairs.log_likelihood(own)}, points, len(rows) * target.width
+    )
     return torch.cat([part["y"] for part in parts])
 
 

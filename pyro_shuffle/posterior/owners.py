@@ -10,79 +10,92 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.distributions.mismatch import Mismatched
-from pyro_shuffle.distributions.outputs import pair_log_prob
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.matching.counts import PairProbabilities
+from pyro_shuffle.matching.swaps import swap_on_table
+from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.program.target import Target
 
 MOST_WRONG = 512  # in a block whose owners are named
-_DRAWS, _ENTRIES = 200, 30_000_000
+_FEWEST_DRAWS = 10
+_MOST_DRAWS = 200
+_ENTRIES = 30_000_000  # pairs that are scored, over all the draws
+_GIBBS_SWEEPS = 4
+_UNNAMED = -1  # an owner in too large a block
 
 
 def log_ratios(target: Target, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
     """The log of how much likelier output `table[j, k]` is at `inputs[k]` than under the background."""
-    part = target.run_rows(point, inputs)
-    assert isinstance(part.fn, Mismatched)  # or no link would be wrong
-    return pair_log_prob(part.fn.fn, part.rows, table) - part.fn.background(table)
+    scores = target.run_rows(point, inputs).pairs
+    return scores.if_true(table) - scores.background(table)
 
 
 def draw_owners(target: Target, engine: Engine, points: Tensor, generator: Generator) -> Tensor:
     """(E, N): each output's input under each of `points`. N is nobody, and -1 somebody in too large a block."""
-    rows, links = target.rows, target.rows.mismatch
-    assert links is not None and links.blocks is not None
-    random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=points.device)))
-    everyone, share, drawn = torch.arange(len(rows), device=points.device), 0.5, []
-    score = engine.owner_scores(target)
+    rows = target.rows
+    assert rows.mismatch is not None and rows.mismatch.blocks is not None
+    blocks = rows.mismatch.blocks
+    random = np.random.default_rng(host_seed(generator))
+    everyone = torch.arange(len(rows), device=points.device)
+    owner_scores = engine.owner_scores(target)
+    share = 0.5  # of the wrong links' outputs that belong to somebody in the table
+    drawn = []
     for point in points:
-        run = target.run(point)
-        wrong = uniform(point, generator, len(rows)) >= run.right(everyone)
-        drawn.append(everyone.masked_fill(wrong, -1))
-        sizes = torch.bincount(links.blocks, wrong.double())
-        some = everyone[wrong & (sizes[links.blocks] <= MOST_WRONG)]
-        if not len(some):
+        right = target.run(point).pairs.right(everyone)
+        is_wrong = uniform(point, generator, len(rows)) >= right
+        owners = everyone.masked_fill(is_wrong, _UNNAMED)
+        drawn.append(owners)
+        wrong_in_block = torch.bincount(blocks, is_wrong.double())[blocks]
+        wrong = everyone[is_wrong & (wrong_in_block <= MOST_WRONG)]
+        if not len(wrong):
             continue
-        codes = links.blocks[some].unique(return_inverse=True)[1].cpu()
+        codes = blocks[wrong].unique(return_inverse=True)[1].cpu()
         groups = Groups.build(codes, codes, torch.arange(len(codes), device="cpu"))
-        table = some[groups.all_pairs()]
-        logs = score(point, some, table, generator)
-        ratios = logs.masked_fill(table == some, -torch.inf).double().clamp(max=500).exp().cpu().numpy()
-        holders, owned, share = _deal(ratios, groups, share, random)
-        drawn[-1][some[groups.outputs]] = some[holders].masked_fill(~torch.from_numpy(owned).to(some.device), len(rows))
+        table = wrong[groups.all_pairs()]
+        logs = owner_scores(point, wrong, table, generator)
+        logs = logs.masked_fill(table == wrong, -torch.inf)  # a wrong link's output is not its own
+        holders, is_owned, share = _deal(logs.double().clamp(max=500).exp().cpu().numpy(), groups, share, random)
+        owners[wrong[groups.outputs]] = wrong[holders].masked_fill(~is_owned.to(wrong.device), len(rows))
     return torch.stack(drawn)
 
 
 def _deal(
     ratios: np.ndarray, groups: Groups, share: float, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """The input at each position, whether it is the true owner, and a new `share` of outputs that have one."""
-    from pyro_shuffle.ops._swaps_numba import swap_table
+) -> tuple[Tensor, Tensor, float]:
+    """The input at each position, whether it is the true owner, and a new `share` of outputs that have one.
 
-    holders, rounds = groups.inputs.numpy()[None].copy(), 2 * groups.largest + 4
-    for _ in range(4):
-        bits = random.bit_generator.random_raw((*holders.shape, rounds))
-        swap_table(np.log(1 - share + share * ratios)[None], holders, groups.starts.numpy(), groups.sizes.numpy(), bits)
-        odds = share * ratios[groups.ranks.numpy(), holders[0]] / (1 - share)
-        owned = random.random(len(odds)) * (1 + odds) < odds
-        share = min(random.beta(1 + owned.sum(), 1 + (~owned).sum()), 1 - 1e-9)
-    return holders[0], owned, share
+    A pair's weight is `1 - share + share * ratio`, and the share has a uniform prior.
+    """
+    holders = groups.inputs[None]
+    rounds = 2 * groups.largest + 4
+    for _ in range(_GIBBS_SWEEPS):
+        table = torch.from_numpy(np.log(1 - share + share * ratios))
+        holders = swap_on_table(groups, table[None], holders, rounds, random.bit_generator)
+        odds = share * ratios[groups.ranks.numpy(), holders[0].numpy()] / (1 - share)
+        is_owned = random.random(len(odds)) * (1 + odds) < odds
+        share = min(random.beta(1 + is_owned.sum(), 1 + (~is_owned).sum()), 1 - 1e-9)
+    return holders[0], torch.from_numpy(is_owned), share
 
 
 def with_owners(
     target: Target, engine: Engine, points: Tensor, pairs: PairProbabilities, generator: Generator
 ) -> PairProbabilities:
     """`pairs`, with each link's chance of being wrong shared among the owners that it is drawn to have."""
-    (outputs, inputs, probabilities), rows = pairs, len(target.rows)
-    own = outputs == inputs
-    doubt = probabilities.new_zeros(rows).index_add(0, outputs[~own], probabilities[~own])
-    count = int(min(max(_ENTRIES / max(float(doubt.sum()) * min(float(doubt.sum()), MOST_WRONG), rows), 10), _DRAWS))
+    rows = len(target.rows)
+    is_link = pairs.outputs == pairs.inputs
+    doubt = pairs.probabilities.new_zeros(rows).index_add(0, pairs.outputs[~is_link], pairs.probabilities[~is_link])
+    wrong_links = float(doubt.sum())
+    entries_in_a_draw = max(wrong_links * min(wrong_links, MOST_WRONG), rows)
+    count = int(min(max(_ENTRIES / entries_in_a_draw, _FEWEST_DRAWS), _MOST_DRAWS))
     places = torch.linspace(0, len(points) - 1, count, device=points.device).long()
-    owners, steps = draw_owners(target, engine, points[places], generator), torch.arange(rows, device=points.device)
-    wrong = owners != steps
-    codes, counts = (steps * (rows + 1) + owners)[wrong & (owners >= 0)].unique(return_counts=True)
-    named = codes // (rows + 1)
-    found = named, codes % (rows + 1), doubt[named] * counts / wrong.sum(0)[named]
-    outputs, inputs, probabilities = (torch.cat([old[own], new]) for old, new in zip(pairs, found, strict=True))
-    return PairProbabilities(outputs, inputs, probabilities)
+    owners = draw_owners(target, engine, points[places], generator)
+
+    everyone = torch.arange(rows, device=points.device)
+    is_wrong = owners != everyone
+    span = rows + 1  # a pair's code is output * span + owner
+    codes, counts = (everyone * span + owners)[is_wrong & (owners != _UNNAMED)].unique(return_counts=True)
+    outputs = codes // span
+    others = PairProbabilities(outputs, codes % span, doubt[outputs] * counts / is_wrong.sum(0)[outputs])
+    return PairProbabilities(*(torch.cat([old[is_link], new]) for old, new in zip(pairs, others, strict=True)))

@@ -13,49 +13,45 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.engine import Engine
-from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
-from pyro_shuffle.ops.permanent import log_permanent
+from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.limits import ONCE
+from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.target import Target
 
-EXACT_UP_TO, MAX_GROUP = 16, 256
 PRIOR_DRAWS = 200  # of a model's own per-row sites
 
 
 def cost(target: Target, engine: Engine) -> float:
     """About how many nanoseconds one draw takes on one core."""
     sizes = target.rows.groups.sizes.double()
-    sums = torch.where(sizes <= EXACT_UP_TO, sizes * 2 ** sizes.clamp(max=EXACT_UP_TO), 500 * sizes.square()).sum()
+    sums = torch.where(sizes <= ONCE, sizes * 2 ** sizes.clamp(max=ONCE), 500 * sizes.square()).sum()
     return float(sums) + engine.pair_table_cost(target)
 
 
 def limits(target: Target, engine: Engine) -> list[str]:
     """In what ways `group_log_likelihoods` is approximate for this model."""
     found = []
-    if target.rows.groups.largest > EXACT_UP_TO:
-        found.append(
-            f"groups of more than {EXACT_UP_TO} rows take Bethe's lower bound, which can be low by several nats"
-        )
+    if target.rows.groups.largest > ONCE:
+        found.append(f"groups of more than {ONCE} rows take Bethe's lower bound, which can be low by several nats")
     return found + engine.pair_table_limits(target)
 
 
 def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, generator: Generator) -> Tensor:
     """(E, G), for the shared `points` (E, P)."""
-    groups, parts = target.rows.groups, []
-    for pairs in engine.pair_tables(target, points, generator):
-        totals = pairs.new_zeros(len(pairs), groups.count)
-        for size, block in groups.blocks.items():
-            logits = block.logits(pairs)
-            summed = log_permanent(logits) if size <= EXACT_UP_TO else bethe_log_permanent_and_marginals(logits)[0]
-            totals[:, block.groups] = summed - math.lgamma(size + 1)
-        parts.append(totals)
-    return torch.cat(parts)
+    groups = target.rows.groups
+    tables = engine.pair_tables(target, points, generator)
+    log_sums = torch.cat([Matrices.cut(groups, table).log_sums(ONCE) for table in tables])
+    with torch.random.fork_rng([points.device] if points.is_cuda else []):  # it leaves later draws as they were
+        scores = target.run(target.first_point(0.0)).pairs
+    return log_sums - log_normalisers(scores, ONCE)
 
 
 def pair_tables(target: Target, points: Tensor) -> Iterator[Tensor]:
-    """Stacks (e, K, N) of each input's log-likelihood of each output of its group."""
-    rows, table = target.rows, target.rows.groups.all_pairs()
-    shared, view = target.for_new_rows(), rows.take(torch.arange(len(rows), device=table.device))
+    """Stacks (e, K, N) of each input's score for each output of its group."""
+    table = target.rows.groups.all_pairs()
+    shared = target.for_new_rows()
+    view = target.rows.take(torch.arange(len(target.rows), device=table.device))
 
     def stacks(some: Tensor) -> Iterator[Tensor]:
         parts = over_points(

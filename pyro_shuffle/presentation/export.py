@@ -18,6 +18,7 @@ from pyro_shuffle.compat import is_deterministic
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode
+from pyro_shuffle.matching.limits import BETHE, ONCE
 from pyro_shuffle.matching.starts import random_matchings
 from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.groups import invert
@@ -127,10 +128,10 @@ class Export:
 
     def _log_likelihood(self) -> dict[str, Any]:
         groups = self._rows.groups
-        if groups.largest > pointwise.MAX_GROUP:
+        if groups.largest > BETHE:
             _tell(
                 f"There is no log_likelihood group, so no LOO: a group of {groups.largest:,} rows is too large to sum "
-                f"its matchings out (the limit is {pointwise.MAX_GROUP}). Compare models by their findings instead."
+                f"its matchings out (the limit is {BETHE}). Compare models by their findings instead."
             )
             return {}
         affordable = min(
@@ -143,7 +144,7 @@ class Export:
         found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._group_names})})
         limits = pointwise.limits(self._target, self._engine)
         found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
-        if limits and (groups.largest > pointwise.EXACT_UP_TO or not self._engine.sums_row_sites_closely):
+        if limits and (groups.largest > ONCE or not self._engine.sums_row_sites_closely):
             _tell(f"The log-likelihood is approximate: {'; '.join(limits)}. Trust only large differences in LOO.")
         return {"log_likelihood": found}
 
@@ -178,7 +179,7 @@ class Export:
             try:
                 with poutine.trace() as tracer, Capture() as capture:
                     target.model(data)
-                outputs.append(capture.call(data)[1].sample().to(rows.x.dtype))
+                outputs.append(capture.call(data)[1].fn.sample().to(rows.x.dtype))
             except (NotImplementedError, RuntimeError) as error:
                 _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
                 return {}

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Run, Target
 
@@ -35,6 +37,15 @@ class Density:
         self._gradient_alone = Compiled(self.joint, (0, 0), gradient=True, value=False)
         self.compiled = [self._log_prob, self._gradient, self._gradient_alone]
         self.axes: Tensor | None = None  # (P, P): columns that whiten the point given the matching, if known
+
+    @property
+    def groups(self) -> Groups:
+        """Which inputs and outputs can be matched."""
+        return self.target.rows.groups
+
+    def pair_scores(self, point: Tensor) -> PairScores:
+        """The scores of the pairs under one chain's point, (P,)."""
+        return self.target.run(point).pairs
 
     def indices(self, sites: Collection[str]) -> Tensor:
         """The columns of `state.point` that hold `sites`, in the model's order."""

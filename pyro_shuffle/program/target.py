@@ -13,25 +13,22 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.distributions.outputs import pair_log_prob, right_probability
+from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.latent import by_input
 from pyro_shuffle.models.primitive import Capture
-from pyro_shuffle.ops.batches import spread_rows
+from pyro_shuffle.ops.batches import CHUNK, spread_rows
 from pyro_shuffle.program.handlers import Site, Start, Substitute
 from pyro_shuffle.program.isolation import isolated
 
 Model = Callable[[Data], Any]
-CHUNK = 16_384
-"""The rows on which a model is run at a time, where it need not see them all."""
 
 
 class Run(NamedTuple):
     """One execution of the model."""
 
-    rows: Rows
-    name: str
-    fn: Distribution  # what the model passed to `shuffled`
+    name: str  # of the observed site of `shuffled`
+    pairs: PairScores
     values: dict[str, Tensor]  # the latent sites, parameters and deterministic sites
     log_prior: Tensor  # in the data's units, with all other observed sites
     log_spread: Tensor | float  # the sum of the log prior deviations of a network's weights
@@ -41,6 +38,15 @@ class Run(NamedTuple):
     inverses: dict[str, Callable[[Tensor], Tensor]]  # from a continuous site's value to its part of the point
 
     @property
+    def rows(self) -> Rows:
+        return self.pairs.rows
+
+    @property
+    def fn(self) -> Distribution:
+        """The distribution of each input's output. To score a pair, use `pairs`."""
+        return self.pairs.fn
+
+    @property
     def mode_prior(self) -> Tensor:
         """The log prior that a point estimate maximises.
 
@@ -48,14 +54,6 @@ class Run(NamedTuple):
         shrink weights and variances to zero together, and leave a linear model.
         """
         return self.log_prior + self.log_spread
-
-    def pairs(self, table: Tensor) -> Tensor:
-        """The log-likelihood of output `table[..., k]` at each input k."""
-        return pair_log_prob(self.fn, self.rows, table)
-
-    def right(self, table: Tensor) -> Tensor:
-        """The probability that each of those pairs is a true one. It is 1 unless the data allow false ones."""
-        return right_probability(self.fn, self.rows, table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,12 +203,11 @@ class Target:
         data = Data.from_rows(rows)
         with handler, Capture() as capture:
             self.model(data)
-        name, fn = capture.call(data)
+        name, pairs = capture.call(data)
         sums = [term.sum() for term in handler.terms.values()] or [rows.x.new_zeros(())]
         return Run(
-            rows,
             name,
-            fn,
+            pairs,
             handler.values,
             sum(sums[1:], sums[0]),
             handler.log_spread,

@@ -12,7 +12,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models.marginalize import SummedOutputs
+from pyro_shuffle.matching.sites import SummedOutputs
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.handlers import Start
 from pyro_shuffle.program.target import Model, Run, Target

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.distributions.mismatch import of_true_pairs
-from pyro_shuffle.distributions.outputs import pair_log_prob
+from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.posterior.values import over_points, site_values
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
@@ -82,7 +82,7 @@ def probes(target: Target, states: State) -> list[dict[str, Any]]:
         others = {name: value for name, value in run.values.items() if name not in (*target.sites, *default)}
         again = target.run(point).values if others else {}
         others = {name: value for name, value in others.items() if torch.equal(value, again[name])}  # not drawn
-        rows = pair_log_prob(of_true_pairs(run.fn), run.rows, matching)
+        rows = PairScores(of_true_pairs(run.fn), run.rows).if_true(matching)
         found.append({"log_likelihood": rows, "log_priors": priors, "derived": others})
     return found
 

@@ -11,12 +11,10 @@ from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps
 from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
-from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
-
-_EXACT_UP_TO = 5  # beyond this, swaps give more for their cost
 
 
 def jump_kernels(target: Target) -> list[Kernel]:
@@ -55,7 +53,7 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     if largest > 1:
         if identified:
             kernels += jump_kernels(target)
-        exact = largest <= _EXACT_UP_TO and rows.x.is_cpu and FamilySwaps.qualifying(target, state.point[0]) is None
+        exact = limits.prefers_exact_draws(target.sample()[0].run(state.point[0]).pairs)
         kernels.append(ExactMatchings() if exact else Swaps())
         if target.has_row_sites and latent_site(target.run(state.point[0])):
             kernels.append(CarriedSwaps())

@@ -114,8 +114,8 @@ class Record:
     def _likelihood(self, point: Tensor, matching: Tensor) -> tuple[Tensor, ...]:
         """The log-likelihood; and if pairs may be false, the probability that each is not."""
         run = self._target.run(point)
-        total = run.pairs(matching).sum(dtype=torch.float64)
-        return (total,) if run.rows.mismatch is None else (total, run.right(matching))
+        total = run.pairs.log_likelihood(matching).sum(dtype=torch.float64)
+        return (total,) if run.rows.mismatch is None else (total, run.pairs.right(matching))
 
     def _missing_means(self, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         return (self._target.run(point).fn.mean[invert(matching)].flatten()[self._missing],)

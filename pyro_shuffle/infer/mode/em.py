@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.estimate import Mode, Starts
 from pyro_shuffle.infer.guards import require_counts, require_finite
@@ -17,14 +18,15 @@ from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.mode.outcome import collapsed, require_global_and_continuous, unfinished
 from pyro_shuffle.infer.plan import Plan, Step, back_end
 from pyro_shuffle.infer.starts import first_points
-from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
+from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs, stack_tables
 from pyro_shuffle.matching.evidence import judge_candidates
+from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.matching.starts import group_mean_matchings, well_grouped
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ops.candidates import ABSENT
-from pyro_shuffle.ops.permanent import MAX_EXACT, log_permanent_and_marginals
 from pyro_shuffle.program.density import State
-from pyro_shuffle.program.target import Run, Target
+from pyro_shuffle.program.target import Target
 
 
 class Expectation(NamedTuple):
@@ -32,23 +34,25 @@ class Expectation(NamedTuple):
 
     table: Tensor
     weights: Tensor
-    log_sum: Tensor  # the log-likelihood summed over the matchings considered, without their prior
+    log_sum: Tensor  # the log of the total weight of the matchings considered
+
+
+class Climb(NamedTuple):
+    """Where one start ended."""
+
+    point: Tensor
+    expectation: Expectation
+    objectives: list[float]  # at each iteration
+    converged: bool
 
 
 class EStep(Protocol):
-    def __call__(self, run: Run, iteration: int, previous: Expectation | None) -> Expectation: ...
+    def __call__(self, scores: PairScores, iteration: int, previous: Expectation | None) -> Expectation: ...
 
 
-def exact_e_step(run: Run, iteration: int = 0, previous: Expectation | None = None) -> Expectation:
-    groups = run.rows.groups
-    table = groups.all_pairs()
-    pairs = run.pairs(table)
-    weights, total = torch.zeros_like(pairs), pairs.new_zeros(())
-    for size, block in groups.blocks.items():
-        log_sums, marginals = log_permanent_and_marginals(block.logits(pairs))
-        weights[:size, block.inputs] = marginals.movedim(-1, 0)
-        total += log_sums.sum()
-    return Expectation(table, weights, total)
+def exact_e_step(scores: PairScores, iteration: int, previous: Expectation | None) -> Expectation:
+    weights, log_sum = Matrices.of(scores).marginals()
+    return Expectation(scores.groups.all_pairs(), weights, log_sum)
 
 
 @dataclass
@@ -56,21 +60,20 @@ class SparseEStep:
     rule: CandidateRule
     refresh: int
 
-    def __call__(self, run: Run, iteration: int, previous: Expectation | None) -> Expectation:
-        group = run.rows.groups.of_input
-        tables = [] if previous is None else [previous.table]
-        if previous is None or (iteration % self.refresh == 0 and not self.rule.is_fixed):
-            tables.append(self.rule.build(run.fn, run.rows))
-        size = max(map(len, tables))
-        tables = [torch.nn.functional.pad(t, (0, 0, 0, size - len(t)), value=ABSENT) for t in tables]
-        scores = [candidate_log_probs(run.fn, run.rows, table) for table in tables]
-        # A group keeps its old set if that holds more mass, so that the objective cannot fall.
-        keep = scores[0].logsumexp(0) > scores[-1].logsumexp(0)
-        table, score = (
-            torch.where(keep[group], tables[0], tables[-1]),
-            torch.where(keep, scores[0], scores[-1]),
-        )
-        return Expectation(table, score.softmax(0)[:, group], score.logsumexp(0).sum())
+    def __call__(self, scores: PairScores, iteration: int, previous: Expectation | None) -> Expectation:
+        of_input = scores.groups.of_input
+        table = self.rule.build(scores) if previous is None else previous.table
+        if previous is not None and iteration % self.refresh == 0 and not self.rule.is_fixed:
+            old, new = stack_tables([table, self.rule.build(scores)])
+            old_log_probs = candidate_log_probs(scores, old)
+            new_log_probs = candidate_log_probs(scores, new)
+            # A group keeps its old set if that holds more mass, so that the objective cannot fall.
+            keep = old_log_probs.logsumexp(0) > new_log_probs.logsumexp(0)
+            table = torch.where(keep[of_input], old, new)
+            log_probs = torch.where(keep, old_log_probs, new_log_probs)
+        else:
+            log_probs = candidate_log_probs(scores, table)
+        return Expectation(table, log_probs.softmax(0)[:, of_input], log_probs.logsumexp(0).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,12 +122,10 @@ class EM:
     ) -> Mode:
         """The best mode that the starts reach. The density's curvature helps only if the sites are `identified`."""
         require_global_and_continuous(target, "EM")
-        rows, groups = target.rows, target.rows.groups
-        if self.e_step == "exact" and groups.largest > MAX_EXACT:
-            raise ValueError(
-                f"The exact E-step takes groups of up to {MAX_EXACT} rows, and the largest has {groups.largest}. "
-                "Use ps.SSEM(), which takes any size."
-            )
+        rows = target.rows
+        groups = rows.groups
+        if self.e_step == "exact":
+            limits.require_exact(rows, "The exact E-step", "Use ps.SSEM(), which takes any size.")
         rule = CandidateRule(1 if self.e_step == "wta" else self.candidates)
         e_step: EStep = exact_e_step if self.e_step == "exact" else SparseEStep(rule, self.refresh)
         m_step = MStep(target, self.use_priors, use_curvature=identified)
@@ -132,22 +133,25 @@ class EM:
         points, matchings = first_points(target, group_mean_matchings(rows, count, generator), shrink_jitter=identified)
         with tqdm(desc="EM", unit=" iterations", disable=not progress) as bar:
             climbs = [self._climb(target, e_step, m_step, *start, bar) for start in zip(points, matchings, strict=True)]
-        point, expectation, objectives, converged = max(climbs, key=lambda climb: climb[2][-1])
+        point, expectation, objectives, converged = max(climbs, key=lambda climb: climb.objectives[-1])
 
         run = target.run(point)
         exact = self.e_step == "exact" or groups.largest == 1
-        update = "all matchings" if exact else rule.describe(run.fn, rows)
+        update = "all matchings" if exact else rule.describe(run.pairs)
         plan = Plan(f"EM: a {'posterior mode' if self.use_priors else 'maximum of the likelihood'}")
         plan.steps = [
             Step((matching_site(run.name),), f"E-step over {update}", exact),
             Step(tuple(target.sites), "M-step by L-BFGS", True),
         ]
         plan.notes = [f"{len(objectives)} iterations; best of {count} start(s)", back_end(m_step.compiled)]
-        notes, findings = ([], []) if exact else judge_candidates(run, expectation.table)
+        notes, findings = ([], []) if exact else judge_candidates(run.pairs, expectation.table)
         plan.notes += notes
-        findings += collapsed(target, point) + unfinished(self.iterations) * (not converged)
-        ends = Starts(torch.stack([climb[0] for climb in climbs]), point.new_tensor([climb[2][-1] for climb in climbs]))
-        matching = CandidateRule(1).build(run.fn, rows)[0] if self.e_step == "exact" else expectation.table[0]
+        findings += collapsed(target, point)
+        if not converged:
+            findings += unfinished(self.iterations)
+        heights = point.new_tensor([climb.objectives[-1] for climb in climbs])
+        ends = Starts(torch.stack([climb.point for climb in climbs]), heights)
+        matching = CandidateRule(1).build(run.pairs)[0] if self.e_step == "exact" else expectation.table[0]
         history = pd.DataFrame({"objective": objectives}).rename_axis("iteration")
         state = State(point[None], matching[None])
         return Mode(
@@ -161,41 +165,40 @@ class EM:
             starts=ends,
         )
 
-    def _climb(
-        self, target: Target, e_step: EStep, m_step: MStep, point: Tensor, matching: Tensor, bar: tqdm
-    ) -> tuple[Tensor, Expectation, list[float], bool]:
+    def _climb(self, target: Target, e_step: EStep, m_step: MStep, point: Tensor, matching: Tensor, bar: tqdm) -> Climb:
         # A first fit to the starting matching; its other rows are padding, which lets one graph serve both.
-        expectation = e_step(target.run(point), 0, None)
+        scores = target.run(point).pairs
+        expectation = e_step(scores, 0, None)
         weights = torch.zeros_like(expectation.weights)
         weights[0] = 1
         table = matching.expand_as(weights)
-        point = (
-            m_step.solve(point, table, weights)
-            if m_step.use_curvature
-            else m_step.improve(point, table, weights, 30)[0]
-        )
-        constant = target.rows.groups.log_orderings(point.dtype).sum()
+        if m_step.use_curvature:
+            point = m_step.solve(point, table, weights)
+        else:
+            point = m_step.improve(point, table, weights, 30)[0]
+        constant = log_normalisers(scores).sum()
         objectives: list[float] = []
         for iteration in range(self.iterations):
             run = target.run(point)
-            expectation = e_step(run, iteration, expectation if iteration else None)
+            expectation = e_step(run.pairs, iteration, expectation if iteration else None)
             objective = expectation.log_sum - constant + (run.mode_prior if self.use_priors else 0)
             require_finite(f"at iteration {iteration + 1}", objective, point)
             objectives.append(float(objective))
             bar.update()
             if iteration % self.refresh == 0 and self._converged(objectives[:: self.refresh], point.dtype):
-                return point, expectation, objectives, True
+                return Climb(point, expectation, objectives, converged=True)
             if iteration + 1 < self.iterations:
                 if iteration & (iteration + 1) == 0:  # at 0, 1, 3, 7, ...
                     m_step.whiten(point, expectation.table, expectation.weights)
                 point = m_step.improve(point, expectation.table, expectation.weights, 30)[0]
-        return point, expectation, objectives, False
+        return Climb(point, expectation, objectives, converged=False)
 
     def _converged(self, objectives: list[float], dtype: torch.dtype) -> bool:
         """EM's gains shrink geometrically, so their ratio tells how much is still to come."""
         if len(objectives) < 3:
             return False
-        before, gain = objectives[-2] - objectives[-3], objectives[-1] - objectives[-2]
+        before = objectives[-2] - objectives[-3]
+        gain = objectives[-1] - objectives[-2]
         if gain <= torch.finfo(dtype).eps * abs(objectives[-1]):
             return True
         return gain < before and gain * before / (before - gain) < self.tolerance

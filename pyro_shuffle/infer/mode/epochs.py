@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
-from pyro_shuffle.matching.evidence import can_sum, log_evidence
-from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.infer.swaps import swapper
+from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs, stack_tables
+from pyro_shuffle.matching.evidence import log_evidence
+from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.models.mismatch import LOCALITY
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.candidates import ABSENT, log_share
 from pyro_shuffle.ops.noise import gumbel
-from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.program.validation import check_support
@@ -29,23 +29,14 @@ _BETAS = (0.9, 0.999)
 class SwapRefresh:
     """Keeps one matching alive for each start, by Metropolis swaps under that start's parameters."""
 
-    def __init__(self, target: Target, rounds: int, point: Tensor) -> None:
-        self._target, self._rounds, self._family = target, rounds, FamilySwaps.qualifying(target, point)
-        self.compiled = Compiled(self._swap, (0, 0, None, 0)) if self._family is None else self._family.compiled
-
-    def _swap(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor]:
-        run = self._target.run(point)
-        return (swap(run.pairs, matching, pairings(run.rows.groups, pairing), uniforms),)
+    def __init__(self, target: Target, rounds: int, points: Tensor) -> None:
+        self._swapper = swapper(target, points, sparing=True)
+        self._rounds = rounds
+        self.compiled = self._swapper.compiled
 
     def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
-        target, groups = self._target, self._target.rows.groups
-        if self._family is not None:
-            return self._family(points, tables[:, 0], self._rounds, generator)[0][:, None]
-        noise = swap_noise(groups, len(points), self._rounds, points.dtype, generator)
-        if target.rows.mapped:  # the inputs must not be read whole
-            partners, starts = pairings(groups, noise[0]), zip(points, tables[:, 0], noise[1], strict=True)
-            return torch.stack([swap(partial(target.pairs, p), m, partners, u) for p, m, u in starts])[:, None]
-        return self.compiled(points, tables[:, 0], *noise)[0][:, None]
+        matchings, _ = self._swapper(points, tables[:, 0], self._rounds, generator)
+        return matchings[:, None]
 
 
 class CandidateRefresh:
@@ -54,15 +45,11 @@ class CandidateRefresh:
     compiled = None
 
     def __init__(self, target: Target, rule: CandidateRule) -> None:
-        self._target, self._rule = target, rule
+        self._target = target
+        self._rule = rule
 
     def __call__(self, points: Tensor, tables: Tensor, generator: torch.Generator) -> Tensor:
-        rows = self._target.rows
-        return stack_tables([self._rule.build(self._target.run(point).fn, rows) for point in points])
-
-
-def stack_tables(tables: list[Tensor]) -> Tensor:
-    return torch.nn.utils.rnn.pad_sequence(tables, batch_first=True, padding_value=ABSENT)
+        return stack_tables([self._rule.build(self._target.run(point).pairs) for point in points])
 
 
 class Trainer:
@@ -80,11 +67,21 @@ class Trainer:
         axes: Tensor | None,
         ranks: Ranks = ALONE,
     ) -> None:
-        self._target, self._batcher, self._use_priors, self._axes = target, batcher, use_priors, axes
-        self.points, self._steps, self._ranks = points.clone(), 0, ranks
+        self._target = target
+        self._batcher = batcher
+        self._use_priors = use_priors
+        self._axes = axes
+        self._ranks = ranks
+        self._groups = target.sample()[0].run(points[0]).pairs.groups  # with the ties that the scores have
+        self.points = points.clone()
         counts, sizes = zip(*ranks.gather((batcher.count, batcher.size)), strict=True)
-        self._idle, self._size, self._parts = max(counts) - batcher.count, sum(sizes), batcher.count * ranks.size
-        self._mean, self._square = torch.zeros_like(points), torch.zeros_like(points)
+        self._idle_steps = max(counts) - batcher.count  # in each epoch, while another rank has more batches
+        self._rows_in_step = sum(sizes)
+        self._all_batches = batcher.count * ranks.size  # which share the prior among them
+        # Adam's state
+        self._steps = 0
+        self._mean = torch.zeros_like(points)
+        self._square = torch.zeros_like(points)
         in_dims = (0, 0, None, None, None, 0) if batcher.whole else (0, 0, None, None)
         self.compiled = Compiled(self._loss, in_dims, gradient=True, value=False)
 
@@ -97,8 +94,8 @@ class Trainer:
             total = pairs.gather(0, best[leaders][None]).sum()
         else:
             total = torch.where(used, run.pairs(table[0]), 0.0).sum()
-        objective = total + run.mode_prior / self._parts if self._use_priors else total
-        return objective / -self._size, total
+        objective = total + run.mode_prior / self._all_batches if self._use_priors else total
+        return objective / -self._rows_in_step, total
 
     def epoch(self, tables: Tensor, learning_rate: float, generator: torch.Generator) -> Tensor:
         """One pass over the data with candidates `tables` (starts, M, N). Returns each start's log-likelihood."""
@@ -108,21 +105,21 @@ class Trainer:
         if self._batcher.whole:
             noise = gumbel(self.points, generator, *table.shape)
             if (real := self._target.rows.real) is not None:
-                groups = self._target.rows.groups
-                shares = log_share(groups, tables, real, noise.dtype)
-                noise = noise + shares[..., groups.of_input[batches.rows]].movedim(2, 0)
+                shares = log_share(self._groups, tables, real, noise.dtype)
+                noise = noise + shares[..., self._groups.of_input[batches.rows]].movedim(2, 0)
             arguments += [batches.leaders, noise.masked_fill(table == ABSENT, -torch.inf)]
         totals = []
         for batch in zip(*(argument.unbind() for argument in arguments), strict=True):
             total, gradient = self.compiled(self.points, *batch)
             self._adam(gradient, learning_rate)
             totals.append(total)
-        for _ in range(self._idle):  # another rank has more batches
+        for _ in range(self._idle_steps):
             self._adam(torch.zeros_like(self.points), learning_rate)
         return self._ranks.sum(torch.stack(totals).sum(0))
 
     def _adam(self, gradient: Tensor, learning_rate: float) -> None:
-        self._steps, gradient = self._steps + 1, self._ranks.sum(gradient)
+        self._steps += 1
+        gradient = self._ranks.sum(gradient)
         if self._axes is not None:
             gradient = gradient @ self._axes
         self._mean.lerp_(gradient, 1 - _BETAS[0])
@@ -167,25 +164,24 @@ class Validation:
         self._rule = rule
         run = self._target.run(points[0])
         check_support(run, "validation's y")
-        if rule is None and not can_sum(run.rows):
+        if rule is None and not limits.can_sum(run.rows):
             raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
-        self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.fn, run.rows) else None
-        self.best_points, self.best = points.clone(), points.new_full((len(points),), -torch.inf)
+        self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.pairs) else None
+        self.best_points = points.clone()
+        self.best = points.new_full((len(points),), -torch.inf)
         self.best_epoch = torch.zeros_like(self.best, dtype=torch.long)
 
     def _score(self, point: Tensor) -> tuple[Tensor]:
-        run = self._target.run(point)
+        scores = self._target.run(point).pairs
         if self._rule is None:
-            return (log_evidence(run),)
-        log_probs = candidate_log_probs(run.fn, run.rows, self._rule.build(run.fn, run.rows))
-        return ((log_probs.logsumexp(0) - run.rows.groups.log_orderings(point.dtype)).sum(),)
+            return (log_evidence(scores),)
+        log_probs = candidate_log_probs(scores, self._rule.build(scores))
+        return ((log_probs.logsumexp(0) - log_normalisers(scores, limits.REPEATEDLY)).sum(),)
 
     def update(self, points: Tensor, epoch: int) -> Tensor:
         scores = self._compiled(points)[0] if self._compiled else torch.stack([self._score(p)[0] for p in points])
         better = scores > self.best
-        self.best, self.best_epoch = (
-            torch.where(better, scores, self.best),
-            self.best_epoch.masked_fill(better, epoch),
-        )
+        self.best = torch.where(better, scores, self.best)
+        self.best_epoch = self.best_epoch.masked_fill(better, epoch)
         self.best_points = torch.where(better[:, None], points, self.best_points)
         return scores

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.matching.evidence import can_sum, log_evidence
+from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.evidence import log_evidence
 from pyro_shuffle.program.target import Target
 
 
@@ -16,10 +17,10 @@ def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bo
     """Each start's log posterior density, the point to report, and a note on the choice."""
     if len(points) == 1:
         return points.new_zeros(1), points[0], "one start"
-    summed = can_sum(target.rows) and not target.rows.mapped
+    summed = limits.can_sum(target.rows) and not target.rows.mapped
 
     def score(point: Tensor, matching: Tensor) -> Tensor:
-        total = log_evidence(target.run(point)) if summed else target.pairs(point, matching).sum()
+        total = log_evidence(target.run(point).pairs) if summed else target.pairs(point, matching).sum()
         return (total + target.sample()[0].run(point).mode_prior if use_priors else total).nan_to_num(-math.inf)
 
     scores = torch.stack([score(*start) for start in zip(points, matchings, strict=True)])

@@ -17,12 +17,12 @@ from pyro_shuffle.infer.engine import Engine, Job
 from pyro_shuffle.infer.estimate import Mode, Starts
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mode.em import EM
-from pyro_shuffle.infer.mode.epochs import CandidateRefresh, SwapRefresh, Trainer, Validation, stack_tables
+from pyro_shuffle.infer.mode.epochs import CandidateRefresh, SwapRefresh, Trainer, Validation
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.mode.outcome import best_start, collapsed, require_global_and_continuous
 from pyro_shuffle.infer.plan import Plan, Step, back_end
 from pyro_shuffle.infer.starts import first_points
-from pyro_shuffle.matching.candidates import CandidateRule
+from pyro_shuffle.matching.candidates import CandidateRule, stack_tables
 from pyro_shuffle.matching.evidence import judge_candidates
 from pyro_shuffle.matching.starts import group_mean_matchings, random_matchings, well_grouped
 from pyro_shuffle.models.primitive import matching_site
@@ -157,11 +157,11 @@ class StochasticFit:
             axes = m_step.axes
         (points, axes), self.shard = ranks.gather((points, axes))[0], Shard(target, ranks)
         own = self.shard.target
-        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(own, _ROUNDS, points[0])
+        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(own, _ROUNDS, points)
         if self.rule is not None:
             self.refresh = CandidateRefresh(own, self.rule)
             self.tables = stack_tables(
-                [self.rule.around(m, target.run(p).fn, rows) for p, m in zip(points, matchings, strict=True)]
+                [self.rule.around(m, target.run(p).pairs) for p, m in zip(points, matchings, strict=True)]
             )
         size = settings.batch_size or max(min(max(len(rows) // 8, 64), 160), min(len(rows) // 75, 1024))
         batcher = Batcher(rows.groups, size, whole=self.shuffled and self.rule is not None)
@@ -187,7 +187,7 @@ class StochasticFit:
         count = self.engine.search_starts(target)
         count = settings.starts or min(count, max(1, 400_000 // len(rows)) if well_grouped(rows) else count)
         if self.rule is not None and self.rule.is_fixed:  # any other start may lie outside the candidates
-            return self.rule.build(target.run(target.first_point(0.0)).fn, rows)[0].repeat(count, 1)
+            return self.rule.build(target.run(target.first_point(0.0)).pairs)[0].repeat(count, 1)
         if settings.start == "random" or not self.shuffled:
             return random_matchings(rows, count, self.generator)
         if settings.start == "means":
@@ -258,8 +258,8 @@ class StochasticFit:
         update, findings = "Metropolis swaps", collapsed(target, point)
         if self.rule is not None and self.shuffled:
             run = target.run(point)
-            update = f"draws from {self.rule.describe(run.fn, run.rows)}, refreshed every {settings.refresh} epoch(s)"
-            more, doubts = judge_candidates(run, self.rule.build(run.fn, run.rows))
+            update = f"draws from {self.rule.describe(run.pairs)}, refreshed every {settings.refresh} epoch(s)"
+            more, doubts = judge_candidates(run.pairs, self.rule.build(run.pairs))
             notes, findings = notes + more, findings + doubts
         plan = Plan(
             f"SSEM: a {'posterior mode' if settings.use_priors else 'maximum of the likelihood, with no priors'}"

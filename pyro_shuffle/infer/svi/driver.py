@@ -20,8 +20,9 @@ from pyro_shuffle.infer.estimate import Draws
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mode.outcome import require_global_and_continuous
 from pyro_shuffle.infer.plan import Plan, Step, back_end
-from pyro_shuffle.infer.svi.whitened import EXACT_UP_TO, Whitened
-from pyro_shuffle.matching.counts import PairCounts
+from pyro_shuffle.infer.svi.whitened import Whitened
+from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.counts import PairCounts, PairProbabilities
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
 
@@ -91,32 +92,22 @@ class SVI:
         model = Whitened(target, job.engine, particles, job.generator)
         points, history, step = self.train(model, target, particles, self.draws or 2000, job.progress)
 
-        counts, states, gradients, doubtful = PairCounts(target.rows.groups), [], [], target.rows.mismatch is not None
-        for some in points[:_LINKED].split(particles):
-            padded = torch.cat([some, points[:1].expand(particles - len(some), -1)])
-            for _ in range(1 if model.exact else 5):
-                state = model.rematch(padded)
-            matchings = state.matching[: len(some)]
-            gradients.append(model.density.gradient(state)[1][: len(some)])
-            right = [
-                target.run(point).right(matching) for point, matching in zip(some, matchings, strict=True) if doubtful
-            ]
-            counts.add(matchings, torch.stack(right) if doubtful else None)
-            states.append(State(some, matchings))
+        states, gradients, pairs = _matchings(model, points[:_LINKED], particles)
         plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density.compiled)])
         plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel.plan_steps()), step]
-        narrow = f"SVI's intervals are too narrow with groups of more than {EXACT_UP_TO} rows. Use ps.MCMC() for them."
-        kept = State(*(torch.cat(parts) for parts in zip(*states, strict=True)))
-        findings = [] if model.exact else [Finding("approximate", narrow)]
+        findings = _unconverged(states.point, gradients)
+        if not model.exact:
+            narrow = f"SVI's intervals are too narrow with groups of more than {limits.IN_SVI} rows."
+            findings.insert(0, Finding("approximate", f"{narrow} Use ps.MCMC() for them."))
         return Draws(
             target=target,
             points=points[None],
             predictors=points,
-            states=kept,
+            states=states,
             plan=plan,
             history=history,
-            findings=findings + _unconverged(kept.point, torch.cat(gradients)),
-            pairs=counts.pairs(),
+            findings=findings,
+            pairs=pairs,
         )
 
     def train(
@@ -149,6 +140,26 @@ class SVI:
         points = model.point(tracer.trace.nodes["z"]["value"].detach().expand(draws, -1))
         frame = pd.DataFrame({"objective": history.cpu().numpy()}).rename_axis("step")
         return points, frame, Step(tuple(target.sites), f"{type(guide).__name__}, {self.steps} steps", False)
+
+
+def _matchings(model: Whitened, points: Tensor, particles: int) -> tuple[State, Tensor, PairProbabilities]:
+    """A matching for each of `points`, the log density's gradient there, and how often each pair came up."""
+    density = model.density
+    counts = PairCounts(density.groups)
+    matchings = []
+    gradients = []
+    for some in points.split(particles):
+        padded = torch.cat([some, points[:1].expand(particles - len(some), -1)])
+        for _ in range(1 if model.exact else 5):
+            state = model.rematch(padded)
+        drawn = state.matching[: len(some)]
+        right = None
+        if density.target.rows.mismatch is not None:
+            right = torch.stack([density.pair_scores(point).right(own) for point, own in zip(some, drawn, strict=True)])
+        counts.add(drawn, right)
+        matchings.append(drawn)
+        gradients.append(density.gradient(state)[1][: len(some)])
+    return State(points, torch.cat(matchings)), torch.cat(gradients), counts.pairs()
 
 
 def _unconverged(points: Tensor, gradients: Tensor) -> list[Finding]:

@@ -15,7 +15,7 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.grouped import CandidateMatchings
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs
-from pyro_shuffle.models.primitive import PLATE, Capture, matching_site
+from pyro_shuffle.models.primitive import Capture, groups_plate, matching_site
 from pyro_shuffle.program.target import Model
 
 
@@ -48,7 +48,9 @@ class SparseGuide:
     ) -> None:
         require_counts(refresh=refresh)
         self._infer = {"enumerate": "parallel"} if enumerate else {}
-        self._model, self._rule, self._refresh = model, CandidateRule(candidates), refresh
+        self._model = model
+        self._rule = CandidateRule(candidates)
+        self._refresh = refresh
         self.guide = guide(self._rest) if guide else AutoDelta(self._rest, init_loc_fn=init_to_mean)
         self.matchings: CandidateMatchings | None = None
         self._data: Data | None = None
@@ -64,14 +66,15 @@ class SparseGuide:
         with torch.no_grad(), poutine.block(), pyro.validation_enabled(False):
             with poutine.replay(trace=trace), Capture() as capture:
                 self._model(data)
-            name, fn = capture.call(data)
-            if len(fn.batch_shape) > 1:
+            name, scores = capture.call(data)
+            if len(scores.fn.batch_shape) > 1:
                 raise ValueError("SparseGuide takes one particle at a time. Leave vectorize_particles off.")
             if self.matchings is None or data is not self._data or self._calls % self._refresh == 0:
-                table = self._rule.build(fn, data.rows)
+                table = self._rule.build(scores)
             else:
                 table = self.matchings.candidates
-            self.matchings = CandidateMatchings(data, table, candidate_log_probs(fn, data.rows, table))
-        self._data, self._calls = data, self._calls + 1
-        with pyro.plate(PLATE, data.rows.groups.count, dim=-1, device=table.device):
+            self.matchings = CandidateMatchings(data, table, candidate_log_probs(scores, table))
+        self._data = data
+        self._calls += 1
+        with groups_plate(data.rows):
             return pyro.sample(matching_site(name), self.matchings, infer=dict(self._infer))

@@ -10,22 +10,22 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
+from pyro_shuffle.matching import limits
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
-
-EXACT_UP_TO = 10
 
 
 class Whitened:
     """The posterior as a Pyro program with one site, `z`, which is roughly standard normal given the matching."""
 
     def __init__(self, target: Target, engine: Engine, particles: int, generator: Generator) -> None:
-        self.density, self._generator = Density(target), generator
+        self.density = Density(target)
+        self._generator = generator
         first = engine.first_state(self.density, max(particles, 4) if engine.is_identified else 1, generator)
         best = int(self.density.log_prob(first).argmax())
         self.centre = first.point[best]
         self._state = State(*(part[best].repeat(particles, 1) for part in first))
-        self.exact = target.rows.groups.largest <= EXACT_UP_TO
+        self.exact = target.rows.groups.largest <= limits.IN_SVI
         self.kernel = ExactMatchings() if self.exact else Swaps()
         self.kernel.setup(self.density, self._state, 0)
 

@@ -102,7 +102,7 @@ def _probably_false(result: Fitted) -> np.ndarray:
     if links.has_links(rows):
         return np.isin(np.arange(len(rows)), links.doubts(result).query("wrong > 0.5")["input"])
     with result.fit.isolated():
-        return (result.fit.target.run(states.point[-1]).right(states.matching[-1]) < 0.5).cpu().numpy()
+        return (result.fit.target.run(states.point[-1]).pairs.right(states.matching[-1]) < 0.5).cpu().numpy()
 
 
 def _typical_extras(rows: Rows, count: int) -> dict[str, Tensor]:

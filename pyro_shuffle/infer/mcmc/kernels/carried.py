@@ -10,9 +10,11 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.swaps import changed_share
+from pyro_shuffle.matching.swaps import swap_in_torch
 from pyro_shuffle.models.primitive import LatentRows, matching_site
 from pyro_shuffle.ops.groups import invert
-from pyro_shuffle.ops.swaps import pairings, swap, swap_noise
+from pyro_shuffle.ops.swaps import swap_noise
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Run
 from pyro_shuffle.program.validation import general_point, has_tensor_bounds
@@ -42,35 +44,40 @@ class CarriedSwaps(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        target, run = density.target, density.target.run(state.point[0])
+        target = density.target
+        run = target.run(state.point[0])
         if (first := latent_site(run)) is None:
             raise ValueError("CarriedSwaps needs a model that calls ps.shuffled(..., latent=True). Use Swaps.")
         names = list(target.sites)
         self._carried = [name for name in names[names.index(first) :] if name in target.per_row]
         for name in self._carried:
-            support, by_row = run.fns[name].support, run.terms[name].shape[:1] == (len(target.rows),)
+            support = run.fns[name].support
+            by_row = run.terms[name].shape[:1] == (len(target.rows),)
             if target.per_row[name] or not by_row or (support is not None and has_tensor_bounds(support)):
                 raise ValueError(
                     f"Swaps cannot carry the site {name!r}. Give it the rows as its first batch dimension, and a "
                     "support with constant bounds."
                 )
         self._check_order()
-        self.sites, self._swap = (matching_site(run.name),), density.compile(self._swap_once, (0, 0, None, 0))
+        self.sites = (matching_site(run.name),)
+        self._swap = density.compile(self._swap_once, (0, 0, None, 0))
 
     def _check_order(self) -> None:
         """`fit` leaves the rows in input order, which is right if all that follows the shuffle has come through it."""
         target = self.density.target
         table = target.rows.groups.any_matching
-        point, rows = general_point(target, table), torch.randperm(len(table), device=table.device)
+        point = general_point(target, table)
+        rows = torch.randperm(len(table), device=table.device)
         rows = torch.empty_like(rows).scatter_(0, rows, rows.roll(1))  # one cycle, so that every row moves
         handler = target.substitute(point)
         for name in self._carried[1:]:
             handler.raws[name] = handler.raws[name][rows]
         with _Reordered(rows):
             moved = target.execute(handler, target.rows)
-        still, tolerance = target.run(point), torch.finfo(point.dtype).eps ** 0.35
+        still = target.run(point)
+        tolerance = torch.finfo(point.dtype).eps ** 0.35
         compared = [(moved.terms[name], still.terms[name]) for name in self._carried[1:]]
-        compared.append((moved.pairs(table[rows]), still.pairs(table)))
+        compared.append((moved.pairs.log_likelihood(table[rows]), still.pairs.log_likelihood(table)))
         if not all(torch.allclose(new, old[rows], tolerance, tolerance, equal_nan=True) for new, old in compared):
             raise ValueError(
                 "After ps.shuffled(..., latent=True) the rows are in output order, but the model uses values that are "
@@ -78,25 +85,30 @@ class CarriedSwaps(Kernel):
             )
 
     def _moved(self, point: Tensor, rows: Tensor) -> Tensor:
+        """The point in which input k has the carried values of input `rows[k]`."""
         parts = self.density.target.split(point).items()
         return torch.cat([(part[rows] if name in self._carried else part).flatten() for name, part in parts])
 
     def _swap_once(self, point: Tensor, matching: Tensor, pairing: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-        target, held = self.density.target, invert(matching)
+        holders = invert(matching)
 
         def score(table: Tensor) -> Tensor:
-            run = target.run(self._moved(point, held[table]))
-            return sum((run.terms[name].reshape(len(table), -1).sum(1) for name in self._carried), run.pairs(table))
+            """Output j, with its carried values z, scores `log p(z | x_k) + score(k, j | z)` at input k.
 
-        moved = swap(score, matching, pairings(target.rows.groups, pairing), uniforms)
-        return self._moved(point, held[moved]), moved
+            A swap only permutes the point's entries, so its acceptance ratio has no Jacobian.
+            """
+            run = self.density.target.run(self._moved(point, holders[table]))
+            log_priors = (run.terms[name].reshape(len(table), -1).sum(1) for name in self._carried)
+            return sum(log_priors, run.pairs(table))
+
+        moved = swap_in_torch(score, self.density.groups, matching, pairing, uniforms)
+        return self._moved(point, holders[moved]), moved
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        noise = swap_noise(self.density.target.rows.groups, len(state.point), _ROUNDS, state.point.dtype, generator)
-        moved = State(*self._swap(*state, *noise))
-        return moved, {"carried": (moved.matching != state.matching).float().mean(1)}
+        pairing, uniforms = swap_noise(self.density.groups, len(state.point), _ROUNDS, state.point.dtype, generator)
+        moved = State(*self._swap(state.point, state.matching, pairing, uniforms))
+        return moved, {"carried": changed_share(state.matching, moved.matching)}
 
     def plan_steps(self) -> list[Step]:
-        return [
-            Step(self.sites, f"Metropolis swaps that carry {', '.join(self._carried)} along, kept by input row", True)
-        ]
+        update = f"Metropolis swaps that carry {', '.join(self._carried)} along, kept by input row"
+        return [Step(self.sites, update, True)]

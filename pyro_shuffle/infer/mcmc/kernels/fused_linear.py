@@ -43,8 +43,7 @@ class FusedLinear(Kernel):
         """The kernel, if it describes the model."""
         target, kernel = density.target, cls()
         rows, run = target.rows, target.sample()[0].run(state.point[0])
-        assert rows.outputs is not None
-        plain = rows.outputs.observed is None and rows.real is None and rows.outputs.values.dim() == 1
+        plain = run.pairs.as_product() is not None and not run.pairs.has_gaps
         if not (
             plain
             and is_allowed(_PATH)

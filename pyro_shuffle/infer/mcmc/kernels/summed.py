@@ -8,14 +8,12 @@ from torch import Generator, Tensor
 from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.matching.families import FamilySwaps
+from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ops.permanent import log_permanent, sample_matchings
 from pyro_shuffle.program.density import Density, State
-from pyro_shuffle.program.target import Run, Target
-
-_LARGEST, _PAIRS = 8, 400_000
+from pyro_shuffle.program.target import Target
 
 
 class SummedHMC(HMC):
@@ -28,7 +26,7 @@ class SummedHMC(HMC):
         rows, largest = target.rows, target.rows.groups.largest
         plain = not (target.is_unlabelled or target.has_row_sites or any(s.discrete for s in target.sites.values()))
         drags = largest > (2 if rows.mismatch is None else 1)
-        cheap = rows.x.is_cpu and largest <= _LARGEST and largest * len(rows) <= _PAIRS
+        cheap = limits.can_sum_in_gradients(rows)
         return plain and drags and cheap and well_grouped(rows) and HMC._has_many_rows(sum(target.sizes), len(rows))
 
     def warms_up_quickly(self) -> bool:
@@ -39,28 +37,15 @@ class SummedHMC(HMC):
         target = density.target
         self._summed, self._tables = density.compile(self._joint, (0,), True), density.compile(self._logits, (0,))
         self._groups, self._seen = target.rows.groups, list[tuple[Tensor, ...]]()
-        # A family's table is one product. Its terms cancel, which single precision cannot afford.
-        family = FamilySwaps.qualifying(target, state.point[0]) if state.point.dtype == torch.float64 else None
-        self._family = None if family is None or family.has_gaps else family
         self.sites += (matching_site(target.name),)
 
-    def _terms(self, run: Run) -> tuple[list[Tensor], Tensor | float]:
-        """The logits of each size of group, and what they leave out of the log-likelihood, whatever the matching."""
-        groups, family = self._groups, self._family
-        if family is None:
-            pairs = run.pairs(groups.all_pairs())
-            return [block.logits(pairs) for block in groups.blocks.values()], 0.0
-        slopes, values = family.slopes_and_levels(run.fn)[0], family.values
-        rest = (run.pairs(groups.any_matching) - slopes * values[groups.any_matching]).sum()
-        return [slopes[b.inputs][..., None] * values[b.outputs][:, None] for b in groups.blocks.values()], rest
-
     def _logits(self, point: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._terms(self.density.target.run(point))[0])
+        return tuple(Matrices.with_remainder(self.density.pair_scores(point))[0].by_size.values())
 
     def _joint(self, point: Tensor) -> tuple[Tensor]:
-        blocks, rest = self._terms(run := self.density.target.run(point))
-        sums = (log_permanent(logits).sum(dtype=torch.float64) for logits in blocks)
-        return (sum(sums, self.density.log_prior(run) + rest),)
+        run = self.density.target.run(point)
+        matrices, remainder = Matrices.with_remainder(run.pairs)
+        return (matrices.log_total(self.density.log_prior(run) + remainder),)
 
     def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
         """A sweep begins where the last one began or ended, so its first evaluation is already known."""
@@ -79,9 +64,8 @@ class SummedHMC(HMC):
         state, info = super().__call__(state, generator)
         if self._calls < self.warmup:  # nothing reads the matching yet
             return state, info
-        matching = torch.empty_like(state.matching)
-        for block, logits in zip(self._groups.blocks.values(), self._tables(state.point), strict=True):
-            matching[:, block.inputs] = block.outputs_at(sample_matchings(logits, generator=generator))
+        by_size = dict(zip(self._groups.blocks, self._tables(state.point), strict=True))
+        matching = Matrices(self._groups, by_size).draw(generator)
         return State(state.point, matching), info | {"rematched": (matching != state.matching).float().mean(1)}
 
     def plan_steps(self) -> list[Step]:

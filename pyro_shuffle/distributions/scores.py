@@ -1,0 +1,146 @@
+"""The score of giving an output to an input. Every sampler, sum and diagnostic gets it from here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from pyro.distributions import constraints
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.functional import logsigmoid
+
+from pyro_shuffle.data.rows import Outputs, Rows
+from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
+from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.distributions.phantoms import PhantomOutputs
+from pyro_shuffle.distributions.products import Product, product_of
+from pyro_shuffle.ops.groups import Groups
+
+_LOCAL_RANGE = 60  # of the log ratio between a group's background density and that at large
+
+
+@dataclass(frozen=True, eq=False)
+class PairScores:
+    """The log score of each pair of an input and an output, at one value of the model's sites.
+
+    Given those sites, a matching's posterior probability is proportional to `exp(scores(matching).sum())`.
+
+    Each method takes a `table` (..., N) of output numbers, and gives a tensor of that shape. Entry `[..., k]` is about
+    output `table[..., k]` at input k. A matching is such a table, and so is `groups.all_pairs()`.
+    """
+
+    fn: Distribution  # of each input's output
+    rows: Rows
+
+    def __call__(self, table: Tensor) -> Tensor:
+        """The whole score."""
+        return self.log_likelihood(table)
+
+    @property
+    def groups(self) -> Groups:
+        """Who can match whom. Outputs that it counts as tied have the same score at every input."""
+        return self.rows.groups
+
+    @property
+    def may_be_false(self) -> bool:
+        """Whether each pair is a mixture of a true one and a false one."""
+        return isinstance(self.fn, Mismatched)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some pairs may not be scored by the model: false pairs, filler inputs or missing outputs."""
+        return self.may_be_false or self.rows.real is not None or self._outputs.observed is not None
+
+    def as_product(self) -> Product | None:
+        """The form that fast swaps need, or None if it would leave out any part of a true pair's score.
+
+        Where there are gaps, the caller must deal with those.
+        """
+        if isinstance(self.fn, PhantomOutputs):
+            return None
+        return product_of(of_true_pairs(self.fn), self.rows.scaling.y.mean)
+
+    def log_likelihood(self, table: Tensor, values: Tensor | None = None) -> Tensor:
+        """The log density of each output at its input, whether the pair is true or false.
+
+        `values` stands in for the outputs' own values at `table`.
+        """
+        if self.may_be_false:
+            return torch.logaddexp(*self._true_and_false(table, values))
+        return self.if_true(table, values)
+
+    def if_true(self, table: Tensor, values: Tensor | None = None) -> Tensor:
+        """`log f(y | x)` under the model's own distribution.
+
+        A missing output scores 0, and an output at a filler input scores its background density.
+        """
+        log_prob = self._under_model(table, values)
+        # A model with phantoms has given its filler inputs a distribution of their own.
+        if self.rows.real is None or self.rows.outputs is None or isinstance(self.fn, PhantomOutputs):
+            return log_prob
+        return torch.where(self.rows.real, log_prob, self.background(table))
+
+    def background(self, table: Tensor) -> Tensor:
+        """`log g(y)`: the density of each output if it has no partner."""
+        outputs = self._outputs
+        assert outputs.background is not None
+        at_large = self.rows.cast(outputs.background)[table]
+        locality = self.fn.locality if isinstance(self.fn, Mismatched) else None
+        if outputs.local is None or locality is None:
+            return at_large
+        local_ratio = self.rows.cast(outputs.local).clamp(-_LOCAL_RANGE, _LOCAL_RANGE).exp()[table]
+        return at_large + (1 - locality + locality * local_ratio).log()
+
+    def right(self, table: Tensor) -> Tensor:
+        """The probability that each pair is a true one, given its output. It is 1 unless the data allow false ones."""
+        if isinstance(self.fn, PhantomOutputs):
+            return self.fn.right.to(self.rows.dtype).expand(table.shape)
+        if not self.may_be_false:
+            return torch.ones_like(table, dtype=self.rows.dtype)
+        true, false = self._true_and_false(table)
+        return (true - false).sigmoid()
+
+    def _under_model(self, table: Tensor, values: Tensor | None) -> Tensor:
+        fn = of_true_pairs(self.fn)
+        base = cells(fn)
+        outputs = self.rows.outputs
+        if values is None:
+            values = self.rows.cast(self._outputs.values)[table]
+        log_prob = base.log_prob(values)
+        if constraints.is_dependent(type(base).support) and not constraints.is_dependent(base.support):
+            # The support varies by row, and log_prob outside it can be finite.
+            log_prob = torch.where(base.support.check(values), log_prob, -torch.inf)
+        if outputs is not None and outputs.observed is not None:
+            log_prob = torch.where(_observed(outputs, base)[table], log_prob, 0.0)
+        return log_prob.sum(-1) if len(base.event_shape) < len(fn.event_shape) else log_prob
+
+    def _true_and_false(self, table: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The logs of `(1 - ρ) f(y | x)` and `ρ g(y)`, where ρ is the prior chance that the pair is false."""
+        assert isinstance(self.fn, Mismatched) and self.rows.mismatch is not None
+        log_prob = self._under_model(table, values)
+        background = self.background(table)
+        if self.rows.real is not None:
+            log_prob = torch.where(self.rows.real, log_prob, background)
+        doubtful = self.rows.mismatch.doubtful
+        true = torch.where(doubtful, logsigmoid(-self.fn.logits), 0.0) + log_prob
+        false = torch.where(doubtful, logsigmoid(self.fn.logits), -torch.inf) + background
+        return true, false
+
+    @property
+    def _outputs(self) -> Outputs:
+        assert self.rows.outputs is not None
+        return self.rows.outputs
+
+
+def _observed(outputs: Outputs, base: Distribution) -> Tensor:
+    """Whether each of the values that `base` scores is observed."""
+    assert outputs.observed is not None
+    if not base.event_shape:
+        return outputs.observed
+    if outputs.partial:
+        raise ValueError(
+            f"Some rows of y are missing in part, which {type(base).__name__} cannot score. Use a "
+            "distribution with independent cells, or mark those rows missing as a whole."
+        )
+    return outputs.observed[:, 0]

@@ -1,0 +1,67 @@
+"""The sizes at which one way of handling matchings gives way to another, and the choices that follow from them.
+
+An exact sum over a group of K rows costs K 2^K, so the more often it is needed, the smaller the groups must be.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.ops.permanent import MAX_EXACT
+
+# The largest group that is handled exactly
+ON_REQUEST = MAX_EXACT  # where the user asks: ExactMatchings, EM("exact") and marginalize
+ONCE = 16  # once for a fit or a draw: matches() at a mode, the pointwise likelihood, the candidates' mass
+REPEATEDLY = 12  # comparing starts and epochs, and drawing linkages
+IN_SVI = 10  # at each step of SVI
+IN_GRADIENTS = 8  # at each gradient of HMC
+IN_SWEEPS = 5  # at each sweep of MCMC; beyond this, swaps give more for their cost
+
+# The largest group that is handled through a table of all its pairs
+SWAP_TABLE = 64
+BETHE = 256  # for the pointwise likelihood
+
+# The most entries of such a table
+GRADIENT_ENTRIES = 400_000
+EVIDENCE_ENTRIES = 4_000_000
+SWAP_ENTRIES = 20_000_000  # over all chains
+
+
+def swap_back_end(scores: PairScores, chains: int) -> Literal["product", "table", "torch"]:
+    """The quickest way to make swaps that is exact for these scores. The first two are loops for a CPU."""
+    groups = scores.groups
+    if not scores.rows.x.is_cpu:
+        return "torch"
+    if scores.as_product() is not None:
+        return "product"
+    # It is cheaper to score all pairs of small groups once than to ask the model in each round.
+    entries = groups.largest * groups.rows
+    is_small = groups.largest <= SWAP_TABLE and entries * chains <= SWAP_ENTRIES
+    is_mostly_used = entries <= 4 * int(groups.sizes.square().sum())
+    return "table" if is_small and is_mostly_used else "torch"
+
+
+def prefers_exact_draws(scores: PairScores) -> bool:
+    """Whether a sweep of MCMC gains more from exact draws than from swaps."""
+    return scores.groups.largest <= IN_SWEEPS and scores.rows.x.is_cpu and scores.as_product() is None
+
+
+def can_sum_in_gradients(rows: Rows) -> bool:
+    """Whether HMC can afford to sum the matchings out."""
+    largest = rows.groups.largest
+    return rows.x.is_cpu and largest <= IN_GRADIENTS and largest * len(rows) <= GRADIENT_ENTRIES
+
+
+def can_sum(rows: Rows) -> bool:
+    """Whether `log_evidence` is cheap enough to compare starts and epochs by."""
+    largest = rows.groups.largest
+    return largest * len(rows) <= EVIDENCE_ENTRIES or largest <= REPEATEDLY
+
+
+def require_exact(rows: Rows, what: str, advice: str) -> None:
+    """Raise if the user has asked for exact sums over groups that are too large."""
+    largest = rows.groups.largest
+    if largest > ON_REQUEST:
+        raise ValueError(f"{what} takes groups of up to {ON_REQUEST} rows, and the largest has {largest}. {advice}")

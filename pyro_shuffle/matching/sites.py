@@ -1,0 +1,60 @@
+"""The distributions of the observed site of `shuffled`, for Pyro's own handlers and inference."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from pyro.distributions import constraints
+from torch import Tensor
+
+from pyro_shuffle.distributions.grouped import GroupedDistribution
+from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.prior import MatchingPrior, log_normalisers
+from pyro_shuffle.ops.groups import invert
+
+
+class ShuffledOutputs(GroupedDistribution):
+    """The outputs, (..., N) or (..., N, q) in their own order, given each input's output."""
+
+    def __init__(self, scores: PairScores, matching: Tensor) -> None:
+        self.scores = scores
+        self.fn = scores.fn
+        self.matching = matching.long()
+        lead = np.broadcast_shapes(self.fn.batch_shape[:-1], matching.shape[:-1])
+        super().__init__(scores.rows.groups, lead, self.fn.event_shape)
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        return self.fn.support
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        draws = self.fn.expand(self._rows_shape(())).sample(torch.Size(sample_shape))
+        return self._reorder(draws, invert(self.matching))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        values = self._reorder(value, self.matching % self._groups.rows)
+        return self._per_group(self._groups.sum(self.scores.log_likelihood(self.matching, values)))
+
+    def _reorder(self, values: Tensor, index: Tensor) -> Tensor:
+        values, index = torch.broadcast_tensors(values, index[..., None] if self.event_shape else index)
+        return values.gather(-1 - len(self.event_shape), index)
+
+
+class SummedOutputs(ShuffledOutputs):
+    """The outputs, with the matching summed out under its prior."""
+
+    def __init__(self, scores: PairScores) -> None:
+        super().__init__(scores, scores.rows.groups.inputs)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        matchings = MatchingPrior(self.scores).sample((*sample_shape, *self.batch_shape[:-1]))
+        return ShuffledOutputs(self.scores, matchings).sample()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        groups = self._groups
+        lead = max(len(self.batch_shape), value.dim() - len(self.event_shape)) - 1
+        table = groups.all_pairs().reshape(groups.largest, *(1,) * lead, -1)
+        pairs = self.scores.log_likelihood(table, self._reorder(value, table))
+        log_sums = Matrices.cut(groups, pairs.movedim(0, -2)).log_sums()
+        return self._per_group(log_sums - log_normalisers(self.scores))
