@@ -119,7 +119,7 @@ def test_a_set_with_spare_inputs_averages_over_their_choices():
     data = ps.Data.from_sets([torch.tensor(X[:3])], [torch.tensor(Y[:1])])
     site = sites(poutine.condition(model, {"w": torch.ones(2)}), data)["y"]
     matchings = torch.tensor(enumerate_group(np.zeros((3, 3)), np.arange(3))[0])
-    found = array(type(site["fn"])(site["fn"].fn, matchings, data.rows).log_prob(site["value"]))
+    found = array(type(site["fn"])(site["fn"].scores, matchings).log_prob(site["value"]))
     expected = stats.norm.pdf(Y[0], X[:3].sum(1), 0.7).mean()
     assert np.exp(special.logsumexp(found)) / 6 == pytest.approx(expected)
 

@@ -42,6 +42,8 @@ class CarriedSwaps(Kernel):
     beside the inputs would seldom be accepted.
     """
 
+    kernel_state: None
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target

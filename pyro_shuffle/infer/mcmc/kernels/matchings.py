@@ -41,6 +41,7 @@ class _MatchingKernel(Kernel):
 class ExactMatchings(_MatchingKernel):
     """Gibbs draws of each group's matching from its exact conditional, for groups of up to 20 rows."""
 
+    kernel_state: None
     _text = "exact Gibbs draws"
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
@@ -66,6 +67,8 @@ class Swaps(_MatchingKernel):
         sites: the matching's name, which is found by default.
         rounds: how many times each row is offered a swap in a sweep. By default it grows with the largest group.
     """
+
+    kernel_state: None
 
     def __init__(self, sites: str | Sequence[str] | None = None, *, rounds: int | None = None) -> None:
         super().__init__(sites)
@@ -95,6 +98,7 @@ class CandidateMoves(_MatchingKernel):
         rounds: the number of moves of each group in a sweep.
     """
 
+    kernel_state: None
     _text = "Metropolis draws from the adjacent-swap candidates"
 
     def __init__(self, sites: str | Sequence[str] | None = None, *, rounds: int = 4) -> None:
