@@ -15,9 +15,10 @@ from factor_prior import Problem, assert_agree, independent
 from quadrature import Mismatch
 from reference import array, seeded
 
+from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ncfr import kernel
-from pyro_shuffle.ncfr.moves import gates, regressions, rematch, reversible_jumps, singletons
+from pyro_shuffle.ncfr.moves import births, gates, regressions, rematch, rotations, singletons, splits
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.noise import beta
@@ -84,16 +85,15 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
 
 
 def switch_off(monkeypatch, *names):
+    modules = {"birth_or_death": births, "split_or_merge": splits, "rotate": rotations}
     for name in names:
-        monkeypatch.setattr(reversible_jumps, name, lambda model, at, rows, generator: at.alpha < 0)
+        monkeypatch.setattr(modules[name], name, lambda model, params, rows, generator: params.alpha < 0)
 
 
 def repeat_splits(monkeypatch):
     """Few are accepted, so offer several in each sweep."""
-    move = reversible_jumps.split_or_merge
-    monkeypatch.setattr(
-        reversible_jumps, "split_or_merge", lambda *arguments: sum(move(*arguments).double() for _ in range(4))
-    )
+    move = splits.split_or_merge
+    monkeypatch.setattr(splits, "split_or_merge", lambda *arguments: sum(move(*arguments).double() for _ in range(4)))
 
 
 HOLES = ((0, 1), (2, 0), (2, 1), (3, 0))  # two cells and a whole row
@@ -126,7 +126,7 @@ PROBLEMS = {
 def test_the_whole_sweep(case, device, monkeypatch):
     if case in ("everything", "wrong links"):  # as in large data
         monkeypatch.setattr(rematch, "_POOL", 2)
-        monkeypatch.setattr(rematch, "_HAND", 3)
+        monkeypatch.setattr(rematch, "_SUBGROUP_SIZE", 3)
     kernel, moves = geweke(PROBLEMS[case], device)
     assert set(kernel.density.target.sites) <= set(kernel.sites)
     assert all(rate > 0.01 for rate in moves.values()), moves
@@ -159,7 +159,7 @@ MOVES = {"birth_or_death": "born_or_died", "split_or_merge": "split_or_merged", 
 def test_each_move_of_whole_factors_alone(move, device, monkeypatch):
     repeat_splits(monkeypatch)
     switch_off(monkeypatch, *MOVES.keys() - {move})
-    _, moves = geweke(Problem(concentration=2.0, alpha=0.7), device, rotations=3 * (move == "rotate"))
+    _, moves = geweke(Problem(concentration=2.0, alpha=0.7), device, rotations=3 if move == "rotate" else 0)
     assert moves[MOVES[move]] > 0.05
 
 
@@ -179,12 +179,14 @@ def test_the_papers_births(births, case, device):
 
 def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkeypatch):
     # Births inherit those gates. Moving them would be a bias too small for the tests above.
-    draw, kept = kernel.draw_gates, []
+    draw = kernel.draw_gates
+    kept = []
 
-    def spy(model, at, generator):
-        before, empty = at.gate_variance.clone(), at.usage == 0
-        moved = draw(model, at, generator)
-        kept.append(empty.any() and torch.allclose(at.gate_variance[empty], before[empty]))
+    def spy(model, params, generator):
+        before = params.gate_variance.clone()
+        empty = params.usage == 0
+        moved = draw(model, params, generator)
+        kept.append(empty.any() and torch.allclose(params.gate_variance[empty], before[empty]))
         return moved
 
     monkeypatch.setattr(kernel, "draw_gates", spy)
@@ -198,7 +200,8 @@ def test_no_births(device):
 
 def test_the_order_of_the_columns_does_not_depend_on_which_were_just_born(device, monkeypatch):
     # Births fill the last slots. A scan that always ended on them would be biased, by too little for the tests above.
-    orders, draw = [], kernel.draw_columns
+    draw = kernel.draw_columns
+    orders = []
 
     def spy(*arguments, order):
         orders.append(order)
@@ -220,14 +223,20 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
         geweke(Problem(), device, births, sweeps=7)
 
 
-@pytest.mark.parametrize("fault", ["gates that may leave a factor no row", "no ghost rows", "a pool of phantoms alone"])
+@pytest.mark.parametrize(
+    "fault", ["gates that may leave no row", "no augmented rows", "a pool of phantoms alone"]
+)
 def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
-    if fault == "no ghost rows":
-        monkeypatch.setattr(Basis, "project", lambda basis, values, ghosts=None: values @ basis.vectors)
+    if fault == "no augmented rows":
+        monkeypatch.setattr(Basis, "project", lambda basis, values, augmented=None: values @ basis.vectors)
     elif fault == "a pool of phantoms alone":
-        offers = rematch._offers
+        draw = rematch._draw_phantoms
         monkeypatch.setattr(rematch, "_POOL", 1)
-        monkeypatch.setattr(rematch, "_offers", lambda left, right, held, g: offers(left, right, 0 * held - 1, g))
+
+        def forgetful(output_vectors, input_vectors, current, generator):
+            return draw(output_vectors, input_vectors, torch.full_like(current, NO_PHANTOM), generator)
+
+        monkeypatch.setattr(rematch, "_draw_phantoms", forgetful)
     else:
         monkeypatch.setattr(gates, "log_any", lambda odds, none: 0 * none)
     with pytest.raises(Mismatch):
@@ -236,14 +245,23 @@ def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])
 def test_other_faults_are_noticed(fault, device, monkeypatch):
-    variance, intensity, replace = regressions._variance, reversible_jumps.log_intensity, singletons.replace_singletons
+    draw_variance = regressions.draw_variance
+    log_intensity = splits.log_intensity
+    replace_singletons = singletons.replace_singletons
+
+    def without_halves(model, name, count, squares, generator):
+        return draw_variance(model, name, 2 * count, 2 * squares, generator)
+
+    def always_penalised(params, rows, spike, penalty, generator):
+        return replace_singletons(params, rows, spike, 0.5, generator)
+
     if fault == "variances without halves":
-        monkeypatch.setattr(regressions, "_variance", lambda m, n, count, s, g: variance(m, n, 2 * count, 2 * s, g))
+        monkeypatch.setattr(regressions, "draw_variance", without_halves)
     elif fault == "a split's Jacobian":
         repeat_splits(monkeypatch)
         switch_off(monkeypatch, "birth_or_death")
-        monkeypatch.setattr(reversible_jumps, "log_intensity", lambda *arguments: intensity(*arguments) + 0.5)
+        monkeypatch.setattr(splits, "log_intensity", lambda *arguments: log_intensity(*arguments) + 0.5)
     else:
-        monkeypatch.setattr(singletons, "replace_singletons", lambda at, r, spike, _, g: replace(at, r, spike, 0.5, g))
+        monkeypatch.setattr(singletons, "replace_singletons", always_penalised)
     with pytest.raises(Mismatch):
         geweke(Problem(), device, "annealed" if fault == "annealing throughout" else "data")

@@ -22,8 +22,8 @@ from pyro_shuffle.distributions.spiked import GatedSwitches
 from pyro_shuffle.kernels import Density, Factors
 from pyro_shuffle.ncfr.alignment import align
 from pyro_shuffle.ncfr.engine import FactorEngine
-from pyro_shuffle.ncfr.moves import reversible_jumps
-from pyro_shuffle.ncfr.moves.columns import Rows
+from pyro_shuffle.ncfr.moves import two_factors
+from pyro_shuffle.ncfr.moves.columns import Observations
 from pyro_shuffle.posterior.pointwise import group_log_likelihoods
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.validation import checked_target
@@ -69,7 +69,7 @@ def test_the_posterior_against_importance_sampling(case, device, monkeypatch):
     kept = logs > logs.max() - 14
     names, values = problem.features(SimpleNamespace(**{name: value[kept] for name, value in vars(prior).items()}))
 
-    monkeypatch.setattr("pyro_shuffle.ncfr.start._SETTLING", 10)
+    monkeypatch.setattr("pyro_shuffle.ncfr.start._ADAM_STEPS", 10)
     result = sample(problem.model(), problem.data(device), device, chains=chains, draws=30, warmup=30)
     draws = standardised(result, problem)
     found = problem.features(draws)[1].reshape(chains, 30, -1).mean(1)
@@ -301,7 +301,7 @@ def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, 
     monkeypatch.setattr(
         Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool)
     )  # skip a CPU's shortcuts
-    monkeypatch.setattr(Rows, "fusable", False)
+    monkeypatch.setattr(Observations, "fusable", False)
     with isolated(data.rows, 0):
         target, kernel = checked_target(PROBLEMS[case].model(), data.rows), Factors()
         state = FactorEngine().first_state(density := Density(target), 2, generator)
@@ -320,16 +320,16 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
     data = ps.Data.from_linked(table, list(table)[6:]) if case == "phantoms" else ps.Data.paired(x, y)
     model = ps.NCFR(ps.IBP(max_factors=3), gates="input" if case == "gates" else "constant")
     data, ends = placed(data, torch.device("cpu")), []
-    likelihood = reversible_jumps._log_likelihood
+    likelihood = two_factors._log_likelihood
 
     def compared(*arguments):
         found = likelihood(*arguments)
-        torch.testing.assert_close(found, reversible_jumps._Pair(*arguments).log_likelihood, rtol=1e-10, atol=1e-7)
+        torch.testing.assert_close(found, two_factors.PairPosterior(*arguments).log_likelihood, rtol=1e-10, atol=1e-7)
         return found
 
-    monkeypatch.setattr(reversible_jumps, "_log_likelihood", compared)
+    monkeypatch.setattr(two_factors, "_log_likelihood", compared)
     for fusable in (True, False):
-        monkeypatch.setattr(Rows, "fusable", fusable)
+        monkeypatch.setattr(Observations, "fusable", fusable)
         with isolated(data.rows, 0):
             target, kernel, generator = (
                 checked_target(model, data.rows),

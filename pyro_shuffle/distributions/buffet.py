@@ -17,10 +17,9 @@ from pyro_shuffle.ops.buffet import draw_new_usage, harmonic, log_intensity, log
 from pyro_shuffle.ops.noise import gumbel, uniform
 
 
-def _require_sizes(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, Integral) or size < 0 + (name == "slots"):
-            raise ValueError(f"{name} is {size!r}. Give a whole number of 1 or more.")
+def _require_size(name: str, size: Any, least: int) -> None:
+    if not isinstance(size, Integral) or size < least:
+        raise ValueError(f"{name} is {size!r}. Give a whole number of 1 or more.")
 
 
 class _Buffet(TorchDistribution):
@@ -34,9 +33,11 @@ class _Buffet(TorchDistribution):
         concentration: Tensor | float = 1.0,
         validate_args: bool | None = None,
     ) -> None:
-        _require_sizes(rows=rows, slots=slots)
+        _require_size("rows", rows, least=0)  # a view of the data may have no rows
+        _require_size("slots", slots, least=1)
         self.alpha, self.concentration = broadcast_all(alpha, concentration)
-        self.rows, self.slots = int(rows), int(slots)
+        self.rows = int(rows)
+        self.slots = int(slots)
         event = (self.rows, self.slots)[-self.support.event_dim :]
         super().__init__(self.alpha.shape, torch.Size(event), validate_args)
 
@@ -49,7 +50,9 @@ class _Buffet(TorchDistribution):
         return self.alpha * harmonic(self.rows, self.concentration)
 
     def _draw_usage(self, sample_shape: tuple[int, ...]) -> Tensor:
-        shape, like = (*sample_shape, *self.batch_shape), self.alpha.detach()
+        """A Poisson number of rates, cut off at the cap, in random slots."""
+        shape = (*sample_shape, *self.batch_shape)
+        like = self.alpha.detach()
         counts = torch.arange(self.slots + 1, dtype=like.dtype, device=like.device)
         logits = counts * self.expected_features.detach().log()[..., None] - (counts + 1).lgamma()
         count = (logits + gumbel(like, None, *shape, self.slots + 1)).argmax(-1, keepdim=True)
@@ -83,7 +86,8 @@ class IndianBuffet(_Buffet):
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
             self._validate_sample(value)
-        counts, beta = value.to(self.alpha.dtype).sum(-2), self.concentration[..., None]
+        counts = value.to(self.alpha.dtype).sum(-2)
+        beta = self.concentration[..., None]
         used = (counts > 0).to(counts.dtype)
         each = counts.clamp(min=1).lgamma() + (self.rows - counts + beta).lgamma() - (self.rows + beta).lgamma()
         each = each + (self.alpha[..., None] * beta).log()
@@ -91,7 +95,11 @@ class IndianBuffet(_Buffet):
 
 
 class BuffetUsage(_Buffet):
-    """The rate of each feature of an `IndianBuffet`, or 0 for an empty slot. `Switches` then gives the matrix."""
+    """The rate of each feature of an `IndianBuffet`, or 0 for an empty slot. `Switches` then gives the matrix.
+
+    With K rates π_k, the density is `exp(-αH) (slots - K)! / slots! · Π_k λ(π_k) (1 - (1 - π_k)^N)`, where
+    `λ(π) = αβ (1 - π)^(β - 1) / π`.
+    """
 
     support = constraints.independent(Spiked(), 1)
 
@@ -99,7 +107,8 @@ class BuffetUsage(_Buffet):
         return self._draw_usage(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        used, safe = (value > 0).to(value.dtype), torch.where(value > 0, value, 0.5)
+        used = (value > 0).to(value.dtype)
+        safe = torch.where(value > 0, value, 0.5)  # any rate keeps an empty slot's unused term finite
         each = log_intensity(safe, self.alpha[..., None], self.concentration[..., None]) + log_used(safe, self.rows)
         return (used * each).sum(-1) + log_placements(used.sum(-1), self.slots) - self.expected_features
 
@@ -114,7 +123,11 @@ class _Falling(Constraint):
 
 
 class _BreakSticks(Transform):
-    domain, codomain, bijective = constraints.real_vector, _Falling(), True
+    """`y_k = Π_{j ≤ k} sigmoid(x_j)`."""
+
+    domain = constraints.real_vector
+    codomain = _Falling()
+    bijective = True
 
     def _call(self, x: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid(x).cumsum(-1).exp()
@@ -143,8 +156,9 @@ class StickBreakingBuffet(TorchDistribution):
     has_rsample = True
 
     def __init__(self, alpha: Tensor | float, slots: int, validate_args: bool | None = None) -> None:
-        _require_sizes(slots=slots)
-        (self.alpha,), self.slots = broadcast_all(alpha), int(slots)
+        _require_size("slots", slots, least=1)
+        (self.alpha,) = broadcast_all(alpha)
+        self.slots = int(slots)
         super().__init__(self.alpha.shape, torch.Size([slots]), validate_args)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> StickBreakingBuffet:

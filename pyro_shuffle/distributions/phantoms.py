@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
-NO_PHANTOM = -1
+NO_PHANTOM = -1  # the value of a true pair
 
 
 class Phantoms(TorchDistribution):
@@ -23,7 +23,8 @@ class Phantoms(TorchDistribution):
     arg_constraints: dict[str, Any] = {}
 
     def __init__(self, logits: Tensor, count: int) -> None:
-        self.logits, self.count = logits, count
+        self.logits = logits
+        self.count = count
         super().__init__(logits.shape[:-1], logits.shape[-1:], validate_args=False)
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
@@ -35,7 +36,8 @@ class Phantoms(TorchDistribution):
         return torch.full(self.shape(), NO_PHANTOM, device=self.logits.device)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        shape, device = self.shape(torch.Size(sample_shape)), self.logits.device
+        shape = self.shape(torch.Size(sample_shape))
+        device = self.logits.device
         wrong = torch.rand(shape, device=device) < self.logits.sigmoid()
         return torch.where(wrong, torch.randint(self.count, shape, device=device), NO_PHANTOM)
 
@@ -45,12 +47,13 @@ class Phantoms(TorchDistribution):
 
 
 class PhantomOutputs(TorchDistribution):
-    """`fn`, in a model that has given each false pair and filler row a phantom. `right` marks the other rows."""
+    """`fn`, in a model that has given each false pair and filler row a phantom. `right` marks the true pairs."""
 
     arg_constraints: dict[str, Any] = {}
 
     def __init__(self, fn: Distribution, right: Tensor) -> None:
-        self.fn, self.right = fn, right
+        self.fn = fn
+        self.right = right
         super().__init__(fn.batch_shape, fn.event_shape, validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> PhantomOutputs:

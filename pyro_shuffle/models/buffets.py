@@ -32,11 +32,16 @@ class IBP:
     max_factors: int | None = None
 
     def __post_init__(self) -> None:
-        for name, value in (("alpha", 1 if self.alpha is None else self.alpha), ("concentration", self.concentration)):
-            if not (isinstance(value, Real) and 0 < float(value) < float("inf")):
-                raise ValueError(f"{name} is {value!r}. Give a positive number, or a prior in NCFR(priors=...).")
+        if self.alpha is not None:
+            _require_positive("alpha", self.alpha)
+        _require_positive("concentration", self.concentration)
         if self.max_factors is not None and not (isinstance(self.max_factors, Integral) and self.max_factors > 0):
             raise ValueError(f"max_factors is {self.max_factors!r}. Give a whole number of 1 or more.")
+
+
+def _require_positive(name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < float("inf")):
+        raise ValueError(f"{name} is {value!r}. Give a positive number, or a prior in NCFR(priors=...).")
 
 
 def usage_site(name: str) -> str:
@@ -57,15 +62,20 @@ def with_usage(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
 class _Usage(Messenger):
     def __init__(self, data: Data, fitted_rows: dict[str, int]) -> None:
         super().__init__()
-        self._data, self._fitted_rows = data, fitted_rows
+        self._data = data
+        self._fitted_rows = fitted_rows  # each buffet's number of rows when the model first ran
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        name, fn = msg["name"], msg["fn"]
+        name = msg["name"]
+        fn = msg["fn"]
         if not isinstance(fn, IndianBuffet) or msg["value"] is not None:
             return
         if fn.batch_shape or msg["cond_indep_stack"] or msg["mask"] is not None or msg["scale"] != 1:
             raise ValueError(f"The buffet {name!r} is batched, scaled or masked. Sample it alone, outside any plate.")
-        rows, marks = self._fitted_rows.setdefault(name, fn.rows), {COORDINATES: Coordinates(unlabelled=True)}
+        rows = self._fitted_rows.setdefault(name, fn.rows)
+        marks = {COORDINATES: Coordinates(unlabelled=True)}
         usage = pyro.sample(usage_site(name), BuffetUsage(fn.alpha, rows, fn.slots, fn.concentration), infer=marks)
-        msg["fn"] = Switches(usage, fn.rows, nonempty=self._data.rows.whole or rows != self._data.rows.groups.rows)
+        # A feature has some row among all the fitted ones, but need have none among a few of them, or new ones.
+        follows_data = rows == self._data.rows.groups.rows
+        msg["fn"] = Switches(usage, fn.rows, nonempty=self._data.rows.whole or not follows_data)
         msg["infer"] = msg["infer"] | marks

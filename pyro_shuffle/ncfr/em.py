@@ -7,10 +7,12 @@ In the inputs' singular basis, the outputs' coordinates are independent Normal v
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import pandas as pd
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import pad
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.estimate import Mode
@@ -24,80 +26,112 @@ from pyro_shuffle.ncfr.row_likelihood import dense_means
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
-_INTEGRATED = ("factors", "slopes", "factor_mean", "direct", "baseline")
+_WEIGHTS = ("slopes", "factor_mean", "direct", "baseline")
+_INTEGRATED = ("factors", *_WEIGHTS)
 _STRIDE = 25  # iterations between checks for convergence
 
 
-class _Marginal:
-    def __init__(self, model: Reader) -> None:
-        self._model, y = model, model.y[:, model.target.rows.groups.any_matching]
-        self.y, self._seen = y, (y @ model.basis.vectors).T
-        self._scatter, self._rest = y @ y.T - self._seen.T @ self._seen, len(model.x) - len(self._seen)
+class _Integrated(NamedTuple):
+    log_likelihood: Tensor
+    slopes: Tensor  # (1, W, r + 1): the posterior means of the coordinates of the factors' regression
+    direct: Tensor  # (1, q, r + 1): the same for the direct term
 
-    def __call__(self, at: Parameters) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-likelihood, and the posterior means of the two regressions' coordinates."""
-        model, basis, loadings = self._model, self._model.basis, at.loadings[0]
-        slopes = basis.prior(at.slope_variance[0], model.mean_variance("factor_mean")).T
-        direct = basis.prior(at.direct_variance[0] * ("direct" in model.own), model.mean_variance("baseline")).T
-        # A last row stands for all the directions that the inputs do not span.
-        inner, outer = (
-            torch.nn.functional.pad(prior, (0, 0, 0, 1)) + noise
-            for prior, noise in ((slopes, at.factor_variance), (direct, at.sigma.square()))
+
+class _Marginal:
+    """The outputs' density. Woodbury's identity inverts each covariance through `Q diag(1/w) Qᵀ + diag(1/v)`."""
+
+    def __init__(self, model: Reader) -> None:
+        self._model = model
+        self.y = model.y[:, model.target.rows.groups.any_matching]
+        self._coordinates = (self.y @ model.basis.vectors).T
+        # The directions that the inputs do not span share one covariance, so their number and scatter are enough.
+        self._spare = len(model.x) - len(self._coordinates)
+        self._spare_scatter = self.y @ self.y.T - self._coordinates.T @ self._coordinates
+
+    def __call__(self, params: Parameters) -> _Integrated:
+        model = self._model
+        basis = model.basis
+        loadings = params.loadings[0]
+        direct_variance = params.direct_variance[0]
+        if "direct" not in model.updated:
+            direct_variance = torch.zeros_like(direct_variance)
+        slope_prior = basis.prior(params.slope_variance[0], model.mean_variance("factor_mean")).T
+        direct_prior = basis.prior(direct_variance, model.mean_variance("baseline")).T
+        # A last row stands for all the spare directions.
+        v = pad(slope_prior, (0, 0, 0, 1)) + params.factor_variance
+        w = pad(direct_prior, (0, 0, 0, 1)) + params.sigma.square()
+        weighted = loadings / w[:, None]
+        root = torch.linalg.cholesky_ex(weighted @ loadings.T + v.reciprocal().diag_embed()).L
+        log_dets = 2 * root.diagonal(0, 1, 2).log().sum(1) + v.log().sum(1) + w.log().sum(1)
+
+        factors = torch.cholesky_solve(weighted[:-1] @ self._coordinates[..., None], root[:-1])[..., 0]
+        residuals = self._coordinates - factors @ loadings
+        spare_explained = torch.cholesky_solve(weighted[-1], root[-1]) * (weighted[-1] @ self._spare_scatter)
+        deviance = (self._coordinates * residuals / w[:-1]).sum()
+        deviance = deviance + (self._spare_scatter.diagonal() / w[-1]).sum() - spare_explained.sum()
+        deviance = deviance + log_dets[:-1].sum() + self._spare * log_dets[-1] + self.y.numel() * math.log(2 * math.pi)
+        deviance = deviance + 2 * basis.rows * model.y_unit.log().sum()
+        return _Integrated(
+            log_likelihood=-deviance / 2,
+            slopes=(factors * slope_prior / v[:-1]).T[None],
+            direct=(residuals * direct_prior / w[:-1]).T[None],
         )
-        weighted = loadings / outer[:, None]
-        root = torch.linalg.cholesky_ex(weighted @ loadings.T + inner.reciprocal().diag_embed()).L
-        log_dets = 2 * root.diagonal(0, 1, 2).log().sum(1) + inner.log().sum(1) + outer.log().sum(1)
-        factors = torch.cholesky_solve(weighted[:-1] @ self._seen[..., None], root[:-1])[..., 0]
-        left = self._seen - factors @ loadings
-        explained = torch.cholesky_solve(weighted[-1], root[-1]) * (weighted[-1] @ self._scatter)
-        total = (self._seen * left / outer[:-1]).sum() + (self._scatter.diagonal() / outer[-1]).sum() - explained.sum()
-        total = total + log_dets[:-1].sum() + self._rest * log_dets[-1] + self.y.numel() * math.log(2 * math.pi)
-        total = total + 2 * basis.rows * model.y_unit.log().sum()
-        return -total / 2, (factors * slopes / inner[:-1]).T[None], (left * direct / outer[:-1]).T[None]
 
 
 def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: bool, generator: Generator) -> Mode:
     model = _supported(target)
-    marginal, point = _Marginal(model), target.first_point(0.0)[None]
-    at = model.read(point)
-    if "sigma" in model.own:
-        at.sigma = start.first_sigma(model, marginal.y[None])
-    start.restart(model, at, marginal.y[None], generator)
+    marginal = _Marginal(model)
     matching = target.rows.groups.any_matching[None]
-    point = start.settle(model, Density(target), State(model.write(point, at, model.own), matching)).point[0]
+    point = target.first_point(0.0)[None]
+    params = model.read(point)
+    if "sigma" in model.updated:
+        params.sigma = start.first_sigma(model, marginal.y[None])
+    start.restart(model, params, marginal.y[None], generator)
+    state = State(model.write(point, params, model.updated), matching)
+    point = start.fit_other_sites(model, Density(target), state).point[0]
 
     names = [name for name in target.sites if name not in _INTEGRATED]
     shared = target.for_new_rows(means=True)
-    fixed, index, row = point[target.indices(shared.sites)], shared.indices(names), target.rows.take(matching[0, :1])
-    free = fixed[index].clone().requires_grad_()
-    objectives: list[float] = []
+    shared_point = point[target.indices(shared.sites)]
+    index = shared.indices(names)
+    one_row = target.rows.take(matching[0, :1])
+    free = shared_point[index].clone().requires_grad_()
 
     def objective() -> Tensor:
-        run = shared.run(fixed.index_copy(0, index, free), row)
-        prior = sum(term.sum() for name, term in run.terms.items() if name not in _INTEGRATED) + run.log_jacobian
-        return marginal(model.at(run))[0] + prior * use_priors
+        run = shared.run(shared_point.index_copy(0, index, free), one_row)
+        log_prior = sum(term.sum() for name, term in run.terms.items() if name not in _INTEGRATED) + run.log_jacobian
+        log_likelihood = marginal(model.read_run(run)).log_likelihood
+        # With a weight of 0, a site that only the prior feels still has a gradient.
+        return log_likelihood + (1.0 if use_priors else 0.0) * log_prior
 
     def closure() -> Tensor:
         loss = -objective() / len(model.x)
         (free.grad,) = torch.autograd.grad(loss, free)
         return loss.detach().nan_to_num(math.inf)
 
-    optimiser = torch.optim.LBFGS([free], 1, _STRIDE, None, 0, 1e-12, 30, "strong_wolfe")
-    converged = not names
-    while not objectives or (not converged and len(objectives) * _STRIDE <= iterations):
-        if objectives:
-            optimiser.step(closure)
-        objectives.append(float(objective()))
-        slack = max(tolerance * marginal.y.numel(), 10 * torch.finfo(point.dtype).eps * abs(objectives[-1]))
-        converged = converged or (len(objectives) > 1 and objectives[-1] - objectives[-2] < slack)
-    point = point.index_copy(0, target.indices(names), free.detach())[None]
-    at = model.read(point)
-    slopes, direct = marginal(at)[1:]
-    (at.slopes, at.factor_mean), (at.direct, at.baseline) = (
-        model.basis.weights(c, None, None) for c in (slopes, direct)
+    optimiser = torch.optim.LBFGS(
+        [free],
+        max_iter=_STRIDE,
+        tolerance_grad=0,
+        tolerance_change=1e-12,
+        history_size=30,
+        line_search_fn="strong_wolfe",
     )
-    at.factors = dense_means(at, model.x, marginal.y)
-    point = model.write(point, at, set(_INTEGRATED))
+    objectives = [float(objective())]
+    converged = not names
+    while not converged and len(objectives) * _STRIDE <= iterations:
+        optimiser.step(closure)
+        objectives.append(float(objective()))
+        rounding = 10 * torch.finfo(point.dtype).eps * abs(objectives[-1])
+        converged = objectives[-1] - objectives[-2] < max(tolerance * marginal.y.numel(), rounding)
+
+    point = point.index_copy(0, target.indices(names), free.detach())[None]
+    params = model.read(point)
+    integrated = marginal(params)
+    params.slopes, params.factor_mean = model.basis.weights(integrated.slopes, None, None)
+    params.direct, params.baseline = model.basis.weights(integrated.direct, None, None)
+    params.factors = dense_means(params, model.x, marginal.y)
+    point = model.write(point, params, set(_INTEGRATED))
     require_finite("during EM", point)
 
     plan = Plan(f"EM: a {'posterior mode' if use_priors else 'maximum of the marginal likelihood'}")
@@ -105,10 +139,9 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
         Step(tuple(n for n in _INTEGRATED if n in target.sites), "integrated out; their means are reported", True),
         Step(tuple(names), "L-BFGS on the marginal density, positive sites by their logarithms", True),
     ]
-    findings = unfinished(iterations) * (not converged)
-    history = pd.DataFrame(
-        {"objective": objectives}, pd.RangeIndex(0, len(objectives) * _STRIDE, _STRIDE, name="iteration")
-    )
+    findings = [] if converged else unfinished(iterations)
+    steps = pd.RangeIndex(0, len(objectives) * _STRIDE, _STRIDE, name="iteration")
+    history = pd.DataFrame({"objective": objectives}, steps)
     return Mode(
         target=target,
         points=point[None],
@@ -127,7 +160,7 @@ def _supported(target: Target) -> Reader:
     if model.missing is not None or target.rows.groups.largest > 1 or "phantom" in target.sites:
         raise DataError("EM fits a factor model only to paired rows with no missing output. Use ps.MCMC().")
     run = target.run(target.first_point(0.0))
-    if swapped := [name for name in _INTEGRATED[1:] if name in run.values and name not in model.own]:
+    if swapped := [name for name in _WEIGHTS if name in run.values and name not in model.updated]:
         raise ValueError(f"EM integrates {swapped[0]!r} out, which needs its default prior. Use ps.MCMC().")
     if discrete := [name for name, site in target.sites.items() if site.discrete is not None]:
         raise ValueError(f"The site {discrete[0]!r} is discrete, which EM cannot update. Use ps.MCMC().")

@@ -60,7 +60,7 @@ class FactorEngine(GeneralEngine):
         x = model.inputs(view.x)
         y = model.in_standard_units(view.y.double()).T
         parts = [model.read_shared(part) for part in evenly(points, _DENSITY_POINTS).split(_AT_ONCE)]
-        found = torch.cat([rows_log_likelihood(at, x, y, model.sparse, generator) for at in parts])
+        found = torch.cat([rows_log_likelihood(params, x, y, model.sparse, generator) for params in parts])
         return found - model.y_unit.log() @ (~y.isnan()).double()
 
     def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import torch
 from torch import Generator, Tensor
+from torch.linalg import vecdot
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.models import mismatch
-from pyro_shuffle.ncfr.moves.rematch import draw_among, pair_vectors
+from pyro_shuffle.ncfr.pair_densities import draw_among, pair_vectors
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_likelihood import rows_log_likelihood, used_slots, with_factors
 from pyro_shuffle.ops.groups import invert
@@ -18,9 +19,11 @@ from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Run, Target
 
-_STEPS = 3
+_STEPS = 3  # for each number, in a sweep
+_LARGEST_STEP = 3.0  # a step's standard deviation is log-uniform, from this down to this over √N
 PHANTOMS = 6  # weighted draws that sum out each output's phantom
-_AIMED, _TEMPER = 0.7, 0.6  # the share of those draws that are aimed, and the power of the density that aims them
+_AIMED = 0.7  # the share of those draws that are aimed
+_TEMPER = 0.6  # the power of the density that aims them
 
 
 def _logits(run: Run) -> Tensor:
@@ -31,7 +34,8 @@ class Links:
     """The sites that set the chance of a false pair, under any priors. `compiled` gives their density and logits."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self.compiled = target, Compiled(self._density, (0,))
+        self._target = target
+        self.compiled = Compiled(self._density, (0,))
         self.sites = [name for name, site in target.sites.items() if name in mismatch.SITES and site.discrete is None]
         self._places = target.indices(self.sites).tolist()
 
@@ -42,54 +46,64 @@ class Links:
 
     def draw(self, points: Tensor, generator: Generator) -> None:
         """Random-walk Metropolis steps of all sizes, given which pairs are false. They write to `points`."""
-        current, fine = self.compiled(points)[0], len(self._target.rows) ** -0.5
-        for place in self._places * _STEPS:
-            old = points[:, place].clone()
-            points[:, place] += 3 * normal(old, generator) * fine ** uniform(old, generator)
-            proposed = self.compiled(points)[0]
-            accept = uniform(current, generator).log() < proposed - current
-            points[:, place], current = (
-                torch.where(accept, points[:, place], old),
-                torch.where(accept, proposed, current),
-            )
+        current, _ = self.compiled(points)
+        finest = len(self._target.rows) ** -0.5
+        for _ in range(_STEPS):
+            for place in self._places:
+                old = points[:, place].clone()
+                points[:, place] += _LARGEST_STEP * normal(old, generator) * finest ** uniform(old, generator)
+                proposed, _ = self.compiled(points)
+                # The proposal is symmetric, so the acceptance ratio is density(new) / density(old).
+                accept = uniform(current, generator).log() < proposed - current
+                points[:, place] = torch.where(accept, points[:, place], old)
+                current = torch.where(accept, proposed, current)
 
 
-def with_false_pairs(model: Reader, points: Tensor, own: Tensor, table: Tensor, generator: Generator) -> Tensor:
-    """`own` (E, M, N), the log densities of the true pairs in `table`, mixed with those of false ones.
-
-    Phantoms are drawn uniformly, or as a draw of the output's factors favours them, and weighted to make up for that.
-    """
-    groups, count, y, mixed = model.target.rows.groups, model.inputs_count, model.y_or_nan, []
-    blank, places = model.target.first_point(0.0), model.target.shared_indices
-    for point, true in zip(points, own, strict=True):
-        logits = _logits(model.target.run(blank.index_copy(0, places, point)))
-        at, phantom, terms = used_slots(model.read_shared(point[None])), invert(groups.any_matching), []
-        for _ in range(PHANTOMS):
-            drawn = with_factors(at, model.x[phantom], y, model.sparse, generator)
-            left, right = pair_vectors(drawn, model.x[:count], model.y, model.missing)
-            total, aimed = (part[0] for part in draw_among(left * _TEMPER, right, generator))
-            coins = uniform(total, generator, 2, len(total))
-            phantom = torch.where(coins[0] < _AIMED, aimed, (coins[1] * count).long())
-            favour = (_TEMPER * torch.linalg.vecdot(left[0], right[0, phantom]) - total).exp() * count
-            found = rows_log_likelihood(at, model.x[phantom], y, model.sparse, generator)[0]
-            terms.append(found - (1 - _AIMED + _AIMED * favour).log())
-        false = torch.stack(terms).logsumexp(0) - math.log(PHANTOMS)
-        mixed.append((logsigmoid(-logits) + true).logaddexp(logsigmoid(logits) + false[table]))
+def with_false_pairs(model: Reader, points: Tensor, log_true: Tensor, table: Tensor, generator: Generator) -> Tensor:
+    """`log((1 − ρ) f + ρ g)` for the pairs in `table`, from `log_true` (E, M, N), their log f at each of `points`."""
+    target = model.target
+    blank = target.first_point(0.0)
+    mixed = []
+    for point, log_f in zip(points, log_true, strict=True):
+        logits = _logits(target.run(blank.index_copy(0, target.shared_indices, point)))
+        log_g = _log_false(model, point, generator)
+        mixed.append((logsigmoid(-logits) + log_f).logaddexp(logsigmoid(logits) + log_g[table]))
     return torch.stack(mixed)
 
 
+def _log_false(model: Reader, point: Tensor, generator: Generator) -> Tensor:
+    """Each output's log g, the mean of its density over the inputs, by importance sampling.
+
+    Phantoms are drawn uniformly, or as a draw of the output's factors favours them, and weighted to make up for that.
+    """
+    count = model.num_inputs
+    y = model.y_or_nan
+    params = used_slots(model.read_shared(point[None]))
+    phantom = invert(model.target.rows.groups.any_matching)
+    terms = []
+    for _ in range(PHANTOMS):
+        drawn = with_factors(params, model.x[phantom], y, model.sparse, generator)
+        output_vectors, input_vectors = pair_vectors(drawn, model.x[:count], model.y, model.missing)
+        (log_total,), (aimed,) = draw_among(output_vectors * _TEMPER, input_vectors, generator)
+        aim_coin, input_coin = uniform(log_total, generator, 2, len(log_total))
+        phantom = torch.where(aim_coin < _AIMED, aimed, (input_coin * count).long())
+        aimed_over_uniform = (_TEMPER * vecdot(output_vectors[0], input_vectors[0, phantom]) - log_total).exp() * count
+        log_f = rows_log_likelihood(params, model.x[phantom], y, model.sparse, generator)[0]
+        terms.append(log_f - (1 - _AIMED + _AIMED * aimed_over_uniform).log())
+    return torch.stack(terms).logsumexp(0) - math.log(PHANTOMS)
+
+
 def owner_log_ratios(model: Reader, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
-    """In a linked table: how much likelier output `table[j, k]` is at input `inputs[k]` than at a phantom.
+    """In a linked table: `log(f / g)` for output `table[j, k]`, at input `inputs[k]` against at a phantom.
 
     The outputs must be among `inputs`, which rise. Each keeps the factors that it has at `point`.
     """
-    at = model.read(point[None])
-    at = replace(at, factors=at.factors[..., inputs])
-    left, right = pair_vectors(
-        at, model.x, model.y[:, inputs], None if model.missing is None else model.missing[:, inputs]
-    )
-    at_large, places = (
-        draw_among(left, right, generator)[0][0] - math.log(model.rows),
-        torch.searchsorted(inputs, table),
-    )
-    return torch.stack([torch.linalg.vecdot(left[0, row], right[0, inputs]) for row in places]) - at_large[places]
+    params = model.read(point[None])
+    params = replace(params, factors=params.factors[..., inputs])
+    missing = None if model.missing is None else model.missing[:, inputs]
+    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[:, inputs], missing)
+    (log_total,), _ = draw_among(output_vectors, input_vectors, generator)
+    log_g = log_total - math.log(model.num_rows)
+    places = torch.searchsorted(inputs, table)
+    log_f = torch.stack([vecdot(output_vectors[0, row], input_vectors[0, inputs]) for row in places])
+    return log_f - log_g[places]

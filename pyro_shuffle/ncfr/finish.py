@@ -10,7 +10,7 @@ from torch import Generator
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Draws
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.ncfr.correction import DOUBT, correct
+from pyro_shuffle.ncfr.correction import TREND_FOUND, correct
 from pyro_shuffle.ncfr.reader import Reader
 
 
@@ -25,16 +25,17 @@ def corrected(estimate: Draws, generator: Generator) -> Draws:
         return estimate
     model = Reader(target)
     points = estimate.points
-    if not {"direct", "baseline"} <= model.own:
+    if not {"direct", "baseline"} <= model.updated:
         return estimate
     y = model.y.T
     if model.missing is not None:
         assert estimate.imputed is not None
-        y = torch.where(
-            model.missing.T, model.in_standard_units(y.masked_scatter(model.missing.T, estimate.imputed.double())), y
-        )
+        missing = model.missing.T
+        imputed = model.in_standard_units(y.masked_scatter(missing, estimate.imputed.double()))
+        y = torch.where(missing, imputed, y)
     y = y[target.rows.groups.any_matching].T
-    if (found := correct(model, estimate.predictors.unflatten(0, points.shape[:2]), y, generator)) is None:
+    found = correct(model, estimate.predictors.unflatten(0, points.shape[:2]), y, generator)
+    if found is None:
         return estimate
     shared, score = found
     points = points.index_copy(2, target.shared_indices, shared) if estimate.with_rows else shared
@@ -43,5 +44,5 @@ def corrected(estimate: Draws, generator: Generator) -> Draws:
         estimate,
         points=points,
         predictors=shared.flatten(0, 1),
-        findings=[*estimate.findings, Finding("misfit", DOUBT.format(score=score))],
+        findings=[*estimate.findings, Finding("misfit", TREND_FOUND.format(score=score))],
     )

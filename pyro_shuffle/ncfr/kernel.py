@@ -15,10 +15,10 @@ from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ncfr import start
 from pyro_shuffle.ncfr.false_pairs import Links
-from pyro_shuffle.ncfr.moves import regressions, reversible_jumps, singletons
-from pyro_shuffle.ncfr.moves.columns import Rows, draw_columns
+from pyro_shuffle.ncfr.moves import births, buffet, regressions, rotations, scales, singletons, splits
+from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.moves.gates import draw_gate_median, draw_gates
-from pyro_shuffle.ncfr.moves.rematch import Hands, rematch
+from pyro_shuffle.ncfr.moves.rematch import Subgroups, rematch
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_usage
@@ -81,13 +81,13 @@ class Factors(Kernel):
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
         density.compiled.append(model.compiled)
         self._matching = [matching_site(target.run(state.point[0]).name)] * (target.rows.groups.largest > 1)
-        self._hands = Hands(target.rows.groups)
-        self._own = [name for name in target.sites if name in model.own]
+        self._subgroups = Subgroups(target.rows.groups)
+        self._updated = [name for name in target.sites if name in model.updated]
         self._links, self._doubts = Links(target) if "phantom" in target.sites else None, []
         if self._links is not None:
             self._doubts = ["phantom", *self._links.sites]
             density.compiled.append(self._links.compiled)
-        self.sites = ("factors", *["usage"] * model.sparse, *self._own, *self._matching, *self._doubts)
+        self.sites = ("factors", *["usage"] * model.sparse, *self._updated, *self._matching, *self._doubts)
         self.kernel_state = Counter()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
@@ -96,29 +96,29 @@ class Factors(Kernel):
         if restarting and self.kernel_state.calls < _BETWEEN_RESTARTS * (self.restarts if self.start is None else 1):
             before = state = self._restart(state, generator)
         whole = model.read(state.point)
-        slots = regressions.shuffle_slots(whole, generator)
+        slots = buffet.shuffle_slots(whole, generator)
         # The sweep's one wait for the device. Births fill the last slots, and a scan whose order depends on the state
         # does not keep the posterior, so the order is random.
         turns = torch.randperm(model.slots, generator=generator, device=slots.device)
         most, *order = torch.cat([(whole.usage > 0).sum(1).amax(0, keepdim=True), turns]).tolist()
         if self.births in ("data", "none"):  # only the factors and two spare slots take part
             slots, order = slots[:, : most + 2], [slot for slot in order if slot < most + 2]
-        at = whole.take(slots)
-        at.factors, matching = at.factors.contiguous(), state.matching
+        params = whole.take(slots)
+        params.factors, matching = params.factors.contiguous(), state.matching
         with without_autograd():  # a sweep is thousands of small operations
-            info = self._sweep(model.with_phantoms(at.phantom), at, matching, order, generator)
+            info = self._sweep(model.with_phantoms(params.phantom), params, matching, order, generator)
         if self._matching or self._links:
             logits = None if self._links is None else self._links.compiled(state.point)[1]
-            matching = rematch(model, self._hands, at, matching, logits, generator)
+            matching = rematch(model, self._subgroups, params, matching, logits, generator)
             if self._matching:
                 info["rematched"] = (matching != state.matching).float().mean(1)
 
-        whole = at.within(whole, slots)
+        whole = params.within(whole, slots)
         if model.is_shared("factor_variance"):
-            whole.factor_variance = at.factor_variance[:, :1].expand_as(whole.usage)
+            whole.factor_variance = params.factor_variance[:, :1].expand_as(whole.usage)
         if model.sparse:
-            regressions.refresh_empty(model, whole, generator)
-        state = State(model.write(state.point, whole, model.own, slots), matching)
+            buffet.refresh_empty(model, whole, generator)
+        state = State(model.write(state.point, whole, model.updated, slots), matching)
         if self._links is not None:
             self._links.draw(state.point, generator)
         if checking(self.kernel_state.calls, self.warmup):
@@ -126,59 +126,69 @@ class Factors(Kernel):
         self.kernel_state.calls += 1
         return state, info
 
-    def _sweep(self, model: Reader, at: Parameters, matching: Tensor, order: list[int], generator: Generator) -> Info:
+    def _sweep(
+        self, model: Reader, params: Parameters, matching: Tensor, order: list[int], generator: Generator
+    ) -> Info:
         """All but the pairs."""
-        (y, live), info = model.outputs(at, matching, generator), Info()
-        rows = Rows.of(at, model.x, y, live)
-        if at.gated:
-            info["gates_moved"] = draw_gates(model, at, generator)
+        (y, observed), info = model.outputs(params, matching, generator), Info()
+        rows = Observations.of(params, model.x, y, observed)
+        if params.gated:
+            info["gates_moved"] = draw_gates(model, params, generator)
         elif model.sparse:
-            at.usage = draw_usage(at.factors.sign().abs_().sum(2), model.rows, at.concentration[:, None], generator)
+            params.usage = draw_usage(
+                params.factors.sign().abs_().sum(2), model.num_rows, params.concentration[:, None], generator
+            )
         if model.sparse:
-            info |= self._move_factors(at, rows, generator)
-        regression = regressions.factor_regression(model, at)
-        draw_columns(at, rows, model.sparse, generator, regression, order=order)
-        regressions.draw_slopes(model, at, rows.means, regression, generator)
-        if live is not None:  # rows with no outputs were integrated out above
-            y = model.outputs(at, matching, generator)[0]
-        regressions.draw_outputs(model, at, y, generator)
-        regressions.rescale(model, at, generator)
+            info |= self._move_factors(params, rows, generator)
+        regression = regressions.factor_regression(model, params)
+        draw_columns(params, rows, model.sparse, generator, regression, order=order)
+        regressions.draw_slopes(model, params, rows.means, regression, generator)
+        if observed is not None:  # rows with no outputs were integrated out above
+            y = model.outputs(params, matching, generator)[0]
+        regressions.draw_outputs(model, params, y, generator)
+        scales.rescale(model, params, generator)
         if model.sparse:
-            regressions.draw_buffet(model, at, generator)
-        if "gate_median" in model.own:
-            draw_gate_median(model, at, generator)
+            buffet.draw_parameters(model, params, generator)
+        if "gate_median" in model.updated:
+            draw_gate_median(model, params, generator)
         return info
 
-    def _move_factors(self, at: Parameters, rows: Rows, generator: Generator) -> Info:
+    def _move_factors(self, params: Parameters, rows: Observations, generator: Generator) -> Info:
         model, info = self._model, Info()
-        if at.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.own and self.rotations:
-            accepted = [reversible_jumps.rotate(model, at, rows, generator) for _ in range(self.rotations)]
+        if params.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.updated and self.rotations:
+            accepted = [rotations.rotate(model, params, rows, generator) for _ in range(self.rotations)]
             info["rotated"] = torch.stack(accepted).double().sum(0)
-        if self.births == "data" and at.usage.shape[1] > 1:
-            info["split_or_merged"] = reversible_jumps.split_or_merge(model, at, rows, generator)
-            info["born_or_died"] = reversible_jumps.birth_or_death(model, at, rows, generator)
+        if self.births == "data" and params.usage.shape[1] > 1:
+            info["split_or_merged"] = splits.split_or_merge(model, params, rows, generator)
+            info["born_or_died"] = births.birth_or_death(model, params, rows, generator)
         elif self.births != "none":
-            spike = min(singletons.SPIKES / model.rows, 0.5) * (self.births == "spike_and_slab")
+            spike = min(singletons.SPIKES / model.num_rows, 0.5) * (self.births == "spike_and_slab")
             cooling = self.births == "annealed" and self.kernel_state.calls < self.warmup
             penalty = 10 * self.kernel_state.calls / self.warmup if cooling else 0.0
-            info["born_or_died"] = singletons.replace_singletons(at, rows, spike, penalty, generator) > 0
+            info["born_or_died"] = singletons.replace_singletons(params, rows, spike, penalty, generator) > 0
         return info
 
     def _restart(self, state: State, generator: Generator) -> State:
         model = self._model
-        at = model.read(state.point)
-        y = model.with_phantoms(at.phantom).outputs(at, state.matching, generator)[0].expand(len(state.point), -1, -1)
+        params = model.read(state.point)
+        y = (
+            model.with_phantoms(params.phantom)
+            .outputs(params, state.matching, generator)[0]
+            .expand(len(state.point), -1, -1)
+        )
         if not self.kernel_state.calls:
             y = model.y[:, state.matching].transpose(0, 1)
-            if "sigma" in model.own:
-                at.sigma = start.first_sigma(model, y)
+            if "sigma" in model.updated:
+                params.sigma = start.first_sigma(model, y)
         if self.start is None:
-            start.restart(model, at, y, generator)
+            start.restart(model, params, y, generator)
         else:
-            start.scatter(model, at, self.start, y, generator)
+            start.random_start(model, params, self.start, y, generator)
         if model.sparse:
-            regressions.refresh_empty(model, at, generator)
-        return start.settle(model, self.density, State(model.write(state.point, at, model.own), state.matching))
+            buffet.refresh_empty(model, params, generator)
+        return start.fit_other_sites(
+            model, self.density, State(model.write(state.point, params, model.updated), state.matching)
+        )
 
     def _check(self, before: State, after: State) -> None:
         """The model must be as the updates assume, and its other sites' priors must not feel them."""
@@ -193,11 +203,11 @@ class Factors(Kernel):
         sparse = self._model.sparse
         steps = [Step(("factors", *["usage"] * sparse), "Gibbs, one factor at a time for all rows at once", True)]
         steps += [Step(("usage",), _BIRTHS[self.births], self.births != "none")] * sparse
-        gates = [name for name in self._own if name in GATES]
+        gates = [name for name in self._updated if name in GATES]
         steps += [Step(("usage", *gates), "HMC given the switches, all factors at once", True)] * self._model.has(
             "gate_slopes"
         )
-        rest = tuple(name for name in self._own if name not in gates)
+        rest = tuple(name for name in self._updated if name not in gates)
         steps += [Step(rest, "Gibbs, with the wide regressions integrated out", True)]
         steps += [Step(tuple(self._matching), "Gibbs for up to 8 rows at a time, which carry their factors", True)]
         steps += [Step(tuple(self._doubts[:1]), "Gibbs: a false pair's output comes from any of the inputs", True)]

@@ -10,8 +10,18 @@ from torch import Generator, Tensor
 from pyro_shuffle.ops.buffet import gate_gain
 from pyro_shuffle.ops.noise import bulk_normal
 
-SLOTTED = ("usage", "loadings", "slopes", "factor_mean", "factor_variance", "loading_variance", "factors")
-SLOTTED += ("gate_slopes", "gate_variance")  # type: ignore[assignment]
+# The fields that have a value for each slot.
+_SLOTTED = (
+    "usage",
+    "loadings",
+    "slopes",
+    "factor_mean",
+    "factor_variance",
+    "loading_variance",
+    "gate_slopes",
+    "gate_variance",
+    "factors",
+)
 
 
 @dataclass
@@ -27,7 +37,7 @@ class Parameters:
     gate_slopes: Tensor  # (B, W, d), or (B, W, 0) for constant gates
     gate_variance: Tensor  # (B, W): 0 if the slopes have another prior
     factors: Tensor  # (B, W, N), by input row: 0 where a row does not use a factor
-    phantom: Tensor  # (B, N): the input that stands in for each row's own, or -1; (B, 0) if no pair can be false
+    phantom: Tensor  # (B, N): the input that stands in for each row's, or `NO_PHANTOM`; (B, 0) with no false pairs
     direct: Tensor  # (B, q, d)
     baseline: Tensor  # (B, q)
     sigma: Tensor  # (B, q)
@@ -47,8 +57,19 @@ class Parameters:
 
     def log_odds(self, x: Tensor) -> Tensor:
         """(B, W, N), or (B, W, 1) for constant gates: those of each row using each factor."""
-        odds = self.usage.logit()[..., None]
-        return (self.gate_slopes @ x.mT).add_(odds * self.gate_gains[..., None]) if self.gated else odds
+        log_odds = self.usage.logit()[..., None]
+        if not self.gated:
+            return log_odds
+        return (self.gate_slopes @ x.mT).add_(log_odds * self.gate_gains[..., None])
+
+    def whitened_loadings(self) -> Tensor:
+        """(B, W, q): the loadings over sigma."""
+        return self.loadings / self.sigma[:, None]
+
+    def gram(self) -> Tensor:
+        """(B, W, W): their products with each other, `q_jᵀ Ψy⁻¹ q_k`."""
+        whitened = self.whitened_loadings()
+        return whitened @ whitened.mT
 
     def factor_means(self, x: Tensor) -> Tensor:
         """(B, W, N): each factor's mean where it is on."""
@@ -69,17 +90,23 @@ class Parameters:
     def take(self, slots: Tensor) -> Parameters:
         """A copy of the slots (B, M) of each chain. It shares the other fields."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]
-        return replace(self, **{name: getattr(self, name)[chains, slots] for name in SLOTTED})
+        return replace(self, **{name: getattr(self, name)[chains, slots] for name in _SLOTTED})
 
     def within(self, whole: Parameters, slots: Tensor) -> Parameters:
         """These fields, with the slots put back at `slots` (B, W) among those of `whole`; but for the factors."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]
-        names = (name for name in SLOTTED if name != "factors")
-        return replace(self, **{n: getattr(whole, n).index_put((chains, slots), getattr(self, n)) for n in names})
+        fields = {
+            name: getattr(whole, name).index_put((chains, slots), getattr(self, name))
+            for name in _SLOTTED
+            if name != "factors"
+        }
+        return replace(self, **fields)
 
     def put(self, slots: Tensor, other: Parameters, accept: Tensor) -> None:
         """Write the slots of `other` into `slots` (B, M), for the chains that `accept`."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]
-        for name in SLOTTED:
-            own, new = getattr(self, name), getattr(other, name)
-            own[chains, slots] = torch.where(accept.view(-1, *(1,) * (new.dim() - 1)), new, own[chains, slots])
+        for name in _SLOTTED:
+            field = getattr(self, name)
+            new = getattr(other, name)
+            where = accept[:, None] if new.dim() == 2 else accept[:, None, None]
+            field[chains, slots] = torch.where(where, new, field[chains, slots])

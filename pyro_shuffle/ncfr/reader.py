@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from functools import cached_property
+from itertools import accumulate
 
 import pyro.distributions as dist
 import torch
@@ -21,58 +22,95 @@ from pyro_shuffle.ops.ridge import Basis
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Run, Target
 
-_SHARED = ("slope_variance", "direct_variance", "gate_median", "alpha", "concentration")
-_NAMES = ("usage", "loadings", "slopes", "factor_mean", "factor_variance", "loading_variance", "direct", "baseline")
-_NAMES += ("sigma", "gate_slopes", "gate_variance", *_SHARED)  # type: ignore[assignment]
+# The fields of `Parameters` that all rows share.
+_NAMES = (
+    "usage",
+    "loadings",
+    "slopes",
+    "factor_mean",
+    "factor_variance",
+    "loading_variance",
+    "direct",
+    "baseline",
+    "sigma",
+    "gate_slopes",
+    "gate_variance",
+    "slope_variance",
+    "direct_variance",
+    "gate_median",
+    "alpha",
+    "concentration",
+)
 _ANY_PRIOR = ("sigma", "slope_variance", "direct_variance", "gate_median", "concentration")
-_FAMILIES = {"alpha": "Gamma", "factor_variance": "InverseGamma", "loading_variance": "InverseGamma"}
-_FAMILIES |= {"factor_mean": "Normal", "baseline": "Normal"}
+_CONJUGATE_PRIORS = {
+    "alpha": "Gamma",
+    "factor_variance": "InverseGamma",
+    "loading_variance": "InverseGamma",
+    "factor_mean": "Normal",
+    "baseline": "Normal",
+}
+_PROBES = 2  # random points at which the priors are compared with what the updates assume
 
 
 class Reader:
     """A factor model as its updates see it.
 
     Attributes:
-        own: the sites whose traced priors are as the updates assume. They leave the others as they are.
-        priors: the distribution, cell by cell, of each own site whose prior depends on no other.
+        updated: the sites whose traced priors are as the updates assume. They leave the others as they are.
+        priors: the distribution, cell by cell, of each such site whose prior depends on no other site.
         x, y: the standardised inputs (N, d) and outputs (q, N), with 0 in the `missing` cells.
-        dead: which outputs are wholly missing, if any is.
+        unobserved: which outputs are wholly missing, if any is.
+        num_rows, num_inputs: N, and how many of those rows are not fillers.
+        gate_spread: the prior standard deviation of the logarithms of the gates' variances.
     """
 
     def __init__(self, target: Target) -> None:
-        rows, self.target = target.rows, target
+        rows = target.rows
         assert rows.outputs is not None
-        self.rows, self.inputs_count, observed = len(rows), rows.num_inputs, rows.outputs.observed
-        self.x_unit, self.y_unit = rows.scaling.x.sd.double(), rows.scaling.y.sd.double()
-        self._x_centre, self._y_centre = rows.scaling.x.mean.double(), rows.scaling.y.mean.double()
-        self.x, y = self.inputs(rows.x), self.in_standard_units(rows.outputs.values.double()).T.contiguous()
-        self.missing = None if observed is None else ~observed.T.contiguous()
-        self.y = y if self.missing is None else y.masked_fill(self.missing, 0.0)
-        self.dead = self.missing.all(0) if self.missing is not None and self.missing.all(0).any() else None
-        self.sparse, self.slots = "usage" in target.sites, target.sites["factors"].shape[1]
-        ends = zip(target.sites, torch.tensor(target.sizes).cumsum(0).tolist(), target.sizes, strict=True)
-        self._places = {name: slice(end - size, end) for name, end, size in ends}
-        self._shared, row = target.for_new_rows(means=True), rows.take(rows.groups.inputs[:1])
-        self._index = target.indices(self._shared.sites)
-        self.compiled = Compiled(lambda point: self.values(self._shared.run(point, row)), (0,))
+        self.target = target
+        self.num_rows = len(rows)
+        self.num_inputs = rows.num_inputs
+        self.sparse = "usage" in target.sites
+        self.slots = target.sites["factors"].shape[1]
+
+        self.x_unit = rows.scaling.x.sd.double()
+        self.y_unit = rows.scaling.y.sd.double()
+        self._x_centre = rows.scaling.x.mean.double()
+        self._y_centre = rows.scaling.y.mean.double()
+        self.x = self.inputs(rows.x)
+        self.y = self.in_standard_units(rows.outputs.values.double()).T.contiguous()
+        self.missing: Tensor | None = None
+        self.unobserved: Tensor | None = None
+        if rows.outputs.observed is not None:
+            self.missing = ~rows.outputs.observed.T.contiguous()
+            self.y = self.y.masked_fill(self.missing, 0.0)
+            if self.missing.all(0).any():
+                self.unobserved = self.missing.all(0)
+
+        extents = zip(target.sites, accumulate(target.sizes), target.sizes, strict=True)
+        self._places = {name: slice(end - size, end) for name, end, size in extents}
+        shared = target.for_new_rows(means=True)
+        one_row = rows.take(rows.groups.inputs[:1])
+        self._shared_indices = target.indices(shared.sites)
+        self.compiled = Compiled(lambda point: self._fields(shared.run(point, one_row)), (0,))
 
         run = target.run(target.first_point(0.5))
-        self._inverses, self._shapes = run.inverses, {name: value.shape for name, value in run.values.items()}
-        self.priors = {n: cells(run.fns[n]) for n in (*_ANY_PRIOR, *_FAMILIES) if n in target.sites and n in run.fns}
-        self.priors = {name: fn for name, fn in self.priors.items() if _suits(name, fn)}
-        self.own = {
-            *self.priors,
-            *(name for name in VARIANCES if name in target.sites and VARIANCES[name] in run.values),
-        }
-        self.gate_spread = 1.0  # of the logarithms of the gates' variances
+        self._inverses = run.inverses
+        self._shapes = {name: value.shape for name, value in run.values.items()}
+        sampled = [name for name in (*_ANY_PRIOR, *_CONJUGATE_PRIORS) if name in target.sites and name in run.fns]
+        self.priors = {name: cells(run.fns[name]) for name in sampled if _suits(name, cells(run.fns[name]))}
+        weights = [name for name, variance in VARIANCES.items() if name in target.sites and variance in run.values]
+        self.updated = {*self.priors, *weights}
+        self.gate_spread = 1.0
         if self.has("gate_median"):
-            self.own, self.gate_spread = self.own | {"gate_variance"}, float(cells(run.fns["gate_variance"]).scale[0])
-        for _ in range(2):
-            self.own -= self.differences(target.run(target.first_point(0.5)))
+            self.updated.add("gate_variance")
+            self.gate_spread = float(cells(run.fns["gate_variance"]).scale[0])
+        for _ in range(_PROBES):
+            self.updated -= self.differences(target.run(target.first_point(0.5)))
 
     @cached_property
     def basis(self) -> Basis:
-        return Basis(self.x[: self.inputs_count])
+        return Basis(self.x[: self.num_inputs])
 
     @cached_property
     def fixed_y(self) -> Tensor | None:
@@ -87,8 +125,8 @@ class Reader:
         assert self.fixed_y is not None
         return summary(self.basis, self.fixed_y, None)
 
-    def outputs(self, at: Parameters, matching: Tensor, generator: Generator) -> tuple[Tensor, Tensor | None]:
-        """Each input's outputs, with draws in the missing cells, and `Rows.live`."""
+    def outputs(self, params: Parameters, matching: Tensor, generator: Generator) -> tuple[Tensor, Tensor | None]:
+        """Each input's outputs, with draws in the missing cells, and `Observations.observed`."""
         if self.fixed_y is not None:
             return self.fixed_y, None
         index = matching[:, None].expand(-1, self.y.shape[-2], -1)
@@ -96,12 +134,12 @@ class Reader:
         if self.missing is None:
             return y, None
         missing = self.missing.expand_as(index).gather(2, index)
-        live = None if self.dead is None else (~self.dead[matching]).double()
-        return torch.where(missing, at.draw_outputs(self.x, generator), y), live
+        observed = None if self.unobserved is None else (~self.unobserved[matching]).double()
+        return torch.where(missing, params.draw_outputs(self.x, generator), y), observed
 
     def sources(self, phantom: Tensor) -> Tensor:
         """(B, N): the input from which each row's output comes."""
-        return torch.where(phantom == NO_PHANTOM, torch.arange(self.rows, device=phantom.device), phantom)
+        return torch.where(phantom == NO_PHANTOM, torch.arange(self.num_rows, device=phantom.device), phantom)
 
     def inputs_at(self, phantom: Tensor) -> Tensor:
         return self.x[self.sources(phantom)] if phantom.numel() else self.x
@@ -110,8 +148,10 @@ class Reader:
         """The model as each chain sees it, with its phantoms in `x` and in `basis`."""
         if not phantom.numel():
             return self
-        basis, other = self.basis, copy.copy(self)
-        other.x, other.basis = self.inputs_at(phantom), basis.at(self.sources(phantom))
+        basis = self.basis.for_rows(self.sources(phantom))
+        other = copy.copy(self)
+        other.x = self.inputs_at(phantom)
+        other.basis = basis
         return other
 
     def has(self, name: str) -> bool:
@@ -122,6 +162,7 @@ class Reader:
         return self.y if self.missing is None else self.y.masked_fill(self.missing, torch.nan)
 
     def inputs(self, x: Tensor) -> Tensor:
+        """Standardised, and stored by columns."""
         return ((x.double() - self._x_centre) / self.x_unit).T.contiguous().T
 
     def in_standard_units(self, y: Tensor) -> Tensor:
@@ -133,43 +174,53 @@ class Reader:
     def standardised(self, coef: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
         """Slopes (B, q, d) and means (B, q), from a regression in the data's units."""
         coef = coef.double()
-        return (coef * self.x_unit[:, None] / self.y_unit).mT, self.in_standard_units(intercept + self._x_centre @ coef)
+        slopes = (coef * self.x_unit[:, None] / self.y_unit).mT
+        means = self.in_standard_units(intercept + self._x_centre @ coef)
+        return slopes, means
 
     def is_shared(self, name: str) -> bool:
         """Whether a variance is one number for all outputs or all factors."""
         return not self._shapes[name]
 
     def mean_variance(self, name: str) -> float:
-        """The standardised prior variance of `baseline` or `factor_mean`, or 0 if it is not an own site."""
-        return self._mean_variances[name] if name in self.own else 0.0
+        """The standardised prior variance of `baseline` or `factor_mean`, or 0 if it is not among `updated`."""
+        return self._mean_variances[name] if name in self.updated else 0.0
 
     @cached_property
     def _mean_variances(self) -> dict[str, float]:
         units = {"factor_mean": 1.0, "baseline": self.y_unit}
-        return {n: float((self.priors[n].stddev / unit)[0]) ** 2 for n, unit in units.items() if n in self.priors}
+        return {
+            name: float((self.priors[name].stddev / unit)[0]) ** 2
+            for name, unit in units.items()
+            if name in self.priors
+        }
 
     def log_prior(self, name: str, log_value: Tensor) -> Tensor:
-        """The log density of the logarithm of a positive own site, in the data's units, cell by cell."""
-        fn, value = self.priors[name], log_value.exp()
+        """The log density of the logarithm of a positive site in `priors`, in the data's units, cell by cell."""
+        fn = self.priors[name]
+        value = log_value.exp()
         return torch.where(fn.support.check(value), fn.log_prob(value) + log_value, -torch.inf)
 
-    def values(self, run: Run) -> tuple[Tensor, ...]:
-        """One chain's fields, but for `factors`. A site that the model lacks gets a neutral value."""
-        found = {name: value.double() for name, value in run.values.items() if name in _NAMES}
-        one, units = self.x.new_ones(()), self.y_unit / self.x_unit[:, None]
-        gates = found["gate_slopes"] * self.x_unit if "gate_slopes" in found else found["slopes"][:, :0]
-        found = (
-            dict.fromkeys(_NAMES, one)
-            | {"direct": 0 * units, "gate_variance": 0 * one}
-            | found
-            | {"gate_slopes": gates}
-        )
-        found["loadings"], found["slopes"] = found["loadings"] / self.y_unit, found["slopes"] * self.x_unit
-        found["direct"], found["sigma"] = (found["direct"] / units).T, found["sigma"] / self.y_unit
-        found["baseline"] = self.in_standard_units(found["baseline"])
+    def _fields(self, run: Run) -> tuple[Tensor, ...]:
+        """One chain's shared fields, in the order of `_NAMES`. A site that the model lacks gets a neutral value."""
+        one = self.x.new_ones(())
+        direct_unit = self.y_unit / self.x_unit[:, None]
+        fields = dict.fromkeys(_NAMES, one)
+        fields["direct"] = torch.zeros_like(direct_unit)
+        fields["gate_variance"] = torch.zeros_like(one)
+        fields |= {name: value.double() for name, value in run.values.items() if name in _NAMES}
+        if "gate_slopes" in run.values:
+            fields["gate_slopes"] = fields["gate_slopes"] * self.x_unit
+        else:
+            fields["gate_slopes"] = fields["slopes"][:, :0]
+        fields["loadings"] = fields["loadings"] / self.y_unit
+        fields["slopes"] = fields["slopes"] * self.x_unit
+        fields["direct"] = (fields["direct"] / direct_unit).T
+        fields["sigma"] = fields["sigma"] / self.y_unit
+        fields["baseline"] = self.in_standard_units(fields["baseline"])
         for name in ("usage", "factor_variance", "loading_variance", "gate_variance"):
-            found[name] = found[name].expand(self.slots)
-        return tuple(found[name] for name in _NAMES)
+            fields[name] = fields[name].expand(self.slots)
+        return tuple(fields[name] for name in _NAMES)
 
     def read_shared(self, points: Tensor) -> Parameters:
         """The fields at points (B, P) that lack the factors, for no rows."""
@@ -178,15 +229,16 @@ class Reader:
 
     def read(self, points: Tensor) -> Parameters:
         """The fields at whole points. They may share memory with them, so `take` them before any write."""
-        at = self.read_shared(points.index_select(1, self._index))
-        at.factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT.double()
-        at.phantom = points[:, self._places.get("phantom", slice(0))].long()
-        return at
+        params = self.read_shared(points.index_select(1, self._shared_indices))
+        params.factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT.double()
+        params.phantom = points[:, self._places.get("phantom", slice(0))].long()
+        return params
 
-    def at(self, run: Run) -> Parameters:
+    def read_run(self, run: Run) -> Parameters:
         """The fields of one run, as a batch of one."""
-        fields = {name: value[None] for name, value in zip(_NAMES, self.values(run), strict=True)}
-        factors, phantom = run.values.get("factors", self.x[:0, :1]), run.values.get("phantom", self._index[:0])
+        fields = {name: value[None] for name, value in zip(_NAMES, self._fields(run), strict=True)}
+        factors = run.values.get("factors", self.x[:0, :1])
+        phantom = run.values.get("phantom", self._shared_indices[:0])
         return Parameters(**fields, factors=factors.T.double()[None], phantom=phantom[None])
 
     def write(self, points: Tensor, new: Parameters, names: set[str], slots: Tensor | None = None) -> Tensor:
@@ -194,85 +246,118 @@ class Reader:
 
         The factors go to `slots` (B, W), if they are only some.
         """
-        points, values = points.clone(), {name: getattr(new, name) for name in _NAMES}
-        values["loadings"], values["slopes"] = new.loadings * self.y_unit, new.slopes / self.x_unit
-        values["direct"], values["sigma"] = (
-            new.direct.mT * (self.y_unit / self.x_unit[:, None]),
-            new.sigma * self.y_unit,
-        )
+        values = {name: getattr(new, name) for name in _NAMES}
+        values["loadings"] = new.loadings * self.y_unit
+        values["slopes"] = new.slopes / self.x_unit
+        values["direct"] = new.direct.mT * (self.y_unit / self.x_unit[:, None])
+        values["sigma"] = new.sigma * self.y_unit
         values["baseline"] = self.in_units(new.baseline)
         if new.gated:
             values["gate_slopes"] = new.gate_slopes / self.x_unit
+
+        points = points.clone()
         for name in names & self._inverses.keys() & values.keys():
-            value = values[name][:, 0] if values[name].dim() > 1 + len(self._shapes[name]) else values[name]
+            value = values[name]
+            if value.dim() > 1 + len(self._shapes[name]):  # one number, which the field repeats
+                value = value[:, 0]
             points[:, self._places[name]] = self._inverses[name](value).reshape(len(points), -1)
         if self.sparse:
             points[:, self._places["usage"]] = self._inverses.get("usage", torch.clone)(new.usage)
-        factors, drawn = (
-            points[:, self._places["factors"]].unflatten(1, (-1, self.slots)),
-            new.factors.mT.to(points.dtype),
-        )
-        slots = torch.arange(self.slots, device=points.device)[None] if slots is None else slots
-        factors.scatter_(2, slots[:, None].expand_as(drawn), drawn)
+        if slots is None:
+            slots = torch.arange(self.slots, device=points.device)[None]
+        factors = new.factors.mT.to(points.dtype)
+        all_slots = points[:, self._places["factors"]].unflatten(1, (-1, self.slots))
+        all_slots.scatter_(2, slots[:, None].expand_as(factors), factors)
         points[:, self._places.get("phantom", slice(0))] = new.phantom
         return points
 
     def differences(self, run: Run) -> set[str]:
         """The sites whose log density in `run` is not what the updates assume. "y" stands for the outputs."""
-        at, rows = self.at(run), self.rows
-        x = self.inputs_at(at.phantom).view_as(self.x)
-        assumed = {name: fn.log_prob(run.values[name]).sum() for name, fn in self.priors.items()}
-        log_units = {"loadings": self.y_unit.log(), "slopes": -self.x_unit.log(), "baseline": self.y_unit.log()}
-        log_units |= {"direct": self.y_unit.log()[:, None] - self.x_unit.log(), "factor_mean": 0 * at.factor_mean}
-        log_units["gate_slopes"] = log_units["slopes"][: at.gate_slopes.shape[2]]
-        variances = {name: getattr(at, variance)[0][..., None] for name, variance in VARIANCES.items()}
-        variances |= {name: at.alpha.new_tensor(value) for name, value in self._mean_variances.items()}
-        for name, variance in variances.items():
-            assumed[name] = (_log_normal(getattr(at, name), variance) - log_units[name]).sum()
-        assumed["gate_variance"] = (
-            dist.LogNormal(at.gate_median.log(), self.gate_spread).log_prob(at.gate_variance).sum()
-        )
-        loc, scale = at.factor_means(x)[0].T, at.factor_variance[0].sqrt()
-        fn = dist.Normal(loc, scale)
-        if self.sparse:
-            sticks = not self.target.sites["usage"].spiked
-            switches = Switches(at.usage[0], rows, nonempty=not sticks)
-            if at.gated:
-                switches = GatedSwitches(at.usage[0], at.gate_gains[0], x @ at.gate_slopes[0].T, nonempty=True)
-            fn = SpikeAndSlab(switches, loc, scale)
-            if not sticks:
-                assumed["usage"] = BuffetUsage(at.alpha[0], rows, self.slots, at.concentration[0]).log_prob(at.usage[0])
-        assumed["factors"] = fn.log_prob(at.factors[0].T).sum()
+        params = self.read_run(run)
+        x = self.inputs_at(params.phantom).view_as(self.x)
         matching = run.rows.groups.any_matching
-        residuals = self.y[:, matching] - at.linear_part(x) - at.factor_part()
-        terms = _log_normal(residuals, at.sigma[..., None].square()) - self.y_unit.log()[:, None]
-        assumed["y"] = (terms if self.missing is None else terms * ~self.missing[:, matching]).sum()
+        assumed = {name: fn.log_prob(run.values[name]).sum() for name, fn in self.priors.items()}
+        assumed |= self._assumed_for_weights(params)
+        assumed |= self._assumed_for_factors(params, x)
+        assumed["y"] = self._assumed_for_outputs(params, x, matching)
+        traced = run.terms | {"y": run.pairs(matching)}
 
-        traced = {
-            name: term.sum(dtype=torch.float64) for name, term in (run.terms | {"y": run.pairs(matching)}).items()
+        tolerance = torch.finfo(run.rows.x.dtype).eps ** 0.5
+        different = set()
+        for name in assumed.keys() & {*self.updated, "y", "usage", "factors"}:
+            size = run.values.get(name, self.y).numel()
+            gap = (assumed[name] - traced[name].sum(dtype=torch.float64)).abs()
+            if not gap <= tolerance * (size + assumed[name].abs()):  # so that NaN counts as different
+                different.add(name)
+        return different
+
+    def _assumed_for_weights(self, params: Parameters) -> dict[str, Tensor]:
+        """In standard units the weights and means are centred Normals, and the gates' variances are log-Normal."""
+        log_x_unit = self.x_unit.log()
+        log_y_unit = self.y_unit.log()
+        log_units = {
+            "loadings": log_y_unit,
+            "slopes": -log_x_unit,
+            "gate_slopes": -log_x_unit[: params.gate_slopes.shape[2]],
+            "direct": log_y_unit[:, None] - log_x_unit,
+            "baseline": log_y_unit,
+            "factor_mean": torch.zeros_like(params.factor_mean),
         }
-        slack = torch.finfo(run.rows.x.dtype).eps ** 0.5
-        sizes = {name: run.values.get(name, self.y).numel() for name in assumed}
-        return {
-            name
-            for name, value in assumed.items()
-            if name in {*self.own, "y", "usage", "factors"}
-            and not (value - traced[name]).abs() <= slack * (sizes[name] + value.abs())
+        variances = {name: getattr(params, variance)[0][..., None] for name, variance in VARIANCES.items()}
+        variances |= {name: params.alpha.new_tensor(value) for name, value in self._mean_variances.items()}
+        assumed = {
+            name: (_log_normal(getattr(params, name), variance) - log_units[name]).sum()
+            for name, variance in variances.items()
         }
+        gate_prior = dist.LogNormal(params.gate_median.log(), self.gate_spread)
+        return assumed | {"gate_variance": gate_prior.log_prob(params.gate_variance).sum()}
+
+    def _assumed_for_factors(self, params: Parameters, x: Tensor) -> dict[str, Tensor]:
+        loc = params.factor_means(x)[0].T
+        scale = params.factor_variance[0].sqrt()
+        factors = params.factors[0].T
+        if not self.sparse:
+            return {"factors": dist.Normal(loc, scale).log_prob(factors).sum()}
+        usage = params.usage[0]
+        sticks = not self.target.sites["usage"].spiked
+        switches = Switches(usage, self.num_rows, nonempty=not sticks)
+        if params.gated:
+            switches = GatedSwitches(usage, params.gate_gains[0], x @ params.gate_slopes[0].T, nonempty=True)
+        assumed = {"factors": SpikeAndSlab(switches, loc, scale).log_prob(factors).sum()}
+        if not sticks:
+            buffet = BuffetUsage(params.alpha[0], self.num_rows, self.slots, params.concentration[0])
+            assumed["usage"] = buffet.log_prob(usage)
+        return assumed
+
+    def _assumed_for_outputs(self, params: Parameters, x: Tensor, matching: Tensor) -> Tensor:
+        residuals = self.y[:, matching] - params.linear_part(x) - params.factor_part()
+        terms = _log_normal(residuals, params.sigma[..., None].square()) - self.y_unit.log()[:, None]
+        if self.missing is not None:
+            terms = terms * ~self.missing[:, matching]
+        return terms.sum()
 
 
-def summary(basis: Basis, y: Tensor, ghosts: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The coordinates of each output, and its sum of squares."""
+def summary(basis: Basis, y: Tensor, augmented: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The coordinates of each output, and its sum of squares, with its values at any `augmented` rows."""
     squares = torch.linalg.vector_norm(y, dim=2).square()
-    return basis.project(y, ghosts), squares if ghosts is None else squares + ghosts.square().sum(2)
+    if augmented is not None:
+        squares = squares + augmented.square().sum(2)
+    return basis.project(y, augmented), squares
 
 
 def _suits(name: str, fn: Distribution) -> bool:
     """Whether the updates can take this prior. A variance's must be the same in every slot, since they reorder them."""
-    if fn.event_shape or _FAMILIES.get(name, type(fn).__name__) != type(fn).__name__:
+    if fn.event_shape:
         return False
-    parameters = (getattr(fn, key) for key in ("concentration", "rate") if _FAMILIES.get(name) == "InverseGamma")
-    return all(bool(value.min() == value.max()) for value in parameters)
+    if name in _ANY_PRIOR:
+        return True
+    family = _CONJUGATE_PRIORS[name]
+    if type(fn).__name__ != family:
+        return False
+    if family == "InverseGamma":
+        parameters = (getattr(fn, key) for key in ("concentration", "rate"))
+        return all(bool(value.min() == value.max()) for value in parameters)
+    return True
 
 
 def _log_normal(values: Tensor, variance: Tensor) -> Tensor:

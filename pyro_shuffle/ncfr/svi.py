@@ -27,7 +27,10 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.program.validation import checked_target
 
-START_ROWS, _START_SWEEPS = 2000, 120
+START_ROWS = 2000
+_START_SWEEPS = 120
+_BOUNDED_DEVIATION = 0.2  # a guess at the posterior's, for rates and variances on their unbounded scale
+_STICK_RATIO = 0.998  # the sticks must fall strictly, so each first rate is shrunk by this more than the last
 _IMPUTED = 32  # draws that are averaged for the missing cells
 
 
@@ -39,7 +42,7 @@ def fit_guide(settings: SVI, job: Job) -> Draws:
     target = model.target
     slots = model.reader.slots
     points, history, step = settings.train(model, target.for_new_rows(), particles, settings.draws or 500, job.progress)
-    state, imputed = model.whole(points)
+    state, imputed = model.complete(points)
     counts = PairCounts(target.rows.groups)
     counts.add(state.matching)
     local = Step(("factors",), f"Gibbs passes over mini-batches of {min(size, len(target.rows))} rows", False)
@@ -76,85 +79,103 @@ class Batched:
             raise DataError("SVI fits a factor model only to paired rows. Use ps.MCMC() for shuffled or linked ones.")
         if any(site.factor_model and site.factor_model.gated for site in target.sites.values()):
             raise ValueError("SVI cannot fit gates='input'. Use ps.MCMC(), or constant gates.")
-        self._particles, self._generator, self._size = particles, generator, min(batch_size, len(target.rows))
+        self._particles = particles
+        self._generator = generator
+        self._size = min(batch_size, len(target.rows))
         program, self.centre, self.filled = _start(target, engine, generator)
         self.target = checked_target(program, target.rows)
-        self.reader, self._shared = Reader(self.target), self.target.for_new_rows()
+        self.reader = Reader(self.target)
+        self._shared = self.target.for_new_rows()
         self._outputs = target.rows.groups.any_matching
         self._y = self.reader.y_or_nan[:, self._outputs]
         sites = self._shared.sites
         if discrete := [name for name, site in sites.items() if site.discrete is not None]:
             raise ValueError(f"The site {discrete[0]!r} is discrete, which SVI cannot update. Use ps.MCMC().")
+        bounded = [name for name, site in sites.items() if site.bounded and name != "sigma"]
         self._unit = torch.full_like(self.centre, min(len(target.rows), START_ROWS) ** -0.5)
-        self._unit[self._shared.indices([n for n, site in sites.items() if site.bounded and n != "sigma"])] = 0.2
+        self._unit[self._shared.indices(bounded)] = _BOUNDED_DEVIATION
         self.compiled = Compiled(self._joint, (0, 0, None), gradient=True)
 
     def point(self, z: Tensor) -> Tensor:
         return self.centre + z * self._unit
 
     def _joint(self, point: Tensor, factors: Tensor, rows: Tensor) -> tuple[Tensor]:
+        """The log joint density, in which the terms of the mini-batch `rows` are scaled up to stand for all rows."""
         handler = self._shared.substitute(point)
-        handler.from_prior, handler.sites, handler.raws["factors"] = (), self.target.sites, factors
+        handler.from_prior = ()
+        handler.sites = self.target.sites
+        handler.raws["factors"] = factors
         run = self.target.execute(handler, self.target.rows.take(rows))
-        local, scale = run.terms["factors"], len(self._outputs) / len(rows)
-        return (run.log_prior + run.log_jacobian + (scale - 1) * local + scale * run.pairs(self._outputs[rows]).sum(),)
+        scale = len(self._outputs) / len(rows)
+        total = run.log_prior + run.log_jacobian + (scale - 1) * run.terms["factors"]  # the prior has them once
+        return (total + scale * run.pairs(self._outputs[rows]).sum(),)
 
     def __call__(self) -> None:
         z = pyro.sample("z", dist.Normal(torch.zeros_like(self.centre), 1.0).to_event(1).mask(False))
         if z.numel() != self._particles * len(self.centre):  # the guide is looking the model over
             return
-        points, total = self.point(z).reshape(self._particles, -1), len(self._outputs)
+        model = self.reader
+        points = self.point(z).reshape(self._particles, -1)
+        total = len(self._outputs)
         with torch.no_grad(), poutine.block():
             rows = (uniform(self._y, self._generator, self._size) * total).long()
-            rows = rows if self._size < total else torch.arange(total, device=rows.device)
-            at = self.reader.read_shared(points.detach())
-            at = with_factors(at, self.reader.x[rows], self._y[:, rows], self.reader.sparse, self._generator)
-            log_prob, gradient = self.compiled(points.detach(), at.factors.mT.to(points.dtype).contiguous(), rows)
-        value = log_prob + (gradient * (points - points.detach())).sum(1)
-        pyro.factor("posterior", value.reshape(z.shape[:-1]))
+            if self._size == total:
+                rows = torch.arange(total, device=rows.device)
+            params = model.read_shared(points.detach())
+            params = with_factors(params, model.x[rows], self._y[:, rows], model.sparse, self._generator)
+            factors = params.factors.mT.to(points.dtype).contiguous()
+            log_prob, gradient = self.compiled(points.detach(), factors, rows)
+        surrogate = log_prob + (gradient * (points - points.detach())).sum(1)  # it has that value and that gradient
+        pyro.factor("posterior", surrogate.reshape(z.shape[:-1]))
 
-    def whole(self, points: Tensor) -> tuple[State, Tensor | None]:
+    def complete(self, points: Tensor) -> tuple[State, Tensor | None]:
         """The first of `points` with the factors of every row, and the posterior means of the missing cells."""
-        model, generator = self.reader, self._generator
-        at = with_factors(model.read_shared(points[:1]), model.x, self._y, model.sparse, generator)
-        point = points.new_zeros(1, sum(self.target.sizes)).index_copy(
-            1, self.target.indices(self._shared.sites), points[:1]
-        )
-        state = State(model.write(point, at, set()), self._outputs[None])
+        model = self.reader
+        params = with_factors(model.read_shared(points[:1]), model.x, self._y, model.sparse, self._generator)
+        point = points.new_zeros(1, sum(self.target.sizes))
+        point = point.index_copy(1, self.target.indices(self._shared.sites), points[:1])
+        state = State(model.write(point, params, set()), self._outputs[None])
         if model.missing is None:
             return state, None
-        rows, total = self._y.isnan().any(0), torch.zeros_like(self._y)
-        for one in points[:_IMPUTED, None]:
-            at = with_factors(model.read_shared(one), model.x[rows], self._y[:, rows], model.sparse, generator)
-            total[:, self._outputs[rows]] += (at.linear_part(model.x[rows]) + at.factor_part())[0]
-        return state, model.in_units(total.T / len(points[:_IMPUTED]))[model.missing.T].to(points.dtype)
+
+        incomplete = self._y.isnan().any(0)
+        x = model.x[incomplete]
+        y = self._y[:, incomplete]
+        averaged = points[:_IMPUTED]
+        total = torch.zeros_like(self._y)
+        for one in averaged:
+            params = with_factors(model.read_shared(one[None]), x, y, model.sparse, self._generator)
+            total[:, self._outputs[incomplete]] += (params.linear_part(x) + params.factor_part())[0]
+        return state, model.in_units(total.T / len(averaged))[model.missing.T].to(points.dtype)
 
 
 def _start(target: Target, engine: Engine, generator: Generator) -> tuple[Model, Tensor, bool]:
     """The truncated model, the start of its shared sites, and whether the factors filled all the slots."""
-    rows, program = target.rows, target.program
+    rows = target.rows
+    program = target.program
     assert rows.y is not None
     subset = torch.randperm(len(rows), generator=generator, device=rows.x.device)[:START_ROWS]
     y = rows.y[rows.groups.any_matching[subset]]
-    y = torch.where(y.isnan().all(0), rows.scaling.y.mean.to(y), y)
-    some = checked_target(
-        program, Data.paired(rows.x[subset], y, {name: value[subset] for name, value in rows.extras.items()}).rows
-    )
-    density = Density(some)
+    y = torch.where(y.isnan().all(0), rows.scaling.y.mean.to(y), y)  # each output needs some value
+    extras = {name: value[subset] for name, value in rows.extras.items()}
+    small = checked_target(program, Data.paired(rows.x[subset], y, extras).rows)
+    density = Density(small)
     state = engine.first_state(density, 1, generator)
     sweep = Sweep(density, engine, state, None)
     sweep.setup(state, _START_SWEEPS)
     for _ in range(_START_SWEEPS):
         state = sweep(state, generator)[0]
-    filled = False
-    if "usage" in some.sites:
-        at = Reader(some).read(state.point)
-        filled = bool(at.usage.all())
-        at = at.take(at.usage.argsort(1, descending=True)[:, : max(int((at.usage > 0).sum()), 1)])
-        at.usage = at.usage.clamp(min=0.1 / len(rows)) * 0.998 ** torch.arange(1, at.usage.shape[1] + 1)
-        program = StickBreaking(program, at.usage.shape[1])
-        some = checked_target(program, some.rows)
-        model = Reader(some)
-        point = model.write(some.first_point(0.0)[None], at, set(some.sites))
-        state = start.settle(model, Density(some), State(point, state.matching))
-    return program, state.point[0, some.shared_indices], filled
+    if "usage" not in small.sites:
+        return program, state.point[0, small.shared_indices], False
+
+    params = Reader(small).read(state.point)
+    filled = bool(params.usage.all())
+    sticks = max(int((params.usage > 0).sum()), 1)
+    params = params.take(params.usage.argsort(1, descending=True)[:, :sticks])
+    params.usage = params.usage.clamp(min=0.1 / len(rows)) * _STICK_RATIO ** torch.arange(1, sticks + 1)
+    program = StickBreaking(program, sticks)
+    small = checked_target(program, small.rows)
+    model = Reader(small)
+    point = model.write(small.first_point(0.0)[None], params, set(small.sites))
+    state = start.fit_other_sites(model, Density(small), State(point, state.matching))
+    return program, state.point[0, small.shared_indices], filled

@@ -1,4 +1,7 @@
-"""Arithmetic of the two-parameter Indian buffet, whose features' rates form a Poisson process on (0, 1)."""
+"""Arithmetic of the two-parameter Indian buffet, whose features' rates form a Poisson process on (0, 1).
+
+In the formulas, π is a feature's rate (its `usage`), β the concentration, and N the number of rows.
+"""
 
 import torch
 from torch import Generator, Tensor
@@ -6,63 +9,80 @@ from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.ops.noise import beta, uniform
 
+_LOGISTIC_NORMAL = 0.39  # about π / 8: the mean of sigmoid(Normal(m, v)) is close to sigmoid(m / √(1 + 0.39 v))
+_NEGLIGIBLE = 1e-12  # a probability below which 1 − P(no row) has too few digits
+
 
 def harmonic(rows: int, concentration: Tensor) -> Tensor:
-    """The expected number of features that `rows` rows use, over alpha. It is H_N at a concentration of 1."""
+    """`H = Σ_{i<N} β / (β + i)`: the expected number of features that `rows` rows use, over alpha."""
     return concentration * ((concentration + rows).digamma() - concentration.digamma())
 
 
 def log_intensity(usage: Tensor, alpha: Tensor, concentration: Tensor) -> Tensor:
-    """The log rate of that process at `usage`."""
+    """The log of the process's intensity, `λ(π) = αβ (1 − π)^(β − 1) / π`."""
     return (alpha * concentration / usage).log() + torch.special.xlog1py(concentration - 1, -usage)
 
 
-def log_any(odds: Tensor, log_none: Tensor) -> Tensor:
-    """The log probability that some row uses a feature, from their log `odds` (..., N) and that of none doing so.
+def log_any(log_odds: Tensor, log_none: Tensor) -> Tensor:
+    """The log probability that some row uses a feature, from their `log_odds` (..., N) and that of none doing so.
 
-    Under a steep gate it can be too small to tell from the second.
+    Under a steep gate it can be too small to tell from the second. It is then the sum of the odds.
     """
-    return torch.where(log_none < -1e-12, (-torch.expm1(log_none.clamp(max=-1e-12))).log(), odds.logsumexp(-1))
+    complement = (-torch.expm1(log_none.clamp(max=-_NEGLIGIBLE))).log()
+    return torch.where(log_none < -_NEGLIGIBLE, complement, log_odds.logsumexp(-1))
 
 
-def draw_some(odds: Tensor, generator: Generator | None) -> Tensor:
-    """Switches with log `odds` (..., N), given that some row's is on. None is on if all their odds are 0."""
-    off = logsigmoid(-odds)
-    reached = (off.cumsum(-1) - off + logsigmoid(odds)).softmax(-1).cumsum(-1)  # by the first user
-    past = (reached > uniform(reached[..., -1:], generator) * reached[..., -1:]).cumsum(-1)
-    return (past == 1) | ((past > 1) & (uniform(odds, generator) < odds.sigmoid()))
+def draw_nonempty(log_odds: Tensor, generator: Generator | None) -> Tensor:
+    """Switches with `log_odds` (..., N), given that some row's is on. None is on if all their odds are 0.
+
+    The first row that is on is n with probability ∝ `p_n Π_{i<n} (1 − p_i)`. The later rows are independent.
+    """
+    log_off = logsigmoid(-log_odds)
+    log_first = log_off.cumsum(-1) - log_off + logsigmoid(log_odds)
+    cumulative = log_first.softmax(-1).cumsum(-1)
+    total = cumulative[..., -1:]
+    position = (cumulative > uniform(total, generator) * total).cumsum(-1)  # 1 at the first row, and 0 before it
+    independent = uniform(log_odds, generator) < log_odds.sigmoid()
+    return (position == 1) | ((position > 1) & independent)
 
 
 def log_used(usage: Tensor, rows: int) -> Tensor:
-    """The log probability that at least one of `rows` uses each feature, or 0 for an empty slot."""
+    """`log(1 − (1 − π)^N)`: the log probability that some row uses each feature. It is 0 for an empty slot."""
     return (-torch.expm1(rows * torch.log1p(-torch.where(usage > 0, usage, 1.0)))).log()
 
 
 def gate_gain(variance: Tensor) -> Tensor:
     """By how much to multiply a rate's log odds, for it to stay about the mean rate once they vary by `variance`."""
-    return (1 + 0.39 * variance).sqrt()
+    return (1 + _LOGISTIC_NORMAL * variance).sqrt()
 
 
 def log_placements(count: Tensor, slots: int) -> Tensor:
-    """Minus the log of the number of ways to put `count` distinct features into slots."""
+    """`log((C − K)! / C!)`: minus the log of the number of ways to put K distinct features into C slots."""
     return (slots + 1 - count).lgamma() - torch.full_like(count, slots + 1).lgamma()
 
 
 def draw_usage(counts: Tensor, rows: int, concentration: Tensor, generator: Generator | None) -> Tensor:
-    """Each feature's rate given how many rows use it, or 0 if none does."""
-    return torch.where(counts > 0, inside(beta(counts.clamp(min=1), rows - counts + concentration, generator)), 0.0)
+    """Each feature's rate given that m rows use it, `π ~ Beta(m, N − m + β)`; or 0 if none does."""
+    drawn = beta(counts.clamp(min=1), rows - counts + concentration, generator)
+    return torch.where(counts > 0, inside(drawn), 0.0)
 
 
 def draw_new_usage(rows: int, concentration: Tensor, generator: Generator | None) -> Tensor:
-    """The rate of a feature that some row uses, drawn from the prior, for each entry of `concentration`."""
-    # Row i + 1 is its first user with weight 1 / (concentration + i). Bisect the cumulative weight.
+    """The rate of a feature that some row uses, drawn from the prior, for each entry of `concentration`.
+
+    Its density is `λ(π) (1 − (1 − π)^N) / (αH)`. That is a mixture over the number i of rows before the first user:
+    i has weight 1 / (β + i), and then π ~ Beta(1, β + i).
+    """
+    # The cumulative weight is digamma(β + i) − digamma(β), which bisection inverts.
     wanted = uniform(concentration, generator) * harmonic(rows, concentration) / concentration
-    low, high = torch.zeros_like(wanted), torch.full_like(wanted, rows)
     wanted = wanted + concentration.digamma()
+    low = torch.zeros_like(wanted)
+    high = torch.full_like(wanted, rows)
     for _ in range(rows.bit_length()):
         middle = ((low + high) / 2).floor()
         below = (concentration + middle).digamma() <= wanted
-        low, high = torch.where(below, middle, low), torch.where(below, high, middle)
+        low = torch.where(below, middle, low)
+        high = torch.where(below, high, middle)
     return inside(beta(torch.ones_like(low), concentration + low, generator))
 
 

@@ -10,15 +10,19 @@ from pyro_shuffle.ops.noise import gumbel, uniform
 _POINTS = 8
 
 
-def lattice_draw(log_density: Callable[[Tensor], Tensor], current: Tensor, fine: float, generator: Generator) -> Tensor:
+def lattice_draw(
+    log_density: Callable[[Tensor], Tensor], current: Tensor, finest: float, generator: Generator
+) -> Tensor:
     """Gibbs draws among evenly spaced points that include `current`, at a place that is uniform among them.
 
-    `log_density` maps (points, *current.shape) to the same shape. The spacing is log-uniform from `fine` to 1, with
-    most weight near `fine`, which should be about the smallest standard deviation that the density can have.
+    Each of the points would have given the same lattice with the same probability, so a draw in proportion to the
+    density keeps it. `log_density` maps (points, *current.shape) to the same shape. The spacing is random, from
+    `finest` to 1, with most weight near `finest`: about the smallest standard deviation that the density can have.
     """
-    spread, place = uniform(current, generator, 2, *current.shape)
-    steps = torch.arange(_POINTS, device=current.device).view(-1, *(1,) * current.dim()) - (place * _POINTS).floor()
-    points = current + steps * min(fine, 0.5) ** (1 - spread.square())
-    scores = log_density(points).nan_to_num(-torch.inf, neginf=-torch.inf) + gumbel(points, generator)
-    best = scores.max(0, keepdim=True)
+    coarseness, place = uniform(current, generator, 2, *current.shape)
+    spacing = min(finest, 0.5) ** (1 - coarseness.square())
+    indices = torch.arange(_POINTS, device=current.device).view(_POINTS, *(1,) * current.dim())
+    points = current + (indices - (place * _POINTS).floor()) * spacing
+    scores = log_density(points).nan_to_num(-torch.inf, neginf=-torch.inf)
+    best = (scores + gumbel(points, generator)).max(0, keepdim=True)  # a categorical draw, by the Gumbel-max trick
     return torch.where(best.values.isfinite(), points.gather(0, best.indices), current)[0]

@@ -1,6 +1,12 @@
-"""Draws of the weights and variances given the factors. Wide regressions are integrated out where that helps."""
+"""Draws of the weights and variances given the factors. Wide regressions are integrated out where that helps.
+
+There are two wide regressions on the inputs: that of the factors, and the outputs' direct term. In the inputs' singular
+basis, a target's coordinate j is Normal(θ_j, noise), and θ_j has the prior Normal(0, v_j) that `Basis.prior` gives.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -8,179 +14,200 @@ from torch import Generator, Tensor
 from pyro_shuffle.ncfr.moves.columns import Regression
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader, summary
-from pyro_shuffle.ops.buffet import harmonic, log_intensity
 from pyro_shuffle.ops.lattice import lattice_draw
-from pyro_shuffle.ops.noise import bulk_normal, gamma, normal, uniform
+from pyro_shuffle.ops.noise import bulk_normal, gamma
 from pyro_shuffle.ops.ridge import log_evidence, shrink
 
 
-def _regression(model: Reader, at: Parameters, slopes: str, variance: Tensor, mean: str) -> Regression:
-    """The prior of `slopes @ x + mean`. A part that is not an own site stays as it is, in the offset."""
-    basis, offset, ghosts = model.basis, None, None
-    if slopes not in model.own and model.has(slopes):
-        offset = getattr(at, slopes) @ model.x.mT
-    if mean not in model.own:
-        offset = getattr(at, mean)[..., None] + (model.x.new_zeros(model.rows) if offset is None else offset)
-    if basis.ghosts is not None:
-        ghosts = basis.coordinates(*(getattr(at, name) * (name in model.own) for name in (slopes, mean)))
-        ghosts = ghosts @ basis.ghosts.mT
-    return Regression(basis, basis.prior(variance * (slopes in model.own), model.mean_variance(mean)), offset, ghosts)
+class _Sites(NamedTuple):
+    """The names of a wide regression's sites."""
+
+    slopes: str
+    variance: str
+    mean: str
 
 
-def factor_regression(model: Reader, at: Parameters) -> Regression:
-    return _regression(model, at, "slopes", at.slope_variance, "factor_mean")
+_FACTORS = _Sites("slopes", "slope_variance", "factor_mean")
+_DIRECT = _Sites("direct", "direct_variance", "baseline")
+
+
+def _if_updated(model: Reader, name: str, value: Tensor) -> Tensor:
+    return value if name in model.updated else torch.zeros_like(value)
+
+
+def _prior(model: Reader, params: Parameters, sites: _Sites) -> Tensor:
+    """The variances v. They are 0 for a part that this kernel does not update."""
+    variance = _if_updated(model, sites.slopes, getattr(params, sites.variance))
+    return model.basis.prior(variance, model.mean_variance(sites.mean))
+
+
+def _regression(model: Reader, params: Parameters, sites: _Sites) -> Regression:
+    """The prior of `slopes @ x + mean`. A part that this kernel does not update stays as it is, in the offset."""
+    basis = model.basis
+    slopes = getattr(params, sites.slopes)
+    mean = getattr(params, sites.mean)
+    offset = None
+    if sites.slopes not in model.updated and model.has(sites.slopes):
+        offset = slopes @ model.x.mT
+    if sites.mean not in model.updated:
+        offset = mean[..., None] + (model.x.new_zeros(model.num_rows) if offset is None else offset)
+    augmented = None
+    if basis.augmented is not None:
+        coordinates = basis.coordinates(_if_updated(model, sites.slopes, slopes), _if_updated(model, sites.mean, mean))
+        augmented = coordinates @ basis.augmented.mT
+    return Regression(basis, _prior(model, params, sites), offset, augmented)
+
+
+def factor_regression(model: Reader, params: Parameters) -> Regression:
+    return _regression(model, params, _FACTORS)
 
 
 def _draw_ridge(
-    model: Reader, at: Parameters, names: tuple[str, str, str], seen: Tensor, noise: Tensor, generator: Generator
+    model: Reader, params: Parameters, sites: _Sites, coordinates: Tensor, noise: Tensor, generator: Generator
 ) -> None:
-    """Draw slopes, their variance and means, given coordinates `seen` (B, M, r + 1) with variances `noise`."""
-    (slopes, variance, mean), basis = names, model.basis
-    if slopes in model.own and variance in model.own:
-        squares = seen[..., :-1].square()
-        counted = (at.usage > 0) if slopes == "slopes" else 1
+    """Draw a regression's sites, given its targets' `coordinates` (B, M, r + 1), whose variances are `noise`.
 
-        def log_density(logs: Tensor) -> Tensor:
-            evidence = log_evidence(squares, logs.exp()[..., None, None] * basis.energy + noise)
-            return (evidence * counted).sum(-1) + model.log_prior(variance, logs)
+    The slopes' variance comes first, with them integrated out: coordinate j is then Normal(0, v_j + noise).
+    """
+    basis = model.basis
+    if sites.slopes in model.updated and sites.variance in model.updated:
+        squares = coordinates[..., :-1].square()
+        counted = params.usage > 0 if sites is _FACTORS else 1  # empty slots are integrated out too
 
-        fine = (2 / max(squares[0].numel(), 1)) ** 0.5
-        setattr(at, variance, lattice_draw(log_density, getattr(at, variance).log(), fine, generator).exp())
-    prior = basis.prior(getattr(at, variance) * (slopes in model.own), model.mean_variance(mean))
-    drawn = basis.weights(shrink(seen, prior, noise, generator), getattr(at, variance), generator)
-    for name, value in zip((slopes, mean), drawn, strict=True):
-        if name in model.own:
-            setattr(at, name, value)
+        def log_density(log_variance: Tensor) -> Tensor:
+            evidence = log_evidence(squares, log_variance.exp()[..., None, None] * basis.eigenvalues + noise)
+            return (evidence * counted).sum(-1) + model.log_prior(sites.variance, log_variance)
 
-
-def draw_slopes(model: Reader, at: Parameters, means: Tensor, regression: Regression, generator: Generator) -> None:
-    """The factors' variances, slopes and means. Those of empty slots are left to `refresh_empty`."""
-    on = at.factors.sign().abs_()
-    if "factor_variance" in model.own:
-        counts, squares = on.sum(2), torch.linalg.vector_norm((at.factors - means).mul_(on), dim=2).square()
-        if model.is_shared("factor_variance"):
-            counts, squares = counts.sum(1, keepdim=True), squares.sum(1, keepdim=True)
-        at.factor_variance = _variance(model, "factor_variance", counts, squares, generator).expand_as(at.usage).clone()
-    noise, offset = at.factor_variance[..., None], regression.offset
-    values = bulk_normal(means, generator).mul_(noise.sqrt()).add_(means).lerp_(at.factors, on)
-    seen = model.basis.project(values if offset is None else values - offset, regression.draw_ghosts(noise, generator))
-    _draw_ridge(model, at, ("slopes", "slope_variance", "factor_mean"), seen, noise, generator)
+        finest = (2 / max(squares[0].numel(), 1)) ** 0.5
+        log_variance = lattice_draw(log_density, getattr(params, sites.variance).log(), finest, generator)
+        setattr(params, sites.variance, log_variance.exp())
+    drawn = shrink(coordinates, _prior(model, params, sites), noise, generator)
+    slopes, mean = basis.weights(drawn, getattr(params, sites.variance), generator)
+    if sites.slopes in model.updated:
+        setattr(params, sites.slopes, slopes)
+    if sites.mean in model.updated:
+        setattr(params, sites.mean, mean)
 
 
-def draw_outputs(model: Reader, at: Parameters, y: Tensor, generator: Generator) -> None:
-    """The loadings and sigma with the direct term integrated out, and then that term. `y` is complete."""
-    basis, prior, offset, _ = regression = _regression(model, at, "direct", at.direct_variance, "baseline")
-    ghosts = regression.draw_ghosts(at.sigma.square()[..., None], generator)  # they use no factor
-    y = y if offset is None else y - offset
-    seen, energy = model.summary if y is model.fixed_y else summary(basis, y, ghosts)
-    factors, own = basis.project(at.factors), at.factors @ at.factors.mT
-    cross = (at.factors @ (y[0] if len(y) == 1 else y).mT).mT
-    if "loadings" in model.own:
-        noise = at.sigma.square()[..., None]
-        absorbed = prior / (prior + noise)  # (B, q, r + 1): the share of each coordinate that the direct term takes
-        products = (factors[:, :, None] * factors[:, None]).flatten(1, 2)
-        gram = own.flatten(1)[:, None] - absorbed @ products.mT
-        precision = (gram / noise).unflatten(2, (factors.shape[1],) * 2)
-        precision.diagonal(0, 2, 3).add_(1 / at.loading_variance[:, None])
-        pull = (cross - (absorbed * seen) @ factors.mT) / noise
-        root = torch.linalg.cholesky_ex(precision).L
-        white = torch.linalg.solve_triangular(root, pull[..., None], upper=False)
-        drawn = torch.linalg.solve_triangular(root.mT, white + bulk_normal(white, generator), upper=True)
-        at.loadings = drawn[..., 0].mT.contiguous()
-        if "loading_variance" in model.own:
-            squares = at.loadings.square().sum(2)
-            at.loading_variance = _variance(model, "loading_variance", y.shape[1], squares, generator)
-    seen = seen - at.loadings.mT @ factors
-    if "sigma" in model.own:
-        squares, shared = seen.square(), model.is_shared("sigma")
-        rest = energy + ((at.loadings.mT @ own - 2 * cross) * at.loadings.mT).sum(2) - squares.sum(2)
-        rest, spare = rest.clamp(min=0), model.rows - seen.shape[2] * (ghosts is None)
-
-        def log_density(logs: Tensor) -> Tensor:
-            sigma = floor + logs.exp()
-            noise = (sigma / model.y_unit).square()
-            total = log_evidence(squares, prior + noise[..., None])
-            total = total - (spare * noise.log() + rest / noise) / 2
-            total = total.sum(-1, keepdim=True) if shared else total
-            return total + model.log_prior("sigma", sigma.log()) + logs - sigma.log()
-
-        # The draws can press against a floor, so move by the logarithm of their height above it.
-        floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
-        logs = ((at.sigma * model.y_unit)[:, : 1 if shared else None] - floor).clamp(min=1e-300).log()
-        fine = (2 * model.rows * (y.shape[1] if shared else 1)) ** -0.5
-        at.sigma = (floor + lattice_draw(log_density, logs, fine, generator).exp()) / model.y_unit
-    _draw_ridge(model, at, ("direct", "direct_variance", "baseline"), seen, at.sigma.square()[..., None], generator)
-
-
-def _variance(model: Reader, name: str, count: Tensor | int, squares: Tensor, generator: Generator) -> Tensor:
+def draw_variance(model: Reader, name: str, count: Tensor | int, squares: Tensor, generator: Generator) -> Tensor:
+    """`InverseGamma(a + count / 2, b + squares / 2)`, for a site whose prior is InverseGamma(a, b)."""
     prior = model.priors[name]
-    shape, rate = (value.reshape(-1)[0].double() for value in (prior.concentration, prior.rate))
+    shape = prior.concentration.reshape(-1)[0].double()
+    rate = prior.rate.reshape(-1)[0].double()
     return (rate + squares / 2) / gamma((shape + count * 0.5).expand_as(squares), generator)
 
 
-def rescale(model: Reader, at: Parameters, generator: Generator) -> None:
-    """Multiply each factor by a number and divide its loadings by it, which the likelihood does not feel."""
-    needed = {"loadings", "loading_variance", "slopes", "factor_mean", "factor_variance"}
-    if not needed <= model.own or model.is_shared("factor_variance"):
-        return
-    size = at.slopes.square().sum(2) / at.slope_variance[:, None]
-    size = size + at.factor_mean.square() / model.mean_variance("factor_mean")
-    (z_shape, z_rate), (q_shape, q_rate) = (
-        (model.priors[name].concentration[0], model.priors[name].rate[0])
-        for name in ("factor_variance", "loading_variance")
-    )
-
-    def log_density(logs: Tensor) -> Tensor:
-        square, power = (2 * logs).exp(), at.slopes.shape[2] + 1 + 2 * (q_shape - z_shape)
-        return power * logs - square * (size / 2 + q_rate / at.loading_variance) - z_rate / at.factor_variance / square
-
-    gain = lattice_draw(log_density, torch.zeros_like(size), (2 * at.slopes.shape[2] + 8) ** -0.5, generator).exp()
-    at.factors, at.slopes, at.loadings = (
-        at.factors * gain[..., None],
-        at.slopes * gain[..., None],
-        at.loadings / gain[..., None],
-    )
-    at.factor_mean = at.factor_mean * gain
-    at.factor_variance, at.loading_variance = at.factor_variance * gain**2, at.loading_variance / gain**2
+def draw_slopes(model: Reader, params: Parameters, means: Tensor, regression: Regression, generator: Generator) -> None:
+    """The factors' variances, slopes and means. Those of empty slots are left to `refresh_empty`."""
+    on = params.factors.sign().abs_()
+    if "factor_variance" in model.updated:
+        # ψ_k, from the deviations z_nk − μ_nk of the rows that use the factor.
+        counts = on.sum(2)
+        squares = torch.linalg.vector_norm((params.factors - means).mul_(on), dim=2).square()
+        if model.is_shared("factor_variance"):
+            counts = counts.sum(1, keepdim=True)
+            squares = squares.sum(1, keepdim=True)
+        drawn = draw_variance(model, "factor_variance", counts, squares, generator)
+        params.factor_variance = drawn.expand_as(params.usage).clone()
+    # The other rows get an imputed z_nk ~ Normal(μ_nk, ψ_k), so that every factor shares one design.
+    noise = params.factor_variance[..., None]
+    imputed = bulk_normal(means, generator).mul_(noise.sqrt()).add_(means)
+    targets = imputed.lerp_(params.factors, on)
+    if regression.offset is not None:
+        targets = targets - regression.offset
+    coordinates = model.basis.project(targets, regression.draw_augmented(noise, generator))
+    _draw_ridge(model, params, _FACTORS, coordinates, noise, generator)
 
 
-def draw_buffet(model: Reader, at: Parameters, generator: Generator) -> None:
-    """The buffet's two parameters, given its features' rates."""
-    used, rows = at.usage > 0, model.rows
-    if "alpha" in model.own:
-        prior = model.priors["alpha"]
-        shape = prior.concentration + used.sum(1).double()
-        at.alpha = (gamma(shape, generator) / (prior.rate + harmonic(rows, at.concentration))).clamp(min=1e-30)
-    if "concentration" in model.own:
-        usage = torch.where(used, at.usage, 0.5)
+def draw_outputs(model: Reader, params: Parameters, y: Tensor, generator: Generator) -> None:
+    """The loadings and sigma with the direct term integrated out, and then that term. `y` is complete."""
+    regression = _regression(model, params, _DIRECT)
+    basis = regression.basis
+    augmented = regression.draw_augmented(params.sigma.square()[..., None], generator)  # those rows use no factor
+    if regression.offset is not None:
+        y = y - regression.offset
+    y_coordinates, y_squares = model.summary if y is model.fixed_y else summary(basis, y, augmented)
+    factor_coordinates = basis.project(params.factors)
+    gram = params.factors @ params.factors.mT
+    cross = (params.factors @ (y[0] if len(y) == 1 else y).mT).mT
 
-        def log_density(logs: Tensor) -> Tensor:
-            rates = (used * log_intensity(usage, at.alpha[:, None], logs.exp()[..., None])).sum(-1)
-            return rates - at.alpha * harmonic(rows, logs.exp()) + model.log_prior("concentration", logs)
+    if "loadings" in model.updated:
+        _draw_loadings(params, regression.prior, gram, cross, factor_coordinates, y_coordinates, generator)
+        if "loading_variance" in model.updated:
+            squares = params.loadings.square().sum(2)
+            params.loading_variance = draw_variance(model, "loading_variance", y.shape[1], squares, generator)
 
-        at.concentration = lattice_draw(log_density, at.concentration.log(), 0.2, generator).exp()
-
-
-def refresh_empty(model: Reader, at: Parameters, generator: Generator) -> None:
-    """Draw the own sites of the empty slots from their priors, ready for births."""
-    empty = at.usage == 0
-
-    def refresh(name: str, drawn: Tensor) -> None:
-        setattr(at, name, torch.where(empty.view(*empty.shape, *(1,) * (drawn.dim() - 2)), drawn, getattr(at, name)))
-
-    for name, weights in (("factor_variance", None), ("loading_variance", "loadings")):
-        if name in model.own and not model.is_shared(name) and (weights is None or weights in model.own):
-            refresh(name, _variance(model, name, 0, torch.zeros_like(at.usage), generator))
-    if "gate_variance" in model.own:
-        refresh("gate_variance", at.gate_median[:, None] * (model.gate_spread * normal(at.usage, generator)).exp())
-    if "factor_mean" in model.own:
-        refresh("factor_mean", model.mean_variance("factor_mean") ** 0.5 * normal(at.usage, generator))
-    variances = {"loadings": at.loading_variance, "slopes": at.slope_variance[:, None], "gate_slopes": at.gate_variance}
-    for name, variance in variances.items():
-        if name in model.own:
-            refresh(name, variance.sqrt()[..., None] * bulk_normal(getattr(at, name), generator))
+    loadings = params.loadings.mT
+    residual_coordinates = y_coordinates - loadings @ factor_coordinates
+    if "sigma" in model.updated:
+        residual_squares = y_squares + ((loadings @ gram - 2 * cross) * loadings).sum(2)
+        # The residuals' dimensions outside the basis. There are as many augmented rows as it has vectors.
+        spare = model.num_rows - y_coordinates.shape[2] if augmented is None else model.num_rows
+        _draw_sigma(model, params, regression.prior, residual_coordinates, residual_squares, spare, generator)
+    _draw_ridge(model, params, _DIRECT, residual_coordinates, params.sigma.square()[..., None], generator)
 
 
-def shuffle_slots(at: Parameters, generator: Generator) -> Tensor:
-    """(B, slots): each chain's factors in random order, and then its empty slots in random order."""
-    return (uniform(at.usage, generator) + (at.usage == 0)).argsort(1)
+def _draw_loadings(
+    params: Parameters,
+    prior: Tensor,
+    gram: Tensor,
+    cross: Tensor,
+    factor_coordinates: Tensor,
+    y_coordinates: Tensor,
+    generator: Generator,
+) -> None:
+    """Each output's loadings are Normal(P⁻¹ h, P⁻¹), given `gram = Z Zᵀ` and `cross = Z y` for the factors Z (W, N).
+
+    The direct term absorbs the share `A = diag(v / (v + σ²))` of each coordinate in the basis V, so that
+
+        P = (Z Zᵀ − Z V A Vᵀ Zᵀ) / σ² + diag(1 / loading_variance),    h = (Z y − Z V A Vᵀ y) / σ²
+    """
+    slots = gram.shape[1]
+    noise = params.sigma.square()[..., None]
+    absorbed = prior / (prior + noise)  # (B, q, r + 1)
+    products = (factor_coordinates[:, :, None] * factor_coordinates[:, None]).flatten(1, 2)
+    precision = ((gram.flatten(1)[:, None] - absorbed @ products.mT) / noise).unflatten(2, (slots, slots))
+    precision.diagonal(0, 2, 3).add_(1 / params.loading_variance[:, None])
+    information = (cross - (absorbed * y_coordinates) @ factor_coordinates.mT) / noise
+    root = torch.linalg.cholesky_ex(precision).L
+    whitened = torch.linalg.solve_triangular(root, information[..., None], upper=False)
+    drawn = torch.linalg.solve_triangular(root.mT, whitened + bulk_normal(whitened, generator), upper=True)
+    params.loadings = drawn[..., 0].mT.contiguous()
+
+
+def _draw_sigma(
+    model: Reader,
+    params: Parameters,
+    prior: Tensor,
+    coordinates: Tensor,
+    total_squares: Tensor,
+    spare: int,
+    generator: Generator,
+) -> None:
+    """The residuals' coordinate j is Normal(0, v_j + σ²), and their `spare` other dimensions are Normal(0, σ²).
+
+    The draws can press against a floor, so they move by the logarithm of their height above it.
+    """
+    shared = model.is_shared("sigma")
+    floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
+    squares = coordinates.square()
+    spare_squares = (total_squares - squares.sum(2)).clamp(min=0)
+
+    def log_density(log_height: Tensor) -> Tensor:
+        sigma = floor + log_height.exp()
+        noise = (sigma / model.y_unit).square()
+        total = log_evidence(squares, prior + noise[..., None])
+        total = total - (spare * noise.log() + spare_squares / noise) / 2
+        if shared:
+            total = total.sum(-1, keepdim=True)
+        # `log_prior` is that of log σ, and d log σ / d log height = height / σ.
+        return total + model.log_prior("sigma", sigma.log()) + log_height - sigma.log()
+
+    sigma = params.sigma * model.y_unit
+    cells = model.num_rows
+    if shared:
+        cells *= sigma.shape[1]
+        sigma = sigma[:, :1]
+    log_height = (sigma - floor).clamp(min=1e-300).log()
+    log_height = lattice_draw(log_density, log_height, (2 * cells) ** -0.5, generator)
+    params.sigma = (floor + log_height.exp()) / model.y_unit

@@ -1,5 +1,8 @@
 """Moves of output rows to other inputs. Each takes its factors along: many outputs pin them down, so that with the
 factors left beside the inputs no move would be accepted.
+
+Where pairs may be false, one scores `(1 − ρ) f + ρ g`. f is the density of the output and its factors at the input,
+and g is the mean of f over all the inputs.
 """
 
 from __future__ import annotations
@@ -14,162 +17,175 @@ from torch.linalg import vecdot
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
+from pyro_shuffle.ncfr.pair_densities import draw_among, pair_vectors
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ops.buffet import draw_some, log_any
+from pyro_shuffle.ops.buffet import draw_nonempty, log_any
 from pyro_shuffle.ops.groups import Groups, invert
 from pyro_shuffle.ops.noise import bulk_normal, uniform
 from pyro_shuffle.ops.permanent import sample_matchings
 
 _POOL = 256  # inputs that one sweep offers to all rows as phantoms
-_ENTRIES = 4_000_000
-_HAND, _DEALS = 8, 6
-
-Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
+_SUBGROUP_SIZE = 8
+_MOST_ROUNDS = 6
 
 
-def pair_vectors(at: Parameters, x: Tensor, y: Tensor, missing: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Vectors for the outputs (B, n, D) and for the inputs `x` (B, m, D), whose product is the log density of an output
-    and its factors at an input, less a term for the output alone. That of a wholly `missing` output is 0.
+class Subgroups:
+    """Each group cut into subgroups of a few positions, whose matchings can be drawn exactly.
 
-    `at.factors` must be those of the outputs `y` (q, n).
+    Attributes:
+        positions: (subgroups, size). A short subgroup repeats its first position.
+        real: (subgroups, size): False for those repeats.
+        rounds: how many times a sweep shares the inputs out among the subgroups.
     """
-    on, precisions = (at.factors != 0).double(), at.sigma.square().reciprocal()[..., None]
-    weights, means, linear = on / at.factor_variance[..., None], at.factor_means(x), at.linear_part(x)
-    pulls, alone = (y - at.factor_part()) * precisions, torch.zeros_like(means[:, :1])
-    outputs, inputs = [at.factors * weights, -weights / 2], [means, means.square()]
-    if missing is None:
-        outputs, inputs = [*outputs, pulls], [*inputs, linear]
-        alone = -precisions.mT @ linear.square() / 2
-    else:
-        outputs, inputs = [*outputs, pulls * ~missing, -precisions / 2 * ~missing], [*inputs, linear, linear.square()]
-    if at.gated:
-        odds = at.log_odds(x)
-        outputs, inputs = [*outputs, on], [*inputs, odds.nan_to_num(neginf=0.0)]
-        alone = alone + logsigmoid(-odds).sum(1, keepdim=True)
-    left, right = torch.cat([*outputs, torch.ones_like(on[:, :1])], 1), torch.cat([*inputs, alone], 1)
-    return (left if missing is None else left * ~missing.all(-2, keepdim=True)).mT.contiguous(), right.mT.contiguous()
-
-
-def draw_among(left: Tensor, right: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
-    """For each output, the log of its densities' sum over all the inputs, and an input drawn in proportion to them."""
-    totals, picks = [], []
-    for part in left.split(max(1, _ENTRIES // right.shape[:2].numel()), 1):
-        scores = part @ right.mT
-        top = scores.amax(2, keepdim=True)
-        sums = scores.sub_(top).clamp_(min=-60).exp_().cumsum_(2)
-        totals.append((sums[..., -1:].log() + top)[..., 0])
-        picks.append(torch.searchsorted(sums, uniform(top, generator) * sums[..., -1:])[..., 0])
-    return torch.cat(totals, 1), torch.cat(picks, 1)
-
-
-def _offers(left: Tensor, right: Tensor, held: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
-    """Each output's log density as a false pair, and the phantom that it would take. It has the phantom `held`.
-
-    A random pool of inputs is summed over. One more stands for the rest: the output's phantom, if that is among them,
-    or else a uniform draw. Given the pool and those, the sum is exact.
-    """
-    count, chains = right.shape[1], torch.arange(len(left), device=left.device)[:, None]
-    order = torch.randperm(count, generator=generator, device=left.device)
-    total, picks = draw_among(left, right[:, order[:_POOL]], generator)
-    picks = order[picks]
-    if count > _POOL:
-        other = order[_POOL + (uniform(total, generator) * (count - _POOL)).long()]
-        other = torch.where((held != NO_PHANTOM) & (invert(order)[held] >= _POOL), held, other)
-        rest = vecdot(left, right[chains, other]) + math.log(count - _POOL)
-        picks = torch.where(uniform(total, generator) < (rest - total).sigmoid(), other, picks)
-        total = total.logaddexp(rest)
-    return total - math.log(count), picks
-
-
-class Hands:
-    """Each group cut into hands of a few positions. A short hand repeats its first, which is not `real` again."""
 
     def __init__(self, groups: Groups) -> None:
-        self.groups, size, ranks = groups, min(groups.largest, _HAND), groups.ranks
-        firsts = ((ranks % size == 0) & (groups.sizes[groups.of_position] > ranks + 1)).nonzero()
+        size = min(groups.largest, _SUBGROUP_SIZE)
+        ranks = groups.ranks
+        group_sizes = groups.sizes[groups.of_position]
+        firsts = ((ranks % size == 0) & (group_sizes > ranks + 1)).nonzero()
         steps = torch.arange(size, device=ranks.device)
-        self.real = ranks[firsts] + steps < groups.sizes[groups.of_position[firsts]]
-        self.places, self.deals = firsts + steps * self.real, min(2 * ((groups.largest - 1) // size) + 1, _DEALS)
+        self.groups = groups
+        self.real = ranks[firsts] + steps < group_sizes[firsts]
+        self.positions = torch.where(self.real, firsts + steps, firsts)
+        self.rounds = min(2 * ((groups.largest - 1) // size) + 1, _MOST_ROUNDS)
 
 
-def _deal(hands: Hands, left: Tensor, right: Tensor, mix: Mix, matching: Tensor, generator: Generator) -> Tensor:
-    """Put each group's inputs into its hands at random, and draw each hand's matching exactly.
+def rematch(
+    model: Reader,
+    subgroups: Subgroups,
+    params: Parameters,
+    matching: Tensor,
+    logits: Tensor | None,
+    generator: Generator,
+) -> Tensor:
+    """New matchings (B, N), drawn with the phantoms summed out. `params.factors` and `params.phantom` move with them.
 
-    Many outputs make the density so sharp that swaps alone would stay caught in wrong cycles of three.
+    `logits` (B, N) are logit ρ, the log odds that each input's pair is false, if any can be.
     """
-    groups, real, chains = hands.groups, hands.real, torch.arange(len(left), device=left.device)
-    free, fixed = real[..., None] & real[:, None], torch.eye(real.shape[1], dtype=left.dtype, device=left.device).log()
-    for _ in range(hands.deals):
-        inputs = groups.sort_inputs(uniform(left, generator, groups.rows))[hands.places]
+    old = replace(params)
+    input_of = invert(matching)
+    by_output = replace(params, factors=params.factors.gather(2, input_of[:, None].expand_as(params.factors)))
+    output_vectors, input_vectors = pair_vectors(by_output, model.x, model.y, model.missing)
+    if logits is not None:
+        real_inputs = input_vectors[:, : model.num_inputs]
+        log_g, phantoms = _draw_phantoms(output_vectors, real_inputs, params.phantom.gather(1, input_of), generator)
+        log_true = logsigmoid(-logits)
+        log_false = logsigmoid(logits)
+    chains = torch.arange(len(matching), device=matching.device)[:, None, None]
+
+    def score_pairs(inputs: Tensor, outputs: Tensor) -> Tensor:
+        """(B, subgroups, size, size), from `inputs` (subgroups, size) and each chain's `outputs`."""
+        log_f = input_vectors[:, inputs] @ output_vectors[chains, outputs].mT
+        if logits is None:
+            return log_f
+        as_true = log_true[:, inputs, None] + log_f
+        as_false = log_false[:, inputs, None] + log_g[chains, outputs][..., None, :]
+        return as_true.logaddexp(as_false)
+
+    moved = matching
+    if len(subgroups.positions):
+        moved = _draw_matchings(subgroups, score_pairs, matching, output_vectors, generator)
+    params.factors = by_output.factors.gather(2, moved[:, None].expand_as(params.factors))
+    if logits is not None:
+        # A pair is false with the odds ρ g / ((1 − ρ) f).
+        log_f = vecdot(output_vectors.take_along_dim(moved[..., None], 1), input_vectors)
+        false = uniform(logits, generator) < (logits + log_g.gather(1, moved) - log_f).sigmoid()
+        params.phantom = torch.where(false, phantoms.gather(1, moved), NO_PHANTOM)
+
+    phantoms_change_gates = logits is not None and params.gated
+    if model.unobserved is None and not phantoms_change_gates:
+        return moved
+    accept = _correct_for_nonempty_columns(model, old, matching, params, moved, generator)
+    return torch.where(accept[:, None], moved, matching)
+
+
+def _draw_phantoms(
+    output_vectors: Tensor, input_vectors: Tensor, current: Tensor, generator: Generator
+) -> tuple[Tensor, Tensor]:
+    """Each output's log g, and the phantom that it would take as a false pair. It now has the phantom `current`.
+
+    A random pool of the M inputs is summed over. One more, j, stands for the rest: the output's phantom, if that is
+    among them, or else a uniform draw. Given the pool and those, the sum is exact:
+
+        g = (Σ_{i in pool} f_i + (M − pool size) f_j) / M
+    """
+    count = input_vectors.shape[1]
+    order = torch.randperm(count, generator=generator, device=current.device)
+    log_total, drawn = draw_among(output_vectors, input_vectors[:, order[:_POOL]], generator)
+    phantoms = order[drawn]
+    if count > _POOL:
+        chains = torch.arange(len(current), device=current.device)[:, None]
+        outsider = order[_POOL + (uniform(log_total, generator) * (count - _POOL)).long()]
+        current_is_outside = (current != NO_PHANTOM) & (invert(order)[current] >= _POOL)
+        outsider = torch.where(current_is_outside, current, outsider)
+        log_rest = vecdot(output_vectors, input_vectors[chains, outsider]) + math.log(count - _POOL)
+        phantoms = torch.where(uniform(log_total, generator) < (log_rest - log_total).sigmoid(), outsider, phantoms)
+        log_total = log_total.logaddexp(log_rest)
+    return log_total - math.log(count), phantoms
+
+
+def _draw_matchings(
+    subgroups: Subgroups,
+    score_pairs: Callable[[Tensor, Tensor], Tensor],
+    matching: Tensor,
+    like: Tensor,
+    generator: Generator,
+) -> Tensor:
+    """Put each group's inputs into its subgroups at random, and draw each subgroup's matching exactly.
+
+    Many outputs make the density so sharp that swaps alone would stay caught in wrong cycles of three. The scores
+    have the dtype and device of `like`.
+    """
+    groups = subgroups.groups
+    real = subgroups.real
+    both_real = real[..., None] & real[:, None]
+    stay_put = torch.eye(real.shape[1], dtype=like.dtype, device=like.device).log()
+    for _ in range(subgroups.rounds):
+        inputs = groups.sort_inputs(uniform(like, generator, groups.rows))[subgroups.positions]
         outputs = matching[:, inputs]
-        logits = mix(
-            right[:, inputs] @ left[chains[:, None, None], outputs].mT, inputs[..., None], outputs[..., None, :]
-        )
-        drawn = outputs.gather(2, sample_matchings(torch.where(free, logits, fixed), (), generator))
+        scores = torch.where(both_real, score_pairs(inputs, outputs), stay_put)
+        drawn = outputs.gather(2, sample_matchings(scores, (), generator))
         matching = matching.clone()
         matching[:, inputs] = torch.where(real, drawn, drawn[..., :1])
     return matching
 
 
-def rematch(
-    model: Reader, hands: Hands, at: Parameters, matching: Tensor, logits: Tensor | None, generator: Generator
-) -> Tensor:
-    """New matchings (B, N), drawn with the phantoms summed out. `at.factors` and `at.phantom` move with them.
-
-    `logits` (B, N) are the log odds that each input's pair is false, if any can be.
-    """
-    held, old = invert(matching), replace(at)
-    by_output = replace(at, factors=at.factors.gather(2, held[:, None].expand_as(at.factors)))
-    left, right = pair_vectors(by_output, model.x, model.y, model.missing)
-    if logits is not None:
-        strays, offered = _offers(left, right[:, : model.inputs_count], at.phantom.gather(1, held), generator)
-        true, false = logsigmoid(-logits), logsigmoid(logits)
-
-    def mix(own: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
-        if logits is None:
-            return own
-        return (true[:, inputs] + own).logaddexp(
-            false[:, inputs] + strays.gather(1, outputs.flatten(1)).view_as(outputs)
-        )
-
-    moved = _deal(hands, left, right, mix, matching, generator) if len(hands.places) else matching
-    at.factors = by_output.factors.gather(2, moved[:, None].expand_as(at.factors))
-    if logits is not None:
-        own = vecdot(left.take_along_dim(moved[..., None], 1), right)
-        wrong = uniform(logits, generator) < (logits + strays.gather(1, moved) - own).sigmoid()
-        at.phantom = torch.where(wrong, offered.gather(1, moved), NO_PHANTOM)
-    if model.dead is None and (logits is None or not at.gated):
-        return moved
-    return torch.where(_settle(model, old, matching, at, moved, generator)[:, None], moved, matching)
-
-
-def _log_any(odds: Tensor, which: Tensor) -> Tensor:
+def _log_nonempty(log_odds: Tensor, which: Tensor) -> Tensor:
     """(B,): the log probability that each of the factors `which` has some row."""
-    return torch.where(which, log_any(odds, logsigmoid(-odds).sum(2)), 0.0).sum(1)
+    return torch.where(which, log_any(log_odds, logsigmoid(-log_odds).sum(2)), 0.0).sum(1)
 
 
-def _settle(
-    model: Reader, old: Parameters, old_matching: Tensor, at: Parameters, matching: Tensor, generator: Generator
+def _correct_for_nonempty_columns(
+    model: Reader, old: Parameters, old_matching: Tensor, params: Parameters, matching: Tensor, generator: Generator
 ) -> Tensor:
     """Draw the factors of wholly missing outputs, which the moves summed out. Gives the chains that keep their moves.
 
-    The moves ignored that each factor must have some row, and the chance of that. A Metropolis step puts both right.
+    The moves ignored that each factor must have some row, and that its switches are divided by the chance A_k of
+    that. A Metropolis step puts both right. With U_k the chance that some wholly missing output uses factor k, its
+    ratio is
+
+        Π_k A_k(old) / A_k(new)  ·  Π_{k that no observed output uses} U_k(new) / U_k(old)
     """
-    x, used = model.inputs_at(at.phantom), at.usage > 0
-    odds, before = (
-        each.log_odds(inputs).expand_as(at.factors) for each, inputs in ((at, x), (old, model.inputs_at(old.phantom)))
-    )
-    log_ratio = _log_any(before, used) - _log_any(odds, used)
-    if model.dead is not None:
-        dead, was_dead = model.dead[matching][:, None], model.dead[old_matching][:, None]
-        lonely = used & ~((at.factors != 0) & ~dead).any(2)  # one of the missing outputs must use these
-        odds = odds.masked_fill(~dead, -torch.inf)
-        log_ratio += _log_any(odds, lonely) - _log_any(before.masked_fill(~was_dead, -torch.inf), lonely)
-        on = torch.where(lonely[..., None], draw_some(odds, generator), uniform(odds, generator) < odds.sigmoid())
-        drawn = at.factor_means(x) + at.factor_variance.sqrt()[..., None] * bulk_normal(at.factors, generator)
-        at.factors = torch.where(dead, drawn * on, at.factors)
-    accept = uniform(at.alpha, generator).log() < log_ratio
-    at.factors = torch.where(accept[:, None, None], at.factors, old.factors)
-    at.phantom = torch.where(accept[:, None], at.phantom, old.phantom)
+    x = model.inputs_at(params.phantom)
+    used = params.usage > 0
+    log_odds = params.log_odds(x).expand_as(params.factors)
+    old_log_odds = old.log_odds(model.inputs_at(old.phantom)).expand_as(params.factors)
+    log_ratio = _log_nonempty(old_log_odds, used) - _log_nonempty(log_odds, used)
+    if model.unobserved is not None:
+        unobserved = model.unobserved[matching][:, None]
+        was_unobserved = model.unobserved[old_matching][:, None]
+        needs_row = used & ~((params.factors != 0) & ~unobserved).any(2)
+        log_odds = log_odds.masked_fill(~unobserved, -torch.inf)
+        old_log_odds = old_log_odds.masked_fill(~was_unobserved, -torch.inf)
+        log_ratio += _log_nonempty(log_odds, needs_row) - _log_nonempty(old_log_odds, needs_row)
+
+        nonempty = draw_nonempty(log_odds, generator)
+        independent = uniform(log_odds, generator) < log_odds.sigmoid()
+        on = torch.where(needs_row[..., None], nonempty, independent)
+        noise = params.factor_variance.sqrt()[..., None] * bulk_normal(params.factors, generator)
+        params.factors = torch.where(unobserved, (params.factor_means(x) + noise) * on, params.factors)
+    accept = uniform(params.alpha, generator).log() < log_ratio
+    params.factors = torch.where(accept[:, None, None], params.factors, old.factors)
+    params.phantom = torch.where(accept[:, None], params.phantom, old.phantom)
     return accept
