@@ -223,9 +223,7 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
         geweke(Problem(), device, births, sweeps=7)
 
 
-@pytest.mark.parametrize(
-    "fault", ["gates that may leave no row", "no augmented rows", "a pool of phantoms alone"]
-)
+@pytest.mark.parametrize("fault", ["gates that may leave no row", "no augmented rows", "a pool of phantoms alone"])
 def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
     if fault == "no augmented rows":
         monkeypatch.setattr(Basis, "project", lambda basis, values, augmented=None: values @ basis.vectors)

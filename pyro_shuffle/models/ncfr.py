@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -44,10 +45,18 @@ _DEFAULTS = {
     "baseline": "~ Normal(mean(y), 2.5 sd(y))",
     "sigma": "~ floor + Exponential(mean = sd(y)), where the floor rises with the share of tied values",
 }
-VARIANCES = {"slopes": "slope_variance", "loadings": "loading_variance", "direct": "direct_variance"}
-VARIANCES |= {"gate_slopes": "gate_variance"}
+# The site that holds the prior variance of each matrix of weights.
+VARIANCES = {
+    "slopes": "slope_variance",
+    "loadings": "loading_variance",
+    "direct": "direct_variance",
+    "gate_slopes": "gate_variance",
+}
+# Each site, and one that only its default prior uses.
+_HYPERPARAMETERS = (*VARIANCES.items(), ("gate_slopes", "gate_median"), ("gate_variance", "gate_median"))
 _LINKS = {name: mismatch.DEFAULTS[name] for name in (mismatch.RATE, mismatch.COEF)}
 GATES = ("gate_slopes", "gate_variance", "gate_median")
+_MOST_SLOTS = 64  # by default
 _AVERAGED = 500  # fitted rows over which a gated model's slope is averaged
 _UNLABELLED = Coordinates(unlabelled=True)
 _BY_FACTOR = Coordinates(labels=("factor",), unlabelled=True)
@@ -80,10 +89,19 @@ def as_given(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
     return model.model if isinstance(model, StickBreaking) else model
 
 
+class _Factors(NamedTuple):
+    """The factors' distribution, and the line `level + u @ gradient.T` through their means, switches included."""
+
+    fn: dist.Distribution
+    gradient: Tensor
+    level: Tensor
+
+
 class NCFR:
     """A Pyro program, `model(data)`, in which many inputs predict many outputs through sparse latent factors.
 
-    Print it to see the model and its priors. It takes paired or shuffled data, with y of shape (N, q).
+    Print it to see the model and its priors. It takes paired or shuffled data, with y of shape (N, q). Each argument
+    is kept as an attribute of the same name.
 
     Args:
         factors: `ps.IBP()`, the default, which learns their number; or an integer, for that many dense ones (CFR).
@@ -107,125 +125,166 @@ class NCFR:
         *,
         correct: bool = True,
     ) -> None:
-        self._factors = IBP() if factors is None else factors
-        if not isinstance(self._factors, IBP) and (
-            not isinstance(factors, Integral) or isinstance(factors, bool) or factors < 1
-        ):
+        if factors is None:
+            factors = IBP()
+        is_count = isinstance(factors, Integral) and not isinstance(factors, bool) and int(factors) >= 1
+        if not isinstance(factors, IBP) and not is_count:
             raise ValueError(f"factors is {factors!r}. Give a ps.IBP, or a whole number of 1 or more.")
         if noise not in ("diagonal", "isotropic"):
             raise ValueError(f"noise is {noise!r}. Choose 'diagonal' or 'isotropic'.")
         if gates not in ("constant", "input"):
             raise ValueError(f"gates is {gates!r}. Choose 'constant' or 'input'.")
-        if gates == "input" and not isinstance(self._factors, IBP):
+        if gates == "input" and not isinstance(factors, IBP):
             raise ValueError("Dense factors are always on, so they have no gates. Use factors=ps.IBP(max_factors=...).")
-        self._isotropic = noise == "isotropic"
-        self._direct = bool(direct)
-        self._gated, self._correct = gates == "input", bool(correct)
-        fixed: dict[str, Any] = {}
-        absent = ["direct", "direct_variance"] * (not direct) + list(GATES) * (not self._gated)
-        if isinstance(self._factors, IBP):
-            fixed = {"concentration": self._factors.concentration}
-            fixed |= {} if self._factors.alpha is None else {"alpha": self._factors.alpha}
-        else:
-            absent += ["alpha", "concentration"]
-        priors = check_priors(priors, [name for name in _DEFAULTS | _LINKS if name not in absent])
-        if "alpha" in fixed and "alpha" in priors:
+        self.factors: IBP | int = factors
+        self.noise = noise
+        self.gates = gates
+        self.direct = bool(direct)
+        self.correct = bool(correct)
+        self.priors = check_priors(priors, [*self._possible_sites(), *_LINKS])
+        if "alpha" in self.priors and isinstance(factors, IBP) and factors.alpha is not None:
             raise ValueError("alpha is both fixed by IBP(alpha=...) and in priors. Give one or the other.")
-        above = [*VARIANCES.items(), ("gate_slopes", "gate_median"), ("gate_variance", "gate_median")]
-        for name, variance in above:
-            if name in priors and variance in priors:
-                raise ValueError(f"priors replaces {name!r}, so {variance!r} has no effect. Leave it out.")
-            absent += [variance] * (name in priors)
-        self.priors, self._names = fixed | priors, [name for name in _DEFAULTS if name not in absent]
+        for name, hyperparameter in _HYPERPARAMETERS:
+            if name in self.priors and hyperparameter in self.priors:
+                raise ValueError(f"priors replaces {name!r}, so {hyperparameter!r} has no effect. Leave it out.")
+
+    def _possible_sites(self) -> list[str]:
+        """Those of `_DEFAULTS` that these settings have."""
+        absent: set[str] = set()
+        if not self.direct:
+            absent |= {"direct", "direct_variance"}
+        if self.gates == "constant":
+            absent |= {*GATES}
+        if not isinstance(self.factors, IBP):
+            absent |= {"alpha", "concentration"}
+        return [name for name in _DEFAULTS if name not in absent]
+
+    def _site_names(self) -> list[str]:
+        """The same, without the hyperparameters of replaced priors."""
+        unused = {hyperparameter for name, hyperparameter in _HYPERPARAMETERS if name in self.priors}
+        return [name for name in self._possible_sites() if name not in unused]
+
+    def _replaced_priors(self) -> dict[str, Any]:
+        """`priors`, and the numbers that the buffet fixes."""
+        fixed = {}
+        if isinstance(self.factors, IBP):
+            fixed["concentration"] = self.factors.concentration
+            if self.factors.alpha is not None:
+                fixed["alpha"] = self.factors.alpha
+        return fixed | self.priors
+
+    def default_sites(self) -> set[str]:
+        """The sites whose priors or formulas are this package's, and not the user's."""
+        implied = {"usage", "factors", "phantom", "num_factors", "coef", "intercept"}
+        return {*self._site_names(), *implied, *mismatch.SITES} - {*self._replaced_priors()}
 
     def __call__(self, data: Data) -> Tensor | None:
-        if data.rows.y is None or data.rows.y.dim() != 2 or data.rows.x.dim() != 2:
-            raise DataError(
-                "NCFR takes x of shape (N, d) and y of shape (N, q). For one output, use ps.ShuffledRegression or "
-                "pass y[:, None]."
-                + " To simulate, pass any y of the right shape and use poutine.uncondition."
-                * (data.rows.y is None)
-            )
-        sites, inputs, outputs = (
-            Sites(self.priors, data),
-            *(m.like(data.x) for m in (data.rows.scaling.x, data.rows.scaling.y)),
-        )
-        x, right = self._inputs(data)
-        x, one, (d,), (q,) = x - inputs.mean, data.x.new_ones(()), inputs.sd.shape, outputs.sd.shape
-        sticks = _sticks()
-        usage, slots = self._usage(sites, data, q, sticks)
+        _require_matrices(data)
+        sites = Sites(self._replaced_priors(), data)
+        inputs = data.rows.scaling.x.like(data.x)
+        outputs = data.rows.scaling.y.like(data.x)
+        (d,) = inputs.sd.shape
+        (q,) = outputs.sd.shape
+        one = data.x.new_ones(())
+        x, true_pairs = self._inputs(data)
+        u = x - inputs.mean
+        usage, slots = self._usage(sites, data, q)
 
-        shrinkage, by_x = dist.LogNormal((0.1 / d * one).log(), 4 * one), ("factor", "x")
-        slopes = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, by_x)[0]
-        mean = sites("factor_mean", (slots,), dist.Normal(0 * one, one), _BY_FACTOR)
-        shape = () if self._isotropic else (slots,)
-        variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _BY_FACTOR)
-        loc, scale = x @ slopes.T + mean, variance.sqrt()
-        # `gradient` and `level` give the line through the mean of each factor, switches included.
-        fn, gradient, level = _Normal(loc, scale).to_event(2), slopes, mean
-        if usage is not None and self._gated:
-            median = one
-            if "gate_median" in self._names:
-                median = sites("gate_median", (), dist.LogNormal((100 / d * one).log(), 2 * one), _UNLABELLED)
-            steepness = dist.LogNormal(median.log(), 1.5 * one)
-            gates, spread = self._weights(sites, "gate_slopes", (slots, d), 1 / inputs.sd, (slots,), steepness, by_x)
-            gains = one if spread is None else gate_gain(spread * d)
-            fn = SpikeAndSlab(GatedSwitches(usage, gains, x @ gates.T, nonempty=data.rows.whole), loc, scale)
-            some = data.rows.cast(data.rows.scaling.fitted_x[:: -(-data.rows.num_inputs // _AVERAGED)]) - inputs.mean
-            chances = GatedSwitches(usage, gains, some @ gates.T, nonempty=False).mean
-            expected = chances * (some @ slopes.T + mean)
-            gradient = chances.mean(0)[:, None] * slopes + (expected * (1 - chances)).mean(0)[:, None] * gates
-            level = expected.mean(0) - gradient @ some.mean(0)
-        elif usage is not None:
-            fn = SpikeAndSlab(Switches(usage, len(data), nonempty=data.rows.whole and not sticks), loc, scale)
-            gradient, level = usage[:, None] * slopes, usage * mean
-        mark = FactorModel(self._gated, self._correct)
-        marks = Coordinates(labels=("row", "factor"), unlabelled=True, linear=True, factor_model=mark)
-        factors = pyro.sample("factors", fn, infer={COORDINATES: marks})
+        shrinkage = dist.LogNormal((0.1 / d * one).log(), 4 * one)
+        slopes, _ = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, ("factor", "x"))
+        prior = self._factor_prior(sites, data, u, usage, slopes)
+        mark = FactorModel(gated=self.gates == "input", correct=self.correct)
+        coordinates = Coordinates(labels=("row", "factor"), unlabelled=True, linear=True, factor_model=mark)
+        factors = pyro.sample("factors", prior.fn, infer={COORDINATES: coordinates})
 
         spread = dist.InverseGamma(one, 0.05 * one)
-        loadings = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))[0]
+        loadings, _ = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))
         coordinates = Coordinates(outputs.mean, outputs.sd, labels=("y",), unlabelled=True)
         baseline = sites("baseline", (q,), dist.Normal(outputs.mean, 2.5 * outputs.sd), coordinates)
-        predictor, coef = baseline + factors @ loadings, gradient.T @ loadings
-        if self._direct:
+        predictor = baseline + factors @ loadings
+        coef = prior.gradient.T @ loadings
+        if self.direct:
             unit = outputs.sd / inputs.sd[:, None]
-            direct = self._weights(sites, "direct", (d, q), unit, (), shrinkage, ("x", "y"))[0]
-            predictor, coef = predictor + x @ direct, coef + direct
+            direct, _ = self._weights(sites, "direct", (d, q), unit, (), shrinkage, ("x", "y"))
+            predictor = predictor + u @ direct
+            coef = coef + direct
         pyro.deterministic("coef", coef)
-        pyro.deterministic("intercept", baseline + level @ loadings - inputs.mean @ coef)
+        pyro.deterministic("intercept", baseline + prior.level @ loadings - inputs.mean @ coef)
         fn = dist.Normal(predictor, self._sigma(sites, data, outputs))
-        return shuffled("y", fn if right is None else PhantomOutputs(fn.to_event(1), right), data)
+        return shuffled("y", fn if true_pairs is None else PhantomOutputs(fn.to_event(1), true_pairs), data)
 
     def _inputs(self, data: Data) -> tuple[Tensor, Tensor | None]:
-        """The input that each row's output comes from; and whether that is its own, if it may not be."""
-        logits = mismatch.mismatch_logits(data, {n: p for n, p in self.priors.items() if n in _LINKS})
-        if data.rows.mismatch is None and data.rows.real is None:
+        """The input that each row's output comes from; and which pairs are true, if any may be false."""
+        rows = data.rows
+        logits = mismatch.mismatch_logits(data, {name: self.priors[name] for name in self.priors if name in _LINKS})
+        if rows.mismatch is None and rows.real is None:
             return data.x, None
-        never = data.x.new_full((len(data),), -torch.inf)
-        logits = (
-            never if logits is None or data.rows.mismatch is None else logits.where(data.rows.mismatch.doubtful, never)
-        )
-        logits = logits if data.rows.real is None else logits.where(data.rows.real, torch.inf)
+        log_odds = data.x.new_full((len(data),), -torch.inf)
+        if logits is not None and rows.mismatch is not None:
+            log_odds = logits.where(rows.mismatch.doubtful, log_odds)
+        if rows.real is not None:  # a filler row always has a phantom
+            log_odds = log_odds.where(rows.real, torch.inf)
         marks = {COORDINATES: Coordinates(unlabelled=True, linear=True)}
-        phantom = pyro.sample("phantom", Phantoms(logits, data.rows.num_inputs), infer=marks)
-        return torch.where(
-            phantom[:, None] == NO_PHANTOM, data.x, data.rows.cast(data.rows.scaling.fitted_x[phantom])
-        ), phantom == NO_PHANTOM
+        phantom = pyro.sample("phantom", Phantoms(log_odds, rows.num_inputs), infer=marks)
+        true_pairs = phantom == NO_PHANTOM
+        return torch.where(true_pairs[:, None], data.x, rows.cast(rows.scaling.fitted_x[phantom])), true_pairs
 
-    def _usage(self, sites: Sites, data: Data, outputs: int, sticks: int) -> tuple[Tensor | None, int]:
+    def _usage(self, sites: Sites, data: Data, outputs: int) -> tuple[Tensor | None, int]:
         """Each factor's rate, or None if they are dense, and the number of slots."""
-        one, rows = data.x.new_ones(()), data.rows.groups.rows
-        if not isinstance(self._factors, IBP):
-            pyro.deterministic("num_factors", one.long() * self._factors)
-            return None, int(self._factors)
-        slots = sticks or self._factors.max_factors or min(2 * outputs + 8, 64)
+        one = data.x.new_ones(())
+        if not isinstance(self.factors, IBP):
+            pyro.deterministic("num_factors", one.long() * self.factors)
+            return None, int(self.factors)
+        rows = data.rows.groups.rows
+        sticks = _sticks()
+        slots = sticks or self.factors.max_factors or min(2 * outputs + 8, _MOST_SLOTS)
         alpha = sites("alpha", (), dist.Gamma(one, 50 * one), Coordinates())
         concentration = sites("concentration", (), dist.Gamma(one, one), Coordinates())
         fn = StickBreakingBuffet(alpha, slots) if sticks else BuffetUsage(alpha, rows, slots, concentration)
         usage = pyro.sample("usage", fn, infer={COORDINATES: _BY_FACTOR})
-        pyro.deterministic("num_factors", (usage > (1 / rows if sticks else 0)).sum())
+        least_rate = 1 / rows if sticks else 0  # no stick is empty, so count those that some row should use
+        pyro.deterministic("num_factors", (usage > least_rate).sum())
         return usage, slots
+
+    def _factor_prior(self, sites: Sites, data: Data, u: Tensor, usage: Tensor | None, slopes: Tensor) -> _Factors:
+        """That of the rows whose centred inputs are `u`."""
+        slots = len(slopes)
+        one = u.new_ones(())
+        mean = sites("factor_mean", (slots,), dist.Normal(0 * one, one), _BY_FACTOR)
+        shape = () if self.noise == "isotropic" else (slots,)
+        variance = sites("factor_variance", shape, dist.InverseGamma(one, 0.3 * one), _BY_FACTOR)
+        loc = u @ slopes.T + mean
+        scale = variance.sqrt()
+        if usage is None:
+            return _Factors(_Normal(loc, scale).to_event(2), slopes, mean)
+        if self.gates == "constant":
+            switches = Switches(usage, len(data), nonempty=data.rows.whole and not _sticks())
+            return _Factors(SpikeAndSlab(switches, loc, scale), usage[:, None] * slopes, usage * mean)
+
+        inputs = data.rows.scaling.x.like(data.x)
+        gates, gains = self._gate_weights(sites, inputs, slots)
+        switches = GatedSwitches(usage, gains, u @ gates.T, nonempty=data.rows.whole)
+        # A factor's mean is p μ, with p its chance of being on. Its gradient, p slopes + p (1 − p) μ gates, is
+        # averaged over some of the fitted rows.
+        stride = math.ceil(data.rows.num_inputs / _AVERAGED)
+        some = data.rows.cast(data.rows.scaling.fitted_x[::stride]) - inputs.mean
+        chances = GatedSwitches(usage, gains, some @ gates.T, nonempty=False).mean
+        expected = chances * (some @ slopes.T + mean)
+        gradient = chances.mean(0)[:, None] * slopes + (expected * (1 - chances)).mean(0)[:, None] * gates
+        level = expected.mean(0) - gradient @ some.mean(0)
+        return _Factors(SpikeAndSlab(switches, loc, scale), gradient, level)
+
+    def _gate_weights(self, sites: Sites, inputs: Moments, slots: int) -> tuple[Tensor, Tensor]:
+        """The gates' slopes, and the gains by which they multiply the rates' log odds."""
+        (d,) = inputs.sd.shape
+        one = inputs.sd.new_ones(())
+        median = one
+        if "gate_median" in self._site_names():
+            median = sites("gate_median", (), dist.LogNormal((100 / d * one).log(), 2 * one), _UNLABELLED)
+        spread = dist.LogNormal(median.log(), 1.5 * one)
+        unit = 1 / inputs.sd
+        gates, variance = self._weights(sites, "gate_slopes", (slots, d), unit, (slots,), spread, ("factor", "x"))
+        return gates, one if variance is None else gate_gain(variance * d)
 
     def _weights(
         self,
@@ -245,30 +304,48 @@ class NCFR:
         return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True)), variance
 
     def _sigma(self, sites: Sites, data: Data, outputs: Moments) -> Tensor:
-        size, floor = outputs.sd, data.rows.scaling.noise_floor.to(outputs.sd) * outputs.sd
-        if self._isotropic:
-            size, floor = size.square().mean().sqrt(), floor.square().mean().sqrt()
+        size = outputs.sd
+        floor = data.rows.scaling.noise_floor.to(size) * size
+        if self.noise == "isotropic":
+            size = size.square().mean().sqrt()
+            floor = floor.square().mean().sqrt()
         return sites("sigma", tuple(size.shape), _AboveFloor(floor, size), Coordinates(scale=size, labels=("y",)))
 
     def __repr__(self) -> str:
-        sparse = isinstance(self._factors, IBP)
-        lines = {
-            "y": f"~ Normal(baseline + factors @ loadings{' + u @ direct' * self._direct}, sigma)",
-            "factors": f"~ {'switches * ' * sparse}Normal(factor_mean + u @ slopes.T, sqrt(factor_variance))",
-        }
-        if isinstance(self._factors, IBP):
-            cap = self._factors.max_factors or "min(2 outputs + 8, 64)"
+        names = self._site_names()
+        direct = " + u @ direct" if self.direct else ""
+        lines = {"y": f"~ Normal(baseline + factors @ loadings{direct}, sigma)"}
+        slab = "Normal(factor_mean + u @ slopes.T, sqrt(factor_variance))"
+        if isinstance(self.factors, IBP):
+            kind = "NCFR"
+            cap = self.factors.max_factors or f"min(2 outputs + 8, {_MOST_SLOTS})"
+            lines["factors"] = f"~ switches * {slab}"
             lines["switches, usage"] = f"~ IndianBuffet(alpha, concentration), with at most {cap} factors"
-        if self._gated:
-            gain = "sqrt(1 + 0.39 inputs gate_variance) " * ("gate_variance" in self._names)
+        else:
+            kind = f"NCFR with {self.factors} dense factor(s)"
+            lines["factors"] = f"~ {slab}"
+        meaning = "the mean of y is intercept + x @ coef"
+        if self.gates == "input":
+            meaning = "coef is the average slope of y"
+            gain = "sqrt(1 + 0.39 inputs gate_variance) " if "gate_variance" in names else ""
             lines["gates"] = f"make the switches' log odds {gain}logit(usage) + u @ gate_slopes.T"
-        lines |= {name: _DEFAULTS[name] for name in self._names} | _LINKS
-        lines |= {name: describe(prior) for name, prior in self.priors.items()}
+        lines |= {name: _DEFAULTS[name] for name in names} | _LINKS
+        lines |= {name: describe(prior) for name, prior in self._replaced_priors().items()}
         body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())
-        kind = "NCFR" if sparse else f"NCFR with {self._factors} dense factor(s)"
-        noise = "isotropic" if self._isotropic else "diagonal"
-        line = "coef is the average slope of y" if self._gated else "the mean of y is intercept + x @ coef"
-        return f"{kind}, {noise} noise\n{body}  where u = x - mean(x), and {line}"
+        return f"{kind}, {self.noise} noise\n{body}  where u = x - mean(x), and {meaning}"
+
+
+def _require_matrices(data: Data) -> None:
+    rows = data.rows
+    if rows.y is not None and rows.y.dim() == 2 and rows.x.dim() == 2:
+        return
+    message = (
+        "NCFR takes x of shape (N, d) and y of shape (N, q). For one output, use ps.ShuffledRegression or "
+        "pass y[:, None]."
+    )
+    if rows.y is None:
+        message += " To simulate, pass any y of the right shape and use poutine.uncondition."
+    raise DataError(message)
 
 
 class _Normal(dist.Normal):

@@ -37,17 +37,14 @@ def model_entry(model: Any) -> dict[str, Any]:
             "offset": model.offset,
         }
     if type(model) is NCFR:
-        factors, priors = model._factors, dict(model.priors)
-        if isinstance(factors, IBP):  # these two are settings of the buffet, unless `priors` replaced them
-            priors = {name: p for name, p in priors.items() if p is not getattr(factors, name, None)}
         return {
             "kind": "NCFR",
-            "factors": asdict(factors) if isinstance(factors, IBP) else factors,
-            "noise": "isotropic" if model._isotropic else "diagonal",
-            "gates": "input" if model._gated else "constant",
-            "direct": model._direct,
-            "priors": _priors_entry(priors),
-            "correct": model._correct,
+            "factors": asdict(model.factors) if isinstance(model.factors, IBP) else model.factors,
+            "noise": model.noise,
+            "gates": model.gates,
+            "direct": model.direct,
+            "priors": _priors_entry(model.priors),
+            "correct": model.correct,
             "sticks": 0,
         }
     return _own(model) | {"kind": "own", "sticks": 0}
@@ -83,8 +80,7 @@ def default_sites(model: Any) -> set[str]:
     if isinstance(model, ShuffledRegression):
         return {*model.defaults, *mismatch.SITES} - {*model.priors, *model.likelihood.priors}
     if isinstance(model, NCFR):
-        implied = {"usage", "factors", "phantom", "num_factors", "coef", "intercept"}
-        return {*model._names, *implied, *mismatch.SITES} - {*model.priors}
+        return model.default_sites()
     return {*mismatch.SITES}
 
 
