@@ -58,7 +58,8 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
         state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
         kernel = OwnOutputs(births, **options)
         kernel.setup(Density(target), state, 5)
-        kernel._calls, model = 5, kernel._model  # warm-up is over
+        kernel.kernel_state.calls = 5  # warm-up is over
+        model = kernel._model
         first = Parameters(**{field.name: torch.as_tensor(getattr(p, field.name)) for field in fields(Parameters)})
         state = State(model.write(state.point, first, set(target.sites)), state.matching)
         rate = target.indices(["mismatch_rate"])

@@ -33,6 +33,8 @@ _BIRTHS = {
     "none": "no births or deaths, so the number of factors is that of the start",
 }
 _BETWEEN_RESTARTS = 10
+_SPARE_SLOTS = 2  # one for a split, and one for a birth
+_LAST_PENALTY = 10  # on the log acceptance ratio of an annealed birth, as warm-up ends
 _PATH = "the kernel for NCFR"
 
 
@@ -62,7 +64,10 @@ class Factors(Kernel):
         if births not in _BIRTHS:
             raise ValueError(f"births is {births!r}. Choose from {list(_BIRTHS)}.")
         require_counts(start=start, restarts=restarts or None, rotations=rotations or None)
-        self.births, self.start, self.restarts, self.rotations = births, start, restarts, rotations
+        self.births = births
+        self.start = start
+        self.restarts = restarts
+        self.rotations = rotations
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
@@ -74,77 +79,92 @@ class Factors(Kernel):
                 f"There is no result, since {reason}. Change NCFR only through its arguments, or write your own "
                 "model with ps.distributions.IndianBuffet."
             )
-        self._model = model = Reader(target)
+        model = Reader(target)
         if self.start is not None and self.start > model.slots:
             raise ValueError(f"start is {self.start}, above the {model.slots} slots. Raise IBP(max_factors=...).")
         if model.has("gate_slopes") and self.births not in ("data", "none"):
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
-        density.compiled.append(model.compiled)
-        self._matching = [matching_site(target.run(state.point[0]).name)] * (target.rows.groups.largest > 1)
+        self._model = model
         self._subgroups = Subgroups(target.rows.groups)
-        self._updated = [name for name in target.sites if name in model.updated]
-        self._links, self._doubts = Links(target) if "phantom" in target.sites else None, []
+        self._links = Links(target) if "phantom" in target.sites else None
+        density.compiled.append(model.compiled)
         if self._links is not None:
-            self._doubts = ["phantom", *self._links.sites]
             density.compiled.append(self._links.compiled)
-        self.sites = ("factors", *["usage"] * model.sparse, *self._updated, *self._matching, *self._doubts)
+
+        self._factor_sites = ("factors", "usage") if model.sparse else ("factors",)
+        self._shared_sites = tuple(name for name in target.sites if name in model.updated)
+        self._matching_sites: tuple[str, ...] = ()
+        if target.rows.groups.largest > 1:
+            self._matching_sites = (matching_site(target.run(state.point[0]).name),)
+        link_sites = () if self._links is None else ("phantom", *self._links.sites)
+        self.sites = (*self._factor_sites, *self._shared_sites, *self._matching_sites, *link_sites)
         self.kernel_state = Counter()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        model, before = self._model, state
-        restarting = self.kernel_state.calls % _BETWEEN_RESTARTS == 0 and self.kernel_state.calls < self.warmup / 2
-        if restarting and self.kernel_state.calls < _BETWEEN_RESTARTS * (self.restarts if self.start is None else 1):
-            before = state = self._restart(state, generator)
-        whole = model.read(state.point)
-        slots = buffet.shuffle_slots(whole, generator)
-        # The sweep's one wait for the device. Births fill the last slots, and a scan whose order depends on the state
-        # does not keep the posterior, so the order is random.
-        turns = torch.randperm(model.slots, generator=generator, device=slots.device)
-        most, *order = torch.cat([(whole.usage > 0).sum(1).amax(0, keepdim=True), turns]).tolist()
-        if self.births in ("data", "none"):  # only the factors and two spare slots take part
-            slots, order = slots[:, : most + 2], [slot for slot in order if slot < most + 2]
-        params = whole.take(slots)
-        params.factors, matching = params.factors.contiguous(), state.matching
+        model = self._model
+        if self._restart_is_due():
+            state = self._restart(state, generator)
+        all_slots = model.read(state.point)
+        slots, order = self._choose_slots(all_slots, generator)
+        params = all_slots.take(slots)
+        params.factors = params.factors.contiguous()
         with without_autograd():  # a sweep is thousands of small operations
-            info = self._sweep(model.with_phantoms(params.phantom), params, matching, order, generator)
-        if self._matching or self._links:
+            info = self._sweep(model.with_phantoms(params.phantom), params, state.matching, order, generator)
+
+        matching = state.matching
+        if self._matching_sites or self._links is not None:
             logits = None if self._links is None else self._links.compiled(state.point)[1]
             matching = rematch(model, self._subgroups, params, matching, logits, generator)
-            if self._matching:
-                info["rematched"] = (matching != state.matching).float().mean(1)
+        if self._matching_sites:
+            info["rematched"] = (matching != state.matching).float().mean(1)
 
-        whole = params.within(whole, slots)
+        all_slots = params.within(all_slots, slots)
         if model.is_shared("factor_variance"):
-            whole.factor_variance = params.factor_variance[:, :1].expand_as(whole.usage)
+            all_slots.factor_variance = params.factor_variance[:, :1].expand_as(all_slots.usage)
         if model.sparse:
-            buffet.refresh_empty(model, whole, generator)
-        state = State(model.write(state.point, whole, model.updated, slots), matching)
+            buffet.refresh_empty(model, all_slots, generator)
+        new = State(model.write(state.point, all_slots, model.updated, slots), matching)
         if self._links is not None:
-            self._links.draw(state.point, generator)
+            self._links.draw(new.point, generator)
         if checking(self.kernel_state.calls, self.warmup):
-            self._check(before, state)
+            self._check(state, new)
         self.kernel_state.calls += 1
-        return state, info
+        return new, info
+
+    def _choose_slots(self, params: Parameters, generator: Generator) -> tuple[Tensor, list[int]]:
+        """Each chain's slots that take part in the sweep (B, W), with its factors first; and the order of their turns.
+
+        Births fill the last slots, and a scan whose order depends on the state does not keep the posterior, so the
+        order is random.
+        """
+        slots = buffet.shuffle_slots(params, generator)
+        turns = torch.randperm(self._model.slots, generator=generator, device=slots.device)
+        counts = (params.usage > 0).sum(1)
+        most, *order = torch.cat([counts.amax(0, keepdim=True), turns]).tolist()  # the sweep's one wait for the device
+        if self.births not in ("data", "none"):  # single-row births may need every slot
+            return slots, order
+        width = most + _SPARE_SLOTS
+        return slots[:, :width], [slot for slot in order if slot < width]
 
     def _sweep(
         self, model: Reader, params: Parameters, matching: Tensor, order: list[int], generator: Generator
     ) -> Info:
-        """All but the pairs."""
-        (y, observed), info = model.outputs(params, matching, generator), Info()
+        """All but the pairs: steps 1 to 6 of "A sweep" in docs/mathematics_ncfr.md."""
+        info = Info()
+        y, observed = model.outputs(params, matching, generator)
         rows = Observations.of(params, model.x, y, observed)
         if params.gated:
             info["gates_moved"] = draw_gates(model, params, generator)
         elif model.sparse:
-            params.usage = draw_usage(
-                params.factors.sign().abs_().sum(2), model.num_rows, params.concentration[:, None], generator
-            )
+            users = params.factors.sign().abs_().sum(2)
+            params.usage = draw_usage(users, model.num_rows, params.concentration[:, None], generator)
         if model.sparse:
             info |= self._move_factors(params, rows, generator)
         regression = regressions.factor_regression(model, params)
         draw_columns(params, rows, model.sparse, generator, regression, order=order)
         regressions.draw_slopes(model, params, rows.means, regression, generator)
         if observed is not None:  # rows with no outputs were integrated out above
-            y = model.outputs(params, matching, generator)[0]
+            y, _ = model.outputs(params, matching, generator)
         regressions.draw_outputs(model, params, y, generator)
         scales.rescale(model, params, generator)
         if model.sparse:
@@ -154,29 +174,38 @@ class Factors(Kernel):
         return info
 
     def _move_factors(self, params: Parameters, rows: Observations, generator: Generator) -> Info:
-        model, info = self._model, Info()
-        if params.usage.shape[1] > 1 and {"loadings", "slopes", "factor_mean"} <= model.updated and self.rotations:
+        model = self._model
+        info = Info()
+        has_two_slots = params.usage.shape[1] > 1
+        if has_two_slots and self.rotations and {"loadings", "slopes", "factor_mean"} <= model.updated:
             accepted = [rotations.rotate(model, params, rows, generator) for _ in range(self.rotations)]
             info["rotated"] = torch.stack(accepted).double().sum(0)
-        if self.births == "data" and params.usage.shape[1] > 1:
+        if has_two_slots and self.births == "data":
+            # The split comes first, since it needs the slots in random order, which a death spoils.
             info["split_or_merged"] = splits.split_or_merge(model, params, rows, generator)
             info["born_or_died"] = births.birth_or_death(model, params, rows, generator)
         elif self.births != "none":
-            spike = min(singletons.SPIKES / model.num_rows, 0.5) * (self.births == "spike_and_slab")
-            cooling = self.births == "annealed" and self.kernel_state.calls < self.warmup
-            penalty = 10 * self.kernel_state.calls / self.warmup if cooling else 0.0
+            spike = 0.0
+            if self.births == "spike_and_slab":
+                spike = min(singletons.SPIKES / model.num_rows, 0.5)
+            penalty = 0.0
+            if self.births == "annealed" and self.kernel_state.calls < self.warmup:
+                penalty = _LAST_PENALTY * self.kernel_state.calls / self.warmup
             info["born_or_died"] = singletons.replace_singletons(params, rows, spike, penalty, generator) > 0
         return info
+
+    def _restart_is_due(self) -> bool:
+        calls = self.kernel_state.calls
+        done, since_last = divmod(calls, _BETWEEN_RESTARTS)
+        wanted = self.restarts if self.start is None else 1
+        return since_last == 0 and done < wanted and calls < self.warmup / 2
 
     def _restart(self, state: State, generator: Generator) -> State:
         model = self._model
         params = model.read(state.point)
-        y = (
-            model.with_phantoms(params.phantom)
-            .outputs(params, state.matching, generator)[0]
-            .expand(len(state.point), -1, -1)
-        )
-        if not self.kernel_state.calls:
+        y, _ = model.with_phantoms(params.phantom).outputs(params, state.matching, generator)
+        y = y.expand(len(state.point), -1, -1)
+        if self.kernel_state.calls == 0:  # nothing is fitted yet, so missing cells stay at their output's mean
             y = model.y[:, state.matching].transpose(0, 1)
             if "sigma" in model.updated:
                 params.sigma = start.first_sigma(model, y)
@@ -186,29 +215,32 @@ class Factors(Kernel):
             start.random_start(model, params, self.start, y, generator)
         if model.sparse:
             buffet.refresh_empty(model, params, generator)
-        return start.fit_other_sites(
-            model, self.density, State(model.write(state.point, params, model.updated), state.matching)
-        )
+        point = model.write(state.point, params, model.updated)
+        return start.fit_other_sites(model, self.density, State(point, state.matching))
 
     def _check(self, before: State, after: State) -> None:
         """The model must be as the updates assume, and its other sites' priors must not feel them."""
-        model, chain = self._model, self.kernel_state.calls % len(after.point)
-        old, new = (model.target.run(state.point[chain]) for state in (before, after))
+        model = self._model
+        chain = self.kernel_state.calls % len(after.point)
+        old = model.target.run(before.point[chain])
+        new = model.target.run(after.point[chain])
         others = [name for name in new.terms if name not in self.sites]
         changed = {name for name in others if not torch.equal(old.terms[name], new.terms[name])}
         if wrong := model.differences(new) | changed:
             disqualify(_PATH, f"the density of {sorted(wrong)} is not what the kernel for NCFR assumes")
 
     def plan_steps(self) -> list[Step]:
-        sparse = self._model.sparse
-        steps = [Step(("factors", *["usage"] * sparse), "Gibbs, one factor at a time for all rows at once", True)]
-        steps += [Step(("usage",), _BIRTHS[self.births], self.births != "none")] * sparse
-        gates = [name for name in self._updated if name in GATES]
-        steps += [Step(("usage", *gates), "HMC given the switches, all factors at once", True)] * self._model.has(
-            "gate_slopes"
-        )
-        rest = tuple(name for name in self._updated if name not in gates)
-        steps += [Step(rest, "Gibbs, with the wide regressions integrated out", True)]
-        steps += [Step(tuple(self._matching), "Gibbs for up to 8 rows at a time, which carry their factors", True)]
-        steps += [Step(tuple(self._doubts[:1]), "Gibbs: a false pair's output comes from any of the inputs", True)]
-        return [*steps, Step(tuple(self._doubts[1:]), "Metropolis steps", True)]
+        gates = tuple(name for name in self._shared_sites if name in GATES)
+        rest = tuple(name for name in self._shared_sites if name not in GATES)
+        steps = [Step(self._factor_sites, "Gibbs, one factor at a time for all rows at once", True)]
+        if self._model.sparse:
+            steps.append(Step(("usage",), _BIRTHS[self.births], self.births != "none"))
+        if self._model.has("gate_slopes"):
+            steps.append(Step(("usage", *gates), "HMC given the switches, all factors at once", True))
+        steps.append(Step(rest, "Gibbs, with the wide regressions integrated out", True))
+        steps.append(Step(self._matching_sites, "Gibbs for up to 8 rows at a time, which carry their factors", True))
+        phantoms = () if self._links is None else ("phantom",)
+        rates = () if self._links is None else tuple(self._links.sites)
+        steps.append(Step(phantoms, "Gibbs: a false pair's output comes from any of the inputs", True))
+        steps.append(Step(rates, "Metropolis steps", True))
+        return steps
