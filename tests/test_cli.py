@@ -128,7 +128,7 @@ BAD = {
     "no key in common": (FIT.replace("answers", "other"), "no key in common"),
     "text target": ("fit people.csv --by site --target région --out out", "Pass --likelihood bernoulli"),
     "mistyped": (FIT.replace("income", "incone"), "Did you mean 'income'?"),
-    "title": (FIT.replace("answers", "titled"), "pass --skip-rows 1."),
+    "footnote": (FIT.replace("answers", "noted"), "pass --skip-footer 1."),
     "support": (f"{FIT} --likelihood poisson", "impossible value"),
     "device": (f"{FIT} --device cuda:99", "--device cuda:99 is not available"),
     "unknown choice": (f"{FIT} --model forest", "invalid choice"),
@@ -147,7 +147,7 @@ BAD = {
 def test_bad_input_gets_status_2_and_one_message(case, capsys):
     Path("empty.csv").touch()
     Path("other.csv").write_text("site,income\nOslo,1\n")
-    Path("titled.csv").write_text("Survey,\nsite,income\nOslo,1\n")
+    Path("noted.csv").write_text("site,income\nOslo,1\nOslo,2\nSource: a survey\n")
     line, message = BAD[case]
     assert run(line) == 2
     (error,) = capsys.readouterr().err.splitlines()

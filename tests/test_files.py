@@ -46,6 +46,7 @@ SAME = {
     "CR": CLEAN.replace("\n", "\r"),
     "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
     "title": "Survey of 2000\n\n" + CLEAN,
+    "title as a spreadsheet saves it": "Survey,,\n,,\n" + CLEAN,
     "empty rows": ",,\n" + CLEAN.replace("7\n", "7\n,,\n\n  \n") + ",,\n",
     "empty columns": lines(lambda _, line: f",{line},"),
     "NA": CLEAN.replace(",\n", ",NA\n"),
@@ -63,7 +64,6 @@ def test_the_same_as_a_clean_file(case, tmp_path):
 
 
 MENDED = {
-    "padded title": ("Survey,,\n,,\n" + CLEAN, "skip_rows=2", {"skip_rows": 2}),
     "write.table": (lines(lambda n, line: f"r{n},{line}" if n else line), "row_names=True", {"row_names": True}),
     "a word for missing": (CLEAN.replace(",\n", ",refused\n"), "'refused'.*row 2.*'2000'", {"na_values": "refused"}),
     "single spaces": (CLEAN.replace(",\n", ",NA\n").replace(",", " "), "sep=' '", {"sep": " "}),
@@ -155,9 +155,7 @@ REFUSED = {
     "header.csv": ("site,age,2000\n", "only the line 'site'"),
     "ragged.csv": (CLEAN + "Source: a survey\n", "Line 6 has 1 cell, but the names on line 1 have 3"),
     "twice.csv": (lines(lambda n, line: f"{line},{n or 'age'}"), "2 columns named 'age'"),
-    "percent.csv": (lines(lambda n, line: f"{line},{n or 'share'}%"), "'1%'.*without a unit"),
-    "aligned.data": ("18.0   8   307.0\n15.0   8   350.0\n", "aligned with spaces"),
-    "slump.arff": ("@relation slump\n", "Save the table as CSV"),
+    "slump.arff": ("@relation slump\n", "cannot be read as ARFF"),
     "bytes.csv": (bytes(range(256)) * 8, "not text"),
     "text.xlsx": (CLEAN, "cannot be read as a workbook"),
     "text.parquet": (CLEAN, "cannot be read as Parquet"),

@@ -337,14 +337,14 @@ def fields_of(kind):
 def test_nothing_has_gained_a_field_that_is_not_saved():
     """If this fails, save the new field in `pyro_shuffle/saved`, with a default for older files. Then list it here."""
     result = ps.fit(ps.ShuffledRegression(), DATA, QUICK, seed=0, progress=False)
-    stored = "x y extras groups mismatch outputs scaling names notes"
+    stored = "x y extras groups mismatch outputs scaling names notes auxiliary key_columns"
     rebuilt = "group_codes num_group_codes real num_inputs num_outputs whole mapped follows_default_dtype"
     estimate = "target points with_rows predictors states plan history findings"
     for found, known in [
         (fields_of(DATA.rows), f"{stored} {rebuilt}"),
         (fields_of(DATA.rows.scaling), "x y extras fitted_x fitted_y mismatch"),
         (fields_of(DATA.rows.names), "x y groups blocks scores encoding"),
-        (Encoding._fields + Column._fields, "features targets extras na_values commas name levels"),
+        (Encoding._fields + Column._fields, "features targets extras na_values commas name levels unit span"),
         (Outputs._fields + Mismatch._fields, "values observed partial background local doubtful scores blocks"),
         (fields_of(Mode), f"{estimate} starts"),
         (fields_of(Chains), f"{estimate} pairs imputed traces derived"),

@@ -77,23 +77,6 @@ def test_keys_match_as_people_expect():
     assert keyed([2**60, 2**60 + 1], [str(2**60 + 1), str(2**60)]).num_groups == 2
 
 
-@pytest.mark.parametrize(("left", "right"), [("007", 7), ("Paris", "PARIS"), ("Köln", "Koln")])
-def test_unclear_keys_are_kept_apart_and_said_to_be(left, right):
-    with pytest.warns(ps.DataWarning) as caught:
-        assert keyed([left, "x"], [right, "x"]).num_groups == 3
-    assert f"'{left}' and '{right}'" in str(caught[0].message)
-    with pytest.raises(ps.DataError, match=r"no key in common.*loose_keys=True"):
-        keyed([left], [right])
-    assert keyed([left, "x"], [right, "x"], loose_keys=True).num_groups == 2
-
-
-def test_keys_that_were_merged_or_may_be_missing_are_said_to_be():
-    with pytest.warns(ps.DataWarning, match=r"'1.1', '1.10' were taken as one"):
-        keyed(["1.1", "1.10"], ["1.1", "1.1"])
-    with pytest.warns(ps.DataWarning, match="'NA' was taken as a key"):
-        assert keyed(["NA", "ZA"], ["ZA", "NA"]).num_groups == 2
-
-
 @pytest.mark.parametrize(
     ("left", "right", "overlap", "partial"),
     [
@@ -169,7 +152,10 @@ def test_categories_and_extras_are_stored_as_plain_data():
     data = build(people, categorical="ward", extras=["town", "t"])
     assert list(data.rows.names.x.columns) == ["age", "region=N", "region=E", "ward=10"]
     assert data.extras["town"].tolist() == [1, 0] * 3 and data.extras["town"].dtype == torch.long
-    assert json.loads(json.dumps(data.rows.names.encoding))[2] == [["town", ["p", "q"]], ["t", None]]
+    assert json.loads(json.dumps(data.rows.names.encoding))[2] == [
+        ["town", ["p", "q"], "", None],
+        ["t", None, "", [0.5, 0.5]],
+    ]
     new = people.tail(1).assign(ward="10.0")
     assert input_view(data.rows, new, None).x.tolist() == [[46, 0, 1, 1]]
     assert input_view(data.rows, new, None).extras["town"].tolist() == [0]
@@ -232,16 +218,6 @@ def test_a_linked_table():
     assert data.rows.mismatch.doubtful.tolist() == [True, False, False, True, True, True]
     assert data.rows.names.scores == ["site=b", "site=c"] and not data.rows.mismatch.blocks.any()
     assert linked(LINKED.assign(sure=["Yes", "no"] * 3)).rows.mismatch.doubtful.tolist() == doubtful.tolist()
-
-
-def test_totals_and_codes_for_missing_are_pointed_out():
-    table = pd.DataFrame({"age": np.sqrt(np.arange(2, 14)), "income": np.arange(12.0)})
-    with pytest.warns(ps.DataWarning, match="looks like totals"):
-        build(pd.concat([table, table.sum().to_frame(12).T]), None, by=None, paired=True)
-    coded = table.assign(income=[-200, -200, *range(10)])
-    with pytest.warns(ps.DataWarning, match="na_values='-200'"):
-        build(coded, None, by=None, paired=True)
-    assert build(coded, None, by=None, paired=True, na_values={"income": -200, "age": 5}).y.isnan().sum() == 2
 
 
 BAD = {

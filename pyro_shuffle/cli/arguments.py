@@ -1,6 +1,7 @@
 """The commands' flags."""
 
 import argparse
+import ast
 import re
 import shlex
 from collections.abc import Sequence
@@ -10,12 +11,14 @@ from typing import Any, NoReturn
 from pyro_shuffle import __version__
 
 LIKELIHOODS = ("normal", "student_t", "bernoulli", "poisson", "negative_binomial", "gamma")
-READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names")
+READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "skip_footer", "header", "quote", "totals")
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
-    "|likelihood|checkpoint"
+    "|loose_categories|as_written|date_order|likelihood|checkpoint"
 )
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
+    r"read the rows with ps\.read_table\(\.\.\., (--as-written .*?)\)(?=\.(?: |$))": r"pass \1",
     r"use Data\.from_linked": "use --linked",
     r"Repeat that call": "Repeat that command",
     r"regressor='mlp'": "--model mlp",
@@ -43,13 +46,19 @@ def in_flags(message: str) -> str:
     """Respell the keyword arguments that a message advises as flags: `decimal=','` becomes `--decimal ,`."""
 
     def flag(found: re.Match[str]) -> str:
-        name, value = f"--{found[1].replace('_', '-')}", found[2]
-        if value in ("...", "True"):
+        name = f"--{found[1].replace('_', '-')}"
+        if found[1] == "header":
+            return f"{name} {'yes' if found[2] == 'True' else 'no'}"
+        if found[2] in ("...", "True"):
             return name
-        value = value[1:-1] if value[0] in "'\"" else value
-        return f"{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+        given = ast.literal_eval(found[2])
+        values = [str(value) for value in given] if isinstance(given, list) else [str(given)]
+        if any(value.startswith("-") for value in values):
+            return " ".join(f"{name}={shlex.quote(value)}" for value in values)
+        return f"{name} {shlex.join(values)}"
 
-    message = re.sub(rf"""(?<![\w'"(\[])({_KEYWORDS})=(\.\.\.|True|\d+|'[^']*'|"[^"]*")""", flag, message)
+    value = rf"\.\.\.|True|False|[1-9]\d*|0|{_QUOTED}|\[{_QUOTED}(?:, {_QUOTED})*\]"
+    message = re.sub(rf"""(?<![\w'"(\[])({_KEYWORDS})=({value})""", flag, message)
     for python, flags in _PHRASES.items():
         message = re.sub(python, flags, message)
     return message
@@ -77,21 +86,28 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 def _fit(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUTS [OUTPUTS] --target COL... [--by COL...] [--paired | --linked] [options] --out DIR"
-    parser.add_argument("inputs", metavar="INPUTS", help="a CSV, TSV, Excel or Parquet file with the features")
+    parser.add_argument(
+        "inputs", metavar="INPUTS", help="a CSV, Excel, Parquet, Stata, SPSS, SAS or R file of features"
+    )
     parser.add_argument("outputs", metavar="OUTPUTS", nargs="?", help="the file with the target, if INPUTS lacks it")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
 
     group = parser.add_argument_group("columns")
     for name, text in {
         "target": "what to explain",
-        "by": "the key: rows that share it are shuffled; with --linked, the blocks within which links go wrong",
+        "by": "the key: rows that share it are shuffled; site=site_id if it has two names; with "
+        " --linked, the blocks within which links go wrong",
         "features": "columns of INPUTS (default: all with no other use, except identifiers and dates)",
         "categorical": "take these as categories, even if they hold numbers",
         "extras": "columns of INPUTS to keep with the fit, but not as features",
         "row-labels": "the column that names the rows in matches.csv, or one for each file (default: positions from 0)",
     }.items():
         group.add_argument(f"--{name}", nargs="+", action="extend", required=name == "target", metavar="COL", help=text)
-    group.add_argument("--drop-incomplete", action="store_true", help="leave out rows of INPUTS that lack a value")
+    group.add_argument(
+        "--drop-incomplete", action="store_true", help="leave out inputs that lack a value, and rows that lack a key"
+    )
+    text = "merge categories that differ only in case, accents, spaces, zeros or a final stop"
+    group.add_argument("--loose-categories", action="store_true", help=text)
 
     group = parser.add_argument_group("how the rows are linked")
     kind = group.add_mutually_exclusive_group()
@@ -102,9 +118,10 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         choices=("full", "partial"),
         help="partial: some outputs' people are not in INPUTS (default: judged)",
     )
-    group.add_argument(
-        "--loose-keys", action="store_true", help="ignore case, accents, spaces and leading zeros in keys"
-    )
+    text = "merge a file's keys that differ only in case, accents, spaces, zeros or a final stop"
+    group.add_argument("--loose-keys", action="store_true", help=text)
+    text = "dmy or mdy: how to read a key such as 03/04/2021 (twice: for each file)"
+    group.add_argument("--date-order", action="append", type=lambda value: value or None, metavar="ORDER", help=text)
     group.add_argument("--certain", metavar="COL[=TEXT]", help="with --linked: marks the links known to be right")
     group.add_argument("--scores", nargs="+", action="extend", metavar="COL", help="with --linked: match scores")
     group.add_argument("--mismatch-rate", type=float, metavar="P", help="a known share of wrong links or strangers")
@@ -153,15 +170,28 @@ def _reading(parser: argparse.ArgumentParser, about: str | None) -> None:
     group = parser.add_argument_group("reading files", about)
     for name, metavar, text in (
         ("encoding", "NAME", "such as mac_roman or cp1250 (default: UTF-8, UTF-16 or Windows-1252)"),
-        ("sep", "CHAR", "what separates the cells, such as ';' or tab"),
+        ("sep", "CHAR", "what separates the cells, such as ';', tab or space"),
         ("decimal", "CHAR", "the decimal mark, where 1.100 could mean either"),
-        ("sheet", "NAME", "a workbook's sheet (default: the first)"),
+        ("sheet", "NAME", "a workbook's sheet (default: the first), or a file in a zip archive"),
+        ("quote", "CHAR", "the character around quoted cells, or none"),
+        ("totals", "WHAT", "drop to leave rows of totals out, or keep if such rows are real"),
     ):
         group.add_argument(f"--{name}", action="append", type=lambda value: value or None, metavar=metavar, help=text)
     group.add_argument("--skip-rows", action="append", type=count, metavar="N", help="lines above the header")
+    group.add_argument("--skip-footer", action="append", type=count, metavar="N", help="lines of notes at the end")
+    text = "whether there is a header; without one the columns are V1, V2 and so on"
+    group.add_argument("--header", action="append", type=yes_or_no, metavar="yes|no", help=text)
     group.add_argument("--row-names", action="store_true", help="rows start with a name that has no cell in the header")
     text = "further codes for a missing value, such as -200, or age=99 for one column"
     group.add_argument("--na-values", nargs="+", action="extend", default=[], metavar="CODE", help=text)
+    text = "columns whose odd cells are real: a far-out 999, labels that look alike, or the key NA"
+    group.add_argument("--as-written", nargs="+", action="extend", metavar="COL", help=text)
+
+
+def yes_or_no(value: str) -> bool | None:
+    if value not in ("yes", "no", ""):
+        raise argparse.ArgumentTypeError("give yes or no")
+    return value == "yes" if value else None
 
 
 def count(value: str) -> int | None:

@@ -17,7 +17,8 @@ from pyro_shuffle.cli.arguments import READING, in_flags
 from pyro_shuffle.presentation.report import false_pairs
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted
-from pyro_shuffle.tables.reading import open_tables
+from pyro_shuffle.tables.options import Values
+from pyro_shuffle.tables.reading import note_totals, open_new
 
 _FILES = ("fit.nc", "summary.csv", "matches.csv", "report.html")
 _METHOD_FLAGS = {
@@ -82,8 +83,10 @@ def predict(options: Namespace) -> None:
     result = ps.load(path)
     rows = result.fit.rows
     recipe = rows.names.encoding or Encoding([], [], [], [])
-    codes = [*options.na_values, *recipe.na_values]
-    (table,) = open_tables({"NEW": options.new}, codes, _given(options, *READING), recipe.commas)
+    values = Values.of(options.na_values, options.as_written)
+    table = open_new("NEW", options.new, recipe, values, _given(options, *READING))
+    table.require(values.as_written, "named as written")
+    note_totals(table, [table.find(one.name) for one in recipe.features if table.find(one.name) is not None])
     found = [(name, table.text(name, markers=False)) for name in table.require(options.keep, "to keep")]
     if options.mean and result.fit.is_mode:
         raise ValueError("A point estimate has no interval for the mean. Leave out --mean, or fit with --method mcmc.")
@@ -134,7 +137,8 @@ def _check_flags(options: Namespace) -> None:
 
 
 def _data(options: Namespace) -> ps.Data:
-    shared = _given(options, "by", "features", "categorical", "row_labels", "drop_incomplete", "loose_keys", *READING)
+    shared = _given(options, "by", "features", "categorical", "row_labels", "drop_incomplete", "as_written", *READING)
+    shared |= _given(options, "loose_keys", "loose_categories", "date_order")
     shared |= {
         "target": options.target if len(options.target) > 1 or options.model == "ncfr" else options.target[0],
         "extras": [*(options.extras or ()), *filter(None, [options.offset])],

@@ -14,8 +14,8 @@ from pyro_shuffle.data.layout import Storage, lay_out
 from pyro_shuffle.data.names import Labels, Names
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables.reading import open_tables
-from pyro_shuffle.tables.records import Roles
+from pyro_shuffle.tables.options import Values
+from pyro_shuffle.tables.roles import Roles, open_for
 from pyro_shuffle.tables.table import to_pandas
 
 Columns = str | Sequence[str] | None
@@ -97,7 +97,7 @@ class Data:
         cls,
         inputs: Any,
         outputs: Any = None,
-        by: Columns = None,
+        by: Columns | Mapping[str, str] = None,
         target: Columns = None,
         features: Columns = None,
         overlap: str | None = None,
@@ -108,7 +108,9 @@ class Data:
         row_labels: Columns = None,
         drop_incomplete: bool = False,
         loose_keys: bool = False,
+        loose_categories: bool = False,
         na_values: Any = None,
+        as_written: Columns = None,
         **reading: Any,
     ) -> Data:
         """A table of inputs and a table of outputs that share only a coarse key.
@@ -116,11 +118,13 @@ class Data:
         What was assumed shows in `print(data)` and in the plan. What needs checking is also a `ps.DataWarning`.
 
         Args:
-            inputs: a pandas, polars or Arrow frame, or the path of a CSV, TSV, Excel or Parquet file.
+            inputs: a pandas, polars or Arrow frame, or the path of a file that `ps.read_table` reads.
             outputs: the table that holds the target. With None, that is `inputs` too.
             by: the key's columns. Rows with one key are shuffled among themselves; with None, all rows are.
+                {"site": "site_id"} gives a column's name in `inputs` and its name in `outputs`.
             target: a column, for y of shape (N,), or a list of them, for (N, q).
-            features: columns of `inputs`. By default, all that have no other use, except identifiers and dates.
+            features: columns of `inputs`. By default, all that have no other use, except identifiers, dates and a
+                linker's scores.
             overlap: "full" if every row of a group's smaller side has a partner, or "partial" to learn
                 `mismatch_rate`. None takes "partial" when each table has rows that the other cannot match.
             extras: columns of `inputs` for `data.extras`. Text, and columns named in `categorical`, become codes
@@ -128,10 +132,13 @@ class Data:
             paired: row i of `outputs` belongs to row i of `inputs`, and there is no key.
             categorical: columns to take as categories whatever they hold.
             row_labels: the column that names the rows in `matches()`, or one for each table.
-            drop_incomplete: leave out rows of `inputs` that lack a value. Their outputs stay, with no partner.
-            loose_keys: let keys match in spite of letter case, accents, spaces and leading zeros.
+            drop_incomplete: leave out rows of `inputs` that lack a value, and rows of either table that lack a key.
+                The outputs of those inputs stay, with no partner.
+            loose_keys: merge a table's keys that differ only in letter case, accents, spaces, zeros or a final stop.
+            loose_categories: merge such categories.
             na_values: further codes for a missing value, or a mapping from columns to their codes.
-            reading: `encoding`, `sep`, `decimal`, `skip_rows`, `sheet` and `row_names`, as in `ps.read_table`.
+            as_written: columns whose odd cells are real: a far-out 999, labels that look alike, or the key NA.
+            reading: the other options of `ps.read_table`, and `date_order`, "dmy" or "mdy", for a key of dates.
                 Each is one value, or a pair for the two tables.
         """
         if paired and (by is not None or overlap == "partial"):
@@ -140,8 +147,8 @@ class Data:
                 "wrong, use Data.from_linked."
             )
         sources = {"inputs": inputs} | ({} if outputs is None else {"outputs": outputs})
-        tables = open_tables(sources, na_values, reading)
         roles = Roles(target, features, by, extras, categorical, row_labels, drop_incomplete)
+        tables = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
         if paired:
             return cls.from_rows(records.paired_rows(tables, roles))
         return cls.from_rows(records.shuffled_rows(tables, roles, overlap, loose_keys))
@@ -161,7 +168,9 @@ class Data:
         row_labels: Columns = None,
         drop_incomplete: bool = False,
         loose_keys: bool = False,
+        loose_categories: bool = False,
         na_values: Any = None,
+        as_written: Columns = None,
         **reading: Any,
     ) -> Data:
         """One linked table, in which most rows hold the right output. The fit learns `mismatch_rate`.
@@ -174,8 +183,8 @@ class Data:
 
         The other arguments are those of `from_tables`. A row that is dropped takes its output along.
         """
-        (found,) = open_tables({"table": table}, na_values, reading)
         roles = Roles(target, features, by, extras, categorical, row_labels, drop_incomplete)
+        (found,) = open_for(roles, {"table": table}, Values.of(na_values, as_written, loose_categories), reading)
         return cls.from_rows(records.linked_rows(found, roles, certain, scores, loose_keys))
 
     @property
@@ -203,7 +212,7 @@ class Data:
         """The categories of each feature or extra that a table held as text. An extra's code is a place in its list."""
         encoding = self.rows.names.encoding
         columns = [*encoding.features, *encoding.extras] if encoding else []
-        return {str(name): list(levels) for name, levels in columns if levels is not None}
+        return {str(column.name): list(column.levels) for column in columns if column.levels is not None}
 
     @property
     def groups(self) -> Tensor:

@@ -21,9 +21,11 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import encoding, keys, links, records
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.notes import counted
-from pyro_shuffle.tables.reading import open_tables
-from pyro_shuffle.tables.records import Records, Roles
-from pyro_shuffle.tables.table import Table, names, to_pandas
+from pyro_shuffle.tables.options import Values, names
+from pyro_shuffle.tables.reading import note_totals, open_new
+from pyro_shuffle.tables.records import Records
+from pyro_shuffle.tables.roles import Roles
+from pyro_shuffle.tables.table import Table, to_pandas
 
 
 def shuffled_rows(tables: list[Table], roles: Roles, overlap: str | None, loose: bool) -> Rows:
@@ -34,14 +36,17 @@ def shuffled_rows(tables: list[Table], roles: Roles, overlap: str | None, loose:
 
 
 def paired_rows(tables: list[Table], roles: Roles) -> Rows:
-    found = records.paired(tables[0], tables[-1], roles)
+    chosen = records.prepare(tables[0], tables[-1], roles)
+    found = records.paired(tables[0], tables[-1], roles, chosen)
     return _rows(tables[0], found, _singles(found), None)
 
 
 def linked_rows(table: Table, roles: Roles, certain: Any, scores: Any, loose: bool) -> Rows:
-    (marker, sure), scores = links.certainty(table, certain), table.require(names(scores), "a score")
-    found = records.paired(table, table, roles, [*marker, *scores])
-    blocks = keys.shared([table], names(roles.by), loose).of(found.kept)
+    chosen = records.prepare(table, table, roles)
+    marker, sure = links.certainty(table, certain)
+    scores = table.require(names(scores), "a score")
+    found = records.paired(table, table, roles, chosen, [*marker, *scores])
+    blocks = keys.shared([table], chosen.key, loose).of(found.kept)
     doubtful = ~sure & found.kept
     if not doubtful.any():
         raise DataError(f"certain={certain!r} marks every link as certain. Leave it out, or fit the rows as paired.")
@@ -65,7 +70,7 @@ def _rows(table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | 
     of_input, of_output = groups.codes
     rows = lay_out(x, y, of_input, of_output, labels, Storage(), found.extras, mismatch, list(table.notes.lines))
     table.notes.warn(stacklevel=4)
-    return rows
+    return replace(rows, auxiliary=found.auxiliary, key_columns=found.key_columns)
 
 
 def input_view(rows: Rows, x: Any, extras: Mapping[str, Any] | None) -> Rows:
@@ -98,16 +103,18 @@ def _new_inputs(rows: Rows, x: Any, extras: Mapping[str, Any] | None) -> tuple[A
     x, recipe = to_pandas(x), _recipe(rows)
     if not isinstance(x, str | os.PathLike | Table) and not (isinstance(x, pd.DataFrame) and recipe.features):
         return x, extras
-    (table,) = [x] if isinstance(x, Table) else open_tables({"x": x}, recipe.na_values, {}, recipe.commas)
+    table = x if isinstance(x, Table) else open_new("x", x, recipe, Values(), {})
     columns = recipe.features or [Column(name) for name in table.frame.columns]
     _require(table, columns)
+    if not isinstance(x, Table):  # whoever opened it has looked
+        note_totals(table, [table.find(column.name) for column in columns])
     given = {name: to_pandas(value) for name, value in convert.named(extras).items()}
     held = [column for column in recipe.extras if column.name not in given and table.find(column.name) is not None]
     found, values = encoding.matrix(table, columns), records.extra_values(table, held)
     records.complete(table, found, columns, values, "A prediction needs every input. Fill it in, or remove the row.")
     for column in recipe.extras:
         if column.levels is not None and column.name in given:
-            (own,) = open_tables({"extras": pd.DataFrame({column.name: given[column.name]})}, None, {})
+            own = open_new("extras", pd.DataFrame({column.name: given[column.name]}), recipe, Values(), {})
             given |= records.extra_values(own, [column])
     table.notes.warn(stacklevel=5)
     return found, values | given
@@ -121,7 +128,7 @@ def _new_outputs(rows: Rows, y: Any) -> Any:
         y = y if pd.api.types.is_numeric_dtype(pd.Series(y)) else pd.DataFrame({recipe.targets[0].name: y})
     if not recipe.targets or not isinstance(y, str | os.PathLike | pd.DataFrame):
         return y
-    (table,) = open_tables({"y": y}, recipe.na_values, {}, recipe.commas)
+    table = open_new("y", y, recipe, Values(), {})
     _require(table, recipe.targets)
     return records.target_values(table, recipe.targets, rows.y.dim() == 1).set_axis(table.labels)
 
@@ -138,5 +145,6 @@ def _require(table: Table, columns: list[Column]) -> None:
     found = Counter(table.find(column.name) for column in columns)
     # Of two names that differ only in case, each needs a column of its own.
     shared = {own for own in found if found[own] > 1 and own is not None}
-    if absent := [name for name, _ in columns if (own := table.find(name)) is None or (own in shared and own != name)]:
+    fitted = [column.name for column in columns]
+    if absent := [name for name in fitted if (own := table.find(name)) is None or (own in shared and own != name)]:
         raise DataError(f"{table.name} lacks the fitted columns {absent}. {table.hint(absent[0])}")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -64,6 +65,9 @@ class Rows:
     scaling: Scaling
     names: Names
     notes: tuple[str, ...] = ()  # for the plan: what was assumed of the user's tables
+    # A row for each real fitted input, in every view: the key's columns, and other usable ones that are no features.
+    auxiliary: pd.DataFrame | None = None  # floats with NaN, or categoricals; None for arrays
+    key_columns: tuple[Hashable, ...] = ()  # those of `auxiliary` that are the key's
     whole: bool = True  # False in a view of some rows, or of new ones
     mapped: bool = False  # whether x lies in a file, and so must not be read all at once
     follows_default_dtype: bool = False  # whether a model sees the numbers in torch's default dtype

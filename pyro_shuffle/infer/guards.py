@@ -1,6 +1,5 @@
 """Guards on a method's settings, and on what it computes."""
 
-import os
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from pyro_shuffle.errors import DataError, FitError
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.tables import limits
 
 
 def require_counts(**settings: Any) -> None:
@@ -20,12 +20,7 @@ def require_counts(**settings: Any) -> None:
 def require_memory(target: Target, chains: int, draws: int) -> None:
     """Refuse a posterior whose chains, or whose draws, cannot fit in the memory of the data's device."""
     x, shared = target.rows.x, sum(target.for_new_rows().sizes)
-    if x.is_cuda:
-        total = torch.cuda.get_device_properties(x.device).total_memory
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
+    total = torch.cuda.get_device_properties(x.device).total_memory if x.is_cuda else limits.memory()
     # A sweep holds about 25 numbers for each row of each chain, and 8 for each that the model computes there.
     working, kept = 8 * chains * len(x) * (25 + 8 * target.width), 3 * x.element_size() * chains * draws * shared
     if working + kept > total:
@@ -34,7 +29,7 @@ def require_memory(target: Target, chains: int, draws: int) -> None:
         )
         raise DataError(
             f"{chains:,} chain(s) on {len(x):,} rows, with {draws:,} draws of {shared:,} numbers each, need about "
-            f"{(working + kept) / 2**30:,.0f} GiB, and the device has {total / 2**30:,.0f}. {advice}"
+            f"{(working + kept) / 2**30:,.1f} GiB, and the process may use {total / 2**30:,.1f}. {advice}"
         )
 
 

@@ -13,7 +13,7 @@ from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
-from pyro_shuffle.saved.labels import index_entry, index_from, label_entry, label_from
+from pyro_shuffle.saved.labels import frame_entry, frame_from, index_entry, index_from, label_entry, label_from
 from pyro_shuffle.tables.encoding import Column, Encoding
 
 _ROLES = ("features", "targets", "extras")
@@ -42,15 +42,19 @@ def data_entry(rows: Rows) -> dict[str, Any]:
         "block_names": index_entry(rows.names.blocks),
         "encoding": rows.names.encoding and _encoding_entry(rows.names.encoding),
         "notes": list(rows.notes),
+        "auxiliary": frame_entry(rows.auxiliary),
+        "key_columns": [label_entry(name) for name in rows.key_columns],
     }
 
 
 def _encoding_entry(encoding: Encoding) -> dict[str, Any]:
-    columns = {
-        role: [{"name": label_entry(column.name), "levels": column.levels} for column in getattr(encoding, role)]
-        for role in _ROLES
-    }
+    columns = {role: [_column_entry(column) for column in getattr(encoding, role)] for role in _ROLES}
     return columns | {"na_values": encoding.na_values, "commas": encoding.commas}
+
+
+def _column_entry(column: Column) -> dict[str, Any]:
+    span = column.span and list(column.span)
+    return {"name": label_entry(column.name), "levels": column.levels, "unit": column.unit, "span": span}
 
 
 def _side(values: Tensor, groups: Tensor, labels: Labels, moments: Moments) -> dict[str, Any]:
@@ -89,15 +93,20 @@ def data_from(entry: dict[str, Any]) -> Rows:
     return replace(
         rows,
         scaling=replace(rows.scaling, x=_moments_from(x), y=_moments_from(y), extras=moments),
+        auxiliary=frame_from(entry.get("auxiliary")),  # version 1 has none
+        key_columns=tuple(label_from(name) for name in entry.get("key_columns", ())),
         outputs=rows.outputs._replace(background=_tensor(entry["background"]), local=_tensor(entry["local"])),
     )
 
 
 def _encoding_from(entry: dict[str, Any]) -> Encoding:
-    features, targets, extras = (
-        [Column(label_from(column["name"]), column["levels"]) for column in entry[role]] for role in _ROLES
-    )
+    features, targets, extras = ([_column_from(column) for column in entry[role]] for role in _ROLES)
     return Encoding(features, targets, extras, entry["na_values"], entry["commas"])
+
+
+def _column_from(entry: dict[str, Any]) -> Column:
+    span = entry.get("span")  # version 1 has no span and no unit
+    return Column(label_from(entry["name"]), entry["levels"], entry.get("unit", ""), span and (span[0], span[1]))
 
 
 def _labels_from(entry: dict[str, Any]) -> Labels:

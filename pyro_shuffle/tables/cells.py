@@ -21,14 +21,19 @@ _GAP = "[ \u00a0\u202f\u2009'’]"
 _UNIT = "[ \u00a0\u202f%$€£¥<>≤≥~*()+'=\"-]*"
 # Digits with any punctuation and a sign of a unit: meant as a number, whether or not it can be read as one.
 NUMBERLIKE = f"(?:{_UNIT}[.,]?[0-9](?:[0-9.,]|{_GAP})*(?:[eE][+-]?[0-9]+)?{_UNIT}|[+-]?[iI]nf)"
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 DATE = (
     r"(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.](?:[0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}"
-    r"|[0-9]{1,2}:[0-9]{2})(?:[ T:].*)?"
+    rf"|[0-9]{{1,2}} {_MONTH},? [0-9]{{4}}|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}|[0-9]{{1,2}}:[0-9]{{2}})(?:[ T:].*)?"
 )
+BAND = r"[<>≤≥]=? ?[0-9.,]+|[0-9.,]+ ?(?:\+|[-–] ?[0-9.,]+)"  # <20, 20-40 or 65+
 PADDED = "0[0-9]+"
 EITHER = "[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1.100 is a little over one, or eleven hundred
 
 _PLAIN = re.compile(r"[+-]?(?:0|[1-9][0-9]*)(?:[.,][0-9]*)?|[1-9](?:[.,][0-9]+)?[eE][+-][0-9]{2}", re.ASCII)
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_TYPOGRAPHY = str.maketrans("‘’´“”–—‐‑", "'''\"\"----")
+_ZEROS_AND_SPACES = re.compile(r"(?<![0-9])(?<![0-9][.,])(?<!^[.,])0+(?=[0-9])|(?<![0-9]) | (?![0-9])")
 
 
 def text(column: pd.Series) -> pd.Series:
@@ -91,6 +96,8 @@ def tidy(cell: str) -> str:
 
 def loose(cell: str) -> str:
     """A label without its letter case, accents, spaces, leading zeros and final stop."""
+    if cell.isdigit() and cell.isascii():
+        return cell.lstrip("0") or "0"
     if not cell.isascii():
-        cell = "".join(letter for letter in unicodedata.normalize("NFKD", cell) if not unicodedata.combining(letter))
-    return cell.casefold().replace(" ", "").rstrip(".,;:").lstrip("0") or "0"
+        cell = _ACCENTS.sub("", unicodedata.normalize("NFKD", cell.translate(_TYPOGRAPHY)))
+    return _ZEROS_AND_SPACES.sub("", label(cell).casefold()).rstrip(".,;:") or cell

@@ -11,17 +11,9 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import cells, limits
+from pyro_shuffle.tables import cells, codes, limits, numbers, spellings
 from pyro_shuffle.tables.notes import listed
 from pyro_shuffle.tables.table import Table
-
-MAX_LEVELS = 50
-"""The most categories of a column that the user did not name."""
-
-_IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|uid|uuid|ident|identifier)([\W_]|$)|^(index|idx|row|key|ssn|#|unnamed: \d+)$)|[a-z](Id|ID)$"
-)
-_NUMBERING = re.compile(r"(?i)(^|[\W_])(no|nr|num|number|code|key|row|record|serial)([\W_]|$)|(id|nummer)$")
 
 
 class Column(NamedTuple):
@@ -29,6 +21,8 @@ class Column(NamedTuple):
 
     name: Any
     levels: list[str] | None = None
+    unit: str = ""  # what the numbers were written with, such as % or kg
+    span: tuple[float, float] | None = None  # the least and the greatest of the fitted numbers
 
     @property
     def headings(self) -> list[Any]:
@@ -38,14 +32,38 @@ class Column(NamedTuple):
         """Each row's number, or its level's place among the levels. NaN is missing."""
         (name,) = table.require([self.name], "a fitted column")
         if self.levels is None:
-            return table.numbers(name, cells.TRUTHS, advice)
-        codes, labels = table.labelled(name, markers=not any(level.lower() in cells.MISSING for level in self.levels))
-        places = np.append(pd.Index(self.levels, object).get_indexer(pd.Index(labels, object)), np.nan)[codes]
+            found = numbers.read(table, name, advice=advice)
+            if not table.is_as_written(name):
+                self._check_new(table, name, found)
+            return found.values
+        markers = not any(level.lower() in cells.MISSING for level in self.levels)
+        rows, labels = spellings.written(table, name, markers)
+        places = np.append(spellings.places(labels, self.levels), np.nan)[rows]
         if (new := places < 0).any():
-            near = difflib.get_close_matches(labels[codes[new.argmax()]], self.levels, 1)
+            near = difflib.get_close_matches(labels[rows[new.argmax()]], self.levels, 1)
             way = f"Did you mean {near[0]!r}?" if near else "Use one of those, or fit again with such rows."
             table.refuse(new, name, "the new category {cell}", f"The fit knows {listed(self.levels, 10)}. {way}")
         return places
+
+    def _check_new(self, table: Table, name: Hashable, found: numbers.Numbers) -> None:
+        """Stop at another unit than the fitted one, and at a code that the fitted rows lacked."""
+        present = ~np.isnan(found.values)
+        way = f"read the rows with ps.read_table(..., as_written={name!r})"
+        if found.unit and found.unit != self.unit:
+            fitted = f"were in {self.unit!r}" if self.unit else "had no unit"
+            advice = f"The fitted values {fitted}. Convert it, or if the scale is the same, {way}."
+            table.refuse(present, name, "{cell}", advice)
+        if self.span is None:
+            return
+        fractions = np.abs(found.values[present]).max(initial=0) <= 1 < self.span[1]
+        if self.unit == "%" and not found.unit and fractions:  # a workbook holds 12% as 0.12
+            advice = f"The fitted values were percentages. Write 12% as 12 or 12%, or if it is one already, {way}."
+            table.refuse(present & (found.values != 0), name, "{cell}, which may be a fraction,", advice)
+        advice = (
+            f"The fitted values lie between {self.span[0]:g} and {self.span[1]:g}. If it marks a missing value, fill "
+            f"it in or remove the row. If it is real, {way}."
+        )
+        table.refuse(np.isin(found.values, codes.beyond(found.values, *self.span)), name, codes.PROBLEM, advice)
 
 
 class Encoding(NamedTuple):
@@ -60,26 +78,19 @@ class Encoding(NamedTuple):
 
 def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), quiet: bool = False) -> Column:
     """Take a column as numbers, or find its categories."""
-    kind, name = table.kind(name), name.item() if isinstance(name, np.generic) else name
+    kind = table.kind(name)
+    name = name.item() if isinstance(name, np.generic) else name
     if kind in ("numbers", "dates") and name not in categorical:
-        return Column(name)
-    column = table.column(name)
-    levels = list(table.labelled(name, markers=name not in categorical)[1])
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        order = [cells.label(str(level).strip()) for level in column.cat.categories]
-        levels = list(pd.Index(order, object).unique().intersection(levels, sort=False))
-    else:
-        levels.sort(key=lambda level: (re.sub("[0-9]+", lambda digits: digits[0].zfill(20), level), level))
-    if name not in categorical and len(levels) > max(len(table) / 2, 10):
+        return _learn_numbers(table, name, advice(name))
+    markers = name not in categorical and not table.is_as_written(name)
+    distinct = spellings.written(table, name, markers).labels
+    if name not in categorical and len(distinct) > max(len(table) / 2, 10):
         raise DataError(
-            f"Column {name!r} of {table.name} has {len(levels):,} different texts in {len(table):,} rows, such as "
-            f"{listed(levels, 3)}, so it is no use as categories. Leave it out, convert it to numbers, or insist with "
-            f"categorical={name!r}."
+            f"Column {name!r} of {table.name} has {len(distinct):,} different texts in {len(table):,} rows, such as "
+            f"{listed(distinct, 3)}, so it is no use as categories. Leave it out, convert it to numbers, or insist "
+            f"with categorical={name!r}."
         )
-    alike = pd.Series(levels, dtype=object).groupby([cells.loose(level) for level in levels]).agg(list)
-    if twins := [group for group in alike if len(group) > 1]:
-        line = f"Column {name!r} has the categories {listed(twins[0])}, kept apart. If they are one, respell them."
-        table.notes.add(line, urgent=True)
+    levels = _levels(table, name, markers)
     if kind == "codes" and name not in categorical:
         line = f"Column {name!r} was taken as categories, for its leading zeros. If it holds amounts, remove them."
         table.notes.add(line, urgent=True)
@@ -90,63 +101,41 @@ def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), 
     return Column(name, levels)
 
 
+def _learn_numbers(table: Table, name: Hashable, advice: str) -> Column:
+    values, unit = numbers.read(table, name, advice=advice)
+    if unit:
+        table.notes.add(f"Column {name!r} was read as numbers in {unit!r}.")
+    values = values[~np.isnan(values)]
+    return Column(name, None, unit, (float(values.min()), float(values.max())) if len(values) else None)
+
+
+def _levels(table: Table, name: Hashable, markers: bool) -> list[str]:
+    """A column's categories, in the order of a categorical dtype, or else alphabetical with A2 before A10."""
+    levels = list(spellings.read(table, name, markers, table.values.loose_categories, "loose_categories").labels)
+    column = table.column(name)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        places = spellings.places([cells.tidy(str(level)) for level in column.cat.categories], levels)
+        return [levels[place] for place in dict.fromkeys([*places, *range(len(levels))]) if place >= 0]
+    return sorted(levels, key=lambda level: (re.sub("[0-9]+", lambda digits: digits[0].zfill(20), level), level))
+
+
 def learn_target(table: Table, name: Hashable) -> Column:
     """Numbers, or two words that stand for 0 and 1."""
     numeric = pd.api.types.is_numeric_dtype(getattr(table.column(name).dtype, "categories", object))
     name = name.item() if isinstance(name, np.generic) else name
     if numeric or table.kind(name) != "text":
-        return Column(name)
-    found = list(table.labelled(name)[1])
-    if len(found) != 2:
+        return _learn_numbers(table, name, "")
+    levels = _levels(table, name, markers=True)
+    if len(levels) != 2:
         raise DataError(
-            f"The target {name!r} of {table.name} holds text: {listed(found)}. A target must hold numbers, or exactly "
-            "two words for a bernoulli likelihood. Recode it, or pass na_values=... for words that mean missing."
+            f"The target {name!r} of {table.name} holds text: {listed(levels)}. A target must hold numbers, or exactly "
+            "two words for a bernoulli likelihood. Recode it, or pass na_values=... for words that mean missing. For "
+            f"the numbers behind a Stata or SPSS file's labels, pass as_written={name!r}."
         )
-    levels = learn(table, name, quiet=True).levels or []
     if {cells.ANSWERS.get(level.lower()) for level in levels} == {0, 1}:
         levels.sort(key=lambda level: cells.ANSWERS[level.lower()])
     table.notes.add(f"The target {name!r} is 1 for {levels[1]!r} and 0 for {levels[0]!r}.")
     return Column(name, levels)
-
-
-def usable(table: Table, taken: Collection[Hashable], categorical: Collection[Hashable]) -> list[Hashable]:
-    """The columns that serve as features when the user names none."""
-    left = [name for name in dict.fromkeys(table.frame.columns) if name not in taken]
-    flaws = {name: flaw for name in left if name not in categorical and (flaw := _flaw(table, name))}
-    for flaw in dict.fromkeys(flaws.values()):
-        found = [name for name in flaws if flaws[name] == flaw]
-        table.notes.add(
-            f"Left out of the features as {flaw}: {listed(found, 10)} of {table.name}. To choose the features "
-            "yourself, pass features=....",
-            urgent=flaw != "empty",
-        )
-    return [name for name in left if name not in flaws]
-
-
-def _flaw(table: Table, name: Hashable) -> str | None:
-    if name == "":
-        return "unnamed"
-    kind, column = table.kind(name), table.column(name)
-    if kind == "dates":
-        return "dates or times"
-    column = (column if column.dtype.kind in "biuf" else table.text(name)).dropna()
-    if not len(column):
-        return "empty"
-    if kind != "numbers":
-        distinct = column.nunique()
-        if distinct > max(len(column) / 2, 10) or (distinct == len(column) > 3) or _IDENTIFIER.search(str(name)):
-            return "identifiers or free text"
-        return f"having over {MAX_LEVELS} categories" if distinct > MAX_LEVELS else None
-    values = table.numbers(name, advice=advice(name))
-    values = values[~np.isnan(values)]
-    if not len(values) or (values % 1).any():
-        return None if len(values) else "empty"
-    low, high, distinct = values.min(), values.max(), len(pd.unique(values)) == len(values) > 3
-    numbered = high - low < 1.25 * len(values) and len(values) >= 10
-    serial = low >= 1e6 and len(f"{low:.0f}") == len(f"{high:.0f}")
-    if _IDENTIFIER.search(str(name)) or (distinct and (numbered or serial or _NUMBERING.search(str(name)))):
-        return "identifiers or free text"
-    return None
 
 
 def advice(name: Hashable) -> str:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import cells
+from pyro_shuffle.tables import cells, dates, spellings
 from pyro_shuffle.tables.notes import Notes, counted, listed
+from pyro_shuffle.tables.options import names
+from pyro_shuffle.tables.spellings import Labels
 from pyro_shuffle.tables.table import Table, as_index
+
+_THOUSANDS = "[1-9][0-9]{0,2}(?:[., '][0-9]{3})+"
 
 
 class Keys(NamedTuple):
@@ -28,50 +33,124 @@ class Keys(NamedTuple):
         return [np.bincount(codes, minlength=len(self.labels)) for codes in self.codes]
 
 
-def shared(tables: Sequence[Table], by: Sequence[Hashable], loose: bool) -> Keys:
-    """Code the rows of all `tables` by the columns `by`. With none, all the rows share one key."""
+def columns(by: Any, inputs: Table, outputs: Table) -> list[tuple[Hashable, Hashable]]:
+    """Each of the key's columns, under its names in the two tables."""
+    found = []
+    for left, right in spelt(by):
+        if inputs.find(f"{left}={right}") is not None:  # a name with = in it
+            left = right = f"{left}={right}"
+        if inputs is outputs and left != right:
+            raise DataError(
+                f"by=... gives the key {left!r} a second name, {right!r}, but there is one table. Give one."
+            )
+        for table, name in ((inputs, left), (outputs, right)):
+            if table.find(name) is None and inputs is not outputs and left == right:
+                both = f"NAME={name}" if table is inputs else f"{name}=NAME"
+                raise DataError(
+                    f"{table.name} has no column {name!r} (the key). {table.hint(name)} If the key has another name "
+                    f"there, pass by={both!r}."
+                )
+        found.append((inputs.require([left], "the key")[0], outputs.require([right], "the key")[0]))
+    return found
+
+
+def spelt(by: Any) -> list[tuple[Any, Any]]:
+    """The pairs of names in `by`: a name, "site=site_id", {"site": "site_id"}, or a list of those."""
+    found: list[tuple[Any, Any]] = []
+    for one in [by] if isinstance(by, Mapping) else names(by):
+        if isinstance(one, Mapping):
+            found += one.items()
+        elif isinstance(one, str) and "=" in one:
+            left, right = one.split("=", 1)
+            found.append((left, right))
+        else:
+            found.append((one, one))
+    return found
+
+
+def drop_missing(table: Table, key: Sequence[Hashable], allowed: bool) -> int:
+    """Leave out the rows that lack a key, if that is `allowed`, and count them."""
+    kept = np.ones(len(table), bool)
+    for name in key:
+        missing = spellings.written(table, name, markers=not table.is_as_written(name)).codes < 0
+        kept &= ~missing
+        if missing.any() and not allowed:
+            advice = (
+                "A row without a key belongs to no group. Fill it in, or pass drop_incomplete=True to leave it out."
+            )
+            if table.text(name, markers=False)[missing].notna().any():  # NA may be Namibia
+                advice += f" If it is a key like any other, pass as_written={name!r}."
+            table.refuse(missing, name, "a missing key ({cell})", advice)
+    if kept.all():
+        return 0
+    if not kept.any():
+        raise DataError(f"Every row of {table.name} lacks a key in {listed(key)}. Choose another for by=....")
+    table.notes.add(f"{counted((~kept).sum(), 'row')} of {table.name} had no key, and went unused.", urgent=True)
+    table.keep(kept)
+    return int((~kept).sum())
+
+
+def shared(tables: Sequence[Table], by: Sequence[Sequence[Hashable]], loose: bool) -> Keys:
+    """Code the rows of all `tables` by the columns `by`, each with a name for each table. No key may be missing.
+
+    With no columns, all the rows share one key.
+    """
     codes = np.zeros(sum(map(len, tables)), np.int64)
-    parts = [_column(tables, name, loose) for name in by]
+    parts = [_column(tables, own_names[: len(tables)], loose) for own_names in by]
     for part, labels in parts:
         codes = pd.factorize(codes * len(labels) + part)[0]
     first = np.unique(codes, return_index=True)[1]
-    columns = [labels[part[first]] for part, labels in parts] or [pd.Index(["all"])]
-    labels = columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns).to_flat_index()
+    found = [labels[part[first]] for part, labels in parts] or [pd.Index(["all"])]
+    labels = found[0] if len(found) == 1 else pd.MultiIndex.from_arrays(found).to_flat_index()
     return Keys(np.split(codes, np.cumsum([len(table) for table in tables[:-1]], dtype=int)), labels)
 
 
-def _column(tables: Sequence[Table], name: Hashable, loose: bool) -> tuple[np.ndarray, pd.Index]:
-    rows, spellings, start, notes = [], [], 0, tables[0].notes
-    for table in tables:
-        (own,) = table.require([name], "the key")
-        codes, labels = table.labelled(own, markers=False)
-        markers = pd.Series(labels, dtype=object).str.lower().isin(cells.MISSING).to_numpy()
-        if markers.any() and table.kind(own) != "text":
-            codes = np.where(markers[codes], -1, codes)
-        elif markers.any():  # NA may be Namibia
-            notes.add(
-                f"In column {own!r} of {table.name}, {listed(labels[markers])} was taken as a key like any other. If "
-                "it marks a missing key, fill those rows in or remove them.",
-                urgent=True,
-            )
-        advice = "A row without a key belongs to no group. Fill it in, or remove a row of totals, units or notes."
-        table.refuse(codes < 0, own, "a missing key ({cell})", advice)
-        rows.append(codes + start)
-        spellings.append(labels)
-        start += len(labels)
-    codes, labels = pd.factorize(np.concatenate(spellings))
-    alike = pd.factorize(np.array([cells.loose(label) for label in labels], object))[0]
-    if len(unclear := np.flatnonzero(np.bincount(alike) > 1)):
-        examples = "; ".join(" and ".join(map(repr, labels[alike == code][:3])) for code in unclear[:3])
-        outcome = "taken as one" if loose else "kept apart. If they are the same, pass loose_keys=True"
-        notes.add(
-            f"Keys in column {name!r} differ only in letter case, accents, spaces or leading zeros "
-            f"({counted(len(unclear), 'case')}: {examples}). They were {outcome}.",
-            urgent=not loose,
+def _column(tables: Sequence[Table], own_names: Sequence[Hashable], loose: bool) -> tuple[np.ndarray, pd.Index]:
+    """One column's code for each row of all the tables, and the codes' labels."""
+    sides = list(zip(tables, own_names, strict=True))
+    if any(table.is_as_written(name) for table, name in sides):
+        keys = [spellings.written(table, name, markers=False) for table, name in sides]
+        keys = dates.in_one_spelling(tables, own_names, keys)
+    else:
+        keys = [_without_thousands(table, name, loose, sides) for table, name in sides]
+        keys = dates.in_one_spelling(tables, own_names, keys)
+        if len(keys) == 2:
+            keys[1] = _respelt(keys[1], keys[0], tables[1], own_names[1])
+    codes, labels = pd.factorize(np.concatenate([key.labels for key in keys]))
+    starts = np.cumsum([0, *(len(key.labels) for key in keys[:-1])])
+    rows = np.concatenate([key.codes + start for key, start in zip(keys, starts, strict=True)])
+    return codes[rows], as_index(labels)
+
+
+def _without_thousands(table: Table, name: Hashable, loose: bool, sides: list[tuple[Table, Hashable]]) -> Labels:
+    """A table's keys. 1,200 is 1200 if another table has that key, and only whole numbers."""
+    if table.column(name).dtype.kind not in "iufM" and len(sides) == 2:
+        other, other_name = sides[1] if table is sides[0][0] else sides[0]
+        written = spellings.written(table, name, markers=False)
+        grouped = cells.fits(pd.Series(written.labels, dtype="string[pyarrow]"), _THOUSANDS)
+        if grouped.any():
+            theirs = set(spellings.written(other, other_name, markers=False).labels)
+            bare = np.array([re.sub("[., ']", "", label) for label in written.labels], object)
+            if all(label.isdigit() for label in theirs) and theirs.intersection(bare[grouped]):
+                return written.renamed(np.where(grouped, bare, written.labels))
+    return spellings.read(table, name, False, loose, "loose_keys")
+
+
+def _respelt(keys: Labels, others: Labels, table: Table, name: Hashable) -> Labels:
+    """`keys` in the spelling of `others`, where the two differ only in case, accents, spaces, zeros or a final stop."""
+    lone = np.flatnonzero(pd.Index(others.labels, object).get_indexer(pd.Index(keys.labels, object)) < 0)
+    if not len(lone):
+        return keys
+    places = spellings.places(keys.labels[lone], list(others.labels))
+    changed = lone[places >= 0]
+    labels = keys.labels.copy()
+    labels[changed] = others.labels[places[places >= 0]]
+    if len(changed):
+        table.notes.add(
+            f"{counted(len(changed), 'key')} of {table.name} matched in spite of their spelling, such as "
+            f"{keys.labels[changed[0]]!r} and {labels[changed[0]]!r}. To keep them apart, pass as_written={name!r}."
         )
-        if loose:
-            codes, labels = alike[codes], labels[np.unique(alike, return_index=True)[1]]
-    return codes[np.concatenate(rows)], as_index(labels)
+    return keys.renamed(labels)
 
 
 def report(keys: Keys, inputs: Table, outputs: Table) -> None:
@@ -82,8 +161,9 @@ def report(keys: Keys, inputs: Table, outputs: Table) -> None:
         doubts = " ".join(line for line in notes.urgent if not line.startswith("Left out"))
         raise DataError(
             f"The tables have no key in common: {inputs.name} has {examples[0]}, and {outputs.name} has {examples[1]}. "
-            + (doubts or "Check that by=... names the same kind of key in both.")
+            + (doubts or "Check that by=... names the same kind of key in both, and that dates are written as dates.")
         )
+    _check_letters(keys, inputs, outputs)
     fates = "Those inputs have no output, and say nothing of the effects.", "Those outputs have no partner."
     for table, own, other, fate in zip((inputs, outputs), sizes, sizes[::-1], fates, strict=True):
         if (alone := other == 0).any():
@@ -91,6 +171,20 @@ def report(keys: Keys, inputs: Table, outputs: Table) -> None:
                 f"{counted(alone.sum(), 'key')} of {(own > 0).sum():,}, with {counted(own[alone].sum(), 'row')}, found "
                 f"only in {table.name}: {listed(keys.labels[alone])}. {fate}",
                 urgent=True,
+            )
+
+
+def _check_letters(keys: Keys, inputs: Table, outputs: Table) -> None:
+    """Stop if a guess at a file's encoding may be why keys with accents found no partner."""
+    guessed = [table for table in (inputs, outputs) if table.sheet.guessed_encoding]
+    sizes = keys.sizes()
+    if len(guessed) == 1:
+        lone = [[key for key in keys.labels[size == 0] if not str(key).isascii()] for size in sizes[::-1]]
+        if all(lone):
+            raise DataError(
+                f"{guessed[0].name} is not UTF-8, and its letters may have been misread: only {inputs.name} has the "
+                f"key {listed(lone[0], 2)}, and only {outputs.name} has {listed(lone[1], 2)}. Name each file's "
+                "encoding with encoding=..., such as utf-8, cp1252, mac_roman or cp1250."
             )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import cells, encoding
+from pyro_shuffle.tables import cells, codes, encoding, numbers, spellings
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.table import Table
 
@@ -25,16 +25,17 @@ def certainty(table: Table, certain: Any) -> tuple[list[Hashable], np.ndarray]:
     if table.find(certain) is None and "=" in str(certain):
         name, level = str(certain).split("=", 1)
         (own,) = table.require([name], "the certain links")
-        codes, labels = table.labelled(own)
-        if (level := cells.label(level.strip())) not in labels:
+        rows, labels = spellings.read(table, own, True, table.values.loose_categories, "loose_categories")
+        (place,) = spellings.places([cells.tidy(level)], list(labels))
+        if place < 0:
             raise DataError(f"Column {own!r} of {table.name} never holds {level!r}. It has {listed(labels)}.")
-        return [own], codes == list(labels).index(level)
+        return [own], rows == place
     (own,) = table.require([certain], "the certain links")
     advice = f"Use true and false, 1 and 0, or yes and no; or name the text of a certain link: certain='{own}=TEXT'."
     if table.kind(own) == "text":
         words = table.text(own).str.lower()
         table.refuse((words.notna() & ~words.isin([*cells.ANSWERS, "0", "1"])).to_numpy(), own, _NEITHER, advice)
-    values = table.numbers(own, cells.ANSWERS)
+    values = numbers.read(table, own, cells.ANSWERS).values
     table.refuse(~np.isin(values, (0, 1)) & ~np.isnan(values), own, _NEITHER, advice)
     if blank := np.isnan(values).sum():
         table.notes.add(f"Column {own!r} is missing in {counted(blank, 'row')}, whose links were taken as doubtful.")
@@ -45,6 +46,8 @@ def scores(table: Table, names: Sequence[Hashable], doubtful: np.ndarray, catego
     """The match scores. A certain link needs none, and a missing one there is set to the doubtful links' mean."""
     columns = [encoding.learn(table, name, [table.find(one) for one in categorical]) for name in names]
     found = encoding.matrix(table, columns)
+    # A certain link's score is not used, so it may be a code.
+    codes.check(table, {one.name: found[one.name].where(doubtful).to_numpy() for one in columns if one.levels is None})
     for column in columns:
         missing = found[column.headings].isna().any(axis=1).to_numpy() & doubtful
         table.refuse(missing, column.name, "a missing score ({cell})", "Only a certain link may lack one. Fill it in.")

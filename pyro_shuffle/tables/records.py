@@ -9,22 +9,12 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import encoding, keys, oddities
+from pyro_shuffle.tables import auxiliary, codes, encoding, features, keys, totals
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.notes import counted, listed
-from pyro_shuffle.tables.table import Table, as_index, names
-
-
-class Roles(NamedTuple):
-    """What the user says of the columns. Each entry is a name, several names or None."""
-
-    target: Any
-    features: Any
-    by: Any
-    extras: Any
-    categorical: Any
-    row_labels: Any
-    drop_incomplete: bool
+from pyro_shuffle.tables.options import names
+from pyro_shuffle.tables.roles import Roles
+from pyro_shuffle.tables.table import Table, as_index
 
 
 class Records(NamedTuple):
@@ -33,67 +23,120 @@ class Records(NamedTuple):
     extras: dict[str, np.ndarray]
     encoding: Encoding
     kept: np.ndarray  # for each row of the inputs' table, whether it is in x
+    auxiliary: pd.DataFrame  # for each row of x, the key's columns and the usable ones that are no features
+    key_columns: tuple[Hashable, ...]  # those of `auxiliary` that are the key's
 
 
-def encode(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hashable] = ()) -> Records:
-    """Choose, check and encode the columns. `reserved` ones have another use, and are no features unless named."""
+class Chosen(NamedTuple):
+    """The columns that the user named, as their tables spell them."""
+
+    targets: list[Hashable]
+    key: list[tuple[Hashable, Hashable]]  # in the inputs' table, and in the outputs'
+    extras: list[Hashable]
+    categorical: list[Hashable]
+    keyless: int  # how many inputs went for lack of a key
+
+
+def prepare(inputs: Table, outputs: Table, roles: Roles) -> Chosen:
+    """Find the named columns. Then stop at rows of totals and rows with no key, or take them out if asked to."""
     for table in (inputs, outputs):
         if not len(table):
             raise DataError(f"{table.name} is empty. It needs at least one row.")
+    key = keys.columns(roles.by, inputs, outputs)
     if not names(roles.target):
         raise DataError(f"Name the column to explain with target=.... {outputs.name} has {listed(outputs.frame, 12)}.")
-    if isinstance(roles.extras, Mapping):
-        raise DataError("extras names columns of the inputs' table, such as extras=['years']. Add the values to it.")
     _check_sides(inputs, outputs, roles)
     targets = outputs.require(names(roles.target), "the target")
     extras = inputs.require(names(roles.extras), "an extra")
     categorical = inputs.require(names(roles.categorical), "named as categorical")
-    labels = _row_labels(inputs, outputs, roles.row_labels)
-    if roles.features is None:
-        used = [*names(roles.by), *extras, *reserved, *names(roles.row_labels)]
-        features = encoding.usable(inputs, [*map(inputs.find, [*used, *targets])], categorical)
-        inputs.notes.add(f"The features are {listed(features, 20)}.")
-        if inputs is not outputs and (twice := [name for name in targets if inputs.find(name) is not None]):
-            line = f"{inputs.name} also has {listed(twice)}, which is no feature unless named in features=...."
-            inputs.notes.add(line, urgent=True)
-        known = [*map(outputs.find, used), *targets, ""]
-        if ignored := [name for name in outputs.frame if inputs.find(name) is None and name not in known]:
-            inputs.notes.add(f"Not used: {listed(ignored, 10)} of {outputs.name}, whose rows are shuffled.")
-    else:
-        features = inputs.require(names(roles.features), "a feature")
-    if inputs is outputs and (both := [name for name in features if name in targets]):
-        raise DataError(f"Column {both[0]!r} is both the target and a feature. Take it out of features=....")
-    if both := [name for name in names(roles.by) if outputs.find(name) in targets]:
+    if both := [name for _, name in key if name in targets]:
         raise DataError(f"Column {both[0]!r} is both the target and the key. Choose another for by=....")
+    input_key = [name for name, _ in key]
+    output_key = [name for _, name in key]
+    used = list(inputs.frame) if roles.features is None else inputs.require(names(roles.features), "a feature")
+    if inputs is outputs:
+        totals.settle(inputs, [*used, *extras, *input_key, *targets])
+        keys.drop_missing(inputs, input_key, roles.drop_incomplete)
+        return Chosen(targets, key, extras, categorical, 0)
+    totals.settle(inputs, [*used, *extras, *input_key])
+    totals.settle(outputs, [*output_key, *targets])
+    keyless = keys.drop_missing(inputs, input_key, roles.drop_incomplete)
+    keys.drop_missing(outputs, output_key, roles.drop_incomplete)
+    return Chosen(targets, key, extras, categorical, keyless)
+
+
+def encode(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers: list[Hashable] | None) -> Records:
+    """Check and encode the columns. In a linked table, `linkers` are those about the links; otherwise it is None."""
+    labels = _row_labels(inputs, outputs, roles.row_labels)
+    key = [name for name, _ in chosen.key]
+    taken = [*key, *(linkers or ()), *map(inputs.find, [*names(roles.row_labels), *chosen.targets])]
+    if roles.features is None:
+        feature_names = features.usable(inputs, [*taken, *chosen.extras], chosen.categorical, linkers is not None)
+        _note_unused(inputs, outputs, roles, chosen, feature_names)
+    else:
+        feature_names = inputs.require(names(roles.features), "a feature")
+    if inputs is outputs and (both := [name for name in feature_names if name in chosen.targets]):
+        raise DataError(f"Column {both[0]!r} is both the target and a feature. Take it out of features=....")
     recipe = Encoding(
-        [encoding.learn(inputs, name, categorical) for name in features],
-        [encoding.learn_target(outputs, name) for name in targets],
-        [encoding.learn(inputs, name, categorical, quiet=True) for name in extras],
-        list(inputs.na_values),
-        inputs.has_commas or outputs.has_commas,
+        [encoding.learn(inputs, name, chosen.categorical) for name in feature_names],
+        [encoding.learn_target(outputs, name) for name in chosen.targets],
+        [encoding.learn(inputs, name, chosen.categorical, quiet=True) for name in chosen.extras],
+        list(inputs.values.na_values),
+        "," in inputs.marks | outputs.marks,
     )
-    for name, levels in recipe.extras:
-        if levels:
-            inputs.notes.add(f"The extra {name!r} holds codes from 0 for {listed(levels, 20)}, as in data.categories.")
-    x, values = encoding.matrix(inputs, recipe.features), extra_values(inputs, recipe.extras)
+    for column in recipe.extras:
+        if column.levels:
+            line = (
+                f"The extra {column.name!r} holds codes from 0 for {listed(column.levels, 20)}, as in data.categories."
+            )
+            inputs.notes.add(line)
+    x = encoding.matrix(inputs, recipe.features)
     if not x.shape[1]:
         doubts = " ".join(inputs.notes.urgent)
         raise DataError(f"{inputs.name} has no column that can serve as a feature. {doubts or 'Add one that varies.'}")
+    extras = extra_values(inputs, recipe.extras)
+    y = target_values(outputs, recipe.targets, isinstance(roles.target, str) or np.ndim(roles.target) == 0)
+    _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
     way = (
         "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
         "leave the column out with features=..., or pass drop_incomplete=True."
     )
-    kept = complete(inputs, x, recipe.features, values, None if roles.drop_incomplete else way)
-    y = target_values(outputs, recipe.targets, isinstance(roles.target, str) or np.ndim(roles.target) == 0)
+    kept = complete(inputs, x, recipe.features, extras, None if roles.drop_incomplete else way)
     for name, count in pd.DataFrame(y).isna().sum().items():
         if count == len(y):
             raise DataError(f"The target {name!r} of {outputs.name} is missing in every row. Choose another.")
         if count:
             outputs.notes.add(f"The target {name!r} is missing in {counted(count, 'row')}, taken as missing at random.")
-    for table, found in ((inputs, x), (outputs, pd.DataFrame(y))):
-        oddities.note(table, found)
+    # In a table that also holds the target, any other column may have travelled with the output.
+    holds_target = any(inputs.find(name) is not None for name in chosen.targets)
+    others = [] if holds_target else [name for name in inputs.frame if name not in (*taken, *feature_names)]
+    spare = auxiliary.frame(inputs, key, others, chosen.categorical)[kept].reset_index(drop=True)
     x.index, y.index = labels
-    return Records(x if kept.all() else x[kept], y, {name: one[kept] for name, one in values.items()}, recipe, kept)
+    extras = {name: values[kept] for name, values in extras.items()}
+    return Records(x if kept.all() else x[kept], y, extras, recipe, kept, spare, tuple(key))
+
+
+def _note_unused(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, feature_names: list[Hashable]) -> None:
+    inputs.notes.add(f"The features are {listed(feature_names, 20)}.")
+    if inputs is outputs:
+        return
+    if twice := [name for name in chosen.targets if inputs.find(name) is not None]:
+        line = f"{inputs.name} also has {listed(twice)}, which is no feature unless named in features=...."
+        inputs.notes.add(line, urgent=True)
+    known = [*(name for _, name in chosen.key), *map(outputs.find, names(roles.row_labels)), *chosen.targets, ""]
+    if ignored := [name for name in outputs.frame if inputs.find(name) is None and name not in known]:
+        inputs.notes.add(f"Not used: {listed(ignored, 10)} of {outputs.name}, whose rows are shuffled.")
+
+
+def _check_codes(inputs: Table, outputs: Table, recipe: Encoding, drop_incomplete: bool) -> None:
+    def numeric(table: Table, columns: list[Column]) -> dict[Hashable, np.ndarray]:
+        return {column.name: column.values(table) for column in columns if column.levels is None}
+
+    of_inputs = numeric(inputs, [*recipe.features, *recipe.extras])
+    of_outputs = numeric(outputs, recipe.targets)
+    incomplete = [] if drop_incomplete else list(of_inputs)
+    codes.check(inputs, of_inputs | of_outputs if inputs is outputs else of_inputs, incomplete)
+    codes.check(outputs, of_outputs)
 
 
 def _check_sides(inputs: Table, outputs: Table, roles: Roles) -> None:
@@ -158,7 +201,9 @@ def complete(
         if advice is not None and missing.any():
             own = table.find(name)
             word = table.kind(own) == "text" and table.text(own, markers=False)[missing].notna().any()
-            way = advice + f" If that is a category of its own, pass categorical={name!r} to the fit." * bool(word)
+            way = (
+                f"{advice} If that is a category of its own, pass categorical={name!r} to the fit." if word else advice
+            )
             if any(one.name == name and not one.headings for one in columns):
                 way = f"If an empty cell means no, write a word for that in each. {way}"
             if missing.sum() == 1 and (missing[0] or missing[-1]):
@@ -178,25 +223,27 @@ def shuffled(
     """The records of tables that share a key, their groups, and whether the tables overlap only in part."""
     if overlap not in (None, "full", "partial"):
         raise DataError(f"overlap={overlap!r} is unknown. Give 'full', 'partial', or None to judge from the sizes.")
-    for table in (inputs, outputs):
-        table.require(names(roles.by), "the key")
-    records = encode(inputs, outputs, roles)
-    groups = keys.shared([inputs] if inputs is outputs else [inputs, outputs], names(roles.by), loose)
+    chosen = prepare(inputs, outputs, roles)
+    records = encode(inputs, outputs, roles, chosen, None)
+    groups = keys.shared([inputs] if inputs is outputs else [inputs, outputs], chosen.key, loose)
     groups = keys.Keys([groups.codes[0], groups.codes[-1]], groups.labels)
     keys.report(groups, inputs, outputs)
-    if not names(roles.by):
+    if not chosen.key:
         inputs.notes.add(
             "No key was named, so all the rows form one group, which says little of the effects. Name the key with "
             "by=..., or pass paired=True if the rows belong together as they stand.",
             urgent=True,
         )
     groups = groups.of(records.kept, np.ones(len(outputs), bool))
-    return records, groups, keys.judge(groups, overlap, int((~records.kept).sum()), inputs.notes)
+    dropped = int((~records.kept).sum()) + chosen.keyless
+    return records, groups, keys.judge(groups, overlap, dropped, inputs.notes)
 
 
-def paired(inputs: Table, outputs: Table, roles: Roles, reserved: Sequence[Hashable] = ()) -> Records:
+def paired(
+    inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers: list[Hashable] | None = None
+) -> Records:
     """The records of rows that belong together by position."""
-    records = encode(inputs, outputs, roles, reserved)
+    records = encode(inputs, outputs, roles, chosen, linkers)
     if len(inputs) != len(outputs):
         raise DataError(
             f"Paired rows go by position, but {inputs.name} has {len(inputs):,} and {outputs.name} has "
