@@ -11,7 +11,7 @@ from reference import on_device, placed
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.mcmc.kernels import fused_linear, fused_network
+from pyro_shuffle.infer.mcmc.kernels import fused, fused_linear, fused_network
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.ops import _exchange_numba, _linear_numba, _network_numba
 from pyro_shuffle.program.isolation import isolated
@@ -250,20 +250,20 @@ def test_a_repeated_column_under_a_vague_prior_takes_the_general_kernels(cpu):
         with isolated(data.rows, 0):
             target = Target.unchecked(ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, scale)}), data.rows)
             state = ps.kernels.State(target.first_point(0.0)[None], data.rows.groups.any_matching[None])
-            assert (fused_linear.FusedLinear.qualifying(ps.kernels.Density(target), state) is not None) == expected
+            kernel = fused.FusedSweep.qualifying(ps.kernels.Density(target), state, fused_linear.Line)
+            assert (kernel is not None) == expected
 
 
 def test_a_clamp_that_is_met_after_set_up(cpu, monkeypatch):
-    draw = fused_linear.FusedLinear._draw_means
+    sweep = fused.FusedSweep.__call__
 
     def run(jump):
-        def stray(self, point, *rest):
-            found = draw(self, point, *rest)
-            if self._calls == jump:
-                point[:, 0] = 10.0
-            return found
+        def stray(self, state, generator):
+            if self.kernel_state.calls == jump:
+                state = state._replace(point=torch.full_like(state.point, 10.0))
+            return sweep(self, state, generator)
 
-        monkeypatch.setattr(fused_linear.FusedLinear, "_draw_means", stray)
+        monkeypatch.setattr(fused.FusedSweep, "__call__", stray)
         return sample(Clamped(15.0), on_device(cpu, X[:, None], Y, ROWS), cpu, draws=100)
 
     def program(coef, intercept):

@@ -11,7 +11,8 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.engine import Engine, Lengths, OwnerScores
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.choice import general_kernels, jump_kernels
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
+from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.posterior import outputs, owners, pointwise
@@ -26,7 +27,7 @@ class GeneralEngine(Engine):
         return near_modes(density, chains, generator, fused)
 
     def kernels(self, density: Density, state: State) -> list[Kernel]:
-        kernel = FusedLinear.qualifying(density, state)
+        kernel = FusedSweep.qualifying(density, state, Line)
         if kernel is None:
             return general_kernels(density, state)
         return [*jump_kernels(density.target), kernel]

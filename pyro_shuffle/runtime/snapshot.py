@@ -138,7 +138,8 @@ class _Writer:
             items = self._items(node["tuple"], live)
             kind = _loaded(node["class"], lambda kind: issubclass(kind, tuple))
             return torch.Size(items) if kind is torch.Size else tuple.__new__(kind, items)
-        thing = self._made[node["number"]] = self._tensor(node) if "tensor" in node else self._object(node, live)
+        thing: Any = self._tensor(node) if "tensor" in node else self._object(node, live)
+        self._made[node["number"]] = thing
         if "array" in node and not np.array_equal(thing, node["array"], equal_nan=True):
             self._changes.append(partial(np.copyto, thing, node["array"]))
         elif "random" in node:

@@ -8,7 +8,8 @@ def rhat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Split R-hat and bulk ESS of `draws` (chain, draw, M). Both are NaN for a constant, or under 4 draws."""
     from scipy.special import ndtri
 
-    half, size = draws.shape[1] // 2, draws.shape[2]
+    half = draws.shape[1] // 2
+    size = draws.shape[2]
     if half < 2 or not size:
         return np.full(size, np.nan), np.full(size, np.nan)
     split = np.concatenate([draws[:, :half], draws[:, -half:]]).astype(float)

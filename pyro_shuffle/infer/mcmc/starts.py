@@ -6,7 +6,8 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.errors import FitError
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import FusedLinear
+from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.starts import first_points
 from pyro_shuffle.matching.starts import group_mean_matchings
@@ -22,7 +23,8 @@ class _ConditionalMode(MStep):
 
     def __init__(self, density: Density) -> None:
         super().__init__(density.target, True)
-        target, groups = density.target, density.target.rows.groups
+        target = density.target
+        groups = target.rows.groups
         self._density = density
         with torch.enable_grad():
             point = general_point(target, groups.any_matching).requires_grad_()
@@ -50,14 +52,15 @@ class _ConditionalMode(MStep):
 def near_modes(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
     """Each chain gets a matching of its own, and a point near the mode given that matching.
 
-    With `fused`, a model that the fused linear kernel describes gets a draw from that, which is far quicker.
+    With `fused`, a model that a fused line describes gets a draw from that, which is far quicker.
     """
     target = density.target
     points, matchings = first_points(target, group_mean_matchings(target.rows, chains, generator))
-    if fused and (kernel := FusedLinear.qualifying(density, State(points, matchings))):
+    if fused and (kernel := FusedSweep.qualifying(density, State(points, matchings), Line)):
         return kernel.settled(State(points, matchings), generator)
     if points.shape[1]:
-        mode, weights = _ConditionalMode(density), torch.ones_like(matchings[:1], dtype=points.dtype)
+        mode = _ConditionalMode(density)
+        weights = torch.ones_like(matchings[:1], dtype=points.dtype)
         for chain, matching in enumerate(matchings):
             if chain:  # the first chain's axes serve the others
                 points[chain] = torch.where(mode.free, points[0], points[chain])

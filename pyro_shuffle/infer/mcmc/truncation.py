@@ -14,7 +14,8 @@ TRUNCATED = (
 
 def truncation(target: Target, estimate: Estimate) -> list[Finding]:
     """A finding for each buffet that ran out of slots."""
-    shared, findings = target.for_new_rows(), []
+    shared = target.for_new_rows()
+    findings = []
     for name, site in shared.sites.items():
         if site.spiked and (share := float(estimate.predictors[:, shared.indices([name])].all(1).double().mean())):
             message = TRUNCATED.format(slots=site.shape[0], name=name, share=max(share, 0.01))

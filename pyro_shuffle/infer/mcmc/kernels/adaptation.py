@@ -1,8 +1,9 @@
-"""Warm-up tuning for HMC: the step size and the mass."""
+"""Warm-up tuning for Hamiltonian kernels: the step size and the mass. Each is part of a kernel's declared state."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,82 +11,103 @@ from torch import Tensor
 MAX_DENSE = 64  # the most parameters for a dense mass matrix
 
 
+@dataclass
 class StepSize:
-    """Nesterov's dual averaging, as in Hoffman and Gelman (2014), on the device."""
+    """Each chain's, by Nesterov's dual averaging as in Hoffman and Gelman (2014), on the device."""
 
-    def __init__(self, first: Tensor, target: float) -> None:
-        self.value, self._target = first, target
+    value: Tensor
+    centre: Tensor = field(init=False)  # towards which the log of the value is shrunk
+    average: Tensor = field(init=False)  # of that log
+    shortfall: Tensor = field(init=False)  # the mean of the target less the chance of acceptance
+    count: int = field(init=False)
+
+    def __post_init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
-        self._centre, self._average = self.value.log() + math.log(2), self.value.log()
-        self._error, self._count = torch.zeros_like(self.value), 0
+        self.average = self.value.log()
+        self.centre = self.average + math.log(2)
+        self.shortfall = torch.zeros_like(self.value)
+        self.count = 0
 
-    def update(self, accept: Tensor) -> None:
-        self._count += 1
-        self._error = self._error.lerp(self._target - accept, 1 / (self._count + 10))
-        log_value = self._centre - self._error * (math.sqrt(self._count) / 0.1)
-        self._average = self._average.lerp(log_value, self._count**-0.75)
+    def update(self, chance: Tensor, target: float) -> None:
+        self.count += 1
+        self.shortfall = self.shortfall.lerp(target - chance, 1 / (self.count + 10))
+        log_value = self.centre - self.shortfall * (math.sqrt(self.count) / 0.1)
+        self.average = self.average.lerp(log_value, self.count**-0.75)
         self.value = log_value.exp()
 
     def settle(self) -> None:
-        self.value = self._average.exp()
+        self.value = self.average.exp()
 
 
+@dataclass
 class Metric:
-    """A linear map from whitened coordinates to the point: (chains, P) if diagonal, else (chains, P, P).
+    """A linear map from whitened coordinates to the point.
 
     The gradients' spread measures the curvature given the matching, which is what a trajectory feels, and the
-    draws' spread measures how far there is to go. Whitening by their geometric mean serves both. A network's
-    draws are still diffusing during warm-up, so `gradients_only` leaves them out.
+    draws' spread measures how far there is to go. Whitening by their geometric mean serves both.
     """
 
-    def __init__(self, axes: Tensor, gradients_only: bool) -> None:
-        self.axes, self._gradients_only = axes, gradients_only
-        self._dense = axes.dim() == 3
+    axes: Tensor  # (chains, P) if diagonal, else (chains, P, P)
+    # Welford's running moments since the last update. The first dimension holds the draws', then the gradients'.
+    mean: Tensor = field(init=False)
+    squares: Tensor = field(init=False)
+    count: int = field(init=False)
+
+    def __post_init__(self) -> None:
         self._restart()
 
+    def _restart(self) -> None:
+        self.mean = self.axes.new_zeros(2, *self.axes.shape[:2])
+        self.squares = self.axes.new_zeros(2, *self.axes.shape)
+        self.count = 0
+
     def forward(self, whitened: Tensor) -> Tensor:
-        return (self.axes @ whitened[..., None])[..., 0] if self._dense else self.axes * whitened
+        """A step in whitened coordinates, as a step of the point."""
+        return (self.axes @ whitened[..., None])[..., 0] if self.axes.ndim == 3 else self.axes * whitened
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return (gradient[:, None] @ self.axes)[:, 0] if self._dense else self.axes * gradient
-
-    def _restart(self) -> None:
-        self._count, self._mean = 0, self.axes.new_zeros(2, *self.axes.shape[:2])
-        self._squares = self.axes.new_zeros(2, *self.axes.shape)
+        """A gradient with respect to the point, as one with respect to the whitened coordinates."""
+        return (gradient[:, None] @ self.axes)[:, 0] if self.axes.ndim == 3 else self.axes * gradient
 
     def observe(self, point: Tensor, gradient: Tensor) -> None:
         values = torch.stack([point, gradient.nan_to_num(0.0, 0.0, 0.0)])
-        self._count += 1
-        before = values - self._mean
-        self._mean = self._mean + before / self._count
-        after = values - self._mean
-        self._squares += before[..., None] * after[..., None, :] if self._dense else before * after
+        self.count += 1
+        before = values - self.mean
+        self.mean = self.mean + before / self.count
+        after = values - self.mean
+        self.squares += before[..., None] * after[..., None, :] if self.axes.ndim == 3 else before * after
 
-    def update(self) -> None:
-        """Whiten by what was observed since the last update."""
-        count, squares = self._count, self._squares.double()
+    def update(self, gradients_only: bool) -> None:
+        """Whiten by what was observed since the last update. A network's draws are still diffusing, so are no guide."""
+        if self.count >= 10:
+            axes = self._dense_axes() if self.axes.ndim == 3 else self._diagonal_axes(gradients_only)
+            if axes.isfinite().all():
+                self.axes = axes.to(self.axes.dtype)
         self._restart()
-        if count < 10:
-            return
+
+    def _dense_axes(self) -> Tensor:
+        """The chains share a dense metric, and pool their spreads about their own means."""
         axes = self.axes.double()
-        if self._dense:
-            # The chains share a dense metric, and pool their spreads about their own means.
-            inverse = torch.linalg.inv(axes[0])
-            draws, gradients = inverse @ squares[0].mean(0) @ inverse.T, axes[0].T @ squares[1].mean(0) @ axes[0]
-            weight = 1 / (1 + len(inverse) / (count * len(axes)))
-            draws, gradients = (_shrunk(matrix / count, weight) for matrix in (draws, gradients))
-            root, inverse_root = _power(gradients, 0.5), _power(gradients, -0.5)
-            axes = axes @ _power(inverse_root @ _power(root @ draws @ root, 0.5) @ inverse_root, 0.5)
-        else:
-            draws, gradients = squares[0] / axes.square() / count, squares[1] * axes.square() / count
-            if self._gradients_only:
-                axes = axes * (gradients + 1e-8).rsqrt()
-            else:
-                axes = axes * ((draws.mean(0) + 1e-8) / (gradients.mean(0) + 1e-8)) ** 0.25
-        if axes.isfinite().all():
-            self.axes = axes.to(self.axes.dtype)
+        squares = self.squares.double()
+        inverse = torch.linalg.inv(axes[0])
+        weight = 1 / (1 + len(inverse) / (self.count * len(axes)))
+        draws = _shrunk(inverse @ squares[0].mean(0) @ inverse.T / self.count, weight)
+        gradients = _shrunk(axes[0].T @ squares[1].mean(0) @ axes[0] / self.count, weight)
+        # The geometric mean of the covariances D and G⁻¹ is G^-½ (G^½ D G^½)^½ G^-½.
+        root = _power(gradients, 0.5)
+        inverse_root = _power(gradients, -0.5)
+        return axes @ _power(inverse_root @ _power(root @ draws @ root, 0.5) @ inverse_root, 0.5)
+
+    def _diagonal_axes(self, gradients_only: bool) -> Tensor:
+        axes = self.axes.double()
+        squares = self.squares.double()
+        draws = squares[0] / axes.square() / self.count
+        gradients = squares[1] * axes.square() / self.count
+        if gradients_only:
+            return axes * (gradients + 1e-8).rsqrt()
+        return axes * ((draws.mean(0) + 1e-8) / (gradients.mean(0) + 1e-8)) ** 0.25
 
 
 def _shrunk(covariance: Tensor, weight: float) -> Tensor:

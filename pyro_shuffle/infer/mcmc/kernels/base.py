@@ -13,6 +13,9 @@ from pyro_shuffle.program.density import Density
 RELAXATION = -0.7
 """Adler's (1981): a Normal draw lands across its mean from the last, which offsets the matching's drag."""
 
+DIVERGENT = 1000.0
+"""The rise in energy from which a trajectory counts as divergent."""
+
 
 @dataclass
 class Counter:
@@ -28,7 +31,8 @@ def continuous_sites(kernel: Kernel, density: Density) -> tuple[str, ...]:
     for name in kernel.sites:
         if sites[name].discrete is not None:
             raise ValueError(f"{type(kernel).__name__} cannot update the discrete site {name!r}. Use DiscreteGibbs.")
-    return tuple(n for n, site in sites.items() if site.discrete is None and (n in kernel.sites or not kernel.sites))
+    wanted = kernel.sites or sites
+    return tuple(name for name, site in sites.items() if site.discrete is None and name in wanted)
 
 
 def is_normal(fn: distributions.Distribution) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Generator, Tensor, distributions
@@ -14,7 +14,7 @@ from torch import Generator, Tensor, distributions
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, continuous_sites, is_normal
-from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
+from pyro_shuffle.infer.mcmc.kernels.hmc import HMC, HMCState
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gamma, normal
 from pyro_shuffle.program.density import Density, State
@@ -186,7 +186,7 @@ def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> li
 
 @dataclass
 class ConjugateState:
-    hmc: Any  # that of the kernel for the sites that are in no block, if there are any
+    hmc: HMCState | None  # that of the kernel for the sites that are in no block, if there are any
     calls: int = 0
 
 
@@ -201,6 +201,8 @@ class Conjugate(Kernel):
     Args:
         sites: by default, all the continuous ones.
     """
+
+    kernel_state: ConjugateState
 
     _given: list[Block] | None = None
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Generator, Tensor
@@ -13,7 +15,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
-from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, continuous_sites
+from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT, RELAXATION, continuous_sites
 from pyro_shuffle.infer.mcmc.kernels.newton import NewtonSteps
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import normal, uniform
@@ -21,9 +23,32 @@ from pyro_shuffle.program.density import Density, State
 
 # The share of trajectories that should end on their way back. Longer ones land across the mean from where they began,
 # which offsets the drag of a matching.
-_TURNING, _TURNING_IF_SHUFFLED = 0.1, 0.25
-_DIVERGENT = 1000.0
+_TURNING = 0.1
+_TURNING_IF_SHUFFLED = 0.25
+_TURNS_COUNTED = 10  # trajectories, between changes of their length
 _ROWS_EACH = 20  # for each number, below which a Normal shape in warm-up says too little about the tails
+
+
+def has_many_rows(size: int, rows: int) -> bool:
+    """Whether so many numbers are likely to have a nearly Normal posterior."""
+    return size <= MAX_DENSE and size * _ROWS_EACH <= rows
+
+
+class Evaluate(Protocol):
+    def __call__(self, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        """The log density at `position` (chains, P), which may be left out without `value`; and its gradient."""
+
+
+@dataclass
+class HMCState:
+    step_size: StepSize
+    metric: Metric
+    newton: NewtonSteps | None
+    length: float  # the mean number of leapfrog steps
+    jitter: random.Random  # of that number. It is on the host, which must know each trajectory's length
+    turned: Tensor  # (2,): the summed chances of acceptance of the latest trajectories that turned back, and of all
+    counted: int = 0  # trajectories in those sums
+    calls: int = 0
 
 
 class HMC(Kernel):
@@ -39,7 +64,10 @@ class HMC(Kernel):
         max_steps: the most leapfrog steps in a sweep. By default 128, or 48 for a network.
     """
 
-    _relaxation = RELAXATION
+    kernel_state: HMCState
+
+    relaxation = RELAXATION
+    """That of the Newton steps, if the rows are shuffled."""
 
     def __init__(
         self, sites: str | Sequence[str] | None = None, *, target_accept: float = 0.8, max_steps: int | None = None
@@ -48,113 +76,140 @@ class HMC(Kernel):
         require_counts(max_steps=max_steps)
         if not 0 < target_accept < 1:
             raise ValueError(f"target_accept is {target_accept!r}. Give a number between 0 and 1.")
-        self.target_accept, self.max_steps = target_accept, max_steps
+        self.target_accept = target_accept
+        self.max_steps = max_steps
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
+        target = density.target
         self.sites = continuous_sites(self, density)
         self._index = density.indices(self.sites)
-        network = any(density.target.sites[name].network for name in self.sites)
-        self._most = self.max_steps or (48 if network else 128)
-        self._metric = Metric(self._first_axes(state, network), gradients_only=network)
-        self._step = StepSize(state.point.new_full(state.point.shape[:1], 0.25), self.target_accept)
-        self._length = float(self._most if network else min(4, self._most))
-        shuffled = density.target.rows.groups.largest > 2
-        self._turning = _TURNING_IF_SHUFFLED if shuffled and not density.target.is_unlabelled else _TURNING
-        self._turns: list[Tensor] = []
-        self._calls, self._windows = 0, window_ends(warmup)
-        self._newton = None
-        if not network and self._has_many_rows(len(self._index), state.matching.shape[1]):
-            self._newton = NewtonSteps(state.point, len(self._index), self._relaxation * shuffled)
-        self._jitter = random.Random(0)  # on the host, which must know each trajectory's length
+        self._is_network = any(target.sites[name].network for name in self.sites)
+        self._most_steps = self.max_steps or (48 if self._is_network else 128)
+        shuffled = target.rows.groups.largest > 2
+        self._relaxation = self.relaxation if shuffled else 0.0
+        self._turning = _TURNING_IF_SHUFFLED if shuffled and not target.is_unlabelled else _TURNING
+        self._windows = window_ends(warmup)
+        newton = None
+        if not self._is_network and has_many_rows(len(self._index), state.matching.shape[1]):
+            newton = NewtonSteps.untrained(state.point, len(self._index))
+        self.kernel_state = HMCState(
+            step_size=StepSize(state.point.new_full(state.point.shape[:1], 0.25)),
+            metric=Metric(self._first_axes(state)),
+            newton=newton,
+            length=float(self._most_steps if self._is_network else min(4, self._most_steps)),
+            jitter=random.Random(0),
+            turned=state.point.new_zeros(2),
+        )
 
-    @staticmethod
-    def _has_many_rows(size: int, rows: int) -> bool:
-        return size <= MAX_DENSE and size * _ROWS_EACH <= rows
-
-    def _first_axes(self, state: State, network: bool) -> Tensor:
-        chains, size = len(state.point), len(self._index)
+    def _first_axes(self, state: State) -> Tensor:
+        chains = len(state.point)
+        size = len(self._index)
         known = self.density.axes
         if known is None:
             scales = state.point.new_full((chains, size), state.matching.shape[1] ** -0.5)
-            return scales if network or size > MAX_DENSE else scales.diag_embed()
+            return scales if self._is_network or size > MAX_DENSE else scales.diag_embed()
         inverse = torch.linalg.inv(known.double())[:, self._index]
         if size > MAX_DENSE:
             return (1 / inverse.norm(dim=0)).to(state.point).expand(chains, size)
         # The triangular factor of a QR decomposition is that of the precision, without squaring its condition.
         return torch.linalg.inv(torch.linalg.qr(inverse).R).to(state.point).expand(chains, size, size)
 
-    def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
-        """The log density, if its `value` is wanted, and then its gradient."""
+    def _given_the_rest(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
         whole = position.shape == state.point.shape
-        point = position if whole else state.point.index_copy(1, self._index, position)
-        at = State(point, state.matching)
-        *found, gradient = self.density.gradient(at) if value else (self.density.gradient_alone(at),)
+        moved = State(position if whole else state.point.index_copy(1, self._index, position), state.matching)
+        *found, gradient = self.density.gradient(moved) if value else (self.density.gradient_alone(moved),)
         return (*found, gradient if whole else gradient[:, self._index])
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        return self.move(state, partial(self._given_the_rest, state), generator)
+
+    def move(self, state: State, evaluate: Evaluate, generator: Generator) -> tuple[State, Info]:
+        """One update under the density `evaluate`, which a kernel that wraps this one may give."""
         if not len(self._index):
-            return state, {}
-        metric, start = self._metric, state.point[:, self._index]
-        if (newton := self._newton) is not None and newton.in_use and self._is_newtons_turn():
-            self._calls += 1
-            position, chance = newton(partial(self._evaluate, state), start, generator)
-            info = {"accept": chance, "divergent": torch.zeros_like(chance, dtype=torch.bool)}
-            return State(state.point.index_copy(1, self._index, position), state.matching), info
-        steps = min(max(int(self._length * (0.5 + self._jitter.random()) + self._jitter.random()), 1), self._most)
-        size = (self._step.value * (0.8 + 0.3 * uniform(self._step.value, generator)))[:, None]
-        log_prob, first_gradient = self._evaluate(state, start)
+            return state, Info()
+        own = self.kernel_state
+        own.calls += 1
+        start = state.point[:, self._index]
+        if own.newton is not None and own.newton.in_use and self._is_newtons_turn():
+            position, chance = own.newton.step(evaluate, start, self._relaxation, generator)
+            info = Info(accept=chance, divergent=torch.zeros_like(chance, dtype=torch.bool))
+        else:
+            position, info = self._trajectory(evaluate, start, generator)
+        return State(state.point.index_copy(1, self._index, position), state.matching), info
+
+    def _is_newtons_turn(self) -> bool:
+        earlier = self.kernel_state.calls - 1
+        if earlier < self.warmup:  # on trial in every other sweep, but not in the last
+            return (self.warmup - earlier) % 2 == 0
+        return earlier % 8 > 0
+
+    def _trajectory(self, evaluate: Evaluate, start: Tensor, generator: Generator) -> tuple[Tensor, Info]:
+        own = self.kernel_state
+        metric = own.metric
+        steps = int(own.length * (0.5 + own.jitter.random()) + own.jitter.random())
+        steps = min(max(steps, 1), self._most_steps)
+        size = (own.step_size.value * (0.8 + 0.3 * uniform(own.step_size.value, generator)))[:, None]
+        log_prob, first_gradient = evaluate(start)
         momentum = normal(start, generator)
         energy = momentum.square().sum(1) / 2 - log_prob
-        position, gradient, travelled = start, first_gradient, torch.zeros_like(start)
+
+        position = start
+        gradient = first_gradient
+        travelled = torch.zeros_like(start)
         for step in range(steps):
             momentum = momentum.addcmul(size, metric.backward(gradient), value=1 if step else 0.5)
             travelled += momentum
             position = position.addcmul(size, metric.forward(momentum))
-            *last, gradient = self._evaluate(state, position, step == steps - 1)
+            *last_log_prob, gradient = evaluate(position, step == steps - 1)
         momentum = momentum.addcmul(size, metric.backward(gradient), value=0.5)
-        error = (momentum.square().sum(1) / 2 - last[0] - energy).nan_to_num(math.inf, math.inf, math.inf)
+
+        # Accept with chance min(1, exp(H - H')), where the energy H is |momentum|² / 2 - log p(position).
+        error = (momentum.square().sum(1) / 2 - last_log_prob[0] - energy).nan_to_num(math.inf, math.inf, math.inf)
         chance = (-error).exp().clamp(max=1).to(start.dtype)
         accept = (uniform(chance, generator) < chance)[:, None]
         position = torch.where(accept, position, start)
 
-        self._calls += 1
-        if self._calls <= self.warmup:
-            self._step.update(chance)
+        if own.calls <= self.warmup:
+            own.step_size.update(chance, self.target_accept)
             metric.observe(position, torch.where(accept, gradient, first_gradient))
-            self._turns.append(torch.stack([(((travelled * momentum).sum(1) < 0) * chance).sum(), chance.sum()]))
-            if newton is not None and self._windows[1] < self._calls <= self._windows[3]:
-                newton.observe(position - start, gradient - first_gradient, accept)
-            self._adapt()
-        info = {"accept": chance, "divergent": error > _DIVERGENT}
-        return State(state.point.index_copy(1, self._index, position), state.matching), info
+            if own.newton is not None and self._windows[1] < own.calls <= self._windows[3]:
+                own.newton.observe(position - start, gradient - first_gradient, accept)
+            self._adapt_length((travelled * momentum).sum(1) < 0, chance)
+            self._end_windows()
+        return position, Info(accept=chance, divergent=error > DIVERGENT)
 
-    def _is_newtons_turn(self) -> bool:
-        if self._calls < self.warmup:  # on trial in every other sweep, but not in the last
-            return (self.warmup - self._calls) % 2 == 0
-        return self._calls % 8 > 0
+    def _adapt_length(self, turned_back: Tensor, chance: Tensor) -> None:
+        own = self.kernel_state
+        own.turned += torch.stack([(turned_back * chance).sum(), chance.sum()])
+        own.counted += 1
+        if own.counted < _TURNS_COUNTED:
+            return
+        turned, total = own.turned.tolist()
+        own.turned.zero_()
+        own.counted = 0
+        # Longer while few trajectories turn back; gently late in warm-up, so that the length settles.
+        gain = 4.0 if own.calls < 0.6 * self.warmup else 2.0
+        change = gain * (self._turning - turned / max(total, 1e-9))
+        own.length = min(max(own.length * math.exp(max(change, -0.7)), 1.0), self._most_steps / 1.25)
 
-    def _adapt(self) -> None:
-        if self._newton is not None and self._calls == self._windows[3]:
-            self._newton.learn()
-        if len(self._turns) == 10:
-            turned, total = torch.stack(self._turns).sum(0).tolist()
-            self._turns = []
-            # Longer while few trajectories turn back; gently late in warm-up, so that the length settles.
-            gain = 4.0 if self._calls < 0.6 * self.warmup else 2.0
-            change = gain * (self._turning - turned / max(total, 1e-9))
-            self._length = min(max(self._length * math.exp(max(change, -0.7)), 1.0), self._most / 1.25)
-        if self._calls in self._windows:
-            self._metric.update()
-            self._step.settle()
-            self._step.restart()
-        if self._calls == self.warmup:
-            self._step.settle()
-            if self._newton is not None:
-                self._newton.judge()
+    def _end_windows(self) -> None:
+        """What is done at the end of each of warm-up's windows, and of warm-up itself."""
+        own = self.kernel_state
+        if own.newton is not None and own.calls == self._windows[3]:
+            own.newton.learn()
+        if own.calls in self._windows:
+            own.metric.update(gradients_only=self._is_network)
+            own.step_size.settle()
+            own.step_size.restart()
+        if own.calls == self.warmup:
+            own.step_size.settle()
+            if own.newton is not None:
+                own.newton.judge()
 
     def plan_steps(self) -> list[Step]:
-        text = f"HMC, about {self._length:.0f} leapfrog step(s) a sweep"
-        if self._newton is not None and self._newton.in_use:
+        own = self.kernel_state
+        text = f"HMC, about {own.length:.0f} leapfrog step(s) a sweep"
+        if own.newton is not None and own.newton.in_use:
             text = "Metropolis steps along Newton's direction, and HMC in one sweep of eight"
         return [Step(self.sites, text, True)]

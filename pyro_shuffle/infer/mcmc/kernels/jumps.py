@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import random
+from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import normalize
 
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.kernel import Info, Kernel
@@ -18,7 +20,15 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Run
 
 # A move sorts the rows, which costs many sweeps. With k times this many rows, it is made in one sweep of k.
-_ROWS, _RAREST = 5000, 12
+_ROWS = 5000
+_RAREST = 12
+_SMALLEST = 1e-2  # of the lengths of steps and the angles of rotations, which are log-uniform up to 1
+
+
+@dataclass
+class JumpsState:
+    choices: random.Random  # of the kind of move and of its site, which all chains share
+    calls: int = 0
 
 
 class Jumps(Kernel):
@@ -32,6 +42,8 @@ class Jumps(Kernel):
         sites: the sites to move. By default, all the continuous ones.
     """
 
+    kernel_state: JumpsState
+
     is_supplement = True
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
@@ -41,8 +53,8 @@ class Jumps(Kernel):
         self._all = density.indices(self.sites)
         self._signed = [density.indices([name]) for name in self.sites if not sites[name].positive]
         self._carry = density.compile(self._carried, (0, 0, 0))
-        self._choices, self._calls = random.Random(0), 0
-        self._period = min(-(-state.matching.shape[1] // _ROWS), _RAREST)
+        self._period = min(math.ceil(state.matching.shape[1] / _ROWS), _RAREST)
+        self.kernel_state = JumpsState(random.Random(0))
 
     def _order(self, run: Run) -> Tensor:
         """The input at each position, by rising prediction. Any fixed rule would be valid."""
@@ -59,43 +71,55 @@ class Jumps(Kernel):
         before, after = (self._order(self.density.target.run(at)) for at in (point, proposal))
         return (matching[before][invert(after)],)
 
-    def _propose(self, point: Tensor, kind: int, generator: Generator) -> Tensor:
-        """A symmetric proposal of one of four kinds."""
-        index = self._all
-        if kind < 3 and self._signed:
-            index = self._choices.choices(self._signed, [len(index) ** 2 for index in self._signed])[0]
-        values, size = point[:, index], len(index)
-        if kind == 3 or not self._signed:
-            scale = (uniform(point, generator, len(point), 1) * math.log(1e-2)).exp() / math.sqrt(size)
-            values = values + scale * normal(values, generator)
-        elif kind == 0:  # flip one sign, or all
-            flipped = self._choices.randrange(-size, size)
+    def _propose(self, point: Tensor, kind: str, generator: Generator) -> Tensor:
+        """A symmetric proposal. All but a "step" move one site that can take either sign."""
+        choices = self.kernel_state.choices
+        if kind == "step" or not self._signed:
+            values = point[:, self._all]
+            scale = _log_uniform(point, generator) / math.sqrt(len(self._all))
+            return point.index_copy(1, self._all, values + scale * normal(values, generator))
+        (index,) = choices.choices(self._signed, [len(index) ** 2 for index in self._signed])
+        values = point[:, index]
+        if kind == "flip":  # of all the signs half of the time, and else of one
+            flipped = choices.randrange(-len(index), len(index))
             values = -values if flipped < 0 else torch.where(index == index[flipped], -values, values)
-        else:  # one reflection goes anywhere on the sphere; two in nearby mirrors make a small rotation
-            mirror = torch.nn.functional.normalize(normal(values, generator), dim=1)
-            values = values - 2 * mirror * (mirror * values).sum(1, keepdim=True)
-            if kind == 2:
-                tilt = (uniform(point, generator, len(point), 1) * math.log(1e-2)).exp()
-                mirror = torch.nn.functional.normalize(mirror + tilt * normal(values, generator), dim=1)
-                values = values - 2 * mirror * (mirror * values).sum(1, keepdim=True)
+            return point.index_copy(1, index, values)
+        # One reflection goes anywhere on the sphere; two in nearby mirrors make a small rotation.
+        mirror = normalize(normal(values, generator), dim=1)
+        values = _reflected(values, mirror)
+        if kind == "rotation":
+            tilt = _log_uniform(point, generator)
+            values = _reflected(values, normalize(mirror + tilt * normal(values, generator), dim=1))
         return point.index_copy(1, index, values)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         if not len(self._all):
-            return state, {}
-        self._calls += 1
-        if self._calls % self._period:
-            return state, {"jumped": torch.full_like(state.point[:, 0], torch.nan, dtype=torch.float64)}
+            return state, Info()
+        own = self.kernel_state
+        own.calls += 1
+        if own.calls % self._period:
+            return state, Info(jumped=torch.full_like(state.point[:, 0], torch.nan, dtype=torch.float64))
         log_prob = self.density.log_prob(state)
         jumped = torch.zeros_like(log_prob)
-        for kind in (self._choices.randrange(3), 3):
+        for kind in (own.choices.choice(["flip", "reflection", "rotation"]), "step"):
             point = self._propose(state.point, kind, generator)
             proposal = State(point, self._carry(point, *state)[0])
             proposed = self.density.log_prob(proposal)
+            # The proposal is symmetric, and the way back carries the matching back: ratio = p(x', m') / p(x, m).
             accept = proposed.isfinite() & (uniform(log_prob, generator).log() < proposed - log_prob)
             state = State(*(torch.where(accept[:, None], new, old) for new, old in zip(proposal, state, strict=True)))
-            log_prob, jumped = torch.where(accept, proposed, log_prob), jumped + accept / 2
-        return state, {"jumped": jumped}
+            log_prob = torch.where(accept, proposed, log_prob)
+            jumped = jumped + accept / 2
+        return state, Info(jumped=jumped)
 
     def plan_steps(self) -> list[Step]:
         return [Step(self.sites, "flips, rotations and long steps that carry the matching along", True)]
+
+
+def _log_uniform(point: Tensor, generator: Generator) -> Tensor:
+    """(chains, 1), between `_SMALLEST` and 1."""
+    return (uniform(point, generator, len(point), 1) * math.log(_SMALLEST)).exp()
+
+
+def _reflected(values: Tensor, mirror: Tensor) -> Tensor:
+    return values - 2 * mirror * (mirror * values).sum(1, keepdim=True)
