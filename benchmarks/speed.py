@@ -164,8 +164,9 @@ def epochs(rows: int) -> dict:
 
     def ours() -> None:
         with isolated(data.rows, 0):
-            fit.tables = fit.refresh(fit.trainer.points, fit.tables, fit.generator)
-            fit.trainer.epoch(fit.tables, 0.01, fit.generator)
+            state = fit.state
+            state.tables = fit.refresh(state.adam.points, state.tables, state.generator)
+            fit.trainer.epoch(state.tables, 0.01, state.generator)
 
     def plain() -> None:
         for batch in torch.randperm(rows).split(fit.batch_size):

@@ -35,7 +35,7 @@ class NetworkEngine(GeneralEngine):
         else:
             search = StochasticFit(SSEM(starts=chains), target, self, generator, _START_STEPS)
             search.train(progress=False)
-            state = State(search.points, search.tables[:, 0])
+            state = State(search.state.points, search.state.tables[:, 0])
         require_finite_start(density, state)
         return state
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -52,6 +52,14 @@ class CandidateRefresh:
         return stack_tables([self._rule.build(self._target.run(point).pairs) for point in points])
 
 
+@dataclass
+class AdamState:
+    points: Tensor  # (starts, P)
+    mean: Tensor  # the running mean of the gradient
+    square: Tensor  # and of its square
+    steps: int = 0
+
+
 class Trainer:
     """Adam on mini-batches, for all starts at once. Each step draws its groups' matchings from their candidates.
 
@@ -73,15 +81,11 @@ class Trainer:
         self._axes = axes
         self._ranks = ranks
         self._groups = target.sample()[0].run(points[0]).pairs.groups  # with the ties that the scores have
-        self.points = points.clone()
         counts, sizes = zip(*ranks.gather((batcher.count, batcher.size)), strict=True)
         self._idle_steps = max(counts) - batcher.count  # in each epoch, while another rank has more batches
         self._rows_in_step = sum(sizes)
         self._all_batches = batcher.count * ranks.size  # which share the prior among them
-        # Adam's state
-        self._steps = 0
-        self._mean = torch.zeros_like(points)
-        self._square = torch.zeros_like(points)
+        self.state = AdamState(points.clone(), torch.zeros_like(points), torch.zeros_like(points))
         in_dims = (0, 0, None, None, None, 0) if batcher.whole else (0, 0, None, None)
         self.compiled = Compiled(self._loss, in_dims, gradient=True, value=False)
 
@@ -103,34 +107,44 @@ class Trainer:
         table = tables[:, :, batches.rows].movedim(2, 0).contiguous()
         arguments = [table, batches.rows, batches.used]
         if self._batcher.whole:
-            noise = gumbel(self.points, generator, *table.shape)
+            noise = gumbel(self.state.points, generator, *table.shape)
             if (real := self._target.rows.real) is not None:
                 shares = log_share(self._groups, tables, real, noise.dtype)
                 noise = noise + shares[..., self._groups.of_input[batches.rows]].movedim(2, 0)
             arguments += [batches.leaders, noise.masked_fill(table == ABSENT, -torch.inf)]
         totals = []
         for batch in zip(*(argument.unbind() for argument in arguments), strict=True):
-            total, gradient = self.compiled(self.points, *batch)
+            total, gradient = self.compiled(self.state.points, *batch)
             self._adam(gradient, learning_rate)
             totals.append(total)
         for _ in range(self._idle_steps):
-            self._adam(torch.zeros_like(self.points), learning_rate)
+            self._adam(torch.zeros_like(self.state.points), learning_rate)
         return self._ranks.sum(torch.stack(totals).sum(0))
 
     def _adam(self, gradient: Tensor, learning_rate: float) -> None:
-        self._steps += 1
+        state = self.state
+        state.steps += 1
         gradient = self._ranks.sum(gradient)
         if self._axes is not None:
             gradient = gradient @ self._axes
-        self._mean.lerp_(gradient, 1 - _BETAS[0])
-        self._square.lerp_(gradient * gradient, 1 - _BETAS[1])
-        correction = (1 - _BETAS[1] ** self._steps) ** 0.5
-        rate = learning_rate * correction / (1 - _BETAS[0] ** self._steps)
-        spread = self._square.sqrt().add_(1e-8 * correction)
+        state.mean.lerp_(gradient, 1 - _BETAS[0])
+        state.square.lerp_(gradient * gradient, 1 - _BETAS[1])
+        correction = (1 - _BETAS[1] ** state.steps) ** 0.5
+        rate = learning_rate * correction / (1 - _BETAS[0] ** state.steps)
+        spread = state.square.sqrt().add_(1e-8 * correction)
         if self._axes is None:
-            self.points.addcdiv_(self._mean, spread, value=-rate)
+            state.points.addcdiv_(state.mean, spread, value=-rate)
         else:
-            self.points.addmm_(self._mean / spread, self._axes.T, alpha=-rate)
+            state.points.addmm_(state.mean / spread, self._axes.T, alpha=-rate)
+
+
+@dataclass
+class BestEpochs:
+    """For each start."""
+
+    points: Tensor
+    scores: Tensor
+    epochs: Tensor
 
 
 class Validation:
@@ -167,9 +181,8 @@ class Validation:
         if rule is None and not limits.can_sum(run.rows):
             raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
         self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.pairs) else None
-        self.best_points = points.clone()
-        self.best = points.new_full((len(points),), -torch.inf)
-        self.best_epoch = torch.zeros_like(self.best, dtype=torch.long)
+        lowest = points.new_full((len(points),), -torch.inf)
+        self.best = BestEpochs(points.clone(), lowest, torch.zeros_like(lowest, dtype=torch.long))
 
     def _score(self, point: Tensor) -> tuple[Tensor]:
         scores = self._target.run(point).pairs
@@ -180,8 +193,9 @@ class Validation:
 
     def update(self, points: Tensor, epoch: int) -> Tensor:
         scores = self._compiled(points)[0] if self._compiled else torch.stack([self._score(p)[0] for p in points])
-        better = scores > self.best
-        self.best = torch.where(better, scores, self.best)
-        self.best_epoch = self.best_epoch.masked_fill(better, epoch)
-        self.best_points = torch.where(better[:, None], points, self.best_points)
+        best = self.best
+        better = scores > best.scores
+        best.points = torch.where(better[:, None], points, best.points)
+        best.scores = torch.where(better, scores, best.scores)
+        best.epochs = best.epochs.masked_fill(better, epoch)
         return scores

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -17,7 +17,7 @@ from pyro_shuffle.infer.engine import Engine, Job
 from pyro_shuffle.infer.estimate import Mode, Starts
 from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mode.em import EM
-from pyro_shuffle.infer.mode.epochs import CandidateRefresh, SwapRefresh, Trainer, Validation
+from pyro_shuffle.infer.mode.epochs import AdamState, BestEpochs, CandidateRefresh, SwapRefresh, Trainer, Validation
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.mode.outcome import best_start, collapsed, require_global_and_continuous
 from pyro_shuffle.infer.plan import Plan, Step, back_end
@@ -129,6 +129,21 @@ class SSEM:
         return estimate
 
 
+@dataclass
+class SearchState:
+    """All that passes from one epoch to the next."""
+
+    points: Tensor  # (starts, P): Adam's, or their mean over the last `averaged` epochs
+    tables: Tensor  # (starts, M, N): the candidates for this rank's rows
+    generator: torch.Generator
+    adam: AdamState
+    best: BestEpochs | None  # on the validation groups
+    averaged: int = 0
+    stopped: bool = False  # whether patience has run out
+    objectives: list[Tensor] = field(default_factory=list)
+    scores: dict[int, Tensor] = field(default_factory=dict)  # on the validation groups, by epoch
+
+
 class StochasticFit:
     """One run of SSEM on a target."""
 
@@ -144,123 +159,143 @@ class StochasticFit:
         self.settings = settings
         self.target = target
         self.engine = engine
-        self.generator = generator
-        rows, self.rule = target.rows, settings.rule()
+        self.rule = settings.rule()
+        rows = target.rows
         self.shuffled = rows.groups.largest > 1
-        points, matchings = first_points(target, self._first_matchings(), shrink_jitter=engine.is_identified)
-        self.tables, axes = matchings[:, None], None
+        points, matchings = first_points(target, self._first_matchings(generator), shrink_jitter=engine.is_identified)
+        tables = matchings[:, None]
+        axes = None
         if engine.is_identified and not settings.plain:
             some, sampled = target.sample()
-            m_step, weights = MStep(some, settings.use_priors), points.new_ones(1, len(sampled))
-            for index, table in enumerate(self.tables):
+            m_step = MStep(some, settings.use_priors)
+            weights = points.new_ones(1, len(sampled))
+            for index, table in enumerate(tables):
                 points[index] = m_step.solve(points[index], table[:, sampled], weights)
             axes = m_step.axes
-        (points, axes), self.shard = ranks.gather((points, axes))[0], Shard(target, ranks)
+        points, axes = ranks.gather((points, axes))[0]
+        self.shard = Shard(target, ranks)
         own = self.shard.target
         self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(own, _ROUNDS, points)
         if self.rule is not None:
             self.refresh = CandidateRefresh(own, self.rule)
-            self.tables = stack_tables(
+            tables = stack_tables(
                 [self.rule.around(m, target.run(p).pairs) for p, m in zip(points, matchings, strict=True)]
             )
         size = settings.batch_size or max(min(max(len(rows) // 8, 64), 160), min(len(rows) // 75, 1024))
         batcher = Batcher(rows.groups, size, whole=self.shuffled and self.rule is not None)
-        self.epochs = settings.epochs or max(20, -(-steps // batcher.count))
+        self.epochs = settings.epochs or max(20, math.ceil(steps / batcher.count))
         self.batch_size = batcher.size
         # The matchings follow Adam's noise, which must shrink with the standard errors as the rows grow.
         share = engine.step_share(batcher.count)
         self._rate = settings.learning_rate * (1.0 if settings.plain else min(1.0, share))
         if own is not target:
-            batcher = Batcher(own.rows.groups, -(-len(own.rows) // batcher.count), batcher.whole)
-        self.tables, self.generator = self.shard.part(self.tables), self.shard.ranks.stream(generator)
+            batcher = Batcher(own.rows.groups, math.ceil(len(own.rows) / batcher.count), batcher.whole)
         self.trainer = Trainer(own, points, batcher, settings.use_priors, axes, self.shard.ranks)
-        self.points, self._averaged, self._stopped = points, 0, False
         self.validation = None
         if settings.validation is not None:
             rule = CandidateRule("adjacent") if self.rule is not None and self.rule.is_fixed else self.rule
             self.validation = Validation(target, settings.validation.rows, rule, points)
-        self.objectives: list[Tensor] = []
-        self.scores: dict[int, Tensor] = {}
+        self.state = SearchState(
+            points=points,
+            tables=self.shard.part(tables),
+            generator=self.shard.ranks.stream(generator),
+            adam=self.trainer.state,
+            best=None if self.validation is None else self.validation.best,
+        )
 
-    def _first_matchings(self) -> Tensor:
-        settings, target, rows = self.settings, self.target, self.target.rows
+    def _first_matchings(self, generator: torch.Generator) -> Tensor:
+        settings = self.settings
+        target = self.target
+        rows = target.rows
         count = self.engine.search_starts(target)
         count = settings.starts or min(count, max(1, 400_000 // len(rows)) if well_grouped(rows) else count)
         if self.rule is not None and self.rule.is_fixed:  # any other start may lie outside the candidates
             return self.rule.build(target.run(target.first_point(0.0)).pairs)[0].repeat(count, 1)
         if settings.start == "random" or not self.shuffled:
-            return random_matchings(rows, count, self.generator)
+            return random_matchings(rows, count, generator)
         if settings.start == "means":
-            return group_mean_matchings(rows, count, self.generator)
+            return group_mean_matchings(rows, count, generator)
         moments = Moments(*(moment.reshape(-1) for moment in rows.scaling.x))
         flat = replace(rows, x=rows.x.reshape(len(rows), -1), scaling=replace(rows.scaling, x=moments))
         linear = Target.unchecked(ShuffledRegression(), flat)
         search = EM(starts=1, tolerance=0.01, iterations=100)
-        return search.search(linear, self.generator).states.matching.repeat(count, 1)
+        return search.search(linear, generator).states.matching.repeat(count, 1)
 
     def train(self, progress: bool, loop: Loop | None = None) -> None:
-        settings, trainer, epochs = self.settings, self.trainer, self.epochs
+        settings = self.settings
+        state = self.state
+        epochs = self.epochs
         # A network first learns the starting matchings, which a refresh under its random weights would lose.
         hold = 0 if self.engine.is_identified or settings.plain else round(_HOLD * epochs)
         moves = self.shard.target.rows.groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
         report = max(1, epochs // _REPORTS)
         with (
             tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar,
-            (loop or Loop()).steps(None, self.target, epochs, undeclared=[self]) as steps,
+            (loop or Loop()).steps(state, self.target, epochs) as steps,
         ):
             for epoch in steps:
-                if self._stopped:  # the loop runs out, so that a checkpoint holds its end
+                if state.stopped:  # the loop runs out, so that a checkpoint holds its end
                     continue
                 if moves and epoch > hold and epoch % settings.refresh == 0:
-                    self.tables = self.refresh(trainer.points, self.tables, self.generator)
+                    state.tables = self.refresh(state.adam.points, state.tables, state.generator)
                 elapsed = (epoch + 0.5) / epochs
                 rate = self._rate * (1 if settings.plain else min(1.0, 0.05 + 1.9 * (1 - elapsed)))
-                self.objectives.append(trainer.epoch(self.tables, rate, self.generator))
-                averaged = self._averaged = self._averaged + 1 if not settings.plain and elapsed > 2 / 3 else 0
-                self.points = self.points.lerp(trainer.points, 1 / averaged) if averaged else trainer.points.clone()
+                state.objectives.append(self.trainer.epoch(state.tables, rate, state.generator))
+                if settings.plain or elapsed <= 2 / 3:
+                    state.points = state.adam.points.clone()
+                else:
+                    state.averaged += 1
+                    state.points = state.points.lerp(state.adam.points, 1 / state.averaged)
                 bar.update(epoch + 1 - bar.n)
                 reporting = (epoch + 1) % report == 0 or epoch + 1 == epochs
                 if self.validation is not None and (reporting or self.rule is not None):
-                    self.scores[epoch] = self.validation.update(self.points, epoch)
+                    state.scores[epoch] = self.validation.update(state.points, epoch)
                 if reporting:  # the only place where the loop waits for the device
-                    require_finite(f"by epoch {epoch + 1}", *self.objectives[-1:], trainer.points)
-                    bar.set_postfix(objective=f"{float(self.objectives[-1].max()):.6g}", refresh=False)
-                    (self._stopped,) = self.shard.ranks.any(self._out_of_patience(epoch))
-        self.tables = self.shard.whole(self.tables[:, :1])
+                    require_finite(f"by epoch {epoch + 1}", state.objectives[-1], state.adam.points)
+                    bar.set_postfix(objective=f"{float(state.objectives[-1].max()):.6g}", refresh=False)
+                    (state.stopped,) = self.shard.ranks.any(self._out_of_patience(epoch))
+        state.tables = self.shard.whole(state.tables[:, :1])
 
     def _out_of_patience(self, epoch: int) -> bool:
         patience = self.settings.patience
-        if patience is None or self.validation is None:
+        if patience is None or self.state.best is None:
             return False
-        return epoch - int(self.validation.best_epoch.max()) >= patience
+        return epoch - int(self.state.best.epochs.max()) >= patience
 
     def estimate(self) -> Mode:
-        settings, target, points = self.settings, self.target, self.points
-        objectives = torch.stack(self.objectives)
+        settings = self.settings
+        target = self.target
+        state = self.state
+        points = state.points
+        objectives = torch.stack(state.objectives)
         notes = [f"{len(objectives)} epochs in batches of {self.batch_size} rows, from start={settings.start!r}"]
-        if self.validation is not None:
-            require_finite("on the validation groups", self.validation.best)
-            points, heights = self.validation.best_points, self.validation.best
+        if state.best is not None:
+            require_finite("on the validation groups", state.best.scores)
+            points = state.best.points
+            heights = state.best.scores
             best = int(heights.argmax())
-            notes.append(f"kept epoch {int(self.validation.best_epoch[best]) + 1}, the best on the validation groups")
+            notes.append(f"kept epoch {int(state.best.epochs[best]) + 1}, the best on the validation groups")
         elif not self.engine.is_identified:
             heights = objectives[-max(1, len(objectives) // 3) :].mean(0)
             best = int(heights.argmax())
         else:
-            heights, point, note = best_start(target, points, self.tables[:, 0], settings.use_priors)
+            heights, point, note = best_start(target, points, state.tables[:, 0], settings.use_priors)
             best = int(heights.argmax())
             points[best] = point
             notes.append(note)
-        point, predictors = points[best], points[best, None] if self.engine.is_identified else points
+        point = points[best]
+        predictors = points[best, None] if self.engine.is_identified else points
         if len(predictors) > 1:
             notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
 
-        update, findings = "Metropolis swaps", collapsed(target, point)
+        update = "Metropolis swaps"
+        findings = collapsed(target, point)
         if self.rule is not None and self.shuffled:
             run = target.run(point)
             update = f"draws from {self.rule.describe(run.pairs)}, refreshed every {settings.refresh} epoch(s)"
             more, doubts = judge_candidates(run.pairs, self.rule.build(run.pairs))
-            notes, findings = notes + more, findings + doubts
+            notes += more
+            findings += doubts
         plan = Plan(
             f"SSEM: a {'posterior mode' if settings.use_priors else 'maximum of the likelihood, with no priors'}"
         )
@@ -274,14 +309,14 @@ class StochasticFit:
         ]
         plan.notes = [*notes, back_end(self.trainer.compiled, self.refresh.compiled)]
         history = pd.DataFrame({"objective": objectives[:, best].cpu().numpy()}).rename_axis("epoch")
-        if self.scores:
-            scores = torch.stack(list(self.scores.values()))[:, best].cpu().numpy()
-            history["validation"] = pd.Series(scores, index=list(self.scores))
+        if state.scores:
+            scores = torch.stack(list(state.scores.values()))[:, best].cpu().numpy()
+            history["validation"] = pd.Series(scores, index=list(state.scores))
         return Mode(
             target=target,
             points=point[None, None],
             predictors=predictors,
-            states=State(point[None], self.tables[best, :1]),
+            states=State(point[None], state.tables[best, :1]),
             plan=plan,
             history=history,
             findings=findings,
