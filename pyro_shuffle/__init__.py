@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pyro_shuffle.infer.svi.driver import SVI
     from pyro_shuffle.models.buffets import IBP
     from pyro_shuffle.models.likelihoods import Likelihood
+    from pyro_shuffle.models.linking import LinkingModel
     from pyro_shuffle.models.marginalize import marginalize
     from pyro_shuffle.models.ncfr import NCFR
     from pyro_shuffle.models.primitive import shuffled
@@ -39,6 +40,7 @@ __all__ = [
     "FitError",
     "FitWarning",
     "Likelihood",
+    "LinkingModel",
     "Result",
     "ShuffledRegression",
     "distributions",
@@ -64,6 +66,7 @@ _HOMES = {
     "IBP": "models.buffets",
     "Likelihood": "models.likelihoods",
     "marginalize": "models.marginalize",
+    "LinkingModel": "models.linking",
     "NCFR": "models.ncfr",
     "shuffled": "models.primitive",
     "ShuffledRegression": "models.regression",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pyro_shuffle.engines.general import GeneralEngine
+from pyro_shuffle.engines.linking import LinkingEngine
 from pyro_shuffle.engines.network import NetworkEngine
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.ncfr.engine import FactorEngine
@@ -16,4 +17,6 @@ def choose_engine(target: Target) -> Engine:
         return FactorEngine()
     if any(site.network for site in sites):
         return NetworkEngine()
+    if any(site.linking for site in sites):
+        return LinkingEngine()
     return GeneralEngine()

@@ -97,7 +97,9 @@ def lay_out(
         num_group_codes=groups.count,
         num_inputs=num_inputs,
         num_outputs=num_outputs,
-        scaling=Scaling(Moments.of(x), y_moments, extras_moments, padded_x[:num_inputs], padded_y, mismatch),
+        scaling=Scaling(
+            Moments.of(x), y_moments, extras_moments, padded_x[:num_inputs], padded_y, mismatch, checked, groups
+        ),
         names=names,
         notes=tuple(notes),
         mapped=storage.mapped,

@@ -71,6 +71,7 @@ class Rows:
     whole: bool = True  # False in a view of some rows, or of new ones
     mapped: bool = False  # whether x lies in a file, and so must not be read all at once
     follows_default_dtype: bool = False  # whether a model sees the numbers in torch's default dtype
+    fitted_rows: Tensor | None = None  # in a view of some of the fitted inputs, the number of each
 
     def __len__(self) -> int:
         return len(self.x)
@@ -118,6 +119,7 @@ class Rows:
 
         x = move(self.x)
         y = _maybe(move, self.y)
+        groups = self.groups.to(device)
         old = self.scaling
         scaling = Scaling(
             x=move_moments(old.x),
@@ -126,12 +128,14 @@ class Rows:
             fitted_x=x[: self.num_inputs] if self.whole else move(old.fitted_x),
             fitted_y=y if self.whole else _maybe(move, old.fitted_y),
             mismatch=old.mismatch and old.mismatch.map(move),
+            fitted_extras={name: move(value) for name, value in old.fitted_extras.items()},
+            fitted_groups=groups if old.fitted_groups is self.groups else old.fitted_groups.to(device),
         )
         return replace(
             self._map_inputs(move, x),
             y=y,
             outputs=self.outputs and self.outputs.map(move),
-            groups=self.groups.to(device),
+            groups=groups,
             scaling=scaling,
             mapped=self.mapped and x is self.x,
             follows_default_dtype=False,
@@ -139,7 +143,8 @@ class Rows:
 
     def take(self, inputs: Tensor) -> Rows:
         """A view of some input rows."""
-        return self._map_inputs(lambda value: value[inputs], self.x[inputs], whole=False, mapped=False)
+        view = self._map_inputs(lambda value: value[inputs], self.x[inputs], whole=False, mapped=False)
+        return replace(view, fitted_rows=inputs) if self.whole else view
 
     def paired_by(self, matching: Tensor) -> Rows:
         """The same rows, in groups of one that `matching` makes."""
@@ -164,9 +169,8 @@ class Rows:
             name: value.to(self.x.device, self.x.dtype if value.is_floating_point() else value.dtype)
             for name, value in extras.items()
         }
-        return replace(
-            self, x=x.to(self.x), extras=moved, group_codes=None, real=None, mismatch=None, whole=False, mapped=False
-        )
+        view = replace(self, group_codes=None, real=None, mismatch=None, fitted_rows=None)
+        return replace(view, x=x.to(self.x), extras=moved, whole=False, mapped=False)
 
     def with_outputs(self, y: Tensor, labels: Labels) -> Rows:
         """A view of new inputs, now each with its own output."""
@@ -182,6 +186,7 @@ class Rows:
             group_codes=_maybe(function, self.group_codes),
             real=_maybe(function, self.real),
             mismatch=self.mismatch and self.mismatch.map(function),
+            fitted_rows=_maybe(function, self.fitted_rows),
             **changes,
         )
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.mismatch import Mismatch
+from pyro_shuffle.ops.groups import Groups
 
 
 def chunks(values: Tensor) -> tuple[Tensor, ...]:
@@ -46,6 +47,8 @@ class Scaling:
     fitted_x: Tensor  # the inputs, without fillers
     fitted_y: Tensor | None
     mismatch: Mismatch | None  # that of all the fitted rows
+    fitted_extras: Mapping[str, Tensor]  # without fillers
+    fitted_groups: Groups
 
     @cached_property
     def noise_floor(self) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.background import WithBackground
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
 
 
@@ -51,6 +52,8 @@ class Mismatched(TorchDistribution):
         true = self._sample_true(sample_shape)
         shape = (*sample_shape, *self.batch_shape)
         is_false = links.doubtful & (torch.rand(shape, device=true.device) < self.logits.sigmoid())
+        if isinstance(self.fn, WithBackground):
+            return self._choose(is_false, self.fn.sample_background(sample_shape), true)
         pool = self._complete_outputs()
         false = pool[torch.randint(len(pool), shape, device=true.device)].to(true.dtype)
         if self.locality is not None and self._rows.group_codes is not None:  # another input of the group stands in

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.data.rows import Outputs, Rows
+from pyro_shuffle.distributions.background import WithBackground
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
@@ -84,6 +85,10 @@ class PairScores:
     def background(self, table: Tensor) -> Tensor:
         """`log g(y)`: the density of each output if it has no partner."""
         outputs = self._outputs
+        fn = of_true_pairs(self.fn)
+        if isinstance(fn, WithBackground):
+            log_prob = fn.background_log_prob(self.rows.cast(outputs.values)[table])
+            return log_prob if outputs.observed is None else torch.where(_observed(outputs, fn)[table], log_prob, 0.0)
         assert outputs.background is not None
         at_large = self.rows.cast(outputs.background)[table]
         locality = self.fn.locality if isinstance(self.fn, Mismatched) else None

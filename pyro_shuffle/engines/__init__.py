@@ -1,1 +1,1 @@
-"""The engines of general models and of networks. That of `NCFR` is in `ncfr/`."""
+"""The engines of general models, of networks and of the linking model. That of `NCFR` is in `ncfr/`."""

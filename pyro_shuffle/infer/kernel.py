@@ -23,6 +23,7 @@ class Info(TypedDict, total=False):
     accept: Tensor  # the chance with which a proposal for the continuous sites was accepted
     divergent: Tensor  # whether a trajectory's energy blew up; a draw has it if any of its moves does
     log_likelihood: Tensor  # of the new state; the record takes it only from a kernel that `is_fused`
+    right: Tensor  # (chains, N), with it: the chance that each pair is a true one, which is no column of the history
     rematched: Tensor  # the share of the inputs that now hold another output
     carried: Tensor  # the same, for swaps that carry a latent layer along
     jumped: Tensor  # the share of the jumps between modes that were accepted

@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.scaling import Moments
+from pyro_shuffle.distributions.background import WithBackground
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.ops.batches import spread_rows
@@ -33,7 +34,7 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
     if links is None:
         return None
     sites, one = Sites(priors, data), data.x.new_ones(())
-    if _is_zero(priors.get(RATE)):
+    if is_zero(priors.get(RATE)):
         pyro.deterministic(RATE, 0 * one)
         return None
     rate = sites(RATE, (), dist.Beta(one, 3 * one))
@@ -42,7 +43,7 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
         pyro.deterministic(UNMATCHED, 1 - forced * (1 - rate))
     if not links.scores.shape[1]:
         return rate.logit()
-    reference = _reference(data)
+    reference = reference_scores(data)
     centre, scale = Moments.of(reference).like(one)
     coef = sites(
         COEF, tuple(scale.shape), dist.Normal(0.0, 2.5 / scale), Coordinates(0.0, 1 / scale, labels=("score",))
@@ -55,15 +56,15 @@ def mismatched(fn: Distribution, data: Data, priors: Mapping[str, Any]) -> Distr
     """`fn`, mixed with the background if the data's pairs may be false."""
     if (logits := mismatch_logits(data, priors)) is None:
         return fn
-    if data.rows.outputs is None or data.rows.outputs.local is None:
+    if data.rows.outputs is None or data.rows.outputs.local is None or isinstance(fn, WithBackground):
         return Mismatched(fn, logits, data.rows)
     one = data.x.new_ones(())
-    if _is_zero(priors.get(LOCALITY)):
+    if is_zero(priors.get(LOCALITY)):
         return Mismatched(fn, logits, data.rows, pyro.deterministic(LOCALITY, 0 * one))
     return Mismatched(fn, logits, data.rows, Sites(priors, data)(LOCALITY, (), dist.Beta(one, one)))
 
 
-def _reference(data: Data) -> Tensor:
+def reference_scores(data: Data) -> Tensor:
     """The scores of the doubtful links of the whole table, or of some that are spread evenly over them."""
     assert data.rows.scaling.mismatch is not None
     scores = data.rows.scaling.mismatch.scores[data.rows.scaling.mismatch.doubtful]
@@ -84,13 +85,13 @@ def _level(rate: Tensor, effects: Tensor) -> Tensor:
     return level
 
 
-def _is_zero(prior: Any) -> bool:
+def is_zero(prior: Any) -> bool:
     return isinstance(prior, Real) and prior == 0
 
 
 def _check(priors: Mapping[str, Any], data: Data) -> None:
     links, rate = data.rows.scaling.mismatch, priors.get(RATE)
-    if links is None and rate is not None and not _is_zero(rate):
+    if links is None and rate is not None and not is_zero(rate):
         raise ValueError(
             f"priors names {RATE!r}, but every pair in these data is taken to be true. Build them with "
             "Data.from_linked, or with Data.from_tables(..., overlap='partial')."

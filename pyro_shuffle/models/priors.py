@@ -48,6 +48,7 @@ class Coordinates(NamedTuple):
     spread: Tensor | None = None  # the default prior's standard deviation, where other sites set it
     unlabelled: bool = False  # whether it depends on the order, sign or scale of latent factors
     linear: bool = False  # whether the outputs' mean is linear in this per-row site, so that its mean can stand in
+    linking: bool = False  # marks the coefficients of the built-in linking model
     factor_model: FactorModel | None = None
 
 

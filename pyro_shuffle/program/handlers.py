@@ -34,6 +34,7 @@ class Site(NamedTuple):
     unlabelled: bool = False  # whether it depends on the order, sign or scale of latent factors
     linear: bool = False  # whether the outputs' mean is linear in it
     factor_model: FactorModel | None = None  # on the factors of `NCFR`
+    linking: bool = False  # on the coefficients of the built-in linking model
 
 
 class Substitute(Messenger):
@@ -155,7 +156,7 @@ class Start(Substitute):
         fn = msg["fn"]
         coordinates = msg["infer"].get(COORDINATES)
         given = coordinates or Coordinates()
-        marks = {mark: getattr(given, mark) for mark in ("labels", "unlabelled", "linear", "factor_model")}
+        marks = {mark: getattr(given, mark) for mark in ("labels", "unlabelled", "linear", "factor_model", "linking")}
         if fn.support.is_discrete:
             value = fn.sample()
             return value, Site(value.shape, discrete=value.dtype, spiked=isinstance(_base(fn.support), Spiked), **marks)

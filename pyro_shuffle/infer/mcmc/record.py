@@ -125,7 +125,8 @@ class Record:
         point, matching = state
         if kept.count % self._between_states == 0:
             kept.whole_states.append((point, matching))
-        right = None
+        info = info.copy()
+        right = info.pop("right", None)
         if not (self._is_fused and "log_likelihood" in info):
             log_likelihood, *more = self._log_likelihood(point, matching)
             info = info | Info(log_likelihood=log_likelihood)

@@ -1,0 +1,243 @@
+"""Reads the linking model's priors and data into the compiled sampler's arrays, and carries points to and fro."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit, log_expit, logit
+from torch import Tensor
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.data.scaling import Moments
+from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.infer.mcmc.kernels.base import is_normal
+from pyro_shuffle.models import mismatch
+from pyro_shuffle.models.linking import BINARY_SIGMA
+from pyro_shuffle.models.linking_design import Design
+from pyro_shuffle.ops.linking import arrays
+from pyro_shuffle.ops.linking.arrays import NODES, Inputs, Outputs, Priors, Values
+from pyro_shuffle.ops.linking.warp import WAVES
+from pyro_shuffle.program.target import Run, Target
+
+_FIXED = 1e-9  # the prior deviation that holds a fixed vector in place
+# Each site's place among the scalars, and the value that stands in where the model has no such site.
+_SCALES = {
+    "sigma": (arrays.SIGMA, BINARY_SIGMA),
+    "group_scale": (arrays.GROUP_SCALE, 0.0),
+    "group_noise_scale": (arrays.GROUP_NOISE_SCALE, 0.0),
+    "tail_scale": (arrays.TAIL_SCALE, 1.0),
+    "stranger_scale": (arrays.STRANGER_SCALE, 1.0),
+}
+_SHARES = {"tail_share": arrays.TAIL_SHARE, mismatch.LOCALITY: arrays.LOCALITY, mismatch.RATE: arrays.RATE}
+
+
+class Unsuited(Exception):
+    """The model's sites are not those that the compiled sampler knows."""
+
+
+class Reader:
+    """All of a chain's `Values` but its matching are slices of one vector, which a point determines.
+
+    A site's *coordinate* is its value, or the logarithm of a scale, or the log odds of a share within its bounds.
+    Whatever the prior, that is a linear function of the site's part of the point.
+    """
+
+    def __init__(self, target: Target, design: Design, run: Run) -> None:
+        self._target = target
+        self._run = run
+        groups = design.num_groups
+        sizes = {
+            "scalars": arrays.FIRST_TERM + len(design.term_names),
+            "term_coef": len(design.term),
+            "intercept": 1,
+            "context": design.context.shape[1],
+            "group_effect": groups,
+            "group_noise": groups,
+            "noise_coef": design.noise_terms.shape[1] if "noise_coef" in run.values else 0,
+            "warp": WAVES if "warp" in run.values else 0,
+            mismatch.COEF: run.values[mismatch.COEF].numel() if mismatch.COEF in run.values else 0,
+        }
+        ends = np.cumsum(list(sizes.values()))
+        self._slices = {name: slice(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
+        self._constants = np.zeros(ends[-1])
+        self._places = np.full(sum(target.sizes), -1)  # in the vector, of each entry of a point
+        self._offsets = np.zeros(len(self._places))  # entry = offset + gain · coordinate
+        self._gains = np.ones(len(self._places))
+
+        self._free = np.zeros(sizes["scalars"], bool)
+        self._bounds = np.tile([0.0, 1.0], (sizes["scalars"], 1))
+        self._tables = np.zeros((sizes["scalars"], len(NODES)))
+        for name, (place, absent) in _SCALES.items():
+            self._constants[place] = absent
+            self._read_scales(name, np.array([place]))
+        self._read_scales("term_scale", np.arange(arrays.FIRST_TERM, sizes["scalars"]))
+        for name, place in _SHARES.items():
+            self._read_share(name, place)
+        normals = {name: self._read_normal(name) for name in list(sizes)[1:]}
+        if (self._places < 0).any():
+            raise Unsuited
+        is_share = np.isin(np.arange(sizes["scalars"]), list(_SHARES.values()))
+        self._shares = np.flatnonzero(self._free & is_share)
+        self._scales = np.flatnonzero(self._free & ~is_share)
+
+        # The sampler holds the coefficients and the groups' effects already multiplied by their scales.
+        term = arrays.FIRST_TERM + design.term.numpy()
+        self._scale_of = np.full(len(self._constants), -1)
+        self._scale_of[self._slices["term_coef"]] = term
+        for name, place in (("group_effect", arrays.GROUP_SCALE), ("group_noise", arrays.GROUP_NOISE_SCALE)):
+            normals[name] = np.repeat([[0.0], [1.0]], groups, 1)
+            if self._constants[place]:
+                self._scale_of[self._slices[name]] = place
+        self._scaled = np.flatnonzero(self._scale_of >= 0)
+        if not np.isin(self._scaled, self._places).all():
+            raise Unsuited
+        self._normals = np.column_stack([np.zeros((2, sizes["scalars"])), *normals.values()])
+        self._coef = slice(self._slices["term_coef"].start, self._slices["context"].stop)
+        self.priors = Priors(
+            coef=np.ascontiguousarray(self._normals[:, self._coef]),
+            term=self._scale_of[self._coef].copy(),
+            noise_coef=normals["noise_coef"],
+            warp=normals["warp"],
+            mismatch_coef=normals[mismatch.COEF],
+            free=self._free,
+            bounds=self._bounds,
+            tables=self._tables,
+        )
+
+    def vectors(self, points: Tensor) -> np.ndarray:
+        """(chains, ...): the vector of each point."""
+        vectors = np.tile(self._constants, (len(points), 1))
+        vectors[:, self._places] = (points.numpy() - self._offsets) / self._gains
+        low, high = self._bounds[self._shares].T
+        vectors[:, self._shares] = low + (high - low) * expit(vectors[:, self._shares])
+        vectors[:, self._scales] = np.exp(vectors[:, self._scales])
+        vectors[:, self._scaled] *= vectors[:, self._scale_of[self._scaled]]
+        return vectors
+
+    def points(self, vectors: np.ndarray) -> Tensor:
+        entries = self._offsets + self._gains * self._coordinates(vectors)[:, self._places]
+        return torch.from_numpy(np.ascontiguousarray(entries)).to(self._target.rows.x.dtype)
+
+    def values(self, vector: np.ndarray, holder: np.ndarray) -> Values:
+        """Views of one chain's vector, so that the sampler's updates change it."""
+        parts = {name: vector[self._slices[name]] for name in Values._fields if name in self._slices}
+        return Values(**parts, coef=vector[self._coef], holder=holder)
+
+    def log_prior(self, vector: np.ndarray) -> float:
+        """That of the point, up to a constant, as the sampler understands `priors`."""
+        from pyro_shuffle.ops.linking.draws import tabulated  # numba is slow to import
+
+        coordinates = self._coordinates(vector[None])[0]
+        total = sum(tabulated(self._tables[place], coordinates[place]) for place in np.flatnonzero(self._free))
+        places = self._places[self._places >= len(self._free)]
+        centres = np.where(self._scale_of[places] < 0, self._normals[0, places], 0.0)
+        return float(total - np.square((coordinates[places] - centres) / self._normals[1, places]).sum() / 2)
+
+    def _coordinates(self, vectors: np.ndarray) -> np.ndarray:
+        coordinates = vectors.copy()
+        coordinates[:, self._scaled] /= vectors[:, self._scale_of[self._scaled]]
+        coordinates[:, self._scales] = np.log(vectors[:, self._scales])
+        low, high = self._bounds[self._shares].T
+        coordinates[:, self._shares] = logit((vectors[:, self._shares] - low) / (high - low))
+        return coordinates
+
+    def _read_site(self, name: str, places: np.ndarray, at_zero: float, at_one: float) -> bool:
+        """Note where a site lies, given its values at the coordinates 0 and 1. False if it is fixed or absent."""
+        value = self._run.values.get(name)
+        if value is None:
+            return False
+        if value.numel() != len(places):
+            raise Unsuited
+        self._constants[places] = _numbers(value).ravel()
+        if name not in self._target.sites:
+            return False
+        if name not in self._run.inverses:
+            raise Unsuited
+        inverse = self._run.inverses[name]
+        zero, one = (_numbers(inverse(torch.full_like(value, at))).ravel() for at in (at_zero, at_one))
+        entries = self._target.indices([name]).numpy()
+        self._places[entries] = places
+        self._offsets[entries] = zero
+        self._gains[entries] = one - zero
+        return True
+
+    def _read_scales(self, name: str, places: np.ndarray) -> None:
+        if self._read_site(name, places, 1.0, np.e):
+            self._free[places] = True
+            self._tables[places] = self._log_prob(name, np.exp(NODES)) + NODES
+
+    def _read_share(self, name: str, place: int) -> None:
+        if name in self._target.sites:
+            support = cells(self._run.fns[name]).support
+            self._bounds[place] = [float(getattr(support, end, np.nan)) for end in ("lower_bound", "upper_bound")]
+        low, high = self._bounds[place]
+        if not 0 <= low < high <= 1:
+            raise Unsuited
+        if self._read_site(name, np.array([place]), (low + high) / 2, low + (high - low) * expit(1)):
+            self._free[place] = True
+            log_prob = self._log_prob(name, low + (high - low) * expit(NODES))[0]
+            self._tables[place] = log_prob + log_expit(NODES) + log_expit(-NODES)
+
+    def _read_normal(self, name: str) -> np.ndarray:
+        """The means and deviations of a vector's prior."""
+        places = np.arange(len(self._constants))[self._slices[name]]
+        if not self._read_site(name, places, 0.0, 1.0):
+            return np.array([self._constants[places], np.full(len(places), _FIXED)])
+        fn = self._run.fns[name]
+        if not is_normal(fn):
+            raise Unsuited
+        return np.array([_numbers(fn.mean).ravel(), _numbers(fn.stddev).ravel()])
+
+    def _log_prob(self, name: str, grid: np.ndarray) -> np.ndarray:
+        """(entries, len(grid)): the prior of each entry of a site."""
+        fn = cells(self._run.fns[name])
+        if fn.event_shape:
+            raise Unsuited
+        return _numbers(fn.log_prob(torch.from_numpy(grid)[:, None])).T
+
+
+def read_inputs(target: Target, design: Design, priors: Priors) -> Inputs:
+    rows = target.rows
+    count = len(rows)
+    noise_terms = _numbers(design.noise_terms)[:, : priors.noise_coef.shape[1]]
+    with_ones = np.column_stack([np.ones(count), noise_terms])[: rows.num_inputs]
+    link_scores = np.zeros((count, 0))
+    reference = np.zeros((0, 0))
+    if rows.mismatch is not None and priors.mismatch_coef.size:
+        uncentred = mismatch.reference_scores(Data.from_rows(rows))
+        centre = Moments.of(uncentred).mean
+        link_scores = _numbers(rows.mismatch.scores - centre)
+        reference = _numbers(uncentred - centre)
+    group_terms = [_numbers(design.group_terms), np.ones(design.num_groups), _numbers(design.context)]
+    inputs = Inputs(
+        group=design.group.numpy(),
+        real=np.arange(count) < rows.num_inputs,
+        doubtful=np.zeros(count, bool) if rows.mismatch is None else rows.mismatch.doubtful.numpy(),
+        row_terms=_numbers(design.row_terms),
+        typical_terms=_numbers(design.typical_terms),
+        group_terms=np.column_stack(group_terms),
+        known_group=design.known_group.numpy(),
+        noise_terms=noise_terms.T,
+        noise_gram=with_ones.T @ with_ones / len(with_ones),
+        link_scores=link_scores,
+        reference_scores=reference,
+    )
+    return Inputs._make(map(np.ascontiguousarray, inputs))  # so that one compiled version serves all data
+
+
+def read_outputs(target: Target, design: Design) -> tuple[Outputs, np.ndarray]:
+    """The outputs by position, and the log share of each one's value, which is 0 if it is missing."""
+    rows = target.rows
+    assert rows.y is not None
+    y = rows.y[rows.groups.outputs]
+    seen = ~y.isnan()
+    levels = design.levels
+    level = levels.index(y.nan_to_num())
+    lower, upper, log_share = (_numbers(part[level] * seen) for part in (levels.lower, levels.upper, levels.log_share))
+    return Outputs(np.append(rows.groups.starts.numpy(), len(y)), seen.numpy(), lower, upper), log_share
+
+
+def _numbers(value: Any) -> np.ndarray:
+    return value.detach().double().numpy()

@@ -1,0 +1,82 @@
+"""The arrays that the sampler reads and updates.
+
+There are N inputs and N outputs, in G groups. Outputs are indexed by position: sorted by group, and then by value.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# Places in `Values.scalars`. The scales of the terms come last.
+SIGMA, GROUP_SCALE, GROUP_NOISE_SCALE, TAIL_SCALE, STRANGER_SCALE, TAIL_SHARE, LOCALITY, RATE, FIRST_TERM = range(9)
+
+# Where an input's output comes from: the two parts of a true pair's noise, its group's strangers, or all outputs.
+CORE, TAIL, NEAR, FAR = range(4)
+
+NODES = np.arange(-30.0, 16.0, 2.0**-5)
+"""The logarithms, or log odds, at which the priors of the scalars are tabulated."""
+
+
+class Inputs(NamedTuple):
+    """What is known of the inputs. The mean's P coefficients are those of `row_terms`, and then of `group_terms`."""
+
+    group: np.ndarray  # (N,)
+    real: np.ndarray  # (N,) False for a filler
+    doubtful: np.ndarray  # (N,) whether its pair may be false
+    row_terms: np.ndarray  # (N, R)
+    typical_terms: np.ndarray  # (G, R) the row terms expected of a group's stranger
+    group_terms: np.ndarray  # (G, P - R)
+    known_group: np.ndarray  # (G,) whether anything is known of a group's strangers
+    noise_terms: np.ndarray  # (Q, N)
+    noise_gram: np.ndarray  # (Q + 1, Q + 1) mean products of a column of ones and the noise terms
+    link_scores: np.ndarray  # (N, S) what predicts a wrong link, centred
+    reference_scores: np.ndarray  # (M, S) those over which the chances of a wrong link average to the rate
+
+
+class Outputs(NamedTuple):
+    """The outputs' normal scores."""
+
+    starts: np.ndarray  # the first position of each set of outputs that can be swapped, and then N
+    seen: np.ndarray  # (N,) False where missing
+    lower: np.ndarray  # (N,) the ends of a tied output's interval; equal for other outputs
+    upper: np.ndarray
+
+
+class Priors(NamedTuple):
+    """Each vector's prior is Normal, given by a row of means and a row of standard deviations."""
+
+    coef: np.ndarray  # (2, P) the deviations are multiplied by the scale of the coefficient's term
+    term: np.ndarray  # (P,) the place of that scale among the scalars, or -1
+    noise_coef: np.ndarray  # (2, Q)
+    warp: np.ndarray  # (2, W)
+    mismatch_coef: np.ndarray  # (2, S)
+    free: np.ndarray  # for each scalar, whether it is sampled
+    bounds: np.ndarray  # (scalars, 2) the ends of a share's support
+    tables: np.ndarray  # (scalars, nodes) the log density of each scalar's logarithm, or of its log odds within bounds
+
+
+class Values(NamedTuple):
+    """The state of one chain. Coefficients and effects are already multiplied by their scales."""
+
+    scalars: np.ndarray
+    coef: np.ndarray  # (P,)
+    group_effect: np.ndarray  # (G,)
+    group_noise: np.ndarray  # (G,)
+    noise_coef: np.ndarray  # (Q,)
+    warp: np.ndarray  # (W,)
+    mismatch_coef: np.ndarray  # (S,)
+    holder: np.ndarray  # (N,) the input at each position
+
+
+class Work(NamedTuple):
+    """What a run of sweeps keeps between its steps. Each run draws or computes it afresh."""
+
+    source: np.ndarray  # (N,) by input: CORE, TAIL, NEAR or FAR
+    mean: np.ndarray  # (N,) by input
+    inverse_sd: np.ndarray  # (N,) by input: of the CORE noise
+    stranger_mean: np.ndarray  # (G,)
+    stranger_inverse_sd: np.ndarray  # (G,)
+    score: np.ndarray  # (N,) by position: the normal score, drawn within its interval
+    warped: np.ndarray  # (N,) by position
+    stretch: np.ndarray  # (N,) by position: log(warp's slope / standard Normal density), up to a constant
+    scaled_terms: np.ndarray  # (N + G, R + 1) room for the weighted regression

@@ -1,0 +1,123 @@
+"""Whole sweeps of one chain, its start, and its density.
+
+The sampler is Gibbs with two kinds of auxiliary variable: each input's source, and each tied output's score. Every run
+of sweeps draws them afresh given the `Values`, so those are the chain's whole state.
+"""
+
+import numpy as np
+from numpy.random import Generator
+
+from pyro_shuffle.ops.linking import means, noise, pairs, scores
+from pyro_shuffle.ops.linking.arrays import (
+    CORE,
+    FAR,
+    GROUP_NOISE_SCALE,
+    NEAR,
+    RATE,
+    TAIL,
+    Inputs,
+    Outputs,
+    Priors,
+    Values,
+    Work,
+)
+from pyro_shuffle.ops.linking.draws import compiled
+
+ROUNDS = 2
+"""Of swaps in a sweep."""
+
+_RELAXATION = -0.8  # a draw lands across its conditional mean from the last, which speeds up the slow directions
+_START_DRAWS = 10
+_START_ROUNDS = 20
+
+
+@compiled
+def _sweeps(
+    inputs: Inputs,
+    outputs: Outputs,
+    priors: Priors,
+    values: Values,
+    work: Work,
+    count: int,
+    rounds: int,
+    random: Generator,
+) -> None:
+    for sweep in range(count):
+        # At first there are no scores for the tied outputs, so the sources are drawn with those integrated out.
+        ratios = pairs.source_ratios(inputs, outputs, values, work, sweep == 0)
+        if values.scalars[RATE]:
+            pairs.draw_rate(inputs, priors, values, ratios, random)
+        pairs.draw_sources(inputs, values, work, ratios, random)
+        pairs.draw_shares(inputs, priors, values, work, random)
+        scores.draw_tied_scores(inputs, outputs, values, work, random)
+        if rounds:
+            pairs.swap(inputs, outputs, values, work, rounds, random)
+        if len(values.warp):
+            scores.draw_warp(inputs, outputs, priors, values, work, random)
+        means.draw_means(inputs, outputs, priors, values, work, _RELAXATION, np.bool_(True), random)
+        if values.scalars[GROUP_NOISE_SCALE]:
+            noise.draw_group_noise(inputs, outputs, priors, values, work, random)
+            means.compute_means(inputs, values, work)
+            noise.compute_noise(inputs, values, work)
+        noise.draw_noise(inputs, outputs, priors, values, work, _RELAXATION, random)
+        noise.compute_noise(inputs, values, work)
+
+
+class Sampler:
+    """Updates `Values` in place. It keeps nothing from one call to the next, so one serves all the chains."""
+
+    def __init__(self, inputs: Inputs, outputs: Outputs, priors: Priors) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self.priors = priors
+        rows, width = inputs.row_terms.shape
+        groups = len(inputs.group_terms)
+        self._has_swaps = len(outputs.starts) <= rows
+        self._work = Work(
+            source=np.zeros(rows, np.int64),
+            mean=np.zeros(rows),
+            inverse_sd=np.zeros(rows),
+            stranger_mean=np.zeros(groups),
+            stranger_inverse_sd=np.zeros(groups),
+            score=np.zeros(rows),
+            warped=np.zeros(rows),
+            stretch=np.zeros(rows),
+            scaled_terms=np.zeros((rows + groups, width + 1)),
+        )
+
+    def run(self, values: Values, sweeps: int, random: Generator) -> None:
+        self._prepare(values)
+        rounds = ROUNDS if self._has_swaps else 0
+        _sweeps(self.inputs, self.outputs, self.priors, values, self._work, sweeps, rounds, random)
+
+    def start(self, values: Values, random: Generator) -> None:
+        """Draw the mean from the groups' means alone, and a matching to suit it.
+
+        That spreads wider than the posterior, and avoids modes in which the slopes within groups have the wrong sign.
+        """
+        self._prepare(values)
+        ratios = pairs.source_ratios(self.inputs, self.outputs, values, self._work, True)
+        pairs.draw_sources(self.inputs, values, self._work, ratios, random)
+        for _ in range(_START_DRAWS):
+            scores.draw_tied_scores(self.inputs, self.outputs, values, self._work, random)
+            means.draw_means(
+                self.inputs, self.outputs, self.priors, values, self._work, 0.0, not self._has_swaps, random
+            )
+        pairs.swap(self.inputs, self.outputs, values, self._work, _START_ROUNDS, random)
+
+    def score(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
+        """By input: the log-likelihood of its output less that of FAR, and the chance that the pair is a true one."""
+        self._prepare(values)
+        inputs = self.inputs
+        ratios = pairs.source_ratios(inputs, self.outputs, values, self._work, True)
+        odds = pairs.false_odds(inputs, values) * inputs.doubtful
+        if_false = ratios[:, NEAR] + ratios[:, FAR]
+        if_true = np.where(inputs.real, ratios[:, CORE] + ratios[:, TAIL], if_false)
+        total = if_true + odds * if_false
+        return np.log(total / (1 + odds)), if_true / total
+
+    def _prepare(self, values: Values) -> None:
+        means.compute_means(self.inputs, values, self._work)
+        noise.compute_noise(self.inputs, values, self._work)
+        self._work.score[:] = self.outputs.lower
+        scores.apply_warp(self.outputs, values, self._work)
