@@ -25,12 +25,11 @@ def marginalize(model: Callable[..., Any]) -> Callable[..., Any]:
     cost grows as K 2^K with the group size K, which can be 20 at most. A shuffled latent layer stays in input order,
     and the sum is taken where the model observes `data.y`.
     """
-    summed = _Marginalize()
 
     @wraps(model, updated=())
     def marginalized(*args: Any, **kwargs: Any) -> Any:
         data = [value for value in (*args, *kwargs.values()) if isinstance(value, Data)]
-        with summed:
+        with _Marginalize(has_data=len(data) == 1):
             if len(data) != 1:
                 return model(*args, **kwargs)
             return by_input(lambda _: model(*args, **kwargs))(data[0])
@@ -39,10 +38,16 @@ def marginalize(model: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Marginalize(Messenger):
+    def __init__(self, has_data: bool) -> None:
+        super().__init__()
+        self._has_data = has_data  # if so, `by_input` has moved a latent layer's shuffle to the outputs
+
     def _pyro_shuffled(self, msg: dict[str, Any]) -> None:
         msg["fn"] = _summed
 
     def _pyro_shuffled_latent(self, msg: dict[str, Any]) -> None:
+        if self._has_data:
+            return
         raise ValueError(
             f"The model shuffles the latent site {msg['args'][0]!r}, whose matching can be summed out only if the "
             "model takes one ps.Data as an argument. Pass it the data."
