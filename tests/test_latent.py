@@ -6,8 +6,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import REAL, Exact, Mismatch, sample, updates
-from reference import fit
-from scipy import stats
+from reference import enumerate_group, fit, members, placed
+from scipy import special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps
@@ -45,6 +45,26 @@ def test_swaps_that_drop_the_values_are_noticed(device, monkeypatch):
     monkeypatch.setattr(CarriedSwaps, "_swap_once", lambda self, point, *rest: (point + 0, swap(self, point, *rest)[1]))
     with pytest.raises(Mismatch):
         Exact(integrated, GROUPS, w=REAL).check(sample(model, DATA, device, draws=40, warmup=20))
+
+
+def test_marginalize_sums_the_matching_out_of_a_latent_layer(defaults, device):
+    h = np.array([0.4, -1.0, 1.3, 0.0, 1.5])  # by input
+    given = {"w": torch.tensor(0.7), "h": torch.tensor(h)}
+    trace = pyro.poutine.trace(pyro.condition(ps.marginalize(model), given)).get_trace(placed(DATA, device))
+    means = h[:, None] + X[:, None] * DIRECT.numpy()
+    pairs = np.nansum(stats.norm.logpdf(Y, means[:, None], NOISE), -1)
+    totals = [enumerate_group(pairs, rows)[1] for rows in members(GROUPS)]
+    expected = stats.norm.logpdf(0.7, 0.5, 0.6) + stats.norm.logpdf(h, 0.7 * X, 0.8).sum()
+    expected += sum(special.logsumexp(each, b=1 / len(each)) for each in totals)
+    assert not any(name.endswith("_matching") for name in trace.nodes)
+    assert float(trace.log_prob_sum()) == pytest.approx(expected)
+
+
+def test_fit_takes_a_marginalized_latent_layer(device):
+    assert (
+        "carry h along"
+        in updates(sample(ps.marginalize(model), DATA, device, chains=2, draws=2, warmup=2))["y_matching"]
+    )
 
 
 def test_outside_fit_the_values_come_in_output_order():

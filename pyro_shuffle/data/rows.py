@@ -24,6 +24,9 @@ class Outputs(NamedTuple):
     background: Tensor | None  # (N,) log density without a partner; None when every output has one
     partial: bool  # whether some row is missing in part
     local: Tensor | None = None  # (N,) what its group adds to `background`; None if the groups are alike
+    numbers: Tensor | None = (
+        None  # (N,) each output's row in the user's y; None unless a shard has numbered them afresh
+    )
 
     @classmethod
     def of(cls, y: Tensor, filler: Tensor, background: Tensor | None = None) -> Outputs:
@@ -159,7 +162,7 @@ class Rows:
         return replace(
             self.take(inputs),
             y=self.y[outputs],
-            outputs=self.outputs.map(lambda value: value[outputs]),
+            outputs=self.outputs.map(lambda value: value[outputs])._replace(numbers=outputs),
             groups=Groups.build(of_input, of_output, self.groups.ties[outputs]),
         )
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from pyro.distributions import constraints
@@ -16,7 +17,10 @@ from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
 from pyro_shuffle.distributions.products import Product, product_of
-from pyro_shuffle.ops.groups import Groups
+from pyro_shuffle.ops.groups import Groups, invert
+
+LogWeight = Callable[[Tensor], Tensor]
+"""From a table (..., N) of rows of y, the log prior weight of giving each to the input at its place."""
 
 _LOCAL_RANGE = 60  # of the log ratio between a group's background density and that at large
 
@@ -33,15 +37,20 @@ class PairScores:
 
     fn: Distribution  # of each input's output
     rows: Rows
+    log_weight: LogWeight | None = None  # None if all of a group's matchings are equally likely
 
     def __call__(self, table: Tensor) -> Tensor:
-        """The whole score."""
-        return self.log_likelihood(table)
+        """The whole score: the log-likelihood, and the log prior weight."""
+        log_likelihood = self.log_likelihood(table)
+        return log_likelihood if self.log_weight is None else log_likelihood + self.log_prior_weight(table)
 
     @property
     def groups(self) -> Groups:
         """Who can match whom. Outputs that it counts as tied have the same score at every input."""
-        return self.rows.groups
+        groups = self.rows.groups
+        if self.log_weight is None:
+            return groups
+        return replace(groups, ties=invert(groups.outputs), most_distinct=groups.largest)
 
     @property
     def may_be_false(self) -> bool:
@@ -58,9 +67,31 @@ class PairScores:
 
         Where there are gaps, the caller must deal with those.
         """
-        if isinstance(self.fn, PhantomOutputs):
+        if self.log_weight is not None or isinstance(self.fn, PhantomOutputs):
             return None
         return product_of(of_true_pairs(self.fn), self.rows.scaling.y.mean)
+
+    def log_prior_weight(self, table: Tensor) -> Tensor:
+        """A matching's prior probability is proportional to the product of its pairs' weights.
+
+        A pair with a filler on either side has weight 1. All the matchings of a group have as many of those.
+        """
+        rows = self.rows
+        if self.log_weight is None:
+            return torch.zeros_like(table, dtype=rows.dtype)
+        if rows.outputs is not None and rows.outputs.numbers is not None:
+            table = rows.outputs.numbers[table]
+        log_weights = self.log_weight(table.clamp(0, rows.num_outputs - 1))
+        if not isinstance(log_weights, Tensor) or log_weights.shape[-1:] != table.shape[-1:]:
+            found = tuple(log_weights.shape) if isinstance(log_weights, Tensor) else type(log_weights).__name__
+            raise ValueError(
+                f"log_weight was given outputs of shape {tuple(table.shape)} and returned {found}. Return a tensor "
+                "with one log weight for each entry."
+            )
+        is_real = table < rows.num_outputs
+        if rows.real is not None:
+            is_real = is_real & rows.real
+        return torch.where(is_real, log_weights.to(rows.dtype), 0.0)
 
     def log_likelihood(self, table: Tensor, values: Tensor | None = None) -> Tensor:
         """The log density of each output at its input, whether the pair is true or false.

@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_shuffle.distributions.grouped import GroupedDistribution
 from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.matching.exact import Matrices
-from pyro_shuffle.matching.prior import MatchingPrior, log_normalisers
+from pyro_shuffle.matching.prior import MatchingPrior, log_normalisers, pair_table
 from pyro_shuffle.ops.groups import invert
 
 
@@ -48,13 +48,15 @@ class SummedOutputs(ShuffledOutputs):
         super().__init__(scores, scores.rows.groups.inputs)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        matchings = MatchingPrior(self.scores).sample((*sample_shape, *self.batch_shape[:-1]))
+        matchings = MatchingPrior(self.scores).expand(self.batch_shape).sample(sample_shape)
         return ShuffledOutputs(self.scores, matchings).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
         groups = self._groups
         lead = max(len(self.batch_shape), value.dim() - len(self.event_shape)) - 1
-        table = groups.all_pairs().reshape(groups.largest, *(1,) * lead, -1)
+        table = pair_table(self.scores, lead)
         pairs = self.scores.log_likelihood(table, self._reorder(value, table))
+        if self.scores.log_weight is not None:
+            pairs = pairs + self.scores.log_prior_weight(table)
         log_sums = Matrices.cut(groups, pairs.movedim(0, -2)).log_sums()
         return self._per_group(log_sums - log_normalisers(self.scores))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
+from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.distributions.scores import LogWeight
 from pyro_shuffle.models.primitive import sample_rows, shuffled
 
 
@@ -31,9 +33,15 @@ def by_input(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
                 "pyro.sample('y', ..., obs=data.y), passing data.y itself."
             )
         name, fn = deferred.observed
-        return shuffled(name, fn, data)
+        return shuffled(name, fn, data, log_weight=deferred.log_weight)
 
     return moved
+
+
+def _unshuffled(
+    name: str, fn: Distribution, data: Data, carry: Sequence[Tensor], log_weight: LogWeight | None
+) -> tuple[Tensor, ...]:
+    return (sample_rows(name, fn), *carry)
 
 
 class _Deferred(Messenger):
@@ -41,13 +49,18 @@ class _Deferred(Messenger):
         super().__init__()
         self._data = data
         self.latent: str | None = None
+        self.log_weight: LogWeight | None = None
         self.observed: tuple[str, Distribution] | None = None
 
     def _pyro_shuffled_latent(self, msg: dict[str, Any]) -> None:
-        name, _, data, _ = msg["args"]
+        if msg["fn"] is _unshuffled:  # an inner `by_input`, such as that of `marginalize`, has moved it
+            return
+        name, _, data, _, log_weight = msg["args"]
         if self.latent is not None or data is not self._data:
             raise ValueError("Call ps.shuffled once, on the model's own data. Put all that is shuffled in one site.")
-        self.latent, msg["fn"] = name, lambda name, fn, data, carry: (sample_rows(name, fn), *carry)
+        self.latent = name
+        self.log_weight = log_weight
+        msg["fn"] = _unshuffled
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         fn = msg["fn"]

@@ -16,7 +16,7 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.outputs import over_rows
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
-from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.distributions.scores import LogWeight, PairScores
 from pyro_shuffle.matching.prior import MatchingPrior
 from pyro_shuffle.matching.sites import ShuffledOutputs
 from pyro_shuffle.models import mismatch
@@ -38,11 +38,12 @@ def shuffled(
     latent: bool = False,
     carry: Sequence[Tensor] = (),
     priors: Mapping[str, Any] | None = None,
+    log_weight: LogWeight | None = None,
 ) -> Any:
     """Observe the outputs of `data`, each drawn from `fn` at an unknown input of its group.
 
     This makes two sites in a plate called `groups`, each with one log probability for each group:
-    `{name}_matching`, an (N,) vector that gives each input's output and is uniform within groups, and
+    `{name}_matching`, an (N,) vector that gives each input's output and by default is uniform within groups, and
     `{name}`, the outputs. When `data` has no outputs they are sampled.
 
     For a linked table, or tables that overlap in part, it also samples `mismatch_rate`, the share of the pairs that are
@@ -59,6 +60,10 @@ def shuffled(
             end with `pyro.sample("y", ..., obs=data.y)`.
         carry: with `latent`, tensors with a row for each input, to be put in output order too.
         priors: replacements for the priors of those sites, such as `{"mismatch_rate": 0.05}` for a known rate.
+        log_weight: a prior on which pairs are likely. It is a function that takes a tensor (..., N) of row numbers of
+            `y`, and gives the log weight of pairing each with the input at its place in the last dimension. A
+            matching's prior is then proportional to the product of its pairs' weights. `fit` needs them to be finite,
+            and not to depend on any site.
 
     Returns:
         The outputs, in their own order; None at prediction. With `latent`, that value; and with `carry`, a tuple of it
@@ -68,6 +73,7 @@ def shuffled(
         raise TypeError(f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}.")
     if carry and not (latent and all(part.shape[:1] == (len(data),) for part in carry)):
         raise ValueError("carry takes a list of tensors with a row for each input, and needs latent=True.")
+    _check_log_weight(log_weight, data.rows)
     if latent:
         if data.rows.mismatch is not None or data.rows.real is not None or priors:
             raise ValueError(
@@ -79,11 +85,26 @@ def shuffled(
                 f"The distribution of {name!r} has batch shape {tuple(fn.batch_shape)}. Give it one value for each "
                 f"input row: a first dimension of {len(data)}, computed from data.x and data.extras."
             )
-        values = _shuffled_latent(name, fn, data, carry)
+        values = _shuffled_latent(name, fn, data, carry, log_weight)
         return values if carry else values[0]
     if not isinstance(fn, PhantomOutputs):  # else the model has dealt with false pairs itself
         fn = mismatch.mismatched(over_rows(fn, data.rows), data, check_priors(priors, mismatch.DEFAULTS))
-    return _shuffled(name, PairScores(fn, data.rows), data)
+    return _shuffled(name, PairScores(fn, data.rows, log_weight), data)
+
+
+def _check_log_weight(log_weight: Any, rows: Rows) -> None:
+    if log_weight is None:
+        return
+    if not callable(log_weight):
+        raise TypeError(
+            f"log_weight must be a function of the outputs' row numbers, not {type(log_weight).__name__}. For example, "
+            "lambda outputs: -(data.extras['day'] - output_day[outputs]).abs()."
+        )
+    if rows.is_linked:
+        raise ValueError(
+            "A linked table has one candidate for each output, so log_weight would change nothing. To say which links "
+            "are likelier to be wrong, pass Data.from_linked(scores=...)."
+        )
 
 
 def groups_plate(rows: Rows) -> pyro.plate:
@@ -111,9 +132,11 @@ def sample_rows(name: str, fn: Distribution) -> Tensor:
 
 
 @effectful(type="shuffled_latent")
-def _shuffled_latent(name: str, fn: Distribution, data: Data, carry: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _shuffled_latent(
+    name: str, fn: Distribution, data: Data, carry: Sequence[Tensor], log_weight: LogWeight | None
+) -> tuple[Tensor, ...]:
     with groups_plate(data.rows):
-        matching = pyro.sample(matching_site(name), MatchingPrior(PairScores(fn, data.rows)))
+        matching = pyro.sample(matching_site(name), MatchingPrior(PairScores(fn, data.rows, log_weight)))
     holders = invert(matching.long())
     return tuple(part[holders] for part in (sample_rows(name, fn), *carry))
 

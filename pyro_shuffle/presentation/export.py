@@ -18,7 +18,8 @@ from pyro_shuffle.compat import is_deterministic
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode
-from pyro_shuffle.matching.limits import BETHE, ONCE
+from pyro_shuffle.matching.limits import BETHE, ON_REQUEST, ONCE
+from pyro_shuffle.matching.prior import MatchingPrior
 from pyro_shuffle.matching.starts import random_matchings
 from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.groups import invert
@@ -153,10 +154,23 @@ class Export:
         rows = self._rows
         if rows.real is not None:
             by_input = by_input.masked_fill(~rows.real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
-        held = invert(random_matchings(rows, len(by_input), self._generator))[:, : rows.num_outputs]
+        if self._target.weighs_pairs:
+            prior = MatchingPrior(self._target.run(self._target.first_point(0.0)).pairs)
+            matchings = prior.sample((len(by_input),), self._generator)
+        else:
+            matchings = random_matchings(rows, len(by_input), self._generator)
+        held = invert(matchings)[:, : rows.num_outputs]
         return by_input[torch.arange(len(held), device=held.device)[:, None], held].cpu().numpy()
 
+    def _can_deal(self, group: str) -> bool:
+        if self._target.weighs_pairs and self._rows.groups.largest > ON_REQUEST:
+            _tell(f"There is no {group} group, since a prior with log_weight is drawn in groups of up to {ON_REQUEST}.")
+            return False
+        return True
+
     def _predictive(self) -> dict[str, Any]:
+        if not self._can_deal("posterior_predictive"):
+            return {}
         rows = self._rows
         points, draws = self._thinned(_CELLS / (len(rows) * rows.scaling.y.mean.numel()))
         view = rows.take(torch.arange(len(rows), device=points.device))
@@ -169,6 +183,8 @@ class Export:
         return {"posterior_predictive": _dataset({self._name: (values, draws | self._output_axes)})}
 
     def _prior(self) -> dict[str, Any]:
+        if not self._can_deal("prior"):
+            return {}
         target, rows, sites, outputs = self._target, self._rows, [], []
         if any(site.parameter for site in target.sites.values()):
             _tell("There is no prior group, since the model has parameters that it does not sample.")

@@ -73,6 +73,7 @@ class Target:
     per_row: Mapping[str, int]  # values with an entry for each row, and in which dimension
     over_rows: tuple[str, ...]  # deterministic values that summarise all the rows, such as an R²
     is_large: bool  # whether set-up runs on a sample of the rows, and the rest in chunks
+    weighs_pairs: bool = False  # whether the model gives `shuffled` a prior weight on pairs
     from_prior: dict[str, Site] = field(default_factory=dict)  # sites that are sampled, and not in a point
     means: bool = False  # whether those take their means, where they enter linearly
 
@@ -85,8 +86,9 @@ class Target:
         blank = cls(program, model, rows, "", {}, {}, per_row or {}, tuple(over_rows), is_large=False)
         blank = replace(blank, is_large=len(rows) > 4 * CHUNK and blank._ignores_rows())
         start = Start(rows.x, 0.0)
-        name = blank.execute(start, blank.sample()[0].rows).name
-        return replace(blank, name=name, sites=start.sites, modules=start.modules)
+        run = blank.execute(start, blank.sample()[0].rows)
+        weighs_pairs = run.pairs.log_weight is not None
+        return replace(blank, name=run.name, sites=start.sites, modules=start.modules, weighs_pairs=weighs_pairs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all but `model`, which is a closure, and `modules`, which are known by their identity."""
@@ -156,6 +158,11 @@ class Target:
 
     def on(self, rows: Rows) -> Target:
         """The same model, with the same coordinates and default priors, on other rows."""
+        if self.weighs_pairs and rows.names is not self.rows.names:
+            raise ValueError(
+                "The model's log_weight knows outputs by their rows in the fitted data, so it cannot weigh the pairs "
+                "of other data. Leave out validation=."
+            )
         moved = replace(rows.to(self.rows.x.device, self.rows.x.dtype), scaling=self.rows.scaling)
         return replace(self, rows=moved, is_large=self.is_large and len(rows) > 4 * CHUNK)
 

@@ -1,9 +1,12 @@
 """Checks, made before a fit starts, that the model is one that `fit` treats correctly."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -16,6 +19,7 @@ from pyro_shuffle.matching.sites import SummedOutputs
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.handlers import Start
 from pyro_shuffle.program.target import Model, Run, Target
+from pyro_shuffle.program.weights import check_weights
 
 _PER_ROW = (
     "Compute each row from data.x and data.extras alone. A tensor of rows that the model closes over, a mean "
@@ -48,6 +52,8 @@ def checked_target(program: Model, rows: Rows) -> Target:
     check_support(run, "y")
     _check_sites(some, point, run.name)
     per_row, over_rows = _check_rows(some, general_point(some, table), table)
+    if target.weighs_pairs:
+        check_weights(target, point)
     return replace(target, per_row=per_row, over_rows=over_rows)
 
 
@@ -83,11 +89,23 @@ def has_tensor_bounds(support: constraints.Constraint) -> bool:
     return any(isinstance(p, Tensor) or (isinstance(p, constraints.Constraint) and has_tensor_bounds(p)) for p in parts)
 
 
+class _AnyMatching(Messenger):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if msg["name"] == matching_site(self._target.name) and msg["value"] is None:
+            msg["value"] = self._target.rows.groups.any_matching
+
+
 def _check_sites(target: Target, point: Tensor, name: str) -> None:
     """`fit` handles the two sites of `shuffled` itself, so a handler inside the model must not alter them."""
     outputs = target.rows.outputs
     assert outputs is not None
-    with target.substitute(point), poutine.block(hide=[name, matching_site(name)]), poutine.trace() as tracer:
+    # A weighted prior can be drawn from only in small groups, and any matching serves here.
+    given = _AnyMatching(target) if target.weighs_pairs else nullcontext()
+    with target.substitute(point), poutine.block(hide=[name, matching_site(name)]), poutine.trace() as tracer, given:
         target.model(Data.from_rows(target.rows))
     matching, observed = (tracer.trace.nodes.get(site) for site in (matching_site(name), name))
     summed = observed is not None and isinstance(observed["fn"], SummedOutputs)

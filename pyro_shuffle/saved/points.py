@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.posterior.values import over_points, site_values
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
@@ -79,6 +80,8 @@ def probes(target: Target, states: State) -> list[dict[str, Any]]:
     for point, matching in zip(*(part[:_PROBES] for part in states), strict=True):
         run, default = target.run(point), default_sites(target.program)
         priors = {name: term.sum() for name, term in run.terms.items() if name not in default}
+        if target.weighs_pairs:
+            priors[matching_site(run.name)] = run.pairs.log_prior_weight(matching)
         others = {name: value for name, value in run.values.items() if name not in (*target.sites, *default)}
         again = target.run(point).values if others else {}
         others = {name: value for name, value in others.items() if torch.equal(value, again[name])}  # not drawn
