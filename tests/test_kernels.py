@@ -353,3 +353,19 @@ def test_a_fault_in_the_sum_over_matchings_is_noticed(monkeypatch):
     monkeypatch.setattr(exact_sums, "log_permanent", lambda logits: permanent(1.5 * logits) / 1.5)
     with pytest.raises(Mismatch):
         check_newton(torch.device("cpu"), True)
+
+
+def test_the_choices_made_on_the_host_follow_the_seed(device):
+    def streams(seed):
+        data = on_device(device, X[:, None], Y, GROUPS)
+        with isolated(data.rows, 0):
+            density = ps.kernels.Density(target := Target.unchecked(line, data.rows))
+            state = ps.kernels.State(target.first_point(0.0)[None], data.rows.groups.any_matching[None])
+            hmc, jumps = HMC(), Jumps()
+            for kernel in (hmc, jumps):
+                kernel.setup(density, state, 10)
+                kernel(state, torch.Generator(device).manual_seed(seed))
+        return hmc.kernel_state.jitter.random(), jumps.kernel_state.choices.random()
+
+    first, again, other = streams(1), streams(1), streams(2)
+    assert first == again and first[0] != other[0] and first[1] != other[1]

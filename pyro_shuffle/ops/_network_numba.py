@@ -22,7 +22,7 @@ def _tanh(x: np.float32) -> np.float32:
     return x * above / (_F(34459425) + s * (_F(16216200) + s * (_F(945945) + s * (_F(13860) + s * _F(45)))))
 
 
-@cached_njit(**_FAST)
+@cached_njit(inline="always", **_FAST)  # as a call, it rounds differently once it is loaded from the cache
 def _pull(
     x: np.ndarray,
     y: np.ndarray,

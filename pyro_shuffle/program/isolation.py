@@ -38,3 +38,8 @@ def isolated(rows: Rows, seed: int) -> Iterator[None]:
 def own_stream(rows: Rows, seed: int) -> torch.Generator:
     """A generator for use inside `isolated`. With the same seed as that, it would repeat the model's draws."""
     return torch.Generator(rows.x.device).manual_seed(seed ^ 0x5BD1E995)
+
+
+def side_stream(device: torch.device, number: int = 0) -> torch.Generator:
+    """A generator for checks and probes. It follows from the seed of `isolated`, and leaves the other streams alone."""
+    return torch.Generator(device).manual_seed((torch.initial_seed() ^ 0x2545F491) + number)

@@ -21,6 +21,7 @@ from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.isolation import side_stream
 from pyro_shuffle.program.target import Target
 
 _KEPT_ENTRIES = 2_000_000  # of whole matchings, and of per-row sites
@@ -90,7 +91,7 @@ class Record:
         self._missing = (target.rows.y.isnan().flatten() & engine.keeps_few_states).nonzero()[:, 0]
 
         # Random sums of the outputs as the inputs hold them show how the matching mixes. Ties do not move them.
-        generator = torch.Generator(state.point.device).manual_seed(0)
+        generator = side_stream(state.point.device)
         moments = target.rows.scaling.y
         y = ((target.rows.y.reshape(rows, -1) - moments.mean) / moments.sd).nan_to_num().to(target.rows.y.dtype)
         self._outputs = (y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5).expand(own_chains, rows)

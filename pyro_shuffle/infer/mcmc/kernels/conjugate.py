@@ -19,6 +19,7 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gamma, normal
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import Disqualified, disqualify, is_allowed
+from pyro_shuffle.program.isolation import side_stream
 from pyro_shuffle.program.target import Run
 
 _MAX_PROBES = 4_000_000  # coefficients times rows times chains
@@ -150,7 +151,7 @@ def conjugate_blocks(density: Density, state: State, names: Sequence[str]) -> li
     """Blocks of those of `names` whose priors have a conjugate family, and whose draws agree with the model."""
     target = density.target
     run = target.run(state.point[0])
-    generator = torch.Generator(state.point.device).manual_seed(0)
+    generator = side_stream(state.point.device)
     names = [name for name in names if name in run.fns and not target.sites[name].network]
 
     def qualifies(block: Block) -> bool:

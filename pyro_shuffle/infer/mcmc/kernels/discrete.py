@@ -13,6 +13,7 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
+from pyro_shuffle.program.isolation import side_stream
 from pyro_shuffle.program.target import Target
 
 
@@ -130,7 +131,7 @@ class _Update:
         others = max(choices - 1, 1)
         device = state.point.device
         elements = torch.arange(count, device=device)
-        generator = torch.Generator(device).manual_seed(0)
+        generator = side_stream(device)
         bits = max((count - 1).bit_length(), 1)
         seen: list[Tensor] = []
         for _ in range(min(4 * choices, 24)):

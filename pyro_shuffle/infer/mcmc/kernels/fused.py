@@ -25,6 +25,7 @@ from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
+from pyro_shuffle.program.isolation import side_stream
 from pyro_shuffle.program.target import Run, Target
 
 _PATH = "the fused sweep"
@@ -206,7 +207,7 @@ class FusedSweep(Kernel):
 
     def _agrees(self, before: State, after: State, calls: int) -> bool:
         """Whether the two densities change alike between the states, and out in the tails on either side."""
-        noise = normal(after.point, torch.Generator().manual_seed(calls))
+        noise = normal(after.point, side_stream(after.point.device, calls))
         states = [before, after, *(State(after.point + reach * noise, after.matching) for reach in (-0.1, 1.0))]
         if after.matching.numel() <= _SMALL:
             states = [State(*map(torch.cat, zip(*states, strict=True)))]

@@ -17,6 +17,7 @@ from pyro_shuffle.infer.mcmc.kernels.adaptation import StepSize, window_ends
 from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.noise import gamma, normal, uniform
 from pyro_shuffle.program.target import Run, Target
 
@@ -30,7 +31,7 @@ _CURVATURE_OUT = 0.1  # and of its value
 @dataclass
 class NetworkState:
     step_size: StepSize
-    jitter: random.Random  # of the number of leapfrog steps
+    jitter: random.Random  # of the number of leapfrog steps. The first call seeds it
     calls: int = 0
 
 
@@ -72,7 +73,7 @@ class Network:
 
     def setup(self, chains: int, warmup: int) -> NetworkState:
         self._warmup = warmup
-        self._state = NetworkState(StepSize(self._line.y.new_full((chains,), 0.1)), random.Random(0))
+        self._state = NetworkState(StepSize(self._line.y.new_full((chains,), 0.1)), random.Random())
         return self._state
 
     def _prior_precisions(self, point: Tensor) -> Tensor:
@@ -150,6 +151,8 @@ class Network:
 
         line = self._line
         own = self._state
+        if not own.calls:
+            own.jitter.seed(host_seed(generator))
         y = y - line.x @ line.centre
         solver = torch.linalg.inv_ex(line.gram + line.precision / noise_precision[:, None, None]).inverse.contiguous()
         mass = prior.diag_embed()

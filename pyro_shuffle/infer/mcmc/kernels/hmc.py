@@ -18,6 +18,7 @@ from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, StepSi
 from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT, RELAXATION, continuous_sites
 from pyro_shuffle.infer.mcmc.kernels.newton import NewtonSteps
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.density import Density, State
 
@@ -45,7 +46,7 @@ class HMCState:
     metric: Metric
     newton: NewtonSteps | None
     length: float  # the mean number of leapfrog steps
-    jitter: random.Random  # of that number. It is on the host, which must know each trajectory's length
+    jitter: random.Random  # of that number, which the host must know. The first call seeds it
     turned: Tensor  # (2,): the summed chances of acceptance of the latest trajectories that turned back, and of all
     counted: int = 0  # trajectories in those sums
     calls: int = 0
@@ -98,7 +99,7 @@ class HMC(Kernel):
             metric=Metric(self._first_axes(state)),
             newton=newton,
             length=float(self._most_steps if self._is_network else min(4, self._most_steps)),
-            jitter=random.Random(0),
+            jitter=random.Random(),
             turned=state.point.new_zeros(2),
         )
 
@@ -129,6 +130,8 @@ class HMC(Kernel):
         if not len(self._index):
             return state, Info()
         own = self.kernel_state
+        if not own.calls:
+            own.jitter.seed(host_seed(generator))
         own.calls += 1
         start = state.point[:, self._index]
         if own.newton is not None and own.newton.in_use and self._is_newtons_turn():

@@ -14,6 +14,7 @@ from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import continuous_sites
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.density import Density, State
@@ -27,7 +28,7 @@ _SMALLEST = 1e-2  # of the lengths of steps and the angles of rotations, which a
 
 @dataclass
 class JumpsState:
-    choices: random.Random  # of the kind of move and of its site, which all chains share
+    choices: random.Random  # of the kind of move and of its site, which all chains share. The first call seeds it
     calls: int = 0
 
 
@@ -54,7 +55,7 @@ class Jumps(Kernel):
         self._signed = [density.indices([name]) for name in self.sites if not sites[name].positive]
         self._carry = density.compile(self._carried, (0, 0, 0))
         self._period = min(math.ceil(state.matching.shape[1] / _ROWS), _RAREST)
-        self.kernel_state = JumpsState(random.Random(0))
+        self.kernel_state = JumpsState(random.Random())
 
     def _order(self, run: Run) -> Tensor:
         """The input at each position, by rising prediction. Any fixed rule would be valid."""
@@ -96,6 +97,8 @@ class Jumps(Kernel):
         if not len(self._all):
             return state, Info()
         own = self.kernel_state
+        if not own.calls:
+            own.choices.seed(host_seed(generator))
         own.calls += 1
         if own.calls % self._period:
             return state, Info(jumped=torch.full_like(state.point[:, 0], torch.nan, dtype=torch.float64))
