@@ -35,6 +35,7 @@ DATA, FEW = ps.Data(X, Y, GROUPS), ps.Data(X, Y, GROUPS // 8)
 WIDE = ps.Data(X, np.where(np.eye(48, 3), np.nan, Y[:, None] * [1, 2, -1] + RNG.normal(size=(48, 3))), GROUPS)
 LINKED = ps.Data.from_linked(pd.DataFrame({"a": X[:, 0], "y": Y}), "y")
 SEVERAL = ps.Data.from_linked(pd.DataFrame({"a": X[:, 0], "y": Y, "z": X[:, 1]}), ["y", "z"])
+MANY = ps.Data(np.tile(X[:, 0], 2), np.tile(Y, 2), np.arange(96) // 3)
 LINEAR = ps.ShuffledRegression()
 
 
@@ -79,6 +80,8 @@ CASES = {
     "fused": (LINEAR, DATA, ps.MCMC(10, 100, 2)),
     "jumps": (LINEAR, FEW, chains()),
     "general": (ps.ShuffledRegression(likelihood="student_t"), LINKED, chains([ps.kernels.HMC(max_steps=4)])),
+    "summed": (ps.ShuffledRegression(likelihood="student_t"), MANY, chains()),
+    "network": (ps.ShuffledRegression(ps.MLP(2)), DATA, chains()),
     "discrete": (mixture, DATA, chains()),
     "factors": (ps.NCFR(ps.IBP(max_factors=3)), WIDE, ps.MCMC(4, 24, 2, thin=1)),
     "gated": (ps.NCFR(ps.IBP(max_factors=2), gates="input"), SEVERAL, ps.MCMC(4, 24, 2, thin=1)),
@@ -92,6 +95,7 @@ CASES = {
 def run(monkeypatch, device):
     """Fits, with Ctrl-C during step number `stop`, and gives the result and the number of steps that it took."""
     monkeypatch.setattr(Diagnosis, "findings", property(lambda self: self.fit.estimate.findings))  # to save time
+    monkeypatch.setattr("pyro_shuffle.engines.network._START_STEPS", 1)
     steps = []
 
     def counted(step):

@@ -9,12 +9,14 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import POSITIVE, REAL, Exact, Mismatch, assert_frequencies, matchings, sample, updates
-from reference import on_device, placed
+from reference import on_device, placed, seeded
 from scipy import stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.engines.general import GeneralEngine
 from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, newton, summed
 from pyro_shuffle.infer.mcmc.kernels import matchings as matching_kernels
+from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
 from pyro_shuffle.matching import exact as exact_sums
 from pyro_shuffle.ops import _exchange_numba, _swaps_numba
@@ -369,3 +371,24 @@ def test_the_choices_made_on_the_host_follow_the_seed(device):
 
     first, again, other = streams(1), streams(1), streams(2)
     assert first == again and first[0] != other[0] and first[1] != other[1]
+
+
+@pytest.mark.parametrize("prior", [dist.Normal, dist.Laplace], ids=["fused", "general"])
+def test_chains_on_paired_rows_each_keep_their_own_pairing(prior, device):
+    rows, pairings = on_device(device, X[:, None], Y, ROWS).rows, np.stack([ROWS, np.roll(ROWS, 3)])
+    model = ps.ShuffledRegression(priors={"coef": prior(0.0, 1.0), "intercept": dist.Normal(0.0, 1.0), "sigma": 0.8})
+    with isolated(rows, 0):
+        density = ps.kernels.Density(target := Target.unchecked(model, rows))
+        start = torch.as_tensor(pairings).repeat_interleave(100, 0)
+        state, generator = ps.kernels.State(torch.zeros(200, 2), start), torch.Generator(device).manual_seed(seeded(0))
+        sweep = Sweep(density, GeneralEngine(), state, None)
+        sweep.setup(state, 30)
+        for _ in range(40):
+            state = sweep(state, generator)[0]
+        slopes = torch.vmap(lambda point: target.run(point).values["coef"])(state.point).view(2, 100).cpu().numpy()
+    assert torch.equal(state.matching, start)
+    coef, level = np.mgrid[-3:3:201j, -3:3:201j]
+    log_prior = normal(level) + (normal(coef) if prior is dist.Normal else -abs(coef))
+    for pairing, found in zip(pairings, slopes, strict=True):
+        weights = np.exp(log_prior + normal(Y[pairing], level[..., None] + coef[..., None] * X, 0.8).sum(2))
+        assert abs(found.mean() - np.average(coef, weights=weights)) < 4.5 * found.std() / 10
