@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
@@ -18,9 +19,11 @@ __all__ = [
     "UNSAFE_VIEW",
     "DispatchMode",
     "base_of_view",
+    "copy_validation",
     "default_store",
     "is_batched",
     "is_deterministic",
+    "set_batch_shape",
     "standard_gamma",
     "stored_constraint",
     "tree_map",
@@ -64,6 +67,15 @@ def without_autograd() -> AbstractContextManager[Any]:
 def standard_gamma(concentration: Tensor, generator: Generator | None) -> Tensor:
     """Gamma draws of rate 1. `torch.distributions.Gamma` takes no generator."""
     return torch._standard_gamma(concentration, generator)
+
+
+def set_batch_shape(distribution: Distribution, shape: tuple[int, ...]) -> None:
+    distribution._batch_shape = torch.Size(shape)
+
+
+def copy_validation(source: Distribution, copy: Distribution) -> None:
+    """Make `copy` check its values if `source` does, without checking its arguments again."""
+    copy._validate_args = source._validate_args
 
 
 def default_store() -> Any:

@@ -23,6 +23,7 @@ from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.infer.mcmc.kernels import conjugate
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.mode.epochs import Trainer
+from pyro_shuffle.infer.mode.ssem import StochasticFit
 from pyro_shuffle.runtime import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the runs are far too short
@@ -71,6 +72,13 @@ def mixture(data):
     ps.shuffled("y", dist.Normal(data.x @ w, 0.5 + 3 * outlier), data)
 
 
+class Untrained(StochasticFit):
+    """A network's start, with no epochs that would count as steps."""
+
+    def train(self, progress):
+        pass
+
+
 def chains(kernels=None):
     return ps.MCMC(10, 30, 2, kernels)
 
@@ -95,7 +103,7 @@ CASES = {
 def run(monkeypatch, device):
     """Fits, with Ctrl-C during step number `stop`, and gives the result and the number of steps that it took."""
     monkeypatch.setattr(Diagnosis, "findings", property(lambda self: self.fit.estimate.findings))  # to save time
-    monkeypatch.setattr("pyro_shuffle.engines.network._START_STEPS", 1)
+    monkeypatch.setattr("pyro_shuffle.engines.network.StochasticFit", Untrained)
     steps = []
 
     def counted(step):

@@ -346,7 +346,7 @@ def test_the_summed_density_and_its_gradient_against_enumeration(likelihood):
         kernel.setup(density, ps.kernels.State(point, every[:1]), 10)
         found = kernel._summed(point)
         values, gradients = density.gradient(ps.kernels.State(point.repeat(len(every), 1), every))
-    assert (kernel._family is None) == (likelihood == "student_t")
+        assert (density.pair_scores(point[0]).as_product() is None) == (likelihood == "student_t")
     torch.testing.assert_close([part[0] for part in found], [values.logsumexp(0), values.softmax(0) @ gradients])
 
 

@@ -14,6 +14,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
+from pyro_shuffle.compat import set_batch_shape
 from pyro_shuffle.data import Data
 from pyro_shuffle.ops.candidates import ABSENT, drop_repeats
 from pyro_shuffle.ops.groups import Groups
@@ -32,7 +33,7 @@ class GroupedDistribution(TorchDistribution):
         if np.broadcast_shapes(self.batch_shape, batch_shape) != tuple(batch_shape):
             raise ValueError(f"Cannot expand a batch of {tuple(self.batch_shape)} to {tuple(batch_shape)}.")
         expanded = copy.copy(self)
-        expanded._batch_shape = torch.Size(batch_shape)
+        set_batch_shape(expanded, batch_shape)
         return expanded
 
     def _rows_shape(self, sample_shape: tuple[int, ...]) -> torch.Size:

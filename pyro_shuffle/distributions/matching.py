@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
+from pyro_shuffle.compat import copy_validation
 from pyro_shuffle.errors import FitWarning
 from pyro_shuffle.ops import permanent
 from pyro_shuffle.ops.assignment import best_matching, is_feasible
@@ -90,7 +91,7 @@ class Matching(TorchDistribution):
         new.logits = self.logits.expand(*batch_shape, -1, -1)
         new.approximate = self.approximate
         super(Matching, new).__init__(new.logits.shape[:-2], self.event_shape, validate_args=False)
-        new._validate_args = self._validate_args
+        copy_validation(self, new)
         return new
 
     @property
