@@ -133,6 +133,12 @@ def test_the_whole_sweep(case, device, monkeypatch):
     assert all(rate > 0.01 for rate in moves.values()), moves
 
 
+def test_gates_in_one_slot(device):
+    # Single-row births, which assume constant gates, would leave a bias that takes this many chains to see.
+    _, moves = geweke(Problem(gated=True, slots=1, alpha=0.5), device, chains=6000, sweeps=25)
+    assert moves["born_or_died"] > 0.05
+
+
 SHAPES = np.array([2.0, 3.0, 5.0, 8.0, 12.0])
 SWAPPED = {
     "weights": {"loadings": LAPLACE, "slopes": LAPLACE},

@@ -184,6 +184,8 @@ class Factors(Kernel):
             # The split comes first, since it needs the slots in random order, which a death spoils.
             info["split_or_merged"] = splits.split_or_merge(model, params, rows, generator)
             info["born_or_died"] = births.birth_or_death(model, params, rows, generator)
+        elif params.gated and self.births == "data":  # single-row births assume constant gates
+            info["born_or_died"] = births.birth_or_death_in_one_slot(model, params, rows, generator)
         elif self.births != "none":
             spike = 0.0
             if self.births == "spike_and_slab":

@@ -73,6 +73,19 @@ def birth_or_death(model: Reader, params: Parameters, rows: Observations, genera
     return move.accept_or_reject(new, move.means, move.projections_with_second(new), log_ratio, possible, generator)
 
 
+def birth_or_death_in_one_slot(model: Reader, params: Parameters, rows: Observations, generator: Generator) -> Tensor:
+    """The same for a model with one slot. The move needs two, so it is lent an empty one, which the cap keeps empty."""
+    only_slot = torch.zeros_like(params.usage, dtype=torch.long)
+    padded = params.take(only_slot.expand(-1, 2))
+    padded.usage[:, 1] = 0.0
+    padded.factors[:, 1] = 0.0
+    padded_rows = Observations.of(padded, rows.x, rows.y, rows.observed)
+    accept = birth_or_death(model, padded, padded_rows, generator)
+    params.put(only_slot, padded.take(only_slot), accept)
+    rows.projections.copy_(padded_rows.projections[:, :1])
+    return accept
+
+
 class _AimedLoadings:
     """A proposal for the loadings over sigma: `Σ_n w_n Normal(0, I + r_n r_nᵀ)`, with `w_n ∝ ‖r_n‖⁴`.
 
