@@ -15,7 +15,7 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = njit(**options)(function)
         with suppress(RuntimeError):  # there is no folder for a cache
-            compiled._cache = _OptionalCache(function)
+            compiled._cache = _OptionalCache(function)  # noqa: SLF001 - numba takes no cache as an argument
         return compiled
 
     return decorate
@@ -28,4 +28,4 @@ class _OptionalCache(FunctionCache):
         except OSError:
             # numba writes the index first, so it may now point to code that was compiled from an older source.
             with suppress(OSError):
-                Path(self._cache_file._index_path).unlink()
+                Path(self._cache_file._index_path).unlink()  # noqa: SLF001 - numba gives the index no public name
