@@ -50,9 +50,9 @@ class FusedLinking(Kernel):
         if not isinstance(of_true_pairs(run.fn), RankedOutputs):
             raise Unsuited
         design = linking_design(Data.from_rows(target.rows))
-        self._reader = Reader(target, design, run)
+        self.reader = Reader(target, design, run)
         outputs, self._log_shares = read_outputs(target, design)
-        self._sampler = Sampler(read_inputs(target, design, self._reader.priors), outputs, self._reader.priors)
+        self.sampler = Sampler(read_inputs(target, design, self.reader.priors), outputs, self.reader.priors)
         self._outputs = target.rows.groups.outputs.numpy()
         self._positions = invert(target.rows.groups.outputs).numpy()
         self.sweeps = min(max(_SWEPT_ROWS // len(target.rows), _SWEEPS), 3 * _SWEEPS)
@@ -77,7 +77,7 @@ class FusedLinking(Kernel):
         random = np.random.default_rng(host_seed(generator))
         vectors, holders = self._unpack(state)
         for vector, holder in zip(vectors, holders, strict=True):
-            self._sampler.start(self._reader.values(vector, holder), random)
+            self.sampler.start(self.reader.values(vector, holder), random)
         return self._pack(vectors, holders)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
@@ -86,9 +86,9 @@ class FusedLinking(Kernel):
         totals = np.zeros(len(vectors))
         right = np.zeros(holders.shape)
         for chain, vector in enumerate(vectors):
-            values = self._reader.values(vector, holders[chain])
-            self._sampler.run(values, self.sweeps, random)
-            log_ratios, right[chain] = self._sampler.score(values)
+            values = self.reader.values(vector, holders[chain])
+            self.sampler.run(values, self.sweeps, random)
+            log_ratios, right[chain] = self.sampler.score(values)
             totals[chain] = log_ratios.sum()
         moved = self._pack(vectors, holders)
 
@@ -117,12 +117,12 @@ class FusedLinking(Kernel):
         gaps = []
         for point, matching, vector, holder in zip(*states, *self._unpack(states), strict=True):
             run = self.density.target.run(point)
-            log_ratios = self._sampler.score(self._reader.values(vector, holder))[0]
+            log_ratios = self.sampler.score(self.reader.values(vector, holder))[0]
             own = (log_ratios + self._log_shares[self._positions[matching.numpy()]]).clip(min=_LOWEST)
             if not np.allclose(own, run.pairs(matching).clamp(min=_LOWEST).numpy(), tolerance, tolerance):
                 return False
             log_prior = float(self.density.log_prior(run))
-            gaps.append((self._reader.log_prior(vector) - log_prior, 10 + abs(log_prior)))
+            gaps.append((self.reader.log_prior(vector) - log_prior, 10 + abs(log_prior)))
         differences, sizes = np.array(gaps).T
         return bool((np.abs(differences - differences[0]) <= tolerance * (sizes + sizes[0])).all())
 
@@ -138,9 +138,9 @@ class FusedLinking(Kernel):
         """Each chain's vector, and the input at each position."""
         holders = np.empty(state.matching.shape, np.int64)
         np.put_along_axis(holders, self._positions[state.matching.numpy()], np.arange(holders.shape[1]), 1)
-        return self._reader.vectors(state.point), holders
+        return self.reader.vectors(state.point), holders
 
     def _pack(self, vectors: np.ndarray, holders: np.ndarray) -> State:
         matchings = np.empty_like(holders)
         np.put_along_axis(matchings, holders, self._outputs, 1)
-        return State(self._reader.points(vectors), torch.from_numpy(matchings))
+        return State(self.reader.points(vectors), torch.from_numpy(matchings))
