@@ -19,10 +19,12 @@ def require_counts(**settings: Any) -> None:
 
 def require_memory(target: Target, chains: int, draws: int) -> None:
     """Refuse a posterior whose chains, or whose draws, cannot fit in the memory of the data's device."""
-    x, shared = target.rows.x, sum(target.for_new_rows().sizes)
+    x = target.rows.x
+    shared = sum(target.for_new_rows().sizes)
     total = torch.cuda.get_device_properties(x.device).total_memory if x.is_cuda else limits.memory()
     # A sweep holds about 25 numbers for each row of each chain, and 8 for each that the model computes there.
-    working, kept = 8 * chains * len(x) * (25 + 8 * target.width), 3 * x.element_size() * chains * draws * shared
+    working = 8 * chains * len(x) * (25 + 8 * target.width)
+    kept = 3 * x.element_size() * chains * draws * shared
     if working + kept > total:
         advice = (
             "Lower `draws` or `chains`." if kept > working else "Lower `chains`, or fit by ps.SSEM(), which streams."

@@ -19,8 +19,9 @@ def first_points(target: Target, matchings: Tensor, shrink_jitter: bool = True) 
         possible = CandidateRule(1).build(middle.pairs)
         matchings = possible.repeat(len(matchings), 1)
         require_possible(middle, possible[0])
-    (target, rows), points = target.sample(), []
+    target, rows = target.sample()
     middle = target.run(centre)
+    points = []
     for matching in matchings[:, rows]:
         # The jitter breaks symmetries. It shrinks where the inputs' units would make it overflow.
         worst = 2 * middle.pairs(matching).mean().abs() + 10
@@ -36,7 +37,8 @@ def require_possible(run: Run, matching: Tensor) -> None:
     """Raise if the best matching of some group has no finite likelihood."""
     bad = (~run.pairs(matching).isfinite())[invert(matching)]
     if bad.any():
-        row, rows = int(bad.nonzero()[0]), run.rows
+        row = int(bad.nonzero()[0])
+        rows = run.rows
         assert rows.y is not None
         group = rows.names.groups.tolist()[int(rows.groups.of_output[row])]
         raise DataError(

@@ -11,7 +11,8 @@ from torch import Tensor
 from pyro_shuffle.ops.groups import Groups, invert
 
 _KEPT = 256  # inputs counted for each output
-_DENSE, _SPARSE = 16_000_000, 1_000_000  # counts of every pair, and of the commonest
+_DENSE = 16_000_000  # counts, if every pair has one
+_SPARSE = 1_000_000  # counts, if only the commonest pairs have one
 
 
 class PairProbabilities(NamedTuple):

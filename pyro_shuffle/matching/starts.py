@@ -33,8 +33,8 @@ def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> 
     The means do not depend on the matching. The slopes are draws from a ridge posterior in mirrored pairs, so
     where the means say little, as with one group, the starts point in all directions and take both signs.
     """
-    groups, outputs = rows.groups, rows.outputs
-    assert outputs is not None and rows.y is not None
+    groups = rows.groups
+    assert rows.y is not None
     if groups.largest == 1:
         return groups.any_matching.repeat(count, 1)
     options: dict = {"generator": generator, "dtype": rows.x.dtype, "device": rows.x.device}
@@ -86,7 +86,8 @@ def _ridge_draws(rows: Rows, y: Tensor, count: int, options: dict) -> Tensor:
         for part in (y.nan_to_num(), (~y.isnan()).to(y.dtype))
     )
     counts = groups.sum(real.long())[::step, None].to(y.dtype)
-    inputs, targets = x / counts.clamp(min=1), targets / seen.clamp(min=1)
+    inputs = x / counts.clamp(min=1)
+    targets = targets / seen.clamp(min=1)
     weights = counts.minimum(seen.mean(1, keepdim=True)).sqrt()
     left, singular, right = torch.linalg.svd(inputs * weights, full_matrices=False)
     targets = targets * weights
@@ -100,12 +101,19 @@ def _ridge_draws(rows: Rows, y: Tensor, count: int, options: dict) -> Tensor:
     cost = (y.shape[1] * variances.log() + projected.square().sum(1) / variances).sum(-1)
     cost = cost + (y.shape[1] * (len(inputs) - len(singular)) * noise.log() + rest / noise)[..., 0]
     if well_grouped(rows):
-        best = int(cost.argmin())
-        prior, noise = prior.flatten()[best // 13], noise.flatten()[best % 13]
-    else:
-        prior, noise = prior.flatten()[2], noise.flatten()[10]
+        prior_at, noise_at = divmod(int(cost.argmin()), noise.numel())
+    else:  # too few means to choose by
+        prior_at = 2  # 1 / d
+        noise_at = 10  # about 0.3
+    prior = prior.flatten()[prior_at]
+    noise = noise.flatten()[noise_at]
+
+    # With inputs U S Vᵀ, the posterior's mean is V (p S / (p S² + n)) Uᵀ targets, and along each column of V it keeps
+    # the share 1 - p S² / (p S² + n) of the prior's variance.
     shrink = (prior * singular.square() / (prior * singular.square() + noise))[:, None]
     mean = right.mT @ (prior * singular[:, None] / (prior * singular.square() + noise)[:, None] * projected)
     draws = prior.sqrt() * torch.randn((count + 1) // 2, *mean.shape, **options)
     draws = draws - right.mT @ ((1 - (1 - shrink).sqrt()) * (right @ draws))
-    return mean + torch.stack([draws, -draws], 1).flatten(0, 1)[:count] * (count > 1)
+    if count == 1:
+        return mean[None]
+    return mean + torch.stack([draws, -draws], 1).flatten(0, 1)[:count]

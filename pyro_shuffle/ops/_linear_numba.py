@@ -123,10 +123,18 @@ def draw_sigma(
 
     With `relaxation`, one goes across the likelihood's peak. If `fresh`, a proposal from the likelihood follows, and a
     random step, which serves where the prior outweighs the data. `draws` holds two Normals, four uniforms and a χ².
+
+    With u = log σ less its value at the peak, the log-likelihood of n rows is l(u) = -n (u + exp(-2 u) / 2). The log
+    acceptance ratio of a move from u to v is the change in the log prior, plus:
+
+    - l(v) - l(u) + n (v² - u²) for the relaxed step, which leaves Normal(0, 1 / 2n) invariant;
+    - nothing for the proposal from the likelihood;
+    - l(v) - l(u) for the random step.
     """
     refused = 0.0
     for chain in range(len(sums)):
-        peak, noise = math.log(sums[chain] / rows) / 2, draws[:, chain]
+        peak = math.log(sums[chain] / rows) / 2
+        noise = draws[:, chain]
         now = log_sigma[chain] - peak
         for kind in range(0 if relaxation else 1, 3 if fresh else 1):
             if kind == 0:
@@ -141,7 +149,8 @@ def draw_sigma(
             if kind == 0:
                 gain += rows * (new**2 - now**2)
             if math.log(noise[2 + kind]) < gain:
-                now, log_sigma[chain] = new, peak + new
+                now = new
+                log_sigma[chain] = peak + new
             elif kind == 0:
                 refused += 1 / len(sums)
     return refused

@@ -14,12 +14,14 @@ _DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input"
 
 def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
     """Each dimension of a site's value, with its entries' labels: the user's own, where there are any."""
-    rows, site = target.rows, target.sites.get(name)
+    rows = target.rows
+    site = target.sites.get(name)
     kinds = list(site.labels if site is not None and site.labels else _USUAL.get(name, ()))
     kinds += [""] * len(shape)
     known: dict[str, Any] = {"x": rows.names.x.columns, "y": rows.names.y.columns, "row": input_labels(target)}
     sizes = {"x": rows.x[0].numel(), "y": rows.scaling.y.mean.numel(), "row": len(rows)}
-    known["score"], sizes["score"] = rows.names.scores, len(rows.names.scores)
+    known["score"] = rows.names.scores
+    sizes["score"] = len(rows.names.scores)
     if "factor" in kinds[: len(shape)]:
         sizes["factor"] = shape[kinds.index("factor")]
     if name in target.per_row:
@@ -35,7 +37,8 @@ def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[
 
 def input_labels(target: Target) -> Sequence[Any]:
     """The inputs' own labels, or their positions if they have none or there are filler rows."""
-    labels, rows = target.rows.names.x.rows, len(target.rows)
+    labels = target.rows.names.x.rows
+    rows = len(target.rows)
     return labels if labels is not None and len(labels) == rows else range(rows)
 
 

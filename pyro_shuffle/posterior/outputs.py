@@ -15,9 +15,10 @@ from pyro_shuffle.program.target import Target
 
 def log_densities(target: Target, points: Tensor, rows: Rows) -> Tensor:
     """(E, N): the log density of each output of the paired view `rows`, under each of the shared `points`."""
-    shared, own = target.for_new_rows(), torch.arange(len(rows), device=points.device)
+    shared = target.for_new_rows()
+    matching = torch.arange(len(rows), device=points.device)
     parts = over_points(
-        lambda point: {"y": shared.run(point, rows).pairs.log_likelihood(own)}, points, len(rows) * target.width
+        lambda point: {"y": shared.run(point, rows).pairs.log_likelihood(matching)}, points, len(rows) * target.width
     )
     return torch.cat([part["y"] for part in parts])
 
@@ -25,10 +26,13 @@ def log_densities(target: Target, points: Tensor, rows: Rows) -> Tensor:
 def missing_cells(target: Target, states: State, count: int | None) -> Tensor:
     """The mean over `states` of each missing cell, or `count` draws of them."""
     assert target.rows.y is not None
-    missing, found, stored = target.rows.y.isnan(), [], len(states.point)
+    missing = target.rows.y.isnan()
+    stored = len(states.point)
     inputs = target.rows.num_inputs
+    found = []
     for index in evenly(torch.arange(stored, device=missing.device), count or 200).tolist():
-        fn, held = target.run(states.point[index]).fn, invert(states.matching[index])
+        fn = target.run(states.point[index]).fn
+        held = invert(states.matching[index])  # the input of each output
         values = mean_of(fn, 100)[None] if count is None else fn.sample(torch.Size([-(-count // stored)]))
         if inputs < len(held):  # an output that has no input is like that of any input
             others = values[:, torch.randint(inputs, (len(held) - inputs,), device=held.device)]

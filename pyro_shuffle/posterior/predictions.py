@@ -48,6 +48,7 @@ def mean_of(fn: Distribution, samples: int) -> Tensor:
     try:
         return fn.mean
     except NotImplementedError:
-        rounds, dtype = -(-samples // 100), torch.get_default_dtype()
+        rounds = -(-samples // 100)
+        dtype = torch.get_default_dtype()
         means = [fn.sample(torch.Size([-(-samples // rounds)])).to(dtype).mean(0) for _ in range(rounds)]
         return torch.stack(means).mean(0)

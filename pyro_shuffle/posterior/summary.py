@@ -23,13 +23,16 @@ def tails(prob: float) -> list[float]:
 
 def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:
     """The table of `Result.summary` for draws (chain, draw, ...) of `estimate`, whose entries `index` names."""
-    ends, lead, is_mode = tails(prob), estimate.points.shape[:2], isinstance(estimate, Mode)
+    ends = tails(prob)
+    lead = estimate.points.shape[:2]
+    is_mode = isinstance(estimate, Mode)
     values = np.concatenate([np.zeros((*lead, 0)), *(part.reshape(*lead, -1) for part in parts)], 2)
     columns = {"mean": values.mean((0, 1))}
     if not is_mode and not index:
         columns |= dict.fromkeys(["sd", "lower", "upper", "ess", "r_hat"], columns["mean"])
     elif not is_mode:
-        (lower, upper), (rhat, ess) = np.quantile(values, ends, (0, 1)), rhat_and_ess(values)
+        lower, upper = np.quantile(values, ends, (0, 1))
+        rhat, ess = rhat_and_ess(values)
         if not isinstance(estimate, Chains):  # a guide's draws are independent, however poor it is
             rhat = ess = np.full_like(ess, np.nan)
         columns |= {"sd": values.std((0, 1)), "lower": lower, "upper": upper, "ess": ess, "r_hat": rhat}

@@ -83,7 +83,8 @@ class Substitute(Messenger):
         return self.raws[name]
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        name, fn = msg["name"], msg["fn"]
+        name = msg["name"]
+        fn = msg["fn"]
         if site_is_subsample(msg):
             if fn.subsample_size not in (None, fn.size):
                 raise ValueError(f"The plate {name!r} subsamples. Remove that: fit makes its own mini-batches.")

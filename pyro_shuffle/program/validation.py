@@ -67,7 +67,8 @@ def general_point(target: Target, identity: Tensor) -> Tensor:
 
 
 def check_support(run: Run, argument: str) -> None:
-    fn, rows = cells(of_true_pairs(run.fn)), run.rows
+    fn = cells(of_true_pairs(run.fn))
+    rows = run.rows
     assert rows.outputs is not None
     support = fn.support
     rows.names.check_word_targets(support is constraints.boolean)

@@ -25,7 +25,9 @@ from pyro_shuffle.runtime.snapshot import NotYetMade, Snapshots
 from pyro_shuffle.runtime.state import layout, restored, saved
 
 _VERSION = 1
-_SOONEST, _LATEST = 2.0, 60.0  # seconds between saves, which are otherwise a tenth of the time run so far
+# The seconds between saves are a tenth of the time run so far, within these bounds.
+_SOONEST = 2.0
+_LATEST = 60.0
 _SPARING = 20  # but at least this many times as long as a save takes
 
 

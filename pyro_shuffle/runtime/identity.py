@@ -70,7 +70,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Data):
         return _plain(value.rows)
     if isinstance(value, Rows):
-        groups, extras = value.groups, {str(name): extra for name, extra in value.extras.items()}
+        groups = value.groups
+        extras = {str(name): extra for name, extra in value.extras.items()}
         parts = [value.x, value.y, groups.of_input, groups.of_output, *(value.mismatch or ())]
         return _plain([*parts, *sorted(extras.items())])
     if isinstance(value, Tensor | np.ndarray):

@@ -83,7 +83,8 @@ class _Job:
     def store(self, patience: timedelta) -> tuple[Any, int, int]:
         if distributed.is_initialized():
             store = default_store()
-            rank, size = distributed.get_rank(), distributed.get_world_size()
+            rank = distributed.get_rank()
+            size = distributed.get_world_size()
         else:
             store, rank, size = self._found = self._found or next(distributed.rendezvous("env://", timeout=patience))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

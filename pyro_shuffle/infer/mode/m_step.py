@@ -22,7 +22,8 @@ class MStep:
 
     def __init__(self, target: Target, use_priors: bool, use_curvature: bool = True) -> None:
         self.use_curvature = use_curvature
-        self._target, self._use_priors = target, use_priors
+        self._target = target
+        self._use_priors = use_priors
         self.compiled = Compiled(self._loss, (0, None, None, None), gradient=True)
         self._bounded = target.indices([name for name, site in target.sites.items() if site.bounded])
         self._barrier = target.rows.x.new_zeros(())

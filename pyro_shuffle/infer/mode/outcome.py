@@ -38,7 +38,8 @@ def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bo
 
 def collapsed(target: Target, point: Tensor) -> list[Finding]:
     """Findings on scales that ran to zero, where a joint mode says nothing about the posterior."""
-    now, before = target.split(point), target.split(target.first_point(0.0))
+    now = target.split(point)
+    before = target.split(target.first_point(0.0))
     limit = 0.35 * math.log(torch.finfo(point.dtype).eps)
     names = [n for n, site in target.sites.items() if site.positive and (now[n] - before[n] < limit).any()]
     if not names:
