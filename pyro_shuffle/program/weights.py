@@ -37,7 +37,7 @@ def _require_fixed(target: Target, point: Tensor, matching: Tensor) -> None:
             "in place or draws random numbers. Use torch.where in place of `if`, and `a = a + b` in place of `a += b`."
         ) from error
     try:
-        torch.vmap(log_weights, out_dims=None)(points)  # type: ignore[arg-type]
+        torch.vmap(log_weights, out_dims=None)(points)
     except ValueError as error:
         raise ValueError(
             "log_weight depends on a site or a parameter of the model. The prior's normaliser, a sum over all "

@@ -85,20 +85,20 @@ class HMC(Kernel):
         target = density.target
         self.sites = continuous_sites(self, density)
         self._index = density.indices(self.sites)
-        self._is_network = any(target.sites[name].network for name in self.sites)
-        self._most_steps = self.max_steps or (48 if self._is_network else 128)
+        self._moves_weights = any(target.sites[name].network for name in self.sites)
+        self._most_steps = self.max_steps or (48 if self._moves_weights else 128)
         shuffled = target.rows.groups.largest > 2
         self._relaxation = self.relaxation if shuffled else 0.0
         self._turning = _TURNING_IF_SHUFFLED if shuffled and not target.is_unlabelled else _TURNING
         self._windows = window_ends(warmup)
         newton = None
-        if not self._is_network and has_many_rows(len(self._index), state.matching.shape[1]):
+        if not self._moves_weights and has_many_rows(len(self._index), state.matching.shape[1]):
             newton = NewtonSteps.untrained(state.point, len(self._index))
         self.kernel_state = HMCState(
             step_size=StepSize(state.point.new_full(state.point.shape[:1], 0.25)),
             metric=Metric(self._first_axes(state)),
             newton=newton,
-            length=float(self._most_steps if self._is_network else min(4, self._most_steps)),
+            length=float(self._most_steps if self._moves_weights else min(4, self._most_steps)),
             jitter=random.Random(),
             turned=state.point.new_zeros(2),
         )
@@ -109,7 +109,7 @@ class HMC(Kernel):
         known = self.density.axes
         if known is None:
             scales = state.point.new_full((chains, size), state.matching.shape[1] ** -0.5)
-            return scales if self._is_network or size > MAX_DENSE else scales.diag_embed()
+            return scales if self._moves_weights or size > MAX_DENSE else scales.diag_embed()
         inverse = torch.linalg.inv(known.double())[:, self._index]
         if size > MAX_DENSE:
             return (1 / inverse.norm(dim=0)).to(state.point).expand(chains, size)
@@ -202,7 +202,7 @@ class HMC(Kernel):
         if own.newton is not None and own.calls == self._windows[3]:
             own.newton.learn()
         if own.calls in self._windows:
-            own.metric.update(gradients_only=self._is_network)
+            own.metric.update(gradients_only=self._moves_weights)
             own.step_size.settle()
             own.step_size.restart()
         if own.calls == self.warmup:
