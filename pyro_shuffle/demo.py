@@ -30,7 +30,9 @@ GROUP_SIZE = 4
 FOLDS = 5
 FACTORS = 3
 METHOD = MCMC()
-IGNORED, SHUFFLED, PAIRED = "Ignoring the shuffle", "Shuffled regression", "With the true pairs"
+IGNORED = "Ignoring the shuffle"
+SHUFFLED = "Shuffled regression"
+PAIRED = "With the true pairs"
 _COLOURS = {IGNORED: ORANGE, SHUFFLED: BLUE, PAIRED: GREY}
 
 
@@ -59,7 +61,8 @@ def compare(x: np.ndarray, y: np.ndarray, device: str = "cpu", seed: int = 0) ->
     folds = rng.permutation(len(y)) % FOLDS
     predictions = {name: np.empty(len(y)) for name in _COLOURS}
     for fold in range(FOLDS):
-        test, train = folds == fold, rng.permutation(np.flatnonzero(folds != fold))
+        test = folds == fold
+        train = rng.permutation(np.flatnonzero(folds != fold))
         groups, order = _shuffle(len(train), rng)
         shuffled = train[order]
         data = Data(x[train], y[shuffled], groups)

@@ -20,12 +20,15 @@ def local_log_ratio(x: np.ndarray, y: np.ndarray, of_input: np.ndarray, of_outpu
     """
     from scipy.special import ndtr, ndtri
 
-    x, frame = x.reshape(len(x), -1), pd.DataFrame(y.reshape(len(y), -1))
-    count, sizes = of_output.max() + 1, np.bincount(of_input, minlength=of_output.max() + 1)
+    x = x.reshape(len(x), -1)
+    frame = pd.DataFrame(y.reshape(len(y), -1))
+    count = of_output.max() + 1
+    sizes = np.bincount(of_input, minlength=of_output.max() + 1)
     used = np.count_nonzero(sizes)
     if used < 2 or len(x) - used < 10 or frame.shape[1] > _WIDEST:
         return None
-    below, upto = (frame.rank(method="min") - 1) / frame.count(), frame.rank(method="max") / frame.count()
+    below = (frame.rank(method="min") - 1) / frame.count()
+    upto = frame.rank(method="max") / frame.count()
     scores = pd.DataFrame(ndtri((below + upto).to_numpy() / 2))
     x = (x - x.mean(0)) / x.std(0).clip(min=1e-300)
     inputs, outputs = (
@@ -49,7 +52,8 @@ def local_log_ratio(x: np.ndarray, y: np.ndarray, of_input: np.ndarray, of_outpu
         low, high = ((ndtri(edge.to_numpy()) - centres) / spread for edge in (below, upto))
         mass = np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
         return np.nan_to_num(np.log(mass.clip(min=1e-300) / (upto - below).to_numpy()))[:, 0]
-    whole, ratio = frame.notna().all(axis=1).to_numpy(), np.zeros(len(frame))
+    whole = frame.notna().all(axis=1).to_numpy()
+    ratio = np.zeros(len(frame))
     for sign, values in ((1, scores.to_numpy()[whole] - centres[whole]), (-1, scores.to_numpy()[whole])):
         covariance = (values.T @ values + np.eye(values.shape[1])) / (len(values) + 1)
         squares = (values * np.linalg.solve(covariance, values.T).T).sum(1)

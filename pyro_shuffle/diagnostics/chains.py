@@ -15,7 +15,8 @@ from pyro_shuffle.posterior.predictions import row_draws
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.target import Target
 
-MAX_RHAT, MIN_ESS = 1.05, 100
+MAX_RHAT = 1.05
+MIN_ESS = 100
 _WATCHED = 500  # entries of each site
 _TIED = 4.0  # starts whose log densities are this close are about as good as each other
 
@@ -23,7 +24,8 @@ _TIED = 4.0  # starts whose log densities are this close are about as good as ea
 def predictions(target: Target, points: Tensor, rows: int) -> Tensor:
     """(E, rows, ...): the mean output at inputs spread over the data, under each of the shared `points`."""
     some = torch.linspace(0, target.rows.num_inputs - 1, rows, device=points.device).long().unique()
-    shared, view = target.for_new_rows(means=True), target.rows.take(some)
+    shared = target.for_new_rows(means=True)
+    view = target.rows.take(some)
     try:
         return row_draws(shared, points, view, noise=False)
     except (ValueError, NotImplementedError):
@@ -55,7 +57,8 @@ def chain_findings(names: list[str], draws: np.ndarray) -> list[Finding]:
     """What the chains' agreement and autocorrelation say against `draws` (chain, draw, len(names))."""
     if draws.shape[1] < 4:
         return [Finding("ess", "There are too few draws to judge convergence. Raise `draws`.")]
-    (rhat, ess), found = rhat_and_ess(draws), []
+    rhat, ess = rhat_and_ess(draws)
+    found = []
     if (apart := _settled_apart(draws)) is not None:
         centres = ", ".join(f"{centre:.3g}" for centre in np.median(draws[:8, :, apart], 1))
         message = (

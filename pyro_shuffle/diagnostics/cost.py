@@ -27,7 +27,10 @@ from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
-_MATCHINGS, _CHAINS, _WARMUP, _DRAWS = 3, 4, 80, 80
+_MATCHINGS = 3
+_CHAINS = 4
+_WARMUP = 80
+_DRAWS = 80
 _SURE = 0.9
 _ADVICE = (
     "The groups are too few, too large or too alike to say more, however long the chains. Report the "
@@ -72,9 +75,11 @@ class ShuffleCost:
 
 def reidentification(rows: Rows, pairs: PairProbabilities) -> tuple[int, float, float, int]:
     """The counts of `ShuffleCost`. Outputs of one group that are equal count as one value."""
-    (outputs, inputs, probabilities), groups = (part.cpu().numpy() for part in pairs), rows.groups
+    outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
+    groups = rows.groups
     ties, of_output, of_input = (part.cpu().numpy() for part in (groups.ties, groups.of_output, groups.of_input))
-    observed, count = observed_rows(rows), rows.num_inputs
+    observed = observed_rows(rows)
+    count = rows.num_inputs
     keep = observed[outputs] & (inputs < count)
     best = pd.Series(probabilities[keep]).groupby([inputs[keep], ties[outputs[keep]]]).sum().groupby(level=0).max()
     commonest = np.zeros(groups.count)
@@ -101,7 +106,8 @@ def paired_sds(
     target: Target, engine: Engine, states: State, names: list[str], generator: Generator
 ) -> dict[str, np.ndarray]:
     """Each site's posterior deviation if the pairs were known: that given a posterior matching, averaged over a few."""
-    variances, count = [], _MATCHINGS if len(target.rows) < 50_000 else 1  # many rows leave all matchings alike
+    variances = []
+    count = _MATCHINGS if len(target.rows) < 50_000 else 1  # many rows leave all matchings alike
     for index in evenly(torch.arange(len(states.point), device=states.point.device), count).tolist():
         paired = target.on(_with_true_pairs(target, State(*(part[index] for part in states)), generator))
         start = State(*(part[index].repeat(_CHAINS, 1) for part in states))
@@ -168,7 +174,8 @@ def unidentified_findings(spread: pd.DataFrame, summary: pd.DataFrame) -> list[F
     lost = pd.concat([signless, spread[spread["ratio"] > 15]]).sort_values("ratio", ascending=False)
     if not len(lost):
         return []
-    worst, names = lost.index[0], list(dict.fromkeys(lost.index))
+    worst = lost.index[0]
+    names = list(dict.fromkeys(lost.index))
     listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
     message = (
         f"The shuffle leaves {listed} undetermined: the 90% interval of {worst} is {summary['lower'][worst]:.3g} to "

@@ -103,7 +103,8 @@ def checked_candidates(groups: Groups, candidates: Any) -> Tensor:
             f"not {table.dtype} of shape {tuple(table.shape)}."
         )
     table = table.long()
-    valid, absent = groups.is_matching(table), groups.sum((table != ABSENT).long()) == 0
+    valid = groups.is_matching(table)
+    absent = groups.sum((table != ABSENT).long()) == 0
     absent[0] = False
     if not (valid | absent).all():
         row, group = (~(valid | absent)).nonzero()[0].tolist()

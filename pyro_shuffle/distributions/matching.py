@@ -149,7 +149,8 @@ class Matching(TorchDistribution):
         self._require_approximate()
         log_z, probs = bethe_log_permanent_and_marginals(logits, _BETHE_ITERATIONS)
         infeasible = ~is_feasible(self.logits)
-        log_z, probs = log_z.masked_fill(infeasible, -math.inf), probs.masked_fill(infeasible[..., None, None], 0.0)
+        log_z = log_z.masked_fill(infeasible, -math.inf)
+        probs = probs.masked_fill(infeasible[..., None, None], 0.0)
         finite = logits.nan_to_num(neginf=0.0)
         return log_z + (probs * (finite - finite.detach())).sum((-2, -1)), probs
 
@@ -178,13 +179,16 @@ def _chosen(logits: Tensor, value: Tensor) -> Tensor:
 
 def _swap_chain(logits: Tensor, start: Tensor) -> Tensor:
     """Run one chain from each start. A sweep pairs the rows at random and offers each pair a swap."""
-    size, device = logits.shape[-1], logits.device
-    flat, half = logits.double().reshape(-1), size // 2
+    size = logits.shape[-1]
+    device = logits.device
+    flat = logits.double().reshape(-1)
+    half = size // 2
     starts = _row_starts(logits).expand(start.shape)
     value = start.clone(memory_format=torch.contiguous_format)
     for _ in range(_SWEEPS_PER_ROW * size):
         rows = torch.rand(value.shape, device=device).argsort(-1)[..., : 2 * half]
-        at, held = starts.gather(-1, rows), value.gather(-1, rows)
+        at = starts.gather(-1, rows)
+        held = value.gather(-1, rows)
         offered = held.roll(half, -1)
         gain = flat[at + offered] - flat[at + held]
         # Barker's rule: accepting every tie would fix the parity of the result when logits are equal.

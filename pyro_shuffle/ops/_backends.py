@@ -28,7 +28,8 @@ def _tried_triton(device: torch.device) -> ModuleType:
     logits[1::4, 2, 3], logits[2, :2, 1:], logits[3, 4, 0] = -math.inf, -math.inf, math.nan
     uniforms = torch.rand(4, 35, 5, generator=generator, dtype=torch.float64, device="cpu")
     expected = *_subsets_torch.log_permanent_and_marginals(logits), _subsets_torch.sample_matchings(logits, uniforms)
-    logits, uniforms = logits.to(device), uniforms.to(device)
+    logits = logits.to(device)
+    uniforms = uniforms.to(device)
     try:
         from pyro_shuffle.ops import _subsets_triton
 

@@ -11,7 +11,9 @@ from pyro_shuffle.ops._jit import cached_njit
 
 _compiled = cached_njit(nogil=True, error_model="numpy")
 _inlined = njit(inline="always", error_model="numpy")
-u32, u64, f32 = np.uint32, np.uint64, np.float32
+u32 = np.uint32
+u64 = np.uint64
+f32 = np.float32
 
 
 @intrinsic
@@ -47,9 +49,11 @@ def _scramble(context: Any, word: Any) -> Any:
 @_compiled
 def thresholds(key: np.uint64, out: np.ndarray) -> None:
     """Logs of uniform draws. One in sixteen is infinite instead, or pairs that cost nothing would flip in step."""
-    counter, high = u32(key), u32(key >> u64(32))
+    counter = u32(key)
+    high = u32(key >> u64(32))
     for n in range(len(out)):
-        word, counter = _scramble(u32(_scramble(counter) ^ high)), u32(counter + u32(1))
+        word = _scramble(u32(_scramble(counter) ^ high))
+        counter = u32(counter + u32(1))
         # The draw is a power of 2 times a number near 1, whose logarithm is a short series.
         bits = np.int32(_bits(f32(np.int32(word >> u32(1) | u32(1)))) - np.int32(0x3F3504F3))
         near = _float(np.int32((bits & np.int32(0x7FFFFF)) + np.int32(0x3F3504F3)))
@@ -61,7 +65,8 @@ def thresholds(key: np.uint64, out: np.ndarray) -> None:
 
 @_inlined
 def _trade(array: np.ndarray, low: np.uint64, high: np.uint64, accept: bool) -> None:
-    a, b = array[low], array[high]
+    a = array[low]
+    b = array[high]
     array[low], array[high] = (b if accept else a), (a if accept else b)
 
 
@@ -72,14 +77,16 @@ def _round(holder: np.ndarray, slope: np.ndarray, value: np.ndarray, logs: np.nd
         count = min(gap, len(logs) - start)
         if count < 8:
             for n in range(start, len(logs) if gap < 8 else start + count):
-                low, high = u64(n), u64(n + gap)
+                low = u64(n)
+                high = u64(n + gap)
                 accept = (value[high] - value[low]) * (slope[low] - slope[high]) > logs[low]
                 step = u64(gap * accept)
                 slope[low], slope[high] = slope[low + step], slope[high - step]
                 holder[low], holder[high] = holder[low + step], holder[high - step]
             return
         for n in range(count):
-            low, high = u64(start + n), u64(start + gap + n)
+            low = u64(start + n)
+            high = u64(start + gap + n)
             logs[low] = (value[high] - value[low]) * (slope[low] - slope[high]) > logs[low]
         for n in range(count):
             _trade(slope, u64(start + n), u64(start + gap + n), logs[u64(start + n)] > 0)
@@ -92,11 +99,16 @@ def _round_with_gaps(
     holder: np.ndarray, slope: np.ndarray, value: np.ndarray, logs: np.ndarray, gap: int, extra: np.ndarray
 ) -> None:
     """A position scores `counts * (value * slope + level)`, or `counts * alone` if it holds a filler."""
-    level, counts, alone = extra[0], extra[1], extra[2]
+    level = extra[0]
+    counts = extra[1]
+    alone = extra[2]
     for n in range(len(logs)):
-        low, high, gain = u64(n), u64(n + gap), 0.0
+        low = u64(n)
+        high = u64(n + gap)
+        gain = 0.0
         for own, other in ((low, high), (high, low)):
-            old, new = value[own] * slope[own] + level[own], value[own] * slope[other] + level[other]
+            old = value[own] * slope[own] + level[own]
+            new = value[own] * slope[other] + level[other]
             gain += counts[own] * ((new if new == new else alone[own]) - (old if old == old else alone[own]))
         step = u64(gap * (gain > logs[n]))
         slope[low], slope[high] = slope[low + step], slope[high - step]
@@ -120,16 +132,24 @@ def swap_tiles(
     changed: np.ndarray,
 ) -> None:
     """`outputs` and `values` are by position, and `places` by output. A tile is a start, a group size and a count."""
-    rows, state, has_gaps = len(outputs), u64(seed), gaps.size > 0
-    holder, slope, logs = np.empty(rows, np.int32), np.empty(rows), np.empty(rows, np.float32)
+    rows = len(outputs)
+    state = u64(seed)
+    has_gaps = gaps.size > 0
+    holder = np.empty(rows, np.int32)
+    slope = np.empty(rows)
+    logs = np.empty(rows, np.float32)
     for chain in range(len(before)):
         for row in range(rows):
             place = u64(places[u64(before[chain, row])])
             holder[place], slope[place] = row, weights[chain] * slopes[chain, row]
         for index in range(len(tiles)):
-            start, size, count = tiles[index, 0], tiles[index, 1], tiles[index, 2]
+            start = tiles[index, 0]
+            size = tiles[index, 1]
+            count = tiles[index, 2]
             end = start + size * count
-            own, held, value = holder[start:end], slope[start:end], values[start:end]
+            own = holder[start:end]
+            held = slope[start:end]
+            value = values[start:end]
             extra = np.empty((3, len(own) * has_gaps))
             for part in range(3):
                 for n in range(extra.shape[1]):
@@ -138,7 +158,8 @@ def swap_tiles(
             scale = (_split_mix(state) >> u64(11)) * 2.0**-53
             for _ in range(rounds if size > 1 else 0):
                 # Strides are log-uniform below the size, and a golden-ratio sequence spreads them over all scales.
-                state, scale = state + u64(0x9E3779B97F4A7C15), (scale + 0.6180339887498949) % 1
+                state = state + u64(0x9E3779B97F4A7C15)
+                scale = (scale + 0.6180339887498949) % 1
                 gap = count * min(int(size**scale), size - 1)
                 thresholds(_split_mix(state), logs[: len(own) - gap])
                 if has_gaps:

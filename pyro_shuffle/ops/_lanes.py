@@ -16,7 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 WIDTH = 8
 
-_FLOATS, _INTEGERS = ir.VectorType(ir.DoubleType(), WIDTH), ir.VectorType(ir.IntType(64), WIDTH)
+_FLOATS = ir.VectorType(ir.DoubleType(), WIDTH)
+_INTEGERS = ir.VectorType(ir.IntType(64), WIDTH)
 _ROWS = types.Array(types.float64, 2, "C")
 _FUSE = ("contract",)  # allows fused multiply-adds, and keeps NaN and infinities
 
@@ -96,7 +97,8 @@ def exp(typing: Any, x: Any) -> Any:
         # x = n log(2) + r. Adding this number rounds to an integer, and leaves the exponent of 2^n in the low bits.
         rounder = _FLOATS(1.5 * 2**52 + 1023)
         rounded = multiply_add(values[0], _FLOATS(1 / math.log(2)), rounder)
-        n, r = builder.fsub(rounded, rounder), values[0]
+        n = builder.fsub(rounded, rounder)
+        r = values[0]
         for part in 0.6931471803691238, 1.9082149292705877e-10:  # of log(2); n times the first is exact
             r = multiply_add(n, _FLOATS(-part), r)
         series = _FLOATS(1 / math.factorial(12))

@@ -6,7 +6,10 @@ import numpy as np
 
 from pyro_shuffle.ops._jit import cached_njit
 
-LOWEST, STEP, NODES = -40.0, 2.0**-10, 52 * 2**10  # of the table of sigma's log prior, by log sigma
+# The table of sigma's log prior, by log sigma
+LOWEST = -40.0
+STEP = 2.0**-10
+NODES = 52 * 2**10
 _TILE = 1024
 
 _compiled = cached_njit(nogil=True, error_model="numpy")
@@ -31,15 +34,18 @@ def draw_coefficients(
     `diagonal` stacks d axes along which both precisions are diagonal, their d duals, the data's share of the precision
     along each, and the prior's pull. With `relaxation` below 0, a draw lands across its mean from the last.
     """
-    (chains, rows), size = matching.shape, len(places)
+    chains, rows = matching.shape
+    size = len(places)
     sums = np.zeros((chains, size))
     for start in range(0, rows, _TILE):
         for chain in range(chains):
-            outputs, held = matching[chain, start : start + _TILE], means[chain, start : start + _TILE]
+            outputs = matching[chain, start : start + _TILE]
+            held = means[chain, start : start + _TILE]
             for n in range(len(outputs)):
                 held[n] = y[np.uint64(outputs[n])]
             for i in range(size):
-                column, total = x[i, start : start + _TILE], 0.0
+                column = x[i, start : start + _TILE]
+                total = 0.0
                 for n in range(len(column)):
                     total += column[n] * held[n]
                 sums[chain, i] += total
@@ -47,7 +53,9 @@ def draw_coefficients(
     for chain in range(chains):
         weight = math.exp(-2 * log_sigma[chain])
         for axis in range(size):
-            pull, now, share = diagonal[-1, axis], 0.0, diagonal[-2, axis]
+            pull = diagonal[-1, axis]
+            now = 0.0
+            share = diagonal[-2, axis]
             for i in range(size):
                 pull += weight * diagonal[axis, i] * sums[chain, i]
                 now += diagonal[size + axis, i] * point[chain, places[i]]
@@ -58,14 +66,17 @@ def draw_coefficients(
                 drawn[chain, i] += now * diagonal[axis, i]
         for i in range(size):
             point[chain, places[i]] = drawn[chain, i]
-    found, mean = np.zeros(chains), np.empty(_TILE)
+    found = np.zeros(chains)
+    mean = np.empty(_TILE)
     for start in range(0, rows, _TILE):
         for chain in range(chains):
-            held, total = means[chain, start : start + _TILE], 0.0
+            held = means[chain, start : start + _TILE]
+            total = 0.0
             for n in range(len(held)):
                 mean[n] = 0.0
             for i in range(size):
-                column, coefficient = x[i, start : start + _TILE], drawn[chain, i]
+                column = x[i, start : start + _TILE]
+                coefficient = drawn[chain, i]
                 for n in range(len(column)):
                     mean[n] += coefficient * column[n]
             for n in range(len(held)):
@@ -104,7 +115,8 @@ def log_prior(table: np.ndarray, log_sigma: float) -> float:
     place = (log_sigma - LOWEST) / STEP
     if not 1 <= place < NODES - 2:
         return -np.inf
-    n, t = int(place), place % 1
+    n = int(place)
+    t = place % 1
     outer = table[n + 2] * (t + 1) - table[n - 1] * (t - 2)
     return t * (t - 1) * outer / 6 + (t + 1) * (t - 2) * (table[n] * (t - 1) - table[n + 1] * t) / 2
 

@@ -33,7 +33,8 @@ def _pull(
     residual: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The log-likelihood's gradient times the noise variance, with the linear terms integrated out."""
-    (units, width), blocks = weights.shape, len(x)
+    units, width = weights.shape
+    blocks = len(x)
     moments = np.zeros(width, _F)
     for block in range(blocks):
         np.dot(weights, x[block], hidden[block])
@@ -51,14 +52,17 @@ def _pull(
                 total += x[block, j, n] * residual[block, n]
             moments[j] += total
     linear = (solver @ moments.astype(np.float64)).astype(_F)
-    on_weights, on_out, part = np.zeros_like(weights), np.zeros_like(out), np.empty_like(weights)
+    on_weights = np.zeros_like(weights)
+    on_out = np.zeros_like(out)
+    part = np.empty_like(weights)
     for block in range(blocks):
         for j in range(width):
             slope = linear[j]
             for n in range(BLOCK):
                 residual[block, n] -= slope * x[block, j, n]
         for unit in range(units):
-            total, gain = _F(0), out[unit]
+            total = _F(0)
+            gain = out[unit]
             for n in range(BLOCK):
                 value = hidden[block, unit, n]
                 total += value * residual[block, n]
@@ -91,18 +95,23 @@ def leapfrog(
         prior: (chains, p + 1) precisions, and `inverse_mass` (chains, p + 1, p + 1), which the units share.
         size: (chains,) step sizes.
     """
-    units, width = position.shape[1], x.shape[1]
-    hidden, residual = np.empty((len(x), units, BLOCK), _F), np.empty((len(x), BLOCK), _F)
-    weights, out = np.empty((units, width), _F), np.empty(units, _F)
+    units = position.shape[1]
+    width = x.shape[1]
+    hidden = np.empty((len(x), units, BLOCK), _F)
+    residual = np.empty((len(x), BLOCK), _F)
+    weights = np.empty((units, width), _F)
+    out = np.empty(units, _F)
     for chain in range(len(position)):
-        here, push = position[chain], momentum[chain]
+        here = position[chain]
+        push = momentum[chain]
         for step in range(steps + 1):
             for unit in range(units):
                 out[unit] = here[unit, width]
                 for j in range(width):
                     weights[unit, j] = here[unit, j]
             on_weights, on_out = _pull(x, y[chain], solver[chain], weights, out, hidden, residual)
-            kick, precision = size[chain] * (1.0 if 0 < step < steps else 0.5), 1 / noise[chain]
+            kick = size[chain] * (1.0 if 0 < step < steps else 0.5)
+            precision = 1 / noise[chain]
             for unit in range(units):
                 for j in range(width + 1):
                     pull = on_weights[unit, j] if j < width else on_out[unit]

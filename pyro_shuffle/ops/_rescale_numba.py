@@ -14,7 +14,8 @@ def rescale(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Where that is -inf or NaN, the new logits allow the identity alone.
     """
     size = logits.shape[-1]
-    reduced, shift = np.empty(logits.shape), np.empty(len(logits))
+    reduced = np.empty(logits.shape)
+    shift = np.empty(len(logits))
     _rescale(logits, reduced, shift, np.empty((3, size + 1)), np.empty((3, size + 1), np.int64))
     reduced[~(shift > -np.inf)] = np.where(np.eye(size), 0.0, -np.inf)
     return reduced, shift
@@ -61,8 +62,12 @@ def _by_duals(reduced: np.ndarray, reals: np.ndarray, links: np.ndarray) -> floa
     This is the Hungarian method. It returns the total taken out, or -inf if there is no matching.
     """
     size = len(reduced)
-    u, v, slack = reals[0], reals[1], reals[2]
-    owner, came_from, seen = links[0], links[1], links[2]
+    u = reals[0]
+    v = reals[1]
+    slack = reals[2]
+    owner = links[0]
+    came_from = links[1]
+    seen = links[2]
     for b in range(size + 1):
         u[b], v[b], owner[b] = 0.0, 0.0, -1
     for row in range(size):
@@ -72,14 +77,17 @@ def _by_duals(reduced: np.ndarray, reals: np.ndarray, links: np.ndarray) -> floa
         owner[column] = row
         while owner[column] >= 0:
             seen[column] = 1
-            a, step, nearest = owner[column], np.inf, -1
+            a = owner[column]
+            step = np.inf
+            nearest = -1
             for b in range(size):
                 if not seen[b]:
                     cost = -reduced[a, b] - u[a] - v[b]
                     if cost < slack[b]:
                         slack[b], came_from[b] = cost, column
                     if slack[b] < step:
-                        step, nearest = slack[b], b
+                        step = slack[b]
+                        nearest = b
             if nearest < 0:
                 return -np.inf
             for b in range(size + 1):

@@ -21,11 +21,14 @@ _compiled = cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
 def log_permanent_and_marginals(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Contiguous float64 (G, K, K) to (G,) and (G, K, K)."""
-    log_z, marginals, work = np.empty(len(logits)), np.empty(logits.shape), _workspace(logits.shape[-1])
+    log_z = np.empty(len(logits))
+    marginals = np.empty(logits.shape)
+    work = _workspace(logits.shape[-1])
     _marginals(logits, *work, log_z, marginals)
     if len(unsafe := np.isnan(log_z).nonzero()[0]):
         reduced, shift = rescale(logits[unsafe])
-        rest, probs = np.empty(len(unsafe)), np.empty(reduced.shape)
+        rest = np.empty(len(unsafe))
+        probs = np.empty(reduced.shape)
         _marginals(reduced, *work, rest, probs)
         probs[shift == -np.inf], probs[np.isnan(shift)] = 0.0, np.nan
         log_z[unsafe], marginals[unsafe] = shift + rest, probs
@@ -34,7 +37,9 @@ def log_permanent_and_marginals(logits: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def sample_matchings(logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Contiguous float64 (G, K, K) and uniforms (S, G, K) to matchings (S, G, K)."""
-    draws, totals, work = np.empty(uniforms.shape, np.int64), np.empty(len(logits)), _workspace(logits.shape[-1])
+    draws = np.empty(uniforms.shape, np.int64)
+    totals = np.empty(len(logits))
+    work = _workspace(logits.shape[-1])
     _sample(logits, *work, uniforms, totals, draws)
     if len(unsafe := (~(totals >= _SAFE_PERMANENT)).nonzero()[0]):
         again = draws.take(unsafe, 1)
@@ -45,7 +50,8 @@ def sample_matchings(logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
 
 def _workspace(size: int) -> tuple[np.ndarray, ...]:
     """``weights``, ``table`` and ``sums``. In the first and the last, row ``a K + b`` is a pair's."""
-    rows, pairs = empty(2 * size * size + 2**size), size * size
+    rows = empty(2 * size * size + 2**size)
+    pairs = size * size
     return rows[:pairs], rows[2 * pairs :], rows[pairs : 2 * pairs]
 
 
@@ -82,7 +88,9 @@ def _forward(
     store(sums, 0, shift)
     store(table, 0, full(1.0))
     for subset in range(1, len(table)):
-        row, rest, total = (count_bits(subset) - 1) * size, subset, full(0.0)
+        row = (count_bits(subset) - 1) * size
+        rest = subset
+        total = full(0.0)
         while rest:
             others = rest & (rest - 1)
             total = total + load(weights, row + trailing_zeros(rest)) * load(table, subset ^ rest ^ others)
@@ -100,7 +108,8 @@ def _marginals(
     marginals: np.ndarray,
 ) -> None:
     """``log_z`` is NaN for the groups that are not safe."""
-    size, whole = logits.shape[-1], len(table) - 1
+    size = logits.shape[-1]
+    whole = len(table) - 1
     for first in range(0, len(logits), WIDTH):
         used = WIDTH if first + WIDTH < len(logits) else len(logits) - first
         _forward(logits, first, weights, table, sums)
@@ -112,9 +121,13 @@ def _marginals(
             store(sums, pair, full(0.0))
         # Going back, table[S] is overwritten by the permanent of the other rows and columns, over the total.
         for subset in range(whole - 1, -1, -1):
-            row, rest, before, total = count_bits(subset) * size, whole ^ subset, load(table, subset), full(0.0)
+            row = count_bits(subset) * size
+            rest = whole ^ subset
+            before = load(table, subset)
+            total = full(0.0)
             while rest:
-                pair, others = row + trailing_zeros(rest), rest & (rest - 1)
+                pair = row + trailing_zeros(rest)
+                others = rest & (rest - 1)
                 after = load(table, subset ^ rest ^ others)
                 total = total + load(weights, pair) * after
                 store(sums, pair, load(sums, pair) + before * after)
@@ -139,7 +152,8 @@ def _sample(
     draws: np.ndarray,
 ) -> None:
     """``totals`` gets the rescaled permanents. The draws of a group that is not safe mean nothing."""
-    size, whole = logits.shape[-1], len(table) - 1
+    size = logits.shape[-1]
+    whole = len(table) - 1
     for first in range(0, len(logits), WIDTH):
         _forward(logits, first, weights, table, sums)
         for lane in range(WIDTH if first + WIDTH < len(logits) else len(logits) - first):
@@ -148,12 +162,15 @@ def _sample(
             for s in range(len(uniforms)):
                 subset = whole
                 for a in range(size - 1, -1, -1):
-                    remaining, rest = uniforms[s, g, a] * table[np.uint64(subset), lane], subset
+                    remaining = uniforms[s, g, a] * table[np.uint64(subset), lane]
+                    rest = subset
                     chosen = trailing_zeros(rest)
                     while rest:  # with no early exit, whose branch could not be predicted
-                        b, others = trailing_zeros(rest), rest & (rest - 1)
+                        b = trailing_zeros(rest)
+                        others = rest & (rest - 1)
                         term = weights[np.uint64(a * size + b), lane] * table[np.uint64(subset ^ rest ^ others), lane]
                         chosen += (b - chosen) * ((term > 0.0) & (remaining >= 0.0))
-                        remaining, rest = remaining - term, others
+                        remaining = remaining - term
+                        rest = others
                     draws[s, g, a] = chosen
                     subset ^= 1 << chosen

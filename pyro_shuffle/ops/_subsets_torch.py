@@ -96,7 +96,8 @@ def hessian_product(logits: Tensor, direction: Tensor) -> Tensor:
 
 
 def _walk_back(logits: Tensor, uniforms: Tensor) -> Tensor:
-    size, device = logits.shape[-1], logits.device
+    size = logits.shape[-1]
+    device = logits.device
     layers = _layers(size, device)
     log_z, choices = _forward(logits, layers)
     group = torch.arange(len(logits), device=device)

@@ -19,7 +19,10 @@ from torch import Tensor
 from triton.language import tensor as T
 
 _MAX_CELLS = 2**24  # in each of a chunk's four float64 arrays; offsets into them are 32-bit
-_SETS, _GROUPS, _DRAWS = tl.constexpr(8), tl.constexpr(32), tl.constexpr(128)  # for one program
+# How many of each one program takes
+_SETS = tl.constexpr(8)
+_GROUPS = tl.constexpr(32)
+_DRAWS = tl.constexpr(128)
 _OPTIONS = {"enable_fp_fusion": True}  # some versions warn unless told
 
 _kernel = triton.jit(do_not_specialize=range(10))
@@ -69,7 +72,8 @@ def _backward_layer(
     subset, g, inside = _tile(sets, count, groups)
     mass = tl.full((_SETS, _GROUPS), 0.0, tl.float64)
     for b in range(size):
-        edge, child = inside & ((subset >> b) & 1 == 0), (subset | (1 << b)) * groups + g
+        edge = inside & ((subset >> b) & 1 == 0)
+        child = (subset | (1 << b)) * groups + g
         weight = tl.exp(_term(row, table, subset, b, g, groups, edge) - tl.load(top + child, edge, 0.0))
         probability = weight * tl.load(flow + child, edge, 0.0)
         mass += probability
@@ -81,7 +85,8 @@ def _backward_layer(
 @_kernel
 def _walk_back(rows: T, table: T, top: T, total: T, uniforms: T, draws: T, count: T, size: T, groups: T) -> None:
     i = tl.program_id(0).to(tl.int64) * _DRAWS + tl.arange(0, _DRAWS)
-    g, inside = i % groups, i < count
+    g = i % groups
+    inside = i < count
     subset = tl.full((_DRAWS,), 0, tl.int32) + (1 << size) - 1
     feasible = tl.load(table + subset * groups + g) > -math.inf
     for step in range(size):
@@ -131,7 +136,8 @@ def _chunks(logits: Tensor) -> list[slice]:
 def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
     groups, size, _ = logits.shape
     rows, table, top, total = _forward(logits)
-    flow, marginals = torch.empty_like(table), torch.empty_like(rows)
+    flow = torch.empty_like(table)
+    marginals = torch.empty_like(rows)
     torch.reciprocal(total[-1], out=flow[-1])
     for a in reversed(range(size)):
         sets = _layers(size, logits.device)[a]
@@ -144,7 +150,8 @@ def _solve(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def log_permanent_and_marginals(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Float64 (G, K, K) to (G,) and (G, K, K)."""
-    log_z, marginals = logits.new_empty(len(logits)), logits.new_empty(logits.shape)
+    log_z = logits.new_empty(len(logits))
+    marginals = logits.new_empty(logits.shape)
     with torch.cuda.device_of(logits):
         for chunk in _chunks(logits):
             log_z[chunk], marginals[chunk] = _solve(logits[chunk])
@@ -158,7 +165,8 @@ def sample_matchings(logits: Tensor, uniforms: Tensor) -> Tensor:
         for chunk in _chunks(logits) if len(uniforms) else ():
             part = uniforms[:, chunk].contiguous()
             samples, groups, size = part.shape
-            found, grid = torch.empty_like(part, dtype=torch.long), (triton.cdiv(samples * groups, _DRAWS.value),)
+            found = torch.empty_like(part, dtype=torch.long)
+            grid = (triton.cdiv(samples * groups, _DRAWS.value),)
             _walk_back[grid](*_forward(logits[chunk]), part, found, samples * groups, size, groups, **_OPTIONS)
             draws[:, chunk] = found
     return draws

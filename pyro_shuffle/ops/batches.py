@@ -23,8 +23,10 @@ class Batcher:
     """Deals rows into batches of about `size`: whole groups if `whole`, else single rows."""
 
     def __init__(self, groups: Groups, size: int, whole: bool) -> None:
-        self.groups, self.whole = groups, whole
-        size, slack = min(size, groups.rows), 0
+        self.groups = groups
+        self.whole = whole
+        size = min(size, groups.rows)
+        slack = 0
         if whole:
             size = max(size, groups.largest)
             if groups.count * groups.largest == groups.rows:
@@ -36,7 +38,8 @@ class Batcher:
         self.width = self.size + slack
 
     def deal(self, generator: torch.Generator) -> Batches:
-        groups, device = self.groups, self.groups.sizes.device
+        groups = self.groups
+        device = self.groups.sizes.device
         steps = torch.arange(groups.rows, device=device)
         if self.whole:
             order = torch.randperm(groups.count, generator=generator, device=device)
@@ -44,9 +47,11 @@ class Batcher:
             starts = torch.empty_like(order).scatter(0, order, sizes.cumsum(0) - sizes)[groups.of_position]
             batch = starts // self.size
             leaders = starts - batch * self.size
-            rows, places = groups.inputs, batch * self.width + leaders + groups.ranks
+            rows = groups.inputs
+            places = batch * self.width + leaders + groups.ranks
         else:
-            rows, places = torch.randperm(groups.rows, generator=generator, device=device), steps
+            rows = torch.randperm(groups.rows, generator=generator, device=device)
+            places = steps
             leaders = steps % self.width
 
         def spread(values: Tensor) -> Tensor:

@@ -66,7 +66,8 @@ def _balance(logits: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
         for _ in range(rounds):
             rows = (columns @ weights.mT).reciprocal_()
             columns = (rows @ weights).reciprocal_()
-        row_shift, column_shift = top - temperature * rows.mT.log(), -temperature * columns.log()
+        row_shift = top - temperature * rows.mT.log()
+        column_shift = -temperature * columns.log()
         logits.sub_(row_shift).sub_(column_shift)
         shift += row_shift.sum((-2, -1)) + column_shift.sum((-2, -1))
     return logits, shift

@@ -23,7 +23,9 @@ def adjacent_swaps(groups: Groups, order: Tensor, size: int, costs: Tensor | Non
     and each group keeps its `size - 1` cheapest.
     """
     groups.check_table(size)
-    rows, outputs, group = groups.rows, groups.outputs, groups.of_position
+    rows = groups.rows
+    outputs = groups.outputs
+    group = groups.of_position
     positions = torch.arange(rows, device=order.device)
     values = groups.ties[outputs]
     allowed = (group == group.roll(-1)) & (values != values.roll(-1)) & (positions < rows - 1)
@@ -90,7 +92,8 @@ def _grow(logits: Tensor, codes: Tensor, size: int) -> Tensor:
         repeats = torch.zeros_like(scores, dtype=torch.bool)
         repeats.scatter_(1, order[:, 1:], prints[:, 1:] == prints[:, :-1])
         scores, kept = scores.masked_fill(repeats, -torch.inf).sort(dim=1, descending=True, stable=True)
-        scores, kept = scores[:, :size], kept[:, :size]
+        scores = scores[:, :size]
+        kept = kept[:, :size]
         a, b = (end[kept % len(first)][..., None] for end in (first, second))
         parents = pool[group[..., 0], kept // len(first)]
         pool = parents.scatter(-1, a, parents.gather(-1, b)).scatter(-1, b, parents.gather(-1, a))
@@ -107,7 +110,8 @@ def drop_repeats(groups: Groups, table: Tensor, values: Tensor | None = None) ->
 
     Candidates are compared by `values`, which is shaped like `table`, or else by their outputs.
     """
-    values, table = torch.where(table == ABSENT, ABSENT, table if values is None else values), table.clone()
+    values = torch.where(table == ABSENT, ABSENT, table if values is None else values)
+    table = table.clone()
     for row in range(1, len(table)):
         repeated = (groups.sum((values[:row] != values[row]).long()) == 0).any(0)
         table[row] = table[row].masked_fill(repeated[groups.of_input], ABSENT)
@@ -120,6 +124,7 @@ def log_share(groups: Groups, table: Tensor, real: Tensor, dtype: torch.dtype) -
     Permuting tied outputs, or the inputs that are not `real`, changes nothing. But the two kinds of move
     coincide where c such inputs hold equal outputs, which leaves c! times fewer distinct matchings.
     """
-    values, filler = groups.ties[table], (~real & (table != ABSENT)).to(dtype)
+    values = groups.ties[table]
+    filler = (~real & (table != ABSENT)).to(dtype)
     counts = torch.zeros_like(filler).scatter_add(-1, values, filler).gather(-1, values).clamp(min=1)
     return -groups.sum(filler * (counts + 1).lgamma() / counts)

@@ -41,7 +41,9 @@ class Exchange:
     """
 
     def __init__(self, groups: Groups, values: Tensor) -> None:
-        parts, tiles, start = [], [], 0
+        parts = []
+        tiles = []
+        start = 0
         for size, block in groups.blocks.items():
             for outputs in block.outputs.split(max(_TILE // size, 1)):
                 parts.append(outputs.T.flatten())
@@ -70,8 +72,10 @@ class Exchange:
         """
         from pyro_shuffle.ops._exchange_numba import swap_tiles
 
-        before, extra = matching.contiguous().numpy(), _NO_GAPS if gaps is None else torch.stack(gaps).numpy()
-        after, changed = np.empty_like(before), np.empty(len(before), np.float32)
+        before = matching.contiguous().numpy()
+        extra = _NO_GAPS if gaps is None else torch.stack(gaps).numpy()
+        after = np.empty_like(before)
+        changed = np.empty(len(before), np.float32)
         weights = np.ones(len(before)) if weights is None else weights
         swap_tiles(before, slopes, weights, extra, *self._layout, rounds, seed, after, changed)
         return torch.from_numpy(after), torch.from_numpy(changed)

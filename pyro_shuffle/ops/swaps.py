@@ -24,7 +24,8 @@ def pairings(groups: Groups, uniforms: Tensor) -> Tensor:
     Partners lie a fixed stride apart in sorted order. The stride is log-uniform below the group's size, so
     that near swaps, which are accepted, mix with far ones, which travel.
     """
-    sizes, ranks = groups.sizes[groups.of_position], groups.ranks
+    sizes = groups.sizes[groups.of_position]
+    ranks = groups.ranks
     stride = (sizes.to(uniforms.dtype).log() * uniforms[:, :1]).exp().floor()
     run = ((ranks + (2 * stride * uniforms[:, 1:]).floor()) / stride).floor().long()
     step = stride.long() * (1 - 2 * (run & 1))
@@ -42,6 +43,7 @@ def swap(score: Callable[[Tensor], Tensor], matching: Tensor, partners: Tensor, 
         proposal = partner.gather(-1, matching)
         proposed = score(proposal).clamp(min=_IMPOSSIBLE)
         gain = current.scatter(-1, matching, proposed - current)  # by output
+        # Inputs i and k trade outputs a and b, so the log ratio is s(i, b) + s(k, a) - s(i, a) - s(k, b).
         # The two outputs of a pair must share one threshold; the lower-numbered one supplies it.
         accept = (proposed - current + gain.gather(-1, proposal)) > threshold.gather(-1, matching.minimum(proposal))
         matching = torch.where(accept, proposal, matching)
