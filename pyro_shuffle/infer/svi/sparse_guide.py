@@ -70,7 +70,7 @@ class SparseGuide:
             if len(scores.fn.batch_shape) > 1:
                 raise ValueError("SparseGuide takes one particle at a time. Leave vectorize_particles off.")
             if self.matchings is None or data is not self._data or self._calls % self._refresh == 0:
-                table = self._rule.build(scores)
+                table = self._rule.build(scores, data)
             else:
                 table = self.matchings.candidates
             self.matchings = CandidateMatchings(data, table, candidate_log_probs(scores, table))
