@@ -76,7 +76,7 @@ class CandidateRule:
     def build(self, scores: PairScores, data: Data | None = None) -> Tensor:
         """The (M, N) candidates. A user's function is given `data`, if the scores are of the user's own object."""
         if self._supplied is not None:
-            return self._from_user(scores, Data.from_rows(scores.rows) if data is None else data)
+            return self._from_user(scores, self._supplied, Data.from_rows(scores.rows) if data is None else data)
         return self._sorted(scores) if self.sorts(scores) else self._assigned(scores)
 
     def around(self, matching: Tensor, scores: PairScores) -> Tensor:
@@ -87,9 +87,9 @@ class CandidateRule:
         size = min(self.size or groups.most_distinct, groups.most_distinct)
         return ops.adjacent_swaps(groups, invert(matching)[groups.outputs], size)
 
-    def _from_user(self, scores: PairScores, data: Data) -> Tensor:
+    def _from_user(self, scores: PairScores, supplied: Any, data: Data) -> Tensor:
         groups = scores.groups
-        given = self._supplied if self.is_fixed else self._supplied(scores.fn, data)
+        given = supplied if self.is_fixed else supplied(scores.fn, data)
         table = checked_candidates(groups, given)
         values = groups.ties[table]
         if scores.rows.real is not None:  # it does not matter which filler holds which output
