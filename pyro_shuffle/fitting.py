@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.engine import Job, Method
 from pyro_shuffle.infer.estimate import Mode
 from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.driver import MCMC
@@ -22,6 +23,8 @@ from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import limits, probabilities
+from pyro_shuffle.pooling.choice import Linking, check_linking, linking_program
+from pyro_shuffle.pooling.stages import fit_in_two_stages
 from pyro_shuffle.posterior import owners
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.program.isolation import isolated
@@ -43,6 +46,7 @@ def fit(
     device: str | torch.device | None = None,
     progress: bool = True,
     *,
+    linking: Linking = None,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool | None = None,
 ) -> Result:
@@ -58,6 +62,10 @@ def fit(
         seed: one seed gives one result. By default it is drawn afresh, and noted in `result.plan`.
         device: "cpu" or "cuda". By default, where the data are.
         progress: show a progress bar.
+        linking: how the pairs are found. With "flexible", a `ps.LinkingModel` draws pairings, `model` is fitted to
+            each, and the draws are pooled. A Pyro program of your own may take that model's place. With "joint",
+            `model` finds the pairs itself. By default "flexible" for the built-in linear regressor under MCMC with no
+            `kernels`, and otherwise "joint".
         checkpoint: a file to which MCMC or SSEM saves its progress now and then, and on Ctrl-C. The same call then
             resumes from it, to the same result as if it had not stopped.
         distributed: under `torchrun`, MCMC and SSEM share their work if every rank makes the same call. With True,
@@ -79,8 +87,10 @@ def fit(
         raise ValueError(f"{option} is for ps.MCMC() and ps.SSEM(), not {type(method).__name__}. Leave it out.")
     if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint is {checkpoint!r}. Give the path of a file, such as 'run.checkpoint'.")
+    check_linking(linking)
     rows = data.rows.to(_usable(data.rows.x.device if device is None else device))
-    call = cache(partial(identity, model, rows, method, None if seed is None else int(seed), checkpoint is not None))
+    given_seed = None if seed is None else int(seed)
+    call = cache(partial(_identity, model, rows, method, linking, given_seed, checkpoint is not None))
     ranks, notes = meet(call, rows.x.device, distributed) if isinstance(method, MCMC | SSEM) else (ALONE, [])
     seed = ranks.gather(secrets.randbits(32) if seed is None else int(seed))[0]
     file = None if checkpoint is None else Checkpoint(checkpoint, call(), seed, ranks)
@@ -91,7 +101,15 @@ def fit(
         engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
-        estimate = run_method(method, Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks)))
+        job = Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks))
+        linker, reasons = linking_program(linking, target, method)
+        if linker is None:
+            fitted = Fit(run_method(method, job), engine, seed)
+        else:
+            assert isinstance(method, MCMC)
+            fitted = fit_in_two_stages(method, job, checked_target(linker, rows), seed)
+    estimate = fitted.estimate
+    notes += reasons
     if file is not None and file.resumed:
         notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
     if isinstance(estimate, Mode) and rows.groups.largest > limits.ONCE:
@@ -108,11 +126,20 @@ def fit(
         *rows.notes,
         f"seed {seed}, {str(rows.x.dtype).removeprefix('torch.')} on {rows.x.device}",
     ]
-    result = Result(Fit(estimate, engine, seed))
+    result = Result(fitted)
     with TURN:
         for finding in result.diagnose():
             warnings.warn(finding.warning(), stacklevel=2)
     return result
+
+
+def _identity(
+    model: Model, rows: Rows, method: Method, linking: Linking, seed: int | None, checkpoint: bool
+) -> dict[str, Any]:
+    with isolated(rows, 0):
+        target = checked_target(model, rows)
+        linker = linking_program(linking, target, method)[0]
+        return identity(target, linker and checked_target(linker, rows), method, seed, checkpoint)
 
 
 def load(path: str | os.PathLike[str], model: Any = None, device: str | torch.device | None = None) -> Result:

@@ -38,18 +38,20 @@ class Result:
         posterior: `{site: array (chain, draw, ...)}`, in the data's units. A point estimate is (1, 1, ...).
         plan: which update ran on which site, and whether it is exact. Print it.
         history: the objective at each epoch, iteration or step; for MCMC, the kernels' statistics at each draw.
+        linking: the linking model's own `Result` if the fit has two stages, and otherwise None.
 
     Methods that take `x` find a frame's columns by name, and any extras in it, if the model was fitted to a frame.
     Those that draw give the same draws each time.
     """
 
-    def __init__(self, fit: Fit, posterior: dict[str, np.ndarray] | None = None) -> None:
+    def __init__(self, fit: Fit, posterior: dict[str, np.ndarray] | None = None, linking: Result | None = None) -> None:
         self.posterior: dict[str, np.ndarray] = fit.posterior() if posterior is None else posterior
         self.plan: Plan = fit.estimate.plan
         self.history: pd.DataFrame = fit.estimate.history
+        self.linking: Result | None = linking or (None if fit.linking is None else Result(fit.linking))
         # These two are for the package's own pictures, reports and files. They are not part of the public API.
         self.fit = fit
-        self.diagnosis = Diagnosis(fit, self.posterior)
+        self.diagnosis: Diagnosis = Diagnosis(fit, self.posterior, self.linking.diagnosis if self.linking else None)
 
     def __repr__(self) -> str:
         findings = [textwrap.fill(str(finding), 100, subsequent_indent="  ") for finding in self.diagnose()]
@@ -164,6 +166,8 @@ class Result:
                 overstates how strongly the outputs depend on the inputs.
         """
         require_counts(n=n)
+        if self.linking is not None:
+            return self.linking.linkages(n)
         states = self.fit.estimate.states
         if n is None:
             holders = linkages.best_linkage(self.fit.rows, self.fit.pairs, states.matching[0])[None]

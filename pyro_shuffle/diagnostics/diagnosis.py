@@ -9,7 +9,7 @@ import pandas as pd
 
 from pyro_shuffle.diagnostics import chains, cost, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
-from pyro_shuffle.infer.estimate import Chains, Mode
+from pyro_shuffle.infer.estimate import Chains, Mode, Pooled
 from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.summary import summarise_sites
@@ -19,9 +19,10 @@ from pyro_shuffle.threads import cached_in_turn
 class Diagnosis:
     """The findings on a fit, and the tables behind them. A loaded fit sets the cached properties from its file."""
 
-    def __init__(self, fit: Fit, posterior: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, fit: Fit, posterior: Mapping[str, np.ndarray], linking: Diagnosis | None = None) -> None:
         self.fit = fit
         self.posterior = posterior
+        self.linking = linking  # that of the linking model, if the fit has two stages
 
     @cached_in_turn
     def findings(self) -> list[Finding]:
@@ -65,10 +66,16 @@ class Diagnosis:
         fit = self.fit
         paired = sd = self.summary(self.identified)["sd"]
         if not fit.rows.is_paired and self.identified:
-            with fit.isolated():
-                found = cost.paired_sds(fit.target, fit.engine, fit.estimate.states, self.identified, fit.generator())
+            found = self._paired_sds()
             paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)
         return pd.DataFrame({"sd": sd, "paired_sd": paired, "ratio": sd / paired})
+
+    def _paired_sds(self) -> dict[str, np.ndarray]:
+        fit = self.fit
+        if isinstance(fit.estimate, Pooled):
+            return {name: fit.estimate.paired_sds[name].cpu().numpy() for name in self.identified}
+        with fit.isolated():
+            return cost.paired_sds(fit.target, fit.engine, fit.estimate.states, self.identified, fit.generator())
 
 
 def _convergence(diagnosis: Diagnosis) -> list[Finding]:
@@ -81,6 +88,7 @@ def _convergence(diagnosis: Diagnosis) -> list[Finding]:
 
 
 def _false_pairs(diagnosis: Diagnosis) -> list[Finding]:
+    diagnosis = diagnosis.linking or diagnosis
     fit = diagnosis.fit
     states = fit.estimate.states
     found = []
@@ -105,6 +113,8 @@ def _identification(diagnosis: Diagnosis) -> list[Finding]:
 
 
 def _misfit(diagnosis: Diagnosis) -> list[Finding]:
+    """Of the model that finds the pairs. Given them, any other is only a summary."""
+    diagnosis = diagnosis.linking or diagnosis
     fit = diagnosis.fit
     if diagnosis.checks is None:
         fit.estimate.plan.notes.append("the fit was not checked for misfit, since its outputs cannot be simulated")

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     generator: Generator
     progress: bool
     loop: Loop
+    whole_states: int = 0  # the fewest of each chain that MCMC is to keep, whatever their size
 
 
 class Method(Protocol):

@@ -53,7 +53,14 @@ class Draws(Estimate):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chains(Draws):
-    """Draws from Markov chains, whose convergence can be judged."""
+    """Draws from Markov chains, whose convergence can be judged. `states` hold every chain's at one draw, in turn."""
 
     traces: dict[str, Tensor]  # more quantities (chain, draw, ...) on which to judge it
     derived: dict[str, Tensor]  # draws of the values that `points` are not enough to rebuild
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pooled(Chains):
+    """A model's draws given each of the pairings that the chains of a linking model drew."""
+
+    paired_sds: dict[str, Tensor]  # each shared value's deviation given one pairing

@@ -68,7 +68,7 @@ class LinkingModel:
         design = linking_design(data)
         rows = fitted_rows(data)
         group = design.group[rows]
-        sites = Sites(self.priors, data)
+        sites = Sites(mismatch.chosen_priors(self.priors), data)
         one = data.x.new_ones(())
 
         coef = self._term_coef(sites, design, one)

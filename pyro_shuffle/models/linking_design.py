@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Scaling
 from pyro_shuffle.distributions.ranked import Levels
 from pyro_shuffle.errors import DataError
@@ -42,6 +43,11 @@ class Design:
         return len(self.known_group)
 
 
+def can_link(rows: Rows) -> bool:
+    """Whether the built-in linking model describes outputs of this shape."""
+    return rows.scaling.fitted_y is not None and rows.scaling.fitted_y.dim() == 1
+
+
 def linking_design(data: Data) -> Design:
     """The design of the fitted data, of which `data` may be a view."""
     scaling = data.rows.scaling
@@ -65,7 +71,7 @@ def fitted_rows(data: Data) -> Tensor | slice:
 def _build(data: Data) -> Design:
     scaling = data.rows.scaling
     y = scaling.fitted_y
-    if y is None or y.dim() != 1:
+    if y is None or not can_link(data.rows):
         found = "no outputs" if y is None else f"outputs of shape {tuple(y.shape)}"
         raise DataError(
             f"The linking model needs one output for each row, as y of shape (N,), but the data have {found}. For "

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
+from pyro.poutine.runtime import effectful
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -25,6 +26,12 @@ DEFAULTS = {
     LOCALITY: "~ Beta(1, 1), if their groups differ too",
 }
 _REFERENCE_ROWS = 2048
+
+
+@effectful(type="mismatch_priors")
+def chosen_priors(priors: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`priors` as they are. A handler can read those of one model here, and give them to another."""
+    return priors
 
 
 def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
@@ -54,6 +61,7 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
 
 def mismatched(fn: Distribution, data: Data, priors: Mapping[str, Any]) -> Distribution:
     """`fn`, mixed with the background if the data's pairs may be false."""
+    priors = chosen_priors(priors)
     if (logits := mismatch_logits(data, priors)) is None:
         return fn
     if data.rows.outputs is None or data.rows.outputs.local is None or isinstance(fn, WithBackground):

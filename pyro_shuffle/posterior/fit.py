@@ -32,6 +32,7 @@ class Fit:
     engine: Engine
     seed: int
     known_pairs: PairProbabilities | None = None  # `pairs`, once it has been worked out
+    linking: Fit | None = None  # that of the linking model, if the estimate has two stages
 
     @property
     def target(self) -> Target:
@@ -40,6 +41,11 @@ class Fit:
     @property
     def rows(self) -> Rows:
         return self.estimate.target.rows
+
+    @property
+    def linker(self) -> Fit:
+        """The fit that draws the pairs."""
+        return self.linking or self
 
     @property
     def is_mode(self) -> bool:
@@ -64,6 +70,8 @@ class Fit:
     @property
     def pairs(self) -> PairProbabilities:
         """How likely each input is to be each output's partner."""
+        if self.linking is not None:
+            return self.linking.pairs
         if self.known_pairs is None:
             with self.isolated():
                 self.known_pairs = self._find_pairs()

@@ -14,19 +14,23 @@ from pyro_shuffle.program.target import Target
 _CELLS = 200_000  # points times rows in one call of the model
 
 
-def over_points(function: Callable[[Tensor], Any], points: Tensor, rows: int) -> Iterator[dict[str, Tensor]]:
-    """`function`, which returns a dictionary of tensors, over `points` (E, P), a stack of results at a time."""
+def over_points(function: Callable[..., Any], points: Tensor, rows: int, *more: Tensor) -> Iterator[dict[str, Tensor]]:
+    """`function`, which returns a dictionary of tensors, over `points` (E, P), a stack of results at a time.
+
+    Each of `more` has an entry for each point, which the function gets after it.
+    """
     batched = len(points) > 1
-    for part in points.split(max(1, _CELLS // max(rows, 1))):
+    size = max(1, _CELLS // max(rows, 1))
+    for parts in zip(*(argument.split(size) for argument in (points, *more)), strict=True):
         if batched:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    results = torch.vmap(function, randomness="different")(part)
+                    results = torch.vmap(function, randomness="different")(*parts)
             except (RuntimeError, ValueError, NotImplementedError):  # the model cannot be batched
                 batched = False
         if not batched:
-            each = [function(point) for point in part]
+            each = [function(*arguments) for arguments in zip(*parts, strict=True)]
             results = {key: torch.stack([one[key] for one in each]) for key in each[0]}
         yield results
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Model, Target
-from pyro_shuffle.program.validation import checked_target
+from pyro_shuffle.program.target import Target
 
 
 @runtime_checkable
@@ -23,18 +21,16 @@ class _Kernel(Protocol):
     def plan_steps(self) -> Any: ...
 
 
-def identity(model: Model, rows: Rows, method: Any, seed: int | None, checkpoint: bool) -> dict[str, Any]:
-    """JSON values by the name of what they stand for. Compare them with `difference`."""
-    with isolated(rows, 0):
-        target = checked_target(model, rows)
-        sites = [f"{name}{list(site.shape)}" for name, site in target.sites.items()]
-        densities = _probe(target)
+def identity(target: Target, linker: Target | None, method: Any, seed: int | None, checkpoint: bool) -> dict[str, Any]:
+    """JSON values by the name of what they stand for. Call it inside `isolated`, and compare them with `difference`."""
+    rows = target.rows
     return {
         "data": _plain(rows),
         "precision or device": f"{rows.x.dtype} on {rows.x.device.type}",
         "method": type(method).__name__,
         **{f"setting `{name}`": _plain(value) for name, value in vars(method).items()},
-        "model": {"sites": sites, "densities": densities},
+        "model": _model(target),
+        "linking model": linker and _model(linker),
         "seed": seed,
         "use of a checkpoint": checkpoint,
     }
@@ -43,13 +39,17 @@ def identity(model: Model, rows: Rows, method: Any, seed: int | None, checkpoint
 def difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
     """The name of the first thing that differs."""
     for name, value in one.items():
-        if name == "model" and value["sites"] == other[name]["sites"]:  # another machine rounds differently
-            tolerance = 1e-5 if "32" in one["precision or device"] else 1e-10
+        if isinstance(value, dict) and other.get(name) and value["sites"] == other[name]["sites"]:
+            tolerance = 1e-5 if "32" in one["precision or device"] else 1e-10  # another machine rounds differently
             if not np.allclose(value["densities"], other[name]["densities"], tolerance, tolerance):
                 return name
         elif value != other.get(name):
             return name
     return None
+
+
+def _model(target: Target) -> dict[str, list[Any]]:
+    return {"sites": [f"{name}{list(site.shape)}" for name, site in target.sites.items()], "densities": _probe(target)}
 
 
 def _probe(target: Target) -> list[float]:

@@ -27,6 +27,10 @@ def joined(own: Chains, ranks: Ranks, count: int) -> Chains:
     def chained(field: str) -> Any:
         return tree_map(lambda *values: torch.cat(values), *(getattr(part, field) for part in parts))
 
+    def side_by_side(*states: Tensor) -> Tensor:
+        by_draw = [value.unflatten(0, (-1, size)) for value, size in zip(states, sizes, strict=True)]
+        return torch.cat(by_draw, 1).flatten(0, 1)
+
     history = pd.concat([part.history for part in parts])
     draws = range(first.points.shape[1])
     history.index = pd.MultiIndex.from_product([range(sum(sizes)), draws], names=history.index.names)
@@ -41,7 +45,8 @@ def joined(own: Chains, ranks: Ranks, count: int) -> Chains:
         findings=divergences(history),
         pairs=_averaged([part.pairs for part in parts], shares, len(own.target.rows)),
         imputed=imputed,
-        **{field: chained(field) for field in ("points", "predictors", "states", "traces", "derived")},
+        states=tree_map(side_by_side, *(part.states for part in parts)),
+        **{field: chained(field) for field in ("points", "predictors", "traces", "derived")},
     )
 
 

@@ -40,6 +40,12 @@ def divergences(history: pd.DataFrame) -> list[Finding]:
     return [Finding("divergences", message)]
 
 
+def affordable_states(target: Target, chains: int) -> int:
+    """How many whole states of each chain a fit keeps."""
+    rows = len(target.rows)
+    return max(_KEPT_ENTRIES // (chains * (rows + sum(target.sizes))), 4 if rows < 500_000 else 1)
+
+
 @dataclass
 class RecordState:
     """What has been kept of the first `count` draws."""
@@ -60,7 +66,14 @@ class Record:
     """What is kept of the draws. Nothing here grows with draws times rows, beyond a fixed allowance."""
 
     def __init__(
-        self, target: Target, engine: Engine, state: State, draws: int, fused: bool, chains: int | None = None
+        self,
+        target: Target,
+        engine: Engine,
+        state: State,
+        draws: int,
+        fused: bool,
+        chains: int | None = None,
+        fewest_states: int = 0,
     ) -> None:
         """The allowances are for `chains`, if other ranks hold some of them."""
         own_chains, rows = state.matching.shape
@@ -80,8 +93,9 @@ class Record:
             self._derived = [name for name in values if name not in (*target.sites, *target.per_row)]
         self._target = replace(target, over_rows=tuple(dict.fromkeys([*target.over_rows, *self._derived])))
 
-        whole_states = max(_KEPT_ENTRIES // (chains * (rows + size)), 4 if rows < 500_000 else 1)
-        self._between_states = math.ceil(draws / whole_states)
+        self._between_states = math.ceil(draws / affordable_states(target, chains))
+        if fewest_states:
+            self._between_states = min(self._between_states, max(draws // fewest_states, 1))
         self._counts = PairCounts(target.rows.groups)
         counted = max(_COUNTED, 4_000_000 // rows) if self._counts.is_dense else min(_COUNTED, max(10**8 // rows, 40))
         self._between_counts = math.ceil(draws * chains / counted)

@@ -62,7 +62,7 @@ class Sampler:
         self.draws = draws or usual.draws
         self.warmup = usual.warmup if warmup is None else warmup
         self.sweep.setup(start, self.warmup)
-        self.record = Record(target, engine, start, self.draws, self.sweep.is_fused, chains)
+        self.record = Record(target, engine, start, self.draws, self.sweep.is_fused, chains, job.whole_states)
 
         self.undeclared = [kernel for kernel in self.sweep.kernels if not declares_state(kernel)]
         self.state = SamplerState(

@@ -1,0 +1,110 @@
+"""Whether a fit has two stages, and which linking model draws its pairings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pyro.poutine.messenger import Messenger
+
+from pyro_shuffle.data import Data
+from pyro_shuffle.infer.engine import Method
+from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.models import mismatch
+from pyro_shuffle.models.linking import LinkingModel
+from pyro_shuffle.models.linking_design import can_link
+from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.models.regressors import Linear
+from pyro_shuffle.program.target import Model, Target
+
+Linking = Literal["flexible", "joint"] | Model | None
+
+
+def check_linking(linking: Any) -> None:
+    is_program = callable(linking) and not isinstance(linking, type)
+    if not (linking is None or is_program or (isinstance(linking, str) and linking in ("flexible", "joint"))):
+        raise ValueError(f"linking is {linking!r}. Give 'flexible', 'joint', or a program such as ps.LinkingModel().")
+
+
+def linking_program(linking: Linking, target: Target, method: Method) -> tuple[Model | None, list[str]]:
+    """The model that draws the pairings, or None if the fitted model does; and notes for the plan."""
+    if linking == "joint" or not _is_in_doubt(target):
+        return None, []
+    if linking is None and not _is_linear_by_default_kernels(target, method):
+        return None, []
+    obstacle = _obstacle(target, method)
+    if linking is None:
+        if obstacle is None and not can_link(target.rows):
+            obstacle = "the built-in linking model does not describe several outputs a row"
+        if obstacle is not None:
+            return None, [f"the model finds the pairs itself, as with linking='joint', since {obstacle}"]
+    if obstacle is not None:
+        raise ValueError(f"This fit cannot have a linking model, since {obstacle}. Pass linking='joint'.")
+    program = LinkingModel() if linking is None or isinstance(linking, str) else linking
+    return with_mismatch_priors(program, target), []
+
+
+def _is_in_doubt(target: Target) -> bool:
+    rows = target.rows
+    if rows.groups.largest > 1:
+        return True
+    if rows.mismatch is None or not rows.mismatch.doubtful.any():
+        return False
+    return not mismatch.is_zero(_mismatch_priors(target).get(mismatch.RATE))
+
+
+def _is_linear_by_default_kernels(target: Target, method: Method) -> bool:
+    model = target.program
+    is_linear = isinstance(model, ShuffledRegression) and isinstance(model.regressor, Linear)
+    return is_linear and isinstance(method, MCMC) and method.kernels is None
+
+
+def _obstacle(target: Target, method: Method) -> str | None:
+    if not isinstance(method, MCMC):
+        return f"only ps.MCMC() draws pairings, and the method is {type(method).__name__}"
+    if target.has_row_sites:
+        return "the model has a latent value for each row, which must move with the pairs"
+    if target.weighs_pairs:
+        return "the linking model would not see the model's log_weight"
+    return None
+
+
+def with_mismatch_priors(program: Model, target: Target) -> Model:
+    """The linking model `program`, with the priors on false pairs that the fitted model was given."""
+    priors = _mismatch_priors(target)
+    return WithPriors(program, priors) if priors else program
+
+
+def _mismatch_priors(target: Target) -> Mapping[str, Any]:
+    with _ChosenPriors({}) as chosen:
+        target.sample()[0].first_point(0.0)
+    return chosen.seen
+
+
+class _ChosenPriors(Messenger):
+    """Notes the priors on false pairs that a model is given, and puts `priors` in their place."""
+
+    def __init__(self, priors: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._priors = priors
+        self.seen: dict[str, Any] = {}
+
+    def _pyro_post_mismatch_priors(self, msg: dict[str, Any]) -> None:
+        self.seen |= msg["value"]
+        msg["value"] = {**msg["value"], **self._priors}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WithPriors:
+    """A linking model, whose priors on false pairs give way to `priors`."""
+
+    program: Model
+    priors: Mapping[str, Any]
+
+    def __call__(self, data: Data) -> Any:
+        with _ChosenPriors(self.priors):
+            return self.program(data)
+
+    def __repr__(self) -> str:
+        return f"{self.program!r}\n  with the fitted model's priors on {', '.join(self.priors)}"

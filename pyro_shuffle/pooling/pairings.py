@@ -1,0 +1,71 @@
+"""Pairings from a linking model's chains, and the user's model on data whose pairs are known.
+
+A *pairing* is a table (N,) of each input's output. Unlike a matching, it may give an input none, by the number N.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.data.rows import Outputs, Rows
+from pyro_shuffle.infer.estimate import Chains
+from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.posterior.values import evenly, over_points
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.target import Target
+
+_FEWEST_BLOCKS = 10  # of a linked table, for them to be its clusters
+
+
+class Pairings(NamedTuple):
+    """M draws of each of the linking model's chains. Every tensor has the shape (M, chains, ...)."""
+
+    states: State  # the linking model's
+    tables: Tensor
+
+
+def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairings:
+    """Up to `count` from each chain. Each pair that may be false is drawn to be so or not, and if so is undone."""
+    target = linking.target
+    rows = target.rows
+    chains = len(linking.points)
+    states = State(*(evenly(part.unflatten(0, (-1, chains)), count) for part in linking.states))
+    tables = states.matching
+    if rows.real is not None:
+        tables = tables.masked_fill(~rows.real, len(rows))
+    if rows.mismatch is not None:
+
+        def chances(point: Tensor, matching: Tensor) -> dict[str, Tensor]:
+            return {"right": target.run(point).pairs.right(matching)}
+
+        parts = over_points(chances, states.point.flatten(0, 1), len(rows), states.matching.flatten(0, 1))
+        is_false = torch.cat([uniform(part["right"], generator) >= part["right"] for part in parts])
+        tables = tables.masked_fill(is_false.view_as(tables), len(rows))
+    return Pairings(states, tables)
+
+
+def paired_target(target: Target, rows: Rows, matching: Tensor) -> Target:
+    """The model with no site for false pairs, on `rows` in groups of one. It scores any pairing as a paired table."""
+    assert rows.outputs is not None
+    outputs = Outputs(rows.outputs.values, rows.outputs.observed, None, rows.outputs.partial)
+    if rows.real is not None or rows.mismatch is not None:
+        observed = torch.ones_like(outputs.values, dtype=torch.bool) if outputs.observed is None else outputs.observed
+        outputs = outputs._replace(
+            values=torch.cat([outputs.values, outputs.values[:1]]),
+            observed=torch.cat([observed, torch.zeros_like(observed[:1])]),
+        )
+    paired = replace(rows.paired_by(matching), outputs=outputs, real=None, mismatch=None)
+    return Target.unchecked(target.program, paired, target.per_row, target.over_rows)
+
+
+def clusters(rows: Rows) -> Tensor:
+    """(N,) codes of the sets of inputs whose outputs may be alike: the groups, or a linked table's blocks."""
+    if rows.mismatch is not None and rows.mismatch.blocks is not None:
+        blocks, codes = rows.mismatch.blocks.unique(return_inverse=True)
+        if len(blocks) >= _FEWEST_BLOCKS:
+            return codes
+    return rows.groups.of_input

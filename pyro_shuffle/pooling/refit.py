@@ -1,0 +1,128 @@
+"""A model's posterior given each of many pairings, by the model's own kernels.
+
+Some *lanes* run side by side, as chains do. They warm up once, on their first pairings. In each *round* after that,
+every lane takes a new pairing, sweeps until it has forgotten the last one, and then gives its draws.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.infer.guards import require_finite
+from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
+from pyro_shuffle.infer.mcmc.kernels.hmc import has_many_rows
+from pyro_shuffle.infer.mcmc.sweep import Sweep
+from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
+
+_CELLS = 25_000  # lanes times rows in one sweep, above which a wider batch saves no time
+_MOST_LANES = 40
+_QUICK_WARMUP = 80  # sweeps, where the posterior given a pairing is nearly Normal
+_PILOT = 40  # sweeps after warm-up, which measure the autocorrelation
+_FORGETTING = 3  # autocorrelation times, which leave e⁻⁶ of the distance from the last pairing's posterior
+_FEWEST_SWEEPS = 8
+_MOST_SWEEPS = 100
+_MOST_THIN = 8
+
+
+class Refits(NamedTuple):
+    """D draws for each of M pairings."""
+
+    density: Density
+    points: Tensor  # (M, D, P)
+    divergent: Tensor  # (M, D)
+    steps: list[Step]
+    note: str  # for the plan
+
+
+class _Pace(NamedTuple):
+    settling: int  # sweeps after a change of pairing
+    thin: int  # sweeps for each draw
+
+
+def refit(
+    target: Target,
+    engine: Engine,
+    tables: Tensor,
+    each: int,
+    generator: Generator,
+    *,
+    chains: int = 4,
+    kernels: Sequence[Kernel] | None = None,
+    advance: Callable[[int], object] = lambda pairings: None,
+) -> Refits:
+    """`each` draws from the paired `target` for every one of the pairings `tables` (M, N).
+
+    The lanes have `chains` different starts. `advance` is told how many pairings each round has done.
+    """
+    density = Density(target)
+    rounds = math.ceil(len(tables) / min(max(_CELLS // len(target.rows), chains), _MOST_LANES))
+    lanes = math.ceil(len(tables) / rounds)
+    starts = engine.first_state(density, chains, generator, fused=kernels is None).point
+    state = State(starts.repeat(lanes, 1)[:lanes], tables[:lanes].contiguous())
+    sweep = Sweep(density, engine, state, kernels)
+    state, pace = _warm_up(sweep, density, engine, state, generator)
+
+    points = state.point.new_empty(len(tables), each, state.point.shape[1])
+    divergent = tables.new_zeros(len(tables), each, dtype=torch.bool)
+    for done in range(0, len(tables), lanes):
+        first = min(done, len(tables) - lanes)  # the last round may repeat a few
+        taken = slice(first, first + lanes)
+        state = State(state.point, tables[taken].contiguous())
+        for _ in range(pace.settling):
+            state = sweep(state, generator)[0]
+        for step in range(each * pace.thin):
+            state, info = sweep(state, generator)
+            points[taken, step // pace.thin] = state.point
+            divergent[taken, step // pace.thin] |= info.get("divergent", False)
+        advance(min(lanes, len(tables) - done))
+    require_finite("given the pairings", points)
+    steps = [step for step in sweep.steps() if step.sites != (matching_site(target.name),)]
+    note = f"at each new pairing, {pace.settling} sweeps are discarded, and then {pace.thin} made for each draw"
+    return Refits(density, points, divergent, steps, note)
+
+
+def _warm_up(sweep: Sweep, density: Density, engine: Engine, state: State, generator: Generator) -> tuple[State, _Pace]:
+    target = density.target
+    warmup = engine.lengths(target, sweep.is_fused, sweep.is_quick).warmup
+    if engine.is_identified and (sweep.is_fused or has_many_rows(state.point.shape[1], len(target.rows))):
+        warmup = min(warmup, _QUICK_WARMUP)
+    sweep.setup(state, warmup)
+    pilot = []
+    for _ in range(warmup + _PILOT):
+        state = sweep(state, generator)[0]
+        pilot.append(state.point)
+    time = _autocorrelation_time(torch.stack(pilot[warmup:], 1))
+    settling = min(max(math.ceil(_FORGETTING * time), _FEWEST_SWEEPS), _MOST_SWEEPS)
+    return state, _Pace(settling, min(max(round(time / 2), 1), _MOST_THIN))
+
+
+def _autocorrelation_time(draws: Tensor) -> float:
+    """That of the slowest coordinate of `draws` (lanes, sweeps, P), each lane about its own mean."""
+    centred = (draws - draws.mean(1, keepdim=True)).cpu().numpy()
+    sizes = np.nan_to_num(rhat_and_ess(centred)[1], nan=math.inf)
+    return draws.shape[0] * draws.shape[1] / float(sizes.min(initial=math.inf))
+
+
+def check_kernels_leave_the_pairs(target: Target, engine: Engine, kernels: Sequence[Kernel]) -> None:
+    """Raise now, and not after the linking model has run, if a user's kernels cannot fit the paired `target`."""
+    density = Density(target)
+    state = State(target.first_point(0.0)[None], target.rows.groups.any_matching[None])
+    sweep = Sweep(density, engine, state, kernels)
+    sweep.setup(state, 0)
+    for kernel in sweep.kernels:
+        if matching_site(target.name) in kernel.sites:
+            raise ValueError(
+                f"kernels has {type(kernel).__name__}, which moves the pairs, but the linking model draws them. Leave "
+                "it out, or pass linking='joint'."
+            )

@@ -1,0 +1,163 @@
+"""A fit in two stages: a linking model draws pairings, and the user's model is fitted to each."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_shuffle.engine_choice import choose_engine
+from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.estimate import Chains, Pooled
+from pyro_shuffle.infer.fallback import run_method, with_fallback
+from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.infer.mcmc.record import affordable_states, divergences
+from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.pooling.pairings import Pairings, clusters, drawn_pairings, paired_target
+from pyro_shuffle.pooling.refit import Refits, check_kernels_leave_the_pairs, refit
+from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
+from pyro_shuffle.posterior.fit import Fit
+from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.program.density import State
+from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.target import Target
+
+_DRAWS = 1000  # of each chain, by default
+_EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
+_PAIRINGS = 100  # of each chain
+_FEWEST_PAIRINGS = 40
+_PAIRED_ENTRIES = 20_000_000  # of all the pairings, above which there are fewer
+_KEPT_STATES = 50  # of each chain, beside the linking model's own
+_TWO_STAGES = (
+    "this posterior has two stages: the linking model draws the pairings, the model is fitted to each, and the draws "
+    "are pooled. It estimates what the true pairs would give. For the model's own posterior, pass linking='joint'"
+)
+
+
+def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
+    """`job` holds the user's model, and `linker` the linking model. Call it inside `isolated`.
+
+    A checkpoint and the ranks serve the first stage. Every rank then makes the second whole, from the seed alone.
+    """
+    target = job.target
+    rows = target.rows
+    if method.kernels is not None:
+        check_kernels_leave_the_pairs(paired_target(target, rows, rows.groups.any_matching), job.engine, method.kernels)
+    count = _pairings_wanted(method, len(rows))
+    engine = choose_engine(linker)
+    first = run_method(replace(method, kernels=None), job._replace(target=linker, engine=engine, whole_states=count))
+    assert isinstance(first, Chains)
+    with isolated(rows, seed + 1):
+        pooled = _second_stage(method, job._replace(generator=own_stream(rows, seed + 1)), first, count)
+    states = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
+    first = replace(first, states=_thinned(states, affordable_states(linker, method.chains)))
+    return Fit(pooled, job.engine, seed, linking=Fit(first, engine, seed))
+
+
+def _pairings_wanted(method: MCMC, rows: int) -> int:
+    """From each chain."""
+    usual = min(max(_PAIRED_ENTRIES // (method.chains * rows), _FEWEST_PAIRINGS), _PAIRINGS)
+    return math.ceil(usual * max((method.draws or _DRAWS) / _DRAWS, 1))
+
+
+def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Pooled:
+    target = job.target
+    rows = target.rows
+    pairings = drawn_pairings(linking, wanted, job.generator)
+    count, chains = pairings.tables.shape[:2]
+    draws = method.draws or _DRAWS
+    if any(finding.code == "truncation" for finding in linking.findings):
+        draws = min(draws, linking.points.shape[1])
+    each = max(math.ceil(draws / count), _EACH)
+    paired = paired_target(target, rows, pairings.states.matching[0, 0])
+    (refits, spread), avoided = with_fallback(partial(_refitted, method, job, paired, pairings.tables, each))
+
+    given_pairing = site_values(paired, evenly(spread.points, _PAIRINGS), with_rows=False)
+    points = _with_linking_sites(target, paired, spread.points.unflatten(0, (count, chains)), linking, pairings)
+    # A chain's draws are those of its pairings in turn, so R-hat and the effective sample size see both stages.
+    kept = evenly(torch.arange(count * each, device=points.device), draws)
+    pairing_of = kept // each
+    kept_points = points.transpose(0, 1).flatten(1, 2)[:, kept]
+    divergent = refits.divergent.unflatten(0, (count, chains)).transpose(0, 1).flatten(1)[:, kept]
+    history = _history(target, kept_points, pairings.states.matching, pairing_of, divergent)
+
+    drawn = Step((matching_site(target.name),), "drawn by the linking model; see result.linking.plan", True)
+    borrowed = Step(tuple(name for name in target.sites if name not in paired.sites), "as in the linking model", True)
+    method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
+    plan = Plan(method_text, [drawn, borrowed, *refits.steps], [_TWO_STAGES, refits.note, spread.note])
+    if rows.mismatch is not None:
+        plan.notes.append("a pair that is drawn to be false is left out of the fit to that pairing")
+    plan.notes.append(back_end(*refits.density.compiled))
+    plan.notes += [f"the second stage was begun again without {path}, since {why}" for path, why in avoided.items()]
+    states = State(points[:, :, -1], pairings.states.matching)
+    return Pooled(
+        target=target,
+        points=kept_points,
+        with_rows=not (target.per_row or target.over_rows) or chains * draws * len(rows) <= _PAIRED_ENTRIES // 10,
+        predictors=kept_points.flatten(0, 1),
+        states=_thinned(states, min(affordable_states(target, chains), _KEPT_STATES)),
+        plan=plan,
+        history=history,
+        findings=[*linking.findings, *divergences(history)],
+        pairs=linking.pairs,
+        traces={},
+        derived={},
+        paired_sds={name: value.double().var(1).mean(0).sqrt() for name, value in given_pairing.items()},
+    )
+
+
+def _refitted(method: MCMC, job: Job, paired: Target, tables: Tensor, each: int) -> tuple[Refits, Adjusted]:
+    tables = tables.flatten(0, 1)
+    with tqdm(total=len(tables), desc="Fits", unit=" pairings", disable=not job.progress) as bar:
+        options = {"chains": method.chains, "kernels": method.kernels, "advance": bar.update}
+        refits = refit(paired, job.engine, tables, each, job.generator, **options)
+    if not job.engine.is_identified:
+        return refits, Adjusted(refits.points, "the intervals take rows to be independent, as the model is a network")
+    return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
+
+
+def _with_linking_sites(target: Target, paired: Target, points: Tensor, linking: Chains, pairings: Pairings) -> Tensor:
+    """Points (M, chains, D, P) of `target`. Its sites for false pairs take the values that drew each pairing."""
+    centre = target.first_point(0.0)
+    whole = centre.expand(*points.shape[:3], -1).index_copy(3, target.indices(paired.sites), points)
+    borrowed = [name for name in target.sites if name not in paired.sites]
+    if not borrowed:
+        return whole
+    run = target.sample()[0].run(centre)
+    values = site_values(linking.target, pairings.states.point, with_rows=False)
+    for name in borrowed:
+        value = values[name] if name in values else run.fns[name].sample(points.shape[:2])
+        coordinates = run.inverses[name](value) if name in run.inverses else value
+        whole[..., target.indices([name])] = coordinates.reshape(*points.shape[:2], 1, -1).to(whole.dtype)
+    return whole
+
+
+def _history(target: Target, points: Tensor, matchings: Tensor, pairing_of: Tensor, divergent: Tensor) -> pd.DataFrame:
+    """For the draws `points` (chains, draws, P), of which the d-th goes with `matchings[pairing_of[d]]`."""
+    log_likelihoods = []
+    for own_points, own_matchings in zip(points, matchings.unbind(1), strict=True):
+        function = partial(_log_likelihood, target, own_matchings)
+        log_likelihoods += [part["total"] for part in over_points(function, own_points, len(target.rows), pairing_of)]
+    columns = {
+        "pairing": pairing_of.repeat(len(points)),
+        "divergent": divergent.flatten(),
+        "log_likelihood": torch.cat(log_likelihoods),
+    }
+    index = pd.MultiIndex.from_product(map(range, points.shape[:2]), names=["chain", "draw"])
+    return pd.DataFrame({name: value.cpu().numpy() for name, value in columns.items()}, index=index)
+
+
+def _log_likelihood(target: Target, matchings: Tensor, point: Tensor, pairing: Tensor) -> dict[str, Tensor]:
+    matching = matchings.index_select(0, pairing[None])[0]
+    return {"total": target.run(point).pairs.log_likelihood(matching).sum(dtype=torch.float64)}
+
+
+def _thinned(states: State, count: int) -> State:
+    """Up to `count` for each chain of `states` (M, chains, ...), laid out as `Chains` holds them."""
+    return State(*(evenly(part, count).flatten(0, 1) for part in states))
