@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from pyro_shuffle.errors import CODES
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,3 +33,17 @@ def test_links_resolve(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+def test_the_architecture_names_every_part_and_no_file_that_is_gone():
+    package = ROOT / "pyro_shuffle"
+    named = set(re.findall(r"`([\w/]+(?:/|\.py|\.md))`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8")))
+    assert not [path for path in named if not (package / path).exists() and not (ROOT / path).exists()]
+    parts = {f"{path.parent.name}/" for path in package.glob("*/__init__.py")}
+    parts |= {path.name for path in package.glob("[a-z]*.py")}
+    assert not parts - named
+
+
+def test_every_finding_is_explained():
+    page = (ROOT / "docs/diagnostics.md").read_text(encoding="utf-8")
+    assert not [code for code in CODES if f"`{code}`" not in page]
