@@ -1,4 +1,4 @@
-"""Simulation-based calibration of ps.MCMC: draw a truth from the prior, simulate, fit, and rank the truth."""
+"""Simulation-based calibration of the joint posterior: draw a truth from the prior, fit its data, and rank it."""
 
 import warnings
 from functools import partial
@@ -37,7 +37,7 @@ def trial(likelihood: str, design: str, seed: int, device: str = "cpu", method: 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ps.FitWarning)
         model = ps.ShuffledRegression(likelihood=likelihood, priors=priors)
-        result = ps.fit(model, ps.Data(x, y[owner], groups), method, seed, device, progress=False)
+        result = ps.fit(model, ps.Data(x, y[owner], groups), method, seed, device, progress=False, linking="joint")
     places = [np.ravel((result.posterior[name] < value).mean((0, 1))) for name, value in truth.items()]
     matches = result.matches()
     probability, right = matches["probability"], matches["input"] == owner[matches["output"]]

@@ -51,7 +51,7 @@ def ratios(device: str, scale: int) -> pd.DataFrame:
         for place in dict.fromkeys(["cpu", device]):
             ends = []
             for count in (2, 2, 2 + steps):  # the first compiles
-                result = ps.fit(model, data, method(count), 0, place, progress=False)
+                result = ps.fit(model, data, method(count), 0, place, progress=False, linking="joint")
                 ends.append(time.perf_counter())
             each[place] = (ends[2] - 2 * ends[1] + ends[0]) / steps
             row[place] = f"{1000 * each[place]:,.0f} ms (sigma {result.posterior['sigma'].mean():.3f})"

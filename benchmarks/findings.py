@@ -41,7 +41,7 @@ def well_specified(kind: str, seed: int) -> tuple[object, ps.Data]:
 def codes(model: object, data: ps.Data, seed: int, device: str) -> dict:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
-        found = ps.fit(model, data, seed=seed, device=device, progress=False).diagnose()
+        found = ps.fit(model, data, seed=seed, device=device, progress=False, linking="joint").diagnose()
     return {"codes": [finding.code for finding in found], "messages": [finding.message for finding in found]}
 
 

@@ -34,7 +34,7 @@ def people(rng: np.random.Generator, ages: np.ndarray, spread: float = 1.0) -> p
 
 
 def fitted(data: ps.Data, seed: int, device: str) -> tuple[ps.Result, dict]:
-    result = ps.fit(ps.ShuffledRegression(), data, METHOD, seed, device, progress=False)
+    result = ps.fit(ps.ShuffledRegression(), data, METHOD, seed, device, progress=False, linking="joint")
     table = result.summary().reindex([*TRUTH.index, "mismatch_rate"])
     return result, {column: table[column].tolist() for column in ("mean", "lower", "upper")}
 
@@ -91,7 +91,8 @@ def lifem(path: Path, device: str) -> pd.DataFrame:
         "Defaults": {},
     }
     for name, priors in cases.items():
-        summary = ps.fit(ps.ShuffledRegression(priors=priors), data, ps.MCMC(500), 0, device, progress=False).summary()
+        model = ps.ShuffledRegression(priors=priors)
+        summary = ps.fit(model, data, ps.MCMC(500), 0, device, progress=False, linking="joint").summary()
         found[name] = [f"{row['mean']:.3g} ({row['sd']:.3g})" for _, row in summary.loc[rows].iterrows()]
     return pd.DataFrame({"": rows, "postlink": [*POSTLINK, "–"], **found})
 

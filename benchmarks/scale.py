@@ -44,7 +44,7 @@ def mcmc(rows: int, layout: str) -> dict:
         return found
 
     Sweep.__call__, data = timed, simulate(rows, layout)
-    result = ps.fit(ps.ShuffledRegression(), data, ps.MCMC(SWEEPS, SWEEPS, thin=1), 0, progress=False)
+    result = ps.fit(ps.ShuffledRegression(), data, ps.MCMC(SWEEPS, SWEEPS, thin=1), 0, progress=False, linking="joint")
     result.predict(data.x)
     return {
         "sweep": np.mean(seconds[SWEEPS : 2 * SWEEPS]),

@@ -61,7 +61,8 @@ def sampler(side: str, name: str) -> Callable[[int, int], dict]:
     def ours(draws: int, seed: int) -> dict:
         priors = {"coef": dist.Laplace(0.0, 1.0)} if case == "laplace" else None
         model = own if case == "own" else ShuffledRegression("linear", case.replace("laplace", "normal"), priors)
-        return fit(model, Data(x, y, np.arange(len(x)) // size), MCMC(draws), seed, progress=False).posterior
+        data = Data(x, y, np.arange(len(x)) // size)
+        return fit(model, data, MCMC(draws), seed, progress=False, linking="joint").posterior  # as the peer's is
 
     def pyros(draws: int, seed: int) -> dict:
         torch.set_default_dtype(torch.float64), torch.manual_seed(seed), pyro.enable_validation(False)

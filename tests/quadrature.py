@@ -22,10 +22,10 @@ class Mismatch(AssertionError):
 
 
 def sample(model, data, device, kernels=None, *, chains=32, draws=100, warmup=60, seed=0):
-    """Many short chains. Their R-hat is high for being short, so the tests judge them by the exact answer."""
+    """Many short chains on the model's own posterior. R-hat is high in short ones, so the exact answer judges them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
-        return fit(model, data, ps.MCMC(draws, warmup, chains, kernels, thin=1), device, seed)
+        return fit(model, data, ps.MCMC(draws, warmup, chains, kernels, thin=1), device, seed, linking="joint")
 
 
 def updates(result):

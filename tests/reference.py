@@ -32,8 +32,8 @@ def seeded(seed):
     return seed + SEED_OFFSET
 
 
-def fit(model, data, method, device, seed=0):
-    return ps.fit(model, data, method, seed=seeded(seed), device=device, progress=False)
+def fit(model, data, method, device, seed=0, **options):
+    return ps.fit(model, data, method, seed=seeded(seed), device=device, progress=False, **options)
 
 
 def estimate(result, *names):

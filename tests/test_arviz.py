@@ -104,7 +104,7 @@ def test_psis_loo_agrees_with_leaving_each_group_out(device):
     model = ps.ShuffledRegression(
         priors={"coef": dist.Normal(0.0, 2.0), "intercept": dist.Normal(0.0, 2.0), "sigma": 0.5}
     )
-    found = pointwise(loo(fit(model, ps.Data(x, y, groups), ps.MCMC(1000, 100), device)))
+    found = pointwise(loo(fit(model, ps.Data(x, y, groups), ps.MCMC(1000, 100), device, linking="joint")))
     coef, intercept = (axis.ravel() for axis in np.meshgrid(np.linspace(0, 2, 81), np.linspace(-0.5, 1.5, 81)))
     terms = []
     for label in pd.unique(groups):

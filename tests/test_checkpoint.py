@@ -101,7 +101,10 @@ CASES = {
 
 @pytest.fixture
 def run(monkeypatch, device):
-    """Fits, with Ctrl-C during step number `stop`, and gives the result and the number of steps that it took."""
+    """Fits, with Ctrl-C during step number `stop`, and gives the result and the number of steps that it took.
+
+    The fit is joint unless `linking` says otherwise, so that each of the model's own kernels has its state saved.
+    """
     monkeypatch.setattr(Diagnosis, "findings", property(lambda self: self.fit.estimate.findings))  # to save time
     monkeypatch.setattr("pyro_shuffle.engines.network.StochasticFit", Untrained)
     steps = []
@@ -119,10 +122,10 @@ def run(monkeypatch, device):
     monkeypatch.setattr(Trainer, "epoch", counted(Trainer.epoch))
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
 
-    def fit(case, stop=None, **options):
+    def fit(case, stop=None, linking="joint", **options):
         steps[:] = 0, stop
         try:
-            return ps.fit(*case, device=device, progress=False, **options), steps[0]
+            return ps.fit(*case, device=device, progress=False, linking=linking, **options), steps[0]
         except KeyboardInterrupt:
             return None, steps[0]
 
@@ -151,6 +154,21 @@ def test_an_interrupted_run_resumes_to_the_same_draws(name, run, tmp_path):
     assert rest <= 3 or name == "fused"
     if isinstance(case[2], ps.MCMC):
         assert "resume from the checkpoint" in partial.diagnose()[0].message
+
+
+@pytest.mark.parametrize("data", [DATA, LINKED], ids=["shuffled", "linked"])
+def test_the_default_fit_resumes_from_either_of_its_stages(data, run, tmp_path):
+    case, path = (LINEAR, data, chains()), tmp_path / "run.nc"
+    first_stage = 40
+    whole, total = run(case, linking=None, seed=1)
+    assert whole.linking is not None and total > first_stage + 5
+    assert run(case, 13, linking=None, seed=1, checkpoint=path) == (None, 13)
+    run(case, first_stage - 13 + 5, linking=None, seed=1, checkpoint=path)
+    resumed, steps = run(case, linking=None, seed=1, checkpoint=path)
+    assert_same(resumed, whole)
+    assert steps == total - first_stage
+    with pytest.raises(ps.DataError, match="from a fit that differs"):
+        run(case, seed=1, checkpoint=path)
 
 
 @pytest.mark.parametrize("stop", [32, 50], ids=["before the check", "in the second try"])

@@ -7,7 +7,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from reference import simulate
+from reference import fit, simulate
 from scipy import stats
 
 import pyro_shuffle as ps
@@ -16,11 +16,11 @@ from pyro_shuffle.diagnostics.chains import chain_findings
 SHORT = ps.MCMC(300, 100, thin=1)
 
 
-def codes(model, data, method, device):
+def codes(model, data, method, device, linking=None):
     """The fit's findings, each of which must have been raised once."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = ps.fit(model, data, method, 0, device, progress=False)
+        result = fit(model, data, method, device, linking=linking)
     raised = [warning.message for warning in caught if warning.category is ps.FitWarning]
     assert [(warning.code, str(warning)) for warning in raised] == [(one.code, str(one)) for one in result.diagnose()]
     assert all(one.code in repr(result) for one in result.diagnose())
@@ -32,11 +32,12 @@ def grouped(x, y, size, seed=0):
     return ps.Data(x.reshape(len(y), -1), y, np.arange(len(y)) // size)
 
 
+@pytest.mark.parametrize(("linking", "method"), [(None, ps.MCMC()), ("joint", SHORT)], ids=["default", "joint"])
 @pytest.mark.parametrize("likelihood", ["normal", "poisson", "bernoulli"])
-def test_a_sound_fit_has_no_finding(likelihood, device):
+def test_a_sound_fit_has_no_finding(likelihood, linking, method, device):
     x, y, groups = simulate([3, 4, 1] * 25, likelihood)
     y = np.where(np.arange(len(y)) % 17 == 0, np.nan, y)
-    assert codes(ps.ShuffledRegression(likelihood=likelihood), ps.Data(x, y, groups), SHORT, device) == {}
+    assert codes(ps.ShuffledRegression(likelihood=likelihood), ps.Data(x, y, groups), method, device, linking) == {}
 
 
 @pytest.mark.parametrize("size", [120, 3])
@@ -44,8 +45,9 @@ def test_one_group_with_symmetric_inputs_is_unidentified(size, device):
     rng = np.random.default_rng(0)
     x = stats.norm.ppf((rng.permutation(120) + 0.5) / 120)
     data = grouped(x, rng.normal(2 * x, 0.4), size)
-    found = codes(ps.ShuffledRegression(), data, SHORT, device)
-    assert ("coef[0] undetermined" in found.get("unidentified", "")) == (size == 120)
+    for linking in (None, "joint"):
+        found = codes(ps.ShuffledRegression(), data, SHORT, device, linking)
+        assert ("coef[0] undetermined" in found.get("unidentified", "")) == (size == 120), linking
     assert ("modes" in codes(ps.ShuffledRegression(), data, ps.SSEM(), device)) == (size == 120)
 
 
@@ -54,7 +56,7 @@ def test_a_line_through_a_curve_in_large_groups_is_a_misfit(method, device):
     rng = np.random.default_rng(0)
     x = rng.gamma(5, size=480)
     data = grouped(x, 40 * np.exp(-x / 4) * rng.lognormal(0, 0.1, 480), 16)
-    assert "whatever their matching" in codes(ps.ShuffledRegression(), data, method, device)["misfit"]
+    assert "whatever their matching" in codes(ps.ShuffledRegression(), data, method, device, "joint")["misfit"]
 
 
 def test_a_slope_that_the_group_means_deny_is_a_misfit(device):
@@ -62,7 +64,7 @@ def test_a_slope_that_the_group_means_deny_is_a_misfit(device):
     rng = np.random.default_rng(0)
     x = rng.normal(size=400)
     model = ps.ShuffledRegression(priors={"coef": -1.0, "sigma": 0.5})
-    assert "group means" in codes(model, grouped(x, rng.normal(x, 0.5), 4), SHORT, device)["misfit"]
+    assert "group means" in codes(model, grouped(x, rng.normal(x, 0.5), 4), SHORT, device, "joint")["misfit"]
 
 
 def test_overdispersed_counts_are_a_misfit_but_rounding_is_not(device):
@@ -135,7 +137,7 @@ def test_drifting_chains_are_not_called_modes():
 def test_the_paired_spread_is_the_closed_form(device):
     x, y, groups = simulate([8] * 30)
     model = ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, 1.0), "intercept": 0.5, "sigma": 0.5})
-    result = ps.fit(model, ps.Data(x, y, groups), ps.MCMC(400, 100), 0, device, progress=False)
+    result = fit(model, ps.Data(x, y, groups), ps.MCMC(400, 100), device, linking="joint")
     spread = result.shuffle_cost().spread
     assert list(spread.index) == ["coef[0]", "coef[1]"] and spread["ratio"].max() > 1.1
     exact = np.sqrt(np.linalg.inv(x.T @ x / 0.25 + np.eye(2)).diagonal())

@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from quadrature import POSITIVE, REAL, UNIT, Exact, assert_frequencies, assert_means, sample, updates
-from reference import FAMILIES, log_density, on_device, shuffle
+from reference import FAMILIES, fit, log_density, on_device, shuffle
 from scipy import special, stats
 
 import pyro_shuffle as ps
@@ -421,7 +421,7 @@ def regression_data(rows=60, width=3):
 def test_a_vector_prior_with_no_mean_can_start(device):
     model = ps.ShuffledRegression(priors={"coef": dist.Cauchy(0.0, 1.0), "sigma": dist.HalfCauchy(2.5)})
     assert "HalfCauchy(scale: 2.5)" in str(model)
-    result = ps.fit(model, regression_data(), ps.MCMC(50, 50, thin=1), 0, device, progress=False)
+    result = fit(model, regression_data(), ps.MCMC(50, 50, thin=1), device, linking="joint")
     summary = result.summary(sites="coef")
     assert (abs(summary["mean"] - [1, 0, 0]) < 4 * summary["sd"]).all()
 
@@ -429,7 +429,7 @@ def test_a_vector_prior_with_no_mean_can_start(device):
 @pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 def test_chains_do_not_start_where_rounding_makes_a_mode(device):
     model = ps.ShuffledRegression(likelihood="student_t", priors={"df": dist.Pareto(1.0, 0.5)})
-    result = ps.fit(model, regression_data(), ps.MCMC(50, 50, thin=1), 0, device, progress=False)
+    result = fit(model, regression_data(), ps.MCMC(50, 50, thin=1), device, linking="joint")
     assert np.median(result.posterior["df"], 1).max() < 1e6  # the prior's mass beyond that is 0.001
     lower, upper = result.predict_interval(np.zeros((1, 3)))
     assert 0.6 < (upper - lower)[0] / (2 * 1.645 * 0.5) < 1.6

@@ -291,13 +291,14 @@ def test_too_few_draws_are_warned_of(draws, message, device):
     assert any(message in str(warning.message) for warning in caught) and len(result.summary()) == 3
 
 
-def test_the_default_method_is_mcmc_and_raises_no_warning(device):
+@pytest.mark.parametrize(("linking", "name"), [(None, "MCMC in two stages"), ("joint", "MCMC")])
+def test_the_default_method_is_mcmc_and_raises_no_warning(linking, name, device):
+    x, y, groups = simulate([3] * 15)
     with warnings.catch_warnings():
         warnings.simplefilter("error", ps.FitWarning)
-        result = fit(
-            MODEL, ps.Data(*(part[:, :1] if part.ndim == 2 else part for part in simulate([3] * 15))), None, device
-        )
-    assert result.plan.method == "MCMC: 4 chain(s) of 1000 draws" and result.summary()["ess"].min() > 400
+        result = fit(MODEL, ps.Data(x[:, :1], y, groups), None, device, linking=linking)
+    assert result.plan.method.startswith(f"{name}: 4 chain(s) of 1000 draws")
+    assert result.summary()["ess"].min() > 400
 
 
 @pytest.mark.parametrize("kernels", ["fused", "general", "summed"])
