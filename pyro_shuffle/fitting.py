@@ -142,7 +142,9 @@ def _identity(
         return identity(target, linker and checked_target(linker, rows), method, seed, checkpoint)
 
 
-def load(path: str | os.PathLike[str], model: Any = None, device: str | torch.device | None = None) -> Result:
+def load(
+    path: str | os.PathLike[str], model: Any = None, device: str | torch.device | None = None, *, linking: Any = None
+) -> Result:
     """Read a fit that `result.save` wrote, in this release or an earlier one. No code is run from the file.
 
     Args:
@@ -150,9 +152,13 @@ def load(path: str | os.PathLike[str], model: Any = None, device: str | torch.de
         model: the model as it was fitted, if it has code of your own: a function, a module, a `ps.Likelihood` or a
             prior function. If a built-in model has only one such part, that part is enough.
         device: where the fit is to predict. By default the CPU, wherever it was made.
+        linking: the linking model as it was fitted, if it has code of your own.
     """
-    parts = saved.read(path, model, _usable("cpu" if device is None else device))
-    result = Result(parts.fit, parts.posterior)
+    return _restored(saved.read(path, model, linking, _usable("cpu" if device is None else device)))
+
+
+def _restored(parts: saved.Parts) -> Result:
+    result = Result(parts.fit, parts.posterior, parts.linking and _restored(parts.linking))
     vars(result.diagnosis).update(parts.diagnosis)
     return result
 

@@ -20,8 +20,9 @@ import pyro_shuffle as ps
 from pyro_shuffle import storage
 from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.rows import Outputs
-from pyro_shuffle.infer.estimate import Chains, Mode
+from pyro_shuffle.infer.estimate import Mode, Pooled
 from pyro_shuffle.models import regressors
+from pyro_shuffle.saved.fit import VERSION
 from pyro_shuffle.saved.labels import index_entry, index_from
 from pyro_shuffle.saved.models import model_entry, model_from
 from pyro_shuffle.tables.encoding import Column, Encoding
@@ -133,6 +134,11 @@ def assert_same(loaded, result):
         pd.testing.assert_frame_equal(call(loaded), call(result), check_exact=True)
     assert (loaded.plan, loaded.diagnose(), repr(loaded)) == (result.plan, result.diagnose(), repr(result))
     assert repr(loaded.fit.target.rows) == repr(result.fit.rows)
+    assert (loaded.linking is None) == (result.linking is None)
+    if result.linking is not None:
+        np.testing.assert_equal(loaded.linking.posterior, result.linking.posterior)
+        assert repr(loaded.linking) == repr(result.linking)
+        assert repr(loaded.shuffle_cost()) == repr(result.shuffle_cost())
     if "usage" in result.posterior:
         np.testing.assert_equal(loaded.loadings().response, result.loadings().response)
         np.testing.assert_equal(loaded.loadings().gate, result.loadings().gate)
@@ -210,6 +216,23 @@ def test_an_absent_or_different_model_is_refused(case, model, message, saved):
         ps.load(saved(case)[1], model)
 
 
+def test_a_linking_model_of_ones_own_is_passed_again(device, tmp_path):
+    result = ps.fit(ps.ShuffledRegression(), DATA, SHORT, seed=1, device=device, progress=False, linking=own)
+    path = result.save(tmp_path / "fit.nc")
+    assert_same(ps.load(path, device=device, linking=own), result)
+    with pytest.raises(ps.DataError, match=r"your own linking model, own.*ps\.load\(path, linking="):
+        ps.load(path)
+    with pytest.raises(ps.DataError, match=r"gives 'w/raw' another prior.*ps\.load\(path, linking="):
+        ps.load(path, linking=lambda data: own(data, width=4.0))
+
+
+def test_a_linking_fit_saved_alone_keeps_the_prior_that_it_was_given(saved, device, tmp_path):
+    linking = saved("linked")[0].linking
+    loaded = ps.load(linking.save(tmp_path / "linking.nc"), device=device)
+    assert_same(loaded, linking)
+    assert loaded.fit.target.program.priors["mismatch_rate"].concentration0 == 9
+
+
 def through_a_file(tree, folder):
     storage.write(folder / "tree.nc", "fit", 1, tree)
     return storage.read(folder / "tree.nc", "fit", 1)
@@ -264,7 +287,7 @@ def test_a_subclass_of_a_stock_prior_is_the_users_own():
 
 @pytest.mark.parametrize("name", ["os.system", "torch.load", "torch.kl_divergence", "pyro.transforms.Planar"])
 def test_a_file_can_name_only_stock_classes(name, saved, tmp_path):
-    tree = storage.read(saved("swapped")[1], "fit", 1)
+    tree = storage.read(saved("swapped")[1], "fit", VERSION)
     tree["model"]["priors"]["coef"] = {"class": name, "arguments": {}}
     storage.write(tmp_path / "fit.nc", "fit", 1, tree)
     with pytest.raises(ps.DataError, match="no distribution, transform or constraint"):
@@ -315,7 +338,7 @@ def test_a_file_that_is_no_fit_is_a_clear_error(saved, tmp_path):
     refused("damaged")
     path.write_bytes(whole)
     with h5py.File(path, "a") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = VERSION + 1
     refused("newer pyro-shuffle.*Upgrade")
 
 
@@ -347,7 +370,8 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
         (Encoding._fields + Column._fields, "features targets extras na_values commas name levels unit span"),
         (Outputs._fields + Mismatch._fields, "values observed partial background local doubtful scores blocks"),
         (fields_of(Mode), f"{estimate} starts"),
-        (fields_of(Chains), f"{estimate} pairs imputed traces derived"),
+        (fields_of(Pooled), f"{estimate} pairs imputed traces derived paired_sds"),
+        (inspect.signature(ps.LinkingModel).parameters, "priors"),
         (
             fields_of(result.fit.target),
             "program rows per_row over_rows model name sites modules is_large from_prior means",

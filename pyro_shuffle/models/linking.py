@@ -108,6 +108,10 @@ class LinkingModel:
         width = max(map(len, lines))
         return "\n".join(["LinkingModel", *(f"  {name:<{width}} {text}" for name, text in lines.items())])
 
+    def default_sites(self) -> set[str]:
+        """The values whose priors or formulas are this package's."""
+        return {*_DEFAULTS, "slopes"} - {*self.priors}
+
     @staticmethod
     def _term_coef(sites: Sites, design: Design, one: Tensor) -> Tensor:
         """The coefficients of the terms. Any term may vanish, but the features' slopes are not expected to."""

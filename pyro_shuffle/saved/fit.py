@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,24 +15,28 @@ from torch import Tensor
 
 from pyro_shuffle import storage
 from pyro_shuffle.compat import tree_map_only
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError, Finding
-from pyro_shuffle.infer.estimate import Chains, Draws, Estimate, Mode, Starts
+from pyro_shuffle.infer.estimate import Chains, Draws, Estimate, Mode, Pooled, Starts
 from pyro_shuffle.infer.plan import Plan, Step
 from pyro_shuffle.matching.counts import PairProbabilities
+from pyro_shuffle.pooling.choice import with_mismatch_priors
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.presentation.export import Export
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.saved import points
 from pyro_shuffle.saved.data import data_entry, data_from
 from pyro_shuffle.saved.labels import frame_entry, frame_from
-from pyro_shuffle.saved.models import WrongModel, model_entry, model_from
+from pyro_shuffle.saved.models import WrongModel, linking_from, model_entry, model_from
 
-VERSION = 1
+VERSION = 2
 _PAIRS = ("outputs", "inputs", "probabilities")
+_TABLES = ("checks", "spread")  # cached properties of `Diagnosis`
 
 
 class Parts(NamedTuple):
@@ -38,36 +45,49 @@ class Parts(NamedTuple):
     fit: Fit
     posterior: dict[str, np.ndarray]
     diagnosis: dict[str, Any]  # the values of the cached properties of `Diagnosis`
+    linking: Parts | None
 
 
 def write(result: Fitted, path: storage.FilePath) -> None:
     storage.check_writable(path)
     fit = result.fit
-    target = fit.target
-    estimate = fit.estimate
     findings = result.diagnose()
-    plan = result.plan
     with fit.isolated():
         groups = Export(fit).groups(result.posterior, (), findings)
+    tree = {
+        "release": import_module("pyro_shuffle").__version__,
+        "seed": fit.seed,
+        "data": data_entry(fit.rows),
+        **_stage_entries(result.diagnosis),
+        "linking": result.diagnosis.linking and _stage_entries(result.diagnosis.linking),
+    }
+    storage.write(path, "fit", VERSION, tree, groups)
+
+
+def _stage_entries(diagnosis: Diagnosis) -> dict[str, Any]:
+    """The entries of one model's fit."""
+    fit = diagnosis.fit
+    target = fit.target
+    estimate = fit.estimate
+    plan = estimate.plan
+    findings = diagnosis.findings
+    with fit.isolated():
         shared = estimate.points.flatten(0, 1)
         shared = shared[:, target.shared_indices] if estimate.with_rows else shared
         ensemble = not torch.equal(estimate.predictors, shared)
-        tree = {
-            "release": import_module("pyro_shuffle").__version__,
-            "seed": fit.seed,
+        return {
             "model": model_entry(target.program),
-            "data": data_entry(target.rows),
-            "posterior": result.posterior,
+            "posterior": diagnosis.posterior,
             "per_row": dict(target.per_row),
             "over_rows": list(target.over_rows),
-            "draws": points.points_entry(target, estimate.points, estimate.with_rows, result.posterior),
+            "draws": points.points_entry(target, estimate.points, estimate.with_rows, diagnosis.posterior),
             "predictors": points.points_entry(target, estimate.predictors[None], False) if ensemble else None,
             "states": points.points_entry(target, estimate.states.point[None], True),
             "matchings": estimate.states.matching,
             "probes": points.probes(target, estimate.states),
             **_method_entries(estimate),
             "matches": _pairs_entry(fit.known_pairs),
-            "history": frame_entry(result.history),
+            "history": frame_entry(estimate.history),
             "plan": {
                 "method": plan.method,
                 "steps": [{"sites": step.sites, "update": step.update, "exact": step.exact} for step in plan.steps],
@@ -75,10 +95,8 @@ def write(result: Fitted, path: storage.FilePath) -> None:
             },
             "findings": [{"code": finding.code, "message": finding.message} for finding in findings],
             # Only what has been worked out: a check that broke down must not stop the save.
-            "checks": frame_entry(vars(result.diagnosis).get("checks")),
-            "spread": frame_entry(vars(result.diagnosis).get("spread")),
+            **{name: frame_entry(vars(diagnosis).get(name)) for name in _TABLES},
         }
-    storage.write(path, "fit", VERSION, tree, groups)
 
 
 def _method_entries(estimate: Estimate) -> dict[str, Any]:
@@ -91,6 +109,8 @@ def _method_entries(estimate: Estimate) -> dict[str, Any]:
         entries |= {"pairs": _pairs_entry(estimate.pairs), "imputed": estimate.imputed}
     if isinstance(estimate, Chains):
         entries |= {"traces": estimate.traces, "derived": list(estimate.derived)}
+    if isinstance(estimate, Pooled):
+        entries["paired_sds"] = estimate.paired_sds
     return entries
 
 
@@ -98,31 +118,50 @@ def _pairs_entry(pairs: tuple[Tensor, ...] | None) -> dict[str, Tensor] | None:
     return None if pairs is None else dict(zip(_PAIRS, pairs, strict=True))
 
 
-def read(path: storage.FilePath, model: Any, device: torch.device) -> Parts:
-    tree, name = storage.read(path, "fit", VERSION), repr(os.fspath(path))
-    advice = "Pass the model as it was fitted: ps.load(path, model=...)."
+def read(path: storage.FilePath, model: Any, linking: Any, device: torch.device) -> Parts:
+    """`model` and `linking` are the user's own code in the fitted model and in its linking model, or None."""
+    tree = storage.read(path, "fit", VERSION)
+    with _explained(path, "model", model):
+        rows = data_from(tree["data"]).to(device)
+        parts = _stage(tree, model_from(tree["model"], model), rows, tree["seed"])
+    entry = tree.get("linking")  # version 1 has none
+    if entry is None:
+        if linking is not None:
+            raise DataError(f"{os.fspath(path)!r} was fitted with no linking model. Leave out linking=.")
+        return parts
+    with _explained(path, "linking", linking):
+        with parts.fit.isolated():
+            program = with_mismatch_priors(linking_from(entry["model"], linking), parts.fit.target)
+        linker = _stage(entry, program, rows, tree["seed"])
+    return parts._replace(fit=replace(parts.fit, linking=linker.fit), linking=linker)
+
+
+@contextmanager
+def _explained(path: storage.FilePath, argument: str, given: Any) -> Iterator[None]:
+    """Blame a failure on the file, or on the code that was `given` as that `argument` of `ps.load`."""
+    name = repr(os.fspath(path))
+    what = "model" if argument == "model" else "linking model"
+    advice = f"Pass the {what} as it was fitted: ps.load(path, {argument}=...)."
     try:
-        return _parts(tree, model, device)
+        yield
     except WrongModel as error:
         raise DataError(f"{name} {error}. {advice}") from None
     except torch.OutOfMemoryError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        if model is not None:
-            raise DataError(f"{name} holds a fit on which this model fails with {error!r}. {advice}") from error
+        if given is not None:
+            raise DataError(f"{name} holds a fit on which this {what} fails with {error!r}. {advice}") from error
         raise DataError(f"{name} is damaged ({error!r}). Copy it again from its source.") from error
 
 
-def _parts(tree: dict[str, Any], model: Any, device: torch.device) -> Parts:
+def _stage(tree: dict[str, Any], program: Model, rows: Rows, seed: int) -> Parts:
     def tensors(entry: Any) -> Any:
-        return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to(device), entry)
+        return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to(rows.x.device), entry)
 
     def pairs(entry: Any) -> Any:
         return entry and PairProbabilities(*(tensors(entry[key]) for key in _PAIRS))
 
-    rows = data_from(tree["data"]).to(device)
-    program = model_from(tree["model"], model)
-    with isolated(rows, tree["seed"]):
+    with isolated(rows, seed):
         target = Target.unchecked(program, rows, tree["per_row"], tree["over_rows"])
         points.check_sites(tree["states"], target)
         moved = points.has_moved(tree["states"], target)
@@ -154,15 +193,16 @@ def _parts(tree: dict[str, Any], model: Any, device: torch.device) -> Parts:
     elif tree["traces"] is None:
         estimate = Draws(**common, pairs=pairs(tree["pairs"]), imputed=tensors(tree["imputed"]))
     else:
-        estimate = Chains(
-            **common,
-            pairs=pairs(tree["pairs"]),
-            imputed=tensors(tree["imputed"]),
-            traces=tensors(tree["traces"]),
-            derived={name: tensors(tree["posterior"][name]) for name in tree["derived"]},
+        common |= {
+            "pairs": pairs(tree["pairs"]),
+            "imputed": tensors(tree["imputed"]),
+            "traces": tensors(tree["traces"]),
+            "derived": {name: tensors(tree["posterior"][name]) for name in tree["derived"]},
+        }
+        estimate = (
+            Pooled(**common, paired_sds=tensors(tree["paired_sds"])) if "paired_sds" in tree else Chains(**common)
         )
-    findings = [Finding(finding["code"], finding["message"]) for finding in tree["findings"]]
-    diagnosis = {"findings": findings, "checks": frame_from(tree["checks"])}
-    diagnosis |= {} if tree["spread"] is None else {"spread": frame_from(tree["spread"])}
-    fit = Fit(estimate, choose_engine(target), tree["seed"], pairs(tree["matches"]))
-    return Parts(fit, tree["posterior"], diagnosis)
+    diagnosis: dict[str, Any] = {name: frame_from(tree[name]) for name in _TABLES if tree.get(name) is not None}
+    diagnosis["findings"] = [Finding(finding["code"], finding["message"]) for finding in tree["findings"]]
+    fit = Fit(estimate, choose_engine(target), seed, pairs(tree["matches"]))
+    return Parts(fit, tree["posterior"], diagnosis, None)

@@ -12,11 +12,15 @@ import torch
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
+from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.ncfr import NCFR, StickBreaking, as_given
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP, Linear, Module
+from pyro_shuffle.pooling.choice import WithPriors
 from pyro_shuffle.program.target import Model
 from pyro_shuffle.saved.priors import NotStock, prior_entry, prior_from
+
+BuiltIn = ShuffledRegression | NCFR | LinkingModel
 
 
 class WrongModel(Exception):
@@ -26,6 +30,10 @@ class WrongModel(Exception):
 def model_entry(model: Any) -> dict[str, Any]:
     if isinstance(model, StickBreaking):
         return model_entry(model.model) | {"sticks": model.slots}
+    if isinstance(model, WithPriors):
+        return model_entry(model.program) | {"mismatch_priors": _priors_entry(model.priors)}
+    if type(model) is LinkingModel:
+        return {"kind": "LinkingModel", "priors": _priors_entry(model.priors)}
     if type(model) is ShuffledRegression:
         regressor = model.regressor
         likelihood = next((name for name, stock in BUILT_IN.items() if stock.fn is model.likelihood.fn), None)
@@ -81,6 +89,10 @@ def default_sites(model: Any) -> set[str]:
         return {*model.defaults, *mismatch.SITES} - {*model.priors, *model.likelihood.priors}
     if isinstance(model, NCFR):
         return model.default_sites()
+    if isinstance(model, WithPriors):
+        return default_sites(model.program) - {*model.priors}
+    if isinstance(model, LinkingModel):
+        return model.default_sites()
     return {*mismatch.SITES}
 
 
@@ -92,12 +104,23 @@ def model_from(entry: dict[str, Any], given: Any) -> Model:
         model = given
     else:
         model = _built_in(entry, _own_parts(entry, given))
-        if isinstance(given, ShuffledRegression | NCFR):
+        if isinstance(given, BuiltIn):
             for saved, passed in zip_longest(repr(model).splitlines(), repr(given).splitlines(), fillvalue=""):
                 if saved != passed:
                     saved, passed = (" ".join(line.split()) for line in (saved, passed))
                     raise WrongModel(f"was fitted with `{saved}`, where this model has `{passed}`")
+    if priors := entry.get("mismatch_priors"):
+        if any(isinstance(prior, dict) and "own" in prior for prior in priors.values()):
+            raise WrongModel("holds a linking model with another model's prior function, and loads only with that fit")
+        model = WithPriors(model, {name: prior_from(prior) for name, prior in priors.items()})
     return StickBreaking(model, entry["sticks"]) if entry.get("sticks") else model
+
+
+def linking_from(entry: dict[str, Any], given: Any) -> Model:
+    """The saved linking model, without the priors that the fitted model gave it. `given` is as for `model_from`."""
+    if entry["kind"] == "own" and given is None:
+        raise WrongModel(f"was fitted with your own linking model, {entry['own']}, whose code it does not hold")
+    return model_from(entry | {"mismatch_priors": None}, given)
 
 
 def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:
@@ -106,7 +129,7 @@ def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:
     parts |= {f"priors[{name!r}]": prior for name, prior in entry["priors"].items()}
     wanted = {place: part["own"] for place, part in parts.items() if isinstance(part, dict) and "own" in part}
     offered: dict[str, Any] = {}
-    if isinstance(given, ShuffledRegression | NCFR):
+    if isinstance(given, BuiltIn):
         offered = {f"priors[{name!r}]": prior for name, prior in given.priors.items()}
         if isinstance(given, ShuffledRegression):
             offered |= {"regressor": _given(given.regressor), "likelihood": given.likelihood}
@@ -123,11 +146,13 @@ def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:
     return {place: offered[place] for place in wanted}
 
 
-def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> ShuffledRegression | NCFR:
+def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
     priors = {
         name: own[place] if (place := f"priors[{name!r}]") in own else prior_from(prior)
         for name, prior in entry["priors"].items()
     }
+    if entry["kind"] == "LinkingModel":
+        return LinkingModel(priors)
     if entry["kind"] == "NCFR":
         factors = IBP(**entry["factors"]) if isinstance(entry["factors"], dict) else entry["factors"]
         return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, correct=entry["correct"])
