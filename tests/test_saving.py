@@ -229,7 +229,8 @@ def test_a_linking_model_of_ones_own_is_passed_again(device, tmp_path):
 def test_a_linking_fit_saved_alone_keeps_the_prior_that_it_was_given(saved, device, tmp_path):
     linking = saved("linked")[0].linking
     loaded = ps.load(linking.save(tmp_path / "linking.nc"), device=device)
-    assert_same(loaded, linking)
+    assert repr(loaded) == repr(linking)
+    pd.testing.assert_frame_equal(loaded.linkages(2), linking.linkages(2))
     assert loaded.fit.target.program.priors["mismatch_rate"].concentration0 == 9
 
 
@@ -361,7 +362,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
     """If this fails, save the new field in `pyro_shuffle/saved`, with a default for older files. Then list it here."""
     result = ps.fit(ps.ShuffledRegression(), DATA, QUICK, seed=0, progress=False)
     stored = "x y extras groups mismatch outputs scaling names notes auxiliary key_columns"
-    rebuilt = "group_codes num_group_codes real num_inputs num_outputs whole mapped follows_default_dtype"
+    rebuilt = "group_codes num_group_codes real num_inputs num_outputs whole fitted_rows mapped follows_default_dtype"
     estimate = "target points with_rows predictors states plan history findings"
     for found, known in [
         (fields_of(DATA.rows), f"{stored} {rebuilt}"),

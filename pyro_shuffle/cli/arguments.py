@@ -14,7 +14,7 @@ LIKELIHOODS = ("normal", "student_t", "bernoulli", "poisson", "negative_binomial
 READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "skip_footer", "header", "quote", "totals")
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
-    "|loose_categories|as_written|date_order|likelihood|checkpoint"
+    "|loose_categories|as_written|date_order|likelihood|linking|checkpoint"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
@@ -125,6 +125,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--certain", metavar="COL[=TEXT]", help="with --linked: marks the links known to be right")
     group.add_argument("--scores", nargs="+", action="extend", metavar="COL", help="with --linked: match scores")
     group.add_argument("--mismatch-rate", type=float, metavar="P", help="a known share of wrong links or strangers")
+    text = "flexible: a flexible model draws the pairs (default for --model linear); joint: the fitted model finds them"
+    group.add_argument("--linking", choices=("flexible", "joint"), help=text)
 
     group = parser.add_argument_group("model")
     group.add_argument("--model", choices=("linear", "mlp", "ncfr"), default="linear", help="default: linear")

@@ -54,7 +54,8 @@ def fit(options: Namespace) -> None:
 
     if options.checkpoint is not None:
         options.checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    result = ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), checkpoint=options.checkpoint)
+    settings = _given(options, "linking", "checkpoint")
+    result = ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), **settings)
     summary = result.summary()
     writers = (
         result.save,
@@ -115,7 +116,7 @@ def _check_flags(options: Namespace) -> None:
     for names, applies, where in (
         (("certain", "scores"), options.linked, "only with --linked"),
         (("overlap",), not (options.linked or options.paired), "only without --linked and --paired"),
-        (("by", "mismatch_rate"), not options.paired, "only without --paired"),
+        (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
         (("factors", "gates"), ncfr, "only with --model ncfr"),
         (("offset",), not ncfr, "only without --model ncfr"),

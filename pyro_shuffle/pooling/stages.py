@@ -38,6 +38,7 @@ _TWO_STAGES = (
     "this posterior has two stages: the linking model draws the pairings, the model is fitted to each, and the draws "
     "are pooled. It estimates what the true pairs would give. For the model's own posterior, pass linking='joint'"
 )
+_LOO = "LOO scores the model's predictions of a group that is left out, roughly: the linking model has seen them all"
 
 
 def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
@@ -90,7 +91,7 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Poole
     drawn = Step((matching_site(target.name),), "drawn by the linking model; see result.linking.plan", True)
     borrowed = Step(tuple(name for name in target.sites if name not in paired.sites), "as in the linking model", True)
     method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
-    plan = Plan(method_text, [drawn, borrowed, *refits.steps], [_TWO_STAGES, refits.note, spread.note])
+    plan = Plan(method_text, [drawn, borrowed, *refits.steps], [_TWO_STAGES, _LOO, refits.note, spread.note])
     if rows.mismatch is not None:
         plan.notes.append("a pair that is drawn to be false is left out of the fit to that pairing")
     plan.notes.append(back_end(*refits.density.compiled))

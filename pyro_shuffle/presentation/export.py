@@ -17,7 +17,7 @@ from torch import Tensor
 from pyro_shuffle.compat import is_deterministic
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.estimate import Mode
+from pyro_shuffle.infer.estimate import Mode, Pooled
 from pyro_shuffle.matching.limits import BETHE, ON_REQUEST, ONCE
 from pyro_shuffle.matching.prior import MatchingPrior
 from pyro_shuffle.matching.starts import random_matchings
@@ -30,6 +30,10 @@ from pyro_shuffle.posterior.predictions import row_draws
 GROUPS = ("log_likelihood", "posterior_predictive", "prior")
 _STATISTICS = {"divergent": "diverging", "accept": "acceptance_rate", "log_likelihood": "conditional_log_likelihood"}
 _CELLS, _NANOSECONDS, _PRIOR_DRAWS, _FEWEST = 20_000_000, 20e9, 200, 400
+_TWO_STAGES = (
+    "The draws are pooled over a linking model's pairings. LOO then scores the fitted model's predictions of a group "
+    "that is left out, roughly, since the linking model has seen every group."
+)
 
 
 def _import_arviz() -> Any:
@@ -145,6 +149,8 @@ class Export:
         found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._group_names})})
         limits = pointwise.limits(self._target, self._engine)
         found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
+        if isinstance(self._estimate, Pooled):
+            found.attrs["stages"] = _TWO_STAGES
         if limits and (groups.largest > ONCE or not self._engine.sums_row_sites_closely):
             _tell(f"The log-likelihood is approximate: {'; '.join(limits)}. Trust only large differences in LOO.")
         return {"log_likelihood": found}
