@@ -20,6 +20,7 @@ class FitWarning(UserWarning):
 
 
 CODES = (
+    "influence",
     "misfit",
     "unidentified",
     "modes",
@@ -39,6 +40,7 @@ class Finding(NamedTuple):
 
     code: str
     message: str
+    without_rows: str | None = None  # for a report that is shared, if `message` shows a row, a key or a value
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.message}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.diagnostics import chains, cost, misfit
+from pyro_shuffle.diagnostics import chains, columns, cost, influence, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
 from pyro_shuffle.infer.estimate import Chains, Mode, Pooled
 from pyro_shuffle.models.mismatch import RATE
@@ -33,11 +33,7 @@ class Diagnosis:
                 with self.fit.isolated():
                     found += check(self)
             except Exception as error:
-                message = (
-                    f"The fit could not be checked for {subject} ({type(error).__name__}: {error}). Its draws are "
-                    "unharmed, but check that yourself."
-                )
-                found.append(Finding("unchecked", message))
+                found.append(_unchecked(subject, error))
         return sorted(found, key=lambda finding: CODES.index(finding.code))
 
     @cached_in_turn
@@ -76,6 +72,13 @@ class Diagnosis:
             return {name: fit.estimate.paired_sds[name].cpu().numpy() for name in self.identified}
         with fit.isolated():
             return cost.paired_sds(fit.target, fit.engine, fit.estimate.states, self.identified, fit.generator())
+
+
+def _unchecked(subject: str, error: Exception) -> Finding:
+    """An error's text may quote the data."""
+    opening = f"The fit could not be checked for {subject} ({type(error).__name__}"
+    advice = "Its draws are unharmed, but check that yourself."
+    return Finding("unchecked", f"{opening}: {error}). {advice}", f"{opening}). {advice}")
 
 
 def _convergence(diagnosis: Diagnosis) -> list[Finding]:
@@ -127,5 +130,8 @@ CHECKS: dict[str, Callable[[Diagnosis], list[Finding]]] = {
     "too many false pairs": _false_pairs,
     "what the shuffle left undetermined": _identification,
     "misfit": _misfit,
+    "influential rows": lambda diagnosis: influence.influence_findings(diagnosis.fit),
+    "collinear columns": lambda diagnosis: columns.collinearity_findings(diagnosis.fit),
+    "separation": lambda diagnosis: columns.separation_findings(diagnosis.fit),
 }
 """Each check, by what it looks for. It runs inside `isolated`."""

@@ -184,12 +184,12 @@ def impossible_findings(target: Target, point: torch.Tensor, matching: torch.Ten
     if not len(outputs):
         return []
     assert rows.y is not None
-    message = (
-        f"The likelihood gives no chance to {len(outputs):,} of {len(sampled):,} outputs, such as "
-        f"{rows.y[outputs[0]].tolist()}, so they count as false pairs and raise {RATE}. If they are ordinary "
-        "values, use a likelihood that allows them."
+    seen = f"The likelihood gives no chance to {len(outputs):,} of {len(sampled):,} outputs"
+    rest = (
+        f"so they count as false pairs and raise {RATE}. If they are ordinary values, use a likelihood that allows "
+        "them."
     )
-    return [Finding("misfit", message)]
+    return [Finding("misfit", f"{seen}, such as {rows.y[outputs[0]].tolist()}, {rest}", f"{seen}, {rest}")]
 
 
 def misfit_findings(target: Target, engine: Engine, table: pd.DataFrame) -> list[Finding]:

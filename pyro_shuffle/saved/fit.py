@@ -93,7 +93,7 @@ def _stage_entries(diagnosis: Diagnosis) -> dict[str, Any]:
                 "steps": [{"sites": step.sites, "update": step.update, "exact": step.exact} for step in plan.steps],
                 "notes": plan.notes,
             },
-            "findings": [{"code": finding.code, "message": finding.message} for finding in findings],
+            "findings": [finding._asdict() for finding in findings],
             # Only what has been worked out: a check that broke down must not stop the save.
             **{name: frame_entry(vars(diagnosis).get(name)) for name in _TABLES},
         }
@@ -203,6 +203,6 @@ def _stage(tree: dict[str, Any], program: Model, rows: Rows, seed: int) -> Parts
             Pooled(**common, paired_sds=tensors(tree["paired_sds"])) if "paired_sds" in tree else Chains(**common)
         )
     diagnosis: dict[str, Any] = {name: frame_from(tree[name]) for name in _TABLES if tree.get(name) is not None}
-    diagnosis["findings"] = [Finding(finding["code"], finding["message"]) for finding in tree["findings"]]
+    diagnosis["findings"] = [Finding(**finding) for finding in tree["findings"]]
     fit = Fit(estimate, choose_engine(target), seed, pairs(tree["matches"]))
     return Parts(fit, tree["posterior"], diagnosis, None)

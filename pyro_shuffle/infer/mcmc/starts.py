@@ -49,6 +49,11 @@ class _ConditionalMode(MStep):
         return (self._density.joint(point, table[0])[0] / -table.shape[-1],)
 
 
+def conditional_mode(density: Density, point: Tensor, matching: Tensor) -> Tensor:
+    """The mode given `matching`, searched for from `point`."""
+    return _ConditionalMode(density).solve(point, matching[None], torch.ones_like(matching[None], dtype=point.dtype))
+
+
 def near_modes(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
     """Each chain gets a matching of its own, and a point near the mode given that matching.
 

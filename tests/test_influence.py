@@ -1,0 +1,137 @@
+"""Data that leave an estimate to a few rows or to the prior alone, and outputs with no noise."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from reference import seeded
+
+import pyro_shuffle as ps
+from pyro_shuffle.diagnostics.sensitivity import sensitivity
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+SHORT = ps.MCMC(60, 60, chains=2, thin=1)
+
+
+def fit(data, likelihood="normal", method=SHORT, **priors):
+    model = ps.ShuffledRegression(likelihood=likelihood, priors=priors or None)
+    return ps.fit(model, data, method, seeded(0), progress=False)
+
+
+def found(result, code):
+    assert "unchecked" not in [finding.code for finding in result.diagnose()]
+    return " ".join(finding.message for finding in result.diagnose() if finding.code == code)
+
+
+def patients(rows=240):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.uniform(20, 70, rows), "kg": rng.normal(75, 12, rows).round(1)})
+    table["cost"] = rng.normal(50 * table.age + 10 * table.kg, 100).round()
+    table["ward"] = [f"W{row // 4}" for row in range(rows)]
+    return table
+
+
+def as_data(table, layout="shuffled"):
+    columns = {"target": "cost", "features": [name for name in table if name not in ("cost", "ward")]}
+    if layout == "paired":
+        return ps.Data.paired(table[columns["features"]], table["cost"])
+    if layout == "linked":
+        return ps.Data.from_linked(table, as_written=["kg", "cost"], **columns)
+    return ps.Data.from_tables(table, by="ward", as_written=["kg", "cost"], **columns)
+
+
+@pytest.mark.parametrize("layout", ["paired", "shuffled", "linked"])
+def test_a_lost_decimal_point_is_named(layout):
+    table = patients()
+    assert not found(fit(as_data(table, layout)), "influence")
+    table.loc[7, "kg"] = 7050
+    assert "'kg' is 7050 in input row 7" in found(fit(as_data(table, layout)), "influence")
+
+
+@pytest.mark.parametrize("method", [SHORT, ps.EM("exact")], ids=["MCMC", "EM"])
+def test_a_few_outputs_in_another_unit_are_named(method):
+    table = patients()
+    table.loc[[5, 90], "cost"] = [310_000, 290_000]
+    message = found(fit(as_data(table), method=method), "influence")
+    assert "2 rows decide" in message and "310000 in output row 5" in message and "290000 in output row 90" in message
+
+
+def test_a_group_in_another_unit_is_named():
+    table = patients(480).assign(ward=[f"W{row // 16}" for row in range(480)])
+    table.loc[table.ward == "W3", "kg"] *= 1000
+    assert "the group 'W3'" in found(fit(as_data(table)), "influence")
+
+
+def test_skewed_columns_and_rare_categories_are_ordinary():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.lognormal(0, 1, 400), np.arange(400) < 2]
+    assert not found(fit(ps.Data.paired(x, x @ [1.0, 3.0] + rng.standard_t(5, 400))), "influence")
+
+
+def test_pulls_and_shares_are_those_of_least_squares():
+    table = patients(60)
+    result = fit(as_data(table, "paired"), sigma=100.0)
+    states = result.fit.estimate.states
+    with result.fit.isolated(), torch.no_grad():
+        measured = sensitivity(result.fit.target, result.fit.engine, states.point[0], states.matching[0])
+    design = np.c_[table.kg, table.age, np.ones(60)]
+    weights = np.linalg.pinv(design)[0]
+    place = measured.names.index("coef[kg]")
+    np.testing.assert_allclose(measured.shares[place], weights**2 / (weights**2).sum(), atol=0.002)
+    # A draw lies about one standard error from the fit in each of the other directions.
+    residuals = table.cost - design @ np.linalg.lstsq(design, table.cost)[0]
+    assert np.corrcoef(measured.pulls[place], weights * residuals)[0, 1] > 0.9
+
+
+def test_copies_and_sums_of_columns_are_named():
+    table = patients()
+    message = found(fit(as_data(table.assign(pounds=(2.2046 * table.kg).round(2)))), "unidentified")
+    assert "'kg', 'pounds' are collinear" in message
+    assert "'age', 'kg', 'sum' are" in found(fit(as_data(table.assign(sum=table.age + table.kg))), "unidentified")
+    close = table.kg + np.random.default_rng(1).normal(0, 1, len(table))
+    assert "collinear" not in found(fit(as_data(table.assign(close=close))), "unidentified")
+
+
+@pytest.mark.parametrize("layout", ["paired", "shuffled"])
+def test_separation_is_named(layout):
+    table = patients(120)
+    split = as_data(table.assign(cost=1.0 * (table.age > 45)), layout)
+    assert "'age' separates the 0s from the 1s" in found(fit(split, "bernoulli", ps.EM("exact")), "unidentified")
+    blurred = as_data(table.assign(cost=1.0 * (np.random.default_rng(1).normal(table.age, 25) > 45)), layout)
+    assert not found(fit(blurred, "bernoulli", ps.EM("exact")), "unidentified")
+
+
+def test_a_category_with_no_counts_is_named():
+    table = patients(120).assign(closed=1.0 * (np.arange(120) < 12))
+    table["cost"] = np.random.default_rng(1).poisson(3 * (1 - table.closed))
+    assert "'closed' separates" in found(fit(as_data(table), "poisson", ps.EM("exact")), "unidentified")
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "student_t"])
+@pytest.mark.parametrize("layout", ["paired", "shuffled"])
+def test_exact_outputs_are_refused_and_the_advice_works(likelihood, layout):
+    table = patients(80)
+    data = as_data(table.assign(cost=2 * table.age - table.kg), layout)
+    with pytest.raises(ps.FitError, match="'cost' is constant, or an exact function"):
+        fit(data, likelihood, ps.MCMC())
+    if likelihood == "normal":
+        for result in (fit(data, method=ps.EM()), fit(data, sigma=0.001)):
+            np.testing.assert_allclose(result.posterior["coef"].mean((0, 1)), [2, -1], atol=1e-3)
+
+
+def test_an_exact_output_in_single_precision_is_refused():
+    table = patients(80)
+    with pytest.raises(ps.FitError, match="exact function"):
+        fit(as_data(table.assign(cost=(2 * table.age - table.kg).astype("float32"))), method=ps.MCMC())
+
+
+def test_constant_outputs_are_refused():
+    with pytest.raises((ps.DataError, ps.FitError), match=r"constant|same"):
+        fit(ps.Data(patients(80)[["age"]], np.full(80, 3.0), np.arange(80) // 4), method=ps.MCMC())
+
+
+def test_little_noise_is_fitted():
+    table = patients(80)
+    noise = np.random.default_rng(1).normal(0, 1e-4, 80)
+    result = fit(as_data(table.assign(cost=2 * table.age - table.kg + noise)), method=ps.MCMC(100, 200, chains=2))
+    assert result.posterior["sigma"].mean() == pytest.approx(noise.std(), rel=0.2)
