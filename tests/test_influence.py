@@ -8,6 +8,7 @@ from reference import seeded
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.sensitivity import sensitivity
+from pyro_shuffle.pooling.little_noise import has_little_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 SHORT = ps.MCMC(60, 60, chains=2, thin=1)
@@ -130,8 +131,28 @@ def test_constant_outputs_are_refused():
         fit(ps.Data(patients(80)[["age"]], np.full(80, 3.0), np.arange(80) // 4), method=ps.MCMC())
 
 
-def test_little_noise_is_fitted():
+@pytest.mark.parametrize(("layout", "scale"), [("shuffled", 1e-4), ("shuffled", 0.2), ("linked", 0.01)])
+def test_little_noise_is_fitted(layout, scale):
     table = patients(80)
-    noise = np.random.default_rng(1).normal(0, 1e-4, 80)
-    result = fit(as_data(table.assign(cost=2 * table.age - table.kg + noise)), method=ps.MCMC(100, 200, chains=2))
+    noise = np.random.default_rng(1).normal(0, scale, 80)
+    cost = (2 * table.age - table.kg + noise).to_numpy().copy()
+    if layout == "linked":
+        cost[:12] = np.roll(cost[:12], 1)
+    result = fit(as_data(table.assign(cost=cost), layout), method=ps.MCMC(100, 200, chains=2))
     assert result.posterior["sigma"].mean() == pytest.approx(noise.std(), rel=0.2)
+    assert "less noise than the linking model could resolve" in str(result.plan)
+
+
+def test_exact_group_means_alone_are_not_little_noise():
+    table = patients()
+    centred = table.cost - table.groupby("ward").cost.transform("mean")
+    for cost in (table.cost, centred, 1.0 * (table.age > 60), (table.cost - 3500).clip(lower=0)):
+        for layout in ("shuffled", "linked"):
+            assert not has_little_noise(as_data(table.assign(cost=cost), layout).rows, "identity", None)
+
+
+def test_exact_outputs_are_refused_after_a_linking_model_too():
+    table = patients(40).assign(ward=np.arange(40) // 2)
+    data = as_data(table.assign(cost=2 * table.age - table.kg))
+    with pytest.raises(ps.FitError, match="exact function"):
+        ps.fit(ps.ShuffledRegression(), data, ps.MCMC(), seeded(0), progress=False, linking="flexible")

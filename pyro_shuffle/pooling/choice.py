@@ -16,6 +16,7 @@ from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.linking_design import can_link
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
+from pyro_shuffle.pooling.little_noise import has_little_noise
 from pyro_shuffle.program.target import Model, Target
 
 Linking = Literal["flexible", "joint"] | Model | None
@@ -37,6 +38,8 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
     if linking is None:
         if obstacle is None and not can_link(target.rows):
             obstacle = "the built-in linking model does not describe several outputs a row"
+        if obstacle is None and _is_nearly_exact(target):
+            obstacle = "the outputs have less noise than the linking model could resolve"
         if obstacle is not None:
             return None, [f"the model finds the pairs itself, as with linking='joint', since {obstacle}"]
     if obstacle is not None:
@@ -58,6 +61,12 @@ def _is_linear_by_default_kernels(target: Target, method: Method) -> bool:
     model = target.program
     is_linear = isinstance(model, ShuffledRegression) and isinstance(model.regressor, Linear)
     return is_linear and isinstance(method, MCMC) and method.kernels is None
+
+
+def _is_nearly_exact(target: Target) -> bool:
+    model = target.program
+    assert isinstance(model, ShuffledRegression)
+    return has_little_noise(target.rows, model.likelihood.link, model.offset)
 
 
 def _obstacle(target: Target, method: Method) -> str | None:

@@ -19,6 +19,7 @@ from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.kernels.hmc import has_many_rows
+from pyro_shuffle.infer.mcmc.noiseless import is_noise_due, require_noise
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import matching_site
@@ -99,7 +100,9 @@ def _warm_up(sweep: Sweep, density: Density, engine: Engine, state: State, gener
         warmup = min(warmup, _QUICK_WARMUP)
     sweep.setup(state, warmup)
     pilot = []
-    for _ in range(warmup + _PILOT):
+    for step in range(warmup + _PILOT):
+        if is_noise_due(step):
+            require_noise(density, state, sweep.is_fused)
         state = sweep(state, generator)[0]
         pilot.append(state.point)
     time = _autocorrelation_time(torch.stack(pilot[warmup:], 1))

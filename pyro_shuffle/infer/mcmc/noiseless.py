@@ -22,15 +22,23 @@ from pyro_shuffle.program.target import Target
 
 # Noise, as a share of the outputs' spread. An exact function that was rounded to seven digits has less than the first.
 _NONE, _LITTLE = 1e-6, 1e-2
+_FIRST_CHECK = 8  # steps
+
+
+def is_noise_due(step: int) -> bool:
+    """Whether to check at this step. That is ever more seldom, since it runs the model."""
+    return step >= _FIRST_CHECK and step.bit_count() == 1
 
 
 def require_noise(density: Density, state: State, is_fused: bool) -> None:
-    """Judge by the first chain. A fused kernel reaches a small noise quickly; for others, a search looks ahead."""
+    """A fused kernel reaches a small noise quickly; for others, a search looks ahead."""
     target = density.target
-    if not any(site.bounded for site in target.sites.values()):  # the noise is fixed
+    bounded = [name for name, site in target.sites.items() if site.bounded]
+    if not bounded:  # the noise is fixed
         return
-    point = state.point[0]
-    matching = state.matching[0]
+    chain = state.point[:, target.indices(bounded)].amin(1).argmin()  # the one that has the smallest scale
+    point = state.point[chain]
+    matching = state.matching[chain]
     if not is_fused and SummedHMC.suits(target):  # its warm-up leaves the matching as it began
         matrices = Matrices.with_remainder(density.pair_scores(point))[0]
         matching = matrices.draw(side_stream(point.device))

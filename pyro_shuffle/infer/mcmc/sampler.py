@@ -15,7 +15,7 @@ from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.guards import require_memory
 from pyro_shuffle.infer.kernel import Kernel, declares_state, merged
 from pyro_shuffle.infer.mcmc import convergence
-from pyro_shuffle.infer.mcmc.noiseless import require_noise
+from pyro_shuffle.infer.mcmc.noiseless import is_noise_due, require_noise
 from pyro_shuffle.infer.mcmc.record import Record, RecordState
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.program.density import Density, State
@@ -23,7 +23,6 @@ from pyro_shuffle.program.density import Density, State
 _MAX_THIN = 8
 _WANTED = 0.15  # effective draws for each draw kept
 _FEWEST_SWEEPS = 50  # from which the thinning is chosen
-_FIRST_NOISE_CHECK = 8  # steps
 
 
 @dataclass
@@ -78,7 +77,7 @@ class Sampler:
     def advance(self, step: int) -> None:
         """A sweep of warm-up, or a draw."""
         state = self.state
-        if step >= _FIRST_NOISE_CHECK and step.bit_count() == 1:  # ever more seldom, since it runs the model
+        if is_noise_due(step):
             require_noise(self.density, state.chains, self.sweep.is_fused)
         if step < self.warmup:
             state.chains = self.sweep(state.chains, state.generator)[0]
