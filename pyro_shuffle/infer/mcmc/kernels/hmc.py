@@ -16,7 +16,7 @@ from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
 from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT, RELAXATION, continuous_sites
-from pyro_shuffle.infer.mcmc.kernels.newton import NewtonSteps
+from pyro_shuffle.infer.mcmc.kernels.newton import NewtonSteps, Place
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.noise import normal, uniform
@@ -91,6 +91,7 @@ class HMC(Kernel):
         self._relaxation = self.relaxation if shuffled else 0.0
         self._turning = _TURNING_IF_SHUFFLED if shuffled and not target.is_unlabelled else _TURNING
         self._windows = window_ends(warmup)
+        self._last: tuple[State, Place] | None = None  # saves an evaluation if no other kernel has moved the state
         newton = None
         if not self._moves_weights and has_many_rows(len(self._index), state.matching.shape[1]):
             newton = NewtonSteps.untrained(state.point, len(self._index))
@@ -125,7 +126,9 @@ class HMC(Kernel):
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         return self.move(state, partial(self._given_the_rest, state), generator)
 
-    def move(self, state: State, evaluate: Evaluate, generator: Generator) -> tuple[State, Info]:
+    def move(
+        self, state: State, evaluate: Evaluate, generator: Generator, reads_matching: bool = True
+    ) -> tuple[State, Info]:
         """One update under the density `evaluate`, which a kernel that wraps this one may give."""
         if not len(self._index):
             return state, Info()
@@ -133,13 +136,23 @@ class HMC(Kernel):
         if not own.calls:
             own.jitter.seed(host_seed(generator))
         own.calls += 1
-        start = state.point[:, self._index]
+        start = self._place(state, evaluate, reads_matching)
         if own.newton is not None and own.newton.in_use and self._is_newtons_turn():
-            position, chance = own.newton.step(evaluate, start, self._relaxation, generator)
+            end, chance = own.newton.step(evaluate, start, self._relaxation, generator)
             info = Info(accept=chance, divergent=torch.zeros_like(chance, dtype=torch.bool))
         else:
-            position, info = self._trajectory(evaluate, start, generator)
-        return State(state.point.index_copy(1, self._index, position), state.matching), info
+            end, info = self._trajectory(evaluate, start, generator)
+        moved = State(state.point.index_copy(1, self._index, end.position), state.matching)
+        self._last = (moved, end)
+        return moved, info
+
+    def _place(self, state: State, evaluate: Evaluate, reads_matching: bool) -> Place:
+        if self._last is not None:
+            left, place = self._last
+            if left.point is state.point and (left.matching is state.matching or not reads_matching):
+                return place
+        position = state.point[:, self._index]
+        return Place(position, *evaluate(position))
 
     def _is_newtons_turn(self) -> bool:
         earlier = self.kernel_state.calls - 1
@@ -147,13 +160,13 @@ class HMC(Kernel):
             return (self.warmup - earlier) % 2 == 0
         return earlier % 8 > 0
 
-    def _trajectory(self, evaluate: Evaluate, start: Tensor, generator: Generator) -> tuple[Tensor, Info]:
+    def _trajectory(self, evaluate: Evaluate, first: Place, generator: Generator) -> tuple[Place, Info]:
         own = self.kernel_state
+        start, log_prob, first_gradient = first
         metric = own.metric
         steps = int(own.length * (0.5 + own.jitter.random()) + own.jitter.random())
         steps = min(max(steps, 1), self._most_steps)
         size = (own.step_size.value * (0.8 + 0.3 * uniform(own.step_size.value, generator)))[:, None]
-        log_prob, first_gradient = evaluate(start)
         momentum = normal(start, generator)
         energy = momentum.square().sum(1) / 2 - log_prob
 
@@ -170,17 +183,17 @@ class HMC(Kernel):
         # Accept with chance min(1, exp(H - H')), where the energy H is |momentum|² / 2 - log p(position).
         error = (momentum.square().sum(1) / 2 - last_log_prob[0] - energy).nan_to_num(math.inf, math.inf, math.inf)
         chance = (-error).exp().clamp(max=1).to(start.dtype)
-        accept = (uniform(chance, generator) < chance)[:, None]
-        position = torch.where(accept, position, start)
+        accept = uniform(chance, generator) < chance
+        end = first.moved_to(Place(position, last_log_prob[0], gradient), accept)
 
         if own.calls <= self.warmup:
             own.step_size.update(chance, self.target_accept)
-            metric.observe(position, torch.where(accept, gradient, first_gradient))
+            metric.observe(end.position, end.gradient)
             if own.newton is not None and self._windows[1] < own.calls <= self._windows[3]:
-                own.newton.observe(position - start, gradient - first_gradient, accept)
+                own.newton.observe(end.position - start, gradient - first_gradient, accept[:, None])
             self._adapt_length((travelled * momentum).sum(1) < 0, chance)
             self._end_windows()
-        return position, Info(accept=chance, divergent=error > DIVERGENT)
+        return end, Info(accept=chance, divergent=error > DIVERGENT)
 
     def _adapt_length(self, turned_back: Tensor, chance: Tensor) -> None:
         own = self.kernel_state

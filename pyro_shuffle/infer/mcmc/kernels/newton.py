@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -11,6 +12,21 @@ from torch import Generator, Tensor
 from pyro_shuffle.ops.noise import normal, uniform
 
 _GOOD = 0.7  # the acceptance rate from which these steps are used
+
+
+class Place(NamedTuple):
+    """Each chain's position (chains, P), with the log density and its gradient there."""
+
+    position: Tensor
+    log_prob: Tensor
+    gradient: Tensor
+
+    def moved_to(self, proposal: Place, accept: Tensor) -> Place:
+        return Place(
+            torch.where(accept[:, None], proposal.position, self.position),
+            torch.where(accept, proposal.log_prob, self.log_prob),
+            torch.where(accept[:, None], proposal.gradient, self.gradient),
+        )
 
 
 @dataclass
@@ -47,25 +63,23 @@ class NewtonSteps:
         self.in_use = self.in_use and self.tried >= 10 and bool(self.accepted > _GOOD * self.tried)
 
     def step(
-        self, evaluate: Callable[[Tensor], tuple[Tensor, ...]], start: Tensor, relaxation: float, generator: Generator
-    ) -> tuple[Tensor, Tensor]:
-        """The new positions, and each proposal's chance of acceptance.
+        self, evaluate: Callable[[Tensor], tuple[Tensor, ...]], start: Place, relaxation: float, generator: Generator
+    ) -> tuple[Place, Tensor]:
+        """The new places, and each proposal's chance of acceptance.
 
         Along the axes, with g the gradient and r the `relaxation`, x' = x + (1 - r) g(x) + √(1 - r²) ε. So for r below
         0 a proposal lies across the centre from the present point.
         """
         pull = 1 - relaxation
         spread = (1 - relaxation**2) ** 0.5
-        before, gradient = evaluate(start)
-        noise = normal(start, generator)
-        move = torch.addmm(noise, gradient, self.axes.T, beta=spread, alpha=pull)
-        position = torch.addmm(start, move, self.axes)
-        after, gradient = evaluate(position)
+        noise = normal(start.position, generator)
+        move = torch.addmm(noise, start.gradient, self.axes.T, beta=spread, alpha=pull)
+        position = torch.addmm(start.position, move, self.axes)
+        proposal = Place(position, *evaluate(position))
         # log ratio = log p(x') - log p(x) + (|ε|² - |ε'|²) / 2, where ε' is the noise that would lead back.
-        reverse = torch.addmm(move, gradient, self.axes.T, beta=1 / spread, alpha=pull / spread)
-        log_ratio = after - before + (noise.square() - reverse.square()).sum(1) / 2
-        chance = log_ratio.exp().nan_to_num(0.0).clamp(max=1).to(start.dtype)
+        reverse = torch.addmm(move, proposal.gradient, self.axes.T, beta=1 / spread, alpha=pull / spread)
+        log_ratio = proposal.log_prob - start.log_prob + (noise.square() - reverse.square()).sum(1) / 2
+        chance = log_ratio.exp().nan_to_num(0.0).clamp(max=1).to(position.dtype)
         self.accepted = self.accepted + chance.mean()
         self.tried += 1
-        accept = uniform(chance, generator) < chance
-        return torch.where(accept[:, None], position, start), chance
+        return start.moved_to(proposal, uniform(chance, generator) < chance), chance

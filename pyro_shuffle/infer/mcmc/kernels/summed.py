@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import partial
-
-import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info, Kernel
@@ -21,17 +17,10 @@ from pyro_shuffle.program.target import Target
 _RELAXATION = -0.4  # there is no drag to offset, and more would slow the mixing of variances
 
 
-@dataclass
-class SummedState:
-    hmc: HMCState
-    # The points at which the last move began and ended, each with its log density and gradient.
-    ends: list[tuple[Tensor, ...]] = field(default_factory=list)
-
-
 class SummedHMC(Kernel):
     """Updates every site of a model whose sites are all continuous, and then draws the matching given them."""
 
-    kernel_state: SummedState
+    kernel_state: HMCState
 
     @staticmethod
     def suits(target: Target) -> bool:
@@ -54,7 +43,7 @@ class SummedHMC(Kernel):
         self._groups = density.target.rows.groups
         self._summed = density.compile(self._joint, (0,), gradient=True)
         self._tables = density.compile(self._logits, (0,))
-        self.kernel_state = SummedState(self._hmc.kernel_state)
+        self.kernel_state = self._hmc.kernel_state
 
     def _logits(self, point: Tensor) -> tuple[Tensor, ...]:
         return tuple(Matrices.with_remainder(self.density.pair_scores(point))[0].by_size.values())
@@ -64,26 +53,12 @@ class SummedHMC(Kernel):
         matrices, remainder = Matrices.with_remainder(run.pairs)
         return (matrices.log_total(self.density.log_prior(run) + remainder),)
 
-    def _evaluate(self, start: Tensor, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
-        own = self.kernel_state
-        if len(own.ends) == 2 and torch.equal(position, start) and (known := self._known(position)) is not None:
-            own.ends = [(position, *known)]
-            return known
-        found = self._summed(position)
-        own.ends = [*own.ends[:1], (position, *found)]
-        return found
-
-    def _known(self, position: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Each chain begins a move where its last one began or ended, so that evaluation need not be repeated."""
-        (start, start_value, start_gradient), (end, end_value, end_gradient) = self.kernel_state.ends
-        moved = (position == end).all(1)
-        if not (moved | (position == start).all(1)).all():
-            return None
-        return torch.where(moved, end_value, start_value), torch.where(moved[:, None], end_gradient, start_gradient)
+    def _evaluate(self, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        return self._summed(position)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        state, info = self._hmc.move(state, partial(self._evaluate, state.point), generator)
-        if self.kernel_state.hmc.calls < self.warmup:  # nothing reads the matching yet
+        state, info = self._hmc.move(state, self._evaluate, generator, reads_matching=False)
+        if self.kernel_state.calls < self.warmup:  # nothing reads the matching yet
             return state, info
         by_size = dict(zip(self._groups.blocks, self._tables(state.point), strict=True))
         matching = Matrices(self._groups, by_size).draw(generator)
