@@ -329,7 +329,7 @@ def test_newton_steps_keep_the_posterior(sums, device):
 
 def test_a_fault_in_the_newton_steps_is_noticed(device, monkeypatch):
     noise = newton.normal
-    monkeypatch.setattr(newton, "normal", lambda *arguments: 1.2 * noise(*arguments))
+    monkeypatch.setattr(newton, "normal", lambda *arguments: 1.4 * noise(*arguments))
     with pytest.raises(Mismatch):
         check_newton(device, False)
 

@@ -88,10 +88,9 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Poole
     divergent = refits.divergent.unflatten(0, (count, chains)).transpose(0, 1).flatten(1)[:, kept]
     history = _history(target, kept_points, pairings.states.matching, pairing_of, divergent)
 
-    drawn = Step((matching_site(target.name),), "drawn by the linking model; see result.linking.plan", True)
-    borrowed = Step(tuple(name for name in target.sites if name not in paired.sites), "as in the linking model", True)
     method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
-    plan = Plan(method_text, [drawn, borrowed, *refits.steps], [_TWO_STAGES, _LOO, refits.note, spread.note])
+    plan = Plan(method_text, [*_borrowed_steps(target, paired, linking.target), *refits.steps])
+    plan.notes += [_TWO_STAGES, _LOO, refits.note, spread.note]
     if rows.mismatch is not None:
         plan.notes.append("a pair that is drawn to be false is left out of the fit to that pairing")
     plan.notes.append(back_end(*refits.density.compiled))
@@ -121,6 +120,18 @@ def _refitted(method: MCMC, job: Job, paired: Target, tables: Tensor, each: int)
     if not job.engine.is_identified:
         return refits, Adjusted(refits.points, "the intervals take rows to be independent, as the model is a network")
     return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
+
+
+def _borrowed_steps(target: Target, paired: Target, linker: Target) -> list[Step]:
+    """Where the matching and the sites for false pairs come from."""
+    borrowed = [name for name in target.sites if name not in paired.sites]
+    shared = tuple(name for name in borrowed if name in linker.sites)
+    unshared = tuple(name for name in borrowed if name not in linker.sites)
+    steps = [
+        Step((matching_site(target.name), *shared), "drawn by the linking model; see result.linking.plan", True),
+        Step(unshared, "drawn from the prior, since the linking model does not learn this", True),
+    ]
+    return [step for step in steps if step.sites]
 
 
 def _with_linking_sites(target: Target, paired: Target, points: Tensor, linking: Chains, pairings: Pairings) -> Tensor:

@@ -1,0 +1,47 @@
+"""The fit that an analyst would make without this package, to set beside the real one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.pooling.pairings import clusters, paired_target
+from pyro_shuffle.pooling.refit import refit
+from pyro_shuffle.pooling.sandwich import adjusted
+from pyro_shuffle.posterior.fit import Fit
+from pyro_shuffle.posterior.values import site_values
+
+_LANES = 4
+_DRAWS = 250
+
+
+def ignoring_the_problem(fit: Fit) -> dict[str, np.ndarray]:
+    """Draws (lanes, draws, ...) of the model's sites if every link is trusted, and every input is its group's mean.
+
+    Within a group the pairing then makes no difference, so for shuffled data this is the regression on groups' means.
+    """
+    rows = fit.rows
+    matching = fit.estimate.states.matching[0]
+    tables = matching if rows.real is None else matching.masked_fill(~rows.real, len(rows))
+    tables = tables.expand(_LANES, -1)
+    extras = {name: _group_means(rows, value) for name, value in rows.extras.items() if value.is_floating_point()}
+    averaged = replace(rows, x=_group_means(rows, rows.x), extras={**rows.extras, **extras}, mapped=False)
+    with fit.isolated():
+        target = paired_target(fit.target, averaged, matching)
+        refits = refit(target, fit.engine, tables, _DRAWS, fit.generator())
+        points = adjusted(refits.density, refits.points, tables, clusters(rows)).points
+        return {name: value.cpu().numpy() for name, value in site_values(target, points, with_rows=False).items()}
+
+
+def _group_means(rows: Rows, values: Tensor) -> Tensor:
+    """For each input, the mean of `values` (N, ...) over the real inputs of its group."""
+    groups = rows.groups.of_input
+    real = torch.ones_like(groups, dtype=torch.bool) if rows.real is None else rows.real
+    weights = real.to(values.dtype).view(-1, *(1,) * (values.dim() - 1))
+    sums = torch.zeros_like(values).index_add(0, groups, weights * values)
+    counts = torch.zeros_like(weights).index_add(0, groups, weights)
+    return (sums / counts.clamp(min=1))[groups]
