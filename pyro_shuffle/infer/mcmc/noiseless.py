@@ -64,13 +64,16 @@ def require_noise(density: Density, state: State, is_fused: bool) -> None:
 def _relative_noise(target: Target, point: Tensor, matching: Tensor) -> Tensor:
     """For each column of y, about the noise's scale over the column's spread. It is infinite for discrete outputs."""
     rows = target.rows
-    assert rows.y is not None and rows.outputs is not None
+    assert rows.outputs is not None
     some, inputs = target.sample()
     outputs = matching[inputs]
     fn = cells(of_true_pairs(some.run(point).fn))
     if constraints.is_dependent(fn.support) or fn.support.is_discrete:
         return point.new_full((1,), torch.inf)
-    y = rows.y[outputs].reshape(len(outputs), -1)
+    y = rows.outputs.values[outputs]
+    if rows.outputs.observed is not None:
+        y = torch.where(rows.outputs.observed[outputs], y, torch.nan)
+    y = y.reshape(len(outputs), -1)
     spread = (y - y.nanmedian(0).values).abs().nanmedian(0).values
     log_spread = torch.where(spread > 0, spread, rows.scaling.y.sd.reshape(-1)).log()
     log_density = fn.log_prob(rows.outputs.values[outputs]).reshape(len(y), -1)
