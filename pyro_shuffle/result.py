@@ -203,9 +203,13 @@ class Result:
         with self.fit.isolated():
             return export.Export(self.fit).tree(self.posterior, groups, self.diagnosis.findings)
 
-    def report(self, path: str | os.PathLike[str]) -> Path:
-        """Write one self-contained HTML page: findings, estimates, the shuffle's cost, pictures, priors and plan."""
-        return report.write(self, path)
+    def report(self, path: str | os.PathLike[str], rows: bool = False) -> Path:
+        """Write one self-contained HTML page: findings, estimates, the shuffle's cost, pictures, priors and plan.
+
+        Args:
+            rows: add what shows single rows, keys or labels, such as likely matches. By default the page has none.
+        """
+        return report.write(self, path, rows)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one netCDF file for `ps.load` and `arviz.from_netcdf`. It holds the fitted data, with their labels.

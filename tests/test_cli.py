@@ -46,7 +46,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the pictures takes longer than these fits."""
-    monkeypatch.setattr(ps.Result, "report", lambda _, path: path.touch())
+    monkeypatch.setattr(ps.Result, "report", lambda _, path, rows: path.touch())
 
 
 def run(line):
@@ -64,6 +64,8 @@ def test_two_files_go_through_fit_and_predict(capsys, device):
     assert run(f"{FIT} {SHORT} --device {device}") == 0
     printed = capsys.readouterr()
     assert sorted(contents()) == FILES and "coef[région=Süd]" in Path("out/report.html").read_text("utf-8")
+    assert "the data: fit.nc, matches.csv. These hold none: summary.csv, report.html." in printed.out
+    assert "Cœur" not in Path("out/report.html").read_text("utf-8")
     assert printed.err == "" and "Full overlap is assumed" in printed.out
     assert printed.out.splitlines()[-1].startswith("[ess]") and "--draws" in printed.out.splitlines()[-1]
     summary = pd.read_csv("out/summary.csv", index_col=0)
@@ -79,6 +81,13 @@ def test_two_files_go_through_fit_and_predict(capsys, device):
     np.testing.assert_allclose(found["income"], ps.load("out/fit.nc").predict("people.csv"))
     truth = tables()[1]["income"].sort_index()
     assert 0.75 < truth.between(found["income_lower"], found["income_upper"]).mean() < 1
+
+
+def test_a_report_with_rows_is_named_among_the_files_to_guard(monkeypatch, capsys):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *arguments, **options: None)
+    assert run(f"{FIT} {SHORT} --report-rows") == 0
+    assert "the data: fit.nc, matches.csv, report.html. These hold none: summary.csv." in capsys.readouterr().out
+    assert "ps.plots.matches" in Path("out/report.html").read_text("utf-8")
 
 
 def test_german_and_french_spreadsheets_give_the_same_results(no_report, capsys):

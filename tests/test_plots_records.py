@@ -126,7 +126,8 @@ def test_having_no_output_is_an_answer_in_a_groups_uncertainty(overlapping):
 
 def test_the_reports_count_the_false_pairs(linked, wrong, overlapping, tmp_path, monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *arguments, **options: None)
-    links, strangers = (r.report(tmp_path / "report.html").read_text(encoding="utf-8") for r in (linked, overlapping))
+    path = tmp_path / "report.html"
+    links, strangers = (result.report(path, rows=True).read_text("utf-8") for result in (linked, overlapping))
     assert f"About {wrong.sum():.0f} of 49 uncertain links are wrong, 4 with" in links
     assert "re-identified" not in links and "income ~ Normal(...), where the link is right" in links
     alone = overlapping.matches(100).query("input.isna()")["probability"].sum()

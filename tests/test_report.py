@@ -43,7 +43,7 @@ class Page(HTMLParser):
 
 
 def written(result, folder):
-    return Page(result.report(folder / "report.html").read_text(encoding="utf-8"))
+    return Page(result.report(folder / "report.html", rows=True).read_text(encoding="utf-8"))
 
 
 def rows(size=4, features=2, outputs=(), count=48):
@@ -120,7 +120,7 @@ def test_a_missing_folder_is_named(result, tmp_path):
 
 
 def test_a_notebook_shows_findings_and_estimates_without_running_the_model(result, monkeypatch):
-    monkeypatch.setattr(result.fit.target, "model", None)
+    monkeypatch.setattr(type(result.fit.target.program), "__call__", None)
     shown = Page(result._repr_html_())
     assert all(finding.message in shown.text for finding in result.diagnose())
     assert float(*shown.after(f"coef[{MARKUP}]", 1)) == pytest.approx(result.posterior["coef"][..., 0].mean(), rel=1e-3)

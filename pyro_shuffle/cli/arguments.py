@@ -91,6 +91,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("outputs", metavar="OUTPUTS", nargs="?", help="the file with the target, if INPUTS lacks it")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    text = "let report.html show single rows, keys and labels, such as likely matches"
+    parser.add_argument("--report-rows", action="store_true", help=text)
 
     group = parser.add_argument_group("columns")
     for name, text in {

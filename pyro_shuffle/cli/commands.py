@@ -14,6 +14,7 @@ import pandas as pd
 import pyro_shuffle as ps
 from pyro_shuffle.cli import output
 from pyro_shuffle.cli.arguments import READING, in_flags
+from pyro_shuffle.presentation.privacy import private_features
 from pyro_shuffle.presentation.report import false_pairs
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted
@@ -61,7 +62,7 @@ def fit(options: Namespace) -> None:
         result.save,
         lambda path: output.write_csv(summary.reset_index(), path),
         lambda path: output.write_csv(result.matches(), path),
-        result.report,
+        lambda path: result.report(path, options.report_rows),
     )
     output.publish(options.out, dict(zip(_FILES, writers, strict=True)))
     weights = ("weight_", "bias_", "variance_", "coef", "intercept") * (options.model == "mlp")  # not identified
@@ -69,8 +70,24 @@ def fit(options: Namespace) -> None:
     print(f"\n{result.plan.method}\n{shown.to_string(max_rows=40, float_format='{:.4g}'.format)}")
     if count := false_pairs(result):
         print(f"\n{_wrapped(count)}")
-    print(f"\nWrote {', '.join(_FILES)} to {options.out}\n")
+    print(f"\nWrote {', '.join(_FILES)} to {options.out}")
+    print(f"{_wrapped(_files_with_rows(options, result))}\n")
     print("\n".join(_wrapped(str(finding)) for finding in result.diagnose()) or "No findings.")
+
+
+def _files_with_rows(options: Namespace, result: ps.Result) -> str:
+    has_rows = {
+        "fit.nc": True,
+        "summary.csv": bool(private_features(result.fit.rows).any()),
+        "matches.csv": True,
+        "report.html": options.report_rows,
+    }
+    if options.checkpoint is not None:
+        has_rows[str(options.checkpoint)] = True
+    guarded = ", ".join(name for name, holds in has_rows.items() if holds)
+    free = ", ".join(name for name, holds in has_rows.items() if not holds)
+    text = f"These hold single rows, keys or labels, so guard them as you do the data: {guarded}."
+    return f"{text} These hold none: {free}." if free else text
 
 
 def predict(options: Namespace) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch.distributions import Distribution, Independent
 
 from pyro_shuffle import storage
 from pyro_shuffle.diagnostics import cost
@@ -17,7 +18,7 @@ from pyro_shuffle.models.ncfr import NCFR, as_given
 from pyro_shuffle.models.priors import describe
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.posterior.matches import observed_rows
-from pyro_shuffle.presentation import summaries
+from pyro_shuffle.presentation import privacy, summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import links
 from pyro_shuffle.presentation.pictures.gallery import gallery
@@ -28,25 +29,27 @@ _HEADINGS = {"lower": "5%", "upper": "95%", "ess": "ESS", "r_hat": "R-hat", "pai
 _FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g"}
 
 
-def write(result: Fitted, path: str | os.PathLike[str]) -> Path:
+def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
+    """Without `rows`, the page shows no single row, key or row's label."""
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for the report. Make it first.")
-    summary, notes = summaries.brief_summary(result, _EACH, _MOST)
+    summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows)
     page = _render(
         "report.html",
         model=_model_name(result),
         data=_data(result),
-        findings=result.diagnose(),
+        has_rows=rows,
+        findings=result.diagnose() if rows else privacy.public_findings(result),
         is_mode=result.fit.is_mode,
         summary=_table(summary),
         notes=notes,
         has_links=links.has_links(result.fit.rows),
         false_pairs=false_pairs(result),
         cost=_cost(result, summary.index),
-        pictures=gallery(result),
-        priors=_priors(result),
-        plan=result.plan,
+        pictures=gallery(result, rows),
+        priors=_priors(result, rows),
+        plan=result.plan if rows else privacy.public_plan(result),
     )
     storage.replace_file(path, page.encode(errors="replace"))
     return path
@@ -146,7 +149,7 @@ def _cost(result: Fitted, shown: pd.Index) -> dict[str, Any] | None:
     return {"counts": counts, "table": table, "note": note}
 
 
-def _priors(result: Fitted) -> str:
+def _priors(result: Fitted, rows: bool) -> str:
     """A built-in model prints its own. For any other, they are read from its trace."""
     target = result.fit.target
     program = as_given(target.program)
@@ -158,17 +161,22 @@ def _priors(result: Fitted) -> str:
     for name in target.sites:
         shape = tuple(run.values[name].shape) if name in run.values else ()
         text = "is a parameter, with no prior"
-        if name in run.fns:
+        if name in run.fns and name in target.per_row and not rows:  # its arguments may be the rows' own values
+            text = f"~ {_family(run.fns[name])}(...)"
+        elif name in run.fns:
             text = " ".join(describe(run.fns[name]).split())
         elif name in target.modules:
             text = "is a parameter of a module"
         lines.append(f"  {name}{f' {shape}' if shape else ''} {text}")
-    fn = of_true_pairs(run.fn)
-    while type(fn).__name__ == "Independent":
-        fn = fn.base_dist  # type: ignore[attr-defined]
     layout = "where the link is right" if links.has_links(target.rows) else "shuffled within groups"
-    head = [_model_name(result), f"  {run.name} ~ {type(fn).__name__}(...), {layout}"]
+    head = [_model_name(result), f"  {run.name} ~ {_family(of_true_pairs(run.fn))}(...), {layout}"]
     return _clipped([*head, *lines]) + "\n  where arguments that depend on other sites are shown at one fitted point"
+
+
+def _family(fn: Distribution) -> str:
+    while isinstance(fn, Independent):
+        fn = fn.base_dist
+    return type(fn).__name__
 
 
 def _clipped(lines: list[str]) -> str:

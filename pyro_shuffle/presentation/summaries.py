@@ -9,6 +9,7 @@ import pandas as pd
 
 from pyro_shuffle.posterior import names
 from pyro_shuffle.posterior.summary import summarise
+from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
 
 
@@ -37,6 +38,11 @@ def importance(result: Fitted, site: str) -> np.ndarray:
     return np.abs(result.posterior[site].mean((0, 1))) * (1 if units is None else units[0])
 
 
+def allowed_entries(result: Fitted, site: str, rows: bool) -> np.ndarray:
+    """The flat positions in a site that may be shown, with or without single `rows`."""
+    return np.arange(result.posterior[site][0, 0].size) if rows else privacy.public_entries(result, site)
+
+
 def leading(sizes: np.ndarray, count: int) -> np.ndarray:
     """The flat positions of the `count` largest, largest first; or all of them in order, if there are no more."""
     sizes = np.ravel(sizes)
@@ -51,7 +57,7 @@ def coordinates(result: Fitted, site: str, positions: np.ndarray) -> list[tuple[
     return [tuple(axis[int(i)] for axis, i in zip(axes, place, strict=False)) for place in places]
 
 
-def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, list[str]]:
+def brief_summary(result: Fitted, each: int, most: int, rows: bool = True) -> tuple[pd.DataFrame, list[str]]:
     """`result.summary()` for up to `each` entries of a site and `most` in all, and notes on what is left out."""
     sites, lead = readable_sites(result), result.fit.estimate.points.shape[:2]
     index: list[str] = []
@@ -60,8 +66,13 @@ def brief_summary(result: Fitted, each: int, most: int) -> tuple[pd.DataFrame, l
         if len(index) >= most:
             notes.append(f"{len(sites) - place:,} more sites are left out.")
             break
-        sizes = importance(result, site)
-        kept = leading(sizes, min(each, most - len(index)))
+        allowed = allowed_entries(result, site, rows)
+        sizes = np.ravel(importance(result, site))
+        if len(allowed) < sizes.size:
+            count = sizes.size - len(allowed)
+            notes.append(f"For {site!r}, categories that are rare or lie in one group are left out ({count:,}).")
+        sizes = sizes[allowed]
+        kept = allowed[leading(sizes, min(each, most - len(index)))]
         if len(kept) < sizes.size:
             how = " in standard units" * (site == "coef" and coefficient_units(result) is not None)
             notes.append(f"For {site!r}, these are the {len(kept)} largest{how} of its {sizes.size:,} entries.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
 
@@ -52,7 +53,9 @@ def training(result: Fitted, column: str | None = None, *, ax: Axes | None = Non
     return ax
 
 
-def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax: Axes | None = None) -> Axes:
+def predictive(
+    result: Fitted, kind: str = "outputs", *, output: Any = None, rows: bool = True, ax: Axes | None = None
+) -> Axes:
     """The data beside simulations from the fit, in ways that no matching can change.
 
     Args:
@@ -60,9 +63,12 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
             the checks behind the finding `misfit`, each on the output where it does worst. One that is far out
             but does not fail, being small or one of many, is marked as minor.
         output: a column's name or position, for the first two kinds. By default, the one that the checks doubt most.
+        rows: with False, the histogram counts the most extreme outputs in its end bins, and "means" does not apply.
     """
     if kind not in ("outputs", "means", "statistics"):
         raise ValueError(f"kind is {kind!r}. Choose 'outputs', 'means' or 'statistics'.")
+    if kind == "means" and not rows:
+        raise c.NotApplicable("kind='means' shows single rows or groups. Pass rows=True.")
     table, names = result.diagnosis.checks, c.output_names(result.fit.rows)
     if table is None:
         raise c.NotApplicable(
@@ -83,6 +89,11 @@ def predictive(result: Fitted, kind: str = "outputs", *, output: Any = None, ax:
     name = c.short(names[which], 30)
     note = f"\n(the most doubtful of {len(names):,} outputs)" * (output is None and len(names) > 1)
     if kind == "outputs":
+        if not rows:
+            span = privacy.public_span(observed[~np.isnan(observed)])
+            observed = observed.clip(*span)
+            simulated = simulated.clip(*span)
+            note += "\n(the end bins hold all that lies beyond them)"
         ax = _histogram(observed, simulated, ax)
         ax.set_xlabel(name + note, **c.PLAIN)
     else:

@@ -13,7 +13,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.posterior import summary
 from pyro_shuffle.posterior.names import entry
-from pyro_shuffle.presentation import summaries
+from pyro_shuffle.presentation import privacy, summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
 from pyro_shuffle.presentation.pictures import links
@@ -26,7 +26,13 @@ _PROBED = 500  # features whose effect is measured, where no coefficients tell i
 
 
 def curve(
-    result: Fitted, feature: Any = None, *, output: Any = None, prob: float = 0.9, ax: Axes | None = None
+    result: Fitted,
+    feature: Any = None,
+    *,
+    output: Any = None,
+    prob: float = 0.9,
+    rows: bool = True,
+    ax: Axes | None = None,
 ) -> Axes:
     """The fitted mean along one feature, with the others at their means, and bands for it and for a new output.
 
@@ -37,22 +43,27 @@ def curve(
         feature: a column's name or position. By default, the one that moves the output most.
         output: the same for a column of y.
         prob: the share of the posterior in each band.
+        rows: with False, no data are drawn, and the curve stops short of the feature's most extreme values.
     """
-    rows, tails = result.fit.rows, summary.tails(prob)
-    if rows.x.dim() != 2:
-        shape = tuple(rows.x.shape[1:])
+    data, tails = result.fit.rows, summary.tails(prob)
+    if data.x.dim() != 2:
+        shape = tuple(data.x.shape[1:])
         raise c.NotApplicable(f"A curve runs along one column of x, but each input has shape {shape}. Use predict().")
-    features, outputs = c.feature_names(rows), c.output_names(rows)
+    features, outputs = c.feature_names(data), c.output_names(data)
+    offered = [place for place, hidden in enumerate(privacy.private_features(data)) if rows or not hidden]
+    if feature is None and not offered:
+        raise c.NotApplicable("Every feature is a category that is rare or lies in one group. Pass rows=True.")
     column, which = _strongest(
         result,
-        range(len(features)) if feature is None else [c.position(feature, features, "feature")],
+        offered if feature is None else [c.position(feature, features, "feature")],
         range(len(outputs)) if output is None else [c.position(output, outputs, "output")],
     )
-    seen = rows.x[: rows.num_inputs, column].cpu().numpy()
-    grid = np.linspace(seen.min(), seen.max(), _GRID)
-    x = np.tile(rows.scaling.x.mean.cpu().numpy(), (_GRID, 1))
+    seen = data.x[: data.num_inputs, column].cpu().numpy()
+    low, high = (seen.min(), seen.max()) if rows else privacy.public_span(seen)
+    grid = np.linspace(max(low, seen.min()), min(high, seen.max()), _GRID)  # a model may refuse other values
+    x = np.tile(data.scaling.x.mean.cpu().numpy(), (_GRID, 1))
     x[:, column] = grid
-    extras = _typical_extras(rows, _GRID)
+    extras = _typical_extras(data, _GRID)
 
     def band(noise: bool, count: int) -> np.ndarray:
         parts = [
@@ -71,19 +82,20 @@ def curve(
     for ends, alpha, name in bands:
         ax.fill_between(grid, *ends, color=c.BLUE, alpha=alpha, linewidth=0, label=f"{name}, {100 * prob:g}%")
     shown, label = c.spaced(len(seen), _POINTS), c.short(features[column], 40)
-    if len(features) == 1 and not extras:
-        assert rows.y is not None
-        y = rows.y[result.fit.estimate.states.matching[-1]].reshape(len(rows), -1)[:, which].cpu().numpy()
+    if rows and len(features) == 1 and not extras:
+        assert data.y is not None
+        y = data.y[result.fit.estimate.states.matching[-1]].reshape(len(data), -1)[:, which].cpu().numpy()
         false = _probably_false(result)[shown]
         true, false = shown[~false], shown[false]
         ax.scatter(seen[true], y[true], 7, c.GREY, alpha=0.5, linewidths=0, label="data", rasterized=True)
         if len(false):
             ax.scatter(seen[false], y[false], 12, c.ORANGE, marker="x", linewidths=0.8, rasterized=True)
             label += "\n(a cross is probably a false pair)"
-        label += "\n(the data are paired by one fitted matching)" * (rows.groups.largest > 1)
+        label += "\n(the data are paired by one fitted matching)" * (data.groups.largest > 1)
     else:
-        rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "rasterized": True, "alpha": 0.4}
-        ax.vlines(seen[shown], 0, 0.025, color=c.GREY, linewidth=0.6, **rug)
+        if rows:
+            rug: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "rasterized": True, "alpha": 0.4}
+            ax.vlines(seen[shown], 0, 0.025, color=c.GREY, linewidth=0.6, **rug)
         others = len(features) - 1
         label += f"\n(the other {others:,} features at their means)" * (others > 1)
         label += "\n(the other feature at its mean)" * (others == 1)
@@ -142,6 +154,7 @@ def coefficients(
     prob: float = 0.9,
     top: int = c.TOP,
     standardise: bool = True,
+    rows: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Each coefficient's posterior mean, with its central 50% and `prob` intervals.
@@ -151,16 +164,20 @@ def coefficients(
         top: how many entries to show. If there are more, these are the largest.
         standardise: when `coef` is drawn alone, multiply it by its feature's standard deviation, so that sizes can be
             compared. With several outputs that have a `sigma`, also divide by the output's.
+        rows: with False, categories that are rare or lie in one group are left out.
     """
     tails, chosen = summary.tails(prob), _sites(result, sites)
     require_counts(top=top)
     units = summaries.coefficient_units(result) if chosen == ["coef"] and standardise else None
-    sizes = [np.ravel(summaries.importance(result, site)) for site in chosen]
+    allowed = [summaries.allowed_entries(result, site, rows) for site in chosen]
+    sizes = [np.ravel(summaries.importance(result, site))[part] for site, part in zip(chosen, allowed, strict=True)]
     starts = np.cumsum([0, *map(len, sizes)])
+    if not starts[-1]:
+        raise c.NotApplicable("Every entry is of a category that is rare or lies in one group. Pass rows=True.")
     kept, names, columns = summaries.leading(np.concatenate(sizes), top), [], []
     for place in kept:
         index = int(np.searchsorted(starts, place, "right")) - 1
-        site, flat = chosen[index], place - starts[index]
+        site, flat = chosen[index], allowed[index][place - starts[index]]
         (labels,), value = summaries.coordinates(result, site, np.array([flat])), result.posterior[site]
         if chosen == ["coef"] and labels and all(isinstance(label, str) for label in labels):
             names.append(" → ".join(c.short(label, 24 // len(labels)) for label in labels))
@@ -168,15 +185,15 @@ def coefficients(
             names.append(entry(site, labels))
         draws = value[(..., *np.unravel_index(flat, value.shape[2:]))].ravel().astype(float)
         columns.append(draws * (1 if units is None else units[0].ravel()[flat]))
-    values, rows = np.stack(columns, 1), np.arange(len(kept))
+    values, lines = np.stack(columns, 1), np.arange(len(kept))
 
     ax = c.canvas(ax, "Coefficients" if chosen == ["coef"] else "Parameters", len(kept), legend=not result.fit.is_mode)
     ax.axvline(0, color="0.7", linewidth=1, zorder=0)
-    ax.scatter(values.mean(0), rows, 16, "white" if len(values) > 1 else c.BLUE, edgecolors=c.BLUE, zorder=3)
+    ax.scatter(values.mean(0), lines, 16, "white" if len(values) > 1 else c.BLUE, edgecolors=c.BLUE, zorder=3)
     if not result.fit.is_mode:
         for ends, width, name in (([0.25, 0.75], 4.0, "50%"), (tails, 1.3, f"{100 * prob:g}%")):
             lower, upper = np.quantile(values, ends, 0)
-            ax.hlines(rows, lower, upper, color=c.BLUE, linewidth=width, label=name)
+            ax.hlines(lines, lower, upper, color=c.BLUE, linewidth=width, label=name)
         c.add_legend(ax)
     c.label_rows(ax, c.tick_labels(names, kept, 27))
     c.few_ticks(ax, most=4)

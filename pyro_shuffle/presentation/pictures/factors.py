@@ -10,6 +10,7 @@ from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.ncfr.alignment import Loadings, match
 from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.posterior.values import evenly, site_values
+from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
 from pyro_shuffle.presentation.summaries import leading
@@ -45,29 +46,38 @@ def num_factors(result: Fitted, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def loadings(result: Fitted, side: str = "response", *, top: int = c.TOP, ax: Axes | None = None) -> Axes:
+def loadings(
+    result: Fitted, side: str = "response", *, top: int = c.TOP, rows: bool = True, ax: Axes | None = None
+) -> Axes:
     """The aligned loadings, in standard deviations so that they can be compared.
 
     Args:
         side: "response" for each factor's effect on each output, "input" for its slope on each feature, or "gate"
             for each feature's effect on whether it is used.
         top: how many outputs or features to show. If there are more, these have the largest loadings.
+        rows: with False, categories that are rare or lie in one group are left out.
     """
     if side not in ("response", "input", "gate"):
         raise ValueError(f"side is {side!r}. Choose 'response', 'input' or 'gate'.")
     require_counts(top=top)
-    found, rows = _aligned(result), result.fit.rows
+    found, data = _aligned(result), result.fit.rows
     if side == "response":
-        values, names = found.response / rows.scaling.y.sd.cpu().numpy()[:, None], c.output_names(rows)
+        values, names = found.response / data.scaling.y.sd.cpu().numpy()[:, None], c.output_names(data)
         title, things, meaning = "Loadings on the outputs", "outputs", "sd of the output per sd of the factor"
     elif side == "gate":
         if "gate_slopes" not in result.posterior:
             raise c.NotApplicable("These gates are constant. Fit ps.NCFR(gates='input') for ones that the inputs move.")
-        values, names = (found.gate * rows.scaling.x.sd.cpu().numpy()).T, c.feature_names(rows)
+        values, names = (found.gate * data.scaling.x.sd.cpu().numpy()).T, c.feature_names(data)
         title, things, meaning = "Gates of the factors", "features", "log odds of use per sd of the feature"
     else:
-        values, names = (found.input * rows.scaling.x.sd.cpu().numpy()).T, c.feature_names(rows)
+        values, names = (found.input * data.scaling.x.sd.cpu().numpy()).T, c.feature_names(data)
         title, things, meaning = "Slopes of the factors", "features", "sd of the factor per sd of the feature"
+    if side != "response" and not rows:
+        public = np.flatnonzero(~privacy.private_features(data))
+        if not len(public):
+            raise c.NotApplicable("Every feature is a category that is rare or lies in one group. Pass rows=True.")
+        values = values[public]
+        names = [names[place] for place in public]
     values = values[:, : c.TOP]
     # Each factor's largest loading counts as 1, so that a strong factor's rows do not crowd out the others'.
     sizes = np.abs(values) / np.abs(values).max(0).clip(min=1e-300)

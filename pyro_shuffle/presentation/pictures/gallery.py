@@ -32,6 +32,9 @@ _PLOTS: list[tuple[Callable[..., Any], dict[str, str], str]] = [
     (checks.training, {}, "It should be level by the end, and any chains should overlap."),
     (checks.training, {"column": "validation"}, "The score on held-out groups."),
 ]
+# A report without rows draws these with `rows=False`, and these as they are. It leaves out any other.
+_CAN_HIDE_ROWS = (effects.coefficients, effects.curve, factors.loadings, matchings.match_uncertainty, checks.predictive)
+_HAS_NO_ROWS = (factors.num_factors, checks.training)
 _FOR_LINKS: dict[Callable[..., Any], str] = {
     matchings.matches: "The links to check first. An owner is a good guess only if its part of the bar is long.",
     matchings.match_uncertainty: "A wrong link whose output suits its row cannot be told from a right one.",
@@ -45,7 +48,7 @@ class Picture(NamedTuple):
     source: str = ""  # a data URI; empty if it could not be drawn, and then the caption says why
 
 
-def gallery(result: Fitted) -> list[Picture]:
+def gallery(result: Fitted, rows: bool) -> list[Picture]:
     """Drawn without pyplot, and in matplotlib's default style whatever the user's is."""
     from matplotlib import style
 
@@ -57,13 +60,21 @@ def gallery(result: Fitted) -> list[Picture]:
                 continue
             if links.has_links(result.fit.rows):
                 caption = _FOR_LINKS.get(plot, caption)
-            call = f"ps.plots.{plot.__name__}({', '.join(['result', *map(repr, options.values())])})"
+            arguments = ["result", *map(repr, options.values())]
+            draw = partial(plot, result, **options)
+            if not rows and plot not in _HAS_NO_ROWS:
+                if plot not in _CAN_HIDE_ROWS:
+                    continue
+                arguments.append("rows=False")
+                draw = partial(draw, rows=False)
+            call = f"ps.plots.{plot.__name__}({', '.join(arguments)})"
             try:
-                found.append(Picture(call, caption, *_image(partial(plot, result, **options))))
+                found.append(Picture(call, caption, *_image(draw)))
             except NotApplicable:
                 continue
-            except Exception as error:  # a user's model may refuse a curve's inputs, in any way
-                found.append(Picture(call, f"{type(error).__name__}: {error}"))
+            except Exception as error:  # a user's model may refuse a curve's inputs, in any way, and quote the data
+                reason = f"{type(error).__name__}: {error}" if rows else f"It raised {type(error).__name__}."
+                found.append(Picture(call, reason))
     return found
 
 

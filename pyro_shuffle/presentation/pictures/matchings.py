@@ -85,11 +85,11 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
     return ax
 
 
-def match_uncertainty(result: Fitted, *, ax: Axes | None = None) -> Axes:
+def match_uncertainty(result: Fitted, *, rows: bool = True, ax: Axes | None = None) -> Axes:
     """For each shuffled group, the share of inputs whose likeliest output is expected to be wrong.
 
     Beside it is the share for someone who guesses the group's commonest value. Equal outputs count as one value, and
-    so does having no output. The least certain group comes first, and up to 15 are named.
+    so does having no output. The least certain group comes first, and up to 15 are named, unless `rows` is False.
 
     For a linked table, it ranks the links that are not marked as certain by their probability of being wrong.
     """
@@ -98,7 +98,7 @@ def match_uncertainty(result: Fitted, *, ax: Axes | None = None) -> Axes:
     table, names = _uncertainty(result), result.fit.rows.names.groups
     ax = c.canvas(ax, "Match uncertainty by group", legend=True)
     meaning = "Expected share of wrong matches"
-    if len(table) <= c.TOP:
+    if rows and len(table) <= c.TOP:
         ax.barh(range(len(table)), table["fit"], 0.6, color=c.BLUE, label="the fit")
         ax.scatter(table["guess"], range(len(table)), 90, c.ORANGE, marker="|", linewidths=2, label="a guess")
         c.label_rows(ax, c.tick_labels(names[table.index], table.index))
@@ -106,7 +106,7 @@ def match_uncertainty(result: Fitted, *, ax: Axes | None = None) -> Axes:
     else:
         ranks = c.spaced(len(table), 1000)
         fit, guess = table.iloc[ranks].to_numpy().T
-        ax.plot(ranks + 1, fit, color=c.BLUE, label="the fit")
+        ax.plot(ranks + 1, fit, color=c.BLUE, marker="o" if len(table) <= c.TOP else None, ms=3, label="the fit")
         ax.fill_between(ranks + 1, fit, color=c.BLUE, alpha=0.2, linewidth=0)
         ax.scatter(ranks + 1, guess, 5, c.ORANGE, linewidths=0, label="a guess")
         ax.set(xlabel=f"{len(table):,} groups, the least certain first", ylabel=meaning, ylim=(0, 1.01))
