@@ -1,13 +1,13 @@
 import contextlib
 import io
+import re
 from unittest.mock import Mock
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.image import imread
-from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
-from sklearn.model_selection import RepeatedKFold, cross_val_score
 
 import pyro_shuffle as ps
 from pyro_shuffle import demo
@@ -23,29 +23,35 @@ def run(tmp_path_factory, device):
         contextlib.redirect_stdout(io.StringIO()) as printed,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(demo, "METHOD", ps.MCMC(draws=30, warmup=60, chains=2, thin=1))
+        patch.setattr(demo, "METHOD", ps.MCMC(draws=100, warmup=60, chains=2, thin=1))
         assert main(["demo", "--device", str(device)]) == 0
     return folder, printed.getvalue()
 
 
-def printed_error(text, name):
+def printed_slopes(text, name):
+    """(features, 3): each slope, and the ends of its interval."""
     (line,) = (line for line in text.splitlines() if line.startswith(name))
-    return float(line.removeprefix(name).split()[0])
+    return np.array(re.findall(r"-?\d+\.\d", line), float).reshape(-1, 3)
 
 
-def test_the_shuffled_fit_recovers_most_of_what_shuffling_costs(run):
-    ignored, shuffled, paired = (printed_error(run[1], n) for n in (demo.IGNORED, demo.SHUFFLED, demo.PAIRED))
-    assert ignored > 1.2 * paired
-    assert abs(shuffled - paired) < (ignored - paired) / 4
+@pytest.fixture(scope="module")
+def truth():
+    patients = demo.patients()
+    return LinearRegression().fit(patients[demo.FEATURES], patients[demo.TARGET]).coef_
 
 
-def test_the_paired_error_is_that_of_ordinary_cross_validation(run):
-    folds = RepeatedKFold(n_splits=demo.FOLDS, n_repeats=20, random_state=0)
-    scores = cross_val_score(
-        LinearRegression(), *load_diabetes(return_X_y=True), cv=folds, scoring="neg_root_mean_squared_error"
-    )
-    repeats = -scores.reshape(20, -1).mean(1)
-    assert printed_error(run[1], demo.PAIRED) == pytest.approx(repeats.mean(), abs=4 * repeats.std())
+def test_the_paired_slopes_are_those_of_least_squares(run, truth):
+    slopes, lower, upper = printed_slopes(run[1], demo.PAIRED).T
+    assert (abs(slopes - truth) < 0.15 * (upper - lower) + 0.05).all()
+
+
+def test_the_shuffled_fit_recovers_what_a_random_join_loses(run, truth):
+    joined, shuffled = (printed_slopes(run[1], name)[:, 0] for name in (demo.JOINED, demo.SHUFFLED))
+    assert (abs(shuffled - truth)[:2] < abs(joined - truth)[:2] / 2).all()
+
+
+def test_the_real_key_raises_no_finding(device):
+    assert not demo.posterior(ps.ShuffledRegression(), demo.data_sets()[demo.SHUFFLED], str(device)).diagnose()
 
 
 def test_the_figure_is_saved_in_the_current_folder(run):
@@ -68,10 +74,8 @@ def test_ncfr_finds_the_simulated_factors(run):
 
 
 def test_out_makes_its_folder(tmp_path, monkeypatch):
-    y = np.arange(10.0)
-    comparison = demo.Comparison(y, y.astype(int) % 2, dict.fromkeys(demo._COLOURS, y))
-    monkeypatch.setattr(demo, "compare", lambda *arguments: comparison)
-    result = Mock(**{"loadings.return_value.usage": []})
+    slopes = pd.DataFrame({"mean": 1.0, "lower": 0.0, "upper": 2.0}, demo.FEATURES)
+    result = Mock(**{"loadings.return_value.usage": [], "summary.return_value": slopes, "diagnose.return_value": []})
     monkeypatch.setattr(demo, "posterior", lambda *arguments: result)
     folder = tmp_path / "new" / "folder"
     main(["demo", "--out", str(folder)])
