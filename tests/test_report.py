@@ -75,7 +75,7 @@ def undrawn(monkeypatch):
 
 def test_findings_come_first_and_the_rest_follows_in_order(result, page):
     sections = [attributes["id"] for tag, attributes in page.tags if tag == "h2"]
-    assert sections == ["findings", "estimates", "cost", "pictures", "priors", "plan"]
+    assert sections == ["findings", "estimates", "ignoring", "cost", "pictures", "priors", "plan", "linking"]
     assert result.diagnose()
     for finding in result.diagnose():
         assert page.text.index(finding.message) < page.text.index("Estimates")
@@ -218,3 +218,15 @@ def test_a_factor_models_misfit_suggests_gates_only_if_it_has_none(device, gates
     result = ps.fit(model, data, ps.MCMC(10, 10, 1, thin=1), 0, device, progress=False)
     (message,) = (finding.message for finding in result.diagnose() if "often tied" in finding.message)
     assert message in Page(result._repr_html_()).text and ("gates='input'" in message) == (gates == "constant")
+
+
+def test_the_fit_that_ignores_the_shuffle_stands_beside_the_estimate(result, page):
+    x, y, groups = rows()
+    means = pd.DataFrame(x).groupby(groups).transform("mean")
+    slope = np.linalg.lstsq(means.assign(one=1.0), y)[0][0]
+    section = page.pieces[page.pieces.index("If the shuffle is ignored") :]
+    start = section.index(f"coef[{MARKUP}]") + 1
+    mean, _, ignored, sd = map(float, section[start : start + 4])
+    assert mean == pytest.approx(result.summary()["mean"].iloc[0], rel=1e-3)
+    assert ignored == pytest.approx(slope, abs=0.25 * sd)
+    assert "ps.plots.predictive(result.linking" in page.text

@@ -25,6 +25,9 @@ class Fitted(Protocol):
     fit: Fit
     diagnosis: Diagnosis
 
+    @property
+    def linking(self) -> Fitted | None: ...
+
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray: ...
 
     def loadings(self) -> Loadings: ...

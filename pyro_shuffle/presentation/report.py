@@ -14,19 +14,23 @@ from torch.distributions import Distribution, Independent
 from pyro_shuffle import storage
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.ncfr import NCFR, as_given
 from pyro_shuffle.models.priors import describe
 from pyro_shuffle.models.regression import ShuffledRegression
+from pyro_shuffle.pooling.choice import WithPriors
 from pyro_shuffle.posterior.matches import observed_rows
-from pyro_shuffle.presentation import privacy, summaries
+from pyro_shuffle.presentation import comparisons, privacy, summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import links
 from pyro_shuffle.presentation.pictures.gallery import gallery
 
+_BUILT_IN = (ShuffledRegression, NCFR, LinkingModel)
 _EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
 _CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
 _HEADINGS = {"lower": "5%", "upper": "95%", "ess": "ESS", "r_hat": "R-hat", "paired_sd": "paired sd"}
-_FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g"}
+_HEADINGS |= {"ignored_mean": "mean if ignored", "ignored_sd": "sd if ignored"}
+_FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g", "ignored_sd": ".3g"}
 
 
 def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
@@ -35,6 +39,8 @@ def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for the report. Make it first.")
     summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows)
+    ignoring = comparisons.beside_ignoring(result, summary.index)
+    linking = result.linking
     page = _render(
         "report.html",
         model=_model_name(result),
@@ -44,12 +50,14 @@ def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
         is_mode=result.fit.is_mode,
         summary=_table(summary),
         notes=notes,
+        ignoring=None if ignoring is None else _table(ignoring),
         has_links=links.has_links(result.fit.rows),
         false_pairs=false_pairs(result),
         cost=_cost(result, summary.index),
         pictures=gallery(result, rows),
         priors=_priors(result, rows),
         plan=result.plan if rows else privacy.public_plan(result),
+        linking=linking and {"priors": _priors(linking, rows), "plan": linking.plan},
     )
     storage.replace_file(path, page.encode(errors="replace"))
     return path
@@ -85,6 +93,7 @@ def _table(frame: pd.DataFrame) -> dict[str, list[Any]]:
 
 def _model_name(result: Fitted) -> str:
     program = as_given(result.fit.target.program)
+    program = program.program if isinstance(program, WithPriors) else program
     return getattr(program, "__name__", type(program).__name__)
 
 
@@ -153,7 +162,7 @@ def _priors(result: Fitted, rows: bool) -> str:
     """A built-in model prints its own. For any other, they are read from its trace."""
     target = result.fit.target
     program = as_given(target.program)
-    if isinstance(program, ShuffledRegression | NCFR):
+    if isinstance(program.program if isinstance(program, WithPriors) else program, _BUILT_IN):
         return _clipped(repr(program).splitlines())
     with result.fit.isolated():
         run = target.run(result.fit.estimate.states.point[0])

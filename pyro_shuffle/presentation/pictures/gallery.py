@@ -60,8 +60,12 @@ def gallery(result: Fitted, rows: bool) -> list[Picture]:
                 continue
             if links.has_links(result.fit.rows):
                 caption = _FOR_LINKS.get(plot, caption)
-            arguments = ["result", *map(repr, options.values())]
-            draw = partial(plot, result, **options)
+            name, subject = "result", result
+            if plot is checks.predictive and result.linking is not None:  # the model that `misfit` judges
+                name, subject = "result.linking", result.linking
+                caption += " This checks the linking model."
+            arguments = [name, *map(repr, options.values())]
+            draw = partial(plot, subject, **options)
             if not rows and plot not in _HAS_NO_ROWS:
                 if plot not in _CAN_HIDE_ROWS:
                     continue
