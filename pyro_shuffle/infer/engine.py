@@ -28,7 +28,7 @@ class Job(NamedTuple):
     generator: Generator
     progress: bool
     loop: Loop
-    whole_states: int = 0  # the fewest of each chain that MCMC is to keep, whatever their size
+    pairings: int = 0  # how many from each chain a second stage will take, if these chains are a linking model's
 
 
 class Method(Protocol):

@@ -17,6 +17,7 @@ from pyro_shuffle.infer.estimate import Chains, Pooled
 from pyro_shuffle.infer.fallback import run_method, with_fallback
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mcmc.record import affordable_states, divergences
+from pyro_shuffle.infer.mcmc.sampler import POOLED_DRAWS
 from pyro_shuffle.infer.plan import Plan, Step, back_end
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.pooling.pairings import Pairings, clusters, drawn_pairings, paired_target
@@ -28,7 +29,6 @@ from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.target import Target
 
-_DRAWS = 1000  # of each chain, by default
 _EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
 _PAIRINGS = 100  # of each chain
 _FEWEST_PAIRINGS = 40
@@ -52,7 +52,7 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
         check_kernels_leave_the_pairs(paired_target(target, rows, rows.groups.any_matching), job.engine, method.kernels)
     count = _pairings_wanted(method, len(rows))
     engine = choose_engine(linker)
-    first = run_method(replace(method, kernels=None), job._replace(target=linker, engine=engine, whole_states=count))
+    first = run_method(replace(method, kernels=None), job._replace(target=linker, engine=engine, pairings=count))
     assert isinstance(first, Chains)
     with isolated(rows, seed + 1):
         pooled = _second_stage(method, job._replace(generator=own_stream(rows, seed + 1)), first, count)
@@ -64,7 +64,7 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
 def _pairings_wanted(method: MCMC, rows: int) -> int:
     """From each chain."""
     usual = min(max(_PAIRED_ENTRIES // (method.chains * rows), _FEWEST_PAIRINGS), _PAIRINGS)
-    return math.ceil(usual * max((method.draws or _DRAWS) / _DRAWS, 1))
+    return math.ceil(usual * max((method.draws or POOLED_DRAWS) / POOLED_DRAWS, 1))
 
 
 def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Pooled:
@@ -72,7 +72,7 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Poole
     rows = target.rows
     pairings = drawn_pairings(linking, wanted, job.generator)
     count, chains = pairings.tables.shape[:2]
-    draws = method.draws or _DRAWS
+    draws = method.draws or POOLED_DRAWS
     if any(finding.code == "truncation" for finding in linking.findings):
         draws = min(draws, linking.points.shape[1])
     each = max(math.ceil(draws / count), _EACH)

@@ -35,6 +35,8 @@ class MCMC:
             from the model's trace.
         thin: sweeps for each draw kept. By default up to 8, from the autocorrelation seen in warm-up, but 1 for
             a network or a buffet, and 2 for `NCFR`.
+
+    In a fit with a linking model, `warmup` and `thin` are that model's, and its chains grow in proportion to `draws`.
     """
 
     draws: int | None = None

@@ -22,6 +22,7 @@ from pyro_shuffle.program.density import Density, State
 
 _MAX_THIN = 8
 _WANTED = 0.15  # effective draws for each draw kept
+POOLED_DRAWS = 1000  # of each chain of a fit in two stages, by default
 _FEWEST_SWEEPS = 50  # from which the thinning is chosen
 
 
@@ -35,6 +36,13 @@ class SamplerState:
     record: RecordState
     thin: int | None  # None until warm-up has chosen it
     late_warmup: list[Tensor] = field(default_factory=list)  # the shared sites in its second half, for that choice
+
+
+def _kept_draws(asked: int | None, usual: int, job: Job) -> int:
+    """If two stages are `asked` for twice their default, the linking model's chains run for twice their own."""
+    if asked is None or not job.pairings:
+        return asked or usual
+    return max(min(asked, usual), usual * asked // POOLED_DRAWS)
 
 
 class Sampler:
@@ -52,7 +60,7 @@ class Sampler:
         target = job.target
         engine = job.engine
         self._ranks = ranks = job.loop.ranks
-        require_memory(target, chains, draws or engine.lengths(target, fused=True, quick=True).draws)
+        require_memory(target, chains, _kept_draws(draws, engine.lengths(target, fused=True, quick=True).draws, job))
         self.density = Density(target)
         start = engine.first_state(self.density, chains, job.generator, fused=kernels is None)
         own = slice(min(ranks.rank, chains - 1), None, ranks.size)  # a spare rank runs a chain that is not used
@@ -60,10 +68,10 @@ class Sampler:
 
         self.sweep = Sweep(self.density, engine, start, kernels)
         usual = ranks.gather(engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick))[0]
-        self.draws = draws or usual.draws
+        self.draws = _kept_draws(draws, usual.draws, job)
         self.warmup = usual.warmup if warmup is None else warmup
         self.sweep.setup(start, self.warmup)
-        self.record = Record(target, engine, start, self.draws, self.sweep.is_fused, chains, job.whole_states)
+        self.record = Record(target, engine, start, self.draws, self.sweep.is_fused, chains, job.pairings)
 
         self.undeclared = [kernel for kernel in self.sweep.kernels if not declares_state(kernel)]
         self.state = SamplerState(
