@@ -1,10 +1,14 @@
 """Files as people save them give the result of a clean one, or a message with the way out."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import pyro_shuffle as ps
+from pyro_shuffle.cli import arguments
 from pyro_shuffle.data.records import input_view
 from pyro_shuffle.tables import limits
 
@@ -51,6 +55,9 @@ SAME = {
     "empty columns": lines(lambda _, line: f",{line},"),
     "NA": CLEAN.replace(",\n", ",NA\n"),
     "?": CLEAN.replace(",\n", ",?\n"),
+    "a spreadsheet's error": CLEAN.replace(",\n", ",#DIV/0!\n"),
+    "title with a number": "Year,2021,\nWave,3,\n" + CLEAN,
+    "the header again": CLEAN.replace("7\n", "7\n\ufeffsite,age,2000\n"),
     "spaces": CLEAN.replace(",", " , "),
     "minus sign": CLEAN.replace("-", "−"),
     "capitals": CLEAN.replace("site", "Site"),
@@ -66,6 +73,7 @@ def test_the_same_as_a_clean_file(case, tmp_path):
 MENDED = {
     "write.table": (lines(lambda n, line: f"r{n},{line}" if n else line), "row_names=True", {"row_names": True}),
     "a word for missing": (CLEAN.replace(",\n", ",refused\n"), "'refused'.*row 2.*'2000'", {"na_values": "refused"}),
+    "a footnote": (CLEAN + "\nSource: a survey\n", "Line 7 .*skip_footer=1", {"skip_footer": 1}),
     "single spaces": (CLEAN.replace(",\n", ",NA\n").replace(",", " "), "sep=' '", {"sep": " "}),
     "unknown encoding": (CLEAN.encode("utf-32-be"), "encoding=", {"encoding": "utf-32-be"}),
 }
@@ -122,6 +130,56 @@ def test_workbooks(tmp_path):
         build(path, sheet="other")
 
 
+def test_the_named_columns_choose_among_sheets(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx", engine="openpyxl") as book:
+        pd.DataFrame({"About": ["A survey"]}).to_excel(book, sheet_name="notes", index=False)
+        FRAME[["site", "age"]].to_excel(book, sheet_name="people", index=False)
+        FRAME[["site", 2000]].to_excel(book, sheet_name="answers", index=False)
+    check(build(path, outputs=path, features="age"))
+    check(build(path, outputs=path, sheet=("1", None)))
+
+
+def test_an_option_meant_for_one_file_takes_nothing_from_the_other(tmp_path):
+    people = written(tmp_path, CLEAN + "Source: a survey\n", "people.csv")
+    answers = written(tmp_path, CLEAN, "answers.csv")
+    with pytest.raises(ps.DataError, match=r"skip_footer=\(1, 0\)") as stop:
+        build(people, outputs=answers, features="age")
+    assert "--skip-footer 1 --skip-footer 0" in arguments.in_flags(str(stop.value))
+    with pytest.raises(ps.DataError, match="for each table"):
+        build(people, outputs=answers, features="age", skip_footer=1)
+    check(build(people, outputs=answers, features="age", skip_footer=(1, 0)))
+    written(tmp_path, MENDED["write.table"][0], "people.csv")
+    check(build(people, outputs=answers, features="age", row_names=True))
+    written(tmp_path, CLEAN.encode("mac_roman"), "people.csv")
+    answers = written(tmp_path, CLEAN + "Bath,1,1\n", "answers.csv")
+    people.write_bytes(people.read_bytes() + b"Bath,1,1\n")
+    with pytest.raises(ps.DataError, match=r"answers\.csv may have been read in the wrong encoding"):
+        build(people, outputs=answers, features="age", encoding="mac_roman")
+
+
+def test_every_option_that_a_message_names_is_a_flag(capsys):
+    sources = "".join(path.read_text(encoding="utf-8") for path in Path(limits.__file__).parent.glob("*.py"))
+    options = set(re.findall(r"(?:[Pp]ass|with|out of|for|and) (\w+)=", sources))
+    with pytest.raises(SystemExit):
+        arguments.parse(["fit", "--help"])
+    flags = re.findall(r"--[\w-]+", capsys.readouterr().out)
+    assert len(options) > 15
+    assert [name for name in options if arguments.in_flags(f"{name}=True").split()[0] not in flags] == []
+
+
+@pytest.mark.parametrize(
+    ("group", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:cpu,memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_the_memory_of_a_container_is_the_limit(group, file, tmp_path):
+    for name, text in {"proc/self/cgroup": group, f"sys/fs/cgroup/{file}": "5000000\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert limits.memory(tmp_path) == 5_000_000
+    (tmp_path / f"sys/fs/cgroup/{file}").write_text("max\n")
+    assert limits.memory(tmp_path) > 5_000_000
+
+
 def test_parquet_keeps_its_index(tmp_path):
     FRAME.rename(columns=str).set_axis(list("wxyz")).to_parquet(tmp_path / "table.parquet")
     check(data := build(str(tmp_path / "table.parquet")))
@@ -154,6 +212,7 @@ REFUSED = {
     "blank.csv": ("\n \n", "is empty"),
     "header.csv": ("site,age,2000\n", "only the line 'site'"),
     "ragged.csv": (CLEAN + "Source: a survey\n", "Line 6 has 1 cell, but the names on line 1 have 3"),
+    "joined.csv": ("site,2000,sex\na,1,f\nsite,2000,sex\nb,2,m\n", "repeats its header on line 3"),
     "twice.csv": (lines(lambda n, line: f"{line},{n or 'age'}"), "2 columns named 'age'"),
     "slump.arff": ("@relation slump\n", "cannot be read as ARFF"),
     "bytes.csv": (bytes(range(256)) * 8, "not text"),

@@ -82,6 +82,7 @@ STOPS = {
     ),
     "categories": (changed(TABLE, "region", {9: "north."}), (60, 3), (60, 4)),
     "keys": (changed(TABLE, "site", {9: "SITE 02"}), (60, 3), (60, 3)),
+    "a code in the key": (changed(TABLE.assign(site=TABLE.index // 4), "site", {9: 999}), (59, 3), (60, 3)),
     "the key NA": (changed(TABLE, "site", {9: "NA"}), (59, 3), (60, 3)),
 }
 
@@ -142,6 +143,9 @@ COUNTS = np.r_[np.zeros(30), np.ones(15), 2, 2, 2, 2, 3, 3, 4, 5]
         (AGES - 40, [-9999]),
         (AGES * 1000, [-9, -9, -8]),
         (AGES * 1000, [999999]),
+        (np.r_[AGES, 7050], [999, 999]),
+        (AGES[:3], [999] * 50),
+        (np.ones(20), [999] * 5),
         (COUNTS, [99]),
         (np.tile([1, 2], 20), [9]),
         (np.tile([1, 2, 3, 4, 5], 12), [9, 9]),
@@ -156,6 +160,7 @@ def test_codes_are_found(rest, odd):
     [
         np.r_[AGES + 28, 99],
         np.r_[AGES * 14, 999],
+        np.r_[AGES, np.arange(300, 601, 30), 991, 999],
         np.r_[COUNTS, 9],
         np.r_[COUNTS, -1, -1],
         np.r_[AGES - 26, -9],
@@ -231,17 +236,41 @@ def test_keys_that_differ_stay_apart(one, other):
     assert partners(keyed([one, other], [other, one])) == [1, 0]
 
 
+def test_keys_that_a_spreadsheet_rounded_stop():
+    with pytest.raises(ps.DataError, match=r"'1.23457E\+11', whose last digits"):
+        keyed(["1.23457E+11", "1.23457E+11", "5"], [123456789012, 123456789013, 5])
+
+
 def test_a_key_with_its_thousands_set_apart():
     assert partners(keyed([1200, 12, 950], ["950", "1,200", "12"])) == [2, 0, 1]
 
 
 @pytest.mark.parametrize(
-    "form", ["%d/%m/%Y", "%m/%d/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%Y%m%d"]
+    "form",
+    [
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%m/%d/%y",
+        "%d.%m.%Y",
+        "%Y/%m/%d",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%Y%m%d",
+        "%Y-%m-%dT00:00:00.000Z",
+        "%m/%d/%Y 12:00:00 AM",
+        "%A, %B %d, %Y",
+    ],
 )
 def test_dates_match_in_any_unambiguous_spelling(form):
     days = pd.to_datetime(["2021-03-04", "2021-04-03", "1950-01-17"])
     for own in (days, days.strftime("%Y-%m-%d")):
         assert partners(keyed(own, days[::-1].strftime(form))) == [2, 1, 0]
+
+
+@pytest.mark.parametrize("form", ["%b %Y", "%m/%Y", "%Y-%m-01"])
+def test_months_match_in_any_spelling(form):
+    months = pd.to_datetime(["2021-03-01", "2021-04-01", "2020-03-01"])
+    assert partners(keyed(months.strftime("%Y-%m"), months[::-1].strftime(form))) == [2, 1, 0]
 
 
 def test_ambiguous_dates_ask_for_their_order():
@@ -262,7 +291,9 @@ def test_a_key_under_two_names(by):
         build(answers=answers)
 
 
-@pytest.mark.parametrize("form", ["{}%", "{} %", "${}", "{} €", "CHF {}", "{} kg", "{}kg/m2", "{} °C", "{} years"])
+@pytest.mark.parametrize(
+    "form", ["{}%", "{} %", "${}", "{} €", "CHF {}", "{} kg", "{}kg/m2", "{} °C", "{} years", "{} g/100ml"]
+)
 def test_numbers_with_one_unit_are_read(form):
     people = PEOPLE.assign(kg=[form.format(value) for value in PEOPLE["kg"]])
     np.testing.assert_allclose(build(people).x, X, rtol=1e-6)
@@ -274,6 +305,16 @@ def test_amounts_keep_their_sign_and_their_thousands():
     np.testing.assert_array_equal(found, [[1200, 1200.5], [-950, -7.25], [-3, np.nan], [0, 3]])
 
 
+def test_money_as_accountants_write_it():
+    frame = pd.DataFrame({"a": ["$  1,200.50", "($950.00)", "$ (3.25)", "$ -"], "b": ["₹12,34,567", "₹5", "₹0", "₹7"]})
+    np.testing.assert_array_equal(quietly(ps.read_table, frame), [[1200.5, 1234567], [-950, 5], [-3.25, 0], [0, 7]])
+
+
+def test_leading_zeros_make_codes_unless_the_name_is_a_measure():
+    found = ps.read_table(pd.DataFrame({"age": ["007", "042"], "district": ["007", "042"]}))
+    assert found.to_dict("list") == {"age": [7, 42], "district": ["007", "042"]}
+
+
 @pytest.mark.parametrize("cells", [{5: "154 lb"}, {row: f"{row + 130} lb" for row in range(25)}, {5: "71"}])
 def test_mixed_units_stop_and_are_never_dropped_as_text(cells):
     people = changed(PEOPLE.assign(kg=[f"{value} kg" for value in PEOPLE["kg"]]), "kg", cells)
@@ -282,7 +323,12 @@ def test_mixed_units_stop_and_are_never_dropped_as_text(cells):
 
 
 def test_bands_and_ordinals_are_categories():
-    for levels in (["<=20", "20-40", ">40"], ["4th", "5th", "6th"], ["6 months", "1 year", "2 weeks"]):
+    for levels in (
+        ["<=20", "20-40", ">40"],
+        ["50-", "55-", "60-"],
+        ["4th", "5th", "6th"],
+        ["6 months", "1 year", "2 weeks"],
+    ):
         assert sorted(build(PEOPLE.assign(region=levels * 20)).categories["region"]) == sorted(levels)
 
 
@@ -293,6 +339,8 @@ def test_years_and_amounts_are_features_but_identifiers_and_scores_are_not():
         "hhid": order // 2,
         "PatientNo": order // 2,
         "respondent": order**3,
+        "zip": 10115 + 7000 * (order % 5),
+        "visit": 20210301 + order % 28,
         "match_probability": order / ROWS,
         "name_similarity": order / ROWS,
         "gamma_surname": order % 3,

@@ -52,12 +52,14 @@ def in_flags(message: str) -> str:
         if found[2] in ("...", "True"):
             return name
         given = ast.literal_eval(found[2])
+        if isinstance(given, tuple):  # one for each file
+            return " ".join(f"{name} {value}" for value in given)
         values = [str(value) for value in given] if isinstance(given, list) else [str(given)]
         if any(value.startswith("-") for value in values):
             return " ".join(f"{name}={shlex.quote(value)}" for value in values)
         return f"{name} {shlex.join(values)}"
 
-    value = rf"\.\.\.|True|False|[1-9]\d*|0|{_QUOTED}|\[{_QUOTED}(?:, {_QUOTED})*\]"
+    value = rf"\.\.\.|True|False|[1-9]\d*|0|\(\d+, \d+\)|{_QUOTED}|\[{_QUOTED}(?:, {_QUOTED})*\]"
     message = re.sub(rf"""(?<![\w'"(\[])({_KEYWORDS})=({value})""", flag, message)
     for python, flags in _PHRASES.items():
         message = re.sub(python, flags, message)
@@ -98,7 +100,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     for name, text in {
         "target": "what to explain",
         "by": "the key: rows that share it are shuffled; site=site_id if it has two names; with "
-        " --linked, the blocks within which links go wrong",
+        "--linked, the blocks within which links go wrong",
         "features": "columns of INPUTS (default: all with no other use, except identifiers and dates)",
         "categorical": "take these as categories, even if they hold numbers",
         "extras": "columns of INPUTS to keep with the fit, but not as features",
@@ -176,7 +178,7 @@ def _reading(parser: argparse.ArgumentParser, about: str | None) -> None:
         ("encoding", "NAME", "such as mac_roman or cp1250 (default: UTF-8, UTF-16 or Windows-1252)"),
         ("sep", "CHAR", "what separates the cells, such as ';', tab or space"),
         ("decimal", "CHAR", "the decimal mark, where 1.100 could mean either"),
-        ("sheet", "NAME", "a workbook's sheet (default: the first), or a file in a zip archive"),
+        ("sheet", "NAME", "a workbook's sheet (default: the one with the named columns), or a file in a zip archive"),
         ("quote", "CHAR", "the character around quoted cells, or none"),
         ("totals", "WHAT", "drop to leave rows of totals out, or keep if such rows are real"),
     ):

@@ -43,7 +43,9 @@ def frame(
 
 
 def _amounts(table: Table, name: Hashable, values: np.ndarray) -> np.ndarray:
-    return values if table.is_as_written(name) else np.where(np.isin(values, codes.find(values)), np.nan, values)
+    if table.is_as_written(name):
+        return values
+    return np.where(np.isin(values, codes.in_column(table, name, values)), np.nan, values)
 
 
 def _categories(table: Table, name: Hashable, markers: bool) -> pd.Categorical:

@@ -4,13 +4,33 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow
+import pyarrow.compute
 
-MISSING = ("na", "n/a", "#n/a", "#na", "#nv", "nan", "<na>", "null", "?", ".", "..", "-", "–", "—")
+MISSING: tuple[str, ...] = (
+    "na",
+    "n/a",
+    "#n/a",
+    "#na",
+    "#nv",
+    "nan",
+    "<na>",
+    "null",
+    "?",
+    ".",
+    "..",
+    "-",
+    "–",
+    "—",
+    "\\n",
+)
+MISSING += ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")  # a workbook's errors, saved as text
 TRUTHS = {"true": 1.0, "false": 0.0, "wahr": 1.0, "falsch": 0.0, "vrai": 1.0, "faux": 0.0}
 ANSWERS = (
     TRUTHS | dict.fromkeys(["yes", "y", "t", "ja", "oui"], 1.0) | dict.fromkeys(["no", "n", "f", "nein", "non"], 0.0)
@@ -18,6 +38,7 @@ ANSWERS = (
 OTHER_MARK = {".": ",", ",": "."}
 
 _GAP = "[ \u00a0\u202f\u2009'’]"
+_LAKHS = "[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # 12,34,567
 _UNIT = "[ \u00a0\u202f%$€£¥<>≤≥~*()+'=\"-]*"
 # Digits with any punctuation and a sign of a unit: meant as a number, whether or not it can be read as one.
 NUMBERLIKE = f"(?:{_UNIT}[.,]?[0-9](?:[0-9.,]|{_GAP})*(?:[eE][+-]?[0-9]+)?{_UNIT}|[+-]?[iI]nf)"
@@ -26,7 +47,7 @@ DATE = (
     r"(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.](?:[0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}"
     rf"|[0-9]{{1,2}} {_MONTH},? [0-9]{{4}}|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}|[0-9]{{1,2}}:[0-9]{{2}})(?:[ T:].*)?"
 )
-BAND = r"[<>≤≥]=? ?[0-9.,]+|[0-9.,]+ ?(?:\+|[-–] ?[0-9.,]+)"  # <20, 20-40 or 65+
+BAND = r"[<>≤≥]=? ?[0-9.,]+|[0-9.,]+ ?(?:\+|[-–] ?[0-9.,]*)"  # <20, 20-40, 40- or 65+
 PADDED = "0[0-9]+"
 EITHER = "[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1.100 is a little over one, or eleven hundred
 
@@ -36,12 +57,17 @@ _TYPOGRAPHY = str.maketrans("‘’´“”–—‐‑", "'''\"\"----")
 _ZEROS_AND_SPACES = re.compile(r"(?<![0-9])(?<![0-9][.,])(?<!^[.,])0+(?=[0-9])|(?<![0-9]) | (?![0-9])")
 
 
-def text(column: pd.Series) -> pd.Series:
-    """Cells as text without the spaces around them. An empty one is missing."""
+def text(column: pd.Series, codes: Sequence[str] = (), markers: bool = False) -> pd.Series:
+    """Cells as text without the spaces around them. An empty one is missing, as are `codes` and `markers` like NA."""
     if pd.api.types.infer_dtype(column) == "bytes":
         column = column.map(lambda cell: cell.decode(errors="backslashreplace"), na_action="ignore")
-    cells = column.astype("string[pyarrow]").str.strip()
-    return cells.mask(cells == "")
+    cells = pyarrow.compute.utf8_trim_whitespace(pyarrow.array(column.astype("string[pyarrow]")))
+    missing = pyarrow.compute.is_in(cells, pyarrow.array(["", *codes]))
+    if markers:
+        is_marker = pyarrow.compute.is_in(pyarrow.compute.ascii_lower(cells), pyarrow.array(MISSING))
+        missing = pyarrow.compute.or_(missing, is_marker)
+    cells = pyarrow.compute.if_else(missing, None, cells)
+    return pd.Series(pd.arrays.ArrowStringArray(cells), column.index, name=column.name)
 
 
 def fits(cells: pd.Series, pattern: str) -> np.ndarray:
@@ -50,7 +76,8 @@ def fits(cells: pd.Series, pattern: str) -> np.ndarray:
 
 def number(mark: str) -> str:
     """The pattern of a number whose decimal mark is `mark`, with or without its thousands set apart."""
-    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:[{OTHER_MARK[mark]}]|{_GAP})[0-9]{{3}})+)"
+    thousands = f"[1-9][0-9]{{0,2}}(?:(?:[{OTHER_MARK[mark]}]|{_GAP})[0-9]{{3}})+"
+    whole = f"(?:[0-9]+|{thousands}|{_LAKHS})" if mark == "." else f"(?:[0-9]+|{thousands})"
     return f"[+-]?(?:(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf)"
 
 

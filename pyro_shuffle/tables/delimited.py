@@ -31,7 +31,9 @@ def read(path: Path, options: Reading, wanted: Sequence[str], notes: Notes) -> S
     lines = content.split("\n")
     del content
     top = tuple(lines[: header.TOP])
-    _drop_footer(lines, options.skip_footer or 0)
+    if options.skip_footer:
+        _drop_footer(lines, options.skip_footer)
+        header.note_footer(path, options.skip_footer, notes)
     skipped = options.skip_rows or 0
     del lines[:skipped]
     sep = _separator(path, lines, options)
@@ -43,7 +45,8 @@ def read(path: Path, options: Reading, wanted: Sequence[str], notes: Notes) -> S
         first = _with_row_names(first)
     found = header.find(path, first, options, wanted, notes)
     body = dropwhile(lambda row: row[0] <= found.line, _rows(path, lines, skipped, sep, options.quote))
-    frame, numbers = header.named(*_frame(path, body, found, _width(found, first[found.start :])), found)
+    frame, numbers = _frame(path, body, found, _width(found, first[found.start :]))
+    frame, numbers = header.named(path, frame, numbers, found, notes)
     return Sheet(frame, numbers, found.line, top, sep, guessed)
 
 
@@ -125,11 +128,10 @@ def _rows(path: Path, lines: list[str], skipped: int, sep: str, quote: str | Non
 
 
 def _with_row_names(rows: list[Row]) -> list[Row]:
-    """Give the header an empty cell above the rows' names."""
-    if len(rows) < 2:
+    """Give the header an empty cell above the rows' names. A header with a cell for each column needs none."""
+    if len(rows) < 2 or len(rows[0].cells) >= len(rows[1].cells):
         return rows
-    line, names = rows[0]
-    return [Row(line, ["", *(names if len(names) < len(rows[1].cells) else names[1:])]), *rows[1:]]
+    return [Row(rows[0].line, ["", *rows[0].cells]), *rows[1:]]
 
 
 def _width(found: Header, body: list[Row]) -> int:
@@ -173,6 +175,8 @@ def _ragged(path: Path, found: Header, width: int, rest: list[tuple[int, list[st
         way += "with sep=...."
         if len(row) == width + 1:
             way = f"If the rows start with R's row names, pass row_names=True. {way}"
+    if any(cell.startswith("'") for cell in row) and any(cell.endswith("'") for cell in row):
+        way += ' If single quotes enclose the cells, pass quote="\'".'
     above = f"the names on line {found.line} have" if found.line else "the first row has"
     return DataError(
         f"{path} has rows of unequal length. Line {line} has {counted(len(row), 'cell')}, but {above} {width}. {way}"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.tables import numbers
+from pyro_shuffle.tables import cells, headings, numbers
 from pyro_shuffle.tables.notes import listed
 from pyro_shuffle.tables.table import Table
 
@@ -17,7 +17,7 @@ MAX_LEVELS = 50
 
 IDENTIFIERS = "identifiers or free text"
 
-# Patterns for a column's name, as `_words` spells it.
+# Patterns for a column's name, as `headings.words` spells it.
 _UNITS = "person|subj|subject|patient|pat|participant|respondent|resp|case|record|rec|obs|user|customer|cust|client"
 _UNITS += "|member|student|pupil|employee|emp|household|hh|family|fam|account|order|form|serial|sample|study|row"
 _IDENTIFIER = re.compile(
@@ -27,7 +27,9 @@ _IDENTIFIER = re.compile(
 _NUMBERING = re.compile(
     rf"(.* )?(no|nr|num|number|code|key|row|record|serial|\w*nummer)|{_UNITS}|(?!.*[ai]id$)\w{{1,4}}id"
 )
+_CODE = re.compile(r"(.* )?(code|zip|zipcode|postcode|plz|fips|naics|isco|phone|telephone)")
 _YEAR = re.compile(r".*(year|\byr\b|\byob\b|jahr|année|annee|\baño|\banno\b).*")
+_SEASON = r"(?:[A-Z]{2} ?)?[12][0-9]{3}(?:[-/–][0-9]{2,4})?"  # 2019/20 or FY2019
 _AMOUNT = re.compile(
     r"(.* )?(age|time|day|week|month|quarter|period|hour|minute|dose|trend|temp|temperature|income|salary|price"
     r"|revenue|sales|cost|budget|pop|population|gdp|amount|value)s?( .*)?"
@@ -63,7 +65,7 @@ def flaw(table: Table, name: Hashable, linked: bool = False) -> str | None:
     if name == "":
         return "unnamed"
     kind = table.kind(name)
-    words = _words(name)
+    words = headings.words(name)
     if kind == "dates":
         return "dates or times"
     column = table.column(name)
@@ -73,6 +75,8 @@ def flaw(table: Table, name: Hashable, linked: bool = False) -> str | None:
     if _LINKER.fullmatch(words) or (linked and _LINKER_IF_LINKED.fullmatch(words)):
         return "a linker's scores"
     if kind != "numbers":
+        if _YEAR.fullmatch(words) and cells.fits(cells.sample(column.astype("string[pyarrow]")), _SEASON).all():
+            return None
         distinct = column.nunique()
         if distinct > max(len(column) / 2, 10) or (distinct == len(column) > 3) or _IDENTIFIER.fullmatch(words):
             return IDENTIFIERS
@@ -83,17 +87,26 @@ def flaw(table: Table, name: Hashable, linked: bool = False) -> str | None:
         return "empty" if table.column(name).dtype.kind in "biuf" else None
     if linked and _LINKER_IF_SHARE.fullmatch(words) and 0 <= values.min() <= values.max() <= 1:
         return "a linker's scores"
-    return IDENTIFIERS if _identifies(words, values, bool(unit)) else None
+    if _identifies(words, values, bool(unit)):
+        return IDENTIFIERS
+    if unit or (values % 1).any():
+        return None
+    if _are_dates(values):
+        return "dates or times"
+    is_code = _CODE.fullmatch(words) and len(pd.unique(values)) > 2
+    return "codes, which categorical=... turns into categories" if is_code else None
+
+
+def _are_dates(values: np.ndarray) -> bool:
+    """Whether whole numbers are days such as 20210304."""
+    months = values // 100 % 100
+    days = values % 100
+    is_day = (values // 10_000 >= 1900) & (values // 10_000 <= 2100) & (months >= 1) & (months <= 12)
+    return bool((is_day & (days >= 1) & (days <= 31)).all())
 
 
 def has_identifier_name(name: Hashable) -> bool:
-    return bool(_IDENTIFIER.fullmatch(_words(name)))
-
-
-def _words(name: Hashable) -> str:
-    """A name in lower case with spaces between its words, so that householdID is "household id"."""
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name))
-    return re.sub(r"[^\w#]+|_+", " ", spaced).lower().strip()
+    return bool(_IDENTIFIER.fullmatch(headings.words(name)))
 
 
 def _identifies(words: str, values: np.ndarray, has_unit: bool) -> bool:

@@ -25,7 +25,7 @@ def read(path: Path, options: Reading, values: Values, wanted: Sequence[str], no
         if suffix in _NO_TABLES:
             raise DataError(f"{path} is a {suffix} file, which cannot be read as a table. {FORMATS}")
         if suffix in typed.FORMATS:
-            return Sheet(typed.read(path, options, values))
+            return typed.read(path, options, values)
         if suffix in workbooks.SUFFIXES:
             limits.check_file(str(path), path.stat().st_size, limits.MAX_WORKBOOK_BYTES)
             return workbooks.read(path, options, wanted, notes)

@@ -19,6 +19,7 @@ from pyro_shuffle.tables.options import Reading
 TOP = 100
 """How many rows are searched."""
 
+_NUMBERED_TITLES = 10  # how far down a header may stand under titles that look like rows, such as "Year,2021"
 _NUMBER = re.compile(f"{cells.number('.')}|{cells.number(',')}")
 
 
@@ -45,6 +46,8 @@ def find(path: Path, rows: Sequence[Row], options: Reading, wanted: Sequence[str
         return unnamed
     searched = rows[:1] if options.skip_rows is not None or options.row_names else _above_data(rows)
     place = _holding(wanted, searched, rows)
+    if place is None and options.skip_rows is None and not options.row_names:
+        place = _holding_all(wanted, rows[:-1][:_NUMBERED_TITLES])
     if place is None:
         place = _after_titles(searched, rows)
         if place == 0 and options.header is None and _is_data(rows, 0):
@@ -78,13 +81,27 @@ def _above_data(rows: Sequence[Row]) -> Sequence[Row]:
 
 def _holding(wanted: Sequence[str], searched: Sequence[Row], rows: Sequence[Row]) -> int | None:
     """The place of the row with the most of the wanted names. A title may hold one too, so the fuller row wins."""
-    names = {cells.tidy(name).casefold() for name in wanted}
+    names = _folded(wanted)
     scores = {}
     for place, row in enumerate(searched):
-        found = len(names & {cells.tidy(cell).casefold() for cell in row.cells})
+        found = len(names & _folded(row.cells))
         if found and not (place and _is_data(rows, place)):
             scores[place] = (found, _count(row))
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def _holding_all(wanted: Sequence[str], rows: Sequence[Row]) -> int | None:
+    if len(_folded(wanted)) < 2:
+        return None
+    return next((place for place, row in enumerate(rows) if holds(row.cells, wanted)), None)
+
+
+def holds(row: Sequence[str], wanted: Sequence[str]) -> bool:
+    return _folded(wanted) <= _folded(row)
+
+
+def _folded(names: Sequence[str]) -> set[str]:
+    return {cells.tidy(name).casefold() for name in names}
 
 
 def _after_titles(searched: Sequence[Row], rows: Sequence[Row]) -> int:
@@ -153,9 +170,34 @@ def filled(frame: pd.DataFrame) -> np.ndarray:
     return np.array(columns, bool).T.reshape(frame.shape)
 
 
-def named(body: pd.DataFrame, lines: np.ndarray, header: Header) -> tuple[pd.DataFrame, np.ndarray]:
+def note_footer(path: Path, count: int, notes: Notes) -> None:
+    notes.add(f"Left out of {path} as notes: the last {counted(count, 'line')}.")
+
+
+def _repeats(path: Path, body: pd.DataFrame, lines: np.ndarray, header: Header, notes: Notes) -> np.ndarray:
+    """The rows that are the header again, as where files were joined."""
+    names = {place: name for place, name in enumerate(header.names[: body.shape[1]]) if name}
+    words = [place for place, name in names.items() if not _NUMBER.fullmatch(name)]
+    same = np.full(len(body), bool(header.line and words and len(names) > 1))
+    for place, name in names.items():
+        if same.any():
+            same &= (cells.text(body.iloc[:, place]).str.lstrip("\ufeff") == name).to_numpy(bool, na_value=False)
+    if not same.any():
+        return same
+    line = lines[same.argmax()]
+    others = (cells.text(body.iloc[~same, place], markers=True).dropna() for place in words)
+    if not any(len(column) and cells.fits(column, _NUMBER.pattern).all() for column in others):
+        raise DataError(f"{path} repeats its header on line {line}. Remove that line. If it is a row, rename a column.")
+    notes.add(f"{path} repeats its header in {counted(same.sum(), 'line')}, first on line {line}. Those are no rows.")
+    return same
+
+
+def named(
+    path: Path, body: pd.DataFrame, lines: np.ndarray, header: Header, notes: Notes
+) -> tuple[pd.DataFrame, np.ndarray]:
     """The rows under their names, and their lines. Empty rows go, and so do empty columns with no name."""
     used = filled(body)
+    used[_repeats(path, body, lines, header, notes)] = False
     names = [*header.names, *[""] * body.shape[1]][: body.shape[1]]
     columns = np.flatnonzero(used.any(axis=0) | np.array([bool(name) for name in names]))
     rows = np.flatnonzero(used.any(axis=1))

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import cells, dates, spellings
+from pyro_shuffle.tables import cells, dates, numbers, spellings
+from pyro_shuffle.tables.codes import check_key
 from pyro_shuffle.tables.notes import Notes, counted, listed
 from pyro_shuffle.tables.options import names
 from pyro_shuffle.tables.spellings import Labels
 from pyro_shuffle.tables.table import Table, as_index
 
 _THOUSANDS = "[1-9][0-9]{0,2}(?:[., '][0-9]{3})+"
+_ROUNDED = r"[1-9](?:[.,][0-9]{1,5})?E\+(?:1[1-9]|[2-9][0-9])"  # how a spreadsheet saves a number of 12 digits or more
 
 
 class Keys(NamedTuple):
@@ -68,6 +71,21 @@ def spelt(by: Any) -> list[tuple[Any, Any]]:
     return found
 
 
+def check_cells(table: Table, key: Sequence[Hashable], may_drop: bool) -> None:
+    """Stop at keys that would put strangers in one group: codes for a missing value, and rounded numbers."""
+    for name in key:
+        if table.is_as_written(name) or table.kind(name) != "numbers":
+            continue
+        if table.column(name).dtype.kind not in "biuf":
+            advice = f"Save the column as text from its source. If the keys are whole, pass as_written={name!r}."
+            problem = "the key {cell}, whose last digits a spreadsheet has rounded away,"
+            table.refuse(cells.fits(table.text(name), _ROUNDED), name, problem, advice)
+        values = np.empty(0)
+        with suppress(DataError):  # a key needs no decimal mark
+            values = numbers.readable(table, name).values
+        check_key(table, name, values, may_drop)
+
+
 def drop_missing(table: Table, key: Sequence[Hashable], allowed: bool) -> int:
     """Leave out the rows that lack a key, if that is `allowed`, and count them."""
     kept = np.ones(len(table), bool)
@@ -78,6 +96,8 @@ def drop_missing(table: Table, key: Sequence[Hashable], allowed: bool) -> int:
             advice = (
                 "A row without a key belongs to no group. Fill it in, or pass drop_incomplete=True to leave it out."
             )
+            if missing.mean() > 0.3:
+                advice += " If an empty cell repeats the one above it, as with merged cells, fill the column down."
             if table.text(name, markers=False)[missing].notna().any():  # NA may be Namibia
                 advice += f" If it is a key like any other, pass as_written={name!r}."
             table.refuse(missing, name, "a missing key ({cell})", advice)
@@ -153,12 +173,15 @@ def _respelt(keys: Labels, others: Labels, table: Table, name: Hashable) -> Labe
     return keys.renamed(labels)
 
 
-def report(keys: Keys, inputs: Table, outputs: Table) -> None:
+def report(keys: Keys, inputs: Table, outputs: Table, by: Sequence[tuple[Hashable, Hashable]]) -> None:
     """Note the keys that one table lacks, and refuse tables that share none."""
     sizes, notes = keys.sizes(), inputs.notes
     if not (sizes[0] * sizes[1]).any():
         examples = [listed(keys.labels[size > 0], 3) for size in sizes]
         doubts = " ".join(line for line in notes.urgent if not line.startswith("Left out"))
+        for table, own_names in zip((inputs, outputs), zip(*by, strict=True), strict=False):
+            if labelled := [name for name in own_names if str(name) in table.sheet.labelled]:
+                doubts = f"For the numbers behind the labels of {table.name}, pass as_written={labelled[0]!r}."
         raise DataError(
             f"The tables have no key in common: {inputs.name} has {examples[0]}, and {outputs.name} has {examples[1]}. "
             + (doubts or "Check that by=... names the same kind of key in both, and that dates are written as dates.")
@@ -182,7 +205,7 @@ def _check_letters(keys: Keys, inputs: Table, outputs: Table) -> None:
         lone = [[key for key in keys.labels[size == 0] if not str(key).isascii()] for size in sizes[::-1]]
         if all(lone):
             raise DataError(
-                f"{guessed[0].name} is not UTF-8, and its letters may have been misread: only {inputs.name} has the "
+                f"{guessed[0].name} may have been read in the wrong encoding: only {inputs.name} has the "
                 f"key {listed(lone[0], 2)}, and only {outputs.name} has {listed(lone[1], 2)}. Name each file's "
                 "encoding with encoding=..., such as utf-8, cp1252, mac_roman or cp1250."
             )

@@ -85,10 +85,12 @@ def _typed(table: Table, name: Hashable) -> Any:
 
 
 def _twins(table: Table, name: Hashable) -> str | None:
-    """Two cells such as 1.1 and 1.10, which would be one number."""
+    """Two cells such as 1.1 and 1.10, which would be one number. Among 9.0 and 12.5, though, 9.50 is a measure."""
     if table.column(name).dtype.kind in "biuf":
         return None
     distinct = table.text(name).dropna().drop_duplicates()
+    if cells.fits(distinct, "[0-9]+[.]0").any() and not cells.fits(distinct, "[0-9]+[.][0-9]+[1-9]0*").any():
+        return None
     padded = distinct[cells.fits(distinct, "[0-9]+[.][0-9]*[1-9]0+")]
     twins = padded[padded.str.rstrip("0").isin(distinct)]
     return f"{twins.iloc[0].rstrip('0')} and {twins.iloc[0]}" if len(twins) else None
@@ -121,11 +123,22 @@ def open_tables(
     tables = []
     for place, (argument, source) in enumerate(sources.items()):
         reading = Reading(**{name: given[place] for name, given in each.items()})
-        tables.append(Table(source, argument, notes, reading, values, [str(name) for name in wanted[place]]))
+        try:
+            tables.append(Table(source, argument, notes, reading, values, [str(name) for name in wanted[place]]))
+        except DataError as error:
+            if len(sources) == 2:
+                error.args = (_for_one_of_two(str(error), place),)
+            raise
     for table in tables:
         marks = set().union(*(other.marks for other in tables if other is not table))
         table.related_mark = min(marks, default=None)  # the comma, if there are both
     return tables
+
+
+def _for_one_of_two(message: str, place: int) -> str:
+    """Advise skipping lines of the file at fault alone, since the other would lose rows."""
+    pair = r"(\1, 0)" if place == 0 else r"(0, \1)"
+    return re.sub(r"pass skip_footer=([0-9]+)", f"pass skip_footer={pair}", message)
 
 
 def open_new(argument: str, source: Any, fitted: Encoding, values: Values, options: Mapping[str, Any]) -> Table:
@@ -152,4 +165,9 @@ def _for_each(option: str, value: Any, count: int) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, count):
         raise DataError(f"{option}=... has {len(values)} values for {counted(count, 'table')}. Give one, or one each.")
+    if option == "skip_footer" and len(values) < count and values[0]:
+        raise DataError(
+            "A footer is skipped unread, so give its length for each table: pass "
+            f"skip_footer=({values[0]}, 0) if only the first has one."
+        )
     return values * (count // len(values))

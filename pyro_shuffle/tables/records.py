@@ -56,10 +56,13 @@ def prepare(inputs: Table, outputs: Table, roles: Roles) -> Chosen:
     used = list(inputs.frame) if roles.features is None else inputs.require(names(roles.features), "a feature")
     if inputs is outputs:
         totals.settle(inputs, [*used, *extras, *input_key, *targets])
+        keys.check_cells(inputs, input_key, roles.drop_incomplete)
         keys.drop_missing(inputs, input_key, roles.drop_incomplete)
         return Chosen(targets, key, extras, categorical, 0)
     totals.settle(inputs, [*used, *extras, *input_key])
     totals.settle(outputs, [*output_key, *targets])
+    keys.check_cells(inputs, input_key, roles.drop_incomplete)
+    keys.check_cells(outputs, output_key, roles.drop_incomplete)
     keyless = keys.drop_missing(inputs, input_key, roles.drop_incomplete)
     keys.drop_missing(outputs, output_key, roles.drop_incomplete)
     return Chosen(targets, key, extras, categorical, keyless)
@@ -227,7 +230,7 @@ def shuffled(
     records = encode(inputs, outputs, roles, chosen, None)
     groups = keys.shared([inputs] if inputs is outputs else [inputs, outputs], chosen.key, loose)
     groups = keys.Keys([groups.codes[0], groups.codes[-1]], groups.labels)
-    keys.report(groups, inputs, outputs)
+    keys.report(groups, inputs, outputs, chosen.key)
     if not chosen.key:
         inputs.notes.add(
             "No key was named, so all the rows form one group, which says little of the effects. Name the key with "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ class Sheet(NamedTuple):
     top: tuple[str, ...] = ()  # the first lines
     sep: str | None = None
     guessed_encoding: bool = False
+    labelled: Mapping[str, Collection[float]] = {}  # for a column of numbers, the values that have labels
 
 
 @contextmanager
@@ -42,8 +43,8 @@ def choose(path: Path, parts: Sequence[str], sheet: str | int | None, noun: str)
     """The part of a file that `sheet` names, by name or by place. With None there must be only one."""
     if sheet in parts:
         return str(sheet)
-    if isinstance(sheet, int) and 0 <= sheet < len(parts):
-        return parts[sheet]
+    if str(sheet).isdecimal() and int(str(sheet)) < len(parts):
+        return parts[int(str(sheet))]
     if sheet is None and len(parts) == 1:
         return parts[0]
     if not parts:

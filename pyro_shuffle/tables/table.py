@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import cells, files, hints, limits, units
+from pyro_shuffle.tables import cells, files, headings, hints, limits, units
 from pyro_shuffle.tables.notes import Notes, listed
 from pyro_shuffle.tables.options import Reading, Values
 from pyro_shuffle.tables.sheet import Sheet
@@ -145,10 +145,7 @@ class Table:
 
     def text(self, name: Hashable, markers: bool = True) -> pd.Series:
         """A column as text. The user's codes are missing, and so are the usual `markers`, such as NA and ?."""
-        column = cells.text(self.column(name))
-        if codes := self.values.codes(name):
-            column = column.mask(column.isin(codes))
-        return column.mask(column.str.lower().isin(cells.MISSING)) if markers else column
+        return cells.text(self.column(name), self.values.codes(name), markers)
 
     def kind(self, name: Hashable) -> str:
         """What the column is meant to hold: "numbers", "dates", "codes" such as 02134, or "text"."""
@@ -164,12 +161,14 @@ class Table:
             return "dates" if dtype.kind in "mM" else "numbers"
         whole = self.text(name).dropna()
         column = cells.sample(whole).str.replace("−", "-")
-        if not len(column) or column.str.lower().isin(cells.TRUTHS).mean() > 0.5:
+        if cells.fits(whole, "-?(?:0|[1-9][0-9]*)(?:[.][0-9]+)?").all():  # most columns, so it comes first
+            return "numbers"
+        if column.str.lower().isin(cells.TRUTHS).mean() > 0.5:
             return "numbers"
         if cells.fits(column, cells.DATE).mean() > 0.5:
             return "dates"
         if all(cells.fits(one, "[0-9]+").all() for one in (column, whole)) and cells.fits(whole, cells.PADDED).any():
-            return "codes"
+            return "numbers" if headings.is_measure(name) else "codes"
         distinct = column.drop_duplicates()
         if len(distinct) <= 10 and cells.fits(distinct, cells.BAND).all():
             return "text"

@@ -28,7 +28,7 @@ _OPENERS: dict[str, Callable[[Path], Any]] = {
 
 
 def read(path: Path, options: Reading, notes: Notes) -> tuple[str, bool]:
-    """The text with \\n for every line end, and whether its encoding was a guess."""
+    """The text with \\n for every line end, and whether its encoding is in doubt."""
     text, guessed = _decode(path, _content(path, options), options.encoding, notes)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
@@ -63,9 +63,12 @@ def _decode(path: Path, content: bytes, encoding: str | None, notes: Notes) -> t
 
     if encoding is not None:
         try:
-            return content.decode(encoding), False
+            text = content.decode(encoding)
         except (LookupError, UnicodeError) as error:
             raise DataError(f"{path} cannot be read with encoding={encoding!r}: {error}. Name another.") from error
+        # One encoding given for two files may be meant for the other, if this one is sound UTF-8.
+        as_utf8 = content.decode(errors="replace")
+        return text, "\ufffd" not in as_utf8 and as_utf8.removeprefix("\ufeff") != text.removeprefix("\ufeff")
     # The library's score is made for prose. On tables it rejects sound files, and ranks cp1252 above valid UTF-8.
     matches = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1e9)
     found = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
@@ -73,7 +76,8 @@ def _decode(path: Path, content: bytes, encoding: str | None, notes: Notes) -> t
     if found is None or "\0" in text[:4]:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. If it is text, name its encoding with "
-            f"encoding=..., such as cp1250 or shift_jis. Otherwise: {FORMATS}"
+            f"encoding=..., such as cp1250 or shift_jis. A file in another format must be unpacked, and have that "
+            f"format's ending. {FORMATS}"
         )
     letter = None if found.encoding.startswith("utf") else re.search(r"[^\x00-\x7f]", text)
     if letter is None:

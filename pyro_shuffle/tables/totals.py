@@ -79,7 +79,7 @@ def _labelled(column: pd.Series, amounts: dict[Hashable, np.ndarray], trusted: b
         if 0 < rows.sum() < len(rows) / 2 and any(_add_up(values, rows) for values in amounts.values()):
             return found | rows
     if maybe.sum() <= 4:
-        for row in np.flatnonzero(maybe):
+        for row in np.flatnonzero(maybe).tolist():
             if (column == column.iloc[row]).sum() == 1:
                 found[row] |= _sums_up(row, ~maybe, list(amounts.values()))
     return found

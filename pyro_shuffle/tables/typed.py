@@ -13,7 +13,7 @@ import pandas as pd
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
 from pyro_shuffle.tables.options import Reading, Values
-from pyro_shuffle.tables.sheet import choose, reading_as
+from pyro_shuffle.tables.sheet import Sheet, choose, reading_as
 
 FORMATS = {
     ".parquet": "Parquet",
@@ -33,17 +33,17 @@ FORMATS = {
 _FEWER = "Save fewer columns."
 
 
-def read(path: Path, options: Reading, values: Values) -> pd.DataFrame:
+def read(path: Path, options: Reading, values: Values) -> Sheet:
     kind = FORMATS[path.suffix.lower()]
     with reading_as(path, kind):
         if kind == "Parquet":
-            return _parquet(path)
+            return Sheet(_parquet(path))
         if kind == "Feather":
-            return _feather(path)
+            return Sheet(_feather(path))
         if kind == "R":
-            return _r(path, options)
+            return Sheet(_r(path, options))
         if kind == "ARFF":
-            return _arff(path, options)
+            return Sheet(_arff(path, options))
         return _labelled(path, options, values)
 
 
@@ -80,7 +80,7 @@ def _arff(path: Path, options: Reading) -> pd.DataFrame:
     return frame
 
 
-def _labelled(path: Path, options: Reading, values: Values) -> pd.DataFrame:
+def _labelled(path: Path, options: Reading, values: Values) -> Sheet:
     """Stata, SPSS and SAS. The library makes the declared missing values NaN."""
     import pyreadstat
 
@@ -100,7 +100,11 @@ def _labelled(path: Path, options: Reading, values: Values) -> pd.DataFrame:
         if name.casefold() not in as_written:
             codes = pd.to_numeric(pd.Series(values.codes(name), dtype=object), errors="coerce")
             frame[name] = _categories(frame[name].mask(frame[name].isin(codes)), labels)
-    return frame
+    numeric = {
+        name: [code for code in labels if not isinstance(code, str)]  # Stata's .a to .z have labels too
+        for name, labels in about.variable_value_labels.items()
+    }
+    return Sheet(frame, labelled=numeric)
 
 
 def _categories(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:

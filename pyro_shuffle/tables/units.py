@@ -11,8 +11,16 @@ import pyarrow.compute
 _SPACE = "[ \u00a0\u202f\u2009]?"
 _DIGITS = "[.,]?[0-9](?:(?:[0-9.,'’]|[ \u00a0\u202f\u2009][0-9]{3})*[0-9])?(?:[eE][+-]?[0-9]+)?"
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|Rs\.?|kr\.?|Fr\."
-_UNIT = r"[\pL\p{Sc}%‰°℃℉㎡][\pL\p{Sc}/²³·^. ]{0,15}?[23]?"
+_IN_UNIT = r"[\pL\p{Sc}%°/⁻¹²³·^.() ]|(?:/|\^|per )[0-9][0-9.,]*|\pL\^?-[123]"  # as in g/100ml and m s-1
+_UNIT = rf"[\pL\p{{Sc}}%‰°℃℉㎡](?:{_IN_UNIT})*?(?:-[123]|[23])?"
 _AMOUNT = f"^(?P<sign>[+-]?)(?:(?P<before>{_CURRENCY}){_SPACE})?(?P<digits>[+-]?{_DIGITS}){_SPACE}(?P<after>{_UNIT})?$"
+_ACCOUNTING = {  # a spreadsheet's format for money: ($12) and $ (12) are negative, and $ - is zero
+    r"^(?:\((\p{Sc}) *|(\p{Sc}) *\()([0-9.,]+)\)$": r"-\1\2\3",
+    r"^(\p{Sc}) *-$": r"\10",
+    r"^- *(\p{Sc})$": r"0\1",
+    r"^(-?\p{Sc}) +": r"\1",
+}
+_LONGEST_UNIT = 40
 _ORDINALS = ("st", "nd", "rd", "th")
 
 COMPOUND = """(?i)[0-9]+ ?(?:ft|'|h|hr|st|lbs?|min|m|y|yrs?) ?[0-9.]+ ?(?:in|"|''|m|min|lbs?|oz|s|sec|cm|mo)?"""
@@ -28,12 +36,15 @@ class Amounts(NamedTuple):
 
 
 def split(cells: pd.Series) -> Amounts:
-    found = pyarrow.compute.extract_regex(pyarrow.array(cells), _AMOUNT)
+    text = pyarrow.array(cells)
+    for pattern, plain in _ACCOUNTING.items():
+        text = pyarrow.compute.replace_substring_regex(text, pattern, plain)
+    found = pyarrow.compute.extract_regex(text, _AMOUNT)
     sign, before, digits, after = (
         pyarrow.compute.struct_field(found, part).to_pandas().astype("string[pyarrow]").set_axis(cells.index)
         for part in ("sign", "before", "digits", "after")
     )
-    written = (before + after).mask(after.isin(_ORDINALS))
+    written = (before + after).mask(after.isin(_ORDINALS) | (after.str.len() > _LONGEST_UNIT))
     units = written.map({unit: _one_spelling(unit) for unit in written.dropna().unique()}).astype("string[pyarrow]")
     return Amounts((sign + digits).where(units.notna()), units)
 
@@ -52,6 +63,8 @@ def are_amounts(cells: pd.Series) -> bool:
     A few values with several units, such as 6 months and 1 year, or 2A and 2B, are categories.
     """
     distinct = cells.drop_duplicates()
+    if distinct.str.contains("[0-9]").mean() <= 0.5:
+        return False
     counts = split(distinct).units.value_counts()
     if counts.iloc[:1].sum() > 0.8 * len(distinct):
         return True
