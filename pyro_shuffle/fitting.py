@@ -19,6 +19,7 @@ from pyro_shuffle.infer.engine import Job, Method
 from pyro_shuffle.infer.estimate import Mode
 from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.infer.mode import background
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
@@ -28,7 +29,7 @@ from pyro_shuffle.pooling.stages import fit_in_two_stages
 from pyro_shuffle.posterior import owners
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.target import Model
+from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.program.validation import checked_target
 from pyro_shuffle.result import Result
 from pyro_shuffle.runtime.checkpoint import Checkpoint, Loop
@@ -97,7 +98,7 @@ def fit(
     seed = seed if file is None else file.seed
 
     with isolated(rows, seed):
-        target = checked_target(model, rows)
+        target = _prepared(model, rows, notes)
         engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
@@ -107,7 +108,7 @@ def fit(
             fitted = Fit(run_method(method, job), engine, seed)
         else:
             assert isinstance(method, MCMC)
-            fitted = fit_in_two_stages(method, job, checked_target(linker, rows), seed)
+            fitted = fit_in_two_stages(method, job, _prepared(linker, rows, notes), seed)
     estimate = fitted.estimate
     notes += reasons
     if file is not None and file.resumed:
@@ -131,6 +132,16 @@ def fit(
         for finding in result.diagnose():
             warnings.warn(finding.warning(), stacklevel=2)
     return result
+
+
+def _prepared(model: Model, rows: Rows, notes: list[str]) -> Target:
+    """The model, checked and given a background density that suits it. `notes` are told if that is its own."""
+    checked = checked_target(model, rows)
+    target = background.with_background(checked)
+    note = f"an output with no partner has the likelihood averaged over up to {background.INPUTS} inputs"
+    if target is not checked and note not in notes:
+        notes.append(note)
+    return target
 
 
 def _identity(

@@ -15,6 +15,7 @@ from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.fallback import with_fallback
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
+from pyro_shuffle.infer.mode.background import with_background
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.fast_paths import Attempt, Disqualified, Failures, attempting
@@ -48,7 +49,7 @@ class PyroKernel(MCMCKernel):
         self._calls = 0
         self._avoided: Failures = {}
         with isolated(self._rows, self._seed):
-            self._target = checked_target(self.model, self._rows)
+            self._target = with_background(checked_target(self.model, self._rows))
             self._warm_up(0)
             self._initial = self._values()
 

@@ -2,6 +2,8 @@
 
 It is estimated from the outputs that it then scores. A flexible estimate fits them better than the truth does, which
 makes a mixture call too many of them strangers. So each margin takes the simplest form that BIC allows.
+
+It is a density of the values, or for counts a probability. Other likelihoods take `infer/mode/background.py`.
 """
 
 import warnings

@@ -143,7 +143,7 @@ def _outputs(y: Tensor, labels: Labels, with_background: bool) -> Outputs:
 def _localised(
     outputs: Outputs, x: Tensor, y: Tensor, of_input: np.ndarray, of_output: np.ndarray, mismatch: Mismatch | None
 ) -> Outputs:
-    """A spare output resembles its group. Whether a false pair's does is for the model to learn."""
+    """With what its group says of an output that has no partner, if the groups differ."""
     if outputs.background is None:
         return outputs
     if mismatch is not None and mismatch.blocks is not None:
@@ -151,7 +151,4 @@ def _localised(
     ratio = local_log_ratio(x.double().cpu().numpy(), y.double().cpu().numpy(), of_input[: len(x)], of_output)
     if ratio is None:
         return outputs
-    local = torch.from_numpy(ratio).to(outputs.background)
-    if mismatch is None:
-        return outputs._replace(background=outputs.background + local)
-    return outputs._replace(local=local)
+    return outputs._replace(local=torch.from_numpy(ratio).to(outputs.background))

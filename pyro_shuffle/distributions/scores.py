@@ -13,15 +13,19 @@ from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.data.rows import Outputs, Rows
 from pyro_shuffle.distributions.background import WithBackground
+from pyro_shuffle.distributions.measures import is_plain
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.phantoms import PhantomOutputs
 from pyro_shuffle.distributions.products import Product, product_of
+from pyro_shuffle.ops.batches import spread_rows
 from pyro_shuffle.ops.groups import Groups, invert
 
 LogWeight = Callable[[Tensor], Tensor]
 """From a table (..., N) of rows of y, the log prior weight of giving each to the input at its place."""
 
+_AVERAGED = 128  # inputs for each output's background under Pyro's own inference
+_IMPOSSIBLE = -1e12  # stands for -inf, whose gradient would be NaN
 _LOCAL_RANGE = 60  # of the log ratio between a group's background density and that at large
 
 
@@ -38,6 +42,7 @@ class PairScores:
     fn: Distribution  # of each input's output
     rows: Rows
     log_weight: LogWeight | None = None  # None if all of a group's matchings are equally likely
+    own_background: Tensor | None = None  # (..., N) by output, in place of the data's estimate
 
     def __call__(self, table: Tensor) -> Tensor:
         """The whole score: the log-likelihood, and the log prior weight."""
@@ -61,6 +66,33 @@ class PairScores:
     def has_gaps(self) -> bool:
         """Whether some pairs may not be scored by the model: false pairs, filler inputs or missing outputs."""
         return self.may_be_false or self.rows.real is not None or self._outputs.observed is not None
+
+    @property
+    def needs_averaged_background(self) -> bool:
+        """Whether a background is in use, and the data's own estimate of it may measure outputs in another way."""
+        if isinstance(self.fn, PhantomOutputs) or self.rows.outputs is None:
+            return False
+        fn = of_true_pairs(self.fn)
+        is_in_use = self.may_be_false or self.rows.real is not None
+        return is_in_use and not isinstance(fn, WithBackground) and not is_plain(fn)
+
+    def with_averaged_background(self) -> PairScores:
+        """If it needs that, the same with `g(y) = mean_k f(y | x_k)` at the sites' present values.
+
+        This is for Pyro's own inference, on whole data. `fit` fixes g beforehand, which costs far less.
+        """
+        if not self.needs_averaged_background:
+            return self
+        count = len(self.rows)
+        inputs = torch.arange(count, device=self.rows.x.device)
+        shifts = inputs if count <= _AVERAGED else spread_rows(_AVERAGED + 1, count, inputs.device)[1:]
+        shifts = shifts.reshape(-1, *(1,) * len(of_true_pairs(self.fn).batch_shape))
+        # Row m gives output k + shift[m] to input k. Shifted back, it gives each output's score at one input.
+        back = (inputs - shifts) % count
+        by_output = self._under_model((inputs + shifts) % count, None).take_along_dim(back, -1)
+        is_real = back < self.rows.num_inputs
+        log_total = torch.where(is_real, by_output, -torch.inf).clamp(min=_IMPOSSIBLE).logsumexp(0)
+        return replace(self, own_background=log_total - is_real.sum(0).clamp(min=1).to(log_total.dtype).log())
 
     def as_product(self) -> Product | None:
         """The form that fast swaps need, or None if it would leave out any part of a true pair's score.
@@ -121,9 +153,17 @@ class PairScores:
             log_prob = fn.background_log_prob(self.rows.cast(outputs.values)[table])
             return log_prob if outputs.observed is None else torch.where(_observed(outputs, fn)[table], log_prob, 0.0)
         assert outputs.background is not None
-        at_large = self.rows.cast(outputs.background)[table]
+        if self.own_background is None:
+            at_large = self.rows.cast(outputs.background)[table]
+        else:
+            by_output, index = torch.broadcast_tensors(self.own_background, table % len(self.rows))
+            at_large = by_output.gather(-1, index)
+        if outputs.local is None:
+            return at_large
+        if self.rows.mismatch is None:  # a spare output resembles its group
+            return at_large + self.rows.cast(outputs.local)[table]
         locality = self.fn.locality if isinstance(self.fn, Mismatched) else None
-        if outputs.local is None or locality is None:
+        if locality is None:
             return at_large
         local_ratio = self.rows.cast(outputs.local).clamp(-_LOCAL_RANGE, _LOCAL_RANGE).exp()[table]
         return at_large + (1 - locality + locality * local_ratio).log()

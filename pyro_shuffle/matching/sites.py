@@ -34,7 +34,9 @@ class ShuffledOutputs(GroupedDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         values = self._reorder(value, self.matching % self._groups.rows)
-        return self._per_group(self._groups.sum(self.scores.log_likelihood(self.matching, values)))
+        return self._per_group(
+            self._groups.sum(self.scores.with_averaged_background().log_likelihood(self.matching, values))
+        )
 
     def _reorder(self, values: Tensor, index: Tensor) -> Tensor:
         values, index = torch.broadcast_tensors(values, index[..., None] if self.event_shape else index)
@@ -55,7 +57,7 @@ class SummedOutputs(ShuffledOutputs):
         groups = self._groups
         lead = max(len(self.batch_shape), value.dim() - len(self.event_shape)) - 1
         table = pair_table(self.scores, lead)
-        pairs = self.scores.log_likelihood(table, self._reorder(value, table))
+        pairs = self.scores.with_averaged_background().log_likelihood(table, self._reorder(value, table))
         if self.scores.log_weight is not None:
             pairs = pairs + self.scores.log_prior_weight(table)
         log_sums = Matrices.cut(groups, pairs.movedim(0, -2)).log_sums()

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data.scaling import Moments
-from pyro_shuffle.distributions import products
+from pyro_shuffle.distributions import measures, products
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
 
 _LINKS = ("identity", "log", "logit")
@@ -119,6 +119,7 @@ def _log_poisson_product(fn: _LogPoisson, mean: Tensor) -> products.Product:
 
 
 products.register(_LogPoisson, _log_poisson_product)
+measures.register_plain(_LogPoisson)
 
 
 def _built_in(text: str, fn: Callable[..., Distribution], link: str, **defaults: _Default) -> Likelihood:

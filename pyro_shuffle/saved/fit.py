@@ -59,9 +59,16 @@ def write(result: Fitted, path: storage.FilePath) -> None:
         "seed": fit.seed,
         "data": data_entry(fit.rows),
         **_stage_entries(result.diagnosis),
-        "linking": result.diagnosis.linking and _stage_entries(result.diagnosis.linking),
+        "linking": result.diagnosis.linking and _linking_entries(result.diagnosis.linking),
     }
     storage.write(path, "fit", VERSION, tree, groups)
+
+
+def _linking_entries(diagnosis: Diagnosis) -> dict[str, Any]:
+    """A linking model of the user's may have a background density of its own."""
+    outputs = diagnosis.fit.rows.outputs
+    assert outputs is not None
+    return {**_stage_entries(diagnosis), "background": outputs.background}
 
 
 def _stage_entries(diagnosis: Diagnosis) -> dict[str, Any]:
@@ -132,6 +139,10 @@ def read(path: storage.FilePath, model: Any, linking: Any, device: torch.device)
     with _explained(path, "linking", linking):
         with parts.fit.isolated():
             program = with_mismatch_priors(linking_from(entry["model"], linking), parts.fit.target)
+        if entry["background"] is not None:
+            assert rows.outputs is not None
+            background = torch.from_numpy(entry["background"]).to(device)
+            rows = replace(rows, outputs=rows.outputs._replace(background=background))
         linker = _stage(entry, program, rows, tree["seed"])
     return parts._replace(fit=replace(parts.fit, linking=linker.fit), linking=linker)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.infer.mode.background import with_background
 from pyro_shuffle.infer.swaps import swapper
 from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs, stack_tables
@@ -172,9 +173,9 @@ class Validation:
                 "validation allows false pairs in a way that the training data do not. Build both with the same "
                 "overlap= or scores=."
             )
-        if LOCALITY not in target.sites and rows.outputs is not None:
+        if rows.mismatch is not None and LOCALITY not in target.sites and rows.outputs is not None:
             rows = replace(rows, outputs=rows.outputs._replace(local=None))
-        self._target = target.on(rows)
+        self._target = with_background(target.on(rows))
         self._rule = rule
         run = self._target.run(points[0])
         check_support(run, "validation's y")

@@ -69,6 +69,7 @@ class SparseGuide:
             name, scores = capture.call(data)
             if len(scores.fn.batch_shape) > 1:
                 raise ValueError("SparseGuide takes one particle at a time. Leave vectorize_particles off.")
+            scores = scores.with_averaged_background()
             if self.matchings is None or data is not self._data or self._calls % self._refresh == 0:
                 table = self._rule.build(scores, data)
             else:
