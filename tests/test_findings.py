@@ -16,11 +16,11 @@ from pyro_shuffle.diagnostics.chains import chain_findings
 SHORT = ps.MCMC(300, 100, thin=1)
 
 
-def codes(model, data, method, device, linking=None):
+def codes(model, data, method, device, linking=None, seed=0):
     """The fit's findings, each of which must have been raised once."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = fit(model, data, method, device, linking=linking)
+        result = fit(model, data, method, device, seed, linking=linking)
     raised = [warning.message for warning in caught if warning.category is ps.FitWarning]
     assert [(warning.code, str(warning)) for warning in raised] == [(one.code, str(one)) for one in result.diagnose()]
     assert all(one.code in repr(result) for one in result.diagnose())
@@ -47,7 +47,7 @@ def test_one_group_with_symmetric_inputs_is_unidentified(size, device):
     data = grouped(x, rng.normal(2 * x, 0.4), size)
     for linking in (None, "joint"):
         found = codes(ps.ShuffledRegression(), data, SHORT, device, linking)
-        assert ("coef[0] undetermined" in found.get("unidentified", "")) == (size == 120), linking
+        assert ("leaves coef[0]" in found.get("unidentified", "")) == (size == 120), linking
     assert ("modes" in codes(ps.ShuffledRegression(), data, ps.SSEM(), device)) == (size == 120)
 
 
@@ -107,7 +107,8 @@ def test_a_stuck_chain(device):
 def test_matchings_that_do_not_mix_are_seen_when_the_parameters_do(device):
     model = ps.ShuffledRegression(priors={"coef": 0.0})  # so that the matching affects nothing else
     method = ps.MCMC(300, 50, kernels=[Frozen(), ps.kernels.Conjugate()], thin=1)
-    assert "matching" in codes(model, ps.Data(*simulate([4] * 30)), method, device)["rhat"]
+    for seed in range(6):  # the sums that show it are random, and none may be blind
+        assert "matching" in codes(model, ps.Data(*simulate([4] * 30)), method, device, seed=seed)["rhat"]
 
 
 def test_divergences(device):

@@ -108,7 +108,8 @@ class Record:
         generator = side_stream(state.point.device)
         moments = target.rows.scaling.y
         y = ((target.rows.y.reshape(rows, -1) - moments.mean) / moments.sd).nan_to_num().to(target.rows.y.dtype)
-        self._outputs = (y @ normal(y, generator, y.shape[1]) / y.shape[1] ** 0.5).expand(own_chains, rows)
+        weights = normal(y, generator, y.shape[1])  # of the columns. Small ones would leave the sums to the jitter
+        self._outputs = (y @ weights / weights.norm()).expand(own_chains, rows)
         self._directions = normal(y, generator, _SUMS, rows).T.contiguous()
         self._jitter = normal(y, generator, own_chains, draws, _SUMS)
 
