@@ -111,9 +111,9 @@ def test_a_posterior_has_no_side_effects_and_one_result_for_a_seed(method, devic
 
 def test_one_seed_gives_one_result(device):
     model = ps.ShuffledRegression("mlp")
-    first = fit(model, DATA, QUICK, device, seed=None)
+    first = ps.fit(model, DATA, QUICK, None, device, progress=False)
     seed = int(str(first.plan).split("seed ")[1].split(",")[0])
-    again, other = (fit(model, DATA, QUICK, device, seed=value) for value in (seed, seed + 1))
+    again, other = (ps.fit(model, DATA, QUICK, value, device, progress=False) for value in (seed, seed + 1))
     np.testing.assert_array_equal(first.predict(X), again.predict(X))
     assert not np.allclose(first.predict(X), other.predict(X))
 

@@ -41,12 +41,17 @@ MATCHING_KERNELS = {
 
 
 def match(kernel, model, data, device, monkeypatch):
+    """Matchings (run, draw, N) in independent runs."""
     if kernel != "family":
         monkeypatch.setattr("pyro_shuffle.distributions.products._FAMILIES", {})
     if kernel == "rounds":
         monkeypatch.setattr("pyro_shuffle.matching.limits.SWAP_TABLE", 0)
+        # Its chains share their proposals, and where every swap is accepted they move in step. So the Monte Carlo
+        # error comes from stretches of time, each across all the chains.
+        drawn = matchings(sample(model, data, device, [Swaps()], chains=8, draws=800, warmup=40))
+        return drawn.swapaxes(0, 1).reshape(25, -1, drawn.shape[2])
     draws = 1200 if kernel == "candidates" and data.rows.real is not None else 200  # neighbours alone travel slowly
-    return sample(model, data, device, [MATCHING_KERNELS[kernel]], draws=draws, warmup=draws // 5)
+    return matchings(sample(model, data, device, [MATCHING_KERNELS[kernel]], draws=draws, warmup=draws // 5))
 
 
 def known_line(data):
@@ -54,8 +59,8 @@ def known_line(data):
 
 
 def check_known_line(kernel, device, monkeypatch):
-    result = match(kernel, known_line, on_device(device, X[:, None], Y, GROUPS), device, monkeypatch)
-    Exact(lambda: (0.0, lambda i, j: normal(Y[j], X[i], 0.8)), GROUPS).check(result)
+    drawn = match(kernel, known_line, on_device(device, X[:, None], Y, GROUPS), device, monkeypatch)
+    Exact(lambda: (0.0, lambda i, j: normal(Y[j], X[i], 0.8)), GROUPS).check_matchings(drawn)
 
 
 @pytest.mark.parametrize("kernel", MATCHING_KERNELS)
@@ -76,7 +81,8 @@ def test_matchings_with_ties_missing_outputs_and_filler_inputs(kernel, device, m
         return 0.0 if np.isnan(y[j]) else background[j] if i >= len(X) else stats.poisson.logpmf(y[j], np.exp(X[i]))
 
     inputs, outputs = [0] * 5 + [1] * 2 + [2] * 3 + [1] * 2, [0] * 5 + [1] * 4 + [2] * 3
-    Exact(lambda: (0.0, pair), inputs, output_groups=outputs).check(match(kernel, model, data, device, monkeypatch))
+    exact = Exact(lambda: (0.0, pair), inputs, output_groups=outputs)
+    exact.check_matchings(match(kernel, model, data, device, monkeypatch))
 
 
 @pytest.mark.parametrize("kernel", MATCHING_KERNELS)
@@ -93,7 +99,7 @@ def test_matchings_of_vector_outputs_that_rule_some_pairs_out(kernel, device, mo
 
     exact = Exact(lambda: (0.0, pair), GROUPS)
     assert exact.links()[0, 2] == 0
-    exact.check(match(kernel, model, on_device(device, X[:, None], y, GROUPS), device, monkeypatch))
+    exact.check_matchings(match(kernel, model, on_device(device, X[:, None], y, GROUPS), device, monkeypatch))
 
 
 @pytest.mark.parametrize("kernel", MATCHING_KERNELS)

@@ -203,7 +203,7 @@ def test_running_counts_keep_each_outputs_likeliest_inputs(device):
     drawn = np.array([np.roll(np.arange(300), i % 4 // 2) if i % 4 < 3 else rng.permutation(300) for i in range(400)])
     for part in torch.as_tensor(drawn, device=device).split(4):
         counts.add(part)
-        assert len(counts.rows.group_codes) + 300 * len(counts._waiting) <= 2 * 16 * 300
+        assert len(counts.state.codes) + 300 * len(counts.state.waiting) <= 2 * 16 * 300
     outputs, inputs, frequencies = map(array, counts.pairs())
     true = (drawn[:, inputs] == outputs).mean(0)
     assert (frequencies <= true + 1e-12).all() and (true > 0.2).sum() == 600

@@ -207,7 +207,7 @@ def test_the_rows_that_stand_for_a_large_data_set_hold_its_rare_categories():
     data = placed(ps.Data.paired(x, np.sin(np.arange(len(x)))), torch.device("cpu"))
     with isolated(data.rows, 0):
         some = Target.unchecked(ps.ShuffledRegression(), data.rows).sample()[0].rows
-    assert len(some) < 20_000 and (some.rows.x.std(0) > 0).all()
+    assert len(some) < 20_000 and (some.x.std(0) > 0).all()
 
 
 def test_on_many_rows_it_ends_within_a_standard_error_of_the_mode(device):
