@@ -69,6 +69,13 @@ def test_skewed_columns_and_rare_categories_are_ordinary():
     assert not found(fit(ps.Data.paired(x, x @ [1.0, 3.0] + rng.standard_t(5, 400))), "influence")
 
 
+def test_the_largest_residuals_of_normal_noise_are_ordinary():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 2))
+    y = rng.permuted(rng.normal(x @ [1.0, -0.5], 0.5).reshape(-1, 4), axis=1).ravel()
+    assert not found(fit(ps.Data(x, y, np.arange(120) // 4), method=ps.EM("exact")), "influence")
+
+
 def test_pulls_and_shares_are_those_of_least_squares():
     table = patients(60)
     result = fit(as_data(table, "paired"), sigma=100.0)

@@ -136,7 +136,8 @@ def _verdicts(
     share_left: float,
     group: int | None,
 ) -> Iterator[Verdict]:
-    moves = shift.score > _SHIFT
+    # The more rows are picked for their pulls, the further they move an estimate in ordinary data.
+    moves = shift.score > _SHIFT * (len(members) ** 0.25 if group is None else 1)
     if found.is_positive[estimate]:
         moves = moves and shift.size * found.errors[estimate] > _SCALE_CHANGE
     # A slope also needs the other rows' mean, so however far out some rows lie, they leave their own share of the rows.
