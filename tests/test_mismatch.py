@@ -128,7 +128,7 @@ def test_marginalize_sums_the_same_mixture(defaults, device):
             float(pyro.poutine.trace(pyro.condition(ps.marginalize(own_line), given)).get_trace(data).log_prob_sum())
         )
         prior, pair = exact._program(coef=coef, mismatch_rate=rate)
-        tables = (np.exp([[pair(i, j) for j in outputs] for i in inputs]) for inputs, outputs in exact.groups)
+        tables = (np.exp([[pair(i, j) for j in outputs] for i in inputs]) for inputs, outputs in exact._groups)
         expected.append(prior + sum(np.log(permanent(table)) for table in tables))
     assert np.diff(found) == pytest.approx(np.diff(expected), abs=1e-6)
 
