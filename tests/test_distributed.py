@@ -139,7 +139,7 @@ def test_spread_chains_give_one_process_posterior(job):
     first, second = job[0]("mcmc")
     np.testing.assert_equal(first.posterior, second.posterior)
     assert first.posterior["coef"].shape == (3, 400, 2)
-    assert "the chains were spread over 2 rank" in str(second.plan)
+    assert "the chains were spread over 2 rank" in str(second.linking.plan)
     assert abs(np.corrcoef(first.posterior["sigma"][:, 20:])[np.triu_indices(3, 1)]).max() < 0.3
     alone = ps.fit(*FITS["mcmc"], seed=2, progress=False)
     found, expected = first.summary(), alone.summary()
