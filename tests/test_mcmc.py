@@ -32,8 +32,9 @@ def test_each_likelihood_under_its_default_priors(likelihood, fused, device, mon
     family, usual = FAMILIES[likelihood]
     rng = np.random.default_rng(1)
     y = shuffle(family(0.8 * X - 0.3, **usual).rvs(len(X), random_state=rng).astype(float), GROUPS, rng)
-    links = {"normal": float, "student_t": float, "bernoulli": special.logit}
-    centre, scale = links.get(likelihood, np.log)(y.mean()), y.std() if "sigma" in usual else 1.0
+    link = ps.ShuffledRegression(likelihood=likelihood).likelihood.link
+    centre = {"identity": float, "log": np.log, "logit": special.logit}[link](y.mean())
+    scale = y.std() if link == "identity" else 1.0
     own_priors = {"sigma": stats.expon(scale=y.std()), "concentration": stats.lognorm(2, scale=3)}
 
     def program(coef, level, **own):
