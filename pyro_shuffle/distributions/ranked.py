@@ -46,7 +46,8 @@ class Levels:
         end = cuts.new_full((1,), _END)
         lower = torch.cat([-end, cuts])
         upper = torch.cat([cuts, end])
-        middle = ndtri(up_to - share / 2)
+        # The warp's slope jumps at its knots. So the median must be exactly 0, and no precision may round across one.
+        middle = ndtri((counts.cumsum(0) - counts.double() / 2) / counts.sum()).float().double()
         is_tied = (counts > 1) & (upper - lower >= _NARROW)
         return cls(
             values=values,

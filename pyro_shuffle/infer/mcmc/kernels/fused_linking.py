@@ -47,7 +47,8 @@ class FusedLinking(Kernel):
         super().__init__([*target.sites, matching_site(target.name)])
         self.density = density
         run = target.sample()[0].run(point)
-        if not isinstance(of_true_pairs(run.fn), RankedOutputs):
+        # `agrees` sees only the pairs of a few matchings, so it could miss a weight or a subclass that changes others.
+        if type(of_true_pairs(run.fn)) is not RankedOutputs or target.weighs_pairs:
             raise Unsuited
         design = linking_design(Data.from_rows(target.rows))
         self.reader = Reader(target, design, run)
