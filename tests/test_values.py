@@ -326,6 +326,7 @@ def test_bands_and_ordinals_are_categories():
     for levels in (
         ["<=20", "20-40", ">40"],
         ["50-", "55-", "60-"],
+        ["0", "1", "2+"],
         ["4th", "5th", "6th"],
         ["6 months", "1 year", "2 weeks"],
     ):

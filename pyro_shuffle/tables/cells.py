@@ -47,7 +47,7 @@ DATE = (
     r"(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.](?:[0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}"
     rf"|[0-9]{{1,2}} {_MONTH},? [0-9]{{4}}|{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}|[0-9]{{1,2}}:[0-9]{{2}})(?:[ T:].*)?"
 )
-BAND = r"[<>≤≥]=? ?[0-9.,]+|[0-9.,]+ ?(?:\+|[-–] ?[0-9.,]*)"  # <20, 20-40, 40- or 65+
+_BAND = r"[<>≤≥]=? ?[0-9.,]+|[0-9.,]+ ?(?:\+|[-–] ?[0-9.,]*)"  # <20, 20-40, 40- or 65+
 PADDED = "0[0-9]+"
 EITHER = "[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1.100 is a little over one, or eleven hundred
 
@@ -72,6 +72,12 @@ def text(column: pd.Series, codes: Sequence[str] = (), markers: bool = False) ->
 
 def fits(cells: pd.Series, pattern: str) -> np.ndarray:
     return cells.str.fullmatch(pattern).to_numpy(bool, na_value=False)
+
+
+def are_bands(cells: pd.Series) -> bool:
+    """Whether the cells are ranges, or counts whose last is open, such as 0, 1, 2 and 3+."""
+    is_band = fits(cells, _BAND)
+    return bool(is_band.all() or (is_band.any() and fits(cells, "[0-9][+]?").all()))
 
 
 def number(mark: str) -> str:

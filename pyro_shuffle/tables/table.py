@@ -170,7 +170,7 @@ class Table:
         if all(cells.fits(one, "[0-9]+").all() for one in (column, whole)) and cells.fits(whole, cells.PADDED).any():
             return "numbers" if headings.is_measure(name) else "codes"
         distinct = column.drop_duplicates()
-        if len(distinct) <= 10 and cells.fits(distinct, cells.BAND).all():
+        if len(distinct) <= 10 and cells.are_bands(distinct):
             return "text"
         if any(cells.fits(one, cells.NUMBERLIKE).mean() > 0.5 for one in (column, distinct)):
             return "numbers"
