@@ -73,7 +73,9 @@ def planted(frame: pd.DataFrame, rng: np.random.Generator) -> Iterator[tuple[str
     if frame[target].min() >= 0:
         codes["Two cells of -9 among values from 0"] = -9
     for fault, code in codes.items():
-        yield fault, frame.assign(**{target: frame[target].mask(np.isin(np.arange(len(frame)), rows), code)})
+        faulty = frame.copy()
+        faulty[target] = frame[target].mask(np.isin(np.arange(len(frame)), rows), code)
+        yield fault, faulty
     totals = frame[measures(frame)].sum().to_frame().T
     yield "An unlabelled row of sums, anywhere", pd.concat([frame[: rows[0]], totals, frame[rows[0] :]])
 
