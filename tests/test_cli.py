@@ -137,7 +137,7 @@ BAD = {
     "no key in common": (FIT.replace("answers", "other"), "no key in common"),
     "text target": ("fit people.csv --by site --target région --out out", "Pass --likelihood bernoulli"),
     "mistyped": (FIT.replace("income", "incone"), "Did you mean 'income'?"),
-    "footnote": (FIT.replace("answers", "noted"), "pass --skip-footer 1."),
+    "footnote": (FIT.replace("answers", "noted"), "pass --skip-footer 0 --skip-footer 1."),
     "support": (f"{FIT} --likelihood poisson", "impossible value"),
     "device": (f"{FIT} --device cuda:99", "--device cuda:99 is not available"),
     "unknown choice": (f"{FIT} --model forest", "invalid choice"),
