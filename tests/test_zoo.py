@@ -150,6 +150,19 @@ def test_wrong_links_recover_the_truth_with_calibrated_doubts(run_script):
     np.testing.assert_array_less(abs(gaps), 4 * np.sqrt(variances))
 
 
+def test_a_linking_model_of_ones_own_gives_the_regression_of_the_true_pairs(run_script):
+    program, data, result = run_script("own_linking", **SHORT, thin=1)
+    owner = program.simulate()[1]
+    price, takings = data.x[:, 0].double().numpy()[owner], data.y.double().numpy()
+    paired, slope = stats.linregress(price, takings), result.summary().loc["coef[0]"]
+    assert abs(slope["mean"] - paired.slope) < paired.stderr  # the pairs leave far less doubt than the sample does
+    assert slope["sd"] == pytest.approx(paired.stderr, rel=0.3)
+    best = result.matches().drop_duplicates("output")
+    chances, is_right = best["probability"], owner[best["output"]] == best["input"]
+    assert is_right.mean() > 0.7  # the price alone gives about 0.4
+    assert abs((is_right - chances).sum()) < 4 * np.sqrt(2 * (chances * (1 - chances)).sum())  # errors come in twos
+
+
 def test_random_features_recover_the_curve_and_approach_the_exact_process(run_script, device):
     program, _, result = run_script("gaussian_process", **SHORT, thin=1)
     x = np.linspace([-3], [3], 13)
