@@ -264,7 +264,7 @@ def test_a_change_that_shows_only_during_the_run_begins_it_again():
 
     data = ps.Data(x, stats.rankdata(x[:, 0]), np.arange(60) // 2)
     assert qualifies(changed, data)
-    plan = str(fit(changed, data, ps.MCMC(3, 11, 1, thin=1), "cpu").plan)
+    plan = str(fit(changed, data, ps.MCMC(1, 31, 1, thin=1), "cpu").plan)
     assert "begun again without the linking model's fused sweep" in plan and "HMC" in plan
 
 
