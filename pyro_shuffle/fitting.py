@@ -24,7 +24,7 @@ from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import limits, probabilities
-from pyro_shuffle.pooling.choice import Linking, check_linking, linking_program
+from pyro_shuffle.pooling.choice import Linking, check_linking, linking_program, linking_rows
 from pyro_shuffle.pooling.stages import fit_in_two_stages
 from pyro_shuffle.posterior import owners
 from pyro_shuffle.posterior.fit import Fit
@@ -108,7 +108,7 @@ def fit(
             fitted = Fit(run_method(method, job), engine, seed)
         else:
             assert isinstance(method, MCMC)
-            fitted = fit_in_two_stages(method, job, _prepared(linker, rows, notes), seed)
+            fitted = fit_in_two_stages(method, job, _prepared(linker, linking_rows(linker, rows), notes), seed)
     estimate = fitted.estimate
     notes += reasons
     if file is not None and file.resumed:
@@ -150,7 +150,7 @@ def _identity(
     with isolated(rows, 0):
         target = checked_target(model, rows)
         linker = linking_program(linking, target, method)[0]
-        return identity(target, linker and checked_target(linker, rows), method, seed, checkpoint)
+        return identity(target, linker and checked_target(linker, linking_rows(linker, rows)), method, seed, checkpoint)
 
 
 def load(

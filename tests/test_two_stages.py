@@ -1,6 +1,7 @@
 """A linking model draws the pairings, and the user's model is fitted to each."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -181,6 +182,7 @@ CHOICES = {  # the model, the data, the method, `linking`, and whether there are
     "a function": (line, SHUFFLED, SHORT, None, False),
     "a function that asks": (line, SHUFFLED, SHORT, "flexible", True),
     "a network that asks": (ps.ShuffledRegression(ps.MLP((2,))), SHUFFLED, SHORT, "flexible", True),
+    "several outputs": (ps.ShuffledRegression(), ps.Data(X[:, None], np.c_[Y, Y**2], GROUPS), SHORT, None, False),
     "own kernels": (ps.ShuffledRegression(), SHUFFLED, OWN_KERNELS, None, False),
     "a mode": (ps.ShuffledRegression(), SHUFFLED, ps.EM(starts=1, iterations=2), None, False),
 }
@@ -214,6 +216,18 @@ def test_a_prior_on_the_rate_reaches_the_linking_model(linking, device):
     rates = result.linking.posterior["mismatch_rate"]
     assert rates.min() >= 0.71 and rates.max() <= 0.72
     assert np.isclose(result.posterior["mismatch_rate"].reshape(-1, 1), rates.ravel(), 0, 1e-9).any(1).all()
+
+
+@pytest.mark.parametrize("build", [ps.Data.from_linked, partial(ps.Data.from_tables, by="key")], ids=["linked", "key"])
+def test_a_list_of_one_target_is_linked_as_that_target_is(build, device, tmp_path):
+    plain, listed = (
+        fit(ps.ShuffledRegression(), build(TABLE, target=target, features=["x"]), SHORT, device)
+        for target in ("y", ["y"])
+    )
+    loaded = ps.load(listed.save(tmp_path / "fit.nc"), device=device)
+    assert loaded.posterior["coef"].shape == (2, 20, 1, 1)
+    np.testing.assert_array_equal(loaded.linking.posterior["slopes"], plain.linking.posterior["slopes"])
+    pd.testing.assert_frame_equal(loaded.matches(), plain.matches())
 
 
 def least_squares(table, columns, y):

@@ -154,6 +154,14 @@ class Rows:
         inputs = torch.arange(len(self), device=matching.device)
         return replace(self, groups=Groups.build(inputs, matching.argsort(), inputs))
 
+    def with_flat_outputs(self) -> Rows:
+        """The same whole rows, with outputs of shape (N, 1) as (N,). Any others stay as they are."""
+        if self.y is None or self.outputs is None or self.y.shape[1:] != (1,):
+            return self
+        y = self.y[:, 0]
+        scaling = replace(self.scaling, y=Moments(self.scaling.y.mean[0], self.scaling.y.sd[0]), fitted_y=y)
+        return replace(self, y=y, outputs=self.outputs.map(torch.flatten), scaling=scaling)
+
     def shard(self, inputs: Tensor, outputs: Tensor) -> Rows:
         """The `inputs` and `outputs` of some whole groups, as data of their own with the rows numbered afresh."""
         assert self.y is not None and self.outputs is not None

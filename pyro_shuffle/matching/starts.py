@@ -76,7 +76,7 @@ def _ridge_draws(rows: Rows, y: Tensor, count: int, options: dict) -> Tensor:
     real = torch.ones_like(groups.of_input, dtype=torch.bool) if rows.real is None else rows.real
     chunks = zip(rows.x.split(CHUNK), groups.of_input.split(CHUNK), real.split(CHUNK), strict=True)
     # Of very many groups, some are enough. An accumulating put, unlike index_add, has one result on a GPU.
-    step = -(-groups.count * rows.x[0].numel() // _MEANS)
+    step = max(-(-groups.count * rows.x[0].numel() // _MEANS), 1)
     x = y.new_zeros(-(-groups.count // step), rows.x[0].numel())
     for values, group, used in chunks:
         used = used & (group % step == 0)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pyro.poutine.messenger import Messenger
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.engine import Method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models import mismatch
@@ -36,8 +37,8 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
         return None, []
     obstacle = _obstacle(target, method)
     if linking is None:
-        if obstacle is None and not can_link(target.rows):
-            obstacle = "the built-in linking model does not describe several outputs a row"
+        if obstacle is None and not can_link(target.rows.with_flat_outputs()):
+            obstacle = "the built-in linking model takes one output a row; for real data, fit each output alone"
         if obstacle is None and _is_nearly_exact(target):
             obstacle = "the outputs have less noise than the linking model could resolve"
         if obstacle is not None:
@@ -46,6 +47,12 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
         raise ValueError(f"This fit cannot have a linking model, since {obstacle}. Pass linking='joint'.")
     program = LinkingModel() if linking is None or isinstance(linking, str) else linking
     return with_mismatch_priors(program, target), []
+
+
+def linking_rows(program: Model, rows: Rows) -> Rows:
+    """The rows that the linking model `program` is fitted to. The built-in one takes a single column as a vector."""
+    given = program.program if isinstance(program, WithPriors) else program
+    return rows.with_flat_outputs() if isinstance(given, LinkingModel) else rows
 
 
 def _is_in_doubt(target: Target) -> bool:
@@ -66,7 +73,7 @@ def _is_linear_by_default_kernels(target: Target, method: Method) -> bool:
 def _is_nearly_exact(target: Target) -> bool:
     model = target.program
     assert isinstance(model, ShuffledRegression)
-    return has_little_noise(target.rows, model.likelihood.link, model.offset)
+    return has_little_noise(target.rows.with_flat_outputs(), model.likelihood.link, model.offset)
 
 
 def _obstacle(target: Target, method: Method) -> str | None:

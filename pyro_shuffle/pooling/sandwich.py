@@ -28,7 +28,7 @@ _NEARLY_NORMAL = 4.0  # the variance of a whitened gradient is 1 under a Normal 
 _PRIOR_CLUSTERS = 4  # the model's own variance counts as this many clusters, which steadies an estimate from few
 _SCORED_CELLS = 20_000_000  # rows times evaluations of the model, for the scores
 _MOST_PROBES = 48
-_NARROWEST = 0.1  # a variance is never cut to less than this share
+_NARROWEST = 0.5  # share of a variance that is always kept: at a prior's bound, say, the scores are all but 0
 
 
 class Adjusted(NamedTuple):
@@ -42,7 +42,9 @@ def adjusted(density: Density, points: Tensor, tables: Tensor, clusters: Tensor)
     free = target.indices([name for name, site in target.sites.items() if site.discrete is None])
     count, each = points.shape[:2]
     wanted = max(_FEWEST_DRAWS, _DRAWS_EACH * len(free))
-    if not len(free) or each < 2 or count * (each - 1) < _DRAWS_EACH * len(free):
+    if not len(free):
+        return Adjusted(points, "the model has no continuous site whose interval could be widened")
+    if each < 2 or count * (each - 1) < _DRAWS_EACH * len(free):
         return Adjusted(points, "the intervals take rows to be independent: there are too few draws to allow for more")
     some = evenly(torch.arange(count, device=points.device), -(-wanted // (each - 1)))
     axes, coordinates, prior_share = _normal_axes(density, points[some], tables[some], free)

@@ -22,7 +22,7 @@ from pyro_shuffle.errors import DataError, Finding
 from pyro_shuffle.infer.estimate import Chains, Draws, Estimate, Mode, Pooled, Starts
 from pyro_shuffle.infer.plan import Plan, Step
 from pyro_shuffle.matching.counts import PairProbabilities
-from pyro_shuffle.pooling.choice import with_mismatch_priors
+from pyro_shuffle.pooling.choice import linking_rows, with_mismatch_priors
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.presentation.export import Export
 from pyro_shuffle.presentation.fitted import Fitted
@@ -143,7 +143,7 @@ def read(path: storage.FilePath, model: Any, linking: Any, device: torch.device)
             assert rows.outputs is not None
             background = torch.from_numpy(entry["background"]).to(device)
             rows = replace(rows, outputs=rows.outputs._replace(background=background))
-        linker = _stage(entry, program, rows, tree["seed"])
+        linker = _stage(entry, program, linking_rows(program, rows), tree["seed"])
     return parts._replace(fit=replace(parts.fit, linking=linker.fit), linking=linker)
 
 
