@@ -19,7 +19,6 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _JITTER = 0.3
-_MANY_ROWS = 30_000  # from which the default run is shorter
 _WATCHED = ("slopes", *mismatch.SITES)
 
 
@@ -41,9 +40,7 @@ class LinkingEngine(GeneralEngine):
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
         if not fused:
             return Lengths(draws=1000, warmup=400, thin=1)
-        if len(target.rows) > _MANY_ROWS:
-            return Lengths(draws=100, warmup=30, thin=1)
-        return Lengths(draws=250, warmup=50, thin=1)
+        return Lengths(draws=100, warmup=15, thin=1)
 
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
         return {name: value for name, value in values.items() if name in _WATCHED}
@@ -55,7 +52,10 @@ class LinkingEngine(GeneralEngine):
         return super().hidden(target) | {"term_coef", "group_effect", "group_noise", "warp"}
 
     def misfit_advice(self, target: Target) -> str:
-        advice = "Add what else is known of the rows to the inputs' table, or write a linking model of your own."
+        advice = (
+            "This is the linking model, on which the pairs rest. Add what else is known of the rows to the inputs' "
+            "table, where it need not be among features=..., or fit unlike parts of the data apart."
+        )
         if target.rows.mismatch is None and not target.rows.is_paired:
             advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
         return advice

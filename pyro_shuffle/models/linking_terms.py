@@ -49,7 +49,7 @@ class Grouping:
     def __init__(self, codes: np.ndarray, count: int) -> None:
         self.codes = codes
         self.sizes = np.bincount(codes, minlength=count)
-        self.used = np.count_nonzero(self.sizes)
+        self.used = int(np.count_nonzero(self.sizes))
 
     def means(self, columns: np.ndarray) -> np.ndarray:
         sums = np.zeros((len(self.sizes), columns.shape[1]))
@@ -84,7 +84,7 @@ def build_terms(x: np.ndarray, others: pd.DataFrame, grouping: Grouping, guide: 
     whitening = axes / np.sqrt(variances + _RIDGE) @ axes.T
     slopes = whitening / np.sqrt(max((x @ whitening).var(0).sum(), 1e-12))
     ranked = np.argsort(-np.abs(guide @ x), kind="stable")
-    ranked = ranked[x.any(0)[ranked]]
+    ranked = ranked[x[:, ranked].any(0)]
     tame = _standardised(x.clip(-_CLIP, _CLIP))
 
     of_rows = [Term("slopes", x @ slopes, 0.7)]

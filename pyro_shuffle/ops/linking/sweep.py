@@ -22,13 +22,15 @@ from pyro_shuffle.ops.linking.arrays import (
     Work,
 )
 from pyro_shuffle.ops.linking.draws import compiled
+from pyro_shuffle.ops.linking.settling import settle_noise
 
-ROUNDS = 2
+ROUNDS = 4
 """Of swaps in a sweep."""
 
 _RELAXATION = -0.8  # a draw lands across its conditional mean from the last, which speeds up the slow directions
 _START_DRAWS = 10
 _START_ROUNDS = 20
+_SETTLING_STEPS = 25
 
 
 @compiled
@@ -91,7 +93,7 @@ class Sampler:
         _sweeps(self.inputs, self.outputs, self.priors, values, self._work, sweeps, rounds, random)
 
     def start(self, values: Values, random: Generator) -> None:
-        """Draw the mean from the groups' means alone, and a matching to suit it.
+        """Draw the mean from the groups' means alone, and a matching and noise to suit it.
 
         That spreads wider than the posterior, and avoids modes in which the slopes within groups have the wrong sign.
         """
@@ -104,6 +106,9 @@ class Sampler:
                 self.inputs, self.outputs, self.priors, values, self._work, 0.0, not self._has_swaps, random
             )
         pairs.swap(self.inputs, self.outputs, values, self._work, _START_ROUNDS, random)
+        for _ in range(_SETTLING_STEPS):
+            self.run(values, 1, random)
+            settle_noise(self.inputs, self.outputs, self.priors, values, self._work)
 
     def score(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """By input: the log-likelihood of its output less that of FAR, and the chance that the pair is a true one."""

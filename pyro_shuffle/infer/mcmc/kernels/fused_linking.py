@@ -24,8 +24,10 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
 
 _PATH = "the linking model's fused sweep"
-_SWEEPS = 8  # in a call, or up to three times as many for few rows
-_SWEPT_ROWS = 9600
+_SWEEPS = 14  # in a call; more for few rows
+_MOST_SWEEPS = 32
+_SWEPT_ROWS = 16_800
+_MANY_ROWS = 30_000  # from which a call makes half as many
 _LOWEST = -300.0  # log-likelihood of a pair that is compared; the sampler's ratios underflow near -700
 
 
@@ -56,7 +58,9 @@ class FusedLinking(Kernel):
         self.sampler = Sampler(read_inputs(target, design, self.reader.priors), outputs, self.reader.priors)
         self._outputs = target.rows.groups.outputs.numpy()
         self._positions = invert(target.rows.groups.outputs).numpy()
-        self.sweeps = min(max(_SWEPT_ROWS // len(target.rows), _SWEEPS), 3 * _SWEEPS)
+        self.sweeps = min(max(_SWEPT_ROWS // len(target.rows), _SWEEPS), _MOST_SWEEPS)
+        if len(target.rows) > _MANY_ROWS:
+            self.sweeps //= 2
 
     @classmethod
     def qualifying(cls, density: Density, state: State) -> FusedLinking | None:
