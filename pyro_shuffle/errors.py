@@ -22,6 +22,7 @@ class FitWarning(UserWarning):
 CODES = (
     "influence",
     "misfit",
+    "ecological",
     "unidentified",
     "modes",
     "candidates",

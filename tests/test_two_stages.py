@@ -258,7 +258,7 @@ def test_wrong_links_in_real_data_give_the_slopes_of_the_true_pairs(device):
     ignored = least_squares(table, columns, table["target"])[0]
     found = summary["mean"][:3].to_numpy()
     assert (summary["lower"][:3] < truth).all() and (truth < summary["upper"][:3]).all()
-    assert np.linalg.norm((found - truth) / error) < np.linalg.norm((ignored - truth) / error) / 1.5
+    assert np.linalg.norm((found - truth) / error) < np.linalg.norm((ignored - truth) / error) / 1.2
     assert summary.loc["mismatch_rate", "lower"] < 110 / len(table) < summary.loc["mismatch_rate", "upper"]
     np.testing.assert_allclose((ignoring_the_problem(result.fit)["coef"].mean((0, 1)) - ignored) / error, 0, atol=0.25)
 

@@ -20,6 +20,8 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
     r"read the rows with ps\.read_table\(\.\.\., (--as-written .*?)\)(?=\.(?: |$))": r"pass \1",
     r"use Data\.from_linked": "use --linked",
+    r"build the data by Data\.from_tables\(\.\.\., (--overlap partial)\)": r"pass \1",
+    r"priors=\{'mismatch_rate': ([\d.]+)\}": r"--mismatch-rate \1",
     r"Repeat that call": "Repeat that command",
     r"regressor='mlp'": "--model mlp",
     r"gates=['\"]input['\"]": "--gates input",

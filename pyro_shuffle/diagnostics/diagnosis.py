@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.diagnostics import chains, columns, cost, influence, misfit
+from pyro_shuffle.diagnostics import chains, columns, cost, ecological, influence, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
 from pyro_shuffle.infer.estimate import Chains, Mode, Pooled
 from pyro_shuffle.models.mismatch import RATE
@@ -66,6 +66,18 @@ class Diagnosis:
             paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)
         return pd.DataFrame({"sd": sd, "paired_sd": paired, "ratio": sd / paired})
 
+    @cached_in_turn
+    def between_groups(self) -> pd.DataFrame | None:
+        """How the effects move with what is assumed of the groups. None unless a linking model assumes something.
+
+        Beside each one's `mean` and `sd` are its mean `if_alike`, with the same slopes between groups as within them,
+        and its `lowest` and `highest` mean if the prior of their difference is moved by two of its deviations.
+        """
+        if not isinstance(self.fit.estimate, Pooled):
+            return None
+        sites = ["coef"] if "coef" in self.identified else self.identified
+        return ecological.between_groups(self.fit.estimate, {name: self.posterior[name] for name in sites})
+
     def _paired_sds(self) -> dict[str, np.ndarray]:
         fit = self.fit
         if isinstance(fit.estimate, Pooled):
@@ -98,7 +110,7 @@ def _false_pairs(diagnosis: Diagnosis) -> list[Finding]:
     if fit.rows.mismatch is not None:
         found += misfit.impossible_findings(fit.target, states.point[-1], states.matching[-1])
     if RATE in fit.target.sites:
-        found += misfit.rate_findings(float(diagnosis.posterior[RATE].mean()))
+        found += misfit.rate_findings(diagnosis.posterior[RATE])
     return found
 
 
@@ -130,6 +142,7 @@ CHECKS: dict[str, Callable[[Diagnosis], list[Finding]]] = {
     "too many false pairs": _false_pairs,
     "what the shuffle left undetermined": _identification,
     "misfit": _misfit,
+    "ecological bias": lambda diagnosis: ecological.ecological_findings(diagnosis.between_groups),
     "influential rows": lambda diagnosis: influence.influence_findings(diagnosis.fit),
     "collinear columns": lambda diagnosis: columns.collinearity_findings(diagnosis.fit),
     "separation": lambda diagnosis: columns.separation_findings(diagnosis.fit),

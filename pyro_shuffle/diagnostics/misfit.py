@@ -27,6 +27,8 @@ from pyro_shuffle.program.target import Target
 _CELLS, _MOST_CELLS = 30_000, 4_000_000  # of y that are checked; of all the replicates
 _REPLICATES = 300
 _CHANCE = 0.0005  # of a false alarm in each tail; the test of the whole shape, which sees most, gets six shares
+_MOST_FALSE = 0.4  # share of the doubtful pairs
+_WIDEST_RATE = 0.45  # of that share's 90% interval
 # For each statistic, the smallest departure that matters. Enough rows make any departure surprising.
 _MATTERS = {
     "standardised mean": 0.1,
@@ -162,14 +164,24 @@ def checks(replicates: Replicates) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, "index", columns=["output", "observed", "lower", "upper", "score", "fails"])
 
 
-def rate_findings(rate: float) -> list[Finding]:
+def rate_findings(draws: np.ndarray) -> list[Finding]:
     """The background can explain any outputs, so it takes over from a model that does not."""
-    if rate < 0.5:
-        return []
+    rate = draws.mean()
+    lower, upper = np.quantile(draws, [0.05, 0.95])
+    advice = (
+        "Add what else is known of the rows to the inputs' table, or give the rate that you believe, such as "
+        "priors={'mismatch_rate': 0.1}."
+    )
+    if rate < _MOST_FALSE:
+        message = (
+            f"The data cannot tell how many of the doubtful pairs are false: from {lower:.0%} to {upper:.0%}. "
+            f"The inputs say too little for a false pair to look unlike a true one. {advice}"
+        )
+        return [Finding("unidentified", message)] if upper - lower > _WIDEST_RATE else []
     message = (
         f"The model takes {rate:.0%} of the doubtful pairs to be false. If that is more than you can believe, "
-        "it does not fit the true pairs either, or the inputs say too little to tell them apart. Try another "
-        "likelihood, or bound the rate: priors={'mismatch_rate': dist.Uniform(0.0, 0.2)}."
+        "it does not fit the true pairs either, or the inputs say too little to tell them apart, and the slopes are "
+        f"too steep. {advice}"
     )
     return [Finding("misfit", message)]
 

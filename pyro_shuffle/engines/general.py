@@ -15,6 +15,7 @@ from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.matching.starts import well_grouped
+from pyro_shuffle.models.linking_design import can_link
 from pyro_shuffle.posterior import outputs, owners, pointwise
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
@@ -79,6 +80,8 @@ class GeneralEngine(Engine):
 
     def misfit_advice(self, target: Target) -> str:
         advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
+        if not target.rows.is_paired and can_link(target.rows) and not target.has_row_sites:
+            advice = f"Let a flexible model find the pairs, by ps.MCMC() with linking='flexible'. {advice}"
         if target.rows.mismatch is None and not target.rows.is_paired:
             advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
         return advice

@@ -64,3 +64,4 @@ class Pooled(Chains):
     """A model's draws given each of the pairings that the chains of a linking model drew."""
 
     paired_sds: dict[str, Tensor]  # each shared value's deviation given one pairing
+    contexts: Tensor | None = None  # (chain, pairing, C) the linking model's `context`, over its prior deviation

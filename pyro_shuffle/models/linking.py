@@ -18,8 +18,15 @@ from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
 from pyro_shuffle.ops.linking.warp import WAVES
 
+CONTEXT = "context"
+"""The site by which the slopes between groups differ from those within them."""
+
 BINARY_SIGMA = 0.8
 """The noise of an output with two values. They cannot show it, so this only sets the unit of the other sites."""
+
+# A false pair's output fits the ranks exactly, while true pairs must pay for each site that shapes them. That favours
+# high rates by about (1 - rate)⁻⁸ where the inputs say little, so the prior leans the other way.
+_FEW_FALSE = 10.0
 
 _FORMULA = {
     "y": "= the output at the quantile Phi(s), shuffled within groups, where T(s) = z",
@@ -33,7 +40,7 @@ _DEFAULTS = {
     "intercept": "~ Normal(0, 1)",
     "term_scale": "~ Gamma(6, 6 / 0.7) for the slopes; Exponential with a mean of 0.08 to 0.24 for the other terms",
     "term_coef": "~ Normal(0, 1)",
-    "context": "~ Normal(0, 0.17), if the groups differ in their inputs",
+    CONTEXT: "~ Normal(0, 0.17), if the groups differ in their inputs",
     "group_scale": "~ HalfNormal(0.5), if there are groups",
     "group_effect": "~ Normal(0, 1)",
     "sigma": f"~ HalfNormal(1); for a binary output {BINARY_SIGMA}, without the next six sites",
@@ -45,7 +52,7 @@ _DEFAULTS = {
     "warp": "~ Normal(0, 0.4)",
     "stranger_scale": "~ HalfNormal(1), if there are groups, and outputs that may have no partner",
     **mismatch.DEFAULTS,
-    mismatch.RATE: "~ Beta(1, 6), if pairs may be false",
+    mismatch.RATE: f"~ Beta(1, {_FEW_FALSE:g}), if pairs may be false",
     mismatch.LOCALITY: "~ Beta(1, 1), with stranger_scale",
 }
 
@@ -128,7 +135,7 @@ class LinkingModel:
         """What the groups' levels owe to neither their key nor their inputs' own effects."""
         level = sites("intercept", (), dist.Normal(0 * one, 1.0))
         if count := design.context.shape[1]:
-            level = level + design.context.to(one) @ sites("context", (count,), dist.Normal(0 * one, 0.17))
+            level = level + design.context.to(one) @ sites(CONTEXT, (count,), dist.Normal(0 * one, 0.17))
         if design.num_groups > 1:
             scale = sites("group_scale", (), dist.HalfNormal(0.5 * one))
             level = level + scale * sites("group_effect", (design.num_groups,), dist.Normal(0 * one, 1.0))
@@ -145,5 +152,5 @@ class LinkingModel:
         priors = {name: self.priors[name] for name in (mismatch.RATE, mismatch.COEF) if name in self.priors}
         if data.rows.mismatch is not None:
             one = data.x.new_ones(())
-            priors.setdefault(mismatch.RATE, dist.Beta(one, 6 * one))
+            priors.setdefault(mismatch.RATE, dist.Beta(one, _FEW_FALSE * one))
         return priors

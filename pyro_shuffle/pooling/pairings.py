@@ -6,14 +6,18 @@ A *pairing* is a table (N,) of each input's output. Unlike a matching, it may gi
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.data.rows import Outputs, Rows
+from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.distributions.ranked import RankedOutputs
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.pooling.wrong_links import SIMULATIONS, Dealer
 from pyro_shuffle.posterior.values import evenly, over_points
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
@@ -37,22 +41,43 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
     tables = states.matching
     if rows.real is not None:
         tables = tables.masked_fill(~rows.real, len(rows))
-    if rows.mismatch is not None:
+    if rows.mismatch is None:
+        return Pairings(states, tables)
+    assert rows.y is not None
+    dealer = Dealer(rows.y) if deals_wrong_links(linking) else None
 
-        def chances(point: Tensor, matching: Tensor) -> dict[str, Tensor]:
-            return {"right": target.run(point).pairs.right(matching)}
+    def judged(point: Tensor, matching: Tensor, table: Tensor) -> dict[str, Tensor]:
+        run = target.run(point)
+        found = {"table": table, "right": run.pairs.right(matching)}
+        if dealer is not None:
+            found["simulated"] = of_true_pairs(run.fn).sample(torch.Size([SIMULATIONS]))
+        return found
 
-        parts = over_points(chances, states.point.flatten(0, 1), len(rows), states.matching.flatten(0, 1))
-        is_false = torch.cat([uniform(part["right"], generator) >= part["right"] for part in parts])
-        tables = tables.masked_fill(is_false.view_as(tables), len(rows))
-    return Pairings(states, tables)
+    undone: list[Tensor] = []
+    points, matchings = (part.flatten(0, 1) for part in states)
+    for part in over_points(judged, points, len(rows), matchings, tables.flatten(0, 1)):
+        is_false = uniform(part["right"], generator) >= part["right"]
+        if dealer is None:
+            undone += part["table"].masked_fill(is_false, len(rows))
+        else:
+            undone += map(partial(dealer.deal, generator=generator), part["table"], is_false, part["simulated"])
+    return Pairings(states, torch.stack(undone).view_as(tables))
 
 
-def paired_target(target: Target, rows: Rows, matching: Tensor) -> Target:
-    """The model with no site for false pairs, on `rows` in groups of one. It scores any pairing as a paired table."""
+def deals_wrong_links(linking: Chains) -> bool:
+    """Whether the rows of wrong links get new outputs. Only a flexible linking model is trusted to suggest them."""
+    target = linking.target
+    return target.rows.is_linked and isinstance(of_true_pairs(target.run(linking.states.point[0]).fn), RankedOutputs)
+
+
+def paired_target(target: Target, rows: Rows, matching: Tensor, complete: bool = False) -> Target:
+    """The model with no site for false pairs, on `rows` in groups of one. It scores any pairing as a paired table.
+
+    If the pairings are `complete`, each giving every input an output, faster kernels may serve.
+    """
     assert rows.outputs is not None
     outputs = Outputs(rows.outputs.values, rows.outputs.observed, None, rows.outputs.partial)
-    if rows.real is not None or rows.mismatch is not None:
+    if not complete and (rows.real is not None or rows.mismatch is not None):
         observed = torch.ones_like(outputs.values, dtype=torch.bool) if outputs.observed is None else outputs.observed
         outputs = outputs._replace(
             values=torch.cat([outputs.values, outputs.values[:1]]),

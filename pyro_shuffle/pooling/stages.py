@@ -16,11 +16,13 @@ from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.estimate import Chains, Pooled
 from pyro_shuffle.infer.fallback import run_method, with_fallback
 from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.infer.mcmc.record import affordable_states, divergences
 from pyro_shuffle.infer.mcmc.sampler import POOLED_DRAWS
 from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.models.linking import CONTEXT
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.pooling.pairings import Pairings, clusters, drawn_pairings, paired_target
+from pyro_shuffle.pooling.pairings import Pairings, clusters, deals_wrong_links, drawn_pairings, paired_target
 from pyro_shuffle.pooling.refit import Refits, check_kernels_leave_the_pairs, refit
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
 from pyro_shuffle.posterior.fit import Fit
@@ -76,7 +78,7 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Poole
     if any(finding.code == "truncation" for finding in linking.findings):
         draws = min(draws, linking.points.shape[1])
     each = max(math.ceil(draws / count), _EACH)
-    paired = paired_target(target, rows, pairings.states.matching[0, 0])
+    paired = paired_target(target, rows, pairings.states.matching[0, 0], deals_wrong_links(linking))
     (refits, spread), avoided = with_fallback(partial(_refitted, method, job, paired, pairings.tables, each))
 
     given_pairing = site_values(paired, evenly(spread.points, _PAIRINGS), with_rows=False)
@@ -91,7 +93,9 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Poole
     method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
     plan = Plan(method_text, [*_borrowed_steps(target, paired, linking.target), *refits.steps])
     plan.notes += [_TWO_STAGES, _LOO, refits.note, spread.note]
-    if rows.mismatch is not None:
+    if deals_wrong_links(linking):
+        plan.notes.append("the rows whose links are drawn to be wrong get other outputs, as the linking model suggests")
+    elif rows.mismatch is not None:
         plan.notes.append("a pair that is drawn to be false is left out of the fit to that pairing")
     plan.notes.append(back_end(*refits.density.compiled))
     plan.notes += [f"the second stage was begun again without {path}, since {why}" for path, why in avoided.items()]
@@ -109,7 +113,19 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Poole
         traces={},
         derived={},
         paired_sds={name: value.double().var(1).mean(0).sqrt() for name, value in given_pairing.items()},
+        contexts=_contexts(linking.target, pairings.states.point),
     )
+
+
+def _contexts(linker: Target, points: Tensor) -> Tensor | None:
+    """For `Pooled`, from the linking model's `points` (M, chains, P). None unless it has that site, as a Normal one."""
+    if CONTEXT not in linker.sites:
+        return None
+    prior = linker.sample()[0].run(points[0, 0]).fns[CONTEXT]
+    if not is_normal(prior):
+        return None
+    values = site_values(linker, points.transpose(0, 1), with_rows=False)[CONTEXT] / prior.stddev
+    return values.reshape(*values.shape[:2], -1)
 
 
 def _refitted(method: MCMC, job: Job, paired: Target, tables: Tensor, each: int) -> tuple[Refits, Adjusted]:

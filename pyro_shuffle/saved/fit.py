@@ -36,7 +36,7 @@ from pyro_shuffle.saved.models import WrongModel, linking_from, model_entry, mod
 
 VERSION = 2
 _PAIRS = ("outputs", "inputs", "probabilities")
-_TABLES = ("checks", "spread")  # cached properties of `Diagnosis`
+_TABLES = ("checks", "spread", "between_groups")  # cached properties of `Diagnosis`
 
 
 class Parts(NamedTuple):
