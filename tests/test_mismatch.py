@@ -303,3 +303,16 @@ def test_a_background_that_takes_over_is_reported(device):
     with pytest.warns(ps.FitWarning) as caught:
         fit(ps.ShuffledRegression(), ps.Data.from_linked(table, "y"), ps.EM(), device)
     assert any("of the doubtful pairs to be false" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_chains_find_a_sharp_line_from_where_every_link_seems_wrong(seed, device):
+    def sharp(data):
+        ps.shuffled("y", dist.Normal(pyro.sample("slope", dist.Normal(0.0, 5.0)) * data.x[:, 0], 0.05), data)
+
+    x = np.r_[np.linspace(-2, -1, 15), np.linspace(1, 2, 15)]
+    y = np.random.default_rng(0).normal(2 * x, 0.05)
+    y[[5, 9, 20]] = 0.0  # the wrong links, which a flat line fits
+    data = ps.Data.from_linked(pd.DataFrame({"x": x, "y": y}), "y")
+    slopes = sample(sharp, data, device, chains=4, draws=10, warmup=20, seed=seed).posterior["slope"]
+    assert abs(slopes - 2).max() < 0.1  # over ten standard errors; the other mode is near 0

@@ -172,7 +172,7 @@ def test_predictive_checks_show_the_data_and_the_scores(linear):
     means = artist(ps.plots.predictive(linear, "means", ax=axes()), "observed").get_offsets()[:, 1]
     np.testing.assert_allclose(means, y.reshape(12, 4).mean(1))
     scores = artist(ps.plots.predictive(linear, "statistics", ax=axes()), "passes").get_offsets()[:, 0]
-    np.testing.assert_allclose(scores, linear._diagnosis.checks["score"])
+    np.testing.assert_allclose(scores, linear.diagnosis.checks["score"])
 
 
 def test_a_failed_check_is_marked(device):

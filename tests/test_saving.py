@@ -366,16 +366,16 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
     estimate = "target points with_rows predictors states plan history findings"
     for found, known in [
         (fields_of(DATA.rows), f"{stored} {rebuilt}"),
-        (fields_of(DATA.rows.scaling), "x y extras fitted_x fitted_y mismatch"),
+        (fields_of(DATA.rows.scaling), "x y extras fitted_x fitted_y fitted_extras fitted_groups mismatch"),
         (fields_of(DATA.rows.names), "x y groups blocks scores encoding"),
         (Encoding._fields + Column._fields, "features targets extras na_values commas name levels unit span"),
-        (Outputs._fields + Mismatch._fields, "values observed partial background local doubtful scores blocks"),
+        (Outputs._fields + Mismatch._fields, "values observed partial background local numbers doubtful scores blocks"),
         (fields_of(Mode), f"{estimate} starts"),
         (fields_of(Pooled), f"{estimate} pairs imputed traces derived paired_sds"),
         (inspect.signature(ps.LinkingModel).parameters, "priors"),
         (
             fields_of(result.fit.target),
-            "program rows per_row over_rows model name sites modules is_large from_prior means",
+            "program rows per_row over_rows model name sites modules is_large weighs_pairs from_prior means",
         ),
         (vars(result.plan), "method steps notes"),
         (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset"),

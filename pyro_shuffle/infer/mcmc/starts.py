@@ -37,12 +37,31 @@ class _ConditionalMode(MStep):
 
     def solve(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
         """The rate of false pairs is freed last. It could otherwise rise to 1 before the slopes found the true ones."""
-        point = super().solve(point, table, weights)
+        if self._density.target.rows.mismatch is None:
+            return super().solve(point, table, weights)
+        # Far from the outputs every pair seems false, and the density is too flat to lead anywhere. So a second search
+        # starts from the fit that takes every pair to be true.
+        forced = self._solve_if_true(point, table, weights)
+        modes = [super().solve(point, table, weights), super().solve(forced, table, weights)]
+        point = max(modes, key=lambda mode: float(self._density.joint(mode, table[0])[0].nan_to_num(-torch.inf)))
+        self.whiten(point, table, weights)
         if len(self._rates):
             self.free[self._rates] = True
             self.compiled = Compiled(self._loss, (0, None, None, None), gradient=True)
             point = super().solve(point, table, weights)
         return point
+
+    def _solve_if_true(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+        mixture = self.compiled
+        self.compiled = Compiled(self._loss_if_true, (0, None, None, None), gradient=True)
+        forced = super().solve(point, table, weights)
+        self.compiled = mixture
+        return forced
+
+    def _loss_if_true(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:
+        run = self._density.target.run(torch.where(self.free, point, point.detach()))
+        total = run.pairs.if_true(table[0]).sum(dtype=torch.float64) + self._density.log_prior(run)
+        return (total / -table.shape[-1],)
 
     def _loss(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:
         point = torch.where(self.free, point, point.detach())
