@@ -2,9 +2,11 @@
 
 import csv
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pyreadstat
 import pytest
 import rdata
@@ -70,6 +72,8 @@ WRITERS = {
     "feather": FRAME.to_feather,
     "dta": lambda path: FRAME.to_stata(path, write_index=False),
     "sav": lambda path: pyreadstat.write_sav(FRAME, path),
+    "zsav": lambda path: pyreadstat.write_sav(FRAME, path, compress=True),
+    "csv.zst": lambda path: Path(path).write_bytes(pyarrow.compress(FRAME.to_csv(index=False).encode(), "zstd", True)),
     "xpt": lambda path: pyreadstat.write_xport(FRAME, path),
     "rds": lambda path: rdata.write_rds(path, FRAME),
     "RData": lambda path: rdata.write_rda(path, {"people": FRAME}),
