@@ -230,3 +230,13 @@ def test_the_fit_that_ignores_the_shuffle_stands_beside_the_estimate(result, pag
     assert mean == pytest.approx(result.summary()["mean"].iloc[0], rel=1e-3)
     assert ignored == pytest.approx(slope, abs=0.25 * sd)
     assert "ps.plots.predictive(result.linking" in page.text
+
+
+def test_the_sensitivity_to_the_groups_stands_beside_the_estimate(device, tmp_path, undrawn):
+    x, y, groups = rows(features=1, count=120)
+    result = ps.fit(ps.ShuffledRegression(), ps.Data(x + groups[:, None] / 10, y, groups), None, 0, device, False)
+    page = written(result, tmp_path)
+    section = page.pieces[page.pieces.index("If the groups differ in other ways") :]
+    start = section.index("coef[0]") + 1
+    shown = list(map(float, section[start : start + 5]))
+    np.testing.assert_allclose(shown, result.diagnosis.between_groups.loc["coef[0]"], rtol=0.01)

@@ -230,6 +230,17 @@ def test_a_list_of_one_target_is_linked_as_that_target_is(build, device, tmp_pat
     pd.testing.assert_frame_equal(loaded.matches(), plain.matches())
 
 
+def test_a_pair_that_the_fitted_model_rules_out_stops_the_fit(device):
+    def counts(data):
+        chance = pyro.sample("chance", dist.Beta(2.0, 2.0))
+        ps.shuffled("y", dist.Binomial(data.extras["trials"], chance), data)
+
+    trials = np.tile([2.0, 20.0], 10)
+    data = ps.Data(np.tile(X[:5], 4)[:, None], trials / 2, np.arange(20) // 2, {"trials": trials})
+    with pytest.raises(ps.FitError, match=r"holds to be impossible.*linking='joint'"):
+        fit(counts, data, SHORT, device, linking=linker)
+
+
 def least_squares(table, columns, y):
     design = np.column_stack([table[columns], np.ones(len(table))])
     coef, squares = np.linalg.lstsq(design, y)[:2]

@@ -80,8 +80,11 @@ class GeneralEngine(Engine):
 
     def misfit_advice(self, target: Target) -> str:
         advice = "Try another likelihood, a transformed y or inputs, or regressor='mlp'."
-        if not target.rows.is_paired and can_link(target.rows) and not target.has_row_sites:
-            advice = f"Let a flexible model find the pairs, by ps.MCMC() with linking='flexible'. {advice}"
+        if not target.rows.is_paired and not target.has_row_sites:
+            if can_link(target.rows.with_flat_outputs()):
+                advice = f"Let a flexible model find the pairs, by ps.MCMC() with linking='flexible'. {advice}"
+            else:
+                advice = f"Fit one target at a time, so that a flexible model can find the pairs. {advice}"
         if target.rows.mismatch is None and not target.rows.is_paired:
             advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
         return advice

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.errors import DataError, FitError
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.kernel import Kernel
@@ -34,6 +35,10 @@ _FORGETTING = 3  # autocorrelation times, which leave e⁻⁶ of the distance fr
 _FEWEST_SWEEPS = 8
 _MOST_SWEEPS = 100
 _MOST_THIN = 8
+_IMPOSSIBLE = (
+    "The linking model drew a pair that the fitted model holds to be impossible, such as a count above its row's "
+    "number of trials. Pass linking='joint', or a linking model that knows that limit."
+)
 
 
 class Refits(NamedTuple):
@@ -69,7 +74,10 @@ def refit(
     density = Density(target)
     rounds = math.ceil(len(tables) / min(max(_CELLS // len(target.rows), chains), _MOST_LANES))
     lanes = math.ceil(len(tables) / rounds)
-    starts = engine.first_state(density, chains, generator, fused=kernels is None).point
+    try:
+        starts = engine.first_state(density, chains, generator, fused=kernels is None).point
+    except DataError as error:  # which blames the output, though another pairing may suit it
+        raise FitError(_IMPOSSIBLE) from error
     state = State(starts.repeat(lanes, 1)[:lanes], tables[:lanes].contiguous())
     sweep = Sweep(density, engine, state, kernels)
     state, pace = _warm_up(sweep, density, engine, state, generator)
@@ -82,6 +90,8 @@ def refit(
         state = State(state.point, tables[taken].contiguous())
         for _ in range(pace.settling):
             state = sweep(state, generator)[0]
+        if not sweep.is_fused:  # whose Normal noise allows any pair
+            _require_possible(density, state)
         for step in range(each * pace.thin):
             state, info = sweep(state, generator)
             points[taken, step // pace.thin] = state.point
@@ -91,6 +101,12 @@ def refit(
     steps = [step for step in sweep.steps() if step.sites != (matching_site(target.name),)]
     note = f"at each new pairing, {pace.settling} sweeps are discarded, and then {pace.thin} made for each draw"
     return Refits(density, points, divergent, steps, note)
+
+
+def _require_possible(density: Density, state: State) -> None:
+    """A chain cannot move where the density is 0, so its draws would be those of an earlier pairing."""
+    if not density.gradient(state)[0].isfinite().all():
+        raise FitError(_IMPOSSIBLE)
 
 
 def _warm_up(sweep: Sweep, density: Density, engine: Engine, state: State, generator: Generator) -> tuple[State, _Pace]:

@@ -32,5 +32,15 @@ def beside_ignoring(result: Fitted, shown: pd.Index) -> pd.DataFrame | None:
     except (ValueError, FitError):  # such as a prior that only the user's own kernel can update
         return None
     table = table.assign(ignored_mean=draws.mean((0, 1)).ravel(), ignored_sd=draws.std((0, 1)).ravel())
+    return _among(table, shown)
+
+
+def between_groups(result: Fitted, shown: pd.Index) -> pd.DataFrame | None:
+    """How the estimates among `shown` move with what is assumed of the groups. None if the fit does not tell."""
+    table = result.diagnosis.between_groups
+    return None if table is None else _among(table, shown)
+
+
+def _among(table: pd.DataFrame, shown: pd.Index) -> pd.DataFrame:
     table = table[~table.index.duplicated()]
     return table.loc[shown.intersection(table.index, sort=False)]

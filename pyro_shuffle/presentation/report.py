@@ -29,7 +29,7 @@ _BUILT_IN = (ShuffledRegression, NCFR, LinkingModel)
 _EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
 _CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
 _HEADINGS = {"lower": "5%", "upper": "95%", "ess": "ESS", "r_hat": "R-hat", "paired_sd": "paired sd"}
-_HEADINGS |= {"ignored_mean": "mean if ignored", "ignored_sd": "sd if ignored"}
+_HEADINGS |= {"ignored_mean": "mean if ignored", "ignored_sd": "sd if ignored", "if_alike": "if groups are alike"}
 _FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g", "ignored_sd": ".3g"}
 
 
@@ -40,6 +40,7 @@ def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
         raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for the report. Make it first.")
     summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows)
     ignoring = comparisons.beside_ignoring(result, summary.index)
+    sensitivity = comparisons.between_groups(result, summary.index)
     linking = result.linking
     page = _render(
         "report.html",
@@ -51,6 +52,7 @@ def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
         summary=_table(summary),
         notes=notes,
         ignoring=None if ignoring is None else _table(ignoring),
+        sensitivity=None if sensitivity is None else _table(sensitivity),
         has_links=links.has_links(result.fit.rows),
         false_pairs=false_pairs(result),
         cost=_cost(result, summary.index),
