@@ -52,7 +52,7 @@ def test_an_earlier_file_gives_its_answers(path, device):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.FitWarning)
     FOLDER.mkdir(exist_ok=True)
-    for case in ("linked", "networks", "gated"):
+    for case in ("mcmc", "linked", "networks", "gated"):
         fitted = ps.fit(*CASES[case][:3], seed=1, progress=False)
         (FOLDER / f"v{VERSION}-{case}.json").write_text(json.dumps(answers(fitted), indent=1) + "\n")
         fitted.save(FOLDER / f"v{VERSION}-{case}.nc")
