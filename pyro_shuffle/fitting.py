@@ -108,7 +108,8 @@ def fit(
             fitted = Fit(run_method(method, job), engine, seed)
         else:
             assert isinstance(method, MCMC)
-            fitted = fit_in_two_stages(method, job, _prepared(linker, linking_rows(linker, rows), notes), seed)
+            first = _prepared(linker, linking_rows(linker, rows), notes)
+            fitted = fit_in_two_stages(method, job, first, seed, by_default=linking is None)
     estimate = fitted.estimate
     notes += reasons
     if file is not None and file.resumed:

@@ -140,6 +140,16 @@ def test_compare_picks_the_true_likelihood_and_the_true_regressor(truth, device)
     assert table.index[0] == truth and abs(table.loc["plain", "elpd_diff"]) > 10
 
 
+def test_a_linked_row_with_no_output_adds_nothing_to_loo(device):
+    rng = np.random.default_rng(2)
+    table = pd.DataFrame({"x": rng.normal(size=60), "score": rng.normal(size=60)})
+    table["y"] = np.where(np.arange(60) % 4, rng.normal(2 * table["x"]), np.nan)
+    data = ps.Data.from_linked(table, "y", scores="score")
+    result = fit(ps.ShuffledRegression(), data, ps.MCMC(50, 30, 2, thin=1), device, linking="joint")
+    values = result.to_arviz("log_likelihood").log_likelihood["y"].to_numpy()
+    assert (values[..., ::4] == 0).all() and (values[..., 1::4] < 0).all()
+
+
 def mixture(data):
     w = pyro.sample("w", dist.Normal(1.0, 1.0))
     with pyro.plate("rows", len(data)):

@@ -13,6 +13,7 @@ import pytest
 import pyro_shuffle as ps
 from pyro_shuffle.cli import arguments, main, output
 from pyro_shuffle.models.likelihoods import BUILT_IN
+from pyro_shuffle.presentation import report
 from pyro_shuffle.tables import limits
 
 pytestmark = pytest.mark.filterwarnings("default::pyro_shuffle.FitWarning")
@@ -46,7 +47,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the pictures takes longer than these fits."""
-    monkeypatch.setattr(ps.Result, "report", lambda _, path, rows: path.touch())
+    monkeypatch.setattr(report, "write", lambda _, path, *options: path.touch())
 
 
 def run(line):
@@ -68,6 +69,7 @@ def test_two_files_go_through_fit_and_predict(capsys, device):
     assert "Cœur" not in Path("out/report.html").read_text("utf-8")
     assert printed.err == "" and "Full overlap is assumed" in printed.out
     assert printed.out.splitlines()[-1].startswith("[ess]") and "--draws" in printed.out.splitlines()[-1]
+    assert "Raise --draws" in Path("out/report.html").read_text("utf-8")
     summary = pd.read_csv("out/summary.csv", index_col=0)
     for name, truth in {"coef[âge]": -0.5, "coef[région=Süd]": 4}.items():
         assert abs(summary.loc[name, "mean"] - truth) < 4 * summary.loc[name, "sd"] < 0.2 * abs(truth)
@@ -179,7 +181,7 @@ def test_a_failed_run_leaves_the_earlier_folder_whole(no_report, monkeypatch):
     replace = Path.replace
     for owner, name, failure in (
         (Path, "replace", lambda old, new: full() if old.name == "matches.csv" else replace(old, new)),
-        (ps.Result, "report", full),
+        (report, "write", full),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, failure)

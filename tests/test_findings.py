@@ -82,8 +82,10 @@ def test_the_papers_candidates_hold_too_little_in_large_groups(size, method, dev
 
 
 def test_far_too_few_draws(device):
-    found = codes(ps.ShuffledRegression(), ps.Data(*simulate([8] * 20)), ps.MCMC(12, 10), device)
+    data = ps.Data(*simulate([8] * 20))
+    found = codes(ps.ShuffledRegression(), data, ps.MCMC(12, 10), device, "joint")
     assert "Raise `draws`" in found["ess"] and "rhat" in found and "modes" not in found
+    assert "Raise `draws`" in codes(ps.ShuffledRegression(), data, ps.MCMC(12, 10), device)["ess"]
 
 
 class Stuck(ps.kernels.HMC):

@@ -36,7 +36,8 @@ def test_units_do_not_matter(regressor, method, device):
 @pytest.mark.parametrize("method", [ps.EM("exact"), ps.SSEM(epochs=200, starts=1)], ids=["EM", "SSEM"])
 def test_constant_and_repeated_columns_just_work(method, device):
     x = np.c_[X, X[:, 0], np.zeros(100), np.full(100, 0.1), np.full(100, 2024)]
-    result = fit(LINEAR, ps.Data(x, Y, GROUPS), method, device)
+    with pytest.warns(ps.FitWarning, match="are collinear"):
+        result = fit(LINEAR, ps.Data(x, Y, GROUPS), method, device)
     theta, errors = maximum_likelihood(X, Y, GROUPS)
     assert np.abs(result.predict(x) - theta[0] - X @ theta[1:3]).mean() < errors[0] / 2
     np.testing.assert_allclose(estimate(result, "coef")[3:] * [1, 1, 2024], 0, atol=0.05)

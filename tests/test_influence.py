@@ -150,6 +150,21 @@ def test_little_noise_is_fitted(layout, scale):
     assert "less noise than the linking model could resolve" in str(result.plan)
 
 
+@pytest.mark.parametrize("gaps", [0, 1], ids=["few groups", "no whole group"])
+def test_little_noise_that_the_groups_means_cannot_show_is_fitted(gaps, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 2))
+    y = rng.permuted(rng.normal(x @ [2, -1], 0.01).reshape(-1, 10), axis=1)
+    y[:, :gaps] = np.nan
+    data = ps.Data(x, y.ravel(), np.arange(120) // 10)
+    assert not has_little_noise(data.rows, "identity", None)
+    options = {"seed": 0, "progress": False, "checkpoint": tmp_path / "checkpoint"}
+    result, resumed = (ps.fit(ps.ShuffledRegression(), data, ps.MCMC(200), **options) for _ in range(2))
+    assert result.posterior["sigma"].mean() == pytest.approx(0.01, rel=0.25)
+    assert "less noise than the linking model could resolve" in str(result.plan)
+    np.testing.assert_array_equal(resumed.posterior["sigma"], result.posterior["sigma"])
+
+
 def test_exact_group_means_alone_are_not_little_noise():
     table = patients()
     centred = table.cost - table.groupby("ward").cost.transform("mean")

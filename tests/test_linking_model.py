@@ -254,7 +254,8 @@ class NoSmallNoise(Messenger):
             pyro.factor("floor", -200 * (0.1 - msg["value"]).clamp(min=0))
 
 
-def test_a_change_that_shows_only_during_the_run_begins_it_again():
+def test_a_change_that_shows_only_during_the_run_begins_it_again(monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.ops.linking.sweep._SETTLING_STEPS", 0)  # which could reach the change at once
     x = np.random.default_rng(0).normal(size=(60, 1))
     model = ps.LinkingModel({"sigma": dist.LogNormal(0.0, 1.0)})
 

@@ -17,7 +17,7 @@ FIT = f"--model ncfr --target {' '.join(TARGETS)} --draws 30 --warmup 70 --chain
 def tables(tmp_path, monkeypatch):
     """Paired inputs and outputs, with some empty cells. The first five rows use all five factors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ps.Result, "report", lambda _, path: path.touch())  # it takes longer than these fits
+    monkeypatch.setattr("pyro_shuffle.presentation.report.write", lambda _, path, *options: path.touch())  # it is slow
     rng = np.random.default_rng(0)
     x = rng.normal(size=(ROWS, 5))
     factors = rng.normal(x, 0.1) * ((rng.random(x.shape) < 0.8) | (np.arange(ROWS) < 5)[:, None])

@@ -14,8 +14,8 @@ import pandas as pd
 import pyro_shuffle as ps
 from pyro_shuffle.cli import output
 from pyro_shuffle.cli.arguments import READING, in_flags
+from pyro_shuffle.presentation import report
 from pyro_shuffle.presentation.privacy import private_features
-from pyro_shuffle.presentation.report import false_pairs
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted
 from pyro_shuffle.tables.options import Values
@@ -62,13 +62,13 @@ def fit(options: Namespace) -> None:
         result.save,
         lambda path: output.write_csv(summary.reset_index(), path),
         lambda path: output.write_csv(result.matches(), path),
-        lambda path: result.report(path, options.report_rows),
+        lambda path: report.write(result, path, options.report_rows, in_flags),
     )
     output.publish(options.out, dict(zip(_FILES, writers, strict=True)))
     weights = ("weight_", "bias_", "variance_", "coef", "intercept") * (options.model == "mlp")  # not identified
     shown = summary[~summary.index.str.startswith(weights)] if weights else summary
     print(f"\n{result.plan.method}\n{shown.to_string(max_rows=40, float_format='{:.4g}'.format)}")
-    if count := false_pairs(result):
+    if count := report.false_pairs(result):
         print(f"\n{_wrapped(count)}")
     print(f"\nWrote {', '.join(_FILES)} to {options.out}")
     print(f"{_wrapped(_files_with_rows(options, result))}\n")

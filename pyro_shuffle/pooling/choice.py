@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pyro.poutine.messenger import Messenger
+from torch import Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
@@ -17,10 +18,13 @@ from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.linking_design import can_link
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
-from pyro_shuffle.pooling.little_noise import has_little_noise
+from pyro_shuffle.pooling.little_noise import has_little_noise, leaves_little_noise
 from pyro_shuffle.program.target import Model, Target
 
 Linking = Literal["flexible", "joint"] | Model | None
+
+_JOINT = "the model finds the pairs itself, as with linking='joint', since"
+LITTLE_NOISE = f"{_JOINT} the outputs have less noise than the linking model could resolve"
 
 
 def check_linking(linking: Any) -> None:
@@ -39,10 +43,10 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
     if linking is None:
         if obstacle is None and not can_link(target.rows.with_flat_outputs()):
             obstacle = "the built-in linking model takes one output a row; for real data, fit each output alone"
-        if obstacle is None and _is_nearly_exact(target):
-            obstacle = "the outputs have less noise than the linking model could resolve"
         if obstacle is not None:
-            return None, [f"the model finds the pairs itself, as with linking='joint', since {obstacle}"]
+            return None, [f"{_JOINT} {obstacle}"]
+        if _is_nearly_exact(target):
+            return None, [LITTLE_NOISE]
     if obstacle is not None:
         raise ValueError(f"This fit cannot have a linking model, since {obstacle}. Pass linking='joint'.")
     program = LinkingModel() if linking is None or isinstance(linking, str) else linking
@@ -74,6 +78,15 @@ def _is_nearly_exact(target: Target) -> bool:
     model = target.program
     assert isinstance(model, ShuffledRegression)
     return has_little_noise(target.rows.with_flat_outputs(), model.likelihood.link, model.offset)
+
+
+def proves_nearly_exact(target: Target, pairings: Tensor) -> bool:
+    """Whether half of the drawn `pairings` (M, N) show too little noise for ranks. Chains mix badly if so."""
+    model = target.program
+    assert isinstance(model, ShuffledRegression)
+    rows = target.rows.with_flat_outputs()
+    verdicts = [leaves_little_noise(rows, model.likelihood.link, model.offset, pairing) for pairing in pairings]
+    return 2 * sum(verdicts) >= len(verdicts)
 
 
 def _obstacle(target: Target, method: Method) -> str | None:

@@ -22,6 +22,7 @@ from pyro_shuffle.infer.mcmc.sampler import POOLED_DRAWS
 from pyro_shuffle.infer.plan import Plan, Step, back_end
 from pyro_shuffle.models.linking import CONTEXT
 from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.pooling.choice import LITTLE_NOISE, proves_nearly_exact
 from pyro_shuffle.pooling.pairings import Pairings, clusters, deals_wrong_links, drawn_pairings, paired_target
 from pyro_shuffle.pooling.refit import Refits, check_kernels_leave_the_pairs, refit
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
@@ -30,6 +31,7 @@ from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.runtime.checkpoint import Loop
 
 _EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
 _PAIRINGS = 100  # of each chain
@@ -43,10 +45,11 @@ _TWO_STAGES = (
 _LOO = "LOO scores the model's predictions of a group that is left out, roughly: the linking model has seen them all"
 
 
-def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
+def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int, by_default: bool) -> Fit:
     """`job` holds the user's model, and `linker` the linking model. Call it inside `isolated`.
 
     A checkpoint and the ranks serve the first stage. Every rank then makes the second whole, from the seed alone.
+    If the two stages were chosen `by_default`, and the first shows that they cannot serve, a joint fit takes over.
     """
     target = job.target
     rows = target.rows
@@ -57,7 +60,13 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
     first = run_method(replace(method, kernels=None), job._replace(target=linker, engine=engine, pairings=count))
     assert isinstance(first, Chains)
     with isolated(rows, seed + 1):
-        pooled = _second_stage(method, job._replace(generator=own_stream(rows, seed + 1)), first, count)
+        job = job._replace(generator=own_stream(rows, seed + 1), loop=Loop(None, job.loop.ranks))
+        pairings = drawn_pairings(first, count, job.generator)
+        if by_default and proves_nearly_exact(target, pairings.tables[-1]):
+            joint = run_method(method, job)
+            joint.plan.notes.append(LITTLE_NOISE)
+            return Fit(joint, job.engine, seed)
+        pooled = _second_stage(method, job, first, pairings)
     states = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
     first = replace(first, states=_thinned(states, affordable_states(linker, method.chains)))
     return Fit(pooled, job.engine, seed, linking=Fit(first, engine, seed))
@@ -69,10 +78,9 @@ def _pairings_wanted(method: MCMC, rows: int) -> int:
     return math.ceil(usual * max((method.draws or POOLED_DRAWS) / POOLED_DRAWS, 1))
 
 
-def _second_stage(method: MCMC, job: Job, linking: Chains, wanted: int) -> Pooled:
+def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -> Pooled:
     target = job.target
     rows = target.rows
-    pairings = drawn_pairings(linking, wanted, job.generator)
     count, chains = pairings.tables.shape[:2]
     draws = method.draws or POOLED_DRAWS
     if any(finding.code == "truncation" for finding in linking.findings):

@@ -16,6 +16,7 @@ from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.limits import ONCE
 from pyro_shuffle.matching.prior import log_normalisers
+from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.target import Target
 
@@ -44,7 +45,10 @@ def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, genera
     log_sums = torch.cat([Matrices.cut(groups, table).log_sums(ONCE) for table in tables])
     with torch.random.fork_rng([points.device] if points.is_cuda else []):  # it leaves later draws as they were
         scores = target.run(target.first_point(0.0)).pairs
-    return log_sums - log_normalisers(scores, ONCE)
+    # A group with no output scores 0 but for rounding, to which LOO cannot fit a tail.
+    observed = torch.as_tensor(observed_rows(target.rows), device=points.device)
+    seen = torch.bincount(groups.of_output[observed], minlength=groups.count)
+    return torch.where(seen > 0, log_sums - log_normalisers(scores, ONCE), 0.0)
 
 
 def pair_tables(target: Target, points: Tensor) -> Iterator[Tensor]:

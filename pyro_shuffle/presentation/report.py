@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,21 +34,22 @@ _HEADINGS |= {"ignored_mean": "mean if ignored", "ignored_sd": "sd if ignored", 
 _FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g", "ignored_sd": ".3g"}
 
 
-def write(result: Fitted, path: str | os.PathLike[str], rows: bool) -> Path:
-    """Without `rows`, the page shows no single row, key or row's label."""
+def write(result: Fitted, path: str | os.PathLike[str], rows: bool, reword: Callable[[str], str] = str) -> Path:
+    """Without `rows`, the page shows no single row, key or row's label. `reword` respells the findings' advice."""
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for the report. Make it first.")
     summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows)
     ignoring = comparisons.beside_ignoring(result, summary.index)
     sensitivity = comparisons.between_groups(result, summary.index)
+    findings = result.diagnose() if rows else privacy.public_findings(result)
     linking = result.linking
     page = _render(
         "report.html",
         model=_model_name(result),
         data=_data(result),
         has_rows=rows,
-        findings=result.diagnose() if rows else privacy.public_findings(result),
+        findings=[finding._replace(message=reword(finding.message)) for finding in findings],
         is_mode=result.fit.is_mode,
         summary=_table(summary),
         notes=notes,
