@@ -192,6 +192,32 @@ def draw_rate(inputs: Inputs, priors: Priors, values: Values, ratios: np.ndarray
 
 
 @compiled
+def draw_locality(inputs: Inputs, priors: Priors, values: Values, ratios: np.ndarray, random: Generator) -> None:
+    """A slice step for the share of false pairs that resemble their group, with the sources summed out.
+
+    A row's likelihood is a mixture of those at the shares 0 and 1, as it is for the rate. `ratios` follow the step.
+    """
+    old = values.scalars[LOCALITY]
+    odds = false_odds(inputs, values)
+    evidence = np.full(len(ratios), 0.5)  # says nothing
+    counted = np.zeros(len(ratios), np.bool_)
+    for row in range(len(ratios)):
+        counted[row] = inputs.known_group[inputs.group[row]] and (inputs.doubtful[row] or not inputs.real[row])
+        if counted[row]:
+            true = ratios[row, CORE] + ratios[row, TAIL] if inputs.real[row] else 0.0
+            false = odds[row] if inputs.real[row] else 1.0
+            evidence[row] = (true + false) / (2 * true + false * (1 + ratios[row, NEAR] / old))
+    bounds = priors.bounds[LOCALITY]
+    given = (priors.tables[LOCALITY], bounds, np.ones(0), 0.0, np.ones(len(ratios)), evidence)
+    new = share_at(slice_step(_rate_density, given, log_odds_of(old, bounds), 4.0, random), bounds)
+    values.scalars[LOCALITY] = new
+    for row in range(len(ratios)):
+        if counted[row]:
+            ratios[row, NEAR] *= new / old
+            ratios[row, FAR] = 1 - new + _TINY
+
+
+@compiled
 def draw_sources(inputs: Inputs, values: Values, work: Work, ratios: np.ndarray, random: Generator) -> None:
     odds = false_odds(inputs, values)
     for row in range(len(ratios)):
@@ -205,17 +231,14 @@ def draw_sources(inputs: Inputs, values: Values, work: Work, ratios: np.ndarray,
 
 
 @compiled
-def draw_shares(inputs: Inputs, priors: Priors, values: Values, work: Work, random: Generator) -> None:
-    """The share of true pairs in the tail, and of false pairs that resemble their group."""
+def draw_tail_share(priors: Priors, values: Values, work: Work, random: Generator) -> None:
+    """The share of true pairs in the tail, given the sources."""
     counts = np.zeros(4, np.int64)
     for row in range(len(work.source)):
-        if work.source[row] != FAR or inputs.known_group[inputs.group[row]]:
-            counts[work.source[row]] += 1
-    for place, hit, miss in ((TAIL_SHARE, TAIL, CORE), (LOCALITY, NEAR, FAR)):
-        if priors.free[place]:
-            now = values.scalars[place]
-            table = priors.tables[place]
-            values.scalars[place] = draw_share(now, table, priors.bounds[place], counts[hit], counts[miss], random)
+        counts[work.source[row]] += 1
+    now = values.scalars[TAIL_SHARE]
+    table = priors.tables[TAIL_SHARE]
+    values.scalars[TAIL_SHARE] = draw_share(now, table, priors.bounds[TAIL_SHARE], counts[TAIL], counts[CORE], random)
 
 
 @compiled

@@ -12,9 +12,11 @@ from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
     GROUP_NOISE_SCALE,
+    LOCALITY,
     NEAR,
     RATE,
     TAIL,
+    TAIL_SHARE,
     Inputs,
     Outputs,
     Priors,
@@ -49,8 +51,11 @@ def _sweeps(
         ratios = pairs.source_ratios(inputs, outputs, values, work, sweep == 0)
         if values.scalars[RATE]:
             pairs.draw_rate(inputs, priors, values, ratios, random)
+        if priors.free[LOCALITY]:
+            pairs.draw_locality(inputs, priors, values, ratios, random)
         pairs.draw_sources(inputs, values, work, ratios, random)
-        pairs.draw_shares(inputs, priors, values, work, random)
+        if priors.free[TAIL_SHARE]:
+            pairs.draw_tail_share(priors, values, work, random)
         scores.draw_tied_scores(inputs, outputs, values, work, random)
         if rounds:
             pairs.swap(inputs, outputs, values, work, rounds, random)

@@ -61,6 +61,8 @@ class FusedLinking(Kernel):
         self.sweeps = min(max(_SWEPT_ROWS // len(target.rows), _SWEEPS), _MOST_SWEEPS)
         if len(target.rows) > _MANY_ROWS:
             self.sweeps //= 2
+        elif target.rows.groups.largest > 1 and (len(design.levels.values) == 2 or design.has_strangers):
+            self.sweeps *= 2  # such outputs say less of their pairs, so the chains move more slowly
 
     @classmethod
     def qualifying(cls, density: Density, state: State) -> FusedLinking | None:
