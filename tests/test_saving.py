@@ -371,7 +371,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
         (Encoding._fields + Column._fields, "features targets extras na_values commas name levels unit span"),
         (Outputs._fields + Mismatch._fields, "values observed partial background local numbers doubtful scores blocks"),
         (fields_of(Mode), f"{estimate} starts"),
-        (fields_of(Pooled), f"{estimate} pairs imputed traces derived paired_sds"),
+        (fields_of(Pooled), f"{estimate} pairs imputed traces derived paired_sds contexts"),  # as `between_groups`
         (inspect.signature(ps.LinkingModel).parameters, "priors"),
         (
             fields_of(result.fit.target),
