@@ -103,6 +103,19 @@ def test_the_chains_agree_from_the_start_on_uneven_noise_in_many_rows(device):
     assert result.posterior["mismatch_rate"].max() < 0.03
 
 
+@pytest.mark.parametrize("constant", [10, 100])
+def test_groups_whose_outputs_are_all_equal_give_the_slope_of_the_true_pairs(constant, device):
+    """Each such value is rare, and a density at it would have no bound as its group's spread shrank."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(np.repeat(rng.normal(size=100), 6))
+    y = rng.normal(x).reshape(100, 6)
+    y[:constant] = y[:constant].mean(1, keepdims=True)
+    result = fit(ps.ShuffledRegression(), shuffled(x, y.ravel(), 6), ps.MCMC(200, chains=2), device)
+    slopes = result.posterior["coef"]
+    assert abs(slopes.mean() - np.polyfit(x, y.ravel(), 1)[0]) < 2 * slopes.std() < 0.12
+    assert "begun again" not in str(result.linking.plan)
+
+
 def dealt(shift, device):
     """The outputs before and after half of the rows are dealt. Those rows hold each other's, moved by `shift`."""
     rng = np.random.default_rng(0)

@@ -25,7 +25,7 @@ class Levels:
     """The V distinct values of the outputs, each with the interval of a standard Normal that has its share of them.
 
     A value that occurs once, or whose interval is narrow, is scored by the density at its middle. Its two ends are
-    then equal.
+    then equal. One that fills most of a group keeps its interval, however narrow.
     """
 
     values: Tensor  # (V,) rising
@@ -37,9 +37,10 @@ class Levels:
     is_boolean: bool  # whether every value is 0 or 1
 
     @classmethod
-    def of(cls, y: Tensor) -> Levels:
-        """For outputs (N,) in which NaN is missing."""
-        values, counts = y[~y.isnan()].unique(return_counts=True)
+    def of(cls, y: Tensor, groups: Tensor | None = None) -> Levels:
+        """For outputs (N,) in which NaN is missing, and the codes of their groups."""
+        seen = ~y.isnan()
+        values, level, counts = y[seen].unique(return_inverse=True, return_counts=True)
         share = counts.double() / counts.sum()
         up_to = counts.cumsum(0).double() / counts.sum()
         cuts = ndtri(up_to[:-1])
@@ -49,6 +50,8 @@ class Levels:
         # The warp's slope jumps at its knots. So the median must be exactly 0, and no precision may round across one.
         middle = ndtri((counts.cumsum(0) - counts.double() / 2) / counts.sum()).float().double()
         is_tied = (counts > 1) & (upper - lower >= _NARROW)
+        if groups is not None:
+            is_tied[_filling_a_group(level, groups[seen])] = True
         return cls(
             values=values,
             log_share=share.log(),
@@ -62,6 +65,12 @@ class Levels:
     def index(self, value: Tensor) -> Tensor:
         """The level of each value. One that was not observed takes the next above it."""
         return torch.searchsorted(self.values[:-1].to(value), value.contiguous())
+
+
+def _filling_a_group(level: Tensor, groups: Tensor) -> Tensor:
+    """The levels that most of some group's outputs share. Their density has no bound as that group's spread shrinks."""
+    (group, levels), counts = torch.stack([groups, level]).unique(dim=1, return_counts=True)
+    return levels[(counts > 1) & (2 * counts > torch.bincount(groups)[group])]
 
 
 class Warp(NamedTuple):

@@ -50,7 +50,7 @@ _DEFAULTS = {
     "tail_share": "~ Beta(2, 10)",
     "tail_scale": "~ LogNormal(log(2.2), 0.3)",
     "warp": "~ Normal(0, 0.4)",
-    "stranger_scale": "~ HalfNormal(1), if there are groups, and outputs that may have no partner",
+    "stranger_scale": "~ InverseGamma(5, 3), if there are groups, and outputs that may have no partner",
     **mismatch.DEFAULTS,
     mismatch.RATE: f"~ Beta(1, {_FEW_FALSE:g}), if pairs may be false",
     mismatch.LOCALITY: "~ Beta(1, 1), with stranger_scale",
@@ -102,7 +102,8 @@ class LinkingModel:
 
         strangers = None
         if design.has_strangers and design.num_groups > 1:
-            sd = sites("stranger_scale", (), dist.HalfNormal(one)) * spread
+            # A prior that reached 0 would let the strangers collapse onto a group's equal outputs.
+            sd = sites("stranger_scale", (), dist.InverseGamma(5 * one, 3 * one)) * spread
             locality = self._share(sites, mismatch.LOCALITY, dist.Beta(one, one)) * design.known_group
             strangers = Strangers(locality[group], level[group], sd[group])
         mean = level[group] + spread[group] * own

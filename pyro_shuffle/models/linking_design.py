@@ -98,7 +98,7 @@ def _build(data: Data) -> Design:
     every = [*terms.of_rows, *terms.of_groups]
     of_groups = [np.empty((len(grouping.sizes), 0)), *(term.columns for term in terms.of_groups)]
     return Design(
-        levels=Levels.of(y),
+        levels=Levels.of(y[groups.any_matching], codes),
         group=codes,
         known_group=tensor(grouping.sizes) > 0,
         row_terms=with_fillers(np.column_stack([term.columns for term in terms.of_rows])),
