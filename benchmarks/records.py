@@ -1,12 +1,10 @@
-"""Coverage of 90% intervals when two tables overlap in part or links are wrong, and a linked table of real records."""
+"""Coverage of 90% intervals when two tables overlap in part or links are wrong."""
 
 import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyro.distributions as dist
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
@@ -25,7 +23,6 @@ TABLES = [
     (0.1, "full", 0.0),
     (0.3, "full", 0.0),
 ]
-POSTLINK = ["57.8 (1.6)", "−43.8 (18.2)", "114.9 (45.7)", "−57.1 (30.5)"]
 
 
 def people(rng: np.random.Generator, ages: np.ndarray, spread: float = 1.0) -> pd.DataFrame:
@@ -76,31 +73,9 @@ def assess(runs: list[dict]) -> dict:
     }
 
 
-def lifem(path: Path, device: str) -> pd.DataFrame:
-    table = pd.read_csv(path)
-    table = table.assign(
-        sure=table["hndlnk"].str.startswith("Hand"), **{f"yob^{n}": table["unit_yob"] ** n for n in (1, 2, 3)}
-    )
-    columns = {"target": "age_at_death", "features": ["yob^1", "yob^2", "yob^3"]}
-    data = ps.Data.from_linked(table, **columns, certain="sure", scores=["commf", "comml"])
-    found, rows = {}, ["intercept", *(f"coef[{name}]" for name in columns["features"]), "mismatch_rate"]
-    bounded = {"mismatch_rate": dist.Uniform(0.0, 0.05)}
-    cases = {
-        "Rate below 0.05": bounded,
-        "The same, with a vague prior on coef": bounded | {"coef": dist.Normal(0.0, 1e3)},
-        "Defaults": {},
-    }
-    for name, priors in cases.items():
-        model = ps.ShuffledRegression(priors=priors)
-        summary = ps.fit(model, data, ps.MCMC(500), 0, device, progress=False, linking="joint").summary()
-        found[name] = [f"{row['mean']:.3g} ({row['sd']:.3g})" for _, row in summary.loc[rows].iterrows()]
-    return pd.DataFrame({"": rows, "postlink": [*POSTLINK, "–"], **found})
-
-
 def main() -> None:
     parser = options(__doc__, data=False)
     parser.add_argument("--sets", type=int, default=100, help="data sets for each design; a fifth for forced matching")
-    parser.add_argument("--lifem", type=Path, help="lifem.csv, from the R package pldamixture")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     journal, device, runs = Journal("records", arguments), arguments.device, {}
@@ -128,7 +103,7 @@ def main() -> None:
                 "Gap": f"{gaps[count >= 1000].max(initial=0):.3f}",
             }
         )
-    for table in (tables, links, *([lifem(arguments.lifem, device)] if arguments.lifem else [])):
+    for table in (tables, links):
         print(markdown(pd.DataFrame(table)), end="\n\n")
 
 
