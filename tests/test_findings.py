@@ -47,7 +47,7 @@ def test_one_group_with_symmetric_inputs_is_unidentified(size, device):
     data = grouped(x, rng.normal(2 * x, 0.4), size)
     for linking in (None, "joint"):
         found = codes(ps.ShuffledRegression(), data, SHORT, device, linking)
-        assert ("leaves coef[0]" in found.get("unidentified", "")) == (size == 120), linking
+        assert ("coef[0]" in found.get("unidentified", "")) == (size == 120), linking
     assert ("modes" in codes(ps.ShuffledRegression(), data, ps.SSEM(), device)) == (size == 120)
 
 

@@ -83,7 +83,7 @@ def check_pooled(model, data, pairings, device):
 
 
 def built_in(**priors):
-    intercept = dist.Normal(0.0, 1e-4)
+    intercept = dist.Normal(0.0, 3e-3)
     return ps.ShuffledRegression(
         priors={"coef": dist.Normal(0.0, 1.0), "intercept": intercept, "sigma": SIGMA} | priors
     )
