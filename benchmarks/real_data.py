@@ -28,7 +28,7 @@ DESIGNS = {
     "partial": "Own keys, a fifth of each table removed",
     "discrete": "Binary and count outputs, own keys",
 }
-COMPARED = ("partial", "discrete")  # the designs that are also fitted with linking="joint"
+COMPARED = ("own", "linked 0.15", "partial", "discrete")  # the designs that are also fitted with linking="joint"
 _QUANTILE = 1.645
 
 
