@@ -116,6 +116,14 @@ def test_groups_whose_outputs_are_all_equal_give_the_slope_of_the_true_pairs(con
     assert "begun again" not in str(result.linking.plan)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_chains_show_both_signs_if_every_group_has_the_same_inputs(seed):
+    x = np.tile(np.linspace(-1, 1, 8), 20)
+    data = shuffled(x, np.random.default_rng(0).normal(2 * x, 0.3), 8)
+    slopes = fit(ps.LinkingModel(), data, ps.MCMC(4, 4), "cpu", seed).posterior["slopes"].mean((1, 2))
+    assert slopes.min() < -0.5 and slopes.max() > 0.5
+
+
 def dealt(shift, device):
     """The outputs before and after half of the rows are dealt. Those rows hold each other's, moved by `shift`."""
     rng = np.random.default_rng(0)

@@ -31,8 +31,11 @@ ROUNDS = 4
 
 _RELAXATION = -0.8  # a draw lands across its conditional mean from the last, which speeds up the slow directions
 _START_DRAWS = 10
+_DOUBTING_DRAWS = 40
 _START_ROUNDS = 20
 _SETTLING_STEPS = 25
+_OPEN = 0.35  # share of opposed draws from which a sign is open; it is 0.5 if the groups' means say nothing
+_CHOOSING_SWEEPS = 400  # in which a chain then takes one sign, so that its mirror image has the other
 
 
 @compiled
@@ -97,19 +100,47 @@ class Sampler:
         rounds = ROUNDS if self._has_swaps else 0
         _sweeps(self.inputs, self.outputs, self.priors, values, self._work, sweeps, rounds, random)
 
-    def start(self, values: Values, random: Generator) -> None:
+    def start(self, values: Values, random: Generator) -> np.ndarray | None:
         """Draw the mean from the groups' means alone, and a matching and noise to suit it.
 
         That spreads wider than the posterior, and avoids modes in which the slopes within groups have the wrong sign.
+        If the groups' means leave that sign open, it gives the centre of such draws of the coefficients.
         """
         self._prepare(values)
         ratios = pairs.source_ratios(self.inputs, self.outputs, values, self._work, True)
         pairs.draw_sources(self.inputs, values, self._work, ratios, random)
-        for _ in range(_START_DRAWS):
+        draws = self._draw_coef(values, _START_DRAWS, random)
+        if self._has_swaps and self._share_opposed(draws) > 0:
+            draws = self._draw_coef(values, _DOUBTING_DRAWS, random)
+        self._settle(values, random)
+        if not self._has_swaps or self._share_opposed(draws) < _OPEN:
+            return None
+        self.run(values, _CHOOSING_SWEEPS, random)
+        return draws.mean(0)
+
+    def _draw_coef(self, values: Values, count: int, random: Generator) -> np.ndarray:
+        """(count, P), without regard to the matching."""
+        draws = np.empty((count, len(values.coef)))
+        for draw in draws:
             scores.draw_tied_scores(self.inputs, self.outputs, values, self._work, random)
             means.draw_means(
                 self.inputs, self.outputs, self.priors, values, self._work, 0.0, not self._has_swaps, random
             )
+            draw[:] = values.coef
+        return draws
+
+    def _share_opposed(self, draws: np.ndarray) -> float:
+        """Of all pairs of `draws`, the share whose effects on the inputs are negatively related."""
+        effects = draws[:, : self.inputs.row_terms.shape[1]] @ self.inputs.row_terms.T
+        return float((effects @ effects.T < 0).mean())
+
+    def mirror(self, values: Values, centre: np.ndarray, random: Generator) -> None:
+        """Turn one start into another, by reflecting its coefficients through the `centre` that `start` gave."""
+        values.coef[:] = 2 * centre - values.coef
+        self._prepare(values)
+        self._settle(values, random)
+
+    def _settle(self, values: Values, random: Generator) -> None:
         pairs.swap(self.inputs, self.outputs, values, self._work, _START_ROUNDS, random)
         for _ in range(_SETTLING_STEPS):
             self.run(values, 1, random)

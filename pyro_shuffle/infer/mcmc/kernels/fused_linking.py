@@ -80,11 +80,21 @@ class FusedLinking(Kernel):
         self.kernel_state = FusedLinkingState()
 
     def started(self, state: State, generator: Generator) -> State:
-        """A start for each chain, drawn from what the groups' means say. Only the scales of `state` count."""
+        """A start for each chain, drawn from what the groups' means say. Only the scales of `state` count.
+
+        If those leave a sign open, the next chain is the mirror image, so that they do not agree on it by chance.
+        """
         random = np.random.default_rng(host_seed(generator))
         vectors, holders = self._unpack(state)
-        for vector, holder in zip(vectors, holders, strict=True):
-            self.sampler.start(self.reader.values(vector, holder), random)
+        centre = None
+        for chain in range(len(vectors)):
+            if centre is None:
+                centre = self.sampler.start(self.reader.values(vectors[chain], holders[chain]), random)
+                continue
+            vectors[chain] = vectors[chain - 1]
+            holders[chain] = holders[chain - 1]
+            self.sampler.mirror(self.reader.values(vectors[chain], holders[chain]), centre, random)
+            centre = None
         return self._pack(vectors, holders)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
