@@ -29,6 +29,7 @@ DESIGNS = {
     "discrete": "Binary and count outputs, own keys",
 }
 COMPARED = ("own", "linked 0.15", "partial", "discrete")  # the designs that are also fitted with linking="joint"
+JOINT = ps.MCMC(200, 200, chains=2, thin=1)  # the default length takes minutes under partial overlap
 _QUANTILE = 1.645
 
 
@@ -41,8 +42,8 @@ def case_data(case: Case, design: str) -> ps.Data:
 
 def fitted(case: Case, design: str, linking: str, seed: int, device: str) -> dict:
     model = ps.ShuffledRegression(likelihood=case.family)
-    choice = None if linking == "default" else linking
-    result = ps.fit(model, case_data(case, design), seed=seed, device=device, progress=False, linking=choice)
+    method, choice = (None, None) if linking == "default" else (JOINT, linking)
+    result = ps.fit(model, case_data(case, design), method, seed, device, progress=False, linking=choice)
     coef = result.posterior["coef"]
     rate = result.posterior.get("mismatch_rate")
     return {
