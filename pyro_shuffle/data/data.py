@@ -102,6 +102,10 @@ class Data:
         features: Columns = None,
         overlap: str | None = None,
         *,
+        formula: str | None = None,
+        weights: str | None = None,
+        reference: Mapping[str, Any] | None = None,
+        levels: Sequence[Any] | None = None,
         extras: Columns = None,
         paired: bool = False,
         categorical: Columns = None,
@@ -127,6 +131,10 @@ class Data:
                 linker's scores.
             overlap: "full" if every row of a group's smaller side has a partner, or "partial" to learn
                 `mismatch_rate`. None takes "partial" when each table has rows that the other cannot match.
+            formula: in place of `target` and `features`, such as "log(income) ~ age + sex * region + (1 | clinic)".
+            weights: the column of `inputs` that holds survey weights.
+            reference: the baseline category of some columns, such as {"region": "North"}.
+            levels: the target's categories from lowest to highest, for an ordinal likelihood.
             extras: columns of `inputs` for `data.extras`. Text, and columns named in `categorical`, become codes
                 from 0, which `data.categories` explains.
             paired: row i of `outputs` belongs to row i of `inputs`, and there is no key.
@@ -147,7 +155,10 @@ class Data:
                 "wrong, use Data.from_linked."
             )
         sources = {"inputs": inputs} | ({} if outputs is None else {"outputs": outputs})
-        roles = Roles(target, features, by, extras, categorical, row_labels, drop_incomplete)
+        roles = Roles(
+            target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
+        )
+        roles = roles.with_formula(formula)
         tables = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
         if paired:
             return cls.from_rows(records.paired_rows(tables, roles))
@@ -163,6 +174,10 @@ class Data:
         certain: str | None = None,
         scores: Columns = None,
         *,
+        formula: str | None = None,
+        weights: str | None = None,
+        reference: Mapping[str, Any] | None = None,
+        levels: Sequence[Any] | None = None,
         extras: Columns = None,
         categorical: Columns = None,
         row_labels: Columns = None,
@@ -183,7 +198,10 @@ class Data:
 
         The other arguments are those of `from_tables`. A row that is dropped takes its output along.
         """
-        roles = Roles(target, features, by, extras, categorical, row_labels, drop_incomplete)
+        roles = Roles(
+            target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
+        )
+        roles = roles.with_formula(formula)
         (found,) = open_for(roles, {"table": table}, Values.of(na_values, as_written, loose_categories), reading)
         return cls.from_rows(records.linked_rows(found, roles, certain, scores, loose_keys))
 

@@ -10,6 +10,8 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables.encoding import Encoding
+from pyro_shuffle.tables.formulas.design import Design
+from pyro_shuffle.tables.sources import Sources
 
 
 class Labels(NamedTuple):
@@ -46,6 +48,13 @@ class Names:
     blocks: pd.Index | None = None  # of a linked table
     scores: Sequence[str] = ()  # the columns that predict a wrong link
     encoding: Encoding | None = None  # how the columns of a table became x, y and the extras
+    weights: str | None = None  # the extra that holds the survey weights
+    tables: Sources | None = None  # None for arrays
+
+    @property
+    def design(self) -> Design | None:
+        """What the formula made of the columns, if there is one."""
+        return None if self.encoding is None else self.encoding.design
 
     def check_word_targets(self, binary: bool) -> None:
         """A target of two words is coded as 0 and 1, which suits only a `binary` likelihood."""

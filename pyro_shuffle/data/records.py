@@ -18,7 +18,7 @@ from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import encoding, keys, links, records
+from pyro_shuffle.tables import encoding, formula_columns, keys, links, records
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.notes import counted
 from pyro_shuffle.tables.options import Values, names
@@ -67,6 +67,7 @@ def _rows(table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | 
     x = convert.wrap(np.ascontiguousarray(found.x.to_numpy()))
     y = convert.outputs(found.y)
     labels = Names(Labels.of(found.x), Labels.of(found.y), groups.labels, encoding=found.encoding)
+    labels = replace(labels, weights=found.weights, tables=found.sources)
     of_input, of_output = groups.codes
     rows = lay_out(x, y, of_input, of_output, labels, Storage(), found.extras, mismatch, list(table.notes.lines))
     table.notes.warn(stacklevel=4)
@@ -76,7 +77,7 @@ def _rows(table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | 
 def input_view(rows: Rows, x: Any, extras: Mapping[str, Any] | None) -> Rows:
     """A view of the user's new inputs. A table's columns, and any extras in it, are found by name."""
     x, extras = _new_inputs(rows, x, extras)
-    inputs = convert.features(x)
+    inputs = convert.features(x) if rows.x.shape[1] else torch.empty(len(x), 0)
     if inputs.shape[1:] != rows.x.shape[1:]:
         expected = ", ".join(["N", *map(str, rows.x.shape[1:])])
         raise DataError(
@@ -101,17 +102,30 @@ def paired_view(rows: Rows, x: Any, y: Any, extras: Mapping[str, Any] | None) ->
 def _new_inputs(rows: Rows, x: Any, extras: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any] | None]:
     """Encode a table as the fitted one was, and take the extras that it holds. An array is left as it is."""
     x, recipe = to_pandas(x), _recipe(rows)
-    if not isinstance(x, str | os.PathLike | Table) and not (isinstance(x, pd.DataFrame) and recipe.features):
+    if recipe.design is not None and not isinstance(x, str | os.PathLike | Table | pd.DataFrame):
+        raise DataError(
+            f"The fit has a formula, so x must be a frame or a file with its columns, not {type(x).__name__}."
+        )
+    by_name = isinstance(x, pd.DataFrame) and (recipe.features or recipe.design)
+    if not isinstance(x, str | os.PathLike | Table) and not by_name:
         return x, extras
     table = x if isinstance(x, Table) else open_new("x", x, recipe, Values(), {})
-    columns = recipe.features or [Column(name) for name in table.frame.columns]
+    columns = recipe.features if recipe.features or recipe.design else list(map(Column, table.frame.columns))
     _require(table, columns)
     if not isinstance(x, Table):  # whoever opened it has looked
         note_totals(table, [table.find(column.name) for column in columns])
     given = {name: to_pandas(value) for name, value in convert.named(extras).items()}
     held = [column for column in recipe.extras if column.name not in given and table.find(column.name) is not None]
-    found, values = encoding.matrix(table, columns), records.extra_values(table, held)
-    records.complete(table, found, columns, values, "A prediction needs every input. Fill it in, or remove the row.")
+    values = records.extra_values(table, held)
+    advice = "A prediction needs every input. Fill it in, or remove the row."
+    if recipe.design is None:
+        found = encoding.matrix(table, columns)
+        records.complete(table, found, columns, values, advice)
+    else:
+        raw = formula_columns.read_new(table, recipe.design, columns)
+        records.complete(table, pd.DataFrame(), [], raw.numbers | values, advice)
+        found, made = formula_columns.new_inputs(table, recipe.design, raw)
+        values |= made
     for column in recipe.extras:
         if column.levels is not None and column.name in given:
             own = open_new("extras", pd.DataFrame({column.name: given[column.name]}), recipe, Values(), {})
@@ -124,12 +138,14 @@ def _new_outputs(rows: Rows, y: Any) -> Any:
     """Encode the targets of a table as the fitted ones were."""
     assert rows.y is not None
     y, recipe = to_pandas(y), _recipe(rows)
-    if recipe.targets and recipe.targets[0].levels and rows.y.dim() == 1 and np.ndim(y) == 1:
+    if len(recipe.targets) == 1 and recipe.targets[0].levels and rows.y.dim() == 1 and np.ndim(y) == 1:
         y = y if pd.api.types.is_numeric_dtype(pd.Series(y)) else pd.DataFrame({recipe.targets[0].name: y})
     if not recipe.targets or not isinstance(y, str | os.PathLike | pd.DataFrame):
         return y
     table = open_new("y", y, recipe, Values(), {})
     _require(table, recipe.targets)
+    if recipe.design is not None:
+        return formula_columns.targets(table, recipe).set_axis(table.labels)
     return records.target_values(table, recipe.targets, rows.y.dim() == 1).set_axis(table.labels)
 
 
@@ -142,7 +158,7 @@ def _recipe(rows: Rows) -> Encoding:
 
 
 def _require(table: Table, columns: list[Column]) -> None:
-    found = Counter(table.find(column.name) for column in columns)
+    found = Counter(map(table.find, {column.name for column in columns}))
     # Of two names that differ only in case, each needs a column of its own.
     shared = {own for own in found if found[own] > 1 and own is not None}
     fitted = [column.name for column in columns]

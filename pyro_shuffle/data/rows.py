@@ -100,6 +100,15 @@ class Rows:
         return self.mismatch is not None and self.mismatch.blocks is not None
 
     @property
+    def weights(self) -> Tensor | None:
+        """(N,) each input's survey weight, if there are any. Their mean over the fitted inputs is 1."""
+        return None if self.names.weights is None else self.extras.get(self.names.weights)
+
+    def unweighted(self) -> Rows:
+        """The same rows, whose weights are now only an extra."""
+        return replace(self, names=replace(self.names, weights=None))
+
+    @property
     def dtype(self) -> torch.dtype:
         """That of the numbers as a model sees them."""
         return torch.get_default_dtype() if self.follows_default_dtype else self.x.dtype

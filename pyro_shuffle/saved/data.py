@@ -13,6 +13,7 @@ from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
+from pyro_shuffle.saved.formulas import design_entry, design_from
 from pyro_shuffle.saved.labels import frame_entry, frame_from, index_entry, index_from, label_entry, label_from
 from pyro_shuffle.tables.encoding import Column, Encoding
 
@@ -41,6 +42,7 @@ def data_entry(rows: Rows) -> dict[str, Any]:
         "score_names": [label_entry(name) for name in rows.names.scores],
         "block_names": index_entry(rows.names.blocks),
         "encoding": rows.names.encoding and _encoding_entry(rows.names.encoding),
+        "weights": rows.names.weights,
         "notes": list(rows.notes),
         "auxiliary": frame_entry(rows.auxiliary),
         "key_columns": [label_entry(name) for name in rows.key_columns],
@@ -49,12 +51,13 @@ def data_entry(rows: Rows) -> dict[str, Any]:
 
 def _encoding_entry(encoding: Encoding) -> dict[str, Any]:
     columns = {role: [_column_entry(column) for column in getattr(encoding, role)] for role in _ROLES}
-    return columns | {"na_values": encoding.na_values, "commas": encoding.commas}
+    design = encoding.design and design_entry(encoding.design)
+    return columns | {"na_values": encoding.na_values, "commas": encoding.commas, "design": design}
 
 
 def _column_entry(column: Column) -> dict[str, Any]:
     span = column.span and list(column.span)
-    return {"name": label_entry(column.name), "levels": column.levels, "unit": column.unit, "span": span}
+    return column._asdict() | {"name": label_entry(column.name), "span": span}
 
 
 def _side(values: Tensor, groups: Tensor, labels: Labels, moments: Moments) -> dict[str, Any]:
@@ -81,6 +84,7 @@ def data_from(entry: dict[str, Any]) -> Rows:
         blocks=index_from(entry["block_names"]),
         scores=[label_from(name) for name in entry["score_names"]],
         encoding=entry["encoding"] and _encoding_from(entry["encoding"]),
+        weights=entry.get("weights"),
     )
     inputs = _tensor(x["values"])
     given = {name: _tensor(extra["values"]) for name, extra in extras.items()}
@@ -101,12 +105,13 @@ def data_from(entry: dict[str, Any]) -> Rows:
 
 def _encoding_from(entry: dict[str, Any]) -> Encoding:
     features, targets, extras = ([_column_from(column) for column in entry[role]] for role in _ROLES)
-    return Encoding(features, targets, extras, entry["na_values"], entry["commas"])
+    design = design_from(entry["design"]) if entry.get("design") else None
+    return Encoding(features, targets, extras, entry["na_values"], entry["commas"], design)
 
 
 def _column_from(entry: dict[str, Any]) -> Column:
-    span = entry.get("span")  # version 1 has no span and no unit
-    return Column(label_from(entry["name"]), entry["levels"], entry.get("unit", ""), span and (span[0], span[1]))
+    span = entry.get("span")  # version 1 has only a name and levels
+    return Column(**entry | {"name": label_from(entry["name"]), "span": span and (span[0], span[1])})
 
 
 def _labels_from(entry: dict[str, Any]) -> Labels:

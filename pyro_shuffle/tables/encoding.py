@@ -12,8 +12,11 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import cells, codes, limits, numbers, spellings
+from pyro_shuffle.tables.formulas.design import Design
 from pyro_shuffle.tables.notes import listed
 from pyro_shuffle.tables.table import Table
+
+_MOST_OUTCOMES = 30  # categories of a target
 
 
 class Column(NamedTuple):
@@ -23,6 +26,7 @@ class Column(NamedTuple):
     levels: list[str] | None = None
     unit: str = ""  # what the numbers were written with, such as % or kg
     span: tuple[float, float] | None = None  # the least and the greatest of the fitted numbers
+    ordered: bool = False  # whether the order of a target's levels means something
 
     @property
     def headings(self) -> list[Any]:
@@ -74,14 +78,17 @@ class Encoding(NamedTuple):
     extras: list[Column]
     na_values: list[str]
     commas: bool = False
+    design: Design | None = None  # with a formula, how the features and targets, which are then raw, become x and y
 
 
-def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), quiet: bool = False) -> Column:
-    """Take a column as numbers, or find its categories."""
+def learn(
+    table: Table, name: Hashable, categorical: Collection[Hashable] = (), baseline: object = None, quiet: bool = False
+) -> Column:
+    """Take a column as numbers, or find its categories. `baseline` is the one to put first."""
     kind = table.kind(name)
     name = name.item() if isinstance(name, np.generic) else name
     if kind in ("numbers", "dates") and name not in categorical:
-        return _learn_numbers(table, name, advice(name))
+        return with_baseline(_learn_numbers(table, name, advice(name)), baseline)
     markers = name not in categorical and not table.is_as_written(name)
     distinct = spellings.written(table, name, markers).labels
     if name not in categorical and len(distinct) > max(len(table) / 2, 10):
@@ -90,15 +97,20 @@ def learn(table: Table, name: Hashable, categorical: Collection[Hashable] = (), 
             f"{listed(distinct, 3)}, so it is no use as categories. Leave it out, convert it to numbers, or insist "
             f"with categorical={name!r}."
         )
-    levels = _levels(table, name, markers)
+    column = with_baseline(Column(name, categories(table, name, markers)), baseline)
     if kind == "codes" and name not in categorical:
         line = f"Column {name!r} was taken as categories, for its leading zeros. If it holds amounts, remove them."
         table.notes.add(line, urgent=True)
-    if not quiet and len(levels) == 1:
+    if not quiet:
+        note_categories(table, name, column.levels or [])
+    return column
+
+
+def note_categories(table: Table, name: Hashable, levels: Sequence[str]) -> None:
+    if len(levels) == 1:
         table.notes.add(f"Column {name!r} has the one category {levels[0]!r}, so it gets no effect.", urgent=True)
-    elif not quiet:
+    else:
         table.notes.add(f"Column {name!r} has the categories {listed(levels, 8)}. The first is the baseline.")
-    return Column(name, levels)
 
 
 def _learn_numbers(table: Table, name: Hashable, advice: str) -> Column:
@@ -109,7 +121,7 @@ def _learn_numbers(table: Table, name: Hashable, advice: str) -> Column:
     return Column(name, None, unit, (float(values.min()), float(values.max())) if len(values) else None)
 
 
-def _levels(table: Table, name: Hashable, markers: bool) -> list[str]:
+def categories(table: Table, name: Hashable, markers: bool) -> list[str]:
     """A column's categories, in the order of a categorical dtype, or else alphabetical with A2 before A10."""
     levels = list(spellings.read(table, name, markers, table.values.loose_categories, "loose_categories").labels)
     column = table.column(name)
@@ -119,23 +131,57 @@ def _levels(table: Table, name: Hashable, markers: bool) -> list[str]:
     return sorted(levels, key=lambda level: (re.sub("[0-9]+", lambda digits: digits[0].zfill(20), level), level))
 
 
-def learn_target(table: Table, name: Hashable) -> Column:
-    """Numbers, or two words that stand for 0 and 1."""
+def with_baseline(column: Column, level: object) -> Column:
+    """The same column, with the category `level` first, unless that is None."""
+    if level is None:
+        return column
+    if column.levels is None:
+        raise DataError(f"reference names {column.name!r}, which holds numbers. {advice(column.name)}")
+    first = _level(column, level, "reference")
+    return column._replace(levels=[first, *(other for other in column.levels if other != first)], ordered=False)
+
+
+def _level(column: Column, level: object, argument: str) -> str:
+    assert column.levels is not None
+    (place,) = spellings.places([cells.label(cells.tidy(str(level)))], column.levels)
+    if place < 0:
+        raise DataError(f"{argument} names {level!r}, but {column.name!r} has {listed(column.levels, 20)}.")
+    return column.levels[place]
+
+
+def _in_order(column: Column, order: Sequence[object]) -> Column:
+    assert column.levels is not None
+    levels = [_level(column, level, "levels") for level in order]
+    if sorted(levels) != sorted(column.levels):
+        raise DataError(f"levels must name each category of {column.name!r} once: {listed(column.levels, 20)}.")
+    return column._replace(levels=levels, ordered=True)
+
+
+def learn_target(table: Table, name: Hashable, order: Sequence[object] = (), baseline: object = None) -> Column:
+    """Numbers, or categories that stand for 0, 1 and so on. The user may give their `order`, or the first."""
     numeric = pd.api.types.is_numeric_dtype(getattr(table.column(name).dtype, "categories", object))
     name = name.item() if isinstance(name, np.generic) else name
-    if numeric or table.kind(name) != "text":
+    if (numeric or table.kind(name) != "text") and not order and baseline is None:
         return _learn_numbers(table, name, "")
-    levels = _levels(table, name, markers=True)
-    if len(levels) != 2:
+    levels = categories(table, name, markers=True)
+    if not 2 <= len(levels) <= _MOST_OUTCOMES:
         raise DataError(
-            f"The target {name!r} of {table.name} holds text: {listed(levels)}. A target must hold numbers, or exactly "
-            "two words for a bernoulli likelihood. Recode it, or pass na_values=... for words that mean missing. For "
-            f"the numbers behind a Stata or SPSS file's labels, pass as_written={name!r}."
+            f"The target {name!r} of {table.name} holds text: {listed(levels)}. A target must hold numbers, or 2 to "
+            f"{_MOST_OUTCOMES} categories. Recode it, or pass na_values=... for words that mean missing. For the "
+            f"numbers behind a Stata or SPSS file's labels, pass as_written={name!r}."
         )
-    if {cells.ANSWERS.get(level.lower()) for level in levels} == {0, 1}:
+    if len(levels) == 2 and {cells.ANSWERS.get(level.lower()) for level in levels} == {0, 1}:
         levels.sort(key=lambda level: cells.ANSWERS[level.lower()])
-    table.notes.add(f"The target {name!r} is 1 for {levels[1]!r} and 0 for {levels[0]!r}.")
-    return Column(name, levels)
+    column = Column(name, levels, ordered=bool(getattr(table.column(name).dtype, "ordered", False)))
+    if order:
+        column = _in_order(column, order)
+    column = with_baseline(column, baseline)
+    assert column.levels is not None
+    if len(levels) == 2:
+        table.notes.add(f"The target {name!r} is 1 for {column.levels[1]!r} and 0 for {column.levels[0]!r}.")
+    else:
+        table.notes.add(f"The target {name!r} holds codes from 0 for {listed(column.levels, _MOST_OUTCOMES)}.")
+    return column
 
 
 def advice(name: Hashable) -> str:

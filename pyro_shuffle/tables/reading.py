@@ -58,7 +58,7 @@ def read_table(
     check_columns([table], table.values)
     table.frame.columns = [f"Unnamed: {place}" if name == "" else name for place, name in enumerate(table.frame)]
     note_totals(table, list(table.frame))
-    frame = pd.DataFrame({name: _typed(table, name) for name in table.frame}).set_axis(table.labels)
+    frame = pd.DataFrame({name: typed(table, name) for name in table.frame}).set_axis(table.labels)
     _note_codes(table, frame)
     if table.values.as_written:
         frame.attrs[AS_WRITTEN] = list(table.values.as_written)
@@ -66,7 +66,8 @@ def read_table(
     return frame
 
 
-def _typed(table: Table, name: Hashable) -> Any:
+def typed(table: Table, name: Hashable) -> Any:
+    """A column as numbers if it holds only those, and otherwise as it is."""
     column = table.column(name)
     if table.kind(name) == "numbers":
         try:

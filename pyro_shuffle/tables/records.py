@@ -9,12 +9,19 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import auxiliary, codes, encoding, features, keys, totals
+from pyro_shuffle.tables import auxiliary, codes, encoding, features, formula_columns, keys, totals, weights
 from pyro_shuffle.tables.encoding import Column, Encoding
+from pyro_shuffle.tables.formulas.syntax import Formula, parse
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.options import names
 from pyro_shuffle.tables.roles import Roles
+from pyro_shuffle.tables.sources import Sources
 from pyro_shuffle.tables.table import Table, as_index
+
+_INCOMPLETE = (
+    "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
+    "leave the column out with features=..., or pass drop_incomplete=True."
+)
 
 
 class Records(NamedTuple):
@@ -25,6 +32,8 @@ class Records(NamedTuple):
     kept: np.ndarray  # for each row of the inputs' table, whether it is in x
     auxiliary: pd.DataFrame  # for each row of x, the key's columns and the usable ones that are no features
     key_columns: tuple[Hashable, ...]  # those of `auxiliary` that are the key's
+    weights: str | None  # the extra that holds the survey weights
+    sources: Sources
 
 
 class Chosen(NamedTuple):
@@ -53,7 +62,10 @@ def prepare(inputs: Table, outputs: Table, roles: Roles) -> Chosen:
         raise DataError(f"Column {both[0]!r} is both the target and the key. Choose another for by=....")
     input_key = [name for name, _ in key]
     output_key = [name for _, name in key]
-    used = list(inputs.frame) if roles.features is None else inputs.require(names(roles.features), "a feature")
+    used = inputs.require(names(roles.features), "a feature")
+    used += weights.column(inputs, outputs, roles.weights)
+    if roles.features is None or (roles.formula is not None and roles.formula.has_dot):
+        used = list(inputs.frame)
     if inputs is outputs:
         totals.settle(inputs, [*used, *extras, *input_key, *targets])
         keys.check_cells(inputs, input_key, roles.drop_incomplete)
@@ -72,51 +84,95 @@ def encode(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers:
     """Check and encode the columns. In a linked table, `linkers` are those about the links; otherwise it is None."""
     labels = _row_labels(inputs, outputs, roles.row_labels)
     key = [name for name, _ in chosen.key]
-    taken = [*key, *(linkers or ()), *map(inputs.find, [*names(roles.row_labels), *chosen.targets])]
-    if roles.features is None:
-        feature_names = features.usable(inputs, [*taken, *chosen.extras], chosen.categorical, linkers is not None)
-        _note_unused(inputs, outputs, roles, chosen, feature_names)
+    weighting = weights.column(inputs, outputs, roles.weights)
+    taken = [*key, *weighting, *(linkers or ()), *map(inputs.find, [*names(roles.row_labels), *chosen.targets])]
+    feature_names, formula = _features(inputs, outputs, roles, chosen, taken, linked=linkers is not None)
+    recipe = _recipe(inputs, outputs, roles, chosen, feature_names, formula)
+    extras = extra_values(inputs, recipe.extras)
+    weighed = {name: weights.read(inputs, name) for name in weighting}
+    advice = None if roles.drop_incomplete else _INCOMPLETE
+    if formula is None:
+        x = encoding.matrix(inputs, recipe.features)
+        if not x.shape[1]:
+            doubts = " ".join(inputs.notes.urgent) or "Add one that varies."
+            raise DataError(f"{inputs.name} has no column that can serve as a feature. {doubts}")
+        y = target_values(outputs, recipe.targets, isinstance(roles.target, str) or np.ndim(roles.target) == 0)
+        _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
+        kept = complete(inputs, x, recipe.features, extras | weighed, advice)
+        x = x if kept.all() else x[kept]
+        made = {}
     else:
-        feature_names = inputs.require(names(roles.features), "a feature")
-    if inputs is outputs and (both := [name for name in feature_names if name in chosen.targets]):
-        raise DataError(f"Column {both[0]!r} is both the target and a feature. Take it out of features=....")
-    recipe = Encoding(
-        [encoding.learn(inputs, name, chosen.categorical) for name in feature_names],
-        [encoding.learn_target(outputs, name) for name in chosen.targets],
-        [encoding.learn(inputs, name, chosen.categorical, quiet=True) for name in chosen.extras],
-        list(inputs.values.na_values),
-        "," in inputs.marks | outputs.marks,
-    )
-    for column in recipe.extras:
+        raw = formula_columns.read_fitted(inputs, formula, recipe.features, chosen.categorical)
+        _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
+        advice = advice and advice.replace("with features=...", "of the formula")
+        kept = complete(inputs, pd.DataFrame(), [], raw.numbers | extras | weighed, advice)
+        recipe, (x, made) = formula_columns.learn(inputs, formula, recipe, raw.take(kept), kept)
+        y = formula_columns.targets(outputs, recipe)
+    _check_observed(outputs, y)
+    # In a table that also holds the target, any other column may have travelled with the output.
+    holds_target = any(inputs.find(name) is not None for name in chosen.targets)
+    others = [] if holds_target else [name for name in inputs.frame if name not in (*taken, *feature_names)]
+    spare = auxiliary.frame(inputs, key, others, chosen.categorical)[kept].reset_index(drop=True)
+    x.index = labels[0][kept]
+    y.index = labels[1]
+    fitted_weights = weights.as_extra(inputs, {name: values[kept] for name, values in weighed.items()})
+    extras = {name: values[kept] for name, values in extras.items()} | made | fitted_weights
+    sources = Sources.of(inputs, outputs, chosen.key, kept)
+    return Records(x, y, extras, recipe, kept, spare, tuple(key), next(iter(fitted_weights), None), sources)
+
+
+def _features(
+    inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, taken: list[Hashable], linked: bool
+) -> tuple[list[Hashable], Formula | None]:
+    """The raw columns of the inputs that the model uses, and the formula, in which any "." has been spelt out."""
+    formula = roles.formula
+    if roles.features is None:
+        found = features.usable(inputs, [*taken, *chosen.extras], chosen.categorical, linked)
+        _note_unused(inputs, outputs, roles, chosen, found)
+    elif formula is not None and formula.has_dot:
+        in_offsets = [use.name for offset in formula.offsets for use in offset.uses]
+        apart = [*taken, *chosen.extras, *map(inputs.find, [*formula.groupings, *in_offsets])]
+        formula = parse(formula.text, list(map(str, features.usable(inputs, apart, chosen.categorical, linked))))
+        found = inputs.require(formula.inputs, "a feature")
+    else:
+        found = inputs.require(names(roles.features), "a feature")
+    if inputs is outputs and (both := [name for name in found if name in chosen.targets]):
+        where = "features=..." if formula is None else "the formula's right side"
+        raise DataError(f"Column {both[0]!r} is both the target and a feature. Take it out of {where}.")
+    return found, formula
+
+
+def _recipe(
+    inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, feature_names: list[Hashable], formula: Formula | None
+) -> Encoding:
+    for name in roles.reference or ():
+        if inputs.find(name) not in feature_names and outputs.find(name) not in chosen.targets:
+            raise DataError(f"reference names {name!r}, but the features are {listed(feature_names, 20)}.")
+    baselines = roles.baselines(inputs)
+    of_targets = roles.baselines(outputs)
+    order = names(roles.levels)
+    if formula is None:
+        columns = [encoding.learn(inputs, name, chosen.categorical, baselines.get(name)) for name in feature_names]
+        targets = [encoding.learn_target(outputs, name, order, of_targets.get(name)) for name in chosen.targets]
+    else:
+        columns = formula_columns.learn_features(inputs, formula, chosen.categorical, baselines)
+        targets = formula_columns.learn_targets(outputs, formula, order, of_targets)
+    extras = [encoding.learn(inputs, name, chosen.categorical, quiet=True) for name in chosen.extras]
+    for column in extras:
         if column.levels:
             line = (
                 f"The extra {column.name!r} holds codes from 0 for {listed(column.levels, 20)}, as in data.categories."
             )
             inputs.notes.add(line)
-    x = encoding.matrix(inputs, recipe.features)
-    if not x.shape[1]:
-        doubts = " ".join(inputs.notes.urgent)
-        raise DataError(f"{inputs.name} has no column that can serve as a feature. {doubts or 'Add one that varies.'}")
-    extras = extra_values(inputs, recipe.extras)
-    y = target_values(outputs, recipe.targets, isinstance(roles.target, str) or np.ndim(roles.target) == 0)
-    _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
-    way = (
-        "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
-        "leave the column out with features=..., or pass drop_incomplete=True."
-    )
-    kept = complete(inputs, x, recipe.features, extras, None if roles.drop_incomplete else way)
+    return Encoding(columns, targets, extras, list(inputs.values.na_values), "," in inputs.marks | outputs.marks)
+
+
+def _check_observed(outputs: Table, y: pd.DataFrame | pd.Series) -> None:
     for name, count in pd.DataFrame(y).isna().sum().items():
         if count == len(y):
             raise DataError(f"The target {name!r} of {outputs.name} is missing in every row. Choose another.")
         if count:
             outputs.notes.add(f"The target {name!r} is missing in {counted(count, 'row')}, taken as missing at random.")
-    # In a table that also holds the target, any other column may have travelled with the output.
-    holds_target = any(inputs.find(name) is not None for name in chosen.targets)
-    others = [] if holds_target else [name for name in inputs.frame if name not in (*taken, *feature_names)]
-    spare = auxiliary.frame(inputs, key, others, chosen.categorical)[kept].reset_index(drop=True)
-    x.index, y.index = labels
-    extras = {name: values[kept] for name, values in extras.items()}
-    return Records(x if kept.all() else x[kept], y, extras, recipe, kept, spare, tuple(key))
 
 
 def _note_unused(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, feature_names: list[Hashable]) -> None:
@@ -252,4 +308,5 @@ def paired(
             f"Paired rows go by position, but {inputs.name} has {len(inputs):,} and {outputs.name} has "
             f"{len(outputs):,}. Make them line up, or name a key with by=... in place of paired=True."
         )
-    return records._replace(y=records.y[records.kept])
+    sources = records.sources._replace(outputs=records.sources.outputs[records.kept].reset_index(drop=True))
+    return records._replace(y=records.y[records.kept], sources=sources)
