@@ -16,11 +16,13 @@ from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.saved.formulas import design_entry, design_from
 from pyro_shuffle.saved.labels import frame_entry, frame_from, index_entry, index_from, label_entry, label_from
 from pyro_shuffle.tables.encoding import Column, Encoding
+from pyro_shuffle.tables.sources import Sources
 
 _ROLES = ("features", "targets", "extras")
 
 
-def data_entry(rows: Rows) -> dict[str, Any]:
+def data_entry(rows: Rows, tables: bool = True) -> dict[str, Any]:
+    """Without `tables`, the columns that the fit did not read are left out."""
     assert rows.y is not None and rows.outputs is not None
     inputs, outputs, links = rows.num_inputs, rows.num_outputs, rows.mismatch
     return {
@@ -43,10 +45,18 @@ def data_entry(rows: Rows) -> dict[str, Any]:
         "block_names": index_entry(rows.names.blocks),
         "encoding": rows.names.encoding and _encoding_entry(rows.names.encoding),
         "weights": rows.names.weights,
+        "tables": _tables_entry(rows.names.tables) if tables else None,
         "notes": list(rows.notes),
         "auxiliary": frame_entry(rows.auxiliary),
         "key_columns": [label_entry(name) for name in rows.key_columns],
     }
+
+
+def _tables_entry(tables: Sources | None) -> dict[str, Any] | None:
+    if tables is None:
+        return None
+    outputs = None if tables.shared else frame_entry(tables.outputs)
+    return {"inputs": frame_entry(tables.inputs), "outputs": outputs, "key": list(map(label_entry, tables.key))}
 
 
 def _encoding_entry(encoding: Encoding) -> dict[str, Any]:
@@ -85,6 +95,7 @@ def data_from(entry: dict[str, Any]) -> Rows:
         scores=[label_from(name) for name in entry["score_names"]],
         encoding=entry["encoding"] and _encoding_from(entry["encoding"]),
         weights=entry.get("weights"),
+        tables=_tables_from(entry.get("tables")),
     )
     inputs = _tensor(x["values"])
     given = {name: _tensor(extra["values"]) for name, extra in extras.items()}
@@ -100,6 +111,16 @@ def data_from(entry: dict[str, Any]) -> Rows:
         auxiliary=frame_from(entry.get("auxiliary")),  # version 1 has none
         key_columns=tuple(label_from(name) for name in entry.get("key_columns", ())),
         outputs=rows.outputs._replace(background=_tensor(entry["background"]), local=_tensor(entry["local"])),
+    )
+
+
+def _tables_from(entry: dict[str, Any] | None) -> Sources | None:
+    if entry is None:
+        return None
+    inputs = frame_from(entry["inputs"])
+    shared = entry["outputs"] is None
+    return Sources(
+        inputs, inputs if shared else frame_from(entry["outputs"]), list(map(label_from, entry["key"])), shared
     )
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle.tables import cells, spellings
+from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.reading import typed
 from pyro_shuffle.tables.table import Table
 
@@ -27,9 +29,43 @@ class Sources(NamedTuple):
         shared = inputs is outputs
         return cls(frame[kept].reset_index(drop=True), frame if shared else _frame(outputs), list(key), shared)
 
+    def as_fitted(self, encoding: Encoding) -> Sources:
+        """The same, with the text in each column that the fit used read as the fit read it."""
+        inputs = _as_fitted(self.inputs, [*encoding.features, *encoding.extras])
+        return self._replace(inputs=inputs, outputs=_as_fitted(self.outputs, encoding.targets))
+
 
 def _frame(table: Table) -> pd.DataFrame:
-    """Of columns that share a name, which no fit can use, none is taken."""
+    """A named index counts as a column. Of columns that share a name, which no fit can use, none is taken."""
     table = table.silent()
-    names = table.frame.columns.drop_duplicates(keep=False)
-    return pd.DataFrame({name: typed(table, name) for name in names}, index=pd.RangeIndex(len(table)))
+    levels = [name for name in table.sheet.frame.index.names if name is not None and name not in table.frame]
+    names = [*levels, *table.frame.columns.drop_duplicates(keep=False)]
+    return pd.DataFrame({name: _column(table, name) for name in names}, index=pd.RangeIndex(len(table)))
+
+
+def _column(table: Table, name: Hashable) -> pd.Series:
+    """Text becomes objects with NaN, since other libraries' formulas stop at pandas' own type for it."""
+    try:
+        column = pd.Series(typed(table, name))
+    except (TypeError, ValueError):  # a frame's cells may be any object
+        return table.column(name)
+    if isinstance(column.dtype, pd.StringDtype):
+        return pd.Series(column.to_numpy(object, na_value=np.nan), dtype=object)
+    return column
+
+
+def _as_fitted(frame: pd.DataFrame, columns: Sequence[Column]) -> pd.DataFrame:
+    """Spellings that the fit merged are one, and what it took as missing is NaN."""
+    frame = frame.copy(deep=False)
+    for column in columns:
+        if column.name not in frame or pd.api.types.infer_dtype(frame[column.name]) != "string":
+            continue
+        text = frame[column.name]
+        if column.levels is None:  # such as 1.1 beside 1.10, which might have been two labels
+            frame[column.name] = pd.to_numeric(text, errors="coerce")
+        else:
+            labels = text.dropna().unique()
+            places = spellings.places([cells.tidy(label) for label in labels], column.levels)
+            levels = {label: column.levels[place] for label, place in zip(labels, places, strict=True) if place >= 0}
+            frame[column.name] = text.map(levels)
+    return frame

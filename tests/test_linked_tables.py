@@ -1,0 +1,157 @@
+"""Joined tables for later analyses: their columns, their rows, and that they are proper imputations."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import statsmodels.formula.api as smf
+
+import pyro_shuffle as ps
+from pyro_shuffle import storage
+from pyro_shuffle.pooling.linked_tables import linked_tables
+from pyro_shuffle.posterior.rubin import pool
+from pyro_shuffle.saved.data import data_entry
+from pyro_shuffle.saved.fit import VERSION
+from pyro_shuffle.tables.notes import DataWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+SHORT = ps.MCMC(draws=100, warmup=100, chains=2)
+
+
+def people(count=240):
+    rng = np.random.default_rng(0)
+    age = rng.normal(size=count).round(3)
+    return pd.DataFrame({"site": np.arange(count) // 3, "age": age, "score": 2 * age + rng.normal(size=count)})
+
+
+@pytest.fixture(scope="module")
+def from_files(tmp_path_factory, device):
+    folder = tmp_path_factory.mktemp("tables")
+    whole = people(90)
+    inputs = whole.drop(columns="score").assign(id=range(90), sex=["f", "F", "m"] * 30, secret="Ada Lovelace")
+    inputs = inputs.assign(income=[f"{1000 + row},5" for row in range(90)], note="in")
+    outputs = whole[["score"]].assign(site_id=whole.site, owner=range(90), note="out").sample(frac=1, random_state=0)
+    inputs.to_csv(folder / "people.csv", sep=";", decimal=",", index=False)
+    outputs.to_csv(folder / "answers.csv", index=False)
+    files = folder / "people.csv", folder / "answers.csv"
+    data = ps.Data.from_tables(*files, {"site": "site_id"}, "score", ["age", "sex"], loose_categories=True)
+    return reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint")
+
+
+def test_each_table_has_every_column_and_pairs_rows_of_one_group(from_files):
+    frames = linked_tables(from_files.fit, 3)
+    expected = ["site", "age", "id", "sex", "secret", "income", "note_input", "score", "owner", "note_output"]
+    for frame in frames:
+        assert list(frame) == expected
+        assert frame.id.tolist() == sorted(frame.owner) == list(range(90))
+        assert (frame.owner // 3 == frame.site).all()
+        np.testing.assert_allclose(frame.score, people(90).score[frame.owner])
+        assert frame.income.tolist() == [1000.5 + row for row in range(90)]
+        assert frame.sex.nunique() == 2
+    assert not frames[0].equals(frames[1])
+    pd.testing.assert_frame_equal(frames[2], linked_tables(from_files.fit, 3)[2])
+
+
+def test_pairs_come_as_often_as_matches_says(from_files):
+    frames = linked_tables(from_files.fit, 400)  # more than the chains kept
+    right = np.mean([frame.owner == frame.id for frame in frames], 0)
+    owners = people(90).sample(frac=1, random_state=0).index
+    matches = from_files.matches()
+    expected = matches[owners[matches.output] == matches.input].set_index("input").probability
+    assert np.abs(right - expected.reindex(range(90), fill_value=0)).mean() < 0.05
+
+
+def test_a_column_that_found_no_pairs_brings_a_warning(from_files):
+    frames = linked_tables(from_files.fit, 2)
+    with pytest.warns(DataWarning, match="uses 'income', which played no part"):
+        pool(frames, lambda frame: smf.ols("score ~ age + np.log(income)", frame).fit())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DataWarning)
+        pool(frames, lambda frame: smf.ols("score ~ age + sex + site", frame).fit())
+
+
+def test_tables_are_saved_and_never_exported(from_files, tmp_path):
+    loaded = ps.load(from_files.save(tmp_path / "fit.nc"), device=from_files.fit.rows.x.device)
+    pd.testing.assert_frame_equal(linked_tables(loaded.fit, 2)[1], linked_tables(from_files.fit, 2)[1])
+    exported = from_files.to_arviz(())
+    assert "Lovelace" not in str([exported[name].to_dict() for name in ("posterior", "constant_data")])
+    assert "Lovelace" not in from_files.report(tmp_path / "report.html", rows=True).read_text(encoding="utf-8")
+    assert "Lovelace" in str(data_entry(from_files.fit.rows))
+    assert "Lovelace" not in str(data_entry(from_files.fit.rows, tables=False))
+
+
+def test_a_file_without_the_tables_gives_the_encoded_columns(from_files, tmp_path):
+    tree = storage.read(from_files.save(tmp_path / "fit.nc"), "fit", VERSION)
+    del tree["data"]["tables"]
+    storage.write(tmp_path / "bare.nc", "fit", VERSION, tree)
+    with pytest.warns(DataWarning, match="saved without its tables"):
+        assert list(linked_tables(ps.load(tmp_path / "bare.nc").fit, 1)[0]) == ["age", "sex=m", "group", "score"]
+
+
+def test_rows_with_no_partner(device):
+    whole = people(60)
+    inputs = whole[["site", "age"]].drop(index=[0, 3])
+    outputs = whole[["site", "score"]].drop(index=[6])
+    data = ps.Data.from_tables(inputs, outputs, "site", "score", overlap="full")
+    fit = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint").fit
+    with pytest.warns(DataWarning, match="on average 57 of the 58 inputs and 59 outputs"):
+        (inner,) = linked_tables(fit, 1)
+    assert len(inner) == 57 and not inner.isna().any(axis=None)
+    (left,) = linked_tables(fit, 1, "left")
+    assert left.index.equals(inputs.index) and left.site[left.score.isna()].tolist() == [2]
+    (outer,) = linked_tables(fit, 1, "outer")
+    assert outer.site[outer.age.isna()].tolist() == [0, 1]
+    np.testing.assert_allclose(np.sort(outer.score.dropna()), np.sort(outputs.score))
+    with pytest.raises(ValueError, match="how is 'right'"):
+        linked_tables(fit, 1, "right")
+
+
+def test_arrays_make_columns_of_their_own(device):
+    whole = people(60)
+    data = ps.Data(whole[["age"]].to_numpy(), whole.score.to_numpy(), whole.site + 10, {"height": np.arange(60.0)})
+    (frame,) = linked_tables(reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint").fit, 1)
+    assert list(frame) == ["x0", "height", "group", "y"]
+    np.testing.assert_allclose(
+        frame.groupby("group").y.sum()[whole.site.unique() + 10], whole.groupby("site").score.sum()
+    )
+
+
+@pytest.mark.parametrize(
+    ("linking", "targets"), [("flexible", "score"), ("joint", "score"), ("joint", ["score", "second"])]
+)
+def test_wrong_links_get_other_outputs_and_the_slope_is_that_of_the_true_pairs(linking, targets, device):
+    whole = people(600)
+    whole["second"] = np.random.default_rng(1).normal(size=600) - whole.age
+    whole["owner"] = range(600)
+    table = whole.copy()
+    moving = ["score", "second", "owner"]
+    table.loc[:179, moving] = whole.loc[:179, moving].sample(frac=1, random_state=0).to_numpy()
+    data = ps.Data.from_linked(table, target=targets, features=["age"])
+    fit = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking=linking).fit
+    frames = linked_tables(fit, 20, output_columns="owner")
+    for frame in frames:
+        assert frame.age.equals(whole.age)
+        np.testing.assert_allclose(frame.score, whole.score[frame.owner])
+    found = pool(frames, lambda frame: smf.ols("score ~ age", frame).fit()).loc["age"]
+    paired = smf.ols("score ~ age", whole).fit()
+    assert abs(found["mean"] - paired.params["age"]) < 3 * found["sd"] * found["fmi"] ** 0.5
+    assert paired.bse["age"] < found["sd"] < 2 * paired.bse["age"]
+    assert smf.ols("score ~ age", table).fit().params["age"] < found["mean"] - 6 * found["sd"]
+    with pytest.raises(ps.DataError, match="output_columns names 'age'"):
+        linked_tables(fit, 1, output_columns="age")
+
+
+def test_a_point_estimate_is_no_proper_imputation(device):
+    data = ps.Data.from_tables(people(60), by="site", target="score")
+    fit = reference.fit(ps.ShuffledRegression(), data, ps.EM(), device).fit
+    with pytest.warns(DataWarning, match="too narrow"):
+        assert list(linked_tables(fit, 2)[0]) == ["site", "age", "score"]
+
+
+def test_paired_rows_stay_as_they_are(device):
+    whole = people(30).set_axis([f"person {row}" for row in range(30)])
+    data = ps.Data.from_tables(whole, target="score", features=["age"], paired=True)
+    fit = reference.fit(ps.ShuffledRegression(), data, SHORT, device).fit
+    pd.testing.assert_frame_equal(linked_tables(fit, 2)[1], whole)
