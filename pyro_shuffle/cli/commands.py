@@ -44,7 +44,8 @@ def fit(options: Namespace) -> None:
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
         warnings.simplefilter("always", ps.DataWarning)
         data = _data(options)
-    data.rows.names.check_word_targets(options.likelihood == "bernoulli")
+    if isinstance(model, ps.ShuffledRegression):
+        model.likelihood.check_targets(data.rows)
     urgent = [str(warning.message) for warning in caught]
     print(
         f"{data.rows.num_inputs:,} inputs and {data.rows.num_outputs:,} outputs in {counted(data.num_groups, 'group')}."

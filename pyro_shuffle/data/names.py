@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.formulas.design import Design
 from pyro_shuffle.tables.sources import Sources
@@ -55,14 +54,3 @@ class Names:
     def design(self) -> Design | None:
         """What the formula made of the columns, if there is one."""
         return None if self.encoding is None else self.encoding.design
-
-    def check_word_targets(self, binary: bool) -> None:
-        """A target of two words is coded as 0 and 1, which suits only a `binary` likelihood."""
-        if binary or self.encoding is None:
-            return
-        for column in self.encoding.targets:
-            if column.levels:
-                raise DataError(
-                    f"The target {column.name!r} holds the words {column.levels[0]!r} and {column.levels[1]!r}, but "
-                    "the likelihood needs numbers. Pass likelihood='bernoulli', or recode the column."
-                )

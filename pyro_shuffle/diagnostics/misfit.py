@@ -20,7 +20,7 @@ from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.ops.noise import uniform
-from pyro_shuffle.posterior.predictions import row_draws
+from pyro_shuffle.posterior.predictions import simulations
 from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.target import Target
 
@@ -81,7 +81,7 @@ def replicate(
     if target.has_row_sites:  # each replicate needs its own per-row sites
         points, copies = points.repeat(copies, 1), 1
     try:
-        drawn = row_draws(target.for_new_rows(), points, rows.take(inputs), True, copies)
+        drawn = simulations(target.for_new_rows(), points, rows.take(inputs), copies)
     except (NotImplementedError, ValueError):
         return None
     observed, drawn = rows.y[outputs].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)

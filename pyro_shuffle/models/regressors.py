@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.models.families.base import Predictor
 from pyro_shuffle.models.priors import Coordinates, Sites
 
 _WIDTH = 2.5  # prior standard deviation of a standardised coefficient
@@ -30,7 +31,7 @@ class Regressor(Protocol):
     def describe(self) -> dict[str, str]:
         """Each site's default prior, in terms of the centre m and the scale s of eta."""
 
-    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments, has_intercept: bool) -> Predictor:
         """Sample the sites, and give eta for each row of x."""
 
 
@@ -49,10 +50,10 @@ class Linear:
             "intercept": f"~ Normal(m - mean(x) @ coef, {_WIDTH} s)",
         }
 
-    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments, has_intercept: bool) -> Predictor:
         _require_table(x)
         slope, at_mean = _slope(sites, x, inputs, eta, self._width)
-        return _intercept(sites, eta.mean - at_mean, eta) + slope
+        return _with_intercept(sites, slope, at_mean, eta, has_intercept)
 
 
 class MLP:
@@ -102,7 +103,7 @@ class MLP:
         lines["weight_out"] = "~ Normal(0, sqrt(variance_out) s)"
         return lines | (Linear(_SKIP_WIDTH).describe() if self.skip else {"intercept": f"~ Normal(m, {_WIDTH} s)"})
 
-    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments, has_intercept: bool) -> Predictor:
         _require_table(x)
         if not self.standardize:
             inputs, eta = (Moments(torch.zeros_like(m.mean), torch.ones_like(m.sd)) for m in (inputs, eta))
@@ -118,8 +119,9 @@ class MLP:
         shape = (self.hidden[-1], *eta.mean.shape)
         output = _times(hidden, _weight(sites, "out", shape, eta.sd), len(shape))
         if not self.skip:
-            return _intercept(sites, eta.mean, eta) + output
-        return Linear(_SKIP_WIDTH).predict(sites, x, inputs, eta) + output
+            return _with_intercept(sites, output, torch.zeros_like(eta.mean), eta, has_intercept)
+        linear = Linear(_SKIP_WIDTH).predict(sites, x, inputs, eta, has_intercept)
+        return linear._replace(eta=linear.eta + output)
 
 
 class Module:
@@ -137,7 +139,7 @@ class Module:
         lines = {f"module.{name}": "~ Normal(0, 1)" for name in self.trainable}
         return lines | {"gain": "~ LogNormal(log s, 0.5)", "intercept": f"~ Normal(m, {_WIDTH} s)"}
 
-    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments) -> Tensor:
+    def predict(self, sites: Sites, x: Tensor, inputs: Moments, eta: Moments, has_intercept: bool) -> Predictor:
         state = {
             name: value.detach().to(x.device, x.dtype if value.is_floating_point() else value.dtype)
             for name, value in (*self.module.named_parameters(), *self.module.named_buffers())
@@ -152,11 +154,11 @@ class Module:
             output = output[:, 0]
         if shape and output.shape[1:] != shape:
             raise DataError(
-                f"The module returns shape {tuple(output.shape)}, but y has {shape[0]} columns. Give its last "
-                "layer one unit for each."
+                f"The module returns shape {tuple(output.shape)}, but the likelihood takes {shape[0]} columns. Give "
+                "its last layer one unit for each."
             )
         gain = sites("gain", shape, dist.LogNormal(eta.sd.log(), 0.5), Coordinates(scale=eta.sd))
-        return _intercept(sites, eta.mean, eta) + gain * output
+        return _with_intercept(sites, gain * output, torch.zeros_like(eta.mean), eta, has_intercept)
 
 
 def _weight(sites: Sites, layer: str, shape: tuple[int, ...], scale: Tensor, gain: float = 1.0) -> Tensor:
@@ -179,9 +181,14 @@ def _slope(sites: Sites, x: Tensor, inputs: Moments, eta: Moments, width: float)
     return _times(x, coef, scale.dim()), _times(inputs.mean[None], coef, scale.dim(), single=True)
 
 
-def _intercept(sites: Sites, centre: Tensor, eta: Moments) -> Tensor:
+def _with_intercept(sites: Sites, terms: Tensor, at_mean: Tensor, eta: Moments, has_intercept: bool) -> Predictor:
+    """`terms`, whose linear part is `at_mean` at the mean of x, plus an intercept if the likelihood leaves it to us."""
+    if not has_intercept:
+        return Predictor(terms, at_mean)
+    centre = eta.mean - at_mean
     coordinates = Coordinates(centre, eta.sd, labels=("y",))
-    return sites("intercept", tuple(eta.sd.shape), dist.Normal(centre, _WIDTH * eta.sd), coordinates)
+    intercept = sites("intercept", tuple(eta.sd.shape), dist.Normal(centre, _WIDTH * eta.sd), coordinates)
+    return Predictor(intercept + terms, at_mean)
 
 
 def _times(x: Tensor, weight: Tensor, event_dim: int, single: bool = False) -> Tensor:

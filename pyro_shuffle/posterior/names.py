@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from pyro_shuffle.models.families.categories import fitted_categories
 from pyro_shuffle.program.target import Target
 
 _USUAL = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",), "prediction": ("", "y")}
 _DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input", "score": "score"}
+_DIMENSIONS |= {"category": "category", "cut": "cut"}
 
 
 def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
@@ -26,6 +28,13 @@ def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[
         sizes["factor"] = shape[kinds.index("factor")]
     if name in target.per_row:
         kinds[target.per_row[name]] = "row"
+    if "cut" in kinds:
+        known["cut"] = [f"{below}|{above}" for below, above in itertools.pairwise(fitted_categories(rows).labels)]
+        sizes["cut"] = len(known["cut"])
+    if "y" in kinds[: len(shape)] and _has_a_predictor_for_each_category(target):
+        kinds[kinds.index("y")] = "category"
+        known["category"] = fitted_categories(rows).labels[1:]
+        sizes["category"] = len(known["category"])
     found = {}
     for place, (kind, size) in enumerate(zip(kinds, shape, strict=False)):
         if sizes.get(kind) == size:
@@ -33,6 +42,12 @@ def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[
         else:
             found[f"{name}_dim_{place}"] = range(size)
     return found
+
+
+def _has_a_predictor_for_each_category(target: Target) -> bool:
+    """Whether a built-in site runs over the columns of eta although y has none, as only for a categorical output."""
+    is_built_in = any("y" in site.labels for site in target.sites.values())
+    return is_built_in and target.rows.scaling.y.mean.dim() == 0
 
 
 def input_labels(target: Target) -> Sequence[Any]:

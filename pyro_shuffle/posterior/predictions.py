@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.family import FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.target import Target
@@ -23,15 +24,37 @@ def row_chunks(rows: Rows, draws: int) -> Iterator[Rows]:
 
 
 def row_draws(target: Target, points: Tensor, rows: Rows, noise: bool, count: int | None = None) -> Tensor:
-    """(E, N, ...): for each point, a draw of each row's output, or its mean. `count` draws if the point is one."""
+    """(E, N, ...): for each point, a draw of each row's output, or its mean. `count` draws if the point is one.
 
+    In place of the mean of categories with no order, it gives their probabilities.
+    """
+
+    def output(fn: Distribution) -> Tensor:
+        if not noise:
+            return _prediction(fn, -(-_SAMPLES // len(points)))[None]
+        shape = torch.Size([count or 1])
+        return fn.sample_prediction(shape) if isinstance(fn, FamilyDistribution) else fn.sample(shape)
+
+    return _over_points(output, target, points, rows, count or 1)
+
+
+def simulations(target: Target, points: Tensor, rows: Rows, count: int = 1) -> Tensor:
+    """(E * count, N, ...): outputs as they would be observed. Unlike predictions, times are censored at random."""
+    return _over_points(lambda fn: fn.sample(torch.Size([count])), target, points, rows, count)
+
+
+def _prediction(fn: Distribution, samples: int) -> Tensor:
+    fn = of_true_pairs(fn)
+    return fn.prediction if isinstance(fn, FamilyDistribution) else mean_of(fn, samples)
+
+
+def _over_points(
+    function: Callable[[Distribution], Tensor], target: Target, points: Tensor, rows: Rows, count: int
+) -> Tensor:
     def output(point: Tensor) -> dict[str, Tensor]:
-        fn = target.run(point, rows).fn
-        if noise:
-            return {"y": fn.sample(torch.Size([count or 1])).to(point.dtype)}
-        return {"y": mean_of(fn, -(-_SAMPLES // len(points)))[None]}
+        return {"y": function(target.run(point, rows).fn).to(point.dtype)}
 
-    cells = len(rows) * (count or 1) * max(target.width // 4, 1) + sum(target.sizes) // 4
+    cells = len(rows) * count * max(target.width // 4, 1) + sum(target.sizes) // 4
     draws = torch.cat([part["y"] for part in over_points(output, points, cells)]).flatten(0, 1)
     if draws.isnan().any():
         raise ValueError(

@@ -25,7 +25,7 @@ from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.posterior import names, pointwise
 from pyro_shuffle.posterior.fit import Fit
-from pyro_shuffle.posterior.predictions import row_draws
+from pyro_shuffle.posterior.predictions import simulations
 
 GROUPS = ("log_likelihood", "posterior_predictive", "prior")
 _STATISTICS = {"divergent": "diverging", "accept": "acceptance_rate", "log_likelihood": "conditional_log_likelihood"}
@@ -181,7 +181,7 @@ class Export:
         points, draws = self._thinned(_CELLS / (len(rows) * rows.scaling.y.mean.numel()))
         view = rows.take(torch.arange(len(rows), device=points.device))
         try:
-            values = self._dealt(row_draws(self._target.for_new_rows(), points, view, noise=True))
+            values = self._dealt(simulations(self._target.for_new_rows(), points, view))
         except NotImplementedError:
             _tell("There is no posterior_predictive group, since the likelihood has no `sample` method.")
             return {}

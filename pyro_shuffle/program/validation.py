@@ -8,14 +8,17 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Categorical, constraints
 
 from pyro_shuffle.data import Data, convert
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.background import WithBackground
+from pyro_shuffle.distributions.family import Allowed, FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.matching.sites import SummedOutputs
+from pyro_shuffle.models.families.base import refuse_words
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.handlers import Start
 from pyro_shuffle.program.target import Model, Run, Target
@@ -71,7 +74,8 @@ def check_support(run: Run, argument: str) -> None:
     rows = run.rows
     assert rows.outputs is not None
     support = fn.support
-    rows.names.check_word_targets(support is constraints.boolean)
+    if not isinstance(fn, FamilyDistribution | WithBackground | Categorical):  # which take codes, or have checked
+        refuse_words(rows, most=2 if support is constraints.boolean else 0)
     if constraints.is_dependent(support) or (constraints.is_dependent(type(fn).support) and has_tensor_bounds(support)):
         return  # whether an output is possible depends on its input, which the start finds out
     outside = ~support.check(rows.outputs.values)
@@ -80,7 +84,7 @@ def check_support(run: Run, argument: str) -> None:
     if outside.any():
         value = rows.outputs.values[outside][0].tolist()
         name = next(kind.__name__ for kind in type(fn).__mro__ if not kind.__name__.startswith("_"))
-        allowed = _SUPPORTS.get(repr(support), f"in {support}")
+        allowed = support.text if isinstance(support, Allowed) else _SUPPORTS.get(repr(support), f"in {support}")
         advice = f"{name} outputs must be {allowed}. Correct it, mark it as missing, or change likelihood."
         convert.refuse(outside, argument, rows.names.y, f"the impossible value {value}", advice)
 

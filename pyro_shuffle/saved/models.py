@@ -11,7 +11,7 @@ import torch
 
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
-from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
+from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.ncfr import NCFR, StickBreaking, as_given
 from pyro_shuffle.models.regression import ShuffledRegression
@@ -36,11 +36,11 @@ def model_entry(model: Any) -> dict[str, Any]:
         return {"kind": "LinkingModel", "priors": _priors_entry(model.priors)}
     if type(model) is ShuffledRegression:
         regressor = model.regressor
-        likelihood = next((name for name, stock in BUILT_IN.items() if stock.fn is model.likelihood.fn), None)
         return {
             "kind": "ShuffledRegression",
             "regressor": _regressor_entry(regressor),
-            "likelihood": likelihood or {"own": repr(model.likelihood)},
+            "likelihood": model.likelihood.name or {"own": repr(model.likelihood)},
+            "trials": model.likelihood.trials,
             "priors": _priors_entry(model.priors),
             "offset": model.offset,
         }
@@ -158,4 +158,5 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
         return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, correct=entry["correct"])
     regressor = own.get("regressor", entry["regressor"])
     regressor = MLP(**regressor) if isinstance(regressor, dict) else regressor
-    return ShuffledRegression(regressor, own.get("likelihood", entry["likelihood"]), priors, entry["offset"])
+    likelihood = own.get("likelihood", entry["likelihood"])
+    return ShuffledRegression(regressor, likelihood, priors, entry["offset"], trials=entry.get("trials"))

@@ -3,6 +3,7 @@
 It is the model's own likelihood, averaged over some inputs: `g(y) = mean_m f(y | x_m, θ)`. Whatever f makes of an
 output, be it a density, the chance of outliving a censored time or the mass of a zero, g makes the same of it, so their
 ratio has no units. θ is chosen once, before the fit, to make g fit the outputs. That needs no matching.
+A built-in family may know the outputs' marginal distribution outright, as that of categories is their frequencies.
 """
 
 from __future__ import annotations
@@ -14,6 +15,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.rows import Outputs
+from pyro_shuffle.distributions.family import FamilyDistribution
+from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.program.isolation import isolated, own_stream
@@ -40,8 +44,12 @@ def with_background(target: Target) -> Target:
     with isolated(rows, _SEED):
         some = target.sample()[0]
         start = some.first_point(0.0)
-        if not some.run(start).pairs.needs_averaged_background:
+        run = some.run(start)
+        if not run.pairs.needs_averaged_background:
             return target
+        fn = of_true_pairs(run.fn)
+        if isinstance(fn, FamilyDistribution) and (known := fn.marginal_log_prob(rows.outputs.values)) is not None:
+            return _with(target, known if rows.outputs.observed is None else known * ~_is_missing(rows.outputs))
         average = _Average(target)
         point = average.fitted(*_first_guess(target, start[target.shared_indices]))
         everyone = torch.arange(len(rows), device=point.device)
@@ -49,8 +57,18 @@ def with_background(target: Target) -> Target:
     # An output that the model rules out at every input can still be a stranger's.
     finite = background.isfinite()
     lowest = background[finite].min() if finite.any() else 0.0
-    background = torch.where(finite, background, lowest).to(rows.x.dtype)
-    return replace(target, rows=replace(rows, outputs=rows.outputs._replace(background=background)))
+    return _with(target, torch.where(finite, background, lowest))
+
+
+def _with(target: Target, background: Tensor) -> Target:
+    rows = target.rows
+    assert rows.outputs is not None
+    return replace(target, rows=replace(rows, outputs=rows.outputs._replace(background=background.to(rows.x.dtype))))
+
+
+def _is_missing(outputs: Outputs) -> Tensor:
+    assert outputs.observed is not None
+    return ~outputs.observed.reshape(len(outputs.values), -1).any(1)
 
 
 def _run(target: Target, point: Tensor) -> Run:
