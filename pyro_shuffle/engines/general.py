@@ -75,7 +75,7 @@ class GeneralEngine(Engine):
         return [name for name in names if name == "sigma" or not target.is_unlabelled]
 
     def hidden(self, target: Target) -> set[str]:
-        unlabelled = {name for name, site in target.sites.items() if site.unlabelled or site.network}
+        unlabelled = {name for name, site in target.sites.items() if site.unlabelled or site.network or site.helper}
         return {*unlabelled, *target.per_row, *target.modules}
 
     def misfit_advice(self, target: Target) -> str:

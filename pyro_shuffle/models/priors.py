@@ -50,6 +50,7 @@ class Coordinates(NamedTuple):
     linear: bool = False  # whether the outputs' mean is linear in this per-row site, so that its mean can stand in
     linking: bool = False  # marks the coefficients of the built-in linking model
     factor_model: FactorModel | None = None
+    helper: bool = False  # whether it only serves to build another value, which is the one to read
 
 
 def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
@@ -127,8 +128,8 @@ class Sites:
         if positive and _allows_negatives(prior):
             raise ValueError(f"priors[{name!r}] allows negative values. Use a positive one, such as HalfNormal.")
         own = (*prior.batch_shape, *prior.event_shape)
-        _check_shape(name, own, shape)
-        return _sample(name, _moved(prior, self._like), shape, infer)
+        check_shape(name, own, shape)
+        return _sample(name, moved_to(prior, self._like), shape, infer)
 
     def _record(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         value = torch.as_tensor(value, dtype=self._like.dtype, device=self._like.device)
@@ -192,7 +193,7 @@ def _allows_negatives(prior: Distribution) -> bool:
     return bound is None or bound < 0
 
 
-def _check_shape(name: str, own: tuple[int, ...], shape: tuple[int, ...]) -> None:
+def check_shape(name: str, own: tuple[int, ...], shape: tuple[int, ...]) -> None:
     if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
         raise ValueError(f"priors[{name!r}] has shape {own}, which does not broadcast to the site's {shape}.")
 
@@ -201,7 +202,7 @@ def _broadcast(name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:
     lead = max(value.dim() - len(shape), 0)
     if lead < 2:  # two or more are the sample dimensions of an outer plate
         lead = 0
-    _check_shape(name, tuple(value.shape[lead:]), shape)
+    check_shape(name, tuple(value.shape[lead:]), shape)
     return value.expand((*value.shape[:lead], *shape))
 
 
@@ -212,14 +213,14 @@ def _independent(prior: Distribution, shape: tuple[int, ...]) -> Distribution:
     return dist.Independent(prior, len(batch)) if batch or not callable(prior) else prior
 
 
-def _moved(value: Any, like: Tensor) -> Any:
+def moved_to(value: Any, like: Tensor) -> Any:
     """A copy of a distribution with its tensors in the dtype and on the device of `like`."""
     if isinstance(value, Tensor):
         return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)
     if isinstance(value, Distribution | Transform | Constraint):
         moved = copy.copy(value)
-        vars(moved).update({key: _moved(item, like) for key, item in vars(value).items()})
+        vars(moved).update({key: moved_to(item, like) for key, item in vars(value).items()})
         return moved
     if type(value) in (list, tuple):
-        return type(value)(_moved(item, like) for item in value)
+        return type(value)(moved_to(item, like) for item in value)
     return None if isinstance(value, weakref.ref) else value

@@ -19,6 +19,8 @@ from pyro_shuffle.compat import is_deterministic, stored_constraint, tree_map_on
 from pyro_shuffle.distributions.spiked import Spiked
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel
 
+_MARKS = ("labels", "unlabelled", "linear", "factor_model", "linking", "helper")  # which a `Site` copies
+
 
 class Site(NamedTuple):
     """A latent site or a `pyro.param`."""
@@ -35,6 +37,7 @@ class Site(NamedTuple):
     linear: bool = False  # whether the outputs' mean is linear in it
     factor_model: FactorModel | None = None  # on the factors of `NCFR`
     linking: bool = False  # on the coefficients of the built-in linking model
+    helper: bool = False  # whether it only serves to build another value
 
 
 class Substitute(Messenger):
@@ -157,7 +160,7 @@ class Start(Substitute):
         fn = msg["fn"]
         coordinates = msg["infer"].get(COORDINATES)
         given = coordinates or Coordinates()
-        marks = {mark: getattr(given, mark) for mark in ("labels", "unlabelled", "linear", "factor_model", "linking")}
+        marks = {mark: getattr(given, mark) for mark in _MARKS}
         if fn.support.is_discrete:
             value = fn.sample()
             return value, Site(value.shape, discrete=value.dtype, spiked=isinstance(_base(fn.support), Spiked), **marks)

@@ -29,7 +29,6 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     """Kernels that see the model only through its trace. A network's sites are not `identified`."""
     target = density.target
     rows = target.rows
-    largest = rows.groups.largest
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
     kernels: list[Kernel] = []
     if buffets(target):
@@ -50,11 +49,17 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
         kernels.append(Conjugate.of_blocks(blocks))
     if rest:
         kernels.append(HMC(rest))
-    if largest > 1:
-        if identified:
-            kernels += jump_kernels(target)
-        exact = limits.prefers_exact_draws(target.sample()[0].run(state.point[0]).pairs)
-        kernels.append(ExactMatchings() if exact else Swaps())
-        if target.has_row_sites and latent_site(target.run(state.point[0])):
-            kernels.append(CarriedSwaps())
+    return kernels + matching_kernels(density, state, identified)
+
+
+def matching_kernels(density: Density, state: State, identified: bool = True) -> list[Kernel]:
+    """Those that move the matching."""
+    target = density.target
+    if target.rows.groups.largest == 1:
+        return []
+    kernels = jump_kernels(target) if identified else []
+    exact = limits.prefers_exact_draws(target.sample()[0].run(state.point[0]).pairs)
+    kernels.append(ExactMatchings() if exact else Swaps())
+    if target.has_row_sites and latent_site(target.run(state.point[0])):
+        kernels.append(CarriedSwaps())
     return kernels

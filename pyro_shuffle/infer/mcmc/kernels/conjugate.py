@@ -61,6 +61,8 @@ class _NormalBlock:
             residual = residual * outputs.observed[matching]
         if run.rows.real is not None:
             residual = residual * run.rows.real.reshape(-1, *(1,) * (residual.dim() - 1))
+        if run.rows.weights is not None and run.rows.is_paired:
+            residual = residual * run.rows.weights.sqrt().reshape(-1, *(1,) * (residual.dim() - 1))
         priors = [
             (run.values[name] - prior.mean) / prior.stddev
             for name, prior in run.fns.items()

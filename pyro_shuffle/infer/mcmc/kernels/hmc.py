@@ -40,6 +40,14 @@ class Evaluate(Protocol):
         """The log density at `position` (chains, P), which may be left out without `value`; and its gradient."""
 
 
+class Mass(Protocol):
+    def forward(self, whitened: Tensor) -> Tensor:
+        """A step in whitened coordinates, as a step of the position."""
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """A gradient with respect to the position, as one with respect to the whitened coordinates."""
+
+
 @dataclass
 class HMCState:
     step_size: StepSize
@@ -117,19 +125,20 @@ class HMC(Kernel):
         # The triangular factor of a QR decomposition is that of the precision, without squaring its condition.
         return torch.linalg.inv(torch.linalg.qr(inverse).R).to(state.point).expand(chains, size, size)
 
-    def _given_the_rest(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+    def given_the_rest(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        """An `Evaluate`, once it is given the state of the other sites."""
         whole = position.shape == state.point.shape
         moved = State(position if whole else state.point.index_copy(1, self._index, position), state.matching)
         *found, gradient = self.density.gradient(moved) if value else (self.density.gradient_alone(moved),)
         return (*found, gradient if whole else gradient[:, self._index])
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        return self.move(state, partial(self._given_the_rest, state), generator)
+        return self.move(state, partial(self.given_the_rest, state), generator)
 
     def move(
-        self, state: State, evaluate: Evaluate, generator: Generator, reads_matching: bool = True
+        self, state: State, evaluate: Evaluate, generator: Generator, reads_matching: bool = True, mass: Mass | None = None
     ) -> tuple[State, Info]:
-        """One update under the density `evaluate`, which a kernel that wraps this one may give."""
+        """One update under the density `evaluate`. A kernel that wraps this one may give that, and a `mass`."""
         if not len(self._index):
             return state, Info()
         own = self.kernel_state
@@ -141,7 +150,7 @@ class HMC(Kernel):
             end, chance = own.newton.step(evaluate, start, self._relaxation, generator)
             info = Info(accept=chance, divergent=torch.zeros_like(chance, dtype=torch.bool))
         else:
-            end, info = self._trajectory(evaluate, start, generator)
+            end, info = self._trajectory(evaluate, start, mass or own.metric, generator)
         moved = State(state.point.index_copy(1, self._index, end.position), state.matching)
         self._last = (moved, end)
         return moved, info
@@ -160,10 +169,9 @@ class HMC(Kernel):
             return (self.warmup - earlier) % 2 == 0
         return earlier % 8 > 0
 
-    def _trajectory(self, evaluate: Evaluate, first: Place, generator: Generator) -> tuple[Place, Info]:
+    def _trajectory(self, evaluate: Evaluate, first: Place, metric: Mass, generator: Generator) -> tuple[Place, Info]:
         own = self.kernel_state
         start, log_prob, first_gradient = first
-        metric = own.metric
         steps = int(own.length * (0.5 + own.jitter.random()) + own.jitter.random())
         steps = min(max(steps, 1), self._most_steps)
         size = (own.step_size.value * (0.8 + 0.3 * uniform(own.step_size.value, generator)))[:, None]
@@ -188,7 +196,7 @@ class HMC(Kernel):
 
         if own.calls <= self.warmup:
             own.step_size.update(chance, self.target_accept)
-            metric.observe(end.position, end.gradient)
+            own.metric.observe(end.position, end.gradient)
             if own.newton is not None and self._windows[1] < own.calls <= self._windows[3]:
                 own.newton.observe(end.position - start, gradient - first_gradient, accept[:, None])
             self._adapt_length((travelled * momentum).sum(1) < 0, chance)

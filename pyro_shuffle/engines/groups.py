@@ -1,0 +1,65 @@
+"""The engine of a regression with a formula's group effects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from pyro import poutine
+from torch import Generator, Tensor
+
+from pyro_shuffle.engines.general import GeneralEngine
+from pyro_shuffle.infer.engine import Job, Lengths, Method
+from pyro_shuffle.infer.estimate import Estimate
+from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.choice import general_kernels, matching_kernels
+from pyro_shuffle.infer.mcmc.kernels.group_effects import GroupEffects
+from pyro_shuffle.infer.mcmc.kernels.group_layout import groupings
+from pyro_shuffle.infer.mcmc.kernels.normal_groups import NormalGroups
+from pyro_shuffle.infer.mcmc.starts import near_modes
+from pyro_shuffle.infer.mode.em import EM
+from pyro_shuffle.infer.mode.ssem import SSEM
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.target import Target
+
+_JITTER = 0.3
+
+
+class GroupEngine(GeneralEngine):
+    def fit(self, method: Method, job: Job) -> Estimate:
+        if isinstance(method, EM | SSEM):
+            raise ValueError(
+                f"ps.{type(method).__name__}() finds a mode, which says nothing true of a group effect's spread. Fit by "
+                "ps.MCMC(), or make the grouping an ordinary term, as C(clinic)."
+            )
+        return super().fit(method, job)
+
+    def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
+        """The other sites start as they would with no group effects, and those start small and at random."""
+        target = density.target
+        centre = target.first_point(0.0)
+        values = target.sample()[0].run(centre).values
+        held = {name: values[name] for grouping in groupings(target) for name in grouping.names if name in target.sites}
+        plain = Target.unchecked(poutine.condition(target.program, held), target.rows)
+        start = near_modes(Density(plain), chains, generator, fused)
+        points = torch.stack([target.first_point(_JITTER) for _ in range(chains)])
+        return State(points.index_copy(1, target.indices(plain.sites), start.point), start.matching)
+
+    def kernels(self, density: Density, state: State) -> list[Kernel]:
+        kernel = NormalGroups.qualifying(density, state) or GroupEffects.qualifying(density)
+        return general_kernels(density, state) if kernel is None else [kernel, *matching_kernels(density, state)]
+
+    def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
+        is_paired = target.rows.groups.largest == 1
+        return Lengths(draws=1000, warmup=100 if quick and is_paired else 300, thin=None)
+
+    def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
+        helpers = {name for name, site in target.sites.items() if site.helper}
+        return {name: value for name, value in values.items() if name not in helpers}
+
+    def comparable(self, target: Target, names: list[str]) -> list[str]:
+        hidden = self.hidden(target)
+        return [name for name in names if name not in hidden]
+
+    def hidden(self, target: Target) -> set[str]:
+        return super().hidden(target) | {grouping.names.effect for grouping in groupings(target)}
