@@ -153,8 +153,8 @@ def test_categories_and_extras_are_stored_as_plain_data():
     assert list(data.rows.names.x.columns) == ["age", "region=N", "region=E", "ward=10"]
     assert data.extras["town"].tolist() == [1, 0] * 3 and data.extras["town"].dtype == torch.long
     assert json.loads(json.dumps(data.rows.names.encoding))[2] == [
-        ["town", ["p", "q"], "", None],
-        ["t", None, "", [0.5, 0.5]],
+        ["town", ["p", "q"], "", None, False],
+        ["t", None, "", [0.5, 0.5], False],
     ]
     new = people.tail(1).assign(ward="10.0")
     assert input_view(data.rows, new, None).x.tolist() == [[46, 0, 1, 1]]
@@ -231,7 +231,7 @@ BAD = {
     "missing key": (lambda: build(outputs=ANSWERS.replace("c", None)), "missing key.*label 10"),
     "missing numeric key": (lambda: keyed(["1", "2", "NA"], [1, 2]), r"missing key \('NA'\)"),
     "stray word": (lambda: build(PEOPLE.assign(age=["1", "2", "old", "4", "5", "6"])), "'old'.*row 2.*'age'"),
-    "text target": (lambda: build(outputs=ANSWERS.assign(income=list("pqrpqr"))), "holds text"),
+    "text target": (lambda: build(outputs=ANSWERS.assign(income="p")), "holds text"),
     "empty target": (lambda: build(outputs=ANSWERS.assign(income=np.nan)), "missing in every row"),
     "named dates": (lambda: build(PEOPLE.assign(day=pd.Timestamp(0)), features="day"), "Convert dates"),
     "no common key": (lambda: keyed([1, 2], [3]), "no key in common: inputs has 1, 2, and outputs has 3"),
