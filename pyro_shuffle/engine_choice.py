@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from pyro_shuffle.engines.general import GeneralEngine
+from pyro_shuffle.engines.groups import GroupEngine
 from pyro_shuffle.engines.linking import LinkingEngine
 from pyro_shuffle.engines.network import NetworkEngine
 from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.infer.mcmc.kernels.group_layout import groupings
 from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.program.target import Target
 
@@ -19,4 +21,6 @@ def choose_engine(target: Target) -> Engine:
         return NetworkEngine()
     if any(site.linking for site in sites):
         return LinkingEngine()
+    if groupings(target):
+        return GroupEngine()
     return GeneralEngine()

@@ -65,15 +65,15 @@ def described(priors: Mapping[str, Any], rows: Rows) -> dict[str, str]:
     return {name: describe(priors[name]) if name in priors else text for name, text in default_priors(rows).items()}
 
 
-def group_effects(priors: Mapping[str, Any], data: Data, eta: Moments) -> Tensor | float:
-    """Sample every group effect's sites, and give what they add to each row's eta."""
+def by_row(priors: Mapping[str, Any], data: Data, eta: Moments) -> list[Tensor]:
+    """Sample every group effect's sites, and give what each adds to each row's eta."""
     known = default_priors(data.rows)
     if unknown := [name for name in priors if PRIOR.fullmatch(name) and name not in known]:
         raise ValueError(f"priors names {unknown[0]!r}, but the priors of the formula's groups are {list(known)}.")
-    return sum((_by_row(group, priors, data, eta) for group in groups_of(data.rows)), 0.0)
+    return [_effects(group, priors, data, eta) for group in groups_of(data.rows)]
 
 
-def _by_row(group: GroupEffect, priors: Mapping[str, Any], data: Data, eta: Moments) -> Tensor:
+def _effects(group: GroupEffect, priors: Mapping[str, Any], data: Data, eta: Moments) -> Tensor:
     names = GroupSites.of(group)
     sites = Sites(priors, data)
     size = eta.sd[..., None] / data.x.new_tensor(group.spreads)

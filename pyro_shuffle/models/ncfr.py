@@ -25,6 +25,7 @@ from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel, Sites, check_priors, describe
+from pyro_shuffle.models.terms import require_plain_formula
 from pyro_shuffle.ops.buffet import gate_gain
 from pyro_shuffle.ops.noise import normal
 
@@ -179,6 +180,7 @@ class NCFR:
         return {*self._site_names(), *implied, *mismatch.SITES} - {*self._replaced_priors()}
 
     def __call__(self, data: Data) -> Tensor | None:
+        require_plain_formula(data.rows, "NCFR")
         _require_matrices(data)
         sites = Sites(self._replaced_priors(), data)
         inputs = data.rows.scaling.x.like(data.x)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models import mismatch
+from pyro_shuffle.models import group_effects, mismatch, terms
 from pyro_shuffle.models.families.base import Predictor, learned
 from pyro_shuffle.models.likelihoods import Likelihood, chosen_likelihood
 from pyro_shuffle.models.primitive import shuffled
@@ -30,7 +31,8 @@ class ShuffledRegression:
             `ps.Likelihood`. For "weibull" and "cox", y has the columns (time, event).
         priors: replacements by site name, in the data's own units. Each is a distribution, which is broadcast
             to the site's shape; a number, which fixes the site; or a function that samples it and returns
-            its value. The function may take arguments called `name`, `shape` and `data`.
+            its value. The function may take arguments called `name`, `shape` and `data`. One term's
+            prior is called "coef[term]", and those of a formula's group effect "sd_clinic" and "corr_clinic".
         offset: the name of an extra that is added to the regressor's output, such as a log exposure.
         trials: for "binomial", the number of trials, or the name of an extra that holds each input's. Without it, y
             has the columns (successes, trials).
@@ -53,7 +55,11 @@ class ShuffledRegression:
         if shared := regression.keys() & noise.keys():
             raise ValueError(f"The regressor already has sites named {sorted(shared)}. Rename the likelihood's.")
         self.defaults = regression | noise
-        self.priors = check_priors(priors, self.defaults | mismatch.DEFAULTS)
+        # Only the data can say whether such a name is that of a term or a group effect.
+        forms = [terms.TERM, group_effects.PRIOR] if "coef" in self.defaults else [group_effects.PRIOR]
+        given = list(priors) if isinstance(priors, Mapping) else []
+        of_formula = [name for name in given if any(form.fullmatch(str(name)) for form in forms)]
+        self.priors = check_priors(priors, [*self.defaults, *mismatch.DEFAULTS, *of_formula])
         self.likelihood.check_priors(self.priors)
         if offset is not None and not isinstance(offset, str):
             raise TypeError("offset is the name of an extra. Pass its values as Data(..., extras={name: values}).")
@@ -61,41 +67,63 @@ class ShuffledRegression:
 
     def __call__(self, data: Data) -> Tensor | None:
         learned(data.rows, self.likelihood.check_targets)
+        terms.check_outcome(data.rows, self.likelihood)
         sites = Sites(self.likelihood.priors | self.priors, data)
-        fn = self.likelihood.distribution(sites, self._predictor(sites, data), data)
+        fn = self.likelihood.distribution(sites, self._predictor(data), data)
         rates = {name: prior for name, prior in self.priors.items() if name in mismatch.DEFAULTS}
         return shuffled("y", fn, data, priors=rates)
 
-    def _predictor(self, sites: Sites, data: Data) -> Predictor:
+    def _predictor(self, data: Data) -> Predictor:
         x = data.x
-        inputs = data.rows.scaling.x.like(x)
-        eta = self.likelihood.eta_moments(data.rows).like(x)
-        if self.offset is None:
-            return self.regressor.predict(sites, x, inputs, eta, self.likelihood.has_intercept)
-        offsets = self._offsets(data, self.offset, eta.mean.shape)
-        typical = data.rows.scaling.extras[self.offset].mean.to(x)
-        eta = Moments(eta.mean - typical, eta.sd)
-        predictor = self.regressor.predict(sites, x, inputs, eta, self.likelihood.has_intercept)
-        return Predictor(predictor.eta + offsets, predictor.centre + typical)
+        scaling = data.rows.scaling
+        moments = self.likelihood.eta_moments(data.rows).like(x)
+        offsets = self._offset_names(data.rows)
+        typical = sum(scaling.extras[name].mean.to(x) for name in offsets if name in scaling.extras)
+        added = [self._offsets(data, name, moments.mean.shape) for name in offsets]
+        if offsets:
+            moments = Moments(moments.mean - typical, moments.sd)
+        sites = terms.TermSites(self.priors, data, moments)
+        eta, centre = self.regressor.predict(sites, x, scaling.x.like(x), moments, self.likelihood.has_intercept)
+        own = {name: prior for name, prior in self.priors.items() if name not in self.defaults}
+        added += group_effects.by_row(own, data, moments)
+        return Predictor(sum(added, eta), centre + typical if offsets else centre)
+
+    def _offset_names(self, rows: Rows | None) -> list[str]:
+        design = None if rows is None else rows.names.design
+        return [name for name in (self.offset, design and design.offset_extra) if isinstance(name, str)]
 
     def __repr__(self) -> str:
+        return self.describe()
+
+    def describe(self, data: Data | None = None) -> str:
+        """The model and its priors. With `data`, each term and group effect is listed under its prior's name."""
+        rows = None if data is None else data.rows
         priors = self.defaults | mismatch.DEFAULTS | {name: describe(prior) for name, prior in self.priors.items()}
-        width = max(map(len, [*priors, "y_matching"]))
-        link = self.likelihood.link
-        centre = self.likelihood.describe_centre()
+        offsets = self._offset_names(rows)
         regressor = repr(self.regressor)
-        if not self.likelihood.has_intercept:
+        effects = []
+        if rows is not None:
+            priors = self.term_priors(rows) | {name: text for name, text in priors.items() if name != "coef"}
+            effects = [group_effects.GroupSites.of(group).effect for group in group_effects.groups_of(rows)]
+        if not self.likelihood.has_intercept or (rows is not None and not terms.has_intercept(rows)):
             regressor = regressor.removeprefix("intercept + ")
-        if self.offset is not None:
-            centre += f" - mean({self.offset})"
+            priors.pop("intercept", None)
         lines = {
             "y": f"~ {self.likelihood.text}, shuffled within groups",
-            "eta": f"= {regressor}" + ("" if self.offset is None else f" + {self.offset}"),
+            "eta": f"= {' + '.join([regressor, *offsets, *effects])}",
             **priors,
             "y_matching": "~ uniform within each group",
         }
+        width = max(map(len, lines))
         body = "".join(f"  {name:<{width}} {text}\n" for name, text in lines.items())
-        return f"ShuffledRegression\n{body}  where m = {centre} and s = {'sd(y)' if link == 'identity' else 1}"
+        centre = " - ".join([self.likelihood.describe_centre(), *(f"mean({name})" for name in offsets)])
+        scale = "sd(y)" if self.likelihood.link == "identity" else 1
+        return f"ShuffledRegression\n{body}  where m = {centre} and s = {scale}"
+
+    def term_priors(self, rows: Rows) -> dict[str, str]:
+        """The prior of each term and group effect in words, by the name under which it can be replaced."""
+        of_terms = terms.term_priors(self.priors, self.defaults["coef"], rows) if "coef" in self.defaults else {}
+        return of_terms | group_effects.described(self.priors, rows)
 
     @staticmethod
     def _offsets(data: Data, name: str, output: torch.Size) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a formula adds to the built-in regression: a prior for each term, offsets, and the lack of an intercept."""
+"""What a formula adds to the built-in regression: a prior for each term, and the lack of an intercept."""
 
 from __future__ import annotations
 
@@ -20,12 +20,32 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
 from pyro_shuffle.models.priors import Coordinates, Sites, check_shape, describe, moved_to
 
 TERM = re.compile(r"coef\[(.+)\]", re.DOTALL)
 """The form of a prior's name that stands for one term, or one column of x."""
 
 _OTHERS = "coef[...]"  # the site of the columns that no prior names
+
+
+def check_outcome(rows: Rows, likelihood: Likelihood) -> None:
+    """Surv(time, event) is one output, which other built-in likelihoods would take for two."""
+    design = rows.names.design
+    if (
+        design is not None
+        and design.is_survival
+        and likelihood in BUILT_IN.values()
+        and likelihood.outputs != "censored"
+    ):
+        raise DataError(
+            f"The left side of the formula {design.formula!r} needs likelihood='weibull' or 'cox'. For several "
+            "outputs, write y1 + y2 ~ ..."
+        )
+
+
+def has_intercept(rows: Rows) -> bool:
+    return rows.names.design is None or rows.names.design.matrix.intercept
 
 
 def require_plain_formula(rows: Rows, model: str) -> None:

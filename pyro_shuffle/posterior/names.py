@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyro_shuffle.models.families.categories import fitted_categories
+from pyro_shuffle.models.group_effects import GroupSites, column_pairs, groups_of
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.tables.formulas.design import GroupEffect
 
 _USUAL = {"coef": ("x", "y"), "intercept": ("y",), "sigma": ("y",), "prediction": ("", "y")}
 _DIMENSIONS = {"x": "feature", "y": "target", "factor": "factor", "row": "input", "score": "score"}
@@ -17,6 +19,9 @@ _DIMENSIONS |= {"category": "category", "cut": "cut"}
 def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
     """Each dimension of a site's value, with its entries' labels: the user's own, where there are any."""
     rows = target.rows
+    for group in groups_of(rows):
+        if name in GroupSites.of(group):
+            return _group_axes(target, group, name, shape)
     site = target.sites.get(name)
     kinds = list(site.labels if site is not None and site.labels else _USUAL.get(name, ()))
     kinds += [""] * len(shape)
@@ -42,6 +47,15 @@ def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[
         else:
             found[f"{name}_dim_{place}"] = range(size)
     return found
+
+
+def _group_axes(target: Target, group: GroupEffect, name: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
+    """A group effect's sites run over its levels, then any columns of eta, and then its own columns or their pairs."""
+    names = GroupSites.of(group)
+    if name in (names.corr, names.partial):
+        return {f"{group.name}_pair": [f"{group.columns[a]}, {group.columns[b]}" for a, b in column_pairs(group)]}
+    levels = {} if name == names.sd else {f"{group.name}_level": group.labels}
+    return levels | axes(target, "intercept", shape[len(levels) : -1]) | {f"{group.name}_column": group.columns}
 
 
 def _has_a_predictor_for_each_category(target: Target) -> bool:

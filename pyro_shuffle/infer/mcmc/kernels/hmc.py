@@ -136,7 +136,12 @@ class HMC(Kernel):
         return self.move(state, partial(self.given_the_rest, state), generator)
 
     def move(
-        self, state: State, evaluate: Evaluate, generator: Generator, reads_matching: bool = True, mass: Mass | None = None
+        self,
+        state: State,
+        evaluate: Evaluate,
+        generator: Generator,
+        reads_matching: bool = True,
+        mass: Mass | None = None,
     ) -> tuple[State, Info]:
         """One update under the density `evaluate`. A kernel that wraps this one may give that, and a `mass`."""
         if not len(self._index):
