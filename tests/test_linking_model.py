@@ -50,6 +50,7 @@ def geweke(simulator, chains=3000, sweeps=8):
     """
     random = np.random.default_rng(seeded(0))
     sampler = simulator.sampler
+    outputs = getattr(sampler, "event", sampler).outputs  # a censored output has two times
     first_term = sampler.inputs.row_terms[:, 0]
     truths = simulator.truths(chains, random)
     vectors = simulator.reader.vectors(torch.stack([truth.point for truth in truths]))
@@ -61,7 +62,8 @@ def geweke(simulator, chains=3000, sweeps=8):
         for when in range(2):
             sampler.run(values, sweeps * when, random)
             log_ratios, right = sampler.score(values)
-            agreement = np.tanh(sampler.outputs.upper) @ first_term[values.holder] * np.sign(values.coef[0])
+            own = getattr(values, "event", values)
+            agreement = np.tanh(outputs.upper) @ first_term[own.holder] * np.sign(own.coef[0])
             true_pairs = right[sampler.inputs.real].sum() if when else (~truth.is_false).sum()
             of_pairs[when, chain] = np.tanh(log_ratios / 3).sum(), true_pairs, agreement
     points.append(simulator.reader.points(vectors))
@@ -255,7 +257,7 @@ class NoSmallNoise(Messenger):
 
 
 def test_a_change_that_shows_only_during_the_run_begins_it_again(monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.ops.linking.sweep._SETTLING_STEPS", 0)  # which could reach the change at once
+    monkeypatch.setattr("pyro_shuffle.ops.linking.sweep.SETTLING_STEPS", 0)  # which could reach the change at once
     x = np.random.default_rng(0).normal(size=(60, 1))
     model = ps.LinkingModel({"sigma": dist.LogNormal(0.0, 1.0)})
 

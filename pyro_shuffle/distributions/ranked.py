@@ -62,6 +62,34 @@ class Levels:
             is_boolean=bool(((values == 0) | (values == 1)).all()),
         )
 
+    @classmethod
+    def kaplan_meier(cls, codes: Tensor, is_seen: Tensor, groups: Tensor | None = None) -> Levels:
+        """For a time that the outputs with the code v show if `is_seen[v]`, and otherwise only bound from below.
+
+        `codes` (N,) rise with the time, and are the levels' values. A seen time has its step of the Kaplan-Meier
+        curve. A bound has all that is left of the curve, so its interval reaches the top and overlaps others.
+        """
+        counts = torch.bincount(codes).double()
+        hazard = is_seen * counts / counts.flip(0).cumsum(0).flip(0)
+        after = (1 - hazard).cumprod(0)
+        before = torch.cat([after.new_ones(1), after[:-1]])
+        share = torch.where(is_seen, before * hazard, before)
+        lower = -ndtri(before).clamp(-_END, _END)
+        upper = -ndtri(before - share).clamp(-_END, _END)
+        middle = -ndtri(before - share / 2).round(decimals=6).float().double()
+        is_tied = ~is_seen | ((share * len(codes) > 1.5) & (upper - lower >= _NARROW))
+        if groups is not None:
+            is_tied[_filling_a_group(codes, groups)] = True
+        return cls(
+            values=torch.arange(len(counts), device=codes.device).double(),
+            log_share=share.log(),
+            lower=torch.where(is_tied, lower, middle),
+            upper=torch.where(is_tied, upper, middle),
+            cuts=lower[1:],
+            has_ties=bool(is_tied.any()),
+            is_boolean=False,
+        )
+
     def index(self, value: Tensor) -> Tensor:
         """The level of each value. One that was not observed takes the next above it."""
         return torch.searchsorted(self.values[:-1].to(value), value.contiguous())
@@ -157,15 +185,24 @@ class RankedOutputs(WithBackground):
         if self.tail is None:
             return core
         share, factor = self.tail
-        return _mixed(share, self._log_mass(level, self.loc, self.scale * factor), core)
+        return log_mixture(share, self._log_mass(level, self.loc, self.scale * factor), core)
 
     def background_log_prob(self, value: Tensor) -> Tensor:
-        level = self.levels.index(value)
-        at_large = self.levels.log_share.to(self.loc)[level]
         if self.strangers is None:
-            return at_large
-        near = self._log_mass(level, self.strangers.mean, self.strangers.sd)
-        return _mixed(self.strangers.locality, near, at_large)
+            return self.log_share(value)
+        return log_mixture(self.strangers.locality, self.of_strangers().log_prob(value), self.log_share(value))
+
+    def log_share(self, value: Tensor) -> Tensor:
+        """The log probability of each value among the outputs at large."""
+        return self.levels.log_share.to(self.loc)[self.levels.index(value)]
+
+    def of_strangers(self) -> RankedOutputs:
+        """The distribution of an output that has no partner, but is like those of its group."""
+        assert self.strangers is not None
+        return RankedOutputs(self.levels, self.warp, self.strangers.mean.expand(self.batch_shape), self.strangers.sd)
+
+    def sample_at_large(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self._value_at(self.loc.new_empty((*sample_shape, *self.batch_shape)).normal_())
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         noise = self.loc.new_empty((*sample_shape, *self.batch_shape)).normal_()
@@ -220,7 +257,7 @@ def _log_normal_mass(low: Tensor, high: Tensor) -> Tensor:
     return larger + (-(smaller - larger).clamp(max=-1e-12).expm1()).log()
 
 
-def _mixed(share: Tensor, log_first: Tensor, log_second: Tensor) -> Tensor:
+def log_mixture(share: Tensor, log_first: Tensor, log_second: Tensor) -> Tensor:
     """log(share · first + (1 - share) · second), with a finite gradient where the share is 0."""
     log_share = torch.where(share > 0, share.clamp(min=1e-30).log(), -math.inf)
     return torch.logaddexp(log_share + log_first, (-share).log1p() + log_second)

@@ -15,10 +15,12 @@ from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking
 from pyro_shuffle.infer.mcmc.starts import require_finite_start
 from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.models import mismatch
+from pyro_shuffle.models.linking import CENSORING
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _JITTER = 0.3
+_HIDDEN = ("term_coef", "group_effect", "group_noise", "level_effect", "warp")
 _WATCHED = ("slopes", *mismatch.SITES)
 
 
@@ -49,7 +51,7 @@ class LinkingEngine(GeneralEngine):
         return []
 
     def hidden(self, target: Target) -> set[str]:
-        return super().hidden(target) | {"term_coef", "group_effect", "group_noise", "warp"}
+        return super().hidden(target) | {prefix + name for prefix in ("", CENSORING) for name in _HIDDEN}
 
     def misfit_advice(self, target: Target) -> str:
         advice = (

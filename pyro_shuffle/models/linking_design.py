@@ -14,9 +14,12 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Scaling
 from pyro_shuffle.distributions.ranked import Levels
+from pyro_shuffle.distributions.ranked_survival import SurvivalLevels
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.models.linking_effects import Effect, build_effects
 from pyro_shuffle.models.linking_terms import Grouping, build_terms
 
+_WEIGHTS = "weights("  # begins the name of their extra, which `Rows.unweighted` no longer points to
 _DESIGNS: weakref.WeakKeyDictionary[Scaling, Design] = weakref.WeakKeyDictionary()
 
 
@@ -24,7 +27,8 @@ _DESIGNS: weakref.WeakKeyDictionary[Scaling, Design] = weakref.WeakKeyDictionary
 class Design:
     """For the N inputs of the fitted data, fillers included, in G groups. Those of a linked table are its blocks."""
 
-    levels: Levels
+    levels: Levels  # of the outputs' first column, or of a censored output's event
+    survival: SurvivalLevels | None  # if the outputs have the form (time, event)
     group: Tensor  # (N,)
     known_group: Tensor  # (G,) whether the group has a real input
     row_terms: Tensor  # (N, R)
@@ -36,16 +40,27 @@ class Design:
     term_names: tuple[str, ...]
     term_sizes: Tensor  # the mean of each term's prior scale
     slopes: Tensor  # (d, d) turns the first d coefficients into slopes on the standardised features
+    effects: tuple[Effect, ...]  # of a formula's levels
     has_strangers: bool  # whether some outputs may have no partner
 
     @property
     def num_groups(self) -> int:
         return len(self.known_group)
 
+    @property
+    def is_binary(self) -> bool:
+        return self.survival is None and len(self.levels.values) <= 2
+
 
 def can_link(rows: Rows) -> bool:
-    """Whether the built-in linking model describes outputs of this shape."""
+    """Whether each row has one output, which the built-in linking model describes whatever its likelihood."""
     return rows.scaling.fitted_y is not None and rows.scaling.fitted_y.dim() == 1
+
+
+def may_be_censored(rows: Rows) -> bool:
+    """Whether the outputs have the form (time, event): two columns, of which the second holds only 0 and 1."""
+    y = rows.scaling.fitted_y
+    return y is not None and y.shape[1:] == (2,) and bool(((y[:, 1] == 0) | (y[:, 1] == 1) | y[:, 1].isnan()).all())
 
 
 def linking_design(data: Data) -> Design:
@@ -71,19 +86,18 @@ def fitted_rows(data: Data) -> Tensor | slice:
 def _build(data: Data) -> Design:
     scaling = data.rows.scaling
     y = scaling.fitted_y
-    if y is None or not can_link(data.rows):
-        found = "no outputs" if y is None else f"outputs of shape {tuple(y.shape)}"
-        raise DataError(
-            f"The linking model needs one output for each row, as y of shape (N,), but the data have {found}. For "
-            "several outputs, fit with linking='joint' or with a linking model of your own."
-        )
+    if y is None:
+        raise DataError("The linking model needs one output for each row, but the data have no outputs. Pass y.")
     groups = scaling.fitted_groups
     links = scaling.mismatch
     codes = groups.of_input if links is None or links.blocks is None else links.blocks.unique(return_inverse=True)[1]
     count = len(scaling.fitted_x)
     grouping = Grouping(codes[:count].cpu().numpy(), int(codes.max()) + 1)
+    has_strangers = links is not None or count < groups.rows
 
-    ranks = pd.Series(y.double().cpu().numpy()).rank(pct=True)
+    first = y.reshape(len(y), -1)[:, 0]
+    survival = SurvivalLevels.of(y[groups.any_matching], codes) if may_be_censored(data.rows) else None
+    ranks = pd.Series(first.double().cpu().numpy()).rank(pct=True) if survival is None else _event_ranks(survival, y)
     means = (ranks - ranks.mean()).groupby(groups.of_output.cpu().numpy()).mean().fillna(0).to_numpy()
     guide = means[groups.of_input[:count].cpu().numpy()]
     x = scaling.fitted_x.reshape(count, -1).double().cpu().numpy()
@@ -98,7 +112,8 @@ def _build(data: Data) -> Design:
     every = [*terms.of_rows, *terms.of_groups]
     of_groups = [np.empty((len(grouping.sizes), 0)), *(term.columns for term in terms.of_groups)]
     return Design(
-        levels=Levels.of(y[groups.any_matching], codes),
+        levels=Levels.of(first[groups.any_matching], codes) if survival is None else survival.of_event,
+        survival=survival,
         group=codes,
         known_group=tensor(grouping.sizes) > 0,
         row_terms=with_fillers(np.column_stack([term.columns for term in terms.of_rows])),
@@ -110,16 +125,34 @@ def _build(data: Data) -> Design:
         term_names=tuple(term.name for term in every),
         term_sizes=tensor(np.array([term.expected_size for term in every])),
         slopes=tensor(terms.slopes),
-        has_strangers=links is not None or count < groups.rows,
+        effects=build_effects(data.rows, grouping, has_strangers),
+        has_strangers=has_strangers,
     )
 
 
+def _event_ranks(survival: SurvivalLevels, y: Tensor) -> pd.Series:
+    """The expected rank of each output's event, from 0 to 1. NaN if it is missing."""
+    levels = survival.of_event
+    middles = (torch.special.ndtr(levels.lower) + torch.special.ndtr(levels.upper)) / 2
+    ranks = middles[survival.code(y.nan_to_num()).long()].masked_fill(y.isnan().any(1), torch.nan)
+    return pd.Series(ranks.cpu().numpy())
+
+
 def _other_variables(data: Data) -> pd.DataFrame:
-    """The key, the columns of the inputs' table that are no features, and each extra that is one value a row."""
-    scaling = data.rows.scaling
-    variables = {} if data.rows.auxiliary is None else dict(data.rows.auxiliary.items())
-    for name, values in scaling.fitted_extras.items():
-        if values.dim() == 1 and name not in variables:
-            numbers = pd.Series(values.double().cpu().numpy())
-            variables[name] = numbers.astype("category") if name in data.categories else numbers
-    return pd.DataFrame(variables, index=range(len(scaling.fitted_x)))
+    """The key, the columns of the inputs' table that are no features, and each extra that is one value a row.
+
+    A formula's groupings are left to its `Effect`s. Survey weights enter by their logarithms.
+    """
+    rows = data.rows
+    groups = [] if rows.names.design is None else rows.names.design.groups
+    left_out = {name for group in groups for name in (*group.by, group.level_extra)}
+    variables = {} if rows.auxiliary is None else dict(rows.auxiliary.items())
+    for name, values in rows.scaling.fitted_extras.items():
+        if values.dim() != 1 or name in variables:
+            continue
+        numbers = pd.Series(values.double().cpu().numpy())
+        if name == rows.names.weights or name.startswith(_WEIGHTS):
+            numbers = np.log(numbers.where(numbers > 0))  # a weight of 0 counts as missing, which has its own column
+        variables[name] = numbers.astype("category") if name in data.categories else numbers
+    kept = {name: variable for name, variable in variables.items() if name not in left_out}
+    return pd.DataFrame(kept, index=range(len(rows.scaling.fitted_x)))

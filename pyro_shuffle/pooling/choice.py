@@ -14,8 +14,8 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.engine import Method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models import mismatch
-from pyro_shuffle.models.linking import LinkingModel
-from pyro_shuffle.models.linking_design import can_link
+from pyro_shuffle.models.linking import LinkingModel, several_outputs
+from pyro_shuffle.models.linking_design import can_link, may_be_censored
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.pooling.little_noise import has_little_noise, leaves_little_noise
@@ -25,6 +25,7 @@ Linking = Literal["flexible", "joint"] | Model | None
 
 _JOINT = "the model finds the pairs itself, as with linking='joint', since"
 LITTLE_NOISE = f"{_JOINT} the outputs have less noise than the linking model could resolve"
+_CENSORED = "the linking model reads the outputs as (time, event), and lets the censoring depend on the inputs"
 
 
 def check_linking(linking: Any) -> None:
@@ -41,7 +42,7 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
         return None, []
     obstacle = _obstacle(target, method)
     if linking is None:
-        if obstacle is None and not can_link(target.rows.with_flat_outputs()):
+        if obstacle is None and _has_several_outputs(target):
             obstacle = "the built-in linking model takes one output a row; for real data, fit each output alone"
         if obstacle is not None:
             return None, [f"{_JOINT} {obstacle}"]
@@ -50,7 +51,12 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
     if obstacle is not None:
         raise ValueError(f"This fit cannot have a linking model, since {obstacle}. Pass linking='joint'.")
     program = LinkingModel() if linking is None or isinstance(linking, str) else linking
-    return with_mismatch_priors(program, target), []
+    notes = []
+    if isinstance(program, LinkingModel) and not can_link(target.rows.with_flat_outputs()):
+        if _has_several_outputs(target):
+            raise several_outputs(target.rows)
+        notes.append(_CENSORED)
+    return with_mismatch_priors(program, target), notes
 
 
 def linking_rows(program: Model, rows: Rows) -> Rows:
@@ -74,16 +80,35 @@ def _is_linear_by_default_kernels(target: Target, method: Method) -> bool:
     return is_linear and isinstance(method, MCMC) and method.kernels is None
 
 
+def _outputs(target: Target) -> str | None:
+    """What the likelihood takes its outputs to be. None for a program of the user's, which does not say."""
+    model = target.program
+    return getattr(model.likelihood, "outputs", "numbers") if isinstance(model, ShuffledRegression) else None
+
+
+def _has_several_outputs(target: Target) -> bool:
+    """Whether a row's columns are separate outputs, and not the parts of one."""
+    if can_link(target.rows.with_flat_outputs()):
+        return False
+    if _outputs(target) is None:
+        return not may_be_censored(target.rows)
+    return _outputs(target) == "numbers"
+
+
 def _is_nearly_exact(target: Target) -> bool:
     model = target.program
     assert isinstance(model, ShuffledRegression)
-    return has_little_noise(target.rows.with_flat_outputs(), model.likelihood.link, model.offset)
+    return _outputs(target) == "numbers" and has_little_noise(
+        target.rows.with_flat_outputs(), model.likelihood.link, model.offset
+    )
 
 
 def proves_nearly_exact(target: Target, pairings: Tensor) -> bool:
     """Whether half of the drawn `pairings` (M, N) show too little noise for ranks. Chains mix badly if so."""
     model = target.program
     assert isinstance(model, ShuffledRegression)
+    if _outputs(target) != "numbers":
+        return False
     rows = target.rows.with_flat_outputs()
     verdicts = [leaves_little_noise(rows, model.likelihood.link, model.offset, pairing) for pairing in pairings]
     return 2 * sum(verdicts) >= len(verdicts)

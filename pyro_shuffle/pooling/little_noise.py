@@ -1,4 +1,4 @@
-"""Whether the outputs are all but a linear function of the inputs.
+"""Whether the outputs are all but a linear function of the inputs, on the scale of the model's link.
 
 The linking model sees only ranks, so it swaps outputs that lie within a few percent of their spread of each other.
 Where the noise is smaller than that, those swaps would be most of what the fitted model took for noise.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
@@ -21,25 +22,23 @@ _SPARE_PAIRS = 10
 _MOST_GROUPS = 2000
 _MOST_PAIRS = 50_000
 _MOST_FEATURES = 200
+_MOST_ITERATIONS = 300  # of sparse least squares, which errs on the side of more noise
 
 
 def has_little_noise(rows: Rows, link: str, offset: str | None) -> bool:
     """Judged by a line through the groups' means, which no matching changes, and then by the rows in its order.
 
-    False also if too few groups are whole to tell.
+    False also if too few groups are whole to tell, or if it takes a formula's group effects to leave so little.
     """
-    assert rows.y is not None
-    if rows.x.dim() != 2 or rows.x.shape[1] > _MOST_FEATURES or link == "logit":
+    amounts = _amounts(rows, link)
+    if amounts is None:
         return False
     groups = rows.groups
-    outputs = rows.y[groups.outputs].double()  # by position, so rising within each group
+    outputs = amounts[groups.outputs]  # by position, so rising within each group
     seen = outputs[~outputs.isnan()]
     if seen.min() == seen.max():
         return True
     is_gap = outputs.isnan() | (groups.inputs >= rows.num_inputs)
-    if link == "log":
-        is_gap |= outputs <= 0
-        outputs = outputs.log()
     is_whole = groups.sizes.new_zeros(groups.count).index_add(0, groups.of_position, is_gap.long()) == 0
     whole = is_whole.nonzero()[:, 0]
     if _FITTED * len(whole) < rows.x.shape[1] + 1 + _SPARE_GROUPS:
@@ -64,27 +63,67 @@ def has_little_noise(rows: Rows, link: str, offset: str | None) -> bool:
 
 def leaves_little_noise(rows: Rows, link: str, offset: str | None, pairing: Tensor) -> bool:
     """Judged by least squares on the true pairs of a drawn `pairing` (N,), which needs no whole group."""
-    assert rows.y is not None
-    if rows.x.dim() != 2 or rows.x.shape[1] > _MOST_FEATURES or link == "logit":
+    amounts = _amounts(rows, link)
+    if amounts is None:
         return False
     inputs = (pairing < len(rows)).nonzero()[:, 0]
-    inputs = inputs[~rows.y[pairing[inputs]].isnan()][:_MOST_PAIRS]
-    y = rows.y[pairing[inputs]].double().cpu().numpy()
-    if len(y) < rows.x.shape[1] + 1 + _SPARE_PAIRS or (link == "log" and y.min() <= 0):
+    inputs = inputs[~amounts[pairing[inputs]].isnan()][:_MOST_PAIRS]
+    y = amounts[pairing[inputs]].cpu().numpy()
+    if len(y) < rows.x.shape[1] + 1 + _SPARE_PAIRS:
         return False
-    if link == "log":
-        y = np.log(y)
     design, shift = _design(rows, inputs, offset)
-    residuals = y - shift - design @ np.linalg.lstsq(design, y - shift)[0]
-    noise = np.square(residuals).sum() / (len(y) - design.shape[1])
+    squares, freedom = _least_squares(rows, inputs, design, y - shift)
+    if freedom < _SPARE_PAIRS:
+        return False
     departures = y - _centres(rows, y, rows.groups.of_input[inputs].cpu().numpy())
-    return bool(noise < _LITTLE**2 * np.square(departures).mean())
+    return bool(squares / freedom < _LITTLE**2 * np.square(departures).mean())
+
+
+def _amounts(rows: Rows, link: str) -> Tensor | None:
+    """(N,): the outputs on the link's scale, with NaN for a missing one or a zero. None if the question does not arise.
+
+    It does not for grades or yes and no, which have no logit, nor for small counts, whose zeros are much of the noise.
+    """
+    assert rows.y is not None
+    if rows.y.dim() != 1 or rows.x.dim() != 2 or rows.x.shape[1] > _MOST_FEATURES:
+        return None
+    y = rows.y.double()
+    if link == "identity":
+        return y
+    seen = y[~y.isnan()]
+    if link == "logit":
+        return y.logit() if ((seen > 0) & (seen < 1)).all() else None
+    positive = seen[seen > 0]
+    if len(positive) < len(seen) and len(positive.unique()) < max(len(positive) / 2, _SPARE_PAIRS):
+        return None
+    return torch.where(y > 0, y.log(), torch.nan)
+
+
+def _least_squares(rows: Rows, inputs: Tensor, design: np.ndarray, y: np.ndarray) -> tuple[float, int]:
+    """The residual sum of squares and its degrees of freedom, with a free coefficient for each of the group effects."""
+    if rows.names.design is None or not rows.names.design.groups:
+        return float(np.square(y - design @ np.linalg.lstsq(design, y)[0]).sum()), len(y) - design.shape[1]
+    from scipy import sparse  # slow to import
+    from scipy.sparse.linalg import lsmr
+
+    blocks = [sparse.csr_array(design)]
+    for group in rows.names.design.groups:
+        level = rows.extras[group.level_extra][inputs].unique(return_inverse=True)[1].cpu().numpy()
+        columns = rows.extras[group.columns_extra][inputs].double().cpu().numpy()
+        for column in np.linalg.qr(columns)[0].T * np.sqrt(len(y)):  # orthogonal ones need fewer iterations
+            blocks.append(sparse.csr_array((column, (np.arange(len(y)), level))))
+    matrix = sparse.hstack(blocks, "csr")
+    residual_norm = lsmr(matrix, y - y.mean(), maxiter=_MOST_ITERATIONS)[3]
+    return float(residual_norm**2), len(y) - matrix.shape[1]
 
 
 def _design(rows: Rows, inputs: Tensor, offset: str | None) -> tuple[np.ndarray, np.ndarray]:
     """The standardised features of `inputs` with a column of ones, and their offsets."""
     x = ((rows.x[inputs].double() - rows.scaling.x.mean) / rows.scaling.x.sd).cpu().numpy()
-    shift = np.zeros(len(x)) if offset is None else rows.extras[offset][inputs].double().cpu().numpy()
+    shift = np.zeros(len(x))
+    for name in (offset, rows.names.design and rows.names.design.offset_extra):
+        if name is not None:
+            shift += rows.extras[name][inputs].double().cpu().numpy()
     return np.column_stack([x, np.ones(len(x))]), shift
 
 

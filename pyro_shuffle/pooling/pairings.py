@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
+from torch.distributions import Distribution
 
 from pyro_shuffle.data.rows import Outputs, Rows
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.ranked import RankedOutputs
+from pyro_shuffle.distributions.ranked_survival import RankedSurvival
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.pooling.wrong_links import SIMULATIONS, Dealer
@@ -44,13 +46,14 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
     if rows.mismatch is None:
         return Pairings(states, tables)
     assert rows.y is not None
-    dealer = Dealer(rows.y) if deals_wrong_links(linking) else None
+    dealer = Dealer(_on_a_line(_true_pairs(linking), rows.y)) if deals_wrong_links(linking) else None
 
     def judged(point: Tensor, matching: Tensor, table: Tensor) -> dict[str, Tensor]:
         run = target.run(point)
         found = {"table": table, "right": run.pairs.right(matching)}
         if dealer is not None:
-            found["simulated"] = of_true_pairs(run.fn).sample(torch.Size([SIMULATIONS]))
+            fn = of_true_pairs(run.fn)
+            found["simulated"] = _on_a_line(fn, fn.sample(torch.Size([SIMULATIONS])))
         return found
 
     undone: list[Tensor] = []
@@ -66,8 +69,16 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
 
 def deals_wrong_links(linking: Chains) -> bool:
     """Whether the rows of wrong links get new outputs. Only a flexible linking model is trusted to suggest them."""
-    target = linking.target
-    return target.rows.is_linked and isinstance(of_true_pairs(target.run(linking.states.point[0]).fn), RankedOutputs)
+    return linking.target.rows.is_linked and isinstance(_true_pairs(linking), RankedOutputs | RankedSurvival)
+
+
+def _true_pairs(linking: Chains) -> Distribution:
+    return of_true_pairs(linking.target.run(linking.states.point[0]).fn)
+
+
+def _on_a_line(fn: Distribution, outputs: Tensor) -> Tensor:
+    """One number for each of `fn`'s `outputs`, in whose order they are dealt."""
+    return fn.levels.on_a_line(outputs) if isinstance(fn, RankedSurvival) else outputs
 
 
 def paired_target(target: Target, rows: Rows, matching: Tensor, complete: bool = False) -> Target:

@@ -18,7 +18,7 @@ _FURTHEST = 5.0  # mean squared distance of the outputs' ranks from those expect
 
 
 class Dealer:
-    """For the outputs `y` (N,), in which NaN is missing."""
+    """For the outputs `y` (N,), in which NaN is missing. Only their order counts."""
 
     def __init__(self, y: Tensor) -> None:
         self._y = y

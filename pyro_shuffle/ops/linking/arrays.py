@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Places in `Values.scalars`. The scales of the terms come last.
+# Places in `Values.scalars`. The scales of the terms come last, and after them those of the `Effects`.
 SIGMA, GROUP_SCALE, GROUP_NOISE_SCALE, TAIL_SCALE, STRANGER_SCALE, TAIL_SHARE, LOCALITY, RATE, FIRST_TERM = range(9)
 
 # Where an input's output comes from: the two parts of a true pair's noise, its group's strangers, or all outputs.
@@ -33,6 +33,15 @@ class Inputs(NamedTuple):
     reference_scores: np.ndarray  # (M, S) those over which the chances of a wrong link average to the rate
 
 
+class Effects(NamedTuple):
+    """E sets of effects. Each adds to an input's mean the effect of its level, times its entry in a column."""
+
+    levels: np.ndarray  # (E, N)
+    columns: np.ndarray  # (E, N)
+    starts: np.ndarray  # (E + 1,) where each set lies in `Values.level_effect`
+    of_groups: np.ndarray  # (E,) whether it is the same for all the inputs of a group, and for its strangers too
+
+
 class Outputs(NamedTuple):
     """The outputs' normal scores."""
 
@@ -53,6 +62,7 @@ class Priors(NamedTuple):
     free: np.ndarray  # for each scalar, whether it is sampled
     bounds: np.ndarray  # (scalars, 2) the ends of a share's support
     tables: np.ndarray  # (scalars, nodes) the log density of each scalar's logarithm, or of its log odds within bounds
+    first_effect: int  # the place among the scalars at which the terms' scales end
 
 
 class Values(NamedTuple):
@@ -62,6 +72,7 @@ class Values(NamedTuple):
     coef: np.ndarray  # (P,)
     group_effect: np.ndarray  # (G,)
     group_noise: np.ndarray  # (G,)
+    level_effect: np.ndarray  # of all the `Effects`, one set after another
     noise_coef: np.ndarray  # (Q,)
     warp: np.ndarray  # (W,)
     mismatch_coef: np.ndarray  # (S,)
@@ -74,6 +85,8 @@ class Work(NamedTuple):
     source: np.ndarray  # (N,) by input: CORE, TAIL, NEAR or FAR
     mean: np.ndarray  # (N,) by input
     inverse_sd: np.ndarray  # (N,) by input: of the CORE noise
+    row_offset: np.ndarray  # (N,) by input: what the `Effects` add to a true pair's mean
+    group_offset: np.ndarray  # (G,) what they add to a group's level
     stranger_mean: np.ndarray  # (G,)
     stranger_inverse_sd: np.ndarray  # (G,)
     score: np.ndarray  # (N,) by position: the normal score, drawn within its interval

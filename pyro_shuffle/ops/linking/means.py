@@ -29,18 +29,19 @@ def compute_means(inputs: Inputs, values: Values, work: Work) -> None:
     spreads = np.empty(len(typical))
     for group in range(len(typical)):
         work.stranger_mean[group] = typical[group] + of_key[group] + values.group_effect[group]
+        work.stranger_mean[group] += work.group_offset[group]
         spreads[group] = math.exp(values.group_noise[group])
     own = inputs.row_terms @ row_coef
     for row in range(len(own)):
         group = inputs.group[row]
-        work.mean[row] = work.stranger_mean[group] + spreads[group] * (own[row] - typical[group])
+        work.mean[row] = work.stranger_mean[group] + spreads[group] * (own[row] - typical[group]) + work.row_offset[row]
 
 
 @compiled
 def _weighted_sums(inputs: Inputs, outputs: Outputs, values: Values, work: Work) -> tuple:
     """Each group's weight, its weighted means (G, P + 1), and the products of deviations from those (P + 1, P + 1).
 
-    The last column is the warped score. The strangers of a group share one row of terms.
+    The last column is the warped score, less the offsets. The strangers of a group share one row of terms.
     """
     rows, width = inputs.row_terms.shape
     groups = len(values.group_effect)
@@ -57,11 +58,12 @@ def _weighted_sums(inputs: Inputs, outputs: Outputs, values: Values, work: Work)
         row = values.holder[position]
         group = inputs.group[row]
         root = inverse_sds[row] * outputs.seen[position]
-        value = work.warped[position]
+        value = work.warped[position] - work.group_offset[group]
         if work.source[row] == NEAR:
             strangers[group, 0] += root**2
             strangers[group, 1] += root**2 * value
             root = 0.0
+        value -= work.row_offset[row]
         weights[group] += root**2
         for k in range(width):
             typical = inputs.typical_terms[group, k]
@@ -126,7 +128,7 @@ def _draw_term_scales(products: np.ndarray, priors: Priors, values: Values, rand
     """Each scale given its coefficients, and then given their ratios to it: Yu and Meng's (2011) interweaving."""
     coef = values.coef
     size = len(coef)
-    for place in range(FIRST_TERM, len(values.scalars)):
+    for place in range(FIRST_TERM, priors.first_effect):
         if not priors.free[place]:
             continue
         members = np.flatnonzero(priors.term == place)

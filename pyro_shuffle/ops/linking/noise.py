@@ -153,7 +153,8 @@ def draw_group_noise(
     """Each group's log spread v, and then their scale, given v and given v over that scale.
 
     With a the outputs' departures from their group's level and b those of the means at v = 0, both in units of the
-    noise at v = 0, a group of n has the log-likelihood -n v - Σ (a exp(-v) - b)² / 2.
+    noise at v = 0, a group of n has the log-likelihood -n v - Σ (a exp(-v) - b)² / 2. An input's offset does not
+    grow with the spread, so it counts with the level.
     """
     noise = values.group_noise
     counts = np.zeros(len(noise))
@@ -164,10 +165,11 @@ def draw_group_noise(
         row = values.holder[position]
         group = inputs.group[row]
         root = inverse_sds[row] * outputs.seen[position]
-        departure = root * (work.warped[position] - work.stranger_mean[group])
+        level = work.stranger_mean[group] + (0.0 if work.source[row] == NEAR else work.row_offset[row])
+        departure = root * (work.warped[position] - level)
         counts[group] += root > 0
         squares[group] += departure**2
-        cross[group] += departure * root * (means[row] - work.stranger_mean[group])
+        cross[group] += departure * root * (means[row] - level)
 
     scale = values.scalars[GROUP_NOISE_SCALE]
     for group in range(len(noise)):

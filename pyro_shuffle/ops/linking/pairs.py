@@ -24,6 +24,7 @@ from pyro_shuffle.ops.linking.draws import (
     compiled,
     dot,
     draw_share,
+    inlined,
     log_odds_of,
     normal_mass,
     share_at,
@@ -192,6 +193,15 @@ def draw_rate(inputs: Inputs, priors: Priors, values: Values, ratios: np.ndarray
 
 
 @compiled
+def draw_mixture_share(priors: Priors, values: Values, place: int, evidence: np.ndarray, random: Generator) -> None:
+    """A slice step for a share. `evidence` is each row's likelihood at the share 0, over its sum with that at 1."""
+    bounds = priors.bounds[place]
+    given = (priors.tables[place], bounds, np.ones(0), 0.0, np.ones(len(evidence)), evidence)
+    now = log_odds_of(values.scalars[place], bounds)
+    values.scalars[place] = share_at(slice_step(_rate_density, given, now, 4.0, random), bounds)
+
+
+@compiled
 def draw_locality(inputs: Inputs, priors: Priors, values: Values, ratios: np.ndarray, random: Generator) -> None:
     """A slice step for the share of false pairs that resemble their group, with the sources summed out.
 
@@ -207,10 +217,8 @@ def draw_locality(inputs: Inputs, priors: Priors, values: Values, ratios: np.nda
             true = ratios[row, CORE] + ratios[row, TAIL] if inputs.real[row] else 0.0
             false = odds[row] if inputs.real[row] else 1.0
             evidence[row] = (true + false) / (2 * true + false * (1 + ratios[row, NEAR] / old))
-    bounds = priors.bounds[LOCALITY]
-    given = (priors.tables[LOCALITY], bounds, np.ones(0), 0.0, np.ones(len(ratios)), evidence)
-    new = share_at(slice_step(_rate_density, given, log_odds_of(old, bounds), 4.0, random), bounds)
-    values.scalars[LOCALITY] = new
+    draw_mixture_share(priors, values, np.int64(LOCALITY), evidence, random)
+    new = values.scalars[LOCALITY]
     for row in range(len(ratios)):
         if counted[row]:
             ratios[row, NEAR] *= new / old
@@ -241,12 +249,31 @@ def draw_tail_share(priors: Priors, values: Values, work: Work, random: Generato
     values.scalars[TAIL_SHARE] = draw_share(now, table, priors.bounds[TAIL_SHARE], counts[TAIL], counts[CORE], random)
 
 
+@inlined
+def draw_shares_and_sources(
+    inputs: Inputs, priors: Priors, values: Values, work: Work, ratios: np.ndarray, random: Generator
+) -> None:
+    """All the steps that rest on `source_ratios`."""
+    if values.scalars[RATE]:
+        draw_rate(inputs, priors, values, ratios, random)
+    if priors.free[LOCALITY]:
+        draw_locality(inputs, priors, values, ratios, random)
+    draw_sources(inputs, values, work, ratios, random)
+    if priors.free[TAIL_SHARE]:
+        draw_tail_share(priors, values, work, random)
+
+
+@inlined
+def partner(position: int, start: int, end: int, turn: int, reach: float) -> int:
+    """The position to swap with, for a uniform `reach`. Even turns pick any, and odd turns favour a near one."""
+    size = end - start
+    other = position + (1 + int(reach**3 * (size - 1)) if turn % 2 else int(reach * size))
+    return other - size * (other >= end)
+
+
 @compiled
 def swap(inputs: Inputs, outputs: Outputs, values: Values, work: Work, rounds: int, random: Generator) -> None:
-    """Metropolis swaps given the sources. Each round offers every output the input of another of its group.
-
-    Even rounds pick any other, and odd rounds favour those of a similar value.
-    """
+    """Metropolis swaps given the sources. Each round offers every output the input of another of its group."""
     # Given a seen output of warped score z, an input scores level + pull z - weight z² / 2 + counted · stretch.
     holder = values.holder
     of_input = np.zeros((len(holder), 4))
@@ -273,12 +300,9 @@ def swap(inputs: Inputs, outputs: Outputs, values: Values, work: Work, rounds: i
     for index in range(len(outputs.starts) - 1):
         start = outputs.starts[index]
         end = outputs.starts[index + 1]
-        size = end - start
-        for turn in range(rounds if size > 1 else 0):
+        for turn in range(rounds if end - start > 1 else 0):
             for a in range(start, end):
-                reach = random.random()
-                b = a + (1 + int(reach**3 * (size - 1)) if turn % 2 else int(reach * size))
-                b -= size * (b >= end)
+                b = partner(a, start, end, turn, random.random())
                 first = holder[a]
                 second = holder[b]
                 gain = 0.0

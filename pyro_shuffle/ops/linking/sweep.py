@@ -12,18 +12,17 @@ from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
     GROUP_NOISE_SCALE,
-    LOCALITY,
     NEAR,
-    RATE,
     TAIL,
-    TAIL_SHARE,
+    Effects,
     Inputs,
     Outputs,
     Priors,
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.draws import compiled
+from pyro_shuffle.ops.linking.draws import compiled, inlined
+from pyro_shuffle.ops.linking.effects import SHIFTS, compute_effects, draw_effects
 from pyro_shuffle.ops.linking.settling import settle_noise
 
 ROUNDS = 4
@@ -32,16 +31,33 @@ ROUNDS = 4
 _RELAXATION = -0.8  # a draw lands across its conditional mean from the last, which speeds up the slow directions
 _START_DRAWS = 10
 _DOUBTING_DRAWS = 40
-_START_ROUNDS = 20
-_SETTLING_STEPS = 25
+START_ROUNDS = 20
+SETTLING_STEPS = 25
 _OPEN = 0.35  # share of opposed draws from which a sign is open; it is 0.5 if the groups' means say nothing
-_CHOOSING_SWEEPS = 400  # in which a chain then takes one sign, so that its mirror image has the other
+CHOOSING_SWEEPS = 400  # in which a chain then takes one sign, so that its mirror image has the other
+
+
+@inlined
+def draw_regression(
+    inputs: Inputs, outputs: Outputs, priors: Priors, values: Values, work: Work, random: Generator
+) -> None:
+    """The warp, the mean and the noise, given the matching, the sources and the scores."""
+    if len(values.warp):
+        scores.draw_warp(inputs, outputs, priors, values, work, random)
+    means.draw_means(inputs, outputs, priors, values, work, _RELAXATION, np.bool_(True), random)
+    if values.scalars[GROUP_NOISE_SCALE]:
+        noise.draw_group_noise(inputs, outputs, priors, values, work, random)
+        means.compute_means(inputs, values, work)
+        noise.compute_noise(inputs, values, work)
+    noise.draw_noise(inputs, outputs, priors, values, work, _RELAXATION, random)
+    noise.compute_noise(inputs, values, work)
 
 
 @compiled
 def _sweeps(
     inputs: Inputs,
     outputs: Outputs,
+    effects: Effects | None,
     priors: Priors,
     values: Values,
     work: Work,
@@ -52,41 +68,42 @@ def _sweeps(
     for sweep in range(count):
         # At first there are no scores for the tied outputs, so the sources are drawn with those integrated out.
         ratios = pairs.source_ratios(inputs, outputs, values, work, sweep == 0)
-        if values.scalars[RATE]:
-            pairs.draw_rate(inputs, priors, values, ratios, random)
-        if priors.free[LOCALITY]:
-            pairs.draw_locality(inputs, priors, values, ratios, random)
-        pairs.draw_sources(inputs, values, work, ratios, random)
-        if priors.free[TAIL_SHARE]:
-            pairs.draw_tail_share(priors, values, work, random)
+        pairs.draw_shares_and_sources(inputs, priors, values, work, ratios, random)
         scores.draw_tied_scores(inputs, outputs, values, work, random)
         if rounds:
             pairs.swap(inputs, outputs, values, work, rounds, random)
-        if len(values.warp):
-            scores.draw_warp(inputs, outputs, priors, values, work, random)
-        means.draw_means(inputs, outputs, priors, values, work, _RELAXATION, np.bool_(True), random)
-        if values.scalars[GROUP_NOISE_SCALE]:
-            noise.draw_group_noise(inputs, outputs, priors, values, work, random)
+        draw_regression(inputs, outputs, priors, values, work, random)
+        if effects is not None:
+            draw_effects(inputs, outputs, effects, priors, values, work, sweep % SHIFTS == 0, random)
             means.compute_means(inputs, values, work)
-            noise.compute_noise(inputs, values, work)
-        noise.draw_noise(inputs, outputs, priors, values, work, _RELAXATION, random)
-        noise.compute_noise(inputs, values, work)
+
+
+def pair_scores(inputs: Inputs, values: Values, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By input: the log-likelihood of its output less that of FAR, and the chance that the pair is a true one."""
+    odds = pairs.false_odds(inputs, values) * inputs.doubtful
+    if_false = ratios[:, NEAR] + ratios[:, FAR]
+    if_true = np.where(inputs.real, ratios[:, CORE] + ratios[:, TAIL], if_false)
+    total = if_true + odds * if_false
+    return np.log(total / (1 + odds)), if_true / total
 
 
 class Sampler:
     """Updates `Values` in place. It keeps nothing from one call to the next, so one serves all the chains."""
 
-    def __init__(self, inputs: Inputs, outputs: Outputs, priors: Priors) -> None:
+    def __init__(self, inputs: Inputs, outputs: Outputs, priors: Priors, effects: Effects | None = None) -> None:
         self.inputs = inputs
         self.outputs = outputs
         self.priors = priors
+        self.effects = effects  # with None, numba does not even compile their steps
         rows, width = inputs.row_terms.shape
         groups = len(inputs.group_terms)
-        self._has_swaps = len(outputs.starts) <= rows
-        self._work = Work(
+        self.has_swaps = len(outputs.starts) <= rows
+        self.work = Work(
             source=np.zeros(rows, np.int64),
             mean=np.zeros(rows),
             inverse_sd=np.zeros(rows),
+            row_offset=np.zeros(rows),
+            group_offset=np.zeros(groups),
             stranger_mean=np.zeros(groups),
             stranger_inverse_sd=np.zeros(groups),
             score=np.zeros(rows),
@@ -96,9 +113,9 @@ class Sampler:
         )
 
     def run(self, values: Values, sweeps: int, random: Generator) -> None:
-        self._prepare(values)
-        rounds = ROUNDS if self._has_swaps else 0
-        _sweeps(self.inputs, self.outputs, self.priors, values, self._work, sweeps, rounds, random)
+        self.prepare(values)
+        rounds = ROUNDS if self.has_swaps else 0
+        _sweeps(self.inputs, self.outputs, self.effects, self.priors, values, self.work, sweeps, rounds, random)
 
     def start(self, values: Values, random: Generator) -> np.ndarray | None:
         """Draw the mean from the groups' means alone, and a matching and noise to suit it.
@@ -106,26 +123,29 @@ class Sampler:
         That spreads wider than the posterior, and avoids modes in which the slopes within groups have the wrong sign.
         If the groups' means leave that sign open, it gives the centre of such draws of the coefficients.
         """
-        self._prepare(values)
-        ratios = pairs.source_ratios(self.inputs, self.outputs, values, self._work, True)
-        pairs.draw_sources(self.inputs, values, self._work, ratios, random)
-        draws = self._draw_coef(values, _START_DRAWS, random)
-        if self._has_swaps and self._share_opposed(draws) > 0:
-            draws = self._draw_coef(values, _DOUBTING_DRAWS, random)
+        centre, is_open = self.draw_from_group_means(values, random)
         self._settle(values, random)
-        if not self._has_swaps or self._share_opposed(draws) < _OPEN:
+        if not is_open:
             return None
-        self.run(values, _CHOOSING_SWEEPS, random)
-        return draws.mean(0)
+        self.run(values, CHOOSING_SWEEPS, random)
+        return centre
+
+    def draw_from_group_means(self, values: Values, random: Generator) -> tuple[np.ndarray, bool]:
+        """Draw the sources and the mean. Gives the centre of such coefficients, and whether their sign is open."""
+        self.prepare(values)
+        ratios = pairs.source_ratios(self.inputs, self.outputs, values, self.work, True)
+        pairs.draw_sources(self.inputs, values, self.work, ratios, random)
+        draws = self._draw_coef(values, _START_DRAWS, random)
+        if self.has_swaps and self._share_opposed(draws) > 0:
+            draws = self._draw_coef(values, _DOUBTING_DRAWS, random)
+        return draws.mean(0), self.has_swaps and self._share_opposed(draws) >= _OPEN
 
     def _draw_coef(self, values: Values, count: int, random: Generator) -> np.ndarray:
         """(count, P), without regard to the matching."""
         draws = np.empty((count, len(values.coef)))
         for draw in draws:
-            scores.draw_tied_scores(self.inputs, self.outputs, values, self._work, random)
-            means.draw_means(
-                self.inputs, self.outputs, self.priors, values, self._work, 0.0, not self._has_swaps, random
-            )
+            scores.draw_tied_scores(self.inputs, self.outputs, values, self.work, random)
+            means.draw_means(self.inputs, self.outputs, self.priors, values, self.work, 0.0, not self.has_swaps, random)
             draw[:] = values.coef
         return draws
 
@@ -137,28 +157,25 @@ class Sampler:
     def mirror(self, values: Values, centre: np.ndarray, random: Generator) -> None:
         """Turn one start into another, by reflecting its coefficients through the `centre` that `start` gave."""
         values.coef[:] = 2 * centre - values.coef
-        self._prepare(values)
+        self.prepare(values)
         self._settle(values, random)
 
     def _settle(self, values: Values, random: Generator) -> None:
-        pairs.swap(self.inputs, self.outputs, values, self._work, _START_ROUNDS, random)
-        for _ in range(_SETTLING_STEPS):
+        pairs.swap(self.inputs, self.outputs, values, self.work, START_ROUNDS, random)
+        for _ in range(SETTLING_STEPS):
             self.run(values, 1, random)
-            settle_noise(self.inputs, self.outputs, self.priors, values, self._work)
+            settle_noise(self.inputs, self.outputs, self.priors, values, self.work)
 
     def score(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
-        """By input: the log-likelihood of its output less that of FAR, and the chance that the pair is a true one."""
-        self._prepare(values)
-        inputs = self.inputs
-        ratios = pairs.source_ratios(inputs, self.outputs, values, self._work, True)
-        odds = pairs.false_odds(inputs, values) * inputs.doubtful
-        if_false = ratios[:, NEAR] + ratios[:, FAR]
-        if_true = np.where(inputs.real, ratios[:, CORE] + ratios[:, TAIL], if_false)
-        total = if_true + odds * if_false
-        return np.log(total / (1 + odds)), if_true / total
+        """The `pair_scores` of the present matching."""
+        self.prepare(values)
+        return pair_scores(self.inputs, values, pairs.source_ratios(self.inputs, self.outputs, values, self.work, True))
 
-    def _prepare(self, values: Values) -> None:
-        means.compute_means(self.inputs, values, self._work)
-        noise.compute_noise(self.inputs, values, self._work)
-        self._work.score[:] = self.outputs.lower
-        scores.apply_warp(self.outputs, values, self._work)
+    def prepare(self, values: Values) -> None:
+        """Fill `work` with all that `values` determine."""
+        if self.effects is not None:
+            compute_effects(self.inputs, self.effects, values, self.work)
+        means.compute_means(self.inputs, values, self.work)
+        noise.compute_noise(self.inputs, values, self.work)
+        self.work.score[:] = self.outputs.lower
+        scores.apply_warp(self.outputs, values, self.work)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,18 +11,27 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.mismatch import of_true_pairs
-from pyro_shuffle.distributions.ranked import RankedOutputs
+from pyro_shuffle.distributions.ranked import Levels, RankedOutputs
+from pyro_shuffle.distributions.ranked_survival import RankedSurvival
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import checking
-from pyro_shuffle.infer.mcmc.kernels.linking_reader import Reader, Unsuited, read_inputs, read_outputs
+from pyro_shuffle.infer.mcmc.kernels.linking_reader import (
+    CensoredReader,
+    Reader,
+    Unsuited,
+    read_effects,
+    read_inputs,
+    read_outputs,
+)
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.models.linking_design import linking_design
+from pyro_shuffle.models.linking_design import Design, linking_design
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
+from pyro_shuffle.program.target import Run
 
 _PATH = "the linking model's fused sweep"
 _SWEEPS = 14  # in a call; more for few rows
@@ -41,28 +51,49 @@ class FusedLinking(Kernel):
 
     kernel_state: FusedLinkingState
     is_fused = True
+    reader: Any  # a `Reader` and a `Sampler`, or their counterparts for two times
+    sampler: Any
 
     def __init__(self, density: Density, point: Tensor) -> None:
-        from pyro_shuffle.ops.linking.sweep import Sampler  # numba is slow to import
-
         target = density.target
         super().__init__([*target.sites, matching_site(target.name)])
         self.density = density
         run = target.sample()[0].run(point)
         # `agrees` sees only the pairs of a few matchings, so it could miss a weight or a subclass that changes others.
-        if type(of_true_pairs(run.fn)) is not RankedOutputs or target.weighs_pairs:
+        if not _is_built_in(of_true_pairs(run.fn)) or target.weighs_pairs:
             raise Unsuited
         design = linking_design(Data.from_rows(target.rows))
-        self.reader = Reader(target, design, run)
-        outputs, self._log_shares = read_outputs(target, design)
-        self.sampler = Sampler(read_inputs(target, design, self.reader.priors), outputs, self.reader.priors)
+        self._read(design, run)
         self._outputs = target.rows.groups.outputs.numpy()
         self._positions = invert(target.rows.groups.outputs).numpy()
         self.sweeps = min(max(_SWEPT_ROWS // len(target.rows), _SWEEPS), _MOST_SWEEPS)
         if len(target.rows) > _MANY_ROWS:
             self.sweeps //= 2
-        elif target.rows.groups.largest > 1 and (len(design.levels.values) == 2 or design.has_strangers):
+        elif target.rows.groups.largest > 1 and (design.is_binary or design.has_strangers):
             self.sweeps *= 2  # such outputs say less of their pairs, so the chains move more slowly
+
+    def _read(self, design: Design, run: Run) -> None:
+        """Set the reader and the sampler."""
+        from pyro_shuffle.ops.linking import censored, sweep  # numba is slow to import
+
+        target = self.density.target
+        self._log_shares = np.zeros(len(target.rows))
+
+        def sampler(reader: Reader, levels: Levels) -> sweep.Sampler:
+            outputs, log_shares = read_outputs(target, design, levels)
+            self._log_shares += log_shares
+            inputs = read_inputs(target, design, reader.priors)
+            return sweep.Sampler(inputs, outputs, reader.priors, read_effects(design))
+
+        if design.survival is None or design.survival.of_censoring is None:
+            self.reader = Reader(target, design, run)
+            self.sampler = sampler(self.reader, design.levels)
+            self._rounds = sweep.ROUNDS
+        else:
+            self.reader = CensoredReader(target, design, run)
+            event = sampler(self.reader.event, design.levels)
+            self.sampler = censored.CensoredSampler(event, sampler(self.reader.censoring, design.survival.of_censoring))
+            self._rounds = censored.ROUNDS
 
     @classmethod
     def qualifying(cls, density: Density, state: State) -> FusedLinking | None:
@@ -144,11 +175,10 @@ class FusedLinking(Kernel):
         return bool((np.abs(differences - differences[0]) <= tolerance * (sizes + sizes[0])).all())
 
     def plan_steps(self) -> list[Step]:
-        from pyro_shuffle.ops.linking.sweep import ROUNDS
-
         steps = [Step(self.sites[:-1], f"Gibbs, slice and Metropolis steps, fused, {self.sweeps} to a sweep", True)]
         if self.density.target.rows.groups.largest > 1:
-            steps.append(Step(self.sites[-1:], f"Metropolis swaps, {ROUNDS} rounds after each of those, fused", True))
+            swaps = f"Metropolis swaps, {self._rounds} rounds after each of those, fused"
+            steps.append(Step(self.sites[-1:], swaps, True))
         return steps
 
     def _unpack(self, state: State) -> tuple[np.ndarray, np.ndarray]:
@@ -161,3 +191,9 @@ class FusedLinking(Kernel):
         matchings = np.empty_like(holders)
         np.put_along_axis(matchings, holders, self._outputs, 1)
         return State(self.reader.points(vectors), torch.from_numpy(matchings))
+
+
+def _is_built_in(fn: Any) -> bool:
+    if type(fn) is RankedSurvival:
+        return _is_built_in(fn.event) and (fn.censoring is None or _is_built_in(fn.censoring.fn))
+    return type(fn) is RankedOutputs

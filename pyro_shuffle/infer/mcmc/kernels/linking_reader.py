@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,14 +12,18 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.distributions.ranked import Levels
 from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.models import mismatch
-from pyro_shuffle.models.linking import BINARY_SIGMA
+from pyro_shuffle.models.linking import AT_RANDOM, BINARY_SIGMA, CENSORING
 from pyro_shuffle.models.linking_design import Design
 from pyro_shuffle.ops.linking import arrays
-from pyro_shuffle.ops.linking.arrays import NODES, Inputs, Outputs, Priors, Values
+from pyro_shuffle.ops.linking.arrays import NODES, Effects, Inputs, Outputs, Priors, Values
 from pyro_shuffle.ops.linking.warp import WAVES
 from pyro_shuffle.program.target import Run, Target
+
+if TYPE_CHECKING:
+    from pyro_shuffle.ops.linking.censored import BothValues
 
 _FIXED = 1e-9  # the prior deviation that holds a fixed vector in place
 # Each site's place among the scalars, and the value that stands in where the model has no such site.
@@ -31,6 +35,7 @@ _SCALES = {
     "stranger_scale": (arrays.STRANGER_SCALE, 1.0),
 }
 _SHARES = {"tail_share": arrays.TAIL_SHARE, mismatch.LOCALITY: arrays.LOCALITY, mismatch.RATE: arrays.RATE}
+_CENSORING_SHARES = {AT_RANDOM: arrays.RATE}
 
 
 class Unsuited(Exception):
@@ -42,26 +47,37 @@ class Reader:
 
     A site's *coordinate* is its value, or the logarithm of a scale, or the log odds of a share within its bounds.
     Whatever the prior, that is a linear function of the site's part of the point.
+
+    It reads the sites whose names begin with `prefix`. A point here has only their `entries`, by default all.
     """
 
-    def __init__(self, target: Target, design: Design, run: Run) -> None:
+    def __init__(
+        self, target: Target, design: Design, run: Run, prefix: str = "", entries: np.ndarray | None = None
+    ) -> None:
         self._target = target
         self._run = run
+        self._prefix = prefix
+        present = {name.removeprefix(prefix): value for name, value in run.values.items() if name.startswith(prefix)}
+        shares = _CENSORING_SHARES if prefix else _SHARES
         groups = design.num_groups
+        counts = [effect.count for effect in design.effects]
+        first_effect = arrays.FIRST_TERM + len(design.term_names)
         sizes = {
-            "scalars": arrays.FIRST_TERM + len(design.term_names),
+            "scalars": first_effect + len(counts),
             "term_coef": len(design.term),
             "intercept": 1,
             "context": design.context.shape[1],
             "group_effect": groups,
             "group_noise": groups,
-            "noise_coef": design.noise_terms.shape[1] if "noise_coef" in run.values else 0,
-            "warp": WAVES if "warp" in run.values else 0,
-            mismatch.COEF: run.values[mismatch.COEF].numel() if mismatch.COEF in run.values else 0,
+            "level_effect": sum(counts),
+            "noise_coef": design.noise_terms.shape[1] if "noise_coef" in present else 0,
+            "warp": WAVES if "warp" in present else 0,
+            mismatch.COEF: present[mismatch.COEF].numel() if mismatch.COEF in present else 0,
         }
         ends = np.cumsum(list(sizes.values()))
         self._slices = {name: slice(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
-        self._constants = np.zeros(ends[-1])
+        self.size = int(ends[-1])
+        self._constants = np.zeros(self.size)
         self._places = np.full(sum(target.sizes), -1)  # in the vector, of each entry of a point
         self._offsets = np.zeros(len(self._places))  # entry = offset + gain · coordinate
         self._gains = np.ones(len(self._places))
@@ -72,13 +88,20 @@ class Reader:
         for name, (place, absent) in _SCALES.items():
             self._constants[place] = absent
             self._read_scales(name, np.array([place]))
-        self._read_scales("term_scale", np.arange(arrays.FIRST_TERM, sizes["scalars"]))
-        for name, place in _SHARES.items():
+        self._read_scales("term_scale", np.arange(arrays.FIRST_TERM, first_effect))
+        self._read_scales("level_scale", np.arange(first_effect, sizes["scalars"]))
+        for name, place in shares.items():
             self._read_share(name, place)
+        if prefix and "stranger_scale" in present:
+            self._constants[arrays.LOCALITY] = 1.0
         normals = {name: self._read_normal(name) for name in list(sizes)[1:]}
+        if entries is not None:
+            self._places = self._places[entries]
+            self._offsets = self._offsets[entries]
+            self._gains = self._gains[entries]
         if (self._places < 0).any():
             raise Unsuited
-        is_share = np.isin(np.arange(sizes["scalars"]), list(_SHARES.values()))
+        is_share = np.isin(np.arange(sizes["scalars"]), list(shares.values()))
         self._shares = np.flatnonzero(self._free & is_share)
         self._scales = np.flatnonzero(self._free & ~is_share)
 
@@ -90,6 +113,8 @@ class Reader:
             normals[name] = np.repeat([[0.0], [1.0]], groups, 1)
             if self._constants[place]:
                 self._scale_of[self._slices[name]] = place
+        normals["level_effect"] = np.repeat([[0.0], [1.0]], sum(counts), 1)
+        self._scale_of[self._slices["level_effect"]] = np.repeat(np.arange(first_effect, sizes["scalars"]), counts)
         self._scaled = np.flatnonzero(self._scale_of >= 0)
         if not np.isin(self._scaled, self._places).all():
             raise Unsuited
@@ -104,6 +129,7 @@ class Reader:
             free=self._free,
             bounds=self._bounds,
             tables=self._tables,
+            first_effect=first_effect,
         )
 
     def vectors(self, points: Tensor) -> np.ndarray:
@@ -145,6 +171,7 @@ class Reader:
 
     def _read_site(self, name: str, places: np.ndarray, at_zero: float, at_one: float) -> bool:
         """Note where a site lies, given its values at the coordinates 0 and 1. False if it is fixed or absent."""
+        name = self._prefix + name
         value = self._run.values.get(name)
         if value is None:
             return False
@@ -169,8 +196,8 @@ class Reader:
             self._tables[places] = self._log_prob(name, np.exp(NODES)) + NODES
 
     def _read_share(self, name: str, place: int) -> None:
-        if name in self._target.sites:
-            support = cells(self._run.fns[name]).support
+        if self._prefix + name in self._target.sites:
+            support = cells(self._run.fns[self._prefix + name]).support
             self._bounds[place] = [float(getattr(support, end, np.nan)) for end in ("lower_bound", "upper_bound")]
         low, high = self._bounds[place]
         if not 0 <= low < high <= 1:
@@ -185,17 +212,46 @@ class Reader:
         places = np.arange(len(self._constants))[self._slices[name]]
         if not self._read_site(name, places, 0.0, 1.0):
             return np.array([self._constants[places], np.full(len(places), _FIXED)])
-        fn = self._run.fns[name]
+        fn = self._run.fns[self._prefix + name]
         if not is_normal(fn):
             raise Unsuited
         return np.array([_numbers(fn.mean).ravel(), _numbers(fn.stddev).ravel()])
 
     def _log_prob(self, name: str, grid: np.ndarray) -> np.ndarray:
         """(entries, len(grid)): the prior of each entry of a site."""
-        fn = cells(self._run.fns[name])
+        fn = cells(self._run.fns[self._prefix + name])
         if fn.event_shape:
             raise Unsuited
         return _numbers(fn.log_prob(torch.from_numpy(grid)[:, None])).T
+
+
+class CensoredReader:
+    """As `Reader`, for the two regressions of a censored output. A vector is the event's, and then the censoring's."""
+
+    def __init__(self, target: Target, design: Design, run: Run) -> None:
+        self._of_censoring = target.indices([name for name in target.sites if name.startswith(CENSORING)]).numpy()
+        self._of_event = np.setdiff1d(np.arange(sum(target.sizes)), self._of_censoring)
+        self._order = np.argsort(np.append(self._of_event, self._of_censoring))
+        self.event = Reader(target, design, run, "", self._of_event)
+        self.censoring = Reader(target, design, run, CENSORING, self._of_censoring)
+        self._split = self.event.size
+
+    def vectors(self, points: Tensor) -> np.ndarray:
+        of_event = self.event.vectors(points[:, self._of_event])
+        return np.hstack([of_event, self.censoring.vectors(points[:, self._of_censoring])])
+
+    def points(self, vectors: np.ndarray) -> Tensor:
+        parts = [self.event.points(vectors[:, : self._split]), self.censoring.points(vectors[:, self._split :])]
+        return torch.cat(parts, 1)[:, self._order]
+
+    def values(self, vector: np.ndarray, holder: np.ndarray) -> BothValues:
+        from pyro_shuffle.ops.linking.censored import BothValues  # numba is slow to import
+
+        event = self.event.values(vector[: self._split], holder)
+        return BothValues(event, self.censoring.values(vector[self._split :], holder))
+
+    def log_prior(self, vector: np.ndarray) -> float:
+        return self.event.log_prior(vector[: self._split]) + self.censoring.log_prior(vector[self._split :])
 
 
 def read_inputs(target: Target, design: Design, priors: Priors) -> Inputs:
@@ -227,14 +283,25 @@ def read_inputs(target: Target, design: Design, priors: Priors) -> Inputs:
     return Inputs._make(map(np.ascontiguousarray, inputs))  # so that one compiled version serves all data
 
 
-def read_outputs(target: Target, design: Design) -> tuple[Outputs, np.ndarray]:
+def read_effects(design: Design) -> Effects | None:
+    if not design.effects:
+        return None
+    by_row = [design.group if effect.of_groups else slice(None) for effect in design.effects]
+    return Effects(
+        levels=np.stack([effect.level[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
+        columns=np.stack([effect.column[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
+        starts=np.cumsum([0, *(effect.count for effect in design.effects)]),
+        of_groups=np.array([effect.of_groups for effect in design.effects]),
+    )
+
+
+def read_outputs(target: Target, design: Design, levels: Levels) -> tuple[Outputs, np.ndarray]:
     """The outputs by position, and the log share of each one's value, which is 0 if it is missing."""
     rows = target.rows
     assert rows.y is not None
     y = rows.y[rows.groups.outputs]
-    seen = ~y.isnan()
-    levels = design.levels
-    level = levels.index(y.nan_to_num())
+    seen = ~y.isnan().reshape(len(y), -1).any(1)
+    level = levels.index(y.nan_to_num() if design.survival is None else design.survival.code(y.nan_to_num()))
     lower, upper, log_share = (_numbers(part[level] * seen) for part in (levels.lower, levels.upper, levels.log_share))
     return Outputs(np.append(rows.groups.starts.numpy(), len(y)), seen.numpy(), lower, upper), log_share
 

@@ -1,0 +1,80 @@
+"""The linking model under a formula's group effects and survey weights."""
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import pytest
+import torch
+from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noqa: F401 - a fixture
+
+import pyro_shuffle as ps
+from pyro_shuffle.models.linking_design import linking_design
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
+STRONG = {"level_scale": dist.Gamma(3.0, 4.0)}
+
+
+def patients(groups=10, size=4, clinics=5):
+    random = np.random.default_rng(0)
+    site = np.repeat(np.arange(groups), size)
+    table = pd.DataFrame({"site": site + 0.5, "district": site // 3, "clinic": random.permutation(len(site)) % clinics})
+    return table.assign(age=random.normal(50 + site, 10), dose=table.clinic % 3 * 1.5, y=random.normal(size=len(site)))
+
+
+def as_data(table, formula, layout="whole groups", **options):
+    if layout == "wrong links":
+        return ps.Data.from_linked(table, formula=formula, by="site", **options)
+    people = table.drop(columns="y")
+    answers = table[["site", "y"]]
+    if layout == "whole groups":
+        return ps.Data.from_tables(people, answers, by="site", formula=formula, **options)
+    return ps.Data.from_tables(people[6:], answers[:-1], by="site", formula=formula, overlap="partial", **options)
+
+
+NESTED = "y ~ age + dose + (1 + age | clinic) + (1 | district)"
+
+
+@pytest.mark.parametrize(("layout", "priors"), [("whole groups", STRONG), ("partial overlap", STRONG | MANY_FALSE)])
+def test_the_sampler_keeps_the_programs_posterior(calibration, layout, priors):  # noqa: F811
+    data = as_data(patients(), NESTED, layout)
+    assert qualifies(ps.LinkingModel(priors), data)
+    scores, forgotten = geweke(calibration.Simulator(data, priors), 2000)
+    assert {"level_scale: size", "level_effect: first"} < set(scores)
+    assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
+    assert not {name: share for name, share in forgotten.items() if not share > 0.03}
+
+
+def test_a_planted_bug_is_noticed(calibration):  # noqa: F811
+    """The strangers of a group do not share the effect of its district."""
+    simulator = calibration.Simulator(as_data(patients(), NESTED, "partial overlap"), STRONG | MANY_FALSE)
+    simulator.sampler.effects.of_groups[:] = False
+    assert max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3
+
+
+@pytest.mark.parametrize(
+    ("formula", "layout", "expected"),
+    [
+        (NESTED, "whole groups", ["1 | clinic", "age | clinic"]),
+        (NESTED, "wrong links", ["1 | clinic", "age | clinic", "1 | district"]),
+        ("y ~ age + (1 + age | site)", "wrong links", ["age | site"]),
+        ("y ~ age + (0 + age | clinic)", "whole groups", ["1 | clinic", "age | clinic"]),
+        ("y ~ age + (1 | clinic) + (0 + age | clinic)", "whole groups", ["1 | clinic", "age | clinic_2"]),
+        ("y ~ 1 + (1 | clinic)", "whole groups", ["1 | clinic"]),
+    ],
+)
+def test_a_formulas_groupings_become_effects_and_no_dense_terms(formula, layout, expected):
+    data = as_data(patients(), formula, layout)
+    design = linking_design(data)
+    assert [effect.name for effect in design.effects] == expected
+    groupings = {name for group in data.rows.names.design.groups for name in (*group.by, group.level_extra)}
+    assert not groupings & set(design.term_names)
+    assert qualifies(ps.LinkingModel(), data)
+
+
+def test_survey_weights_enter_by_their_logarithms():
+    table = patients(30).assign(w=np.random.default_rng(1).lognormal(0, 2, 120))
+    rows = as_data(table, "y ~ age", weights="w").rows
+    for view in (rows, rows.unweighted()):
+        design = linking_design(ps.Data.from_rows(view.to(torch.device("cpu"))))
+        column = int((design.term == design.term_names.index(rows.names.weights)).nonzero()[0])
+        assert np.corrcoef(design.row_terms[:, column], np.log(table.w))[0, 1] == pytest.approx(1)
