@@ -17,7 +17,6 @@ from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.engine import Job, Method
 from pyro_shuffle.infer.estimate import Mode
-from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode import background
 from pyro_shuffle.infer.mode.em import EM
@@ -25,9 +24,9 @@ from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import limits, probabilities
 from pyro_shuffle.pooling.choice import Linking, check_linking, linking_program, linking_rows
-from pyro_shuffle.pooling.stages import fit_in_two_stages
+from pyro_shuffle.pooling.stages import fit_in_one_model, fit_in_two_stages
+from pyro_shuffle.pooling.weighted import check_can_weigh
 from pyro_shuffle.posterior import owners
-from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.program.validation import checked_target
@@ -99,16 +98,17 @@ def fit(
 
     with isolated(rows, seed):
         target = _prepared(model, rows, notes)
+        check_can_weigh(target, method)
         engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
         job = Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks))
         linker, reasons = linking_program(linking, target, method)
         if linker is None:
-            fitted = Fit(run_method(method, job), engine, seed)
+            fitted = fit_in_one_model(method, job, seed)
         else:
             assert isinstance(method, MCMC)
-            first = _prepared(linker, linking_rows(linker, rows), notes)
+            first = _prepared(linker, linking_rows(linker, rows.unweighted()), notes)
             fitted = fit_in_two_stages(method, job, first, seed, by_default=linking is None)
     estimate = fitted.estimate
     notes += reasons

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.diagnostics import chains, columns, cost, ecological, influence, misfit
+from pyro_shuffle.data.weighting import self_weighting
+from pyro_shuffle.diagnostics import chains, columns, cost, design, ecological, influence, misfit
 from pyro_shuffle.errors import CODES, Finding, FitError
 from pyro_shuffle.infer.estimate import Chains, Mode, Pooled
 from pyro_shuffle.models.mismatch import RATE
+from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.summary import summarise_sites
 from pyro_shuffle.threads import cached_in_turn
+
+_FEWEST_ROWS = 20  # for a predictive check of weighted rows
 
 
 class Diagnosis:
@@ -45,10 +50,20 @@ class Diagnosis:
         return summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in sites})
 
     def replicates(self) -> misfit.Replicates | None:
+        """A weighted fit describes the population, so it is set beside a part of the sample that resembles that."""
         fit = self.fit
+        target = fit.target
+        points = fit.estimate.predictors
         matching = fit.estimate.states.matching[-1]
         with fit.isolated():
-            return misfit.replicate(fit.target, fit.engine, fit.estimate.predictors, matching, fit.generator())
+            generator = fit.generator()
+            if fit.rows.weights is not None:
+                rows = self_weighting(fit.rows, matching, uniform(points, generator, len(matching)))
+                if len(rows) < _FEWEST_ROWS:
+                    return None
+                target = replace(target, rows=rows)
+                matching = rows.groups.any_matching
+            return misfit.replicate(target, fit.engine, points, matching, generator)
 
     @cached_in_turn
     def checks(self) -> pd.DataFrame | None:
@@ -132,9 +147,22 @@ def _misfit(diagnosis: Diagnosis) -> list[Finding]:
     diagnosis = diagnosis.linking or diagnosis
     fit = diagnosis.fit
     if diagnosis.checks is None:
-        fit.estimate.plan.notes.append("the fit was not checked for misfit, since its outputs cannot be simulated")
+        reason = "its outputs cannot be simulated"
+        if fit.rows.weights is not None:
+            reason += ", or a few rows hold nearly all the survey weight"
+        fit.estimate.plan.notes.append(f"the fit was not checked for misfit, since {reason}")
         return []
     return misfit.misfit_findings(fit.target, fit.engine, diagnosis.checks)
+
+
+def _survey_weights(diagnosis: Diagnosis) -> list[Finding]:
+    fit = diagnosis.fit
+    found = design.weight_findings(fit.rows)
+    linking = diagnosis.linking
+    if fit.rows.weights is not None and linking is not None and linking.fit.target.program is fit.target.program:
+        sites = [name for name in diagnosis.identified if name in linking.posterior]
+        found += design.unweighted_pairs_findings(fit.rows, diagnosis.summary(sites), linking.summary(sites))
+    return found
 
 
 CHECKS: dict[str, Callable[[Diagnosis], list[Finding]]] = {
@@ -142,6 +170,7 @@ CHECKS: dict[str, Callable[[Diagnosis], list[Finding]]] = {
     "too many false pairs": _false_pairs,
     "what the shuffle left undetermined": _identification,
     "misfit": _misfit,
+    "what the survey weights assume": _survey_weights,
     "ecological bias": lambda diagnosis: ecological.ecological_findings(diagnosis.between_groups),
     "influential rows": lambda diagnosis: influence.influence_findings(diagnosis.fit),
     "collinear columns": lambda diagnosis: columns.collinearity_findings(diagnosis.fit),

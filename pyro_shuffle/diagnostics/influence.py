@@ -29,6 +29,7 @@ _SHIFT = 3.0
 _SCALE_CHANGE = 0.35  # in the log of a positive parameter; with many rows, a harmless change is many standard errors
 _SHARE_LEFT = 0.1  # of the information, by one row or one group; k rows must leave a k-th of that
 _FEWEST_GROUPS = 8
+_HEAVY = 3.0  # times the mean survey weight
 _NAMED = 3  # rows in a message
 _STATES, _VOTES = 3, 2  # a matching is random, so two of three states must agree
 _ADVICE = (
@@ -193,4 +194,6 @@ def _finding(rows: Rows, verdict: Verdict) -> Finding:
             details.append(f"and {count - _NAMED} more")
     seen = f"{subject} {verdict.effect}"
     column = f" The column {cells[0].column!r} is extreme there." if cells else ""
+    if rows.weights is not None and (weight := float(rows.weights[verdict.inputs].mean())) > _HEAVY:
+        seen += f", with a survey weight {weight:.0f} times the mean"
     return Finding("influence", f"{seen}: {'; '.join(details)}. {_ADVICE}", f"{seen}.{column} {_ADVICE}")

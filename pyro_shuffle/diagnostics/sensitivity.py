@@ -15,10 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.weighting import effective_weights
 from pyro_shuffle.diagnostics.extremes import most_extreme
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.ops.batches import spread_rows
+from pyro_shuffle.pooling.directions import group_sites
 from pyro_shuffle.posterior.names import entries
 from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.target import Run, Target
@@ -59,6 +61,8 @@ def sensitivity(target: Target, engine: Engine, point: Tensor, matching: Tensor)
         return target.run(moved) if len(inputs) == len(matching) else target.run_rows(moved, inputs)
 
     right = run_at(point[index]).pairs.right(outputs)  # a pair counts as far as it is true
+    if (survey_weights := effective_weights(target.rows)) is not None:
+        right = right * survey_weights[inputs]
 
     def terms(estimates: Tensor) -> dict[str, Tensor]:
         run = run_at(estimates)
@@ -90,9 +94,10 @@ def _estimated_sites(target: Target) -> list[str]:
     """The continuous sites that all rows share. Others are held fixed: a group is meant to decide its own effect."""
     rows = target.rows
     features = rows.x[0].numel()
+    of_groups = group_sites(target)
     found = []
     for name, site in target.sites.items():
-        if site.discrete is not None or name in target.per_row or name in mismatch.SITES:
+        if site.discrete is not None or name in target.per_row or name in (*mismatch.SITES, *of_groups):
             continue
         is_small = site.shape.numel() <= _SMALL_SITE and rows.num_group_codes not in site.shape
         if is_small or features in site.shape or "y" in site.labels:

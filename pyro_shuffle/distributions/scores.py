@@ -63,6 +63,12 @@ class PairScores:
         return isinstance(self.fn, Mismatched)
 
     @property
+    def survey_weights(self) -> Tensor | None:
+        """(N,) those that multiply the log-likelihoods. None unless the rows have some, and are paired."""
+        weights = self.rows.weights
+        return None if weights is None or not self.rows.is_paired else self.rows.cast(weights)
+
+    @property
     def has_gaps(self) -> bool:
         """Whether some pairs may not be scored by the model: false pairs, filler inputs or missing outputs."""
         return self.may_be_false or self.rows.real is not None or self._outputs.observed is not None
@@ -81,6 +87,11 @@ class PairScores:
 
         This is for Pyro's own inference, on whole data. `fit` fixes g beforehand, which costs far less.
         """
+        if self.rows.weights is not None and not self.rows.is_paired:
+            raise ValueError(
+                "The data have survey weights, which Pyro's own inference cannot honour while the pairs are in doubt. "
+                "Use ps.fit, or build the data without weights=."
+            )
         if not self.needs_averaged_background:
             return self
         count = len(self.rows)
@@ -99,7 +110,7 @@ class PairScores:
 
         Where there are gaps, the caller must deal with those.
         """
-        if self.log_weight is not None or isinstance(self.fn, PhantomOutputs):
+        if self.log_weight is not None or self.survey_weights is not None or isinstance(self.fn, PhantomOutputs):
             return None
         return product_of(of_true_pairs(self.fn), self.rows.scaling.y.mean)
 
@@ -128,11 +139,14 @@ class PairScores:
     def log_likelihood(self, table: Tensor, values: Tensor | None = None) -> Tensor:
         """The log density of each output at its input, whether the pair is true or false.
 
-        `values` stands in for the outputs' own values at `table`.
+        `values` stands in for the outputs' own values at `table`. Where the pairs are known, a survey weight multiplies
+        each entry. Elsewhere it must not: a heavy row would take the output that suits it best.
         """
         if self.may_be_false:
             return torch.logaddexp(*self._true_and_false(table, values))
-        return self.if_true(table, values)
+        log_prob = self.if_true(table, values)
+        weights = self.survey_weights
+        return log_prob if weights is None else weights * torch.where(weights > 0, log_prob, 0.0)
 
     def if_true(self, table: Tensor, values: Tensor | None = None) -> Tensor:
         """`log f(y | x)` under the model's own distribution.

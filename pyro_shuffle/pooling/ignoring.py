@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.pooling.pairings import clusters, paired_target
 from pyro_shuffle.pooling.refit import refit
 from pyro_shuffle.pooling.sandwich import adjusted
@@ -31,7 +32,7 @@ def ignoring_the_problem(fit: Fit) -> dict[str, np.ndarray]:
     extras = {name: _group_means(rows, value) for name, value in rows.extras.items() if value.is_floating_point()}
     averaged = replace(rows, x=_group_means(rows, rows.x), extras={**rows.extras, **extras}, mapped=False)
     with fit.isolated():
-        target = paired_target(fit.target, averaged, matching)
+        target = paired_target(fit.target, reweighted(averaged), matching)
         refits = refit(target, fit.engine, tables, _DRAWS, fit.generator())
         points = adjusted(refits.density, refits.points, tables, clusters(rows)).points
         return {name: value.cpu().numpy() for name, value in site_values(target, points, with_rows=False).items()}

@@ -1,14 +1,16 @@
 """Spread the draws given a pairing as the estimate varies between samples of whole groups.
 
-A posterior is as wide as the model thinks. If rows of a group are alike, or the noise is uneven, the estimate varies by
-more. With H the curvature of the log posterior, Π the prior's share of it, and g_c the score of cluster c, its variance
-is the sandwich
+A posterior is as wide as the model thinks. If rows of a group are alike, or the noise is uneven, or the rows have
+survey weights, the estimate varies by another amount. With H the curvature of the log posterior, Π the prior's share of
+it, and g_c the weighted score of cluster c, its variance is the sandwich
 
     V = H⁻¹ (Π + Σ_c g_c g_cᵀ) H⁻¹,
 
-which is H⁻¹ again if the model is right. Each draw's distance from its pairing's mean is stretched to that variance, as
-in Shaby's (2014) open-faced sandwich. H and Π come from how the gradients change between draws, so no second derivative
-is needed, and a prior with a kink is no obstacle.
+which is H⁻¹ again if the model is right and there are no weights. Each draw's distance from its pairing's mean is
+stretched to that variance, as in Shaby's (2014) open-faced sandwich. H and Π come from how the gradients change between
+draws, so no second derivative is needed, and a prior with a kink is no obstacle.
+
+Group effects have a prior, so Π holds what their levels add to the variance, and the scores only what is left.
 """
 
 from __future__ import annotations
@@ -18,114 +20,191 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
 from pyro_shuffle.posterior.values import evenly, over_points
-from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.target import Target
 
 _DRAWS_EACH = 10  # for each coordinate, to learn the curvature
 _FEWEST_DRAWS = 400
-_NEARLY_NORMAL = 4.0  # the variance of a whitened gradient is 1 under a Normal posterior, and far more in a funnel
-_PRIOR_CLUSTERS = 4  # the model's own variance counts as this many clusters, which steadies an estimate from few
+_BLOCK = 10  # of the draws given a single pairing, that count as one pairing's
+_PRIOR_CLUSTERS = 4  # the variance for independent rows counts as this many clusters, which steadies one from few
 _SCORED_CELLS = 20_000_000  # rows times evaluations of the model, for the scores
 _MOST_PROBES = 48
+_FEWER_PROBES = 12  # along lines, each of which costs more
 _NARROWEST = 0.5  # share of a variance that is always kept: at a prior's bound, say, the scores are all but 0
+_MOST_INFORMATION = 2.0  # along a line it is at most 1 under a Normal posterior
+_MOST_LEVERAGE = 0.5
 
 
 class Adjusted(NamedTuple):
     points: Tensor
     note: str  # for the plan
+    obstacle: str | None = None  # why the draws are as they were, if they are
+    least_design_effect: float = 1.0  # of any parameter: Σ w² g² / Σ w g² over the rows, for its unweighted scores g
+
+    @classmethod
+    def not_at_all(cls, points: Tensor, obstacle: str) -> Adjusted:
+        return cls(points, f"the intervals take rows to be independent, since {obstacle}", obstacle)
+
+
+class _Scores(NamedTuple):
+    """Sums of products of scores along A steps, each (A, A)."""
+
+    clusters: Tensor  # of each cluster's weighted sum, less its share of the total
+    rows: Tensor  # of each row's weighted score, made up for its leverage
+    weighted_twice: Tensor  # Σ w² g gᵀ
+    weighted_once: Tensor  # Σ w g gᵀ
+    information: Tensor  # H - Π
 
 
 def adjusted(density: Density, points: Tensor, tables: Tensor, clusters: Tensor) -> Adjusted:
     """`points` (M, D, P) hold D draws for each of the pairings `tables` (M, N). `clusters` (N,) are codes by input."""
     target = density.target
-    free = target.indices([name for name, site in target.sites.items() if site.discrete is None])
-    count, each = points.shape[:2]
-    wanted = max(_FEWEST_DRAWS, _DRAWS_EACH * len(free))
+    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    of_groups = [name for name in group_sites(target) if name in continuous]
+    free = target.indices([name for name in continuous if name not in of_groups])
     if not len(free):
-        return Adjusted(points, "the model has no continuous site whose interval could be widened")
-    if each < 2 or count * (each - 1) < _DRAWS_EACH * len(free):
-        return Adjusted(points, "the intervals take rows to be independent: there are too few draws to allow for more")
+        return Adjusted.not_at_all(points, "the model has no parameter whose interval could be widened")
+    blocks = points
+    if len(points) == 1:  # draws that are far apart make up each block
+        blocks = points[0, : points.shape[1] // _BLOCK * _BLOCK].unflatten(0, (_BLOCK, -1)).transpose(0, 1)
+        tables = tables.expand(len(blocks), -1)
+    count, each = blocks.shape[:2]
+    if count < 2 or each < 2 or count * (each - 1) < _DRAWS_EACH * len(free):
+        return Adjusted.not_at_all(points, "there are too few draws to allow for more")
+
+    wanted = max(_FEWEST_DRAWS, _DRAWS_EACH * len(free))
     some = evenly(torch.arange(count, device=points.device), -(-wanted // (each - 1)))
-    axes, coordinates, prior_share = _normal_axes(density, points[some], tables[some], free)
-    if not len(axes):
-        return Adjusted(points, "the intervals take rows to be independent: the posterior is too far from Normal")
+    effects = Effects(target, blocks)
+    if of_groups:
+        directions = lines(effects.of(blocks), free, target.indices(effect_sites(target)))
+    else:
+        directions = normal_axes(density, blocks[some], tables[some], free)
+    if target.rows.weights is not None:
+        scales = [name for name in continuous if target.sites[name].positive and name not in of_groups]
+        directions = directions.with_scales_first(target.indices(scales))
+    scores = _mean_scores(target, blocks, tables, some, directions, effects, clusters)
+    if scores is None:
+        return Adjusted.not_at_all(points, "the likelihood has no finite scores")
+    values, vectors = torch.linalg.eigh(scores.information)
+    kept = vectors[:, values < _MOST_INFORMATION]
+    if not kept.numel():
+        return Adjusted.not_at_all(points, "the posterior is too far from Normal")
 
-    probes = evenly(some, min(max(_SCORED_CELLS // (2 * len(axes) * len(clusters)), 4), _MOST_PROBES))
-    steps = points.new_zeros(len(axes), points.shape[2]).index_copy(1, free, axes.to(points.dtype))
-    meat = torch.stack([_meat(target, points[probe, -1], tables[probe], steps, clusters) for probe in probes]).mean(0)
-    identity = torch.eye(len(axes), dtype=meat.dtype, device=meat.device)
-    # Centring the scores took out this share of them, which the model's own value replaces.
-    lost = (torch.bincount(clusters).double() / len(clusters)).square().sum()
-    variance = prior_share + meat + lost * (identity - prior_share)
-    weight = 1 / (1 + _PRIOR_CLUSTERS * lost)
+    weights = target.rows.weights
+    least = 1.0 if weights is None else _least_design_effect(scores, directions.steps[:, free])
+    excess = kept.T @ (_meat(scores, clusters, weights) - scores.information) @ kept
     # A mean of D draws keeps 1 / D of their variance out of the stretch.
-    variance = identity + (variance - identity) * weight * each / (each - 1)
-    if not variance.isfinite().all():
-        return Adjusted(points, "the intervals take rows to be independent: the likelihood has no finite scores")
-    values, vectors = torch.linalg.eigh(variance)
-    stretch = vectors * values.clamp(min=_NARROWEST).sqrt() @ vectors.T
+    values, vectors = torch.linalg.eigh(excess * points.shape[1] / (points.shape[1] - 1))
+    vectors = kept @ vectors
+    growth = (1 + values).clamp(min=_NARROWEST * min(least, 1.0)).sqrt() - 1
+    moves = centred(points) @ (directions.coordinates @ (vectors * growth @ vectors.T)) @ directions.steps
+    moves = (effects if blocks is points else Effects(target, points)).in_z(moves)
 
-    deviations = _centred(points[..., free])
-    moves = deviations @ coordinates @ (stretch - identity) @ axes
     units = "rows" if len(clusters.unique()) == len(clusters) else "groups"
-    note = f"given a pairing, the draws are spread as a sandwich estimate over the {units} says"
-    if len(axes) < len(free):
-        note += f", in the {len(axes)} of {len(free)} directions in which they are nearly Normal"
-    return Adjusted(points.index_add(2, free, moves.to(points.dtype)), note)
+    note = f"the draws are spread as a sandwich estimate over the {units} says"
+    if kept.shape[1] < len(free):
+        note += f", in the {kept.shape[1]} of {len(free)} directions in which they are nearly Normal"
+    if of_groups:
+        note += f", but {', '.join(of_groups)} keep the model's own spread"
+    note = note if len(points) == 1 else f"given a pairing, {note}"
+    return Adjusted(points + moves.to(points.dtype), note, None, least)
 
 
-def _centred(values: Tensor) -> Tensor:
-    """Values (M, D, P), less each pairing's mean."""
-    return values.double() - values.double().mean(1, keepdim=True)
+def _meat(scores: _Scores, clusters: Tensor, weights: Tensor | None) -> Tensor:
+    """Σ_c g_c g_cᵀ, drawn towards its value for independent rows. Without weights, the model gives that value."""
+    independent = scores.information if weights is None else scores.rows
+    if weights is not None and len(clusters.unique()) == len(clusters):
+        return independent
+    weights = torch.ones_like(clusters) if weights is None else weights
+    of_total = _shares(clusters, weights)
+    of_variance = _shares(clusters, weights.square())
+    # Centring the scores took out this share of them, which the value for independent rows replaces.
+    lost = (of_total * (2 * of_variance - of_total)).sum()
+    trust = 1 / (1 + _PRIOR_CLUSTERS * of_variance.square().sum())
+    return trust * (scores.clusters + lost * independent) + (1 - trust) * independent
 
 
-def _normal_axes(density: Density, points: Tensor, tables: Tensor, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Steps (A, P) along which the curvature is 1; the map (P, A) from a move to those steps; and Π (A, A) in them."""
-    gradients = [density.gradient(State(draw.contiguous(), tables))[1] for draw in points.unbind(1)]
-    scores = _centred(torch.stack(gradients, 1)[..., free]).flatten(0, 1).nan_to_num(0.0, 0.0, 0.0)
-    prior_scores = _centred(_prior_gradients(density, points)[..., free]).flatten(0, 1).nan_to_num(0.0, 0.0, 0.0)
-    deviations = _centred(points[..., free]).flatten(0, 1)
-    freedom = points.shape[0] * (points.shape[1] - 1)
-
-    # Whiten by the draws. Under a Normal posterior the gradients' covariance is then exactly H², whatever the noise.
-    scale = deviations.square().mean(0).sqrt().clamp(min=1e-300)
-    spreads, directions = torch.linalg.eigh((deviations / scale).T @ (deviations / scale) / freedom)
-    moving = spreads > 1e-12
-    root = (directions[:, moving] * spreads[moving].sqrt()).T * scale
-    whitening = directions[:, moving] * spreads[moving].rsqrt() / scale[:, None]
-    squares, turn = torch.linalg.eigh(root @ scores.T @ scores @ root.T / freedom)
-    normal = (squares < _NEARLY_NORMAL) & (squares > 1 / _NEARLY_NORMAL**2)
-    turn = turn[:, normal]
-    units = squares[normal] ** 0.25
-
-    axes = (turn / units).T @ root
-    coordinates = whitening @ turn * units
-    # Π is minus the slope of the prior's gradient on the draws, whose own variance along each axis is `units`².
-    prior_share = -(axes @ prior_scores.T @ deviations @ coordinates) / freedom / units.square()
-    return axes, coordinates, (prior_share + prior_share.T) / 2
+def _shares(clusters: Tensor, weights: Tensor) -> Tensor:
+    return torch.bincount(clusters, weights.double()) / weights.double().sum()
 
 
-def _prior_gradients(density: Density, points: Tensor) -> Tensor:
-    target = density.target
-    one_row = target.rows.take(target.rows.groups.inputs[:1])
-    with torch.enable_grad():
-        flat = points.flatten(0, 1).detach().requires_grad_()
-        parts = over_points(lambda point: {"prior": density.log_prior(target.run(point, one_row))}, flat, 1)
-        total = torch.cat([part["prior"] for part in parts]).sum() + 0 * flat.sum()
-        return torch.autograd.grad(total, flat)[0].view_as(points)
+def _least_design_effect(scores: _Scores, steps: Tensor) -> float:
+    """`steps` (A, P) say how far each coordinate moves along each direction."""
+    twice, once = ((steps * (part @ steps)).sum(0) for part in (scores.weighted_twice, scores.weighted_once))
+    return float(torch.where((once > 0) & (twice > 0), twice / once, torch.inf).min().nan_to_num(posinf=1.0))
 
 
-def _meat(target: Target, point: Tensor, table: Tensor, steps: Tensor, clusters: Tensor) -> Tensor:
-    """Σ_c g_c g_cᵀ along `steps`, by central differences, once each cluster has given up its share of the total."""
-    sizes = torch.bincount(clusters).double()
+def _mean_scores(
+    target: Target,
+    points: Tensor,
+    tables: Tensor,
+    some: Tensor,
+    directions: Directions,
+    effects: Effects,
+    clusters: Tensor,
+) -> _Scores | None:
+    """Averaged over a draw of each of `some` pairings. None if they are not finite."""
+    count = len(directions.steps)
+    if not count:
+        return _Scores._make([directions.steps.new_zeros(0, 0)] * len(_Scores._fields))
+    steps = directions.steps if directions.halves is None else directions.halves.flatten(0, 1)
+    most = _MOST_PROBES if directions.halves is None else _FEWER_PROBES
+    each = []
+    for probe in evenly(some, min(max(_SCORED_CELLS // (2 * len(steps) * len(clusters)), 4), most)).tolist():
+        moves = effects.in_z(steps, (probe, -1)).to(points.dtype)
+        each.append(torch.stack(_scores(target, points[probe, -1], tables[probe], moves, clusters, directions)))
+    found = torch.stack(each).mean(0)
+    if directions.halves is not None:  # products across the halves leave out the Monte Carlo error of the lines
+        found = found[:, :count, count:]
+    return _Scores(*(found + found.mT) / 2) if found.isfinite().all() else None
 
-    def totals(shifted: Tensor) -> dict[str, Tensor]:
-        by_row = target.run(shifted).pairs(table).double()
-        return {"totals": sizes.new_zeros(len(sizes)).index_add(0, clusters, by_row)}
 
-    shifts = torch.cat([point + steps / 2, point - steps / 2])
-    above, below = torch.cat([part["totals"] for part in over_points(totals, shifts, len(table))]).chunk(2)
+def _scores(
+    target: Target, point: Tensor, table: Tensor, steps: Tensor, clusters: Tensor, directions: Directions
+) -> _Scores:
+    """By central differences along `steps` (A, P)."""
+    rows = target.rows
+    unweighted = rows.unweighted()
+    weights = torch.ones_like(table).double() if rows.weights is None else rows.weights.double()
+
+    def by_row(shifted: Tensor) -> dict[str, Tensor]:
+        return {"": torch.where(weights > 0, target.run(shifted, unweighted).pairs.log_likelihood(table).double(), 0.0)}
+
+    shifts = torch.cat([point + steps / 2, point - steps / 2, point[None]])
+    gradients = torch.zeros_like(shifts)
+    parts = []
+    with torch.set_grad_enabled(directions.prior_share is None):
+        for part in over_points(by_row, shifts.requires_grad_(directions.prior_share is None), len(table)):
+            parts.append(part[""].detach())
+            if part[""].requires_grad:
+                gradients += torch.autograd.grad((part[""] * weights).sum(), shifts)[0]
+    above, below, here = torch.cat(parts).split(len(steps))
+    if directions.prior_share is None:
+        ahead, behind, _ = gradients.double().split(len(steps))
+        information = (behind - ahead) @ steps.double().T
+    else:
+        information = torch.eye(len(steps), dtype=above.dtype, device=above.device) - directions.prior_share
+
     scores = above - below
-    scores = scores - scores.sum(1, keepdim=True) * sizes / len(clusters)
-    return scores @ scores.T
+    weighted = scores * weights
+    shares = _shares(clusters, weights)
+    sums = weighted.new_zeros(len(steps), len(shares)).index_add(1, clusters, weighted)
+    sums = sums - sums.sum(1, keepdim=True) * shares
+    if rows.weights is None:
+        return _Scores(sums @ sums.T, information, information, information, information)
+    # A heavy row draws the fit to itself, and so hides its own score. Its leverage is its weight times its curvature.
+    # Scores at a draw make up for half of that at a weight of 1, and with the rest this is HC3 to the first order.
+    curvature = _curvatures(4 * (2 * here - above - below), directions)
+    unhidden = weighted / (1 - ((weights - 0.5) * curvature).clamp(-_MOST_LEVERAGE, _MOST_LEVERAGE))
+    sums = sums + torch.zeros_like(sums).index_add(1, clusters, unhidden - weighted)
+    return _Scores(sums @ sums.T, unhidden @ unhidden.T, weighted @ weighted.T, weighted @ scores.T, information)
+
+
+def _curvatures(bends: Tensor, directions: Directions) -> Tensor:
+    """The sum of each row's `bends` (A, N) over the steps. Its pull on a scale hides only its score for that scale."""
+    count = len(directions.steps)
+    by_step = bends.unflatten(0, (-1, count)).mean(0)
+    is_scale = torch.arange(len(bends), device=bends.device) % count < directions.num_scales
+    return torch.where(is_scale[:, None], by_step.sum(0), by_step[directions.num_scales :].sum(0))

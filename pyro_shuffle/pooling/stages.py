@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.engine_choice import choose_engine
-from pyro_shuffle.infer.engine import Job
+from pyro_shuffle.infer.engine import Engine, Job, Method
 from pyro_shuffle.infer.estimate import Chains, Pooled
 from pyro_shuffle.infer.fallback import run_method, with_fallback
 from pyro_shuffle.infer.mcmc.driver import MCMC
@@ -26,6 +27,7 @@ from pyro_shuffle.pooling.choice import LITTLE_NOISE, proves_nearly_exact
 from pyro_shuffle.pooling.pairings import Pairings, clusters, deals_wrong_links, drawn_pairings, paired_target
 from pyro_shuffle.pooling.refit import Refits, check_kernels_leave_the_pairs, refit
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
+from pyro_shuffle.pooling.weighted import NETWORK, fit_paired, with_scaled_weights
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.density import State
@@ -40,9 +42,26 @@ _PAIRED_ENTRIES = 20_000_000  # of all the pairings, above which there are fewer
 _KEPT_STATES = 50  # of each chain, beside the linking model's own
 _TWO_STAGES = (
     "this posterior has two stages: the linking model draws the pairings, the model is fitted to each, and the draws "
-    "are pooled. It estimates what the true pairs would give. For the model's own posterior, pass linking='joint'"
+    "are pooled. It estimates what the true pairs would give"
 )
+_OWN_POSTERIOR = ". For the model's own posterior, pass linking='joint'"
+_OWN_PAIRS = "survey weights need fixed pairs, so the linking model is the fitted one itself, without its weights"
 _LOO = "LOO scores the model's predictions of a group that is left out, roughly: the linking model has seen them all"
+
+
+def fit_in_one_model(method: Method, job: Job, seed: int) -> Fit:
+    """The model's own posterior. With survey weights it has none, so it draws any pairs unweighted in a first stage."""
+    target = job.target
+    if target.rows.weights is None:
+        return Fit(run_method(method, job), job.engine, seed)
+    assert isinstance(method, MCMC)
+    if target.rows.is_paired:
+        return Fit(fit_paired(method, job), job.engine, seed)
+    linker = replace(target, rows=target.rows.unweighted())
+    first = _first_stage(method, job, linker, job.engine)
+    fitted = _after_the_first_stage(replace(method, kernels=None), job, Fit(first, job.engine, seed), False)
+    fitted.estimate.plan.notes.append(_OWN_PAIRS)
+    return fitted
 
 
 def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int, by_default: bool) -> Fit:
@@ -55,21 +74,35 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int, by_defa
     rows = target.rows
     if method.kernels is not None:
         check_kernels_leave_the_pairs(paired_target(target, rows, rows.groups.any_matching), job.engine, method.kernels)
-    count = _pairings_wanted(method, len(rows))
     engine = choose_engine(linker)
-    first = run_method(replace(method, kernels=None), job._replace(target=linker, engine=engine, pairings=count))
+    first = _first_stage(replace(method, kernels=None), job, linker, engine)
+    return _after_the_first_stage(method, job, Fit(first, engine, seed), by_default)
+
+
+def _first_stage(method: MCMC, job: Job, linker: Target, engine: Engine) -> Chains:
+    count = _pairings_wanted(method, len(linker.rows))
+    first = run_method(method, job._replace(target=linker, engine=engine, pairings=count))
+    assert isinstance(first, Chains)
+    return first
+
+
+def _after_the_first_stage(method: MCMC, job: Job, linking: Fit, by_default: bool) -> Fit:
+    target = job.target
+    rows = target.rows
+    seed = linking.seed
+    first = linking.estimate
     assert isinstance(first, Chains)
     with isolated(rows, seed + 1):
         job = job._replace(generator=own_stream(rows, seed + 1), loop=Loop(None, job.loop.ranks))
-        pairings = drawn_pairings(first, count, job.generator)
+        pairings = drawn_pairings(first, _pairings_wanted(method, len(rows)), job.generator)
         if by_default and proves_nearly_exact(target, pairings.tables[-1]):
-            joint = run_method(method, job)
-            joint.plan.notes.append(LITTLE_NOISE)
-            return Fit(joint, job.engine, seed)
+            joint = fit_in_one_model(method, job, seed)
+            joint.estimate.plan.notes.append(LITTLE_NOISE)
+            return joint
         pooled = _second_stage(method, job, first, pairings)
     states = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
-    first = replace(first, states=_thinned(states, affordable_states(linker, method.chains)))
-    return Fit(pooled, job.engine, seed, linking=Fit(first, engine, seed))
+    first = replace(first, states=_thinned(states, affordable_states(linking.target, method.chains)))
+    return Fit(pooled, job.engine, seed, linking=Fit(first, linking.engine, seed))
 
 
 def _pairings_wanted(method: MCMC, rows: int) -> int:
@@ -86,8 +119,10 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
     if any(finding.code == "truncation" for finding in linking.findings):
         draws = min(draws, linking.points.shape[1])
     each = max(math.ceil(draws / count), _EACH)
-    paired = paired_target(target, rows, pairings.states.matching[0, 0], deals_wrong_links(linking))
-    (refits, spread), avoided = with_fallback(partial(_refitted, method, job, paired, pairings.tables, each))
+    paired = paired_target(target, reweighted(rows), pairings.states.matching[0, 0], deals_wrong_links(linking))
+    (refits, spread, remarks), avoided = with_fallback(
+        partial(with_scaled_weights, paired, partial(_refitted, method, job, pairings.tables, each))
+    )
 
     given_pairing = site_values(paired, evenly(spread.points, _PAIRINGS), with_rows=False)
     points = _with_linking_sites(target, paired, spread.points.unflatten(0, (count, chains)), linking, pairings)
@@ -100,7 +135,8 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
 
     method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
     plan = Plan(method_text, [*_borrowed_steps(target, paired, linking.target), *refits.steps])
-    plan.notes += [_TWO_STAGES, _LOO, refits.note, spread.note]
+    two_stages = _TWO_STAGES + _OWN_POSTERIOR if rows.weights is None else _TWO_STAGES
+    plan.notes += [two_stages, _LOO, refits.note, *remarks.notes, spread.note]
     if deals_wrong_links(linking):
         plan.notes.append("the rows whose links are drawn to be wrong get other outputs, as the linking model suggests")
     elif rows.mismatch is not None:
@@ -116,7 +152,7 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
         states=_thinned(states, min(affordable_states(target, chains), _KEPT_STATES)),
         plan=plan,
         history=history,
-        findings=[*linking.findings, *divergences(history)],
+        findings=[*linking.findings, *remarks.findings, *divergences(history)],
         pairs=linking.pairs,
         traces={},
         derived={},
@@ -136,13 +172,13 @@ def _contexts(linker: Target, points: Tensor) -> Tensor | None:
     return values.reshape(*values.shape[:2], -1)
 
 
-def _refitted(method: MCMC, job: Job, paired: Target, tables: Tensor, each: int) -> tuple[Refits, Adjusted]:
+def _refitted(method: MCMC, job: Job, tables: Tensor, each: int, paired: Target) -> tuple[Refits, Adjusted]:
     tables = tables.flatten(0, 1)
     with tqdm(total=len(tables), desc="Fits", unit=" pairings", disable=not job.progress) as bar:
         options = {"chains": method.chains, "kernels": method.kernels, "advance": bar.update}
         refits = refit(paired, job.engine, tables, each, job.generator, **options)
     if not job.engine.is_identified:
-        return refits, Adjusted(refits.points, "the intervals take rows to be independent, as the model is a network")
+        return refits, Adjusted.not_at_all(refits.points, NETWORK)
     return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
 
 

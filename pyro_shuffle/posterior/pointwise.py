@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.data.weighting import effective_weights
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.limits import ONCE
@@ -35,6 +36,8 @@ def limits(target: Target, engine: Engine) -> list[str]:
     found = []
     if target.rows.groups.largest > ONCE:
         found.append(f"groups of more than {ONCE} rows take Bethe's lower bound, which can be low by several nats")
+    if target.rows.weights is not None:
+        found.append("each group's is multiplied by its mean survey weight, scaled to the effective number of rows")
     return found + engine.pair_table_limits(target)
 
 
@@ -48,14 +51,21 @@ def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, genera
     # A group with no output scores 0 but for rounding, to which LOO cannot fit a tail.
     observed = torch.as_tensor(observed_rows(target.rows), device=points.device)
     seen = torch.bincount(groups.of_output[observed], minlength=groups.count)
-    return torch.where(seen > 0, log_sums - log_normalisers(scores, ONCE), 0.0)
+    found = torch.where(seen > 0, log_sums - log_normalisers(scores, ONCE), 0.0)
+    weights = effective_weights(target.rows)
+    if weights is None:
+        return found
+    real = groups.of_input[: target.rows.num_inputs]
+    sizes = torch.bincount(real, minlength=groups.count).clamp(min=1)
+    means = torch.bincount(groups.of_input, weights, groups.count) / sizes
+    return torch.where(means > 0, means * found, 0.0)
 
 
 def pair_tables(target: Target, points: Tensor) -> Iterator[Tensor]:
     """Stacks (e, K, N) of each input's score for each output of its group."""
     table = target.rows.groups.all_pairs()
     shared = target.for_new_rows()
-    view = target.rows.take(torch.arange(len(target.rows), device=table.device))
+    view = target.rows.unweighted().take(torch.arange(len(target.rows), device=table.device))
 
     def stacks(some: Tensor) -> Iterator[Tensor]:
         parts = over_points(
