@@ -1,13 +1,19 @@
-"""Pictures of a fit. Each takes a result and optional matplotlib axes, `ax`, and returns the axes."""
+"""Pictures of a fit. Each takes a result and optional matplotlib axes, `ax`, and returns the axes.
+
+`effects` alone fills a whole figure.
+"""
 
 from pyro_shuffle.presentation.pictures.checks import predictive, training
 from pyro_shuffle.presentation.pictures.effects import coefficients, curve
 from pyro_shuffle.presentation.pictures.factors import factor_mask, loadings, num_factors
+from pyro_shuffle.presentation.pictures.marginal import effect, effects
 from pyro_shuffle.presentation.pictures.matchings import match_uncertainty, matches
 
 __all__ = [
     "coefficients",
     "curve",
+    "effect",
+    "effects",
     "factor_mask",
     "loadings",
     "match_uncertainty",

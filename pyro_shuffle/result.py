@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Plan
 from pyro_shuffle.ncfr.alignment import Loadings, align
 from pyro_shuffle.ncfr.engine import FactorEngine
-from pyro_shuffle.posterior import linkages, outputs, summary
+from pyro_shuffle.pooling.linked_tables import linked_tables
+from pyro_shuffle.posterior import effects, linkages, outcomes, outputs, ratios, rubin, summary
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import match_table
 from pyro_shuffle.presentation import export, report
@@ -64,6 +65,9 @@ class Result:
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None, *, best_draw: bool = False) -> np.ndarray:
         """The posterior mean of the output for each row of `x`, in its own units: (N,) or (N, q).
 
+        For categories with no order, it is each one's probability. For a censored time, it is the restricted mean time
+        and the risk of the event, both up to the end of the fitted follow-up.
+
         With `best_draw`, it is the mean under the one MCMC draw of highest likelihood, which is usually worse.
         """
         points = self.fit.estimate.predictors
@@ -88,10 +92,24 @@ class Result:
         lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)
         return lower, upper
 
-    def predict_draws(self, x: Any, n: int = 1000, extras: Mapping[str, Any] | None = None) -> np.ndarray:
-        """`n` draws from the posterior predictive distribution of the rows of `x`: (n, N) or (n, N, q)."""
+    def predict_draws(
+        self, x: Any, n: int = 1000, extras: Mapping[str, Any] | None = None, *, noise: bool = True
+    ) -> np.ndarray:
+        """`n` draws of a new output for each row of `x`, or of its mean if not `noise`: (n, N) or (n, N, q).
+
+        Each draw has the same parameters for all the rows and in every call, so differences between rows are draws too.
+        """
         require_counts(n=n)
-        return np.concatenate(list(self.fit.row_draws(x, extras, True, n)), 1)
+        if self.fit.is_mode and not noise:
+            raise ValueError("A point estimate has no draws of the mean. Use predict(), or fit by ps.MCMC().")
+        return np.concatenate(list(self.fit.row_draws(x, extras, noise, n)), 1)
+
+    def predict_categories(self, x: Any, extras: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """The probability of each category of an ordinal or categorical output, with columns such as health=good."""
+        if outcomes.categories(self.fit) is None:
+            raise ValueError("The likelihood is not one over categories. Use predict().")
+        means = np.concatenate([part.mean(0) for part in outcomes.category_draws(self.fit, x, extras)])
+        return pd.DataFrame(means, x.index if isinstance(x, pd.DataFrame) else None, outcomes.response_names(self.fit))
 
     def predict_log_density(self, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
         """(N,): the log posterior predictive density of each row of `y` at its own row of `x`. NaN cells are left out.
@@ -131,21 +149,45 @@ class Result:
         root = torch.linalg.qr(centred, mode="r").R.T / len(centred) ** 0.5
         return align(self.posterior, *(part.cpu().numpy() for part in (root, rows.scaling.y.sd, centred)))
 
-    def summary(self, prob: float = 0.9, sites: str | Sequence[str] | None = None) -> pd.DataFrame:
+    def summary(
+        self, prob: float = 0.9, sites: str | Sequence[str] | None = None, *, exponentiate: bool = False
+    ) -> pd.DataFrame:
         """A row for each parameter, such as `coef[age]`, of all the sites or of those named.
 
         The columns are `mean`, `sd`, the ends `lower` and `upper` of a central interval, the bulk `ess` and
         `r_hat`. A point estimate has `mean` alone. SVI's last two are NaN.
         A network's weights are not identified, nor is its `coef`, which is only its linear skip.
-        Sites that depend on the order of latent factors are left out unless they are named.
+        The effects of a grouping's single levels, their helper sites, and sites that depend on the order of latent
+        factors are left out unless they are named.
+
+        Args:
+            exponentiate: summarise the exponentials of the draws of `coef`, which are odds, rate or hazard ratios.
+                What is no ratio is left out. For a program of your own, name the `sites` that are on a log scale.
         """
         chosen = [sites] if isinstance(sites, str) else sites
-        if chosen is None:
-            hidden = {name for name, site in self.fit.target.sites.items() if site.unlabelled}
-            chosen = [name for name in self.posterior if name not in hidden]
-        if unknown := [name for name in chosen if name not in self.posterior]:
+        if unknown := [name for name in chosen or () if name not in self.posterior]:
             raise ValueError(f"sites names {unknown[0]!r}, but the posterior has {list(self.posterior)}.")
+        if exponentiate:
+            return ratios.summarise_ratios(self.fit, self.posterior, chosen, prob)
+        if chosen is None:
+            hidden = summary.left_out(self.fit.target)
+            chosen = [name for name in self.posterior if name not in hidden]
         return summary.summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in chosen}, prob)
+
+    def effects(self, prob: float = 0.9, columns: Any = None, *, draws: int | None = None) -> pd.DataFrame:
+        """Average marginal effects on the scale of `predict`, by raw column: `mean`, `sd`, `lower` and `upper`.
+
+        A number, such as `age`, has its average slope. A category, such as `region=South`, has its average difference
+        from the baseline, and a 0/1 column that of 1 from 0. The averages are over the fitted inputs, with any survey
+        weights. With several outputs, or an output's categories, the index is (`column`, `output`). A point estimate
+        has `mean` alone.
+
+        Args:
+            columns: a name, or several. By default, every column of the model's terms that varies.
+            draws: how many to use. By default all, or for over 1,000 rows fewer, but at least 1,000.
+        """
+        require_counts(draws=draws)
+        return effects.effects_table(effects.Averages(self.fit, draws), columns, prob)
 
     def matches(self, top: int = 64) -> pd.DataFrame:
         """The `top` likeliest inputs of each observed output: `group`, `output`, `input` and `probability`.
@@ -178,6 +220,33 @@ class Result:
                 )
         return linkages.linkage_table(self.fit.rows, holders)
 
+    def linked_tables(self, n: int, how: str | None = None, output_columns: Any = None) -> list[pd.DataFrame]:
+        """`n` joins of the two tables, drawn from the posterior, with every column of both. See also `pool`.
+
+        Args:
+            how: for rows with no partner. "inner" leaves them out, "left" keeps such inputs, and "outer" such outputs
+                too. None is "inner", with a warning if any row is left out.
+            output_columns: if one table held both sides, its other columns that came with the target.
+        """
+        return linked_tables(self.fit, n, how, output_columns)
+
+    def pool(
+        self,
+        analysis: Callable[[pd.DataFrame], Any],
+        n: int = 20,
+        prob: float = 0.9,
+        *,
+        how: str | None = None,
+        output_columns: Any = None,
+    ) -> pd.DataFrame:
+        """Run `analysis` on each of `linked_tables(n, how, output_columns)`, and pool the answers by Rubin's rules.
+
+        The analysis takes a frame, and returns a statsmodels fit, a lifelines fit, `(estimates, covariance)` or
+        `(estimates, covariance, df)`. Each term gets a row of `mean`, `sd`, `lower`, `upper`, the degrees of freedom
+        `df`, a two-sided `p` for a value of 0, and the fraction of missing information `fmi`.
+        """
+        return rubin.pool(linked_tables(self.fit, n, how, output_columns), analysis, prob)
+
     def diagnose(self) -> list[Finding]:
         """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`."""
         return list(self.diagnosis.findings)
@@ -203,13 +272,14 @@ class Result:
         with self.fit.isolated():
             return export.Export(self.fit).tree(self.posterior, groups, self.diagnosis.findings)
 
-    def report(self, path: str | os.PathLike[str], rows: bool = False) -> Path:
-        """Write one self-contained HTML page: findings, estimates, the shuffle's cost, pictures, priors and plan.
+    def report(self, path: str | os.PathLike[str], rows: bool = False, prob: float = 0.9) -> Path:
+        """Write one self-contained HTML page: findings, estimates, effects, the shuffle's cost, pictures and priors.
 
         Args:
             rows: add what shows single rows, keys or labels, such as likely matches. By default the page has none.
+            prob: the share of the posterior in each interval.
         """
-        return report.write(self, path, rows)
+        return report.write(self, path, rows, prob=prob)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one netCDF file for `ps.load` and `arviz.from_netcdf`. It holds the fitted data, with their labels.

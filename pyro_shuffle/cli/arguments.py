@@ -10,11 +10,14 @@ from typing import Any, NoReturn
 
 from pyro_shuffle import __version__
 
-LIKELIHOODS = ("normal", "student_t", "bernoulli", "poisson", "negative_binomial", "gamma")
+LIKELIHOODS = (
+    *("normal", "student_t", "bernoulli", "poisson", "negative_binomial", "gamma", "binomial", "ordinal"),
+    *("categorical", "beta", "zero_inflated_poisson", "hurdle_gamma", "weibull", "cox"),
+)
 READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "skip_footer", "header", "quote", "totals")
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
-    "|loose_categories|as_written|date_order|likelihood|linking|checkpoint"
+    "|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula|weights|reference|levels|trials"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
@@ -22,6 +25,12 @@ _PHRASES: dict[str, Any] = {
     r"use Data\.from_linked": "use --linked",
     r"build the data by Data\.from_tables\(\.\.\., (--overlap partial)\)": r"pass \1",
     r"priors=\{'mismatch_rate': ([\d.]+)\}": r"--mismatch-rate \1",
+    rf"reference=\{{({_QUOTED}): ({_QUOTED})\}}": lambda found: f"--reference {found[1][1:-1]}={found[2][1:-1]}",
+    r"levels=(\{.*?\}|\[\.\.\.\])": "--levels LOWEST ... HIGHEST",
+    r"target=\[(\w+), (\w+)\]": r"--target \1 \2",
+    r"\btrials=(?=[:. ])": "--trials",
+    r"ask linked_tables for how='(\w+)'": r"pass --join \1",
+    r"\boutput_columns\b": "--output-columns",
     r"Repeat that call": "Repeat that command",
     r"regressor='mlp'": "--model mlp",
     r"gates=['\"]input['\"]": "--gates input",
@@ -31,6 +40,7 @@ _PHRASES: dict[str, Any] = {
 _EXAMPLES = """examples:
   pyro-shuffle fit people.csv answers.csv --by site --target income --out fit
   pyro-shuffle fit linked.xlsx --linked --target income --scores similarity --out fit
+  pyro-shuffle fit people.csv answers.csv --by site --formula "smokes ~ age * sex + (1 | clinic)" --out fit
   pyro-shuffle predict fit/fit.nc new.csv --out predictions.csv
 
 The exit status is 2 for bad input, and 1 for a fit that broke down."""
@@ -75,7 +85,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, text, add in (
         ("demo", "fit two examples, and write a report on each", _demo),
-        ("fit", "fit a model, and write fit.nc, summary.csv, matches.csv and report.html", _fit),
+        ("fit", "fit a model, and write its estimates, effects, matches and report", _fit),
         ("predict", "write each target's mean and interval for new rows", _predict),
     ):
         epilog = None if name == "demo" else _EXAMPLES
@@ -89,16 +99,29 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s INPUTS [OUTPUTS] --target COL... [--by COL...] [--paired | --linked] [options] --out DIR"
+    parser.usage = "%(prog)s INPUTS [OUTPUTS] (--target COL... | --formula F) [--by COL...] [options] --out DIR"
     parser.add_argument(
         "inputs", metavar="INPUTS", help="a CSV, Excel, Parquet, Stata, SPSS, SAS or R file of features"
     )
     parser.add_argument("outputs", metavar="OUTPUTS", nargs="?", help="the file with the target, if INPUTS lacks it")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
-    text = "let report.html show single rows, keys and labels, such as likely matches"
-    parser.add_argument("--report-rows", action="store_true", help=text)
+
+    group = parser.add_argument_group("results")
+    _prob(group)
+    text = "let report.html and the figure show single rows, keys and labels, such as likely matches"
+    group.add_argument("--report-rows", action="store_true", help=text)
+    text = "the columns for effects.csv and the figure, however slow (default: all, if that is quick)"
+    group.add_argument("--effects", nargs="+", action="extend", metavar="COL", help=text)
+    text = "write N drawn joins of the files to linked_tables.csv, for other analyses"
+    group.add_argument("--linked-tables", type=positive, metavar="N", help=text)
+    text = "with --linked-tables: whether to keep no row that lacks a partner (the default), such inputs, or all"
+    group.add_argument("--join", choices=("inner", "left", "outer"), help=text)
+    text = "with --linked-tables and one file: its other columns that came with the target"
+    group.add_argument("--output-columns", nargs="+", action="extend", metavar="COL", help=text)
 
     group = parser.add_argument_group("columns")
+    text = 'in place of --target and --features, such as "log(income) ~ bs(age, df=4) + sex * region + (1 | clinic)"'
+    group.add_argument("--formula", metavar="F", help=text)
     for name, text in {
         "target": "what to explain",
         "by": "the key: rows that share it are shuffled; site=site_id if it has two names; with "
@@ -108,7 +131,12 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         "extras": "columns of INPUTS to keep with the fit, but not as features",
         "row-labels": "the column that names the rows in matches.csv, or one for each file (default: positions from 0)",
     }.items():
-        group.add_argument(f"--{name}", nargs="+", action="extend", required=name == "target", metavar="COL", help=text)
+        group.add_argument(f"--{name}", nargs="+", action="extend", metavar="COL", help=text)
+    group.add_argument("--weights", metavar="COL", help="the column of INPUTS that holds survey weights")
+    text = "a column's baseline category (default: the first)"
+    group.add_argument("--reference", nargs="+", action="extend", type=baseline, metavar="COL=LEVEL", help=text)
+    text = "the target's categories, from lowest to highest"
+    group.add_argument("--levels", nargs="+", action="extend", metavar="LEVEL", help=text)
     group.add_argument(
         "--drop-incomplete", action="store_true", help="leave out inputs that lack a value, and rows that lack a key"
     )
@@ -136,9 +164,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("model")
     group.add_argument("--model", choices=("linear", "mlp", "ncfr"), default="linear", help="default: linear")
-    group.add_argument(
-        "--likelihood", choices=LIKELIHOODS, default="normal", metavar="NAME", help=", ".join(LIKELIHOODS)
-    )
+    text = f"{', '.join(LIKELIHOODS)} (default: bernoulli for a 0/1 target, and normal for other numbers)"
+    group.add_argument("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=text)
+    group.add_argument("--trials", metavar="N|COL", help="binomial: their number, or its column of INPUTS")
     group.add_argument("--offset", metavar="COL", help="added to the linear predictor, such as a log exposure")
     group.add_argument("--factors", type=int, metavar="N", help="ncfr: a fixed number of factors (default: learned)")
     group.add_argument("--gates", choices=("constant", "input"), help="ncfr: whether inputs switch the factors on")
@@ -164,14 +192,21 @@ def _fit(parser: argparse.ArgumentParser) -> None:
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("fit", type=Path, metavar="FIT", help="the fit.nc that fit wrote, or its folder")
-    parser.add_argument("new", metavar="NEW", help="a file with the fitted features")
+    parser.add_argument("new", metavar="NEW", help="a file with the fitted columns, as they were before any formula")
     parser.add_argument("--out", type=Path, metavar="FILE", help="a CSV file (default: standard output)")
+    kind = parser.add_mutually_exclusive_group()
+    _prob(kind)
+    kind.add_argument("--draws", type=positive, metavar="N", help="write N draws for each row, in place of an interval")
     parser.add_argument(
-        "--prob", type=float, default=0.9, metavar="P", help="the interval's probability (default: 0.9)"
+        "--mean", action="store_true", help="the interval or draws are of the mean, not of a new output"
     )
-    parser.add_argument("--mean", action="store_true", help="give the interval for the mean, not for a new output")
     parser.add_argument("--keep", nargs="+", action="extend", default=[], metavar="COL", help="columns of NEW to copy")
     _reading(parser, None)
+
+
+def _prob(group: Any) -> None:
+    text = "the probability of each interval (default: 0.9)"
+    group.add_argument("--prob", type=probability, default=0.9, metavar="P", help=text)
 
 
 def _reading(parser: argparse.ArgumentParser, about: str | None) -> None:
@@ -200,6 +235,25 @@ def yes_or_no(value: str) -> bool | None:
     if value not in ("yes", "no", ""):
         raise argparse.ArgumentTypeError("give yes or no")
     return value == "yes" if value else None
+
+
+def probability(value: str) -> float:
+    if not 0 < float(value) < 1:
+        raise argparse.ArgumentTypeError("give a number between 0 and 1, such as 0.95")
+    return float(value)
+
+
+def positive(value: str) -> int:
+    if not value.isdecimal() or not int(value):
+        raise argparse.ArgumentTypeError("give a whole number from 1")
+    return int(value)
+
+
+def baseline(value: str) -> tuple[str, str]:
+    column, _, level = value.partition("=")
+    if not (column and level):
+        raise argparse.ArgumentTypeError("give a column and its baseline, such as region=North")
+    return column, level
 
 
 def count(value: str) -> int | None:

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import sys
-import textwrap
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 import pyro_shuffle as ps
-from pyro_shuffle.cli import output
-from pyro_shuffle.cli.arguments import READING, in_flags
+from pyro_shuffle.cli import output, predictions, results
+from pyro_shuffle.cli.arguments import READING
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.models.families.base import refuse_words
+from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import report
-from pyro_shuffle.presentation.privacy import private_features
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted
 from pyro_shuffle.tables.options import Values
 from pyro_shuffle.tables.reading import note_totals, open_new
 
-_FILES = ("fit.nc", "summary.csv", "matches.csv", "report.html")
 _METHOD_FLAGS = {
     "mcmc": ("draws", "warmup", "chains", "thin"),
     "ssem": ("epochs",),
@@ -38,57 +36,25 @@ def demo(options: Namespace) -> None:
 
 def fit(options: Namespace) -> None:
     _check_flags(options)
-    output.check(options.out, _FILES, filter(None, (options.inputs, options.outputs, options.checkpoint)))
-    device, model = _device(options.device), _model(options)
+    output.check(options.out, results.FILES, filter(None, (options.inputs, options.outputs, options.checkpoint)))
+    device = _device(options.device)
     method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
         warnings.simplefilter("always", ps.DataWarning)
         data = _data(options)
-    if isinstance(model, ps.ShuffledRegression):
-        model.likelihood.check_targets(data.rows)
+    likelihood, reason = _likelihood(options, data.rows)
+    model = _model(options, likelihood, data.rows)
+    results.check_columns(options, data.rows)
     urgent = [str(warning.message) for warning in caught]
-    print(
-        f"{data.rows.num_inputs:,} inputs and {data.rows.num_outputs:,} outputs in {counted(data.num_groups, 'group')}."
-    )
-    print(*(_wrapped(note) + "\n" for note in data.rows.notes if note not in urgent), sep="", end="", flush=True)
+    notes = [f"{report.describe_data(data.rows)}.", *(note for note in data.rows.notes if note not in urgent), *reason]
+    print("\n".join(map(output.wrapped, notes)), flush=True)
     for warning in caught:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
     if options.checkpoint is not None:
         options.checkpoint.parent.mkdir(parents=True, exist_ok=True)
     settings = _given(options, "linking", "checkpoint")
-    result = ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), **settings)
-    summary = result.summary()
-    writers = (
-        result.save,
-        lambda path: output.write_csv(summary.reset_index(), path),
-        lambda path: output.write_csv(result.matches(), path),
-        lambda path: report.write(result, path, options.report_rows, in_flags),
-    )
-    output.publish(options.out, dict(zip(_FILES, writers, strict=True)))
-    weights = ("weight_", "bias_", "variance_", "coef", "intercept") * (options.model == "mlp")  # not identified
-    shown = summary[~summary.index.str.startswith(weights)] if weights else summary
-    print(f"\n{result.plan.method}\n{shown.to_string(max_rows=40, float_format='{:.4g}'.format)}")
-    if count := report.false_pairs(result):
-        print(f"\n{_wrapped(count)}")
-    print(f"\nWrote {', '.join(_FILES)} to {options.out}")
-    print(f"{_wrapped(_files_with_rows(options, result))}\n")
-    print("\n".join(_wrapped(str(finding)) for finding in result.diagnose()) or "No findings.")
-
-
-def _files_with_rows(options: Namespace, result: ps.Result) -> str:
-    has_rows = {
-        "fit.nc": True,
-        "summary.csv": bool(private_features(result.fit.rows).any()),
-        "matches.csv": True,
-        "report.html": options.report_rows,
-    }
-    if options.checkpoint is not None:
-        has_rows[str(options.checkpoint)] = True
-    guarded = ", ".join(name for name, holds in has_rows.items() if holds)
-    free = ", ".join(name for name, holds in has_rows.items() if not holds)
-    text = f"These hold single rows, keys or labels, so guard them as you do the data: {guarded}."
-    return f"{text} These hold none: {free}." if free else text
+    results.publish(ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), **settings), options)
 
 
 def predict(options: Namespace) -> None:
@@ -108,28 +74,26 @@ def predict(options: Namespace) -> None:
     note_totals(table, [table.find(one.name) for one in recipe.features if table.find(one.name) is not None])
     found = [(name, table.text(name, markers=False)) for name in table.require(options.keep, "to keep")]
     if options.mean and result.fit.is_mode:
-        raise ValueError("A point estimate has no interval for the mean. Leave out --mean, or fit with --method mcmc.")
-    ends = result.predict_interval(table, options.prob, noise=not options.mean)
-    parts = [part.reshape(len(table), -1) for part in (result.predict(table), *ends)]
-    names, width = rows.names.y.columns, parts[0].shape[1]
-    if names is None:
-        names = ["y"] if width == 1 else [f"y{place}" for place in range(width)]
-    for place, name in enumerate(names):
-        found += [(f"{name}{end}", part[:, place]) for end, part in zip(("", "_lower", "_upper"), parts, strict=True)]
-    if (headings := pd.Index([name for name, _ in found])).has_duplicates:
-        raise ValueError(f"Two columns would be named {headings[headings.duplicated()][0]!r}. Rename one.")
-    frame = pd.DataFrame(dict(found))
+        raise ValueError("A point estimate has no spread of the mean. Leave out --mean, or fit with --method mcmc.")
+    if options.draws is None:
+        frame = predictions.intervals(result, table, found, options.prob, options.mean)
+        written = f"{len(table):,} predictions, with {100 * options.prob:g}% intervals,"
+    else:
+        frame = predictions.draws(result, table, found, options.draws, options.mean)
+        written = f"{counted(options.draws, 'draw')} for each of {counted(len(table), 'row')}"
     if options.out is None:
         output.write_csv(frame, sys.stdout.buffer)
     else:
         output.publish(options.out.parent, {options.out.name: lambda aside: output.write_csv(frame, aside)})
-        print(f"Wrote {len(frame):,} predictions, with {100 * options.prob:g}% intervals, to {options.out}")
+        print(f"Wrote {written} to {options.out}")
     for finding in result.diagnose():
-        print(_wrapped(str(finding)), file=sys.stderr)
+        print(output.wrapped(str(finding)), file=sys.stderr)
 
 
 def _check_flags(options: Namespace) -> None:
     """Refuse a flag that would be ignored."""
+    if options.target is None and options.formula is None:
+        raise ValueError("Say what to explain, with --target COL or with --formula 'y ~ x1 + x2'.")
     ncfr, method = options.model == "ncfr", options.method
     for names, applies, where in (
         (("certain", "scores"), options.linked, "only with --linked"),
@@ -137,7 +101,11 @@ def _check_flags(options: Namespace) -> None:
         (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
         (("factors", "gates"), ncfr, "only with --model ncfr"),
-        (("offset",), not ncfr, "only without --model ncfr"),
+        (("offset", "trials"), not ncfr, "only without --model ncfr"),
+        (("target", "features"), options.formula is None, "only without --formula, which names those columns"),
+        (("join", "output_columns"), options.linked_tables is not None, "only with --linked-tables"),
+        (("output_columns",), options.outputs is None, "only with one file"),
+        (("trials",), options.likelihood in (None, "binomial"), "only with --likelihood binomial"),
         (("checkpoint",), method in ("mcmc", "ssem"), "only with --method mcmc or ssem"),
         (
             set().union(*_METHOD_FLAGS.values()) - {*_METHOD_FLAGS[method]},
@@ -147,7 +115,7 @@ def _check_flags(options: Namespace) -> None:
     ):
         if not applies and (given := _given(options, *sorted(names))):
             raise ValueError(f"--{next(iter(given)).replace('_', '-')} applies {where}. Leave it out.")
-    if ncfr and options.likelihood != "normal":
+    if ncfr and options.likelihood not in (None, "normal"):
         raise ValueError("--model ncfr has a normal likelihood. Leave out --likelihood, or choose another --model.")
     if options.linked and options.outputs is not None:
         raise ValueError("--linked takes one file, whose rows are the links. For two files, give their key with --by.")
@@ -157,12 +125,18 @@ def _check_flags(options: Namespace) -> None:
 
 def _data(options: Namespace) -> ps.Data:
     shared = _given(options, "by", "features", "categorical", "row_labels", "drop_incomplete", "as_written", *READING)
-    shared |= _given(options, "loose_keys", "loose_categories", "date_order")
-    shared |= {
-        "target": options.target if len(options.target) > 1 or options.model == "ncfr" else options.target[0],
-        "extras": [*(options.extras or ()), *filter(None, [options.offset])],
-        "na_values": options.na_values,
-    }
+    shared |= _given(options, "loose_keys", "loose_categories", "date_order", "formula", "weights", "levels")
+    shared["na_values"] = options.na_values
+    shared["extras"] = [
+        *(options.extras or ()),
+        *(name for name in (options.offset, _trials(options)) if isinstance(name, str)),
+    ]
+    if options.target is not None:
+        shared["target"] = options.target if len(options.target) > 1 or options.model == "ncfr" else options.target[0]
+    if options.reference is not None:
+        shared["reference"] = dict(options.reference)
+        if len(shared["reference"]) < len(options.reference):
+            raise ValueError("--reference names a column twice. Give each one baseline.")
     if options.linked:
         data = ps.Data.from_linked(options.inputs, certain=options.certain, scores=options.scores, **shared)
     else:
@@ -174,11 +148,42 @@ def _data(options: Namespace) -> ps.Data:
     return data
 
 
-def _model(options: Namespace) -> Any:
+def _trials(options: Namespace) -> int | str | None:
+    return int(options.trials) if options.trials and options.trials.isdecimal() else options.trials
+
+
+def _likelihood(options: Namespace, rows: Rows) -> tuple[str, list[str]]:
+    """The one that was asked for, or else the one that the target calls for, with a note that says so."""
+    if options.likelihood is not None or options.model == "ncfr":
+        return options.likelihood or "normal", []
+    names = outcomes.output_names(rows)
+    if rows.names.design is not None and rows.names.design.is_survival:
+        raise ValueError("A censored time needs its likelihood. Pass --likelihood weibull or --likelihood cox.")
+    binary = [name for place, name in enumerate(names) if outcomes.is_binary(rows, place)]
+    if options.trials is not None:
+        chosen, reason = "binomial", "--trials is given"
+    elif len(binary) == len(names):
+        chosen, reason = "bernoulli", "the target is 0 or 1"
+    elif options.levels is not None:
+        chosen, reason = "ordinal", "--levels is given"
+    elif binary:
+        raise ValueError(
+            f"The target {binary[0]!r} is 0 or 1, and the others are not. Fit each alone, or pass --likelihood: "
+            "weibull or cox for a time and its event, or normal to take them all as measurements."
+        )
+    else:
+        return "normal", []
+    return chosen, [f"The likelihood is {chosen}, since {reason}. For another, pass --likelihood."]
+
+
+def _model(options: Namespace, likelihood: str, rows: Rows) -> Any:
     priors = _given(options, "mismatch_rate") or None
     if options.model == "ncfr":
+        refuse_words(rows)
         return ps.NCFR(priors=priors, **_given(options, "factors", "gates"))
-    return ps.ShuffledRegression(options.model, options.likelihood, priors, options.offset)
+    model = ps.ShuffledRegression(options.model, likelihood, priors, options.offset, trials=_trials(options))
+    model.likelihood.check_targets(rows)
+    return model
 
 
 def _device(name: str) -> str:
@@ -196,9 +201,3 @@ def _device(name: str) -> str:
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
-
-
-def _wrapped(text: str) -> str:
-    if not sys.stdout.isatty():
-        return in_flags(text)
-    return textwrap.fill(in_flags(text), 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)

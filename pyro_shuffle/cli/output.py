@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 import tempfile
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -10,10 +12,18 @@ from typing import IO, Any
 import pandas as pd
 
 from pyro_shuffle import storage
+from pyro_shuffle.cli.arguments import in_flags
 
 # A spreadsheet may also start a cell after a semicolon, a tab or a line break.
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@])")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+
+
+def wrapped(text: str) -> str:
+    """A message in the command line's terms, and in lines that fit a terminal."""
+    if not sys.stdout.isatty():
+        return in_flags(text)
+    return textwrap.fill(in_flags(text), 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
 
 
 def write_csv(frame: pd.DataFrame, target: Path | IO[bytes]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Fit:
     seed: int
     known_pairs: PairProbabilities | None = None  # `pairs`, once it has been worked out
     linking: Fit | None = None  # that of the linking model, if the estimate has two stages
+    known_averages: dict[Any, Any] = field(default_factory=dict)  # those of `effects.Averages` so far
 
     @property
     def target(self) -> Target:

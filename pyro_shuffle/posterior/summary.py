@@ -10,6 +10,7 @@ import pandas as pd
 from pyro_shuffle.infer.estimate import Chains, Estimate, Mode
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.posterior.names import entries
+from pyro_shuffle.program.target import Target
 
 
 def tails(prob: float) -> list[float]:
@@ -19,6 +20,13 @@ def tails(prob: float) -> list[float]:
     if not 0 < prob < 1:
         raise ValueError(f"prob is {prob!r}. Give a number between 0 and 1, such as 0.9.")
     return [(1 - prob) / 2, (1 + prob) / 2]
+
+
+def left_out(target: Target) -> set[str]:
+    """The sites that a summary has only if they are named: parts of latent factors, helpers, and levels' effects."""
+    marked = {name for name, site in target.sites.items() if site.unlabelled or getattr(site, "internal", False)}
+    design = target.rows.names.design
+    return marked | {f"effect_{group.name}" for group in (design.groups if design else ())}
 
 
 def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:

@@ -2,48 +2,119 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Plan
-from pyro_shuffle.posterior import names
+from pyro_shuffle.posterior import names, outcomes
+from pyro_shuffle.posterior.fit import Fit
+from pyro_shuffle.posterior.raw_columns import RawColumn, inputs_of
 from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.tables.formulas.expressions import Expression
 from pyro_shuffle.tables.notes import counted
 
 FEWEST = 5  # rows behind a category, or behind either end of an axis
 
 
 def private_features(rows: Rows) -> np.ndarray:
-    """For each column of x, whether it is a category that few rows have, or only one group.
+    """For each column of x, whether it is a category that few rows have, or only one group, or a grouping's level.
 
     Its name is then a row's value or a key, and its coefficient tells of those rows' outputs.
     """
     private = np.zeros(rows.x[0].numel(), bool)
-    encoding = rows.names.encoding
-    if encoding is None:
-        return private
-    groups = rows.groups.of_input
-    if rows.mismatch is not None and rows.mismatch.blocks is not None:
-        groups = rows.mismatch.blocks
-    groups = groups[: rows.num_inputs]
-    has_keys = bool(groups.min() < groups.max())
-    is_category = [column.levels is not None for column in encoding.features for _ in column.headings]
-    for place in np.flatnonzero(is_category):
-        holders = groups[rows.x[: rows.num_inputs, place] != 0]
-        private[place] = len(holders) < FEWEST or (has_keys and bool(holders.min() == holders.max()))
+    groups = _groups(rows)
+    for place, columns in enumerate(_categories_behind(rows)):
+        if columns:
+            holders = (rows.x[: rows.num_inputs, place] != 0).cpu().numpy()
+            private[place] = bool(columns & _groupings(rows)) or _are_few(groups, holders)
     return private
 
 
+def private_levels(rows: Rows, column: RawColumn) -> np.ndarray:
+    """The same for each of a raw column's `labels`. A column of 0 and 1 has nothing private."""
+    if column.levels is None:
+        return np.zeros(2, bool)
+    groups = _groups(rows)
+    few = [_are_few(groups, column.values == code) for code in range(len(column.levels))]
+    return np.array(few) | (column.name in _groupings(rows))
+
+
+def rare_outcomes(fit: Fit, output: int = 0) -> dict[float, str]:
+    """Those of an output's `categories` that few rows have. One of only two follows from the other, and never is."""
+    assert fit.rows.y is not None
+    values = fit.rows.y.reshape(len(fit.rows.y), -1)[:, output]
+    labels = outcomes.categories(fit, output) or {}
+    return {value: label for value, label in labels.items() if len(labels) > 2 and (values == value).sum() < FEWEST}
+
+
+def private_responses(fit: Fit) -> list[str]:
+    """Those of `outcomes.response_names` that are such categories."""
+    if outcomes.categories(fit) is None:
+        return []
+    outputs = enumerate(outcomes.output_names(fit.rows))
+    return [f"{name}={label}" for place, name in outputs for label in rare_outcomes(fit, place).values()]
+
+
+def has_private_categories(fit: Fit) -> bool:
+    """Whether a whole table of estimates or effects would name any of the above."""
+    if fit.rows.names.encoding is None:
+        return bool(private_responses(fit))
+    inputs = inputs_of(fit.rows)
+    levels = [private_levels(fit.rows, inputs.column(place)).any() for place in range(len(inputs.names))]
+    return bool(private_features(fit.rows).any() or any(levels) or private_responses(fit))
+
+
+def _categories_behind(rows: Rows) -> list[set[Any]]:
+    """For each column of x, the raw columns whose categories its name holds."""
+    encoding = rows.names.encoding
+    if encoding is None:
+        return []
+    categories = {column.name for column in encoding.features if column.levels is not None}
+    if encoding.design is None:
+        return [{column.name} & categories for column in encoding.features for _ in column.headings]
+    matrix = encoding.design.matrix
+    used: dict[str, set[Any]] = {}
+    for block in matrix.blocks:
+        used.setdefault(block.term, set()).update(use.name for text in block.variables for use in Expression(text).uses)
+    return [used[term] & categories for term in matrix.terms]
+
+
+def _groups(rows: Rows) -> np.ndarray:
+    """The key of each real input."""
+    groups = rows.groups.of_input
+    if rows.mismatch is not None and rows.mismatch.blocks is not None:
+        groups = rows.mismatch.blocks
+    return groups[: rows.num_inputs].cpu().numpy()
+
+
+def _groupings(rows: Rows) -> set[str]:
+    """The columns whose levels have group effects."""
+    design = rows.names.design
+    return {name for group in design.groups for name in group.by} if design else set()
+
+
+def _are_few(groups: np.ndarray, holders: np.ndarray) -> bool:
+    return bool(holders.sum() < FEWEST or np.ptp(groups[holders]) == 0 < np.ptp(groups))
+
+
 def public_entries(result: Fitted, site: str) -> np.ndarray:
-    """The flat positions in a site of the entries that belong to no private feature."""
+    """The flat positions in a site of the entries that belong to no private feature, and to no rare outcome."""
     shape = result.posterior[site].shape[2:]
     dimensions = list(names.axes(result.fit.target, site, shape))
     public = np.ones(shape, bool)
     if "feature" in dimensions:
         np.moveaxis(public, dimensions.index("feature"), 0)[private_features(result.fit.rows)] = False
+    if {"category", "cut"} & {*dimensions}:
+        rare = np.isin(list(outcomes.categories(result.fit) or ()), list(rare_outcomes(result.fit)))
+        if "category" in dimensions:
+            np.moveaxis(public, dimensions.index("category"), 0)[rare[1:]] = False
+        else:
+            np.moveaxis(public, dimensions.index("cut"), 0)[rare[1:] | rare[:-1]] = False
     return np.flatnonzero(public)
 
 
@@ -65,14 +136,26 @@ def public_findings(result: Fitted) -> list[Finding]:
     columns = rows.names.x.columns
     headings = [] if columns is None else [str(columns[place]) for place in np.flatnonzero(private_features(rows))]
     headings.sort(key=len, reverse=True)  # one may be the start of another
+    rare = list(rare_outcomes(result.fit).values()) if outcomes.words(rows, 0) else []
     found = []
     for finding in result.diagnose():
         message = finding.without_rows or finding.message
         for heading in headings:
             for spelling in (repr(heading), repr(heading)[:66], heading):  # a list cuts long names short
                 message = message.replace(spelling, f"{heading.partition('=')[0]}=…")
-        found.append(Finding(finding.code, message))
+        for word in rare:
+            message = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", "…", message)
+        found.append(Finding(finding.code, _without_levels(result, message)))
     return found
+
+
+def _without_levels(result: Fitted, message: str) -> str:
+    """With effect_clinic[…] for the entry of any site that runs over a grouping's levels."""
+    design = result.fit.rows.names.design
+    for group in design.groups if design else ():
+        labels = "|".join(map(re.escape, sorted(group.labels, key=len, reverse=True)))
+        message = re.sub(rf"(?<=_{re.escape(group.name)}\[)(?:{labels})(?=[,\]])", "…", message)
+    return message
 
 
 def public_plan(result: Fitted) -> Plan:

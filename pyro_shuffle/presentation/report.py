@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import pandas as pd
 from torch.distributions import Distribution, Independent
 
 from pyro_shuffle import storage
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.models.linking import LinkingModel
@@ -20,8 +22,10 @@ from pyro_shuffle.models.ncfr import NCFR, as_given
 from pyro_shuffle.models.priors import describe
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.pooling.choice import WithPriors
+from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.posterior.matches import observed_rows
-from pyro_shuffle.presentation import comparisons, privacy, summaries
+from pyro_shuffle.posterior.summary import tails
+from pyro_shuffle.presentation import answers, comparisons, privacy, summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import links
 from pyro_shuffle.presentation.pictures.gallery import gallery
@@ -29,36 +33,51 @@ from pyro_shuffle.presentation.pictures.gallery import gallery
 _BUILT_IN = (ShuffledRegression, NCFR, LinkingModel)
 _EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
 _CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
-_HEADINGS = {"lower": "5%", "upper": "95%", "ess": "ESS", "r_hat": "R-hat", "paired_sd": "paired sd"}
+_NAMED = 4  # outputs in the title
+_HEADINGS = {"ess": "ESS", "r_hat": "R-hat", "paired_sd": "paired sd"}
 _HEADINGS |= {"ignored_mean": "mean if ignored", "ignored_sd": "sd if ignored", "if_alike": "if groups are alike"}
 _FORMATS = {"ess": ",.0f", "r_hat": ".2f", "ratio": ".2f", "sd": ".3g", "paired_sd": ".3g", "ignored_sd": ".3g"}
 
 
-def write(result: Fitted, path: str | os.PathLike[str], rows: bool, reword: Callable[[str], str] = str) -> Path:
+def write(
+    result: Fitted, path: str | os.PathLike[str], rows: bool, reword: Callable[[str], str] = str, prob: float = 0.9
+) -> Path:
     """Without `rows`, the page shows no single row, key or row's label. `reword` respells the findings' advice."""
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for the report. Make it first.")
-    summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows)
+    summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows, prob)
+    ratios = answers.ratio_table(result, rows, prob)
+    effects = answers.effect_table(result, rows, prob)
+    design = result.fit.rows.names.design
     ignoring = comparisons.beside_ignoring(result, summary.index)
     sensitivity = comparisons.between_groups(result, summary.index)
     findings = result.diagnose() if rows else privacy.public_findings(result)
     linking = result.linking
     page = _render(
         "report.html",
-        model=_model_name(result),
-        data=_data(result),
+        outcome=_outcome(result),
+        formula=design and design.formula,
+        model=_model(result),
+        data=describe_data(result.fit.rows),
+        level=f"{100 * prob:g}%",
         has_rows=rows,
         findings=[finding._replace(message=reword(finding.message)) for finding in findings],
         is_mode=result.fit.is_mode,
-        summary=_table(summary),
+        summary=_table(summary, prob),
         notes=notes,
+        ratios=ratios and _answer(ratios, prob),
+        effects=effects and _answer(effects, prob),
+        scale=effects
+        and effects.table is not None
+        and outcomes.scale_name(result.fit, outcomes.response_names(result.fit)),
+        is_weighted=result.fit.rows.weights is not None,
         ignoring=None if ignoring is None else _table(ignoring),
         sensitivity=None if sensitivity is None else _table(sensitivity),
         has_links=links.has_links(result.fit.rows),
         false_pairs=false_pairs(result),
         cost=_cost(result, summary.index),
-        pictures=gallery(result, rows),
+        pictures=gallery(result, rows, prob, effects is not None and effects.table is not None),
         priors=_priors(result, rows),
         plan=result.plan if rows else privacy.public_plan(result),
         linking=linking and {"priors": _priors(linking, rows), "plan": linking.plan},
@@ -86,13 +105,42 @@ def _render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
-def _table(frame: pd.DataFrame) -> dict[str, list[Any]]:
-    def cell(column: str, value: float) -> str:
+def _answer(answer: answers.Answer, prob: float) -> dict[str, Any]:
+    return answer._asdict() | {"table": None if answer.table is None else _table(answer.table, prob)}
+
+
+def _table(frame: pd.DataFrame, prob: float = 0.9) -> dict[str, Any]:
+    def cell(column: str, value: float | str) -> str:
+        if isinstance(value, str):
+            return value if len(value) <= 60 else f"{value[:60]}…"
         spec = ",.0f" if column not in ("r_hat", "ratio") and 1e3 <= abs(value) < 1e7 else _FORMATS.get(column, ".4g")
         return "–" if np.isnan(value) else format(value, spec)
 
-    rows = [(name, [cell(*item) for item in row.items()]) for name, row in frame.iterrows()]
-    return {"headings": [_HEADINGS.get(column, column) for column in frame], "rows": rows}
+    lower, upper = tails(prob)
+    headings = _HEADINGS | {"lower": f"{100 * lower:g}%", "upper": f"{100 * upper:g}%"}
+    names = [" → ".join(map(str, name)) if isinstance(name, tuple) else name for name in frame.index]
+    cells = [[cell(*item) for item in row.items()] for _, row in frame.iterrows()]
+    return {
+        "corner": " → ".join(name or "parameter" for name in frame.index.names),
+        "headings": [headings.get(column, column) for column in frame],
+        "rows": list(zip(names, cells, strict=True)),
+    }
+
+
+def _outcome(result: Fitted) -> str:
+    names = [str(name) for name in outcomes.output_names(result.fit.rows)]
+    if outcomes.is_censored(result.fit):
+        return f"{names[0]}, censored where {names[1]} is 0"
+    if outcomes.holds_trials(result.fit):
+        return f"{names[0]} out of {names[1]}"
+    if len(names) > _NAMED:
+        return f"{', '.join(names[: _NAMED - 1])} and {len(names) - _NAMED + 1:,} more outputs"
+    return ", ".join(names)
+
+
+def _model(result: Fitted) -> str:
+    likelihood = outcomes.likelihood_of(result.fit)
+    return _model_name(result) + ("" if likelihood is None else f" with the likelihood {likelihood.text}")
 
 
 def _model_name(result: Fitted) -> str:
@@ -101,17 +149,27 @@ def _model_name(result: Fitted) -> str:
     return getattr(program, "__name__", type(program).__name__)
 
 
-def _data(result: Fitted) -> str:
-    rows, groups = result.fit.rows, result.fit.rows.groups
-    smallest, size = int(groups.sizes.min()), _counted(rows.num_inputs, "row")
-    sizes = f"{smallest:,} to " * (smallest < groups.largest) + f"{groups.largest:,}"
-    layout = "paired" if groups.largest == 1 else f"shuffled in {_counted(groups.count, 'group')} of {sizes}"
+def describe_data(rows: Rows) -> str:
+    """Such as "90 rows with 2 features and 1 output, shuffled in 30 groups of 3"."""
+    groups = rows.groups
+    size = _counted(rows.num_inputs, "row")
     if rows.num_inputs != rows.num_outputs:
         size = f"{_counted(rows.num_inputs, 'input row')} and {_counted(rows.num_outputs, 'output row')}"
-    if rows.mismatch is not None:
-        layout = "with links that may be wrong" if links.has_links(rows) else f"{layout}, which overlap in part"
-    columns = f"{_counted(rows.x[0].numel(), 'feature')} and {_counted(rows.scaling.y.sd.numel(), 'output')}"
-    return f"{size} with {columns}, {layout}"
+    size += f" with {_counted(rows.x[0].numel(), 'feature')} and {_counted(rows.scaling.y.sd.numel(), 'output')}"
+    if rows.weights is not None:
+        size += f", weighted by {rows.names.weights}"
+    if rows.is_linked:
+        assert rows.mismatch is not None
+        doubtful = _counted(int(rows.mismatch.doubtful.sum()), "link")
+        return f"One linked table of {size}, in which {doubtful} may be wrong"
+    if links.has_links(rows):
+        return f"{size}, with links that may be wrong"
+    if rows.is_paired:
+        return f"{size}, paired"
+    smallest = int(groups.sizes.min())
+    sizes = f"{smallest:,} to {groups.largest:,}" if smallest < groups.largest else f"{smallest:,}"
+    overlap = "" if rows.mismatch is None else ", which overlap in part"
+    return f"{size}, shuffled in {_counted(groups.count, 'group')} of {sizes}{overlap}"
 
 
 def _counted(count: int, noun: str) -> str:
@@ -167,7 +225,7 @@ def _priors(result: Fitted, rows: bool) -> str:
     target = result.fit.target
     program = as_given(target.program)
     if isinstance(program.program if isinstance(program, WithPriors) else program, _BUILT_IN):
-        return _clipped(repr(program).splitlines())
+        return _clipped(_as_laid_out(repr(program), target.rows).splitlines())
     with result.fit.isolated():
         run = target.run(result.fit.estimate.states.point[0])
     lines = []
@@ -181,9 +239,21 @@ def _priors(result: Fitted, rows: bool) -> str:
         elif name in target.modules:
             text = "is a parameter of a module"
         lines.append(f"  {name}{f' {shape}' if shape else ''} {text}")
-    layout = "where the link is right" if links.has_links(target.rows) else "shuffled within groups"
-    head = [_model_name(result), f"  {run.name} ~ {_family(of_true_pairs(run.fn))}(...), {layout}"]
+    head = [_model_name(result), f"  {run.name} ~ {_family(of_true_pairs(run.fn))}(...), {_layout(target.rows)}"]
     return _clipped([*head, *lines]) + "\n  where arguments that depend on other sites are shown at one fitted point"
+
+
+def _layout(rows: Rows) -> str:
+    if links.has_links(rows):
+        return "where the link is right"
+    return "paired" if rows.is_paired else "shuffled within groups"
+
+
+def _as_laid_out(model: str, rows: Rows) -> str:
+    """A model prints itself without its data, and so as if they were shuffled."""
+    if rows.groups.largest > 1:
+        return model
+    return re.sub(r"\n +y_matching .*", "", model).replace("shuffled within groups", _layout(rows))
 
 
 def _family(fn: Distribution) -> str:

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.posterior import names
-from pyro_shuffle.posterior.summary import summarise
+from pyro_shuffle.posterior.summary import left_out, summarise
 from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
 
 
 def readable_sites(result: Fitted) -> list[str]:
     """The sites that mean something one entry at a time: not weights, values of rows, or parts of latent factors."""
-    hidden = result.fit.engine.hidden(result.fit.target)
+    hidden = result.fit.engine.hidden(result.fit.target) | left_out(result.fit.target)
     return [name for name, value in result.posterior.items() if name not in hidden and value.size]
 
 
@@ -57,7 +57,9 @@ def coordinates(result: Fitted, site: str, positions: np.ndarray) -> list[tuple[
     return [tuple(axis[int(i)] for axis, i in zip(axes, place, strict=False)) for place in places]
 
 
-def brief_summary(result: Fitted, each: int, most: int, rows: bool = True) -> tuple[pd.DataFrame, list[str]]:
+def brief_summary(
+    result: Fitted, each: int, most: int, rows: bool = True, prob: float = 0.9
+) -> tuple[pd.DataFrame, list[str]]:
     """`result.summary()` for up to `each` entries of a site and `most` in all, and notes on what is left out."""
     sites, lead = readable_sites(result), result.fit.estimate.points.shape[:2]
     index: list[str] = []
@@ -82,4 +84,8 @@ def brief_summary(result: Fitted, each: int, most: int, rows: bool = True) -> tu
         notes.append("result.summary() has them all.")
     if not result.fit.engine.is_identified:
         notes.append("A network's weights are not identified, so they are left out.")
-    return summarise(result.fit.estimate, parts, index), notes
+    design = result.fit.rows.names.design
+    for site in [f"effect_{group.name}" for group in (design.groups if design else ())]:
+        if site in result.posterior:
+            notes.append(f"For the single levels' effects, see result.summary(sites={site!r}).")
+    return summarise(result.fit.estimate, parts, index, prob), notes

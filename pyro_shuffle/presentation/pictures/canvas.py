@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # From Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#555555"
 CHAINS = (BLUE, "#E69F00", GREEN, PINK)
+SERIES = (*CHAINS, "#56B4E9", ORANGE)
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 SMALL = 8.5  # points
 TOP = 15  # labelled rows that fit small axes
@@ -38,10 +39,22 @@ def canvas(ax: Axes | None, title: str, rows: int = 0, legend: bool = False) -> 
     return ax
 
 
-def add_legend(ax: Axes) -> None:
-    """One line between the title and the axes, where it hides no data."""
+def add_legend(ax: Axes, columns: int = 5) -> None:
+    """Between the title and the axes, where it hides no data."""
     spacing: dict[str, Any] = {"borderaxespad": 0.1, "columnspacing": 1.0, "handlelength": 1.2, "handletextpad": 0.4}
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=SMALL, **spacing)
+    legend = ax.legend(
+        loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, frameon=False, fontsize=SMALL, **spacing
+    )
+    for text in legend.get_texts():
+        text.set(**PLAIN)
+    if len(legend.get_texts()) > columns:  # it has a second line
+        ax.set_title(ax.get_title(), fontsize=11, pad=35, **PLAIN)
+
+
+def legend_label(name: Any, entries: int) -> str:
+    """matplotlib would leave out one that starts with an underscore."""
+    label = short(name, 14 if entries > 1 else 40)
+    return f" {label}" if label.startswith("_") else label
 
 
 def heatmap(ax: Axes, values: np.ndarray, meaning: str, low: float, high: float, **options: Any) -> None:
@@ -106,13 +119,6 @@ def share(shown: int, total: int, things: str, which: str = "largest") -> str:
 def feature_names(rows: Rows) -> list[Any]:
     columns = rows.names.x.columns
     return [f"x[{i}]" for i in range(rows.x.shape[1])] if columns is None else list(columns)
-
-
-def output_names(rows: Rows) -> list[Any]:
-    columns, shape = rows.names.y.columns, rows.scaling.y.mean.shape
-    if columns is not None:
-        return list(columns)
-    return [f"y[{i}]" for i in range(shape[0])] if shape else ["y"]
 
 
 def position(choice: Any, names: list[Any], argument: str) -> int:

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.presentation.pictures import calibration, survival
 from pyro_shuffle.presentation.pictures import canvas as c
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_KINDS = ("outputs", "means", "calibration", "statistics")
 _BINS, _GROUPS = 30, 300
 _SURPRISING, _FAR = 4, 8  # standard deviations; a statistic that is further out than the second is drawn there
 
@@ -59,35 +62,63 @@ def predictive(
     """The data beside simulations from the fit, in ways that no matching can change.
 
     Args:
-        kind: "outputs" for their histogram; "means" for each group's mean against its prediction; "statistics" for
-            the checks behind the finding `misfit`, each on the output where it does worst. One that is far out
-            but does not fail, being small or one of many, is marked as minor.
-        output: a column's name or position, for the first two kinds. By default, the one that the checks doubt most.
-        rows: with False, the histogram counts the most extreme outputs in its end bins, and "means" does not apply.
+        kind: "outputs" for their histogram, or their categories' shares; "means" for each group's mean against its
+            prediction; "calibration" for the same in a few bins of groups, which is also what "means" gives for a
+            binary output or categories; "statistics" for the checks behind the finding `misfit`, each on the output
+            where it does worst. One that is far out but does not fail, being small or one of many, is marked as minor.
+            For censored times, the first gives survival curves, and the next two give those by thirds of risk.
+        output: a column's name or position, for all but the last kind. By default, the one that the checks doubt most.
+        rows: with False, the histogram counts the most extreme outputs in its end bins, rare categories are left
+            out, and "means" does not apply.
     """
-    if kind not in ("outputs", "means", "statistics"):
-        raise ValueError(f"kind is {kind!r}. Choose 'outputs', 'means' or 'statistics'.")
+    if kind not in _KINDS:
+        raise ValueError(f"kind is {kind!r}. Choose from {list(_KINDS)}.")
     if kind == "means" and not rows:
         raise c.NotApplicable("kind='means' shows single rows or groups. Pass rows=True.")
-    table, names = result.diagnosis.checks, c.output_names(result.fit.rows)
+    table, names = result.diagnosis.checks, outcomes.output_names(result.fit.rows)
     if table is None:
         raise c.NotApplicable(
             "The outputs cannot be simulated: the likelihood has no `sample`, or every group has more outputs than "
             "inputs. So there are no predictive checks."
         )
+    separate = outcomes.kind(result.fit) == "numbers" and len(names) > 1  # whether the columns of y are outputs apart
     if kind == "statistics":
         if output is not None:
             raise ValueError("kind='statistics' covers all the outputs. Leave `output` out.")
-        return _statistics(table, len(names), ax)
-    worst = int(table["output"].iloc[np.argmax(table["score"].abs() + 1e3 * table["fails"])])
+        return _statistics(table, len(names) if separate else 1, ax)
+    worst = int(table["output"].iloc[np.argmax(table["score"].abs() + 1e3 * table["fails"])]) if separate else 0
     which = worst if output is None else c.position(output, names, "output")
     replicates = result.diagnosis.replicates()
     assert replicates is not None
     observed, simulated = replicates.observed[:, which], replicates.simulated[..., which]
+    if outcomes.is_censored(result.fit):
+        parts = 1 if kind == "outputs" else 3
+        whole = replicates.observed, replicates.simulated, replicates.starts
+        return survival.curves(*whole, parts, c.short(names[0], 30), rows, ax)
+    if outcomes.holds_trials(result.fit):
+        names = [f"share of {names[0]}"]
+        which = 0
+        observed, simulated = (_shares(part) for part in (replicates.observed, replicates.simulated))
     if np.isnan(observed).all():
         raise c.NotApplicable(f"Output {names[which]!r} is missing in all the rows that were checked. Choose another.")
     name = c.short(names[which], 30)
-    note = f"\n(the most doubtful of {len(names):,} outputs)" * (output is None and len(names) > 1)
+    note = f"\n(the most doubtful of {len(names):,} outputs)" * (output is None and separate)
+    labels = outcomes.categories(result.fit, which) or outcomes.binary_categories(result.fit, which)
+    if labels is not None:
+        hidden = [] if rows else privacy.rare_outcomes(result.fit, which)
+        shown = {code: label for code, label in labels.items() if code not in hidden}
+        if not shown:
+            raise c.NotApplicable("Every category of the output is rare. Pass rows=True.")
+        if kind == "outputs":
+            return calibration.shares(observed, simulated, shown, name + note, ax)
+        if len(labels) > 2:
+            return calibration.categories(observed, simulated, replicates.starts, shown, name, ax)
+        top = max(labels)
+        scale = f"probability of {name}={c.short(labels[top], 14)}"
+        observed, simulated = (calibration.indicator(part, top) for part in (observed, simulated))
+        return calibration.means(observed, simulated, replicates.starts, scale + note, ax)
+    if kind == "calibration":
+        return calibration.means(observed, simulated, replicates.starts, name + note, ax)
     if kind == "outputs":
         if not rows:
             span = privacy.public_span(observed[~np.isnan(observed)])
@@ -103,6 +134,11 @@ def predictive(
     c.few_ticks(ax)
     c.add_legend(ax)
     return ax
+
+
+def _shares(outputs: np.ndarray) -> np.ndarray:
+    """Of (successes, trials). It is missing where there are no trials."""
+    return outputs[..., 0] / np.where(outputs[..., 1] > 0, outputs[..., 1], np.nan)
 
 
 def _histogram(observed: np.ndarray, simulated: np.ndarray, ax: Axes | None) -> Axes:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.guards import require_counts
-from pyro_shuffle.posterior import summary
+from pyro_shuffle.posterior import outcomes, summary
 from pyro_shuffle.posterior.names import entry
 from pyro_shuffle.presentation import privacy, summaries
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
-from pyro_shuffle.presentation.pictures import links
+from pyro_shuffle.presentation.pictures import links, marginal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,6 +38,7 @@ def curve(
 
     A point estimate has no band for the mean. Extras are held at their means, or their commonest values if they are
     integers. With one feature and no extras, the data are drawn too, and pairs that are probably false are crosses.
+    With a formula, or outputs that are categories, censored times or successes in varying trials, this is `effect`.
 
     Args:
         feature: a column's name or position. By default, the one that moves the output most.
@@ -45,11 +46,13 @@ def curve(
         prob: the share of the posterior in each band.
         rows: with False, no data are drawn, and the curve stops short of the feature's most extreme values.
     """
+    if not has_curve(result):
+        return marginal.effect(result, feature, output=output, prob=prob, rows=rows, ax=ax)
     data, tails = result.fit.rows, summary.tails(prob)
     if data.x.dim() != 2:
         shape = tuple(data.x.shape[1:])
         raise c.NotApplicable(f"A curve runs along one column of x, but each input has shape {shape}. Use predict().")
-    features, outputs = c.feature_names(data), c.output_names(data)
+    features, outputs = c.feature_names(data), outcomes.output_names(data)
     offered = [place for place, hidden in enumerate(privacy.private_features(data)) if rows or not hidden]
     if feature is None and not offered:
         raise c.NotApplicable("Every feature is a category that is rare or lies in one group. Pass rows=True.")
@@ -104,6 +107,12 @@ def curve(
     c.few_ticks(ax)
     c.add_legend(ax)
     return ax
+
+
+def has_curve(result: Fitted) -> bool:
+    """Whether a column of x can move alone, and the output has a mean to draw."""
+    fit = result.fit
+    return fit.rows.names.design is None and outcomes.kind(fit) == "numbers" and outcomes.categories(fit) is None
 
 
 def _probably_false(result: Fitted) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.ncfr.alignment import Loadings, match
 from pyro_shuffle.ncfr.engine import FactorEngine
+from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
@@ -62,7 +63,7 @@ def loadings(
     require_counts(top=top)
     found, data = _aligned(result), result.fit.rows
     if side == "response":
-        values, names = found.response / data.scaling.y.sd.cpu().numpy()[:, None], c.output_names(data)
+        values, names = found.response / data.scaling.y.sd.cpu().numpy()[:, None], outcomes.output_names(data)
         title, things, meaning = "Loadings on the outputs", "outputs", "sd of the output per sd of the factor"
     elif side == "gate":
         if "gate_slopes" not in result.posterior:
