@@ -11,6 +11,7 @@ from torch.distributions import constraints
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import chunks
+from pyro_shuffle.distributions.family import FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import Finding
@@ -75,24 +76,33 @@ def _collinear(rows: Rows, x: Tensor) -> list[int]:
 
 
 def separation_findings(fit: Fit) -> list[Finding]:
-    """For binary outputs, and for counts that are 0 wherever a feature says so."""
+    """For binary outputs; for counts that are 0 wherever a feature says so; and for the like in other families."""
     rows = fit.rows
     states = fit.estimate.states
     if not _has_coefficients(fit) or fit.target.is_unlabelled or rows.x.shape[1] > _MOST_SEPARATING:
         return []
-    support = cells(of_true_pairs(fit.target.sample()[0].run(states.point[0]).fn)).support
-    is_binary = support is constraints.boolean
-    if not is_binary and support is not constraints.nonnegative_integer:
-        return []
     assert rows.y is not None
-    x = _standardised(rows, rows.x[: rows.num_inputs]).cpu().numpy()
+    fn = cells(of_true_pairs(fit.target.sample()[0].run(states.point[0]).fn))
     matchings = evenly(states.matching, _MATCHINGS if rows.groups.largest > 1 else 1)
-    for y in rows.y.reshape(len(rows), -1).T[:_MOST_OUTPUTS]:
-        columns = _always_separating(x, [y[matching[: len(x)]].cpu().numpy() for matching in matchings], is_binary)
+    is_binary = fn.support is constraints.boolean
+    if is_binary:
+        kinds = "the 0s from the 1s"
+        extremities = [rows.y[matching].reshape(len(rows), -1) for matching in matchings]
+    elif fn.support is constraints.nonnegative_integer:
+        kinds = "rows whose counts are all 0 from the others"
+        extremities = [rows.y[matching].reshape(len(rows), -1).clamp(max=0.5) for matching in matchings]
+    elif isinstance(fn, FamilyDistribution) and fn.separated:
+        kinds = fn.separated
+        fn = cells(of_true_pairs(fit.target.run(states.point[0]).fn))  # its trials must be those of all the rows
+        extremities = [_extremity(fn, rows.y[matching]) for matching in matchings]
+    else:
+        return []
+    x = _standardised(rows, rows.x[: rows.num_inputs]).cpu().numpy()
+    for place in range(min(extremities[0].shape[1], _MOST_OUTPUTS)):
+        columns = _always_separating(x, [part[: len(x), place].cpu().numpy() for part in extremities])
         if not columns and is_binary and rows.groups.largest > 1 and rows.y.dim() == 1:
             columns = _separating_when_sorted(fit, x)
         if columns:
-            kinds = "the 0s from the 1s" if is_binary else "rows whose counts are all 0 from the others"
             subject = "column {} separates" if len(columns) == 1 else "columns {} together separate"
             message = (
                 f"The {subject.format(_names(rows, columns))} {kinds}, in all of the rows or in one category. The "
@@ -103,11 +113,16 @@ def separation_findings(fit: Fit) -> list[Finding]:
     return []
 
 
-def _always_separating(x: np.ndarray, outputs: list[np.ndarray], is_binary: bool) -> list[int]:
+def _extremity(fn: FamilyDistribution, y: Tensor) -> Tensor:
+    is_missing = y.isnan().any(-1) if fn.event_shape else y.isnan()
+    return fn.extremity(y).masked_fill(is_missing.reshape(len(y), -1), torch.nan)
+
+
+def _always_separating(x: np.ndarray, outputs: list[np.ndarray]) -> list[int]:
     """The columns that separate each of the `outputs`. One matching may separate a rare category by chance."""
     columns = set(range(x.shape[1]))
     for y in outputs:
-        columns &= set(_separating(x, y, is_binary))
+        columns &= set(_separating(x, y))
         if not columns:
             break
     return sorted(columns)
@@ -128,18 +143,18 @@ def _separating_when_sorted(fit: Fit, x: np.ndarray) -> list[int]:
     assert isinstance(scores, Tensor)
     y = np.empty(len(x))
     y[np.lexsort((scores.cpu().numpy(), groups.of_input.cpu().numpy()))] = rows.y[groups.outputs].cpu().numpy()
-    return _separating(x, y, is_binary=True, strictly=True)
+    return _separating(x, y, strictly=True)
 
 
-def _separating(x: np.ndarray, y: np.ndarray, is_binary: bool, strictly: bool = False) -> list[int]:
-    """The columns of a linear predictor that is at most 0 where `y` is 0; elsewhere at least 0, or for counts 0.
+def _separating(x: np.ndarray, y: np.ndarray, strictly: bool = False) -> list[int]:
+    """The columns of a linear predictor that is at most 0 where `y` is 0, at least 0 where it is 1, and 0 between.
 
     It must differ from 0 in some row, or with `strictly` in all of them.
     """
-    if not (y == 0).any() or not (y > 0).any():
+    if not (y < 1).any() or not (y > 0).any() or not ((y == 0) | (y == 1)).any():
         return []
     design = np.c_[x, np.ones(len(x))]
-    sides = np.concatenate([-design[y == 0 if is_binary else y >= 0], design[y > 0]])
+    sides = np.concatenate([-design[y < 1], design[y > 0]])
     direction = _direction(sides, strictly)
     if direction is None:
         return []

@@ -6,15 +6,16 @@ distribution, or their sums within groups. Those are compared with the same stat
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Generator
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 
-from pyro_shuffle.distributions.mismatch import Mismatched
+from pyro_shuffle.distributions.family import FamilyDistribution
+from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Engine
@@ -50,6 +51,8 @@ class Replicates(NamedTuple):
     simulated: np.ndarray  # (R, n, q), in a random order within groups, with NaN in the same cells
     x: np.ndarray  # (n, d): those groups' inputs, standardised
     starts: np.ndarray  # (G,): each group's first row
+    # Where a family's outputs are no measurements: named numbers (1 + R, n) to check in their place, observed ones first
+    stand_ins: dict[str, np.ndarray] | None = None
 
 
 def replicate(
@@ -85,14 +88,27 @@ def replicate(
     except (NotImplementedError, ValueError):
         return None
     observed, drawn = rows.y[outputs].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
-    if ((drawn == drawn[0, 0]).all((0, 1)) & (rows.scaling.y.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
+    fn = of_true_pairs(target.for_new_rows().run(points[0], rows.take(inputs[:2])).fn)
+    is_family = isinstance(fn, FamilyDistribution)
+    if not is_family and ((drawn == drawn[0, 0]).all((0, 1)) & (rows.scaling.y.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
         return None
     if observed.isnan().any():
         keys = group + uniform(group.double(), generator, *drawn.shape[:2])
         drawn = drawn.gather(1, keys.argsort(1)[..., None].expand_as(drawn)).masked_fill(observed.isnan(), torch.nan)
     x = ((rows.x[inputs] - rows.scaling.x.mean) / rows.scaling.x.sd).flatten(1)
     starts = torch.searchsorted(group, group.unique())
-    return Replicates(*(part.cpu().numpy() for part in (observed.double(), drawn.double(), x, starts)))
+    parts = (part.cpu().numpy() for part in (observed.double(), drawn.double(), x, starts))
+    return Replicates._make([*parts, _stand_ins(fn, torch.cat([observed[None], drawn]))])
+
+
+def _stand_ins(fn: Distribution, y: torch.Tensor) -> dict[str, np.ndarray] | None:
+    """For outputs (1 + R, n, q)."""
+    if not isinstance(fn, FamilyDistribution):
+        return None
+    found = fn.checked((y if fn.event_shape else y[..., 0]).nan_to_num())
+    if found is None:
+        return None
+    return {name: part.double().masked_fill(y.isnan().any(-1), torch.nan).cpu().numpy() for name, part in found.items()}
 
 
 def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
@@ -141,9 +157,13 @@ def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
 
 
 def checks(replicates: Replicates) -> pd.DataFrame:
-    """A row for each statistic, for the output on which it is most surprising."""
+    """A row for each statistic, for the output on which it is most surprising. `on` names any stand-in."""
     from scipy.special import ndtri
 
+    if replicates.stand_ins is not None:
+        y = np.stack(list(replicates.stand_ins.values()), -1)
+        table = checks(Replicates(y[0], y[1:], replicates.x, replicates.starts))
+        return table.assign(output=0, on=np.array(list(replicates.stand_ins))[table["output"]])
     rows, varies = {}, pd.DataFrame(replicates.observed).nunique().to_numpy() > 1
     with np.errstate(all="ignore"):
         for name, values in statistics(replicates).items():
@@ -209,9 +229,15 @@ def misfit_findings(target: Target, engine: Engine, table: pd.DataFrame) -> list
     if not len(failed):
         return []
     columns, several = target.rows.names.y.columns, target.rows.scaling.y.mean.numel() > 1
+
+    def subject(row: Any) -> str:
+        if "on" in table:
+            return f" for the {row.on}"
+        return f" for output {row.output if columns is None else columns[row.output]!r}" if several else ""
+
     seen = [
         f"the {row.Index} is {row.observed:.2f}"
-        + f" for output {row.output if columns is None else columns[row.output]!r}" * several
+        + subject(row)
         + f", where simulations give {row.lower:.2f} to {row.upper:.2f}"
         for row in failed[:2].itertuples()
     ]

@@ -50,6 +50,8 @@ class OverCategories(FamilyDistribution):
 class Ordinal(OverCategories):
     """The chance of the k-th category or a lower one is sigmoid(cutpoints[k] - eta)."""
 
+    separated = "the lowest or the highest outputs from the others"
+
     def __init__(self, eta: Tensor, cutpoints: Tensor, categories: Categories) -> None:
         self.categories = categories
         self._lower = pad(cutpoints, (1, 0), value=-_END)
@@ -84,6 +86,8 @@ class Ordinal(OverCategories):
 class Categorical(OverCategories):
     """`eta` (..., K - 1) holds the log odds of each later category against the first."""
 
+    separated = "one category of the output from the others"
+
     def __init__(self, eta: Tensor, categories: Categories) -> None:
         self.categories = categories
         super().__init__(eta, eta.shape[:-1])
@@ -105,8 +109,8 @@ class Categorical(OverCategories):
         raise ValueError("Categories with no order have no mean. Ask for draws, as in impute(n=20).")
 
     def checked(self, value: Tensor) -> dict[str, Tensor]:
-        pairs = zip(self.categories.labels, self.categories.values.to(value), strict=True)
-        return {f"category {label}": (value == code).to(value.dtype) for label, code in pairs}
+        codes = self.categories.values.to(value)
+        return {f"output's category number {place}": (value == code).to(value.dtype) for place, code in enumerate(codes, 1)}
 
     def extremity(self, value: Tensor) -> Tensor:
         """Each category against all the others."""

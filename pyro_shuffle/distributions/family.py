@@ -33,6 +33,7 @@ class FamilyDistribution(TorchDistribution):
     """A distribution of outputs given a linear predictor `eta`, and other parameters that broadcast with it."""
 
     arg_constraints: dict[str, Any] = {}
+    separated = ""  # completes "a column separates ...", if it has an `extremity`
 
     def __init__(self, eta: Tensor, *shapes: tuple[int, ...], event_shape: tuple[int, ...] = ()) -> None:
         """`shapes` are the batch shapes of all the parameters."""
@@ -61,13 +62,13 @@ class FamilyDistribution(TorchDistribution):
         """Named numbers for each output, on which to check for misfit. None if the outputs themselves serve."""
         return None
 
-    def extremity(self, value: Tensor) -> Tensor | None:
+    def extremity(self, value: Tensor) -> Tensor:
         """For the check of separation, (N, m) for the outputs (N, ...) of the inputs, and m linear predictors.
 
         It is 0 where the likelihood rises for ever as the predictor falls, 1 where it does so as the predictor rises,
-        and 0.5 elsewhere. None if the support says all that there is to say.
+        and 0.5 elsewhere.
         """
-        return None
+        raise NotImplementedError
 
     def _uniform(self, sample_shape: tuple[int, ...]) -> Tensor:
         """One number for each draw of each row. Nothing is filled in place, which could not be batched."""

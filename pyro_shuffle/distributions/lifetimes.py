@@ -76,6 +76,7 @@ class Lifetimes(FamilyDistribution):
     """
 
     follow_up: FollowUp
+    separated = "rows that are all censored from the others"
 
     def _lifetime(self, log_baseline: Tensor) -> Tensor:
         """The time at which the baseline's cumulative hazard reaches exp(`log_baseline`). It may be infinite."""

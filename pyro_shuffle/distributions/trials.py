@@ -11,6 +11,8 @@ from pyro_shuffle.distributions import measures, products
 from pyro_shuffle.distributions.amounts import beta_draws
 from pyro_shuffle.distributions.family import Allowed, FamilyDistribution, is_count
 
+_SEPARATED = "rows with no successes, or no failures, from the others"
+
 
 def _log_chance(successes: Tensor, trials: Tensor, eta: Tensor, concentration: Tensor | None) -> Tensor:
     """Binomial, or with a `concentration` beta-binomial. It is finite even for more successes than trials."""
@@ -42,6 +44,8 @@ class Binomial(FamilyDistribution):
 
     With a `concentration`, each row's chance is drawn from a Beta with that mean.
     """
+
+    separated = _SEPARATED
 
     def __init__(self, eta: Tensor, trials: Tensor, concentration: Tensor | None = None) -> None:
         self.trials = trials
@@ -97,6 +101,7 @@ class SuccessesAndTrials(FamilyDistribution):
     """
 
     support = Allowed("(successes, trials): whole numbers, the first no greater", _is_successes_and_trials, event_dim=1)
+    separated = _SEPARATED
 
     def __init__(self, eta: Tensor, fitted_trials: Tensor, concentration: Tensor | None = None) -> None:
         self.fitted_trials = fitted_trials

@@ -13,6 +13,7 @@ from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.linking import LinkingModel
+from pyro_shuffle.models.linking_family import FamilyLinkingModel
 from pyro_shuffle.models.ncfr import NCFR, StickBreaking, as_given
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP, Linear, Module
@@ -20,7 +21,7 @@ from pyro_shuffle.pooling.choice import WithPriors
 from pyro_shuffle.program.target import Model
 from pyro_shuffle.saved.priors import NotStock, prior_entry, prior_from
 
-BuiltIn = ShuffledRegression | NCFR | LinkingModel
+BuiltIn = ShuffledRegression | NCFR | LinkingModel | FamilyLinkingModel
 
 
 class WrongModel(Exception):
@@ -34,6 +35,13 @@ def model_entry(model: Any) -> dict[str, Any]:
         return model_entry(model.program) | {"mismatch_priors": _priors_entry(model.priors)}
     if type(model) is LinkingModel:
         return {"kind": "LinkingModel", "priors": _priors_entry(model.priors)}
+    if type(model) is FamilyLinkingModel:
+        return {
+            "kind": "FamilyLinkingModel",
+            "likelihood": model.likelihood.name,
+            "trials": model.likelihood.trials,
+            "priors": _priors_entry(model.priors),
+        }
     if type(model) is ShuffledRegression:
         regressor = model.regressor
         return {
@@ -91,7 +99,7 @@ def default_sites(model: Any) -> set[str]:
         return model.default_sites()
     if isinstance(model, WithPriors):
         return default_sites(model.program) - {*model.priors}
-    if isinstance(model, LinkingModel):
+    if isinstance(model, LinkingModel | FamilyLinkingModel):
         return model.default_sites()
     return {*mismatch.SITES}
 
@@ -153,6 +161,8 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
     }
     if entry["kind"] == "LinkingModel":
         return LinkingModel(priors)
+    if entry["kind"] == "FamilyLinkingModel":
+        return FamilyLinkingModel(entry["likelihood"], priors, trials=entry["trials"])
     if entry["kind"] == "NCFR":
         factors = IBP(**entry["factors"]) if isinstance(entry["factors"], dict) else entry["factors"]
         return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, correct=entry["correct"])
