@@ -98,11 +98,12 @@ class Result:
         """`n` draws of a new output for each row of `x`, or of its mean if not `noise`: (n, N) or (n, N, q).
 
         Each draw has the same parameters for all the rows and in every call, so differences between rows are draws too.
+        A new level of a group effect is drawn from its population, once for all of its rows in this call.
         """
         require_counts(n=n)
         if self.fit.is_mode and not noise:
             raise ValueError("A point estimate has no draws of the mean. Use predict(), or fit by ps.MCMC().")
-        return np.concatenate(list(self.fit.row_draws(x, extras, noise, n)), 1)
+        return np.concatenate(list(self.fit.row_draws(x, extras, noise, n, jointly=True)), 1)
 
     def predict_categories(self, x: Any, extras: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The probability of each category of an ordinal or categorical output, with columns such as health=good."""
@@ -157,8 +158,8 @@ class Result:
         The columns are `mean`, `sd`, the ends `lower` and `upper` of a central interval, the bulk `ess` and
         `r_hat`. A point estimate has `mean` alone. SVI's last two are NaN.
         A network's weights are not identified, nor is its `coef`, which is only its linear skip.
-        The effects of a grouping's single levels, their helper sites, and sites that depend on the order of latent
-        factors are left out unless they are named.
+        The effects of a grouping's single levels, helper sites such as `z_clinic`, and sites that depend on the order
+        of latent factors are left out unless they are named.
 
         Args:
             exponentiate: summarise the exponentials of the draws of `coef`, which are odds, rate or hazard ratios.

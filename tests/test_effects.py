@@ -67,7 +67,7 @@ def people():
     frame["income"] = np.exp(eta + 0.3 * rng.normal(size=300))
     frame["grade"] = np.digitize(2 * eta + rng.logistic(size=300), [-0.5, 1.5]) * 10 + 10
     lifetime = rng.weibull(1.5, 300) * np.exp(-eta / 1.5)
-    return frame.assign(time=lifetime.clip(max=1.2), died=1 * (lifetime < 1.2))
+    return frame.assign(time=np.minimum(lifetime, 1.2), died=1 * (lifetime < 1.2))
 
 
 def test_a_logit_agrees_with_statsmodels_on_real_data(women, device):
@@ -142,7 +142,7 @@ def test_splines_and_logs_of_skewed_columns_have_their_slopes_without_a_warning(
     inwards = np.where(people["age"] < 50, 1e-6, -1e-6)
     slopes = (twin.predict(people.assign(age=people["age"] + inwards)) - twin.predict(people)) / inwards
     assert effects["age"] == pytest.approx(slopes.mean(), rel=1e-3)
-    assert effects["dose"] == pytest.approx((twin.params["np.log(dose)"] / people["dose"]).mean(), rel=1e-3)
+    assert effects["dose"] == pytest.approx((flat(result, "coef")[0, -1] / people["dose"]).mean(), rel=1e-3)
 
 
 def with_a_step(data):
@@ -160,6 +160,107 @@ def test_rows_on_a_step_do_not_make_the_slope_huge(device, in_formula):
     else:
         result = fit(with_a_step, ps.Data.paired(frame[["age"]], frame["y"]), LIKELIEST, device)
     assert result.effects()["mean"]["age"] == pytest.approx(3 / 40, rel=0.03)
+
+
+def test_a_count_that_a_formula_cuts_moves_by_one(device):
+    """One more child makes a difference only for the quarter who have none."""
+    frame = pd.DataFrame({"children": np.arange(200) % 4})
+    frame["y"] = 3 * (frame["children"] > 0) + 0.001 * np.sin(np.arange(200))
+    result = regression(paired(frame, "y ~ I(children > 0)"), device)
+    assert result.effects()["mean"]["children"] == pytest.approx(3 / 4, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "left", "options"),
+    [
+        ("student_t", "income", {}),
+        ("negative_binomial", "visits", {"offset": "years"}),
+        ("zero_inflated_poisson", "visits", {}),
+        ("gamma", "income", {}),
+        ("hurdle_gamma", "visits", {}),
+        ("beta", "I(income / (1 + income))", {}),
+        ("binomial", "visits", {"trials": "tries"}),
+        ("binomial", "visits + tries", {}),
+        ("cox", "Surv(time, died)", {}),
+    ],
+)
+def test_every_family_has_the_effects_of_its_predictions(people, device, likelihood, left, options):
+    frame = people.assign(tries=people["visits"] + 1 + people["age"] % 3)
+    data = paired(frame, f"{left} ~ years * region", extras=list(options.values()))
+    result = regression(data, device, likelihood, **options)
+
+    def mean(**changes):
+        return result.predict(frame.assign(**changes)).reshape(len(frame), -1).mean(0)
+
+    slope = (mean(years=frame["years"] + 1e-5) - mean(years=frame["years"] - 1e-5)) / 2e-5
+    expected = np.stack([slope, *(mean(region=level) - mean(region="East") for level in ("North", "South"))])
+    found = result.effects()["mean"].to_numpy().reshape(3, -1)
+    np.testing.assert_allclose(found, expected[:, : 2 if likelihood == "cox" else 1], rtol=1e-4)
+
+
+def test_only_the_real_and_complete_inputs_are_averaged_as_the_fit_read_them(device, tmp_path):
+    rng = np.random.default_rng(0)
+    inputs = pd.DataFrame({"key": np.arange(90) // 3, "x": rng.uniform(1, 5, 90).round(2)})
+    inputs["code"] = rng.choice(["01", "02", "10"], 90)
+    inputs["town"] = rng.choice(["Oslo", "oslo", "Bergen"], 90)
+    outputs = inputs[["key"]].assign(y=inputs["x"] ** 2 + rng.normal(size=90))
+    inputs.loc[:9:3, "x"] = -99
+    inputs.to_csv(tmp_path / "inputs.csv", index=False, sep=";", decimal=",")
+    options = {"drop_incomplete": True, "na_values": {"x": [-99]}, "loose_categories": True, "overlap": "full"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.DataWarning)
+        formula = "y ~ I(x^2) + C(code) + town"
+        data = ps.Data.from_tables(tmp_path / "inputs.csv", outputs, "key", formula=formula, **options)
+    result = regression(data, device)
+    square, *contrasts = flat(result, "coef")[0]
+    expected = [2 * square * inputs["x"][inputs["x"] > 0].mean(), *contrasts]
+    np.testing.assert_allclose(result.effects()["mean"], expected, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def clinics(people, device):
+    frame = people.assign(clinic=[f"c{row % 6}" for row in range(300)])
+    frame["income"] += np.arange(300) % 6 * (1 + frame["years"])
+    return frame, regression(paired(frame, "income ~ years + (1 + years | clinic)"), device, method=SHORT)
+
+
+def test_each_row_keeps_its_own_levels_effects(clinics):
+    _, result = clinics
+    expected = flat(result, "coef")[:, 0] + flat(result, "effect_clinic")[..., 1].mean(1)
+    np.testing.assert_allclose(result.effects().loc["years"], described(expected), rtol=1e-5)
+
+
+def test_helper_sites_are_summarised_only_if_named(clinics):
+    _, result = clinics
+    assert {name.partition("[")[0] for name in result.summary().index} == {
+        *("coef", "intercept", "sigma", "sd_clinic", "corr_clinic")
+    }
+    assert "z_clinic" not in repr(result) + result._repr_html_() and len(result.summary(sites="z_clinic")) == 12
+
+
+def test_a_new_level_has_one_draw_for_all_its_rows(clinics, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.posterior.predictions._KEPT", 1)  # any other rows would go one at a time
+    _, result = clinics
+    new = pd.DataFrame({"years": 0.0, "clinic": ["new", "other", "c0", "new"]})
+    with pytest.warns(ps.DataWarning, match="not fitted"):
+        draws = result.predict_draws(new, 4000, noise=False)
+        noisy = result.predict_draws(new, 4000)
+    np.testing.assert_array_equal(draws[:, 0], draws[:, 3])
+    assert len(np.unique(draws[:, 0])) == 4000
+    assert np.var(draws[:, 0] - draws[:, 1]) == pytest.approx(
+        2 * np.mean(flat(result, "sd_clinic")[:, 0] ** 2), rel=0.2
+    )
+    assert np.var(noisy[:, 0] - noisy[:, 3]) == pytest.approx(2 * np.mean(flat(result, "sigma") ** 2), rel=0.12)
+
+
+def test_a_result_pools_an_analysis_of_its_linked_tables(people, device):
+    inputs = people[["age", "years"]].assign(key=np.arange(300) // 2)
+    outputs = inputs[["key"]].assign(y=people["age"] + np.sin(np.arange(300)))[::-1]
+    data = ps.Data.from_tables(inputs, outputs, "key", "y", "age")
+    result = fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint")
+    slopes = [smf.ols("y ~ age", table).fit().params["age"] for table in result.linked_tables(5)]
+    pooled = result.pool(lambda table: smf.ols("y ~ age", table).fit(), 5).loc["age"]
+    assert pooled["mean"] == pytest.approx(np.mean(slopes)) and abs(pooled["mean"] - 1) < 5 * pooled["sd"] < 0.05
 
 
 def test_survey_weights_weigh_the_rows(people, device):

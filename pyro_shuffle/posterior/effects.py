@@ -103,9 +103,22 @@ class Averages:
     def _slope(self, place: int, column: RawColumn) -> Effect:
         step = _STEPS[self.fit.rows.x.dtype]
         if column.has_steps or self.rounds > 1 or not self._is_smooth(place, column, step):
-            draws = self._difference(place, column, _WIDE_STEP * column.values.std(), self.points)
-            return Effect(str(column.name), "slope, over half an sd", draws)
+            return self._wide_slope(place, column)
         return Effect(str(column.name), "slope", self._difference(place, column, _reach(column, step), self.points))
+
+    def _wide_slope(self, place: int, column: RawColumn) -> Effect:
+        """Whole numbers move by whole steps, since part of a step across a jump would get all of the jump."""
+        values = column.values
+        reach = _WIDE_STEP * values.std()
+        if (values % 1).any():
+            return Effect(
+                str(column.name), "slope, over half an sd", self._difference(place, column, reach, self.points)
+            )
+        if reach >= 1:
+            draws = self._difference(place, column, round(reach), self.points)
+            return Effect(str(column.name), f"slope, over {2 * round(reach):,} units", draws)
+        lower = np.minimum(values, values.max() - 1)
+        return Effect(str(column.name), "one more", self._between(place, lower, lower + 1, self.points))
 
     def _is_smooth(self, place: int, column: RawColumn, step: float) -> bool:
         """A row that lies on a jump has a slope that grows as the step shrinks."""
@@ -123,6 +136,9 @@ class Averages:
         lower, upper = (torch.tensor(end).to(self.fit.rows.x.dtype).double().numpy() for end in ends)
         if (upper == lower).any():
             raise ValueError(f"The column {column.name!r} varies too little for its size to have a slope. Centre it.")
+        return self._between(place, lower, upper, points)
+
+    def _between(self, place: int, lower: np.ndarray, upper: np.ndarray, points: Tensor) -> np.ndarray:
         total = partial(self._sum, weights=self._weights / (upper - lower), points=points, seeds=range(self.rounds))
         return total(place, upper) - total(place, lower)
 

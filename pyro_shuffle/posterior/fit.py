@@ -96,17 +96,21 @@ class Fit:
         noise: bool,
         count: int | None = None,
         points: Tensor | None = None,
+        jointly: bool = False,
     ) -> Iterator[np.ndarray]:
-        """For some new rows at a time, `count` draws that are spread evenly over the points, or one for each."""
+        """For some new rows at a time, `count` draws that are spread evenly over the points, or one for each.
+
+        Only if they are drawn `jointly` do all the rows of a new level share its effects.
+        """
         view = input_view(self.rows, x, extras)
         target = self.target.for_new_rows(means=not noise)
         points = self.estimate.predictors if points is None else points
         count = count or len(points)
         if count < len(points):
             points = evenly(points, count)
-        elif self.target.has_row_sites:  # each draw needs its own per-row sites
+        elif self.target.has_row_sites or predictions.has_new_levels(view):  # each draw needs its own of those
             points = points.repeat(-(-count // len(points)), 1)
-        for index, part in enumerate(predictions.row_chunks(view, count)):
+        for index, part in enumerate(predictions.row_chunks(view, count, jointly)):
             with isolated(view, self.seed + index):
                 found = predictions.row_draws(target, points, part, noise, -(-count // len(points)))
             yield found[np.linspace(0, len(found) - 1, count).round().astype(int)].cpu().numpy()

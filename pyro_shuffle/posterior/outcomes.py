@@ -117,14 +117,14 @@ def responses(fn: Distribution, samples: int) -> Tensor:
 def category_draws(
     fit: Fit, x: Any, extras: Mapping[str, Any] | None, count: int | None = None
 ) -> Iterator[np.ndarray]:
-    """(E, n, Q) for some new rows at a time: the categories' probabilities at each point, or at `count` of them."""
+    """(E, n, Q) for some new rows at a time: the categories' probabilities at each point, or `count` joint draws."""
     view = input_view(fit.rows, x, extras)
     target = fit.target.for_new_rows(means=True)
     points = fit.estimate.predictors
     if count is not None:
         points = evenly(points.repeat_interleave(-(-count // len(points)), 0), count)
     width = len(response_names(fit))
-    for index, part in enumerate(row_chunks(view, len(points) * width)):
+    for index, part in enumerate(row_chunks(view, len(points) * width, jointly=count is not None)):
         with isolated(view, fit.seed + index):
             found = over_points(partial(_responses_at, target, part), points, len(part) * width)
             draws = torch.cat([one["y"] for one in found])

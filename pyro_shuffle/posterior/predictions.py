@@ -18,7 +18,16 @@ _KEPT = 8_000_000  # draws times rows in memory at once
 _SAMPLES = 4_000  # in all, for a mean that has no formula
 
 
-def row_chunks(rows: Rows, draws: int) -> Iterator[Rows]:
+def has_new_levels(rows: Rows) -> bool:
+    """Whether some row has a level of a group effect that was not fitted."""
+    groups = [] if rows.names.design is None else rows.names.design.groups
+    return any(int(rows.extras[group.level_extra].max()) >= len(group.levels) for group in groups)
+
+
+def row_chunks(rows: Rows, draws: int, jointly: bool = False) -> Iterator[Rows]:
+    """Views of a few rows at a time. To be drawn `jointly`, rows that may share a new level's effects stay together."""
+    if jointly and has_new_levels(rows):
+        return iter([rows])
     size = max(1, min(_KEPT // (draws * rows.scaling.y.mean.numel()), 16_384))
     return map(rows.take, torch.arange(len(rows), device=rows.x.device).split(size))
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.posterior import names
@@ -17,7 +18,6 @@ from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.summary import summarise
 
 _BASES = {"log": math.e, "log2": 2.0, "log10": 10.0}
-_OF_LINKS = {"log": "ratio of means", "logit": "odds ratio"}  # for a user's likelihood
 _INSTEAD = "For the effects in the output's own units, see result.effects()."
 
 
@@ -28,15 +28,14 @@ class Ratio(NamedTuple):
     base: float = math.e
 
 
-def ratio_of(fit: Fit) -> Ratio | None:
+def ratio_of(model: Any, rows: Rows) -> Ratio | None:
     """None unless the model is the built-in linear one, on a log scale."""
-    model = fit.target.program
     if not (isinstance(model, ShuffledRegression) and isinstance(model.regressor, Linear)):
         return None
     likelihood = model.likelihood
-    if name := getattr(likelihood, "ratio", None) or _OF_LINKS.get(likelihood.link):
+    if name := likelihood.ratio:
         return Ratio(name)
-    design = fit.rows.names.design
+    design = rows.names.design
     bases = {_base(target) for target in design.targets} if design and likelihood.link == "identity" else {None}
     base = bases.pop()
     return None if base is None or bases else Ratio("ratio of geometric means", base)
@@ -105,7 +104,7 @@ def _required_ratio(fit: Fit, sites: Sequence[str] | None) -> Ratio:
         return Ratio("ratio")
     if not isinstance(model.regressor, Linear):
         raise ValueError(f"A network has no coefficients that are ratios. {_INSTEAD}")
-    ratio = ratio_of(fit)
+    ratio = ratio_of(model, fit.rows)
     if ratio is None:
         raise ValueError(
             "These coefficients are differences, so their exponentials are no ratios. Ratios need a likelihood with a "

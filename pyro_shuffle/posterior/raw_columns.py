@@ -98,6 +98,7 @@ class FormulaInputs:
         vouched = Values.of(as_written=[feature.name for feature in recipe.features])  # the fit has checked the cells
         self._table = open_new("the fitted inputs", rows.names.tables.inputs, recipe, vouched, {})
         self._raw = formula_columns.read_new(self._table, recipe.design, recipe.features)
+        self._extras = {one.name: one for one in recipe.extras}
         self.names = list(recipe.design.predictors)
 
     def column(self, place: int) -> RawColumn:
@@ -110,12 +111,15 @@ class FormulaInputs:
         return RawColumn(name, np.asarray(values[Use(name)]), None, any(_has_steps(one.text) for one in using))
 
     def changed(self, place: int, values: np.ndarray) -> Iterator[Rows]:
-        """Views of all the real inputs in turn, in which one column holds `values`."""
+        """Views of all the real inputs in turn, in which one column holds `values`. So does an extra of its name."""
         rows = self._rows
         raw = self._raw._replace(values={**self._raw.values, **self._uses(place, values)})
         found = formula_columns.new_inputs(self._table.silent(), self._design, raw)
         x = torch.tensor(found.x.to_numpy(), device=rows.x.device)
         made = {name: torch.tensor(value, device=rows.x.device) for name, value in found.extras.items()}
+        if (name := self.names[place]) in self._extras:
+            feature = Column(name, self.column(place).levels)
+            made[name] = _as_extra(feature, self._extras[name], values, rows.extras[name]).to(rows.x.device)
         for part in _parts(rows):
             extras = {name: value[part] for name, value in {**rows.extras, **made}.items()}
             yield _view(rows, part, x[part], extras)
@@ -171,6 +175,8 @@ def _as_extra(feature: Column, extra: Column, values: np.ndarray, fitted: Tensor
     """An extra's codes may be in another order than the feature's. Integers stay so while the values are whole."""
     if feature.levels is not None and extra.levels is not None:
         values = pd.Index(extra.levels).get_indexer(feature.levels)[values.astype(int)]
+    elif feature.levels is not None:  # numbers, which a formula takes as categories
+        values = np.array(feature.levels, float)[values.astype(int)]
     return torch.as_tensor(values) if (values % 1).any() else torch.as_tensor(values).to(fitted)
 
 

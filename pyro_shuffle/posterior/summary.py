@@ -24,7 +24,7 @@ def tails(prob: float) -> list[float]:
 
 def left_out(target: Target) -> set[str]:
     """The sites that a summary has only if they are named: parts of latent factors, helpers, and levels' effects."""
-    marked = {name for name, site in target.sites.items() if site.unlabelled or getattr(site, "internal", False)}
+    marked = {name for name, site in target.sites.items() if site.unlabelled or site.helper}
     design = target.rows.names.design
     return marked | {f"effect_{group.name}" for group in (design.groups if design else ())}
 

@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 
 def ratio_table(result: Fitted, rows: bool, prob: float, most: int | None = _MOST // 4) -> Answer | None:
     """The `most` strongest, or all. None if the model has no ratios."""
-    ratio = ratios.ratio_of(result.fit)
+    ratio = ratios.ratio_of(result.fit.target.program, result.fit.rows)
     if ratio is None or "coef" not in result.posterior:
         return None
     coef = result.posterior["coef"]
