@@ -157,7 +157,7 @@ def test_little_noise_that_the_groups_means_cannot_show_is_fitted(gaps, tmp_path
     y = rng.permuted(rng.normal(x @ [2, -1], 0.01).reshape(-1, 10), axis=1)
     y[:, :gaps] = np.nan
     data = ps.Data(x, y.ravel(), np.arange(120) // 10)
-    assert not has_little_noise(data.rows, "identity", None)
+    assert not has_little_noise(data.rows, ps.ShuffledRegression())
     options = {"seed": 0, "progress": False, "checkpoint": tmp_path / "checkpoint"}
     result, resumed = (ps.fit(ps.ShuffledRegression(), data, ps.MCMC(200), **options) for _ in range(2))
     assert result.posterior["sigma"].mean() == pytest.approx(0.01, rel=0.25)
@@ -170,7 +170,7 @@ def test_exact_group_means_alone_are_not_little_noise():
     centred = table.cost - table.groupby("ward").cost.transform("mean")
     for cost in (table.cost, centred, 1.0 * (table.age > 60), (table.cost - 3500).clip(lower=0)):
         for layout in ("shuffled", "linked"):
-            assert not has_little_noise(as_data(table.assign(cost=cost), layout).rows, "identity", None)
+            assert not has_little_noise(as_data(table.assign(cost=cost), layout).rows, ps.ShuffledRegression())
 
 
 def test_exact_outputs_are_refused_after_a_linking_model_too():

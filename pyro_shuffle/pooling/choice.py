@@ -16,6 +16,7 @@ from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.linking import LinkingModel, several_outputs
 from pyro_shuffle.models.linking_design import can_link, may_be_censored
+from pyro_shuffle.models.linking_family import FamilyLinkingModel
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.pooling.little_noise import has_little_noise, leaves_little_noise
@@ -26,6 +27,7 @@ Linking = Literal["flexible", "joint"] | Model | None
 _JOINT = "the model finds the pairs itself, as with linking='joint', since"
 LITTLE_NOISE = f"{_JOINT} the outputs have less noise than the linking model could resolve"
 _CENSORED = "the linking model reads the outputs as (time, event), and lets the censoring depend on the inputs"
+_UNRANKED = {"categories": "categories with no order", "trials": "successes in varying numbers of trials"}
 
 
 def check_linking(linking: Any) -> None:
@@ -50,13 +52,27 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
             return None, [LITTLE_NOISE]
     if obstacle is not None:
         raise ValueError(f"This fit cannot have a linking model, since {obstacle}. Pass linking='joint'.")
-    program = LinkingModel() if linking is None or isinstance(linking, str) else linking
+    program = _built_in(target) if linking is None or isinstance(linking, str) else linking
+    if isinstance(program, LinkingModel | FamilyLinkingModel) and _has_several_outputs(target):
+        raise several_outputs(target.rows)
     notes = []
-    if isinstance(program, LinkingModel) and not can_link(target.rows.with_flat_outputs()):
-        if _has_several_outputs(target):
-            raise several_outputs(target.rows)
-        notes.append(_CENSORED)
+    if isinstance(program, LinkingModel):
+        if unranked := _UNRANKED.get(_outputs(target) or ""):
+            raise ValueError(
+                f"ps.LinkingModel sees the outputs through their ranks, which cannot describe {unranked}. Pass "
+                "linking='flexible', which chooses a linking model of the likelihood's own family."
+            )
+        if not can_link(target.rows.with_flat_outputs()):
+            notes.append(_CENSORED)
     return with_mismatch_priors(program, target), notes
+
+
+def _built_in(target: Target) -> Model:
+    """The linking model that suits the outputs."""
+    model = target.program
+    if isinstance(model, ShuffledRegression) and model.likelihood.outputs in _UNRANKED:
+        return FamilyLinkingModel(model.likelihood)
+    return LinkingModel()
 
 
 def linking_rows(program: Model, rows: Rows) -> Rows:
@@ -83,34 +99,31 @@ def _is_linear_by_default_kernels(target: Target, method: Method) -> bool:
 def _outputs(target: Target) -> str | None:
     """What the likelihood takes its outputs to be. None for a program of the user's, which does not say."""
     model = target.program
-    return getattr(model.likelihood, "outputs", "numbers") if isinstance(model, ShuffledRegression) else None
+    return model.likelihood.outputs if isinstance(model, ShuffledRegression) else None
 
 
 def _has_several_outputs(target: Target) -> bool:
     """Whether a row's columns are separate outputs, and not the parts of one."""
     if can_link(target.rows.with_flat_outputs()):
         return False
-    if _outputs(target) is None:
+    model = target.program
+    if not isinstance(model, ShuffledRegression):
         return not may_be_censored(target.rows)
-    return _outputs(target) == "numbers"
+    return model.likelihood.outputs == "numbers" or model.likelihood.trials is not None
 
 
 def _is_nearly_exact(target: Target) -> bool:
     model = target.program
     assert isinstance(model, ShuffledRegression)
-    return _outputs(target) == "numbers" and has_little_noise(
-        target.rows.with_flat_outputs(), model.likelihood.link, model.offset
-    )
+    return has_little_noise(target.rows.with_flat_outputs(), model)
 
 
 def proves_nearly_exact(target: Target, pairings: Tensor) -> bool:
     """Whether half of the drawn `pairings` (M, N) show too little noise for ranks. Chains mix badly if so."""
     model = target.program
     assert isinstance(model, ShuffledRegression)
-    if _outputs(target) != "numbers":
-        return False
     rows = target.rows.with_flat_outputs()
-    verdicts = [leaves_little_noise(rows, model.likelihood.link, model.offset, pairing) for pairing in pairings]
+    verdicts = [leaves_little_noise(rows, model, pairing) for pairing in pairings]
     return 2 * sum(verdicts) >= len(verdicts)
 
 

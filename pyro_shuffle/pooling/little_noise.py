@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.models.likelihoods import Likelihood
+from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.ops.batches import spread_rows
 
 _LITTLE = 0.05  # of the spread among the outputs that could be confused
@@ -25,16 +27,16 @@ _MOST_FEATURES = 200
 _MOST_ITERATIONS = 300  # of sparse least squares, which errs on the side of more noise
 
 
-def has_little_noise(rows: Rows, link: str, offset: str | None) -> bool:
+def has_little_noise(rows: Rows, model: ShuffledRegression) -> bool:
     """Judged by a line through the groups' means, which no matching changes, and then by the rows in its order.
 
     False also if too few groups are whole to tell, or if it takes a formula's group effects to leave so little.
     """
-    amounts = _amounts(rows, link)
+    amounts = _amounts(rows, model.likelihood)
     if amounts is None:
         return False
     groups = rows.groups
-    outputs = amounts[groups.outputs]  # by position, so rising within each group
+    outputs = amounts[groups.outputs]  # by position
     seen = outputs[~outputs.isnan()]
     if seen.min() == seen.max():
         return True
@@ -49,8 +51,9 @@ def has_little_noise(rows: Rows, link: str, offset: str | None) -> bool:
 
     inputs = groups.inputs[is_taken]
     group = groups.of_position[is_taken].cpu().numpy()
-    design, shift = _design(rows, inputs, offset)
+    design, shift = _design(rows, inputs, model)
     y = outputs[is_taken].cpu().numpy()
+    y = y[np.lexsort((y, group))]
 
     # Sums over the root of a group's size have the noise of one row.
     by_group = pd.DataFrame(np.column_stack([design, y - shift])).groupby(group)
@@ -61,9 +64,9 @@ def has_little_noise(rows: Rows, link: str, offset: str | None) -> bool:
     return bool(max(of_groups, of_rows) < _LITTLE * np.median(np.abs(y - _centres(rows, y, group))))
 
 
-def leaves_little_noise(rows: Rows, link: str, offset: str | None, pairing: Tensor) -> bool:
+def leaves_little_noise(rows: Rows, model: ShuffledRegression, pairing: Tensor) -> bool:
     """Judged by least squares on the true pairs of a drawn `pairing` (N,), which needs no whole group."""
-    amounts = _amounts(rows, link)
+    amounts = _amounts(rows, model.likelihood)
     if amounts is None:
         return False
     inputs = (pairing < len(rows)).nonzero()[:, 0]
@@ -71,7 +74,7 @@ def leaves_little_noise(rows: Rows, link: str, offset: str | None, pairing: Tens
     y = amounts[pairing[inputs]].cpu().numpy()
     if len(y) < rows.x.shape[1] + 1 + _SPARE_PAIRS:
         return False
-    design, shift = _design(rows, inputs, offset)
+    design, shift = _design(rows, inputs, model)
     squares, freedom = _least_squares(rows, inputs, design, y - shift)
     if freedom < _SPARE_PAIRS:
         return False
@@ -79,24 +82,29 @@ def leaves_little_noise(rows: Rows, link: str, offset: str | None, pairing: Tens
     return bool(squares / freedom < _LITTLE**2 * np.square(departures).mean())
 
 
-def _amounts(rows: Rows, link: str) -> Tensor | None:
-    """(N,): the outputs on the link's scale, with NaN for a missing one or a zero. None if the question does not arise.
+def _amounts(rows: Rows, likelihood: Likelihood) -> Tensor | None:
+    """(N,): the outputs on the link's scale, with NaN for one that is missing, censored or infinite there.
 
-    It does not for grades or yes and no, which have no logit, nor for small counts, whose zeros are much of the noise.
+    None if the question does not arise. It does not for outputs that are linked without ranks, nor for grades, yes and
+    no or small counts, whose ends are much of the noise.
     """
     assert rows.y is not None
-    if rows.y.dim() != 1 or rows.x.dim() != 2 or rows.x.shape[1] > _MOST_FEATURES:
+    if rows.x.dim() != 2 or rows.x.shape[1] > _MOST_FEATURES:
         return None
     y = rows.y.double()
-    if link == "identity":
-        return y
-    seen = y[~y.isnan()]
-    if link == "logit":
-        return y.logit() if ((seen > 0) & (seen < 1)).all() else None
-    positive = seen[seen > 0]
-    if len(positive) < len(seen) and len(positive.unique()) < max(len(positive) / 2, _SPARE_PAIRS):
+    if likelihood.outputs == "censored":
+        y = y[:, 0] * y[:, 1]  # the log of a censored time is then infinite
+    elif likelihood.outputs != "numbers" or y.dim() != 1:
         return None
-    return torch.where(y > 0, y.log(), torch.nan)
+    if likelihood.link == "identity":
+        return y
+    if isinstance(likelihood.trials, int):
+        y = y / likelihood.trials
+    amounts = y.logit() if likelihood.link == "logit" else y.log()
+    finite = amounts[amounts.isfinite()]
+    if len(finite) < (~y.isnan()).sum() and len(finite.unique()) < max(len(finite) / 2, _SPARE_PAIRS):
+        return None
+    return torch.where(amounts.isfinite(), amounts, torch.nan)
 
 
 def _least_squares(rows: Rows, inputs: Tensor, design: np.ndarray, y: np.ndarray) -> tuple[float, int]:
@@ -117,13 +125,19 @@ def _least_squares(rows: Rows, inputs: Tensor, design: np.ndarray, y: np.ndarray
     return float(residual_norm**2), len(y) - matrix.shape[1]
 
 
-def _design(rows: Rows, inputs: Tensor, offset: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The standardised features of `inputs` with a column of ones, and their offsets."""
+def _design(rows: Rows, inputs: Tensor, model: ShuffledRegression) -> tuple[np.ndarray, np.ndarray]:
+    """The standardised features of `inputs` with a column of ones, and their offsets.
+
+    An offset to a log hazard moves the log time by an unknown multiple, so it is one more feature.
+    """
     x = ((rows.x[inputs].double() - rows.scaling.x.mean) / rows.scaling.x.sd).cpu().numpy()
     shift = np.zeros(len(x))
-    for name in (offset, rows.names.design and rows.names.design.offset_extra):
+    for name in (model.offset, rows.names.design and rows.names.design.offset_extra):
         if name is not None:
-            shift += rows.extras[name][inputs].double().cpu().numpy()
+            shift += rows.extras[name][inputs].double().cpu().numpy().reshape(len(x))
+    if model.likelihood.outputs == "censored" and shift.any():
+        x = np.column_stack([x, shift - shift.mean()])
+        shift = np.zeros(len(x))
     return np.column_stack([x, np.ones(len(x))]), shift
 
 
