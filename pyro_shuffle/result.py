@@ -282,12 +282,15 @@ class Result:
         """
         return report.write(self, path, rows, prob=prob)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
+    def save(self, path: str | os.PathLike[str], *, all_columns: bool = False) -> Path:
         """Write one netCDF file for `ps.load` and `arviz.from_netcdf`. It holds the fitted data, with their labels.
 
         A file that is already there is replaced in one step. Your own functions and modules are not saved.
+
+        Args:
+            all_columns: add the tables' columns that the fit did not read, such as names, for `linked_tables`.
         """
-        saved.write(self, path)
+        saved.write(self, path, all_columns)
         return Path(path)
 
 

@@ -13,12 +13,11 @@ from torch import Tensor
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.guards import require_counts
-from pyro_shuffle.models.linking_design import can_link
 from pyro_shuffle.pooling.imputations import imputed_pairings
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import labelled
 from pyro_shuffle.posterior.rubin import UNSEEN
-from pyro_shuffle.tables.notes import DataWarning, listed
+from pyro_shuffle.tables.notes import DataWarning, counted, listed
 from pyro_shuffle.tables.options import names
 from pyro_shuffle.tables.sources import Sources
 from pyro_shuffle.threads import TURN
@@ -77,6 +76,11 @@ def _warn_of_limits(fit: Fit, tables: np.ndarray, how: str | None) -> None:
         )
     if rows.names.tables is None and rows.names.encoding is not None:
         messages.append("The fit was saved without its tables, so the linked ones have only its encoded columns.")
+    if rows.names.tables is not None and rows.names.tables.left_out:
+        messages.append(
+            f"The linked tables lack {counted(rows.names.tables.left_out, 'column')} that the fit did not read, and "
+            "so did not save. To keep every column, use result.save(path, all_columns=True)."
+        )
     with TURN:
         for message in messages:
             warnings.warn(message, DataWarning, stacklevel=4)
@@ -93,14 +97,19 @@ def _sides(rows: Rows, output_columns: list[Hashable]) -> Sources:
     sources = sources.as_fitted(encoding)
     if not sources.shared:
         return sources
-    fixed = [column.name for column in (*encoding.features, *encoding.extras)] + [name for name, _ in sources.key]
+    targets = [_spelt(column.name, sources.outputs) for column in encoding.targets]
     for name in output_columns:
         if name not in sources.outputs:
             raise DataError(f"output_columns names {name!r}, but the table has {listed(sources.outputs.columns, 20)}.")
-        if name in fixed:
+        if name not in (*sources.unused_inputs, *targets):
             raise DataError(f"output_columns names {name!r}, which the fit took as an input's. Leave it out.")
-    moving = list(dict.fromkeys([*(column.name for column in encoding.targets), *output_columns]))
+    moving = list(dict.fromkeys([*targets, *output_columns]))
     return Sources(sources.inputs.drop(columns=moving), sources.outputs[moving], [], False)
+
+
+def _spelt(name: Hashable, frame: pd.DataFrame) -> Hashable:
+    """The frame's own name for a column that a formula may have written in another letter case."""
+    return name if name in frame else next(own for own in frame if str(own).casefold() == str(name).casefold())
 
 
 def _of_arrays(rows: Rows) -> Sources:
@@ -149,17 +158,12 @@ def _new_names(sides: Sources) -> tuple[dict[Hashable, Hashable], dict[Hashable,
 def _unseen(fit: Fit, of_inputs: dict[Hashable, Hashable], of_outputs: dict[Hashable, Hashable]) -> list[str]:
     """The columns that the model which drew the pairs is sure not to have read."""
     rows = fit.rows
-    encoding = rows.names.encoding
-    if rows.names.tables is None or encoding is None:
+    sources = rows.names.tables
+    if sources is None:
         return []
-    seen = {column.name for column in (*encoding.features, *encoding.extras)}
-    if not rows.is_linked:  # a shuffle within groups leaves each output its key
-        seen |= set(rows.key_columns)
-    if fit.linking is not None and rows.auxiliary is not None and can_link(fit.linking.rows):
-        seen |= set(rows.auxiliary.columns)
-    targets = {column.name for column in encoding.targets}
-    unseen = [new for name, new in of_inputs.items() if name not in seen and f"weights({name})" != rows.names.weights]
-    return [str(name) for name in unseen + [new for name, new in of_outputs.items() if name not in targets]]
+    unseen = [new for name, new in of_inputs.items() if name in sources.unused_inputs and name not in fit.spare_columns]
+    unused_outputs = sources.unused_inputs if sources.shared else sources.unused_outputs
+    return [str(name) for name in unseen + [new for name, new in of_outputs.items() if name in unused_outputs]]
 
 
 def _joined_rows(table: np.ndarray, num_outputs: int, how: str) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +42,12 @@ class Fit:
     @property
     def rows(self) -> Rows:
         return self.estimate.target.rows
+
+    @property
+    def spare_columns(self) -> list[Hashable]:
+        """The inputs' columns that helped to find the pairs without being named. Only a built-in linker reads any."""
+        is_built_in = any(site.linking for site in self.linker.target.sites.values())
+        return list(self.rows.auxiliary) if is_built_in and self.rows.auxiliary is not None else []
 
     @property
     def linker(self) -> Fit:

@@ -56,7 +56,7 @@ def pool(frames: Iterable[pd.DataFrame], analysis: Callable[[pd.DataFrame], Any]
     answers = [_answer(analysis(frame)) for frame in frames]
     terms = answers[0].estimates.index
     estimates, variances = np.stack([_in_order(terms, answer, place) for place, answer in enumerate(answers)], 1)
-    _warn_of_unseen(unseen, [*map(str, terms), answers[0].outcome])
+    _warn_of_unseen(unseen, [*map(str, terms), *map(str, filter(None, terms.names)), answers[0].outcome])
 
     count = len(frames)
     mean = estimates.mean(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +22,16 @@ from pyro_shuffle.tables.sources import Sources
 _ROLES = ("features", "targets", "extras")
 
 
-def data_entry(rows: Rows, tables: bool = True) -> dict[str, Any]:
-    """Without `tables`, the columns that the fit did not read are left out."""
+def with_columns_read(rows: Rows, spare: Collection[Hashable]) -> Rows:
+    """The same rows, whose tables hold only the columns that have a role, and the inputs' `spare` ones."""
+    auxiliary = rows.auxiliary
+    if auxiliary is not None:
+        auxiliary = auxiliary[[name for name in auxiliary if name in spare or name in rows.key_columns]]
+    tables = rows.names.tables and rows.names.tables.without_unused(but=spare)
+    return replace(rows, auxiliary=auxiliary, names=replace(rows.names, tables=tables))
+
+
+def data_entry(rows: Rows) -> dict[str, Any]:
     assert rows.y is not None and rows.outputs is not None
     inputs, outputs, links = rows.num_inputs, rows.num_outputs, rows.mismatch
     return {
@@ -45,7 +54,7 @@ def data_entry(rows: Rows, tables: bool = True) -> dict[str, Any]:
         "block_names": index_entry(rows.names.blocks),
         "encoding": rows.names.encoding and _encoding_entry(rows.names.encoding),
         "weights": rows.names.weights,
-        "tables": _tables_entry(rows.names.tables) if tables else None,
+        "tables": _tables_entry(rows.names.tables),
         "notes": list(rows.notes),
         "auxiliary": frame_entry(rows.auxiliary),
         "key_columns": [label_entry(name) for name in rows.key_columns],
@@ -55,8 +64,16 @@ def data_entry(rows: Rows, tables: bool = True) -> dict[str, Any]:
 def _tables_entry(tables: Sources | None) -> dict[str, Any] | None:
     if tables is None:
         return None
-    outputs = None if tables.shared else frame_entry(tables.outputs)
-    return {"inputs": frame_entry(tables.inputs), "outputs": outputs, "key": list(map(label_entry, tables.key))}
+    are_one = tables.shared and len(tables.inputs) == len(tables.outputs)  # incomplete inputs leave their outputs
+    return {
+        "inputs": frame_entry(tables.inputs),
+        "outputs": None if are_one else frame_entry(tables.outputs),
+        "key": list(map(label_entry, tables.key)),
+        "shared": tables.shared,
+        "unused_inputs": list(map(label_entry, tables.unused_inputs)),
+        "unused_outputs": list(map(label_entry, tables.unused_outputs)),
+        "left_out": tables.left_out,
+    }
 
 
 def _encoding_entry(encoding: Encoding) -> dict[str, Any]:
@@ -118,9 +135,14 @@ def _tables_from(entry: dict[str, Any] | None) -> Sources | None:
     if entry is None:
         return None
     inputs = frame_from(entry["inputs"])
-    shared = entry["outputs"] is None
     return Sources(
-        inputs, inputs if shared else frame_from(entry["outputs"]), list(map(label_from, entry["key"])), shared
+        inputs=inputs,
+        outputs=inputs if entry["outputs"] is None else frame_from(entry["outputs"]),
+        key=list(map(label_from, entry["key"])),
+        shared=entry["shared"],
+        unused_inputs=list(map(label_from, entry["unused_inputs"])),
+        unused_outputs=list(map(label_from, entry["unused_outputs"])),
+        left_out=entry["left_out"],
     )
 
 

@@ -30,7 +30,7 @@ from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.saved import points
-from pyro_shuffle.saved.data import data_entry, data_from
+from pyro_shuffle.saved.data import data_entry, data_from, with_columns_read
 from pyro_shuffle.saved.labels import frame_entry, frame_from
 from pyro_shuffle.saved.models import WrongModel, linking_from, model_entry, model_from
 
@@ -48,16 +48,17 @@ class Parts(NamedTuple):
     linking: Parts | None
 
 
-def write(result: Fitted, path: storage.FilePath) -> None:
+def write(result: Fitted, path: storage.FilePath, all_columns: bool = False) -> None:
     storage.check_writable(path)
     fit = result.fit
     findings = result.diagnose()
     with fit.isolated():
         groups = Export(fit).groups(result.posterior, (), findings)
+    rows = fit.rows if all_columns else with_columns_read(fit.rows, fit.spare_columns)
     tree = {
         "release": import_module("pyro_shuffle").__version__,
         "seed": fit.seed,
-        "data": data_entry(fit.rows),
+        "data": data_entry(rows),
         **_stage_entries(result.diagnosis),
         "linking": result.diagnosis.linking and _linking_entries(result.diagnosis.linking),
     }
@@ -143,7 +144,7 @@ def read(path: storage.FilePath, model: Any, linking: Any, device: torch.device)
             assert rows.outputs is not None
             background = torch.from_numpy(entry["background"]).to(device)
             rows = replace(rows, outputs=rows.outputs._replace(background=background))
-        linker = _stage(entry, program, linking_rows(program, rows), tree["seed"])
+        linker = _stage(entry, program, linking_rows(program, rows.unweighted()), tree["seed"])
     return parts._replace(fit=replace(parts.fit, linking=linker.fit), linking=linker)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +21,42 @@ class Sources(NamedTuple):
     outputs: pd.DataFrame
     key: list[tuple[Hashable, Hashable]]  # each column's name among the inputs, and among the outputs
     shared: bool  # whether one table held both, so that both frames have all its columns
+    unused_inputs: Sequence[Hashable] = ()  # the columns that the user gave no role
+    unused_outputs: Sequence[Hashable] = ()
+    left_out: int = 0  # how many such columns a saved fit did without
 
     @classmethod
-    def of(cls, inputs: Table, outputs: Table, key: Sequence[tuple[Hashable, Hashable]], kept: np.ndarray) -> Sources:
-        """With the inputs that are `kept`, and all the outputs."""
-        frame = _frame(inputs)
+    def of(
+        cls,
+        inputs: Table,
+        outputs: Table,
+        key: Sequence[tuple[Hashable, Hashable]],
+        kept: np.ndarray,
+        predictors: Sequence[Hashable],
+        targets: Sequence[Hashable],
+    ) -> Sources:
+        """With the inputs that are `kept`, and all the outputs. `predictors` are the features, extras and weights."""
         shared = inputs is outputs
-        return cls(frame[kept].reset_index(drop=True), frame if shared else _frame(outputs), list(key), shared)
+        left = _frame(inputs)
+        right = left if shared else _frame(outputs)
+        of_inputs = {*predictors, *(name for name, _ in key)}
+        of_outputs = {*targets, *(name for _, name in key), *(name for name in predictors if name not in left)}
+        if shared:
+            of_inputs = of_outputs = of_inputs | of_outputs
+        unused_inputs = [name for name in left if name not in of_inputs]
+        unused_outputs = [name for name in right if name not in of_outputs]
+        return cls(left[kept].reset_index(drop=True), right, list(key), shared, unused_inputs, unused_outputs)
+
+    def without_unused(self, but: Collection[Hashable]) -> Sources:
+        """The columns that have a role, and those of the inputs that `but` names."""
+        dropped = [name for name in self.unused_inputs if name not in but]
+        return self._replace(
+            inputs=self.inputs.drop(columns=dropped),
+            outputs=self.outputs.drop(columns=list(self.unused_outputs)),
+            unused_inputs=[name for name in self.unused_inputs if name in but],
+            unused_outputs=[],
+            left_out=self.left_out + len(dropped) + (0 if self.shared else len(self.unused_outputs)),
+        )
 
     def as_fitted(self, encoding: Encoding) -> Sources:
         """The same, with the text in each column that the fit used read as the fit read it."""
