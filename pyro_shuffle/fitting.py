@@ -65,7 +65,7 @@ def fit(
         linking: how the pairs are found. With "flexible", a `ps.LinkingModel` draws pairings, `model` is fitted to
             each, and the draws are pooled. A Pyro program of your own may take that model's place. With "joint",
             `model` finds the pairs itself. By default "flexible" for the built-in linear regressor under MCMC with no
-            `kernels`, and otherwise "joint".
+            `kernels`, and for data with survey weights; otherwise "joint".
         checkpoint: a file to which MCMC or SSEM saves its progress now and then, and on Ctrl-C. The same call then
             resumes from it, to the same result as if it had not stopped.
         distributed: under `torchrun`, MCMC and SSEM share their work if every rank makes the same call. With True,

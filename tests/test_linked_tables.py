@@ -7,12 +7,11 @@ import pandas as pd
 import pytest
 import reference
 import statsmodels.formula.api as smf
+from sklearn.datasets import load_diabetes
 
 import pyro_shuffle as ps
 from pyro_shuffle import storage
-from pyro_shuffle.pooling.linked_tables import linked_tables
 from pyro_shuffle.posterior.rubin import pool
-from pyro_shuffle.saved.data import data_entry
 from pyro_shuffle.saved.fit import VERSION
 from pyro_shuffle.tables.notes import DataWarning
 
@@ -41,7 +40,7 @@ def from_files(tmp_path_factory, device):
 
 
 def test_each_table_has_every_column_and_pairs_rows_of_one_group(from_files):
-    frames = linked_tables(from_files.fit, 3)
+    frames = from_files.linked_tables(3)
     expected = ["site", "age", "id", "sex", "secret", "income", "note_input", "score", "owner", "note_output"]
     for frame in frames:
         assert list(frame) == expected
@@ -51,11 +50,11 @@ def test_each_table_has_every_column_and_pairs_rows_of_one_group(from_files):
         assert frame.income.tolist() == [1000.5 + row for row in range(90)]
         assert frame.sex.nunique() == 2
     assert not frames[0].equals(frames[1])
-    pd.testing.assert_frame_equal(frames[2], linked_tables(from_files.fit, 3)[2])
+    pd.testing.assert_frame_equal(frames[2], from_files.linked_tables(3)[2])
 
 
 def test_pairs_come_as_often_as_matches_says(from_files):
-    frames = linked_tables(from_files.fit, 400)  # more than the chains kept
+    frames = from_files.linked_tables(400)  # more than the chains kept
     right = np.mean([frame.owner == frame.id for frame in frames], 0)
     owners = people(90).sample(frac=1, random_state=0).index
     matches = from_files.matches()
@@ -64,7 +63,7 @@ def test_pairs_come_as_often_as_matches_says(from_files):
 
 
 def test_a_column_that_found_no_pairs_brings_a_warning(from_files):
-    frames = linked_tables(from_files.fit, 2)
+    frames = from_files.linked_tables(2)
     with pytest.warns(DataWarning, match="uses 'income', which played no part"):
         pool(frames, lambda frame: smf.ols("score ~ age + np.log(income)", frame).fit())
     with warnings.catch_warnings():
@@ -72,14 +71,70 @@ def test_a_column_that_found_no_pairs_brings_a_warning(from_files):
         pool(frames, lambda frame: smf.ols("score ~ age + sex + site", frame).fit())
 
 
-def test_tables_are_saved_and_never_exported(from_files, tmp_path):
-    loaded = ps.load(from_files.save(tmp_path / "fit.nc"), device=from_files.fit.rows.x.device)
-    pd.testing.assert_frame_equal(linked_tables(loaded.fit, 2)[1], linked_tables(from_files.fit, 2)[1])
+def test_columns_that_were_not_read_are_saved_only_on_request(from_files, tmp_path):
+    device = from_files.fit.rows.x.device
+    expected = from_files.linked_tables(2)[1]
+    whole = ps.load(from_files.save(tmp_path / "whole.nc", all_columns=True), device=device)
+    pd.testing.assert_frame_equal(whole.linked_tables(2)[1], expected)
+    assert b"Lovelace" in contents(tmp_path / "whole.nc")
+
+    loaded = ps.load(whole.save(tmp_path / "fit.nc"), device=device)
+    with pytest.warns(DataWarning, match="lack 6 columns.*all_columns=True"):
+        pd.testing.assert_frame_equal(loaded.linked_tables(2)[1], expected[["site", "age", "sex", "score"]])
+    assert b"Lovelace" not in contents(tmp_path / "fit.nc")
+    assert "income" in from_files.fit.rows.auxiliary and list(loaded.fit.rows.auxiliary) == ["site"]
+
+
+def contents(path):
+    return str(storage.read(path, "fit", VERSION)).encode()
+
+
+def test_no_export_holds_the_tables(from_files, tmp_path):
     exported = from_files.to_arviz(())
     assert "Lovelace" not in str([exported[name].to_dict() for name in ("posterior", "constant_data")])
     assert "Lovelace" not in from_files.report(tmp_path / "report.html", rows=True).read_text(encoding="utf-8")
-    assert "Lovelace" in str(data_entry(from_files.fit.rows))
-    assert "Lovelace" not in str(data_entry(from_files.fit.rows, tables=False))
+
+
+def test_a_saved_fit_keeps_what_its_formula_and_its_linking_model_read(tmp_path, device):
+    whole = people(120).assign(Clinic=np.arange(120) % 8, height=np.random.default_rng(1).normal(size=120))
+    outputs = whole[["site", "score"]].assign(remark=np.arange(120) % 2)
+    data = ps.Data.from_tables(whole.drop(columns="score"), outputs, "site", formula="Score ~ age + (1 | clinic)")
+    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device)
+    loaded = ps.load(result.save(tmp_path / "fit.nc"), device=device)
+    with pytest.warns(DataWarning, match="lack 1 column that"):
+        pd.testing.assert_frame_equal(loaded.linked_tables(2)[1], result.linked_tables(2)[1].drop(columns="remark"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DataWarning)
+        result.pool(lambda frame: smf.ols("score ~ age + height + C(Clinic)", frame).fit(), 2)
+    with pytest.warns(DataWarning, match="uses 'remark'"):
+        result.pool(lambda frame: (pd.crosstab(frame.Clinic, frame.remark),) * 2, 2)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.DataWarning")
+def test_the_outputs_of_incomplete_rows_keep_their_places_in_a_saved_table(tmp_path, device):
+    whole = people(60)
+    whole.loc[0, "age"] = np.nan
+    data = ps.Data.from_tables(whole, by="site", target="score", overlap="full", drop_incomplete=True)
+    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint")
+    loaded = ps.load(result.save(tmp_path / "fit.nc"), device=device)
+    pd.testing.assert_frame_equal(loaded.linked_tables(1, "outer")[0], result.linked_tables(1, "outer")[0])
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.DataWarning")
+def test_real_tables_that_overlap_in_part_give_the_answer_of_their_true_pairs(device):
+    patients = load_diabetes(as_frame=True, scaled=False).frame
+    outputs = patients[["age", "sex", "target"]].sample(frac=0.9, random_state=0)
+    inputs = patients.drop(columns="target").sample(frac=0.9, random_state=1)
+    data = ps.Data.from_tables(inputs, outputs, ["age", "sex"], "target", ["bmi"])
+    result = reference.fit(ps.ShuffledRegression(), data, ps.MCMC(200, 200, chains=2), device)
+
+    def analysis(frame):
+        return smf.ols("target ~ bmi + s5", frame).fit()
+
+    found = result.pool(analysis, 40, prob=0.99)
+    paired = analysis(patients)
+    assert paired.params.between(found["lower"], found["upper"]).all()
+    assert found["sd"].between(paired.bse, 3.5 * paired.bse).all()
 
 
 def test_a_file_without_the_tables_gives_the_encoded_columns(from_files, tmp_path):
@@ -87,7 +142,7 @@ def test_a_file_without_the_tables_gives_the_encoded_columns(from_files, tmp_pat
     del tree["data"]["tables"]
     storage.write(tmp_path / "bare.nc", "fit", VERSION, tree)
     with pytest.warns(DataWarning, match="saved without its tables"):
-        assert list(linked_tables(ps.load(tmp_path / "bare.nc").fit, 1)[0]) == ["age", "sex=m", "group", "score"]
+        assert list(ps.load(tmp_path / "bare.nc").linked_tables(1)[0]) == ["age", "sex=m", "group", "score"]
 
 
 def test_rows_with_no_partner(device):
@@ -95,23 +150,23 @@ def test_rows_with_no_partner(device):
     inputs = whole[["site", "age"]].drop(index=[0, 3])
     outputs = whole[["site", "score"]].drop(index=[6])
     data = ps.Data.from_tables(inputs, outputs, "site", "score", overlap="full")
-    fit = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint").fit
+    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint")
     with pytest.warns(DataWarning, match="on average 57 of the 58 inputs and 59 outputs"):
-        (inner,) = linked_tables(fit, 1)
+        (inner,) = result.linked_tables(1)
     assert len(inner) == 57 and not inner.isna().any(axis=None)
-    (left,) = linked_tables(fit, 1, "left")
+    (left,) = result.linked_tables(1, "left")
     assert left.index.equals(inputs.index) and left.site[left.score.isna()].tolist() == [2]
-    (outer,) = linked_tables(fit, 1, "outer")
+    (outer,) = result.linked_tables(1, "outer")
     assert outer.site[outer.age.isna()].tolist() == [0, 1]
     np.testing.assert_allclose(np.sort(outer.score.dropna()), np.sort(outputs.score))
     with pytest.raises(ValueError, match="how is 'right'"):
-        linked_tables(fit, 1, "right")
+        result.linked_tables(1, "right")
 
 
 def test_arrays_make_columns_of_their_own(device):
     whole = people(60)
     data = ps.Data(whole[["age"]].to_numpy(), whole.score.to_numpy(), whole.site + 10, {"height": np.arange(60.0)})
-    (frame,) = linked_tables(reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint").fit, 1)
+    (frame,) = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking="joint").linked_tables(1)
     assert list(frame) == ["x0", "height", "group", "y"]
     np.testing.assert_allclose(
         frame.groupby("group").y.sum()[whole.site.unique() + 10], whole.groupby("site").score.sum()
@@ -129,8 +184,8 @@ def test_wrong_links_get_other_outputs_and_the_slope_is_that_of_the_true_pairs(l
     moving = ["score", "second", "owner"]
     table.loc[:179, moving] = whole.loc[:179, moving].sample(frac=1, random_state=0).to_numpy()
     data = ps.Data.from_linked(table, target=targets, features=["age"])
-    fit = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking=linking).fit
-    frames = linked_tables(fit, 20, output_columns="owner")
+    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking=linking)
+    frames = result.linked_tables(20, output_columns="owner")
     for frame in frames:
         assert frame.age.equals(whole.age)
         np.testing.assert_allclose(frame.score, whole.score[frame.owner])
@@ -140,18 +195,18 @@ def test_wrong_links_get_other_outputs_and_the_slope_is_that_of_the_true_pairs(l
     assert paired.bse["age"] < found["sd"] < 2 * paired.bse["age"]
     assert smf.ols("score ~ age", table).fit().params["age"] < found["mean"] - 6 * found["sd"]
     with pytest.raises(ps.DataError, match="output_columns names 'age'"):
-        linked_tables(fit, 1, output_columns="age")
+        result.linked_tables(1, output_columns="age")
 
 
 def test_a_point_estimate_is_no_proper_imputation(device):
     data = ps.Data.from_tables(people(60), by="site", target="score")
-    fit = reference.fit(ps.ShuffledRegression(), data, ps.EM(), device).fit
+    result = reference.fit(ps.ShuffledRegression(), data, ps.EM(), device)
     with pytest.warns(DataWarning, match="too narrow"):
-        assert list(linked_tables(fit, 2)[0]) == ["site", "age", "score"]
+        assert list(result.linked_tables(2)[0]) == ["site", "age", "score"]
 
 
 def test_paired_rows_stay_as_they_are(device):
     whole = people(30).set_axis([f"person {row}" for row in range(30)])
     data = ps.Data.from_tables(whole, target="score", features=["age"], paired=True)
-    fit = reference.fit(ps.ShuffledRegression(), data, SHORT, device).fit
-    pd.testing.assert_frame_equal(linked_tables(fit, 2)[1], whole)
+    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device)
+    pd.testing.assert_frame_equal(result.linked_tables(2)[1], whole)

@@ -1,13 +1,17 @@
 """Survey weights, against weighted least squares and weighted GLMs with robust covariances."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pyro
+import pyro.distributions as dist
 import pytest
 import reference
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 import torch
+from lifelines import CoxPHFitter
 from pyro import poutine
 from scipy import special, stats
 
@@ -70,7 +74,8 @@ def test_a_weighted_fit_is_saved_and_shown(of_pairs, tmp_path):
 
 def test_leave_one_out_is_for_the_population(of_pairs):
     frame = informative_sample()
-    found = of_pairs.to_arviz("log_likelihood")["log_likelihood"]["y"].values.reshape(-1, len(frame))
+    with pytest.warns(ps.FitWarning, match="multiplied by its mean survey weight"):
+        found = of_pairs.to_arviz("log_likelihood")["log_likelihood"]["y"].values.reshape(-1, len(frame))
     draws = {name: value.reshape(-1, 1) for name, value in of_pairs.posterior.items()}
     plain = stats.norm.logpdf(frame.y, draws["intercept"] + draws["coef"] * frame.x.to_numpy(), draws["sigma"])
     np.testing.assert_allclose(found, plain * (frame.w * frame.w.sum() / (frame.w**2).sum()).to_numpy())
@@ -133,16 +138,74 @@ def test_shuffled_rows_give_the_weighted_estimate_of_the_true_pairs(device):
     assert result.linking.fit.rows.weights is None
 
 
-def test_a_model_that_finds_its_own_pairs_does_so_unweighted_and_says_so(device, tmp_path):
-    frame = informative_sample(600)
+def line(data):
+    """A program of the user's."""
+    coef = pyro.sample("coef", dist.Normal(0.0, 5.0).expand([1]).to_event(1))
+    mean = pyro.sample("intercept", dist.Normal(0.0, 5.0)) + data.x @ coef
+    ps.shuffled("y", dist.Normal(mean, pyro.sample("sigma", dist.HalfNormal(5.0))), data)
+
+
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]:pyro_shuffle.FitWarning")
+def test_heavy_rows_keep_their_own_slope_under_a_users_program(device, tmp_path):
+    """Only the weights tell the strata apart. Pairs that were found with one slope for both would give about 0.6."""
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(2, 600))
+    is_heavy = rng.random(600) < 0.3
+    frame = pd.DataFrame({"x": x, "y": np.where(is_heavy, 0, 2) * x + noise, "w": np.where(is_heavy, 12.0, 1.0)})
+    result = reference.fit(line, shuffled(frame), ps.MCMC(200, 100, chains=2), device)
+    found = result.summary().loc["coef[x]" if "coef[x]" in result.summary().index else "coef[0]"]
+    assert abs(found["mean"] - least_squares(frame).params["x"]) < 1.5 * found["sd"] < 0.25
+    loaded = ps.load(result.save(tmp_path / "fit.nc"), line)
+    pd.testing.assert_frame_equal(loaded.summary(), result.summary())
+    assert loaded.linking.fit.rows.weights is None
+
+
+def test_pairs_that_would_be_found_without_the_weights_are_refused(device):
+    frame = informative_sample(60)
+    with pytest.raises(ValueError, match="which linking='joint' cannot honour"):
+        reference.fit(ps.ShuffledRegression(), shuffled(frame), SHORT, device, linking="joint")
+    several = ps.Data.from_linked(frame.assign(z=frame.y**2), ["y", "z"], ["x"], weights="w")
+    with pytest.raises(ValueError, match="Fit each output alone"):
+        reference.fit(ps.ShuffledRegression(), several, SHORT, device)
+
+
+def test_a_model_that_is_its_own_linking_model_is_told_of_the_bias(device):
+    model = ps.ShuffledRegression()
     with pytest.warns(ps.FitWarning, match="found the pairs without them"):
-        result = reference.fit(
-            ps.ShuffledRegression(), shuffled(frame), ps.MCMC(200, 100, chains=2), device, linking="joint"
-        )
-    plain = smf.ols("y ~ x", frame).fit()
-    assert result.linking.posterior["intercept"].mean() == pytest.approx(plain.params["Intercept"], abs=0.03)
-    assert result.posterior["intercept"].mean() < plain.params["Intercept"] - 0.1
-    pd.testing.assert_frame_equal(ps.load(result.save(tmp_path / "fit.nc")).summary(), result.summary())
+        reference.fit(model, shuffled(informative_sample()), ps.MCMC(100, 100, chains=2), device, linking=model)
+
+
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]:pyro_shuffle.FitWarning")
+def test_group_effects_agree_with_the_closed_form_at_the_fitted_deviations(device):
+    rng = np.random.default_rng(0)
+    clinic = np.arange(1000) // 5
+    x = rng.normal(size=1000)
+    w = np.exp(rng.normal(size=1000) / 2)
+    noise = rng.normal(size=1000) * (0.3 + np.abs(x))
+    frame = pd.DataFrame({"x": x, "y": x + rng.normal(size=200)[clinic] + noise, "w": w, "clinic": clinic})
+    data = ps.Data.from_tables(frame, formula="y ~ x + (1 | clinic)", weights="w", paired=True)
+    result = reference.fit(ps.ShuffledRegression(), data, ps.MCMC(500, 100), device)
+
+    between = result.posterior["sd_clinic"].mean() ** 2 * (clinic[:, None] == clinic)
+    within = result.posterior["sigma"].mean() ** 2 * (w**2).sum() / (w * w.sum())
+    design = sm.add_constant(x)
+    scaled = np.linalg.solve(between + np.diag(within), design)
+    estimator = np.linalg.solve(design.T @ scaled, scaled.T)
+    errors = np.sqrt(np.diag(estimator @ (between + np.diag(noise**2)) @ estimator.T))
+    assert_agrees(result, SimpleNamespace(params=estimator @ frame.y, bse=errors))
+    assert errors[1] > 1.25 * np.linalg.inv(design.T @ scaled)[1, 1] ** 0.5
+
+
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]:pyro_shuffle.FitWarning")
+def test_a_cox_model_agrees_with_lifelines(device):
+    frame = informative_sample()
+    time = np.exp(-frame.y)
+    frame = frame.assign(time=time.clip(upper=1.5), event=1 * (time < 1.5)).drop(columns="y")
+    expected = CoxPHFitter().fit(frame, "time", "event", weights_col="w", robust=True).summary.loc["x"]
+    data = ps.Data.from_tables(frame, target=["time", "event"], features=["x"], weights="w", paired=True)
+    found = reference.fit(ps.ShuffledRegression(likelihood="cox"), data, SHORT, device).summary().loc["coef[x]"]
+    assert found["mean"] == pytest.approx(expected["coef"], abs=0.4 * expected["se(coef)"])
+    assert found["sd"] == pytest.approx(expected["se(coef)"], rel=0.2)
 
 
 @pytest.mark.parametrize("method", [ps.SVI(), ps.SSEM(), ps.EM()], ids=lambda method: type(method).__name__)
@@ -162,7 +225,7 @@ def test_pyros_own_inference_weights_known_pairs_and_refuses_others():
     frame = informative_sample(60)
 
     def model(data):
-        ps.shuffled("y", pyro.distributions.Normal(data.x[:, 0], 1.0), data)
+        ps.shuffled("y", dist.Normal(data.x[:, 0], 1.0), data)
 
     expected = (frame.w / frame.w.mean() * stats.norm.logpdf(frame.y, frame.x)).sum()
     torch.testing.assert_close(

@@ -161,7 +161,8 @@ def _survey_weights(diagnosis: Diagnosis) -> list[Finding]:
     linking = diagnosis.linking
     if fit.rows.weights is not None and linking is not None and linking.fit.target.program is fit.target.program:
         sites = [name for name in diagnosis.identified if name in linking.posterior]
-        found += design.unweighted_pairs_findings(fit.rows, diagnosis.summary(sites), linking.summary(sites))
+        if fit.rows.groups.largest > 1 or linking.posterior["mismatch_rate"].any():
+            found += design.unweighted_pairs_findings(fit.rows, diagnosis.summary(sites), linking.summary(sites))
     return found
 
 

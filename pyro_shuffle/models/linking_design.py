@@ -101,7 +101,7 @@ def _build(data: Data) -> Design:
     means = (ranks - ranks.mean()).groupby(groups.of_output.cpu().numpy()).mean().fillna(0).to_numpy()
     guide = means[groups.of_input[:count].cpu().numpy()]
     x = scaling.fitted_x.reshape(count, -1).double().cpu().numpy()
-    terms = build_terms(x, _other_variables(data), grouping, guide)
+    terms = build_terms(x, _other_variables(data), grouping, guide, _survey_weights(data.rows))
 
     def tensor(columns: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(columns), dtype=torch.float64, device=y.device)
@@ -136,6 +136,11 @@ def _event_ranks(survival: SurvivalLevels, y: Tensor) -> pd.Series:
     middles = (torch.special.ndtr(levels.lower) + torch.special.ndtr(levels.upper)) / 2
     ranks = middles[survival.code(y.nan_to_num()).long()].masked_fill(y.isnan().any(1), torch.nan)
     return pd.Series(ranks.cpu().numpy())
+
+
+def _survey_weights(rows: Rows) -> np.ndarray | None:
+    found = (values for name, values in rows.scaling.fitted_extras.items() if name.startswith(_WEIGHTS))
+    return next((values.double().cpu().numpy() for values in found), None)
 
 
 def _other_variables(data: Data) -> pd.DataFrame:

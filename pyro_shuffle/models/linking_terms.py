@@ -73,10 +73,13 @@ class Grouping:
         return self.used > 1 and bool((variable.groupby(self.codes).nunique(dropna=False) <= 1).all())
 
 
-def build_terms(x: np.ndarray, others: pd.DataFrame, grouping: Grouping, guide: np.ndarray) -> Terms:
+def build_terms(
+    x: np.ndarray, others: pd.DataFrame, grouping: Grouping, guide: np.ndarray, weights: np.ndarray | None = None
+) -> Terms:
     """The terms for features `x` (N, d) and `others`, whose columns are floats with NaN or categoricals.
 
-    `guide` (N,) is the mean score of the outputs that each input may have. It only ranks the variables.
+    `guide` (N,) is the mean score of the outputs that each input may have. It only ranks the variables. With
+    survey `weights` (N,) the slopes may vary with those, or else heavy rows would get the light ones' slopes.
     """
     x = _standardised(x)
     rows = len(x)
@@ -94,6 +97,11 @@ def build_terms(x: np.ndarray, others: pd.DataFrame, grouping: Grouping, guide: 
     products = _products(tame[:, np.sort(ranked[:_MOST_FACTORS])], x)
     if products.size:
         of_rows.append(Term("products", _unit(products), 0.08))
+    if weights is not None:
+        heaviness = _standardised(weights[:, None]).clip(-_CLIP, _CLIP)
+        by_weight = _less_linear(heaviness * tame[:, np.sort(ranked[:_MOST_CONTEXTS])], x)
+        if by_weight.size:
+            of_rows.append(Term("slopes by survey weight", _unit(by_weight), 0.24))
 
     usable = [variable for _, variable in others.items() if _is_usable(variable, grouping)]
     is_key = [grouping.is_constant(variable) for variable in usable]
@@ -181,8 +189,11 @@ def _products(factors: np.ndarray, x: np.ndarray) -> np.ndarray:
     pairs = [left * right for left, right in itertools.combinations(factors.T, 2)]
     if not pairs:
         return np.empty((len(x), 0))
-    products = np.column_stack(pairs)
-    products -= products.mean(0)
+    return _less_linear(np.column_stack(pairs), x)
+
+
+def _less_linear(products: np.ndarray, x: np.ndarray) -> np.ndarray:
+    products = products - products.mean(0)
     products -= x @ np.linalg.lstsq(x, products, rcond=1e-8)[0]
     return products[:, products.var(0) > 1e-8]
 

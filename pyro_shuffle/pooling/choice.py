@@ -38,6 +38,8 @@ def check_linking(linking: Any) -> None:
 
 def linking_program(linking: Linking, target: Target, method: Method) -> tuple[Model | None, list[str]]:
     """The model that draws the pairings, or None if the fitted model does; and notes for the plan."""
+    if target.rows.weights is not None and _is_in_doubt(target):
+        linking = _for_survey_weights(linking, target, method)
     if linking == "joint" or not _is_in_doubt(target):
         return None, []
     if linking is None and not _is_linear_by_default_kernels(target, method):
@@ -81,6 +83,33 @@ def linking_rows(program: Model, rows: Rows) -> Rows:
     return rows.with_flat_outputs() if isinstance(given, LinkingModel) else rows
 
 
+def _for_survey_weights(linking: Linking, target: Target, method: Method) -> Linking:
+    """Pairs that were found without regard to the weights would keep part of the unweighted fit's bias."""
+    if linking == "joint":
+        raise ValueError(
+            "The data have survey weights, which linking='joint' cannot honour: they say nothing of which pairs are "
+            "likely. Leave out linking=, or build the data without weights=."
+        )
+    if (obstacle := _obstacle(target, method)) is not None:
+        raise ValueError(
+            f"The data have survey weights, which need a linking model, but {obstacle}. Leave out weights=."
+        )
+    is_unknown = linking is None and _outputs(target) is None and not _has_one_ordered_output(target.rows)
+    if is_unknown or (not callable(linking) and _has_several_outputs(target)):
+        raise ValueError(
+            "The data have survey weights, which need a linking model, and the built-in one takes one output a row, "
+            "with an order. Fit each output alone, use ps.ShuffledRegression, or pass a linking model of your own. "
+            "For (time, event), pass linking='flexible'."
+        )
+    return "flexible" if linking is None and not _is_linear_by_default_kernels(target, method) else linking
+
+
+def _has_one_ordered_output(rows: Rows) -> bool:
+    targets = [] if rows.names.encoding is None else rows.names.encoding.targets
+    is_unordered = any(len(column.levels or ()) > 2 and not column.ordered for column in targets)
+    return can_link(rows.with_flat_outputs()) and not is_unordered
+
+
 def _is_in_doubt(target: Target) -> bool:
     rows = target.rows
     if rows.groups.largest > 1:
@@ -121,7 +150,8 @@ def _is_nearly_exact(target: Target) -> bool:
 def proves_nearly_exact(target: Target, pairings: Tensor) -> bool:
     """Whether half of the drawn `pairings` (M, N) show too little noise for ranks. Chains mix badly if so."""
     model = target.program
-    assert isinstance(model, ShuffledRegression)
+    if not (isinstance(model, ShuffledRegression) and isinstance(model.regressor, Linear)):
+        return False
     rows = target.rows.with_flat_outputs()
     verdicts = [leaves_little_noise(rows, model, pairing) for pairing in pairings]
     return 2 * sum(verdicts) >= len(verdicts)

@@ -159,9 +159,12 @@ def _unseen(fit: Fit, of_inputs: dict[Hashable, Hashable], of_outputs: dict[Hash
     """The columns that the model which drew the pairs is sure not to have read."""
     rows = fit.rows
     sources = rows.names.tables
-    if sources is None:
+    if sources is None or rows.names.encoding is None:
         return []
-    unseen = [new for name, new in of_inputs.items() if name in sources.unused_inputs and name not in fit.spare_columns]
+    unread = set(sources.unused_inputs)
+    if rows.is_linked:  # unlike a shuffle, a new output need not come from the row's own block
+        unread |= set(rows.key_columns) - {column.name for column in rows.names.encoding.features}
+    unseen = [new for name, new in of_inputs.items() if name in unread - set(fit.spare_columns)]
     unused_outputs = sources.unused_inputs if sources.shared else sources.unused_outputs
     return [str(name) for name in unseen + [new for name, new in of_outputs.items() if name in unused_outputs]]
 

@@ -45,12 +45,15 @@ _TWO_STAGES = (
     "are pooled. It estimates what the true pairs would give"
 )
 _OWN_POSTERIOR = ". For the model's own posterior, pass linking='joint'"
-_OWN_PAIRS = "survey weights need fixed pairs, so the linking model is the fitted one itself, without its weights"
+_OWN_PAIRS = "survey weights need fixed pairs, so the fitted model first drew them without its weights"
 _LOO = "LOO scores the model's predictions of a group that is left out, roughly: the linking model has seen them all"
 
 
 def fit_in_one_model(method: Method, job: Job, seed: int) -> Fit:
-    """The model's own posterior. With survey weights it has none, so it draws any pairs unweighted in a first stage."""
+    """The model's own posterior. With survey weights it has none, so it draws any pairs unweighted in a first stage.
+
+    Weighted data come here only if their pairs are certain, or have so little noise that the weights hardly matter.
+    """
     target = job.target
     if target.rows.weights is None:
         return Fit(run_method(method, job), job.engine, seed)

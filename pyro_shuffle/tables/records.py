@@ -117,7 +117,9 @@ def encode(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers:
     y.index = labels[1]
     fitted_weights = weights.as_extra(inputs, {name: values[kept] for name, values in weighed.items()})
     extras = {name: values[kept] for name, values in extras.items()} | made | fitted_weights
-    sources = Sources.of(inputs, outputs, chosen.key, kept, [*feature_names, *chosen.extras, *weighting], chosen.targets)
+    sources = Sources.of(
+        inputs, outputs, chosen.key, kept, [*feature_names, *chosen.extras, *weighting], chosen.targets
+    )
     return Records(x, y, extras, recipe, kept, spare, tuple(key), next(iter(fitted_weights), None), sources)
 
 
