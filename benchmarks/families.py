@@ -81,15 +81,18 @@ def trial(family: str, design: str, linking: str, seed: int, device: str) -> dic
         **{name: summary[name].tolist() for name in ("mean", "sd", "lower", "upper")},
         "stages": 1 if result.linking is None else 2,
         "findings": [finding.code for finding in result.diagnose()],
+        "messages": [finding.message for finding in result.diagnose()],
     }
 
 
 def assess(runs: pd.DataFrame) -> dict:
-    truth, mean, lower, upper = (np.concatenate(runs[name].tolist()) for name in ("truth", "mean", "lower", "upper"))
+    names = ("truth", "mean", "sd", "lower", "upper")
+    truth, mean, sd, lower, upper = (np.concatenate(runs[name].tolist()) for name in names)
     return {
         "Fits": len(runs),
         "Intervals": len(truth),
         "90% coverage": f"{((lower <= truth) & (truth <= upper)).mean():.2f}",
+        "Error over sd": f"{np.sqrt(np.square((mean - truth) / sd).mean()):.2f}",
         "Estimate over truth": f"{mean @ truth / (truth @ truth):.2f}",
         "Fits with a finding": int(runs["findings"].map(bool).sum()),
         "Seconds": f"{runs['seconds'].median():.0f}",
@@ -110,7 +113,7 @@ def table(runs: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     parser = options(__doc__, data=False)
-    parser.add_argument("--sets", type=int, default=6, help="data sets for each family and design")
+    parser.add_argument("--sets", type=int, default=3, help="data sets for each family and design")
     parser.add_argument("--families", nargs="+", default=FAMILIES, choices=FAMILIES)
     arguments = parser.parse_args()
     journal = Journal("families", arguments)

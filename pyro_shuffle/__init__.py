@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pyro_shuffle.models.buffets import IBP
     from pyro_shuffle.models.likelihoods import Likelihood
     from pyro_shuffle.models.linking import LinkingModel
+    from pyro_shuffle.models.linking_family import FamilyLinkingModel
     from pyro_shuffle.models.marginalize import marginalize
     from pyro_shuffle.models.ncfr import NCFR
     from pyro_shuffle.models.primitive import shuffled
@@ -37,6 +38,7 @@ __all__ = [
     "Data",
     "DataError",
     "DataWarning",
+    "FamilyLinkingModel",
     "FitError",
     "FitWarning",
     "Likelihood",
@@ -67,6 +69,7 @@ _HOMES = {
     "Likelihood": "models.likelihoods",
     "marginalize": "models.marginalize",
     "LinkingModel": "models.linking",
+    "FamilyLinkingModel": "models.linking_family",
     "NCFR": "models.ncfr",
     "shuffled": "models.primitive",
     "ShuffledRegression": "models.regression",

@@ -51,7 +51,7 @@ class Replicates(NamedTuple):
     simulated: np.ndarray  # (R, n, q), in a random order within groups, with NaN in the same cells
     x: np.ndarray  # (n, d): those groups' inputs, standardised
     starts: np.ndarray  # (G,): each group's first row
-    # Where a family's outputs are no measurements: named numbers (1 + R, n) to check in their place, observed ones first
+    # Where a family's outputs are no measurements: named numbers (1 + R, n) to check instead, the observed first
     stand_ins: dict[str, np.ndarray] | None = None
 
 
@@ -89,8 +89,8 @@ def replicate(
         return None
     observed, drawn = rows.y[outputs].reshape(len(inputs), -1), drawn.reshape(len(drawn), len(inputs), -1)
     fn = of_true_pairs(target.for_new_rows().run(points[0], rows.take(inputs[:2])).fn)
-    is_family = isinstance(fn, FamilyDistribution)
-    if not is_family and ((drawn == drawn[0, 0]).all((0, 1)) & (rows.scaling.y.mean != drawn[0, 0]) & (len(drawn[0, 0]) > 1)).any():
+    is_stuck = (drawn == drawn[0, 0]).all((0, 1)) & (rows.scaling.y.mean != drawn[0, 0])
+    if not isinstance(fn, FamilyDistribution) and len(is_stuck) > 1 and is_stuck.any():
         return None
     if observed.isnan().any():
         keys = group + uniform(group.double(), generator, *drawn.shape[:2])

@@ -110,7 +110,9 @@ class Categorical(OverCategories):
 
     def checked(self, value: Tensor) -> dict[str, Tensor]:
         codes = self.categories.values.to(value)
-        return {f"output's category number {place}": (value == code).to(value.dtype) for place, code in enumerate(codes, 1)}
+        return {
+            f"output's category number {place}": (value == code).to(value.dtype) for place, code in enumerate(codes, 1)
+        }
 
     def extremity(self, value: Tensor) -> Tensor:
         """Each category against all the others."""

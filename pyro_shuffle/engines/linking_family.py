@@ -1,4 +1,4 @@
-"""The engine of the linking model for categories and trials, which has no fused sweep."""
+"""The engine of the linking model for categories, trials and zeros, which has no fused sweep."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
-import os
-E=os.environ
+
+_MOST_STEPS = 16
+
 
 class FamilyLinkingEngine(LinkingEngine):
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
@@ -26,14 +27,11 @@ class FamilyLinkingEngine(LinkingEngine):
         return state
 
     def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
-        if E.get("SUM"):
-            from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
-            return [SummedHMC()]
-        kernels: list[Kernel] = [HMC(max_steps=int(E.get("STEPS",16)), target_accept=0.85)]
+        kernels: list[Kernel] = [HMC(max_steps=_MOST_STEPS, target_accept=0.9)]
         largest = density.target.rows.groups.largest
         if largest > 1:
             kernels.append(ExactMatchings() if largest <= limits.IN_SWEEPS else Swaps())
         return kernels
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
-        return Lengths(draws=int(E.get("DRAWS",300)), warmup=150, thin=1)
+        return Lengths(draws=300, warmup=150, thin=1)

@@ -1,11 +1,10 @@
-"""The linking model for outputs that ranks cannot describe: categories with no order, and successes in varying trials."""
+"""The linking model for outputs that ranks cannot describe: categories, successes in varying trials, and many zeros."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -13,29 +12,24 @@ from torch import Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.distributions import categories
+from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.families.base import Likelihood, learned
-from pyro_shuffle.models.families.categories import Categorical, fitted_categories
-from pyro_shuffle.models.families.counts import Binomial
 from pyro_shuffle.models.likelihoods import chosen_likelihood
-from pyro_shuffle.models.linking import CONTEXT
-from pyro_shuffle.models.linking_design import Design, fitted_rows, linking_design
+from pyro_shuffle.models.linking import CONTEXT, several_outputs
+from pyro_shuffle.models.linking_design import Design, can_link, fitted_rows, linking_design
+from pyro_shuffle.models.linking_family_outputs import BY_FAMILY, Scale
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
 
 SLOPE_COEF = "slope_coef"
 """The site that marks this model."""
 
-_WIDEST_UNIT = 2.0  # in log odds: about the spread of a logistic variable, which the outputs of single trials stand for
-_NARROWEST_UNIT = 0.1
-_FEW_FALSE = 6.0  # the background fits the outputs at no cost in sites, so the prior leans the other way
-
 _FORMULA = {
     "eta": "= m + u * (intercept + terms + context . mean x of g + group_scale * group_effect[g] + effects)",
     "terms": "= slopes with slope_coef; curves, products, the key and the other columns with term_scale * term_coef",
     "effects": "= level_scale * level_effect for the row's levels, times its columns, if a formula has group effects",
-    "m, u": "= the outputs' overall log odds, and a unit of up to 2 that follows their spread",
+    "m, u": "= the centre of the outputs on the scale of eta, and a unit of up to 2 that follows their spread",
 }
 _DEFAULTS = {
     "intercept": "~ Normal(0, 1)",
@@ -48,28 +42,19 @@ _DEFAULTS = {
     "group_effect": "~ Normal(0, 1)",
     "level_scale": "~ HalfNormal(0.5), for each of a formula's random intercepts and slopes",
     "level_effect": "~ Normal(0, 1)",
-    "dispersion": "~ LogNormal(log 0.15, 0.75): for successes, about the spread of a row's own log odds, over u",
-    **mismatch.DEFAULTS,
-    mismatch.RATE: f"~ Beta(1, {_FEW_FALSE:g}), if pairs may be false",
 }
 
 
-class _Scale(NamedTuple):
-    """How the model's E standardised predictors become the likelihood's."""
-
-    centre: Tensor  # (E,)
-    mixing: Tensor  # (E, E)
-
-
 class FamilyLinkingModel:
-    """A Pyro program, `model(data)`, with the terms of `LinkingModel` under a family's own likelihood.
+    """A Pyro program, `model(data)`, with the terms of `LinkingModel` under a wider form of a family's likelihood.
 
-    Successes are beta-binomial, so that rows may differ by more than their inputs say. Categories are treated alike:
-    the priors do not depend on which is the baseline.
+    Successes are beta-binomial and counts negative binomial, so that rows may differ by more than their inputs say.
+    Amounts count by their ranks. The chance of a zero has terms of its own. Print it to see its priors.
 
     Args:
-        likelihood: "categorical" or "binomial", or the `likelihood` of a model that has one of those.
-        priors: replacements by site name, as for `ShuffledRegression`. Print the model to see their units.
+        likelihood: "binomial", "categorical", "hurdle_gamma" or "zero_inflated_poisson", or the `likelihood` of a model
+            that has one of those.
+        priors: replacements by site name, as for `ShuffledRegression`.
         trials: as for `ShuffledRegression`.
     """
 
@@ -77,56 +62,56 @@ class FamilyLinkingModel:
         self, likelihood: str | Likelihood, priors: Mapping[str, Any] | None = None, *, trials: int | str | None = None
     ) -> None:
         self.likelihood = chosen_likelihood(likelihood, trials)
-        if not isinstance(self.likelihood, Binomial | Categorical):
+        if self.likelihood.name not in BY_FAMILY:
             raise ValueError(
-                f"likelihood is {likelihood!r}. Choose 'categorical' or 'binomial'; ps.LinkingModel serves the others."
+                f"likelihood is {likelihood!r}. Choose from {list(BY_FAMILY)}; ps.LinkingModel serves the others."
             )
-        self.priors = check_priors(priors, _DEFAULTS)
+        self._outputs = BY_FAMILY[self.likelihood.name](self.likelihood)
+        rate = {mismatch.RATE: f"~ Beta(1, {self._outputs.few_false:g}), if pairs may be false"}
+        self._defaults = _DEFAULTS | self._outputs.defaults | mismatch.DEFAULTS | rate
+        self.priors = check_priors(priors, self._defaults)
 
     def __call__(self, data: Data) -> Tensor | None:
-        learned(data.rows, self.likelihood.check_targets)
         design = linking_design(data)
+        learned(data.rows, self._check_targets)
         sites = Sites(mismatch.chosen_priors(self.priors), data)
-        centre, mixing = (part.to(data.x) for part in learned(data.rows, self._scale))
-        eta = centre + _predictors(sites, design, fitted_rows(data), torch.ones_like(centre)) @ mixing
-        if not isinstance(self.likelihood, Binomial):
-            fn = categories.Categorical(eta, fitted_categories(data.rows))
-            return shuffled("y", fn, data, priors=self._mismatch_priors(data))
-
-        # A Beta's log odds have a variance of about 1 / (concentration * p * (1 - p)).
-        dispersion = sites("dispersion", (), dist.LogNormal(centre.new_full((), 0.15).log(), 0.75))
-        concentration = (2 + 2 * centre[0].cosh()) / (dispersion * mixing[0, 0]).square()
-        if data.rows.scaling.y.mean.shape != (1,):  # else y is a table of one column
-            eta = eta[:, 0]
-        fn = self.likelihood.of_trials(eta, data, concentration)
+        scale = Scale._make(part.to(data.x) for part in learned(data.rows, self._outputs.scale))
+        standardised = _predictors(sites, design, fitted_rows(data), torch.ones_like(scale.centre))
+        fn = self._outputs.distribution(sites, scale.centre + standardised @ scale.mixing, scale, data)
         return shuffled("y", fn, data, priors=self._mismatch_priors(data))
 
     def __repr__(self) -> str:
         own = {name: describe(prior) for name, prior in self.priors.items()}
-        outputs = {"y": f"~ {self.likelihood.text}, shuffled within groups"}
-        lines = outputs | _FORMULA | _DEFAULTS | own | {"y_matching": "~ uniform within each group g"}
+        outputs = {"y": f"~ {self._outputs.text}, shuffled within groups"}
+        lines = outputs | _FORMULA | self._defaults | own | {"y_matching": "~ uniform within each group g"}
         width = max(map(len, lines))
         return "\n".join(["FamilyLinkingModel", *(f"  {name:<{width}} {text}" for name, text in lines.items())])
 
     def default_sites(self) -> set[str]:
         """The values whose priors or formulas are this package's."""
-        return {*_DEFAULTS, *mismatch.SITES, "slopes"} - {*self.priors}
+        return {*self._defaults, *mismatch.SITES, "slopes"} - {*self.priors}
 
-    def _scale(self, rows: Rows) -> _Scale:
-        centre = self.likelihood.eta_moments(rows).mean.reshape(-1)
-        if isinstance(self.likelihood, Binomial):
-            return _Scale(centre, centre.new_full((1, 1), _binomial_unit(rows, self.likelihood.trials)))
-        # Each category has an independent effect, so two contrasts with the baseline share half of their variance.
-        covariance = (1 + torch.eye(len(centre), dtype=centre.dtype, device=centre.device)) / 2
-        return _Scale(centre, _WIDEST_UNIT * torch.linalg.cholesky(covariance).T)
+    def _check_targets(self, rows: Rows) -> None:
+        self.likelihood.check_targets(rows)
+        has_own_trials = self.likelihood.outputs == "trials" and self.likelihood.trials is None
+        if not (has_own_trials or can_link(rows)):
+            raise several_outputs(rows)
+        y = rows.scaling.fitted_y
+        if self.likelihood.outputs != "categories" and y is not None and not (y > 0).any():
+            raise DataError("Every output is 0, so there are no pairs to find. Check the target.")
 
     def _mismatch_priors(self, data: Data) -> dict[str, Any]:
         """The priors of the sites that `shuffled` makes."""
         priors = {name: prior for name, prior in self.priors.items() if name in mismatch.DEFAULTS}
         if data.rows.mismatch is not None:
             one = data.x.new_ones(())
-            priors.setdefault(mismatch.RATE, dist.Beta(one, _FEW_FALSE * one))
+            priors.setdefault(mismatch.RATE, dist.Beta(one, self._outputs.few_false * one))
         return priors
+
+
+def needs_its_family(likelihood: Likelihood, rows: Rows) -> bool:
+    """Whether these outputs need a `FamilyLinkingModel`, since their ranks would mislead a `LinkingModel`."""
+    return likelihood.name in BY_FAMILY and BY_FAMILY[likelihood.name].is_needed(likelihood, rows)
 
 
 def _predictors(sites: Sites, design: Design, rows: Tensor | slice, ones: Tensor) -> Tensor:
@@ -167,26 +152,3 @@ def _term_coef(sites: Sites, design: Design, ones: Tensor) -> Tensor:
     scales = sites("term_scale", sizes.shape, dist.Exponential(1 / sizes))
     units = sites("term_coef", (len(design.term) - features, len(ones)), dist.Normal(0 * one, 1.0))
     return torch.cat([slopes, units * scales[design.term[features:] - 1, None]])
-
-
-def _binomial_unit(rows: Rows, trials: int | str | None) -> float:
-    """About the spread of the rows' log odds. Where the inputs hold the trials, the most go to the most successes."""
-    y = rows.scaling.fitted_y
-    assert y is not None
-    columns = y.reshape(len(y), -1).double().cpu().numpy()
-    successes = columns[:, 0]
-    if isinstance(trials, str):
-        groups = rows.scaling.fitted_groups
-        of_inputs = rows.scaling.fitted_extras[trials].double().cpu().numpy()
-        counts = np.pad(of_inputs, (0, groups.rows - len(of_inputs)), constant_values=np.nan)
-        counts = counts[np.lexsort((counts, groups.of_input.cpu().numpy()))]
-        successes = successes[np.lexsort((successes, groups.of_output.cpu().numpy()))]
-    else:
-        counts = columns[:, 1] if trials is None else np.full(len(y), trials)
-    usable = successes <= counts
-    if usable.sum() < 2:
-        return _WIDEST_UNIT
-    log_odds = np.log((successes[usable] + 0.5) / (counts[usable] - successes[usable] + 0.5))
-    # Few trials cannot show a wide spread, so the noise of their log odds counts in full.
-    spread = np.sqrt(log_odds.var() + 4 / (counts[usable].mean() + 0.5))
-    return float(np.clip(1.3 * spread, _NARROWEST_UNIT, _WIDEST_UNIT))

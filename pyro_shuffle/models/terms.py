@@ -30,8 +30,16 @@ _OTHERS = "coef[...]"  # the site of the columns that no prior names
 
 
 def check_outcome(rows: Rows, likelihood: Likelihood) -> None:
-    """Surv(time, event) is one output, which other built-in likelihoods would take for two."""
+    """Surv(time, event) is one output, which other built-in likelihoods would take for two.
+
+    Where the likelihood's own sites set the level, a formula cannot remove it.
+    """
     design = rows.names.design
+    if design is not None and not design.matrix.intercept and not likelihood.has_intercept:
+        raise DataError(
+            f"The formula {design.formula!r} has no intercept, but likelihood={likelihood.name!r} always sets a level "
+            "of its own. Leave out the formula's '0 +' or '- 1'."
+        )
     if (
         design is not None
         and design.is_survival

@@ -16,7 +16,7 @@ from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.linking import LinkingModel, several_outputs
 from pyro_shuffle.models.linking_design import can_link, may_be_censored
-from pyro_shuffle.models.linking_family import FamilyLinkingModel
+from pyro_shuffle.models.linking_family import FamilyLinkingModel, needs_its_family
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.pooling.little_noise import has_little_noise, leaves_little_noise
@@ -59,7 +59,7 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
         raise several_outputs(target.rows)
     notes = []
     if isinstance(program, LinkingModel):
-        if unranked := _UNRANKED.get(_outputs(target) or ""):
+        if callable(linking) and (unranked := _UNRANKED.get(_outputs(target) or "")):
             raise ValueError(
                 f"ps.LinkingModel sees the outputs through their ranks, which cannot describe {unranked}. Pass "
                 "linking='flexible', which chooses a linking model of the likelihood's own family."
@@ -72,15 +72,15 @@ def linking_program(linking: Linking, target: Target, method: Method) -> tuple[M
 def _built_in(target: Target) -> Model:
     """The linking model that suits the outputs."""
     model = target.program
-    if isinstance(model, ShuffledRegression) and model.likelihood.outputs in _UNRANKED:
+    if isinstance(model, ShuffledRegression) and needs_its_family(model.likelihood, target.rows):
         return FamilyLinkingModel(model.likelihood)
     return LinkingModel()
 
 
 def linking_rows(program: Model, rows: Rows) -> Rows:
-    """The rows that the linking model `program` is fitted to. The built-in one takes a single column as a vector."""
+    """The rows that the linking model `program` is fitted to. The built-in ones take a single column as a vector."""
     given = program.program if isinstance(program, WithPriors) else program
-    return rows.with_flat_outputs() if isinstance(given, LinkingModel) else rows
+    return rows.with_flat_outputs() if isinstance(given, LinkingModel | FamilyLinkingModel) else rows
 
 
 def _for_survey_weights(linking: Linking, target: Target, method: Method) -> Linking:

@@ -17,6 +17,7 @@ from pyro_shuffle.data.rows import Outputs, Rows
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.ranked import RankedOutputs
 from pyro_shuffle.distributions.ranked_survival import RankedSurvival
+from pyro_shuffle.distributions.zeros import ExtraZeros
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.pooling.wrong_links import SIMULATIONS, Dealer
@@ -69,7 +70,8 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
 
 def deals_wrong_links(linking: Chains) -> bool:
     """Whether the rows of wrong links get new outputs. Only a flexible linking model is trusted to suggest them."""
-    return linking.target.rows.is_linked and isinstance(_true_pairs(linking), RankedOutputs | RankedSurvival)
+    flexible = RankedOutputs | RankedSurvival | ExtraZeros
+    return linking.target.rows.is_linked and isinstance(_true_pairs(linking), flexible)
 
 
 def _true_pairs(linking: Chains) -> Distribution:

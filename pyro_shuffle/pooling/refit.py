@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,9 @@ def refit(
     rounds = math.ceil(len(tables) / min(max(_CELLS // len(target.rows), chains), _MOST_LANES))
     lanes = math.ceil(len(tables) / rounds)
     try:
-        starts = engine.first_state(density, chains, generator, fused=kernels is None).point
+        searched = _for_starts(density, tables[0])
+        starts = engine.first_state(searched, chains, generator, fused=kernels is None).point
+        density.axes = searched.axes
     except DataError as error:  # which blames the output, though another pairing may suit it
         raise FitError(_IMPOSSIBLE) from error
     state = State(starts.repeat(lanes, 1)[:lanes], tables[:lanes].contiguous())
@@ -101,6 +104,20 @@ def refit(
     steps = [step for step in sweep.steps() if step.sites != (matching_site(target.name),)]
     note = f"at each new pairing, {pace.settling} sweeps are discarded, and then {pace.thin} made for each draw"
     return Refits(density, points, divergent, steps, note)
+
+
+def _for_starts(density: Density, table: Tensor) -> Density:
+    """A false pair may be impossible, as a count above its trials is. If so, leave out those that `table` undoes."""
+    target = density.target
+    rows = target.rows
+    outputs = rows.outputs
+    matching = rows.groups.any_matching
+    if outputs is None or outputs.observed is None:
+        return density
+    if target.run(target.first_point(0.0)).pairs(matching).isfinite().all():
+        return density
+    observed = outputs.observed.index_fill(0, matching[table != matching], False)
+    return Density(replace(target, rows=replace(rows, outputs=outputs._replace(observed=observed))))
 
 
 def _require_possible(density: Density, state: State) -> None:

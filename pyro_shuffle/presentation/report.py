@@ -18,6 +18,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.models.linking import LinkingModel
+from pyro_shuffle.models.linking_family import FamilyLinkingModel
 from pyro_shuffle.models.ncfr import NCFR, as_given
 from pyro_shuffle.models.priors import describe
 from pyro_shuffle.models.regression import ShuffledRegression
@@ -30,7 +31,7 @@ from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import links
 from pyro_shuffle.presentation.pictures.gallery import gallery
 
-_BUILT_IN = (ShuffledRegression, NCFR, LinkingModel)
+_BUILT_IN = (ShuffledRegression, NCFR, LinkingModel, FamilyLinkingModel)
 _EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
 _CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
 _NAMED = 4  # outputs in the title
