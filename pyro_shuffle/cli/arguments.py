@@ -31,6 +31,8 @@ _PHRASES: dict[str, Any] = {
     r"\btrials=(?=[:. ])": "--trials",
     r"ask linked_tables for how='(\w+)'": r"pass --join \1",
     r"\boutput_columns\b": "--output-columns",
+    r"(?<=[Pp]ass )rows=True": "--report-rows",
+    r"^priors names": "--prior names",
     r"Repeat that call": "Repeat that command",
     r"regressor='mlp'": "--model mlp",
     r"gates=['\"]input['\"]": "--gates input",
@@ -40,10 +42,11 @@ _PHRASES: dict[str, Any] = {
 _EXAMPLES = """examples:
   pyro-shuffle fit people.csv answers.csv --by site --target income --out fit
   pyro-shuffle fit linked.xlsx --linked --target income --scores similarity --out fit
-  pyro-shuffle fit people.csv answers.csv --by site --formula "smokes ~ age * sex + (1 | clinic)" --out fit
+  pyro-shuffle fit people.csv answers.csv --by site --formula "smokes ~ age * sex + (1 | clinic)" \\
+      --exponentiate --effects --prob 0.95 --out fit
   pyro-shuffle predict fit/fit.nc new.csv --out predictions.csv
 
-The exit status is 2 for bad input, and 1 for a fit that broke down."""
+The exit status is 2 for bad input, and 1 for a fit or a result that broke down."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,7 +88,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, text, add in (
         ("demo", "fit two examples, and write a report on each", _demo),
-        ("fit", "fit a model, and write its estimates, effects, matches and report", _fit),
+        ("fit", "fit a model, and write its estimates, matches and report", _fit),
         ("predict", "write each target's mean and interval for new rows", _predict),
     ):
         epilog = None if name == "demo" else _EXAMPLES
@@ -110,8 +113,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _prob(group)
     text = "let report.html and the figure show single rows, keys and labels, such as likely matches"
     group.add_argument("--report-rows", action="store_true", help=text)
-    text = "the columns for effects.csv and the figure, however slow (default: all, if that is quick)"
-    group.add_argument("--effects", nargs="+", action="extend", metavar="COL", help=text)
+    group.add_argument("--exponentiate", action="store_true", help="write odds, rate or hazard ratios to ratios.csv")
+    text = "write average effects to effects.csv, and their figure to effects.png and .pdf (default: of every column)"
+    group.add_argument("--effects", nargs="*", action="extend", metavar="COL", help=text)
     text = "write N drawn joins of the files to linked_tables.csv, for other analyses"
     group.add_argument("--linked-tables", type=positive, metavar="N", help=text)
     text = "with --linked-tables: whether to keep no row that lacks a partner (the default), such inputs, or all"
@@ -168,8 +172,13 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=text)
     group.add_argument("--trials", metavar="N|COL", help="binomial: their number, or its column of INPUTS")
     group.add_argument("--offset", metavar="COL", help="added to the linear predictor, such as a log exposure")
+    text = "replace a prior, as in 'coef[age]=Normal(0, 2)', or fix a site, as in sigma=1"
+    group.add_argument("--prior", nargs="+", action="extend", default=[], metavar="SITE=PRIOR", help=text)
     group.add_argument("--factors", type=int, metavar="N", help="ncfr: a fixed number of factors (default: learned)")
     group.add_argument("--gates", choices=("constant", "input"), help="ncfr: whether inputs switch the factors on")
+    group.add_argument("--noise", choices=("diagonal", "isotropic"), help="ncfr: a noise for each target, or one for all")
+    text = "ncfr: whether inputs also act on the targets directly (default: yes)"
+    group.add_argument("--direct", type=yes_or_no, metavar="yes|no", help=text)
 
     group = parser.add_argument_group("method")
     group.add_argument("--method", choices=("mcmc", "ssem", "em", "svi"), default="mcmc", help="default: mcmc")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pyro_shuffle as ps
-from pyro_shuffle.cli import output, predictions, results
+from pyro_shuffle.cli import output, predictions, priors, results
 from pyro_shuffle.cli.arguments import READING
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.models.families.base import refuse_words
@@ -36,7 +36,7 @@ def demo(options: Namespace) -> None:
 
 def fit(options: Namespace) -> None:
     _check_flags(options)
-    output.check(options.out, results.FILES, filter(None, (options.inputs, options.outputs, options.checkpoint)))
+    output.check(options.out, results.file_names(options), filter(None, (options.inputs, options.outputs, options.checkpoint)))
     device = _device(options.device)
     method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
@@ -44,7 +44,7 @@ def fit(options: Namespace) -> None:
         data = _data(options)
     likelihood, reason = _likelihood(options, data.rows)
     model = _model(options, likelihood, data.rows)
-    results.check_columns(options, data.rows)
+    results.check(options, model, data.rows)
     urgent = [str(warning.message) for warning in caught]
     notes = [f"{report.describe_data(data.rows)}.", *(note for note in data.rows.notes if note not in urgent), *reason]
     print("\n".join(map(output.wrapped, notes)), flush=True)
@@ -100,7 +100,7 @@ def _check_flags(options: Namespace) -> None:
         (("overlap",), not (options.linked or options.paired), "only without --linked and --paired"),
         (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
-        (("factors", "gates"), ncfr, "only with --model ncfr"),
+        (("factors", "gates", "noise", "direct"), ncfr, "only with --model ncfr"),
         (("offset", "trials"), not ncfr, "only without --model ncfr"),
         (("target", "features"), options.formula is None, "only without --formula, which names those columns"),
         (("join", "output_columns"), options.linked_tables is not None, "only with --linked-tables"),
@@ -154,12 +154,20 @@ def _trials(options: Namespace) -> int | str | None:
 
 def _likelihood(options: Namespace, rows: Rows) -> tuple[str, list[str]]:
     """The one that was asked for, or else the one that the target calls for, with a note that says so."""
-    if options.likelihood is not None or options.model == "ncfr":
-        return options.likelihood or "normal", []
+    if options.likelihood is not None:
+        return options.likelihood, []
     names = outcomes.output_names(rows)
     if rows.names.design is not None and rows.names.design.is_survival:
         raise ValueError("A censored time needs its likelihood. Pass --likelihood weibull or --likelihood cox.")
     binary = [name for place, name in enumerate(names) if outcomes.is_binary(rows, place)]
+    if options.model == "ncfr":
+        refuse_words(rows)
+        if binary:
+            raise ValueError(
+                f"The target {binary[0]!r} is 0 or 1, and --model ncfr takes its targets as measurements. To allow "
+                "that, pass --likelihood normal."
+            )
+        return "normal", []
     if options.trials is not None:
         chosen, reason = "binomial", "--trials is given"
     elif len(binary) == len(names):
@@ -177,11 +185,14 @@ def _likelihood(options: Namespace, rows: Rows) -> tuple[str, list[str]]:
 
 
 def _model(options: Namespace, likelihood: str, rows: Rows) -> Any:
-    priors = _given(options, "mismatch_rate") or None
+    given = priors.parse(options.prior)
+    if options.mismatch_rate is not None and "mismatch_rate" in given:
+        raise ValueError("--mismatch-rate fixes the rate that --prior gives a prior. Keep one.")
+    given |= _given(options, "mismatch_rate")
     if options.model == "ncfr":
         refuse_words(rows)
-        return ps.NCFR(priors=priors, **_given(options, "factors", "gates"))
-    model = ps.ShuffledRegression(options.model, likelihood, priors, options.offset, trials=_trials(options))
+        return ps.NCFR(priors=given, **_given(options, "factors", "gates", "noise", "direct"))
+    model = ps.ShuffledRegression(options.model, likelihood, given, options.offset, trials=_trials(options))
     model.likelihood.check_targets(rows)
     return model
 

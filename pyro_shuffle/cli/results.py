@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
@@ -15,17 +16,20 @@ import pandas as pd
 from pyro_shuffle.cli import output
 from pyro_shuffle.cli.arguments import in_flags
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.posterior import effects, outcomes
+from pyro_shuffle.errors import FitError
+from pyro_shuffle.posterior import effects, outcomes, ratios
 from pyro_shuffle.posterior.raw_columns import inputs_of, places_of
 from pyro_shuffle.presentation import answers, privacy, report
 from pyro_shuffle.presentation.pictures import gallery, marginal
 from pyro_shuffle.result import Result
 from pyro_shuffle.tables.notes import listed
 
-FILES = (
-    *("fit.nc", "summary.csv", "matches.csv", "report.html"),
-    *("ratios.csv", "effects.csv", "effects.png", "effects.pdf", "linked_tables.csv"),
-)
+_USUAL = ("fit.nc", "summary.csv", "matches.csv", "report.html")
+_BY_FLAG = {
+    "exponentiate": ("ratios.csv",),
+    "effects": ("effects.csv", "effects.png", "effects.pdf"),
+    "linked_tables": ("linked_tables.csv",),
+}
 _WEIGHTS = ("weight_", "bias_", "variance_", "coef", "intercept")  # of a network, which are not identified
 _COUNTER = "linked_table"
 
@@ -36,10 +40,21 @@ class File(NamedTuple):
     printed: str = ""
 
 
-def check_columns(options: Namespace, rows: Rows) -> None:
+def file_names(options: Namespace) -> list[str]:
+    """Those that this command is to write."""
+    asked = [names for flag, names in _BY_FLAG.items() if getattr(options, flag) not in (None, False)]
+    return [*_USUAL, *itertools.chain(*asked)]
+
+
+def check(options: Namespace, model: Any, rows: Rows) -> None:
     """Raise now, and not after a long fit."""
-    if options.effects is not None:
-        places_of(inputs_of(rows), options.effects)
+    if options.exponentiate and ratios.ratio_of(model, rows) is None:
+        raise ValueError(
+            "--exponentiate needs --model linear on a log scale: a likelihood with a log or logit link, or a formula "
+            "whose left side is log(...). For effects in the target's own units, pass --effects."
+        )
+    if options.effects is not None and not places_of(inputs_of(rows), options.effects or None):
+        raise ValueError("--effects needs a column that varies among the model's terms. Leave it out.")
     assert rows.names.tables is not None
     if absent := [name for name in options.output_columns or () if name not in rows.names.tables.outputs]:
         raise ValueError(
@@ -49,13 +64,17 @@ def check_columns(options: Namespace, rows: Rows) -> None:
 
 def publish(result: Result, options: Namespace) -> None:
     files = _usual(result, options)
-    for subject, make in (("ratios", _ratios), ("effects", _effects), ("figure", _figure), ("linked tables", _linked)):
+    asked = file_names(options)
+    failures = []
+    makers = {"ratios.csv": _ratios, "effects.csv": _effects, "effects.png": _figure, "linked_tables.csv": _linked}
+    for name, make in makers.items():
         try:
-            files |= make(result, options)
+            files |= make(result, options) if name in asked else {}
         except Exception as error:  # none of these may cost a finished fit
-            warnings.warn(f"The {subject} could not be made. {type(error).__name__}: {error}", stacklevel=1)
+            failures.append(f"{name} could not be made. {type(error).__name__}: {error}")
     output.publish(options.out, {name: file.write for name, file in files.items()})
-    if stale := [name for name in FILES if name not in files and (options.out / name).exists()]:
+    optional = itertools.chain(*_BY_FLAG.values())
+    if stale := [name for name in optional if name not in files and (options.out / name).exists()]:
         warnings.warn(f"These files in {options.out} are not of this fit: {', '.join(stale)}.", stacklevel=1)
     for file in files.values():
         if file.printed:
@@ -65,6 +84,8 @@ def publish(result: Result, options: Namespace) -> None:
     print(f"\nWrote {', '.join(files)} to {options.out}")
     print(f"{output.wrapped(_what_to_guard(files, options))}\n")
     print("\n".join(output.wrapped(str(finding)) for finding in result.diagnose()) or "No findings.")
+    if failures:
+        raise FitError(" ".join([*failures, "The other files were written."]))
 
 
 def _usual(result: Result, options: Namespace) -> dict[str, File]:
@@ -83,16 +104,13 @@ def _usual(result: Result, options: Namespace) -> dict[str, File]:
 
 def _ratios(result: Result, options: Namespace) -> dict[str, File]:
     found = answers.ratio_table(result, True, options.prob, most=None)
-    return {} if found is None else {"ratios.csv": _table(result, found.table, found.title, found.table)}
+    if found is None:
+        raise ValueError("The model has no coefficient that is a ratio: those of a spline are not. Pass --effects.")
+    return {"ratios.csv": _table(result, found.table, found.title, found.table)}
 
 
 def _effects(result: Result, options: Namespace) -> dict[str, File]:
-    if options.effects is None and not answers.are_effects_quick(result.fit):
-        warnings.warn("The effects are slow to work out for this fit. To get some, pass --effects COL.", stacklevel=1)
-        return {}
-    table = effects.effects_table(effects.Averages(result.fit), options.effects, options.prob, contrasts=True)
-    if table.empty:
-        return {}
+    table = effects.effects_table(effects.Averages(result.fit), options.effects or None, options.prob, contrasts=True)
     heading = f"Average effects on the {outcomes.scale_name(result.fit, outcomes.response_names(result.fit))}"
     return {"effects.csv": _table(result, table, heading, table)}
 
@@ -100,11 +118,7 @@ def _effects(result: Result, options: Namespace) -> dict[str, File]:
 def _figure(result: Result, options: Namespace) -> dict[str, File]:
     from matplotlib.figure import Figure
 
-    columns = options.effects
-    if columns is None and answers.are_effects_quick(result.fit):
-        columns = marginal.quick_columns(result, options.report_rows)
-    if not columns:
-        return {}
+    columns = options.effects or None
     files = {}
     with gallery.plain_style({"pdf.fonttype": 42}):  # journals ask for TrueType
         figure = marginal.effects(result, columns, figure=Figure(), rows=options.report_rows, prob=options.prob)
@@ -116,8 +130,6 @@ def _figure(result: Result, options: Namespace) -> dict[str, File]:
 
 
 def _linked(result: Result, options: Namespace) -> dict[str, File]:
-    if options.linked_tables is None:
-        return {}
     frames = result.linked_tables(options.linked_tables, options.join, options.output_columns)
     counter = _COUNTER
     while counter in frames[0].columns:

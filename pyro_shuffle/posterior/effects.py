@@ -173,7 +173,7 @@ def _reach(column: RawColumn, step: float) -> np.ndarray:
     spread = column.values.std()
     if column.values.min() <= 0 or step > _STEPS[torch.float64] * 10:
         return np.full(len(column.values), step * spread)
-    return step * column.values.clip(1e-5 * spread, spread)
+    return step * column.values.clip(1e-6 * spread, spread)
 
 
 def table(averages: Averages, effects: Sequence[Effect], prob: float, contrasts: bool = False) -> pd.DataFrame:

@@ -7,14 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Plan
+from pyro_shuffle.models.group_effects import column_pairs, groups_of
 from pyro_shuffle.posterior import names, outcomes
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.raw_columns import RawColumn, inputs_of
 from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.tables.encoding import Encoding
+from pyro_shuffle.tables.formulas.design import GroupEffect, Matrix
 from pyro_shuffle.tables.formulas.expressions import Expression
 from pyro_shuffle.tables.notes import counted
 
@@ -26,11 +30,29 @@ def private_features(rows: Rows) -> np.ndarray:
 
     Its name is then a row's value or a key, and its coefficient tells of those rows' outputs.
     """
-    private = np.zeros(rows.x[0].numel(), bool)
+    encoding = rows.names.encoding
+    if encoding is None:
+        return np.zeros(rows.x[0].numel(), bool)
+    if encoding.design is not None:
+        return _private_columns(rows, rows.x, _categories_behind(encoding, encoding.design.matrix))
+    behind = [{one.name} if one.levels is not None else set() for one in encoding.features for _ in one.headings]
+    return _private_columns(rows, rows.x, behind)
+
+
+def private_slopes(rows: Rows, group: GroupEffect) -> np.ndarray:
+    """The same for each of the columns that have an effect for every level of a grouping."""
+    assert rows.names.encoding is not None
+    behind = _categories_behind(rows.names.encoding, group.matrix)
+    return _private_columns(rows, rows.extras[group.columns_extra], [set(), *behind] if group.matrix.intercept else behind)
+
+
+def _private_columns(rows: Rows, values: Tensor, behind: list[set[Any]]) -> np.ndarray:
+    """`behind` has, for each column of `values`, the raw columns whose categories its name holds."""
+    private = np.zeros(values.shape[1], bool)
     groups = _groups(rows)
-    for place, columns in enumerate(_categories_behind(rows)):
+    for place, columns in enumerate(behind):
         if columns:
-            holders = (rows.x[: rows.num_inputs, place] != 0).cpu().numpy()
+            holders = (values[: rows.num_inputs, place] != 0).cpu().numpy()
             private[place] = bool(columns & _groupings(rows)) or _are_few(groups, holders)
     return private
 
@@ -66,18 +88,11 @@ def has_private_categories(fit: Fit) -> bool:
         return bool(private_responses(fit))
     inputs = inputs_of(fit.rows)
     levels = [private_levels(fit.rows, inputs.column(place)).any() for place in range(len(inputs.names))]
-    return bool(private_features(fit.rows).any() or any(levels) or private_responses(fit))
+    return bool(_private_headings(fit.rows) or any(levels) or private_responses(fit))
 
 
-def _categories_behind(rows: Rows) -> list[set[Any]]:
-    """For each column of x, the raw columns whose categories its name holds."""
-    encoding = rows.names.encoding
-    if encoding is None:
-        return []
+def _categories_behind(encoding: Encoding, matrix: Matrix) -> list[set[Any]]:
     categories = {column.name for column in encoding.features if column.levels is not None}
-    if encoding.design is None:
-        return [{column.name} & categories for column in encoding.features for _ in column.headings]
-    matrix = encoding.design.matrix
     used: dict[str, set[Any]] = {}
     for block in matrix.blocks:
         used.setdefault(block.term, set()).update(use.name for text in block.variables for use in Expression(text).uses)
@@ -94,8 +109,7 @@ def _groups(rows: Rows) -> np.ndarray:
 
 def _groupings(rows: Rows) -> set[str]:
     """The columns whose levels have group effects."""
-    design = rows.names.design
-    return {name for group in design.groups for name in group.by} if design else set()
+    return {name for group in groups_of(rows) for name in group.by}
 
 
 def _are_few(groups: np.ndarray, holders: np.ndarray) -> bool:
@@ -109,6 +123,14 @@ def public_entries(result: Fitted, site: str) -> np.ndarray:
     public = np.ones(shape, bool)
     if "feature" in dimensions:
         np.moveaxis(public, dimensions.index("feature"), 0)[private_features(result.fit.rows)] = False
+    for group in groups_of(result.fit.rows):
+        slopes = private_slopes(result.fit.rows, group)
+        pairs = np.array([slopes[first] or slopes[second] for first, second in column_pairs(group)], bool)
+        for dimension, private in ((f"{group.name}_column", slopes), (f"{group.name}_pair", pairs)):
+            if dimension in dimensions:
+                np.moveaxis(public, dimensions.index(dimension), 0)[private] = False
+        if f"{group.name}_level" in dimensions:
+            public[...] = False
     if {"category", "cut"} & {*dimensions}:
         rare = np.isin(list(outcomes.categories(result.fit) or ()), list(rare_outcomes(result.fit)))
         if "category" in dimensions:
@@ -132,30 +154,29 @@ def public_span(values: np.ndarray) -> tuple[float, float]:
 
 def public_findings(result: Fitted) -> list[Finding]:
     """The findings, worded without rows, keys and the names of private features."""
+    return [Finding(one.code, public_text(result, one.without_rows or one.message)) for one in result.diagnose()]
+
+
+def public_text(result: Fitted, text: str) -> str:
+    """With "…" for each private category, and for a grouping's level in an entry such as effect_clinic[North]."""
     rows = result.fit.rows
-    columns = rows.names.x.columns
-    headings = [] if columns is None else [str(columns[place]) for place in np.flatnonzero(private_features(rows))]
-    headings.sort(key=len, reverse=True)  # one may be the start of another
-    rare = list(rare_outcomes(result.fit).values()) if outcomes.words(rows, 0) else []
-    found = []
-    for finding in result.diagnose():
-        message = finding.without_rows or finding.message
-        for heading in headings:
-            for spelling in (repr(heading), repr(heading)[:66], heading):  # a list cuts long names short
-                message = message.replace(spelling, f"{heading.partition('=')[0]}=…")
-        for word in rare:
-            message = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", "…", message)
-        found.append(Finding(finding.code, _without_levels(result, message)))
-    return found
-
-
-def _without_levels(result: Fitted, message: str) -> str:
-    """With effect_clinic[…] for the entry of any site that runs over a grouping's levels."""
-    design = result.fit.rows.names.design
-    for group in design.groups if design else ():
+    for heading in sorted(_private_headings(rows), key=len, reverse=True):  # one may be the start of another
+        for spelling in (repr(heading), repr(heading)[:66], heading):  # a list cuts long names short
+            text = text.replace(spelling, f"{heading.partition('=')[0]}=…")
+    for word in rare_outcomes(result.fit).values() if outcomes.words(rows, 0) else ():
+        text = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", "…", text)
+    for group in groups_of(rows):
         labels = "|".join(map(re.escape, sorted(group.labels, key=len, reverse=True)))
-        message = re.sub(rf"(?<=_{re.escape(group.name)}\[)(?:{labels})(?=[,\]])", "…", message)
-    return message
+        text = re.sub(rf"(?<=_{re.escape(group.name)}\[)(?:{labels})(?=[,\]])", "…", text)
+    return text
+
+
+def _private_headings(rows: Rows) -> list[str]:
+    columns = rows.names.x.columns
+    found = [] if columns is None else [str(columns[place]) for place in np.flatnonzero(private_features(rows))]
+    for group in groups_of(rows):
+        found += [group.columns[place] for place in np.flatnonzero(private_slopes(rows, group))]
+    return found
 
 
 def public_plan(result: Fitted) -> Plan:

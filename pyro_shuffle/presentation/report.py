@@ -14,6 +14,7 @@ import pandas as pd
 from torch.distributions import Distribution, Independent
 
 from pyro_shuffle import storage
+from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
@@ -225,6 +226,9 @@ def _priors(result: Fitted, rows: bool) -> str:
     """A built-in model prints its own. For any other, they are read from its trace."""
     target = result.fit.target
     program = as_given(target.program)
+    if isinstance(program, ShuffledRegression) and target.rows.names.design is not None:
+        text = _as_laid_out(program.describe(Data.from_rows(target.rows)), target.rows)
+        return _clipped((text if rows else privacy.public_text(result, text)).splitlines())
     if isinstance(program.program if isinstance(program, WithPriors) else program, _BUILT_IN):
         return _clipped(_as_laid_out(repr(program), target.rows).splitlines())
     with result.fit.isolated():
