@@ -133,11 +133,98 @@ def test_ncfr_takes_one_target(no_report):
     assert ps.load("out/fit.nc").posterior["coef"].shape == (1, 5, 1, 1)
 
 
+def test_two_files_give_a_table_and_a_figure(no_report, capsys):
+    people, answers = tables(240)
+    people = people.assign(w=1 + np.arange(240) % 3, note="=1+1", zip="007")
+    people.to_csv("people.csv", index=False)
+    answers = answers.assign(owns=np.where(answers["income"] + 5 * np.sin(np.arange(240)) > -13, "yes", "no"))
+    answers.rename(columns={"site": "place"}).to_csv("answers.csv", index=False)
+    data = "people.csv answers.csv --by site=place --formula owns~log(âge)+région --reference région=Süd"
+    wanted = "--prior coef[région=Est]=Normal(-1,0.01) --exponentiate --effects --prob 0.8 --linked-tables 2"
+    assert run(f"fit {data} {wanted} --linking joint {SHORT} --seed 0 --out out") == 0
+    assert "The likelihood is bernoulli" in capsys.readouterr().out
+    result = ps.load("out/fit.nc")
+    ends = ["mean", "sd", "lower", "upper"]
+    ratios = pd.read_csv("out/ratios.csv", index_col=0)
+    pd.testing.assert_frame_equal(ratios[ends], result.summary(0.8, exponentiate=True)[ends])
+    assert ratios["median"]["coef[région=Est]"] == pytest.approx(np.exp(-1), rel=0.03)
+    effects = pd.read_csv("out/effects.csv", index_col=0)
+    pd.testing.assert_frame_equal(effects[ends], result.effects(0.8))
+    assert list(effects["contrast"]) == ["slope", "Est against Süd"]
+    assert contents()["effects.png"].startswith(b"\x89PNG") and contents()["effects.pdf"].startswith(b"%PDF")
+    linked = pd.read_csv("out/linked_tables.csv", dtype=str)
+    assert list(linked["linked_table"]) == ["1"] * 240 + ["2"] * 240
+    assert list(linked["owns"][240:]) == list(result.linked_tables(2)[1]["owns"])
+    assert set(linked["note"]) == {"'=1+1"} and set(linked["zip"]) == {"007"}
+
+    people[["région", "âge"]][:3].to_csv("new.csv", index=False)
+    assert run("predict out new.csv --draws 7 --mean --out draws.csv") == 0
+    np.testing.assert_allclose(
+        pd.read_csv("draws.csv")["owns"], result.predict_draws(people[:3], 7, noise=False).ravel()
+    )
+
+
+FAMILIES = {
+    "--target sick --features x --weights w": ("bernoulli", ["sick"]),
+    "--formula grade~x --levels low mid high": ("ordinal", ["grade=low", "grade=mid", "grade=high"]),
+    "--formula grade~x --likelihood categorical --reference grade=mid": (
+        "categorical",
+        ["grade=mid", "grade=high", "grade=low"],
+    ),
+    "--formula hits~x --trials tries": ("binomial", ["hits"]),
+    "--target hits tries --features x --likelihood binomial": ("binomial", ["hits"]),
+    "--formula Surv(time,sick)~x --likelihood cox": ("cox", ["time", "sick"]),
+    "--target sick --features x --likelihood normal": ("normal", ["sick"]),
+}
+
+
+@pytest.mark.parametrize("flags", FAMILIES)
+def test_each_kind_of_target_is_fitted_and_predicted(no_report, flags):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=80), "tries": rng.integers(2, 9, 80), "w": rng.uniform(1, 2, 80)})
+    table["sick"] = 1 * (table["x"] + rng.logistic(size=80) > 0)
+    table["grade"] = np.array(["low", "mid", "high"])[np.digitize(table["x"] + rng.logistic(size=80), [-1, 1])]
+    table.assign(hits=rng.binomial(table["tries"], 0.4), time=rng.exponential(size=80)).to_csv("all.csv", index=False)
+    assert run(f"fit all.csv --paired {flags} --draws 20 --warmup 20 --chains 1 --out out") == 0
+    likelihood, names = FAMILIES[flags]
+    result = ps.load("out/fit.nc")
+    assert result.fit.target.program.likelihood.name == likelihood
+    assert run("predict out all.csv --mean --out p.csv") == 0
+    found = pd.read_csv("p.csv")
+    assert list(found) == [f"{name}{end}" for name in names for end in ("", "_lower", "_upper")]
+    expected = result.predict_categories("all.csv") if "grade" in flags else result.predict("all.csv")
+    np.testing.assert_allclose(found[names], np.reshape(expected, (80, -1))[:, : len(names)])
+    assert run("predict out all.csv --draws 2 --out p.csv") == 0
+    assert "grade" not in flags or set(pd.read_csv("p.csv")["grade"]) == {"low", "mid", "high"}
+
+
+def test_ncfr_takes_a_binary_target_only_if_asked(capsys):
+    tables()[0].assign(old=lambda table: 1 * (table["âge"] > 40)).to_csv("people.csv", index=False)
+    assert run("fit people.csv --paired --target old --features région --model ncfr --out out") == 2
+    assert "pass --likelihood normal" in capsys.readouterr().err
+
+
+def test_a_table_that_fails_costs_the_status_and_not_the_fit(no_report, monkeypatch, capsys):
+    monkeypatch.setattr(ps.Result, "linked_tables", lambda *_: 1 / 0)
+    assert run(f"{FIT} --method em --linked-tables 2") == 1
+    assert "linked_tables.csv could not be made" in capsys.readouterr().err and sorted(contents()) == FILES
+
+
 BAD = {
     "empty file": (FIT.replace("people", "empty"), "empty.csv is empty"),
     "missing file": (FIT.replace("people", "absent"), "absent.csv cannot be read"),
     "no key in common": (FIT.replace("answers", "other"), "no key in common"),
-    "text target": ("fit people.csv --by site --target région --out out", "Pass --likelihood bernoulli"),
+    "text target": ("fit people.csv --by site --target région --likelihood normal --out out", "--likelihood bernoulli"),
+    "no target": ("fit people.csv answers.csv --out out", "Say what to explain"),
+    "target and formula": (f"{FIT} --formula income~âge", "--target applies only without --formula"),
+    "0/1 beside a number": ("fit people.csv --paired --target âge région --features site --out out", "is 0 or 1"),
+    "no ratios": (f"{FIT} --exponentiate", "pass --effects"),
+    "unknown effect": (f"{FIT} --effects height", "'height' has no effect"),
+    "level": (f"{FIT} --prob 95", "between 0 and 1"),
+    "baseline": (f"{FIT} --reference région=Nord", "Nord"),
+    "code as a prior": (f"{FIT} --prior coef=__import__('os').mkdir('out')", "give a number, or one of Normal("),
+    "impossible prior": (f"{FIT} --prior coef=Normal(0,-1)", "not possible for Normal(loc, scale)"),
+    "unknown site": (f"{FIT} --prior sigam=1", "--prior names 'sigam'"),
     "mistyped": (FIT.replace("income", "incone"), "Did you mean 'income'?"),
     "footnote": (FIT.replace("answers", "noted"), "pass --skip-footer 0 --skip-footer 1."),
     "support": (f"{FIT} --likelihood poisson", "impossible value"),

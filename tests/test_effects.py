@@ -145,6 +145,17 @@ def test_splines_and_logs_of_skewed_columns_have_their_slopes_without_a_warning(
     assert effects["dose"] == pytest.approx((flat(result, "coef")[0, -1] / people["dose"]).mean(), rel=1e-3)
 
 
+@pytest.mark.parametrize("spline", ["ns(age, df=3)", "cr(age, df=3)", "cc(age, df=3)", "poly(age, 2)"])
+def test_every_basis_predicts_and_has_a_slope_after_saving(people, device, spline, tmp_path):
+    data = paired(people, f"income ~ {spline}")
+    result = ps.load(regression(data, device).save(tmp_path / "fit.nc"))
+    expected = data.rows.x.numpy() @ flat(result, "coef")[0] + flat(result, "intercept")[0]
+    np.testing.assert_allclose(result.predict(people[:9]), expected[:9])
+    inwards = np.where(people["age"] < 50, 1e-6, -1e-6)
+    slopes = (result.predict(people.assign(age=people["age"] + inwards)) - expected) / inwards
+    assert result.effects()["mean"]["age"] == pytest.approx(slopes.mean(), abs=1e-5)
+
+
 def with_a_step(data):
     jump = pyro.sample("jump", dist.Normal(0.0, 10.0))
     ps.shuffled("y", dist.Normal(jump * (data.x[:, 0] > 50), 1.0), data)

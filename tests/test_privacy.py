@@ -66,6 +66,16 @@ def test_only_a_report_with_rows_names_anyone(case, device, tmp_path):
     assert "'kg' is 7057 in input row 7 (label 'Secret-person-7')" in full and "=Secret" in full
 
 
+def test_a_formulas_levels_and_rare_slopes_are_private(device, tmp_path):
+    table = people().drop("Secret-person-7").assign(ward=[f"Secret-ward-{row % 6}" for row in range(79)])
+    data = ps.Data.from_tables(table, by="site", formula="income ~ kg * job + (1 + job | ward)")
+    result = ps.fit(ps.ShuffledRegression(), data, SHORT, 0, device, progress=False)
+    default = shown(result, tmp_path)
+    assert "Secret" not in default and "z_ward" not in default[: default.index('id="plan"')].partition("Estimates")[2]
+    assert "sd_ward[job=nurse]" in default and "nurse against clerk" in default and "coef[kg:job]" in default
+    assert "sd_ward[job=Secret mayor]" in result.summary().index
+
+
 def test_a_finding_about_a_rare_category_does_not_name_it(tmp_path, monkeypatch):
     monkeypatch.setattr("pyro_shuffle.presentation.report.gallery", lambda *_: [])
     table = people().drop("Secret-person-7").assign(income=lambda table: 1.0 * (np.arange(79) % 2 == 0))

@@ -20,6 +20,7 @@ from pyro_shuffle.presentation.pictures import gallery
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 MARKUP, FOREIGN = "<script>a&b</script>", "収入\x07 $é$"
 ALWAYS = {"predictive", "training"}
+CURVES = {"curve", "effect"}
 MATCHES = {"matches", "match_uncertainty"}
 
 
@@ -75,7 +76,7 @@ def undrawn(monkeypatch):
 
 def test_findings_come_first_and_the_rest_follows_in_order(result, page):
     sections = [attributes["id"] for tag, attributes in page.tags if tag == "h2"]
-    assert sections == ["findings", "estimates", "ignoring", "cost", "pictures", "priors", "plan", "linking"]
+    assert sections == ["findings", "estimates", "effects", "ignoring", "cost", "pictures", "priors", "plan", "linking"]
     assert result.diagnose()
     for finding in result.diagnose():
         assert page.text.index(finding.message) < page.text.index("Estimates")
@@ -93,9 +94,9 @@ def test_the_numbers_are_those_of_the_result(result, page):
 
 def test_the_page_needs_nothing_else(page):
     links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
-    assert len(links) == 8 and all(link.startswith("data:image/svg+xml;base64,") for link in links)
+    assert len(links) == 10 and all(link.startswith("data:image/svg+xml;base64,") for link in links)
     assert "url(" not in page.source and "@import" not in page.source
-    assert page.plots == ALWAYS | MATCHES | {"curve", "coefficients"}
+    assert page.plots == ALWAYS | MATCHES | CURVES | {"coefficients"}
 
 
 def test_users_text_stays_text_in_the_page_and_its_pictures(page):
@@ -139,7 +140,7 @@ def test_a_users_function_has_its_priors_read_from_the_trace(undrawn, device, tm
     page = written(ps.fit(counts, data, ps.EM(), 0, device, progress=False), tmp_path)
     assert "w (2,) ~ Laplace(loc: [0, 0], scale: [2, 2])" in page.text
     assert "visits ~ Poisson" in page.text and "shift is a parameter, with no prior" in page.text
-    assert page.plots == ALWAYS | MATCHES | {"curve", "coefficients"} and "could not be drawn" not in page.text
+    assert page.plots == ALWAYS | MATCHES | CURVES | {"coefficients"} and "could not be drawn" not in page.text
 
 
 def images():
@@ -171,10 +172,10 @@ def sparse():
     ("case", "plots", "phrase"),
     [
         (images, MATCHES, "weights are not identified"),
-        (network, MATCHES | {"curve"}, "'validation'"),
-        (missing, MATCHES | {"curve", "coefficients"}, "A point estimate has no spread"),
-        (dense, {"curve", "coefficients", "loadings"}, "these data are paired"),
-        (sparse, {"curve", "coefficients", "loadings", "factor_mask", "num_factors"}, "IndianBuffet"),
+        (network, MATCHES | CURVES, "'validation'"),
+        (missing, MATCHES | CURVES | {"coefficients"}, "A point estimate has no spread"),
+        (dense, CURVES | {"coefficients", "loadings"}, "these data are paired"),
+        (sparse, CURVES | {"coefficients", "loadings", "factor_mask", "num_factors"}, "IndianBuffet"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -182,6 +183,31 @@ def test_each_kind_of_fit_gets_the_pictures_that_apply(undrawn, device, tmp_path
     page = written(ps.fit(*case(), 0, device, progress=False), tmp_path)
     assert "could not be drawn" not in page.text
     assert page.plots == ALWAYS | plots and phrase in page.text
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "left", "title", "ratios"),
+    [
+        ("bernoulli", "sick", "sick", "Odds ratios"),
+        ("ordinal", "grade", "grade", "Odds ratios"),
+        ("categorical", "grade", "grade", "Odds ratios"),
+        ("binomial", "grade + tries", "grade out of tries", "Odds ratios"),
+        ("hurdle_gamma", "grade", "grade", "Ratios of means"),
+        ("cox", "Surv(time, sick)", "time, censored where sick is 0", "Hazard ratios"),
+        ("normal", "log(time)", "log(time)", "Ratios of geometric means"),
+    ],
+)
+def test_a_linked_table_has_a_whole_report_in_each_family(undrawn, device, tmp_path, likelihood, left, title, ratios):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=90), "tries": rng.integers(2, 6, 90), "time": rng.exponential(size=90)})
+    table["grade"] = np.digitize(2 * table["x"] + rng.logistic(size=90), [-1, 1])
+    data = ps.Data.from_linked(table.assign(sick=1 * (table["grade"] > 0)), formula=f"{left} ~ x")
+    result = ps.fit(ps.ShuffledRegression(likelihood=likelihood), data, ps.EM(), 0, device, progress=False)
+    page = Page(result.report(tmp_path / "report.html").read_text("utf-8"))
+    assert f"A model of {title}" in page.pieces and ratios in page.pieces and "Average effects" in page.pieces
+    assert "One linked table" in page.text and "shuffled" not in page.text and "could not be" not in page.text
+    assert {"effect", "coefficients", "predictive"} <= page.plots
+    assert ("'calibration'" in page.text) == (likelihood not in ("normal", "hurdle_gamma"))
 
 
 def test_a_guides_draws_get_no_rhat_or_ess(device):

@@ -174,9 +174,14 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--offset", metavar="COL", help="added to the linear predictor, such as a log exposure")
     text = "replace a prior, as in 'coef[age]=Normal(0, 2)', or fix a site, as in sigma=1"
     group.add_argument("--prior", nargs="+", action="extend", default=[], metavar="SITE=PRIOR", help=text)
+    text = "mlp: the units of each hidden layer (default: 20)"
+    group.add_argument("--hidden", nargs="+", type=positive, metavar="N", help=text)
+    group.add_argument("--activation", choices=("tanh", "relu"), help="mlp: default: tanh")
     group.add_argument("--factors", type=int, metavar="N", help="ncfr: a fixed number of factors (default: learned)")
     group.add_argument("--gates", choices=("constant", "input"), help="ncfr: whether inputs switch the factors on")
-    group.add_argument("--noise", choices=("diagonal", "isotropic"), help="ncfr: a noise for each target, or one for all")
+    group.add_argument(
+        "--noise", choices=("diagonal", "isotropic"), help="ncfr: a noise for each target, or one for all"
+    )
     text = "ncfr: whether inputs also act on the targets directly (default: yes)"
     group.add_argument("--direct", type=yes_or_no, metavar="yes|no", help=text)
 

@@ -36,7 +36,9 @@ def demo(options: Namespace) -> None:
 
 def fit(options: Namespace) -> None:
     _check_flags(options)
-    output.check(options.out, results.file_names(options), filter(None, (options.inputs, options.outputs, options.checkpoint)))
+    output.check(
+        options.out, results.file_names(options), filter(None, (options.inputs, options.outputs, options.checkpoint))
+    )
     device = _device(options.device)
     method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
@@ -101,6 +103,7 @@ def _check_flags(options: Namespace) -> None:
         (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
         (("factors", "gates", "noise", "direct"), ncfr, "only with --model ncfr"),
+        (("hidden", "activation"), options.model == "mlp", "only with --model mlp"),
         (("offset", "trials"), not ncfr, "only without --model ncfr"),
         (("target", "features"), options.formula is None, "only without --formula, which names those columns"),
         (("join", "output_columns"), options.linked_tables is not None, "only with --linked-tables"),
@@ -192,7 +195,8 @@ def _model(options: Namespace, likelihood: str, rows: Rows) -> Any:
     if options.model == "ncfr":
         refuse_words(rows)
         return ps.NCFR(priors=given, **_given(options, "factors", "gates", "noise", "direct"))
-    model = ps.ShuffledRegression(options.model, likelihood, given, options.offset, trials=_trials(options))
+    regressor = ps.MLP(**_given(options, "hidden", "activation")) if options.model == "mlp" else options.model
+    model = ps.ShuffledRegression(regressor, likelihood, given, options.offset, trials=_trials(options))
     model.likelihood.check_targets(rows)
     return model
 

@@ -33,7 +33,9 @@ def parse(texts: Iterable[str]) -> dict[str, Any]:
     for text in texts:
         name, _, prior = (part.strip() for part in text.rpartition("="))  # a name may hold one, as coef[sex=F] does
         if not name or name.count("(") != name.count(")"):
-            raise ValueError(f"--prior is {text!r}. Give a site and its prior, with plain numbers: 'coef=Normal(0, 2)'.")
+            raise ValueError(
+                f"--prior is {text!r}. Give a site and its prior, with plain numbers: 'coef=Normal(0, 2)'."
+            )
         if name in found:
             raise ValueError(f"--prior names {name!r} twice. Keep one.")
         found[name] = _prior(text, prior)

@@ -43,7 +43,9 @@ def private_slopes(rows: Rows, group: GroupEffect) -> np.ndarray:
     """The same for each of the columns that have an effect for every level of a grouping."""
     assert rows.names.encoding is not None
     behind = _categories_behind(rows.names.encoding, group.matrix)
-    return _private_columns(rows, rows.extras[group.columns_extra], [set(), *behind] if group.matrix.intercept else behind)
+    return _private_columns(
+        rows, rows.extras[group.columns_extra], [set(), *behind] if group.matrix.intercept else behind
+    )
 
 
 def _private_columns(rows: Rows, values: Tensor, behind: list[set[Any]]) -> np.ndarray:

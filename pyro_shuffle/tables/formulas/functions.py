@@ -102,8 +102,9 @@ def _cubic(kind: str, state: State, x: np.ndarray, df: int | None, knots: Any, *
             raise ValueError("give df or knots, but not both")
         if df is not None:
             _check_count("df", df, 1, x)
-    found = _library(kind)(x, df=df, knots=knots, constraints="center", _state=state, **bounds)
-    state["constraints"] = np.asarray(state["constraints"]).tolist()
+    own = {**state, "constraints": np.asarray(state["constraints"])} if state else {}  # formulaic needs an array
+    found = _library(kind)(x, df=df, knots=knots, constraints="center", _state=own, **bounds)
+    state.update(own, constraints=np.asarray(own["constraints"]).tolist())
     return _spline(found, state)
 
 
