@@ -12,6 +12,7 @@ from pyro_shuffle.models.linking_design import linking_design
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
 STRONG = {"level_scale": dist.Gamma(3.0, 4.0)}
+OWN_LEAN = MANY_FALSE | {"level_lean": dist.Normal(0.4, 0.5)}
 
 
 def patients(groups=10, size=4, clinics=5):
@@ -32,30 +33,45 @@ def as_data(table, formula, layout="whole groups", **options):
 
 
 NESTED = "y ~ age + dose + (1 + age | clinic) + (1 | district)"
+BY_THE_KEY = "y ~ age + dose + (1 + age + dose | site)"
 
 
-@pytest.mark.parametrize(("layout", "priors"), [("whole groups", STRONG), ("partial overlap", STRONG | MANY_FALSE)])
-def test_the_sampler_keeps_the_programs_posterior(calibration, layout, priors):  # noqa: F811
-    data = as_data(patients(), NESTED, layout)
+@pytest.mark.parametrize(
+    ("formula", "layout"),
+    [(NESTED, "partial overlap"), (BY_THE_KEY, "whole groups"), ("y ~ age + (1 + age | district)", "wrong links")],
+)
+def test_the_sampler_keeps_the_programs_posterior(calibration, formula, layout):  # noqa: F811
+    priors = {"whole groups": STRONG, "partial overlap": STRONG | MANY_FALSE, "wrong links": OWN_LEAN}[layout]
+    data = as_data(patients(), formula, layout)
     assert qualifies(ps.LinkingModel(priors), data)
     scores, forgotten = geweke(calibration.Simulator(data, priors), 2000)
-    assert {"level_scale: size", "level_effect: first"} < set(scores)
+    assert {"level_scale: size", "level_effect: first", "level_lean: size"} < set(scores)
     assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
     assert not {name: share for name, share in forgotten.items() if not share > 0.03}
 
 
-def test_a_planted_bug_is_noticed(calibration):  # noqa: F811
-    """The strangers of a group do not share the effect of its district."""
-    simulator = calibration.Simulator(as_data(patients(), NESTED, "partial overlap"), STRONG | MANY_FALSE)
-    simulator.sampler.effects.of_groups[:] = False
+def strangers_without_their_district(effects):
+    effects.of_groups[:] = False
+
+
+def leaning_on_an_unfinished_leader(effects):
+    effects.followers[:] = effects.followers[::-1].copy()
+    effects.leaders[:] = effects.leaders[::-1].copy()
+
+
+@pytest.mark.parametrize(
+    ("formula", "plant"), [(NESTED, strangers_without_their_district), (BY_THE_KEY, leaning_on_an_unfinished_leader)]
+)
+def test_a_planted_bug_is_noticed(calibration, formula, plant):  # noqa: F811
+    simulator = calibration.Simulator(as_data(patients(), formula, "partial overlap"), STRONG | MANY_FALSE)
+    plant(simulator.sampler.effects)
     assert max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3
 
 
 @pytest.mark.parametrize(
     ("formula", "layout", "expected"),
     [
-        (NESTED, "whole groups", ["1 | clinic", "age | clinic"]),
-        (NESTED, "wrong links", ["1 | clinic", "age | clinic", "1 | district"]),
+        (NESTED, "whole groups", ["1 | clinic", "age | clinic", "1 | district"]),
         ("y ~ age + (1 + age | site)", "wrong links", ["age | site"]),
         ("y ~ age + (0 + age | clinic)", "whole groups", ["1 | clinic", "age | clinic"]),
         ("y ~ age + (1 | clinic) + (0 + age | clinic)", "whole groups", ["1 | clinic", "age | clinic_2"]),

@@ -20,7 +20,7 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _JITTER = 0.3
-_HIDDEN = ("term_coef", "group_effect", "group_noise", "level_effect", "warp")
+_HIDDEN = ("term_coef", "group_effect", "group_noise", "level_effect", "level_lean", "warp")
 _WATCHED = ("slopes", *mismatch.SITES)
 
 

@@ -16,7 +16,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.ranked import Levels, RankedOutputs, Strangers, Warp
 from pyro_shuffle.distributions.ranked_survival import Censoring, RankedSurvival
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models import mismatch
+from pyro_shuffle.models import linking_effects, mismatch
 from pyro_shuffle.models.linking_design import Design, can_link, fitted_rows, linking_design
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
@@ -55,8 +55,7 @@ _DEFAULTS = {
     CONTEXT: "~ Normal(0, 0.17), if the groups differ in their inputs",
     "group_scale": "~ HalfNormal(0.5), if there are groups",
     "group_effect": "~ Normal(0, 1)",
-    "level_scale": "~ HalfNormal(0.5), for each of a formula's random intercepts and slopes",
-    "level_effect": "~ Normal(0, 1)",
+    **linking_effects.DEFAULTS,
     "sigma": f"~ HalfNormal(1); for a binary output {BINARY_SIGMA}, without the next six sites",
     "noise_coef": "~ Normal(0, 0.15)",
     "group_noise_scale": "~ HalfNormal(0.2), if there are groups",
@@ -155,7 +154,7 @@ class _Regression:
         typical = design.typical_terms.to(one) @ coef[:width]
         own = design.row_terms[self.rows].to(one) @ coef[:width] - typical[group]
         level = typical + design.group_terms.to(one) @ coef[width:] + self._group_levels()
-        of_groups, of_rows = self._effects()
+        of_groups, of_rows = linking_effects.added_effects(self._site, design.effects, design.leans, self.rows, one)
         level = level + of_groups
 
         spread = one.expand(design.num_groups)
@@ -217,21 +216,3 @@ class _Regression:
             scale = self._site("group_scale", (), dist.HalfNormal(0.5 * one))
             level = level + scale * self._site("group_effect", (design.num_groups,), dist.Normal(0 * one, 1.0))
         return level
-
-    def _effects(self) -> tuple[Tensor | float, Tensor | float]:
-        """What the effects of a formula's levels add to each group's level, and to each row's mean."""
-        effects = self.design.effects
-        of_groups: Tensor | float = 0.0
-        of_rows: Tensor | float = 0.0
-        if not effects:
-            return of_groups, of_rows
-        one = self.one
-        counts = [effect.count for effect in effects]
-        scales = self._site("level_scale", (len(effects),), dist.HalfNormal(0.5 * one))
-        units = self._site("level_effect", (sum(counts),), dist.Normal(0 * one, 1.0)).split(counts)
-        for effect, scale, unit in zip(effects, scales, units, strict=True):
-            if effect.of_groups:
-                of_groups = of_groups + scale * unit[effect.level] * effect.column.to(one)
-            else:
-                of_rows = of_rows + scale * unit[effect.level[self.rows]] * effect.column[self.rows].to(one)
-        return of_groups, of_rows

@@ -16,7 +16,7 @@ from pyro_shuffle.data.scaling import Scaling
 from pyro_shuffle.distributions.ranked import Levels
 from pyro_shuffle.distributions.ranked_survival import SurvivalLevels
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models.linking_effects import Effect, build_effects
+from pyro_shuffle.models.linking_effects import Effect, Lean, build_effects
 from pyro_shuffle.models.linking_terms import Grouping, build_terms
 
 _WEIGHTS = "weights("  # begins the name of their extra, which `Rows.unweighted` no longer points to
@@ -41,6 +41,7 @@ class Design:
     term_sizes: Tensor  # the mean of each term's prior scale
     slopes: Tensor  # (d, d) turns the first d coefficients into slopes on the standardised features
     effects: tuple[Effect, ...]  # of a formula's levels
+    leans: tuple[Lean, ...]
     has_strangers: bool  # whether some outputs may have no partner
 
     @property
@@ -93,7 +94,6 @@ def _build(data: Data) -> Design:
     codes = groups.of_input if links is None or links.blocks is None else links.blocks.unique(return_inverse=True)[1]
     count = len(scaling.fitted_x)
     grouping = Grouping(codes[:count].cpu().numpy(), int(codes.max()) + 1)
-    has_strangers = links is not None or count < groups.rows
 
     first = y.reshape(len(y), -1)[:, 0]
     survival = SurvivalLevels.of(y[groups.any_matching], codes) if may_be_censored(data.rows) else None
@@ -102,6 +102,7 @@ def _build(data: Data) -> Design:
     guide = means[groups.of_input[:count].cpu().numpy()]
     x = scaling.fitted_x.reshape(count, -1).double().cpu().numpy()
     terms = build_terms(x, _other_variables(data), grouping, guide, _survey_weights(data.rows))
+    effects, leans = build_effects(data.rows, grouping)
 
     def tensor(columns: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(columns), dtype=torch.float64, device=y.device)
@@ -125,8 +126,9 @@ def _build(data: Data) -> Design:
         term_names=tuple(term.name for term in every),
         term_sizes=tensor(np.array([term.expected_size for term in every])),
         slopes=tensor(terms.slopes),
-        effects=build_effects(data.rows, grouping, has_strangers),
-        has_strangers=has_strangers,
+        effects=effects,
+        leans=leans,
+        has_strangers=links is not None or count < groups.rows,
     )
 
 
@@ -156,7 +158,7 @@ def _other_variables(data: Data) -> pd.DataFrame:
         if values.dim() != 1 or name in variables:
             continue
         numbers = pd.Series(values.double().cpu().numpy())
-        if name == rows.names.weights or name.startswith(_WEIGHTS):
+        if name.startswith(_WEIGHTS):
             numbers = np.log(numbers.where(numbers > 0))  # a weight of 0 counts as missing, which has its own column
         variables[name] = numbers.astype("category") if name in data.categories else numbers
     kept = {name: variable for name, variable in variables.items() if name not in left_out}

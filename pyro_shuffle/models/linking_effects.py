@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.models.linking_terms import Grouping
+from pyro_shuffle.tables.formulas.design import GroupEffect
+
+_INTERCEPT_LEAN = 2.0  # prior deviations: intercepts usually vary more than slopes do
+_SLOPE_LEAN = 1.0
+
+DEFAULTS = {
+    "level_scale": "~ HalfNormal(0.5), for each of a formula's random intercepts and slopes",
+    "level_effect": "~ Normal(0, 1)",
+    "level_lean": f"~ Normal(0, {_INTERCEPT_LEAN:g}), a level's intercept for a unit of its slope; "
+    f"Normal(0, {_SLOPE_LEAN:g}) between two slopes",
+}
+"""The priors of the effects' sites, in words."""
 
 
 class Effect(NamedTuple):
@@ -23,33 +37,96 @@ class Effect(NamedTuple):
     of_groups: bool  # whether it is part of the groups' levels, which their strangers share
 
 
-def build_effects(rows: Rows, grouping: Grouping, has_strangers: bool) -> tuple[Effect, ...]:
-    """An intercept for each of the formula's groupings, unless the groups' own effects serve, and each random slope."""
-    design = rows.names.design
+class Lean(NamedTuple):
+    """Makes two effects of one grouping correlated: the follower gains a learned multiple of the leader."""
+
+    follower: int | None  # the place of an earlier effect, or None for the groups' own
+    leader: int
+    size: float  # the prior deviation of the multiple
+
+
+def build_effects(rows: Rows, grouping: Grouping) -> tuple[tuple[Effect, ...], tuple[Lean, ...]]:
+    """For each of the formula's groupings, an intercept, unless the groups' own effects serve, and each random slope.
+
+    The leans come in the order in which they apply: a leader is complete before it leads.
+    """
+    brackets: dict[frozenset[str], list[GroupEffect]] = {}
+    for group in () if rows.names.design is None else rows.names.design.groups:
+        brackets.setdefault(frozenset(group.by), []).append(group)
+    effects: list[Effect] = []
+    leans = []
+    for same in brackets.values():
+        intercept, slopes = _of_one_grouping(same, rows, grouping)
+        of_intercept = None if intercept is None else len(effects)
+        effects += [] if intercept is None else [intercept]
+        first = len(effects)
+        effects += slopes
+        for leader in range(first, len(effects)):
+            leans.append(Lean(of_intercept, leader, _INTERCEPT_LEAN))
+            leans += [Lean(follower, leader, _SLOPE_LEAN) for follower in range(first, leader)]
+    return tuple(effects), tuple(reversed(leans))
+
+
+def _of_one_grouping(brackets: list[GroupEffect], rows: Rows, grouping: Grouping) -> tuple[Effect | None, list[Effect]]:
+    """Centring a slope's column moves part of the slope into the intercept, so every grouping has one."""
     extras = rows.scaling.fitted_extras
     fillers = rows.scaling.fitted_groups.rows - len(grouping.codes)
+    level = extras[brackets[0].level_extra].cpu().numpy()
+    count = len(brackets[0].levels)
 
     def effect(name: str, level: np.ndarray, column: np.ndarray, of_groups: bool = False) -> Effect:
         padding = (0, 0 if of_groups else fillers)
         tensors = (torch.tensor(np.pad(part, padding), device=rows.x.device) for part in (level, column))
-        return Effect(name, next(tensors), next(tensors), int(level.max()) + 1, of_groups)
+        return Effect(name, next(tensors), next(tensors), count, of_groups)
 
-    effects = []
-    with_intercept = set()
-    for group in () if design is None else design.groups:
-        level = extras[group.level_extra].cpu().numpy()
-        # Centring a slope's column moves part of the slope into the intercept, so every grouping gets one.
-        if frozenset(group.by) not in with_intercept:
-            with_intercept.add(frozenset(group.by))
-            if not grouping.is_constant(pd.Series(level)):
-                effects.append(effect(f"1 | {group.name}", level, np.ones(len(level))))
-            elif has_strangers and len(group.levels) < grouping.used:
-                # Some of a group's outputs may not be its own, so the other groups of its level have more to say.
-                of_group = np.zeros(len(grouping.sizes), np.int64)
-                of_group[grouping.codes] = level
-                effects.append(effect(f"1 | {group.name}", of_group, 1.0 * (grouping.sizes > 0), of_groups=True))
+    name = f"1 | {brackets[0].name}"
+    intercept = None
+    if not grouping.is_constant(pd.Series(level)):
+        intercept = effect(name, level, np.ones(len(level)))
+    elif count < grouping.used:
+        of_group = np.zeros(len(grouping.sizes), np.int64)
+        of_group[grouping.codes] = level
+        intercept = effect(name, of_group, 1.0 * (grouping.sizes > 0), of_groups=True)
+    else:  # the levels are the groups, so they take the groups' codes
+        level = grouping.codes
+        count = len(grouping.sizes)
+
+    slopes = []
+    for group in brackets:
         columns = extras[group.columns_extra].double().cpu().numpy()
         for name, column in zip(group.columns, columns.T, strict=True):
             if np.ptp(column) > 0:
-                effects.append(effect(f"{name} | {group.name}", level, (column - column.mean()) / column.std()))
-    return tuple(effects)
+                slopes.append(effect(f"{name} | {group.name}", level, (column - column.mean()) / column.std()))
+    return intercept, slopes
+
+
+def added_effects(
+    site: Callable[..., Tensor], effects: Sequence[Effect], leans: Sequence[Lean], rows: Tensor | slice, ones: Tensor
+) -> tuple[Tensor | float, Tensor | float]:
+    """What the effects add to each group's level, and to the mean of each of those `rows`.
+
+    `site(name, shape, default)` samples their sites. `ones` has the shape of one row's mean.
+    """
+    of_groups: Tensor | float = 0.0
+    of_rows: Tensor | float = 0.0
+    if not effects:
+        return of_groups, of_rows
+    one = ones.new_ones(())
+    counts = [effect.count for effect in effects]
+    scales = site("level_scale", (len(effects),), dist.HalfNormal(0.5 * one))
+    units = site("level_effect", (sum(counts), *ones.shape), dist.Normal(0 * one, 1.0)).split(counts)
+    totals = [scale * unit for scale, unit in zip(scales, units, strict=True)]
+    sizes = one.new_tensor([lean.size for lean in leans])
+    multiples = site("level_lean", sizes.shape, dist.Normal(0 * one, sizes)) if leans else sizes
+    for lean, multiple in zip(leans, multiples, strict=True):
+        if lean.follower is None:
+            of_groups = of_groups + multiple * totals[lean.leader]
+        else:
+            totals[lean.follower] = totals[lean.follower] + multiple * totals[lean.leader]
+    for effect, total in zip(effects, totals, strict=True):
+        column = effect.column.to(total).reshape(-1, *(1,) * ones.dim())
+        if effect.of_groups:
+            of_groups = of_groups + total[effect.level] * column
+        else:
+            of_rows = of_rows + total[effect.level[rows]] * column[rows]
+    return of_groups, of_rows

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models import mismatch
+from pyro_shuffle.models import linking_effects, mismatch
 from pyro_shuffle.models.families.base import Likelihood, learned
 from pyro_shuffle.models.likelihoods import chosen_likelihood
 from pyro_shuffle.models.linking import CONTEXT, several_outputs
@@ -40,8 +40,7 @@ _DEFAULTS = {
     CONTEXT: "~ Normal(0, 0.17), if the groups differ in their inputs",
     "group_scale": "~ HalfNormal(0.5), if there are groups",
     "group_effect": "~ Normal(0, 1)",
-    "level_scale": "~ HalfNormal(0.5), for each of a formula's random intercepts and slopes",
-    "level_effect": "~ Normal(0, 1)",
+    **linking_effects.DEFAULTS,
 }
 
 
@@ -127,15 +126,9 @@ def _predictors(sites: Sites, design: Design, rows: Tensor | slice, ones: Tensor
     if design.num_groups > 1:
         scale = sites("group_scale", (), dist.HalfNormal(0.5 * one))
         of_groups = of_groups + scale * sites("group_effect", (design.num_groups, len(ones)), unit)
-    if design.effects:
-        counts = [effect.count for effect in design.effects]
-        scales = sites("level_scale", (len(counts),), dist.HalfNormal(0.5 * one))
-        units = sites("level_effect", (sum(counts), len(ones)), unit).split(counts)
-        for effect, scale, by_level in zip(design.effects, scales, units, strict=True):
-            if effect.of_groups:
-                of_groups = of_groups + scale * by_level[effect.level] * effect.column.to(one)[:, None]
-            else:
-                of_rows = of_rows + scale * by_level[effect.level[rows]] * effect.column[rows].to(one)[:, None]
+    to_groups, to_rows = linking_effects.added_effects(sites, design.effects, design.leans, rows, ones)
+    of_groups = of_groups + to_groups
+    of_rows = of_rows + to_rows
     return of_rows + (of_groups[design.group[rows]] if design.num_groups > 1 else of_groups)
 
 

@@ -34,12 +34,18 @@ class Inputs(NamedTuple):
 
 
 class Effects(NamedTuple):
-    """E sets of effects. Each adds to an input's mean the effect of its level, times its entry in a column."""
+    """E sets of effects. Each adds to an input's mean the effect of its level, times its entry in a column.
+
+    An effect is its own part, which `Values` holds, plus a multiple of each effect that it leans on. The groups' own
+    effects count as set E there.
+    """
 
     levels: np.ndarray  # (E, N)
     columns: np.ndarray  # (E, N)
     starts: np.ndarray  # (E + 1,) where each set lies in `Values.level_effect`
     of_groups: np.ndarray  # (E,) whether it is the same for all the inputs of a group, and for its strangers too
+    followers: np.ndarray  # (L,) the set that leans
+    leaders: np.ndarray  # (L,) the later set that it leans on, in falling order
 
 
 class Outputs(NamedTuple):
@@ -56,6 +62,7 @@ class Priors(NamedTuple):
 
     coef: np.ndarray  # (2, P) the deviations are multiplied by the scale of the coefficient's term
     term: np.ndarray  # (P,) the place of that scale among the scalars, or -1
+    level_lean: np.ndarray  # (2, L)
     noise_coef: np.ndarray  # (2, Q)
     warp: np.ndarray  # (2, W)
     mismatch_coef: np.ndarray  # (2, S)
@@ -73,6 +80,7 @@ class Values(NamedTuple):
     group_effect: np.ndarray  # (G,)
     group_noise: np.ndarray  # (G,)
     level_effect: np.ndarray  # of all the `Effects`, one set after another
+    level_lean: np.ndarray  # (L,)
     noise_coef: np.ndarray  # (Q,)
     warp: np.ndarray  # (W,)
     mismatch_coef: np.ndarray  # (S,)

@@ -5,7 +5,17 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from pyro_shuffle.ops.linking.arrays import FIRST_TERM, NEAR, Effects, Inputs, Outputs, Priors, Values, Work
+from pyro_shuffle.ops.linking.arrays import (
+    FIRST_TERM,
+    GROUP_SCALE,
+    NEAR,
+    Effects,
+    Inputs,
+    Outputs,
+    Priors,
+    Values,
+    Work,
+)
 from pyro_shuffle.ops.linking.draws import (
     cholesky,
     compiled,
@@ -24,15 +34,39 @@ _RELAXATION = -0.8
 
 
 @compiled
+def _totals(effects: Effects, values: Values) -> np.ndarray:
+    """`level_effect` with what it gains by leaning, and then what the groups' own effects gain."""
+    totals = np.zeros(len(values.level_effect) + len(values.group_effect))
+    for place in range(len(values.level_effect)):
+        totals[place] = values.level_effect[place]
+    for lean in range(len(effects.leaders)):
+        leader = effects.starts[effects.leaders[lean]]
+        follower = effects.starts[effects.followers[lean]]
+        for code in range(effects.starts[effects.leaders[lean] + 1] - leader):
+            totals[follower + code] += values.level_lean[lean] * totals[leader + code]
+    return totals
+
+
+@compiled
+def _own_parts(effects: Effects, priors: Priors, values: Values, index: int) -> tuple[np.ndarray, float]:
+    """A view of one set's own parts, and their scale."""
+    if index == len(effects.levels):
+        return values.group_effect, values.scalars[GROUP_SCALE]
+    own = values.level_effect[effects.starts[index] : effects.starts[index + 1]]
+    return own, values.scalars[priors.first_effect + index]
+
+
+@compiled
 def compute_effects(inputs: Inputs, effects: Effects, values: Values, work: Work) -> None:
     """What the effects add to each input's mean, and to each group's level."""
     work.row_offset[:] = 0.0
-    work.group_offset[:] = 0.0
+    totals = _totals(effects, values)
+    for group in range(len(work.group_offset)):
+        work.group_offset[group] = totals[len(values.level_effect) + group]
     for index in range(len(effects.levels)):
-        own = values.level_effect[effects.starts[index] : effects.starts[index + 1]]
         of_groups = np.zeros(len(work.group_offset))
         for row in range(len(work.row_offset)):
-            added = effects.columns[index, row] * own[effects.levels[index, row]]
+            added = effects.columns[index, row] * totals[effects.starts[index] + effects.levels[index, row]]
             if effects.of_groups[index]:
                 of_groups[inputs.group[row]] = added
             else:
@@ -55,12 +89,49 @@ def _moved_terms(inputs: Inputs, values: Values, work: Work, slopes: int) -> np.
 
 
 @compiled
+def _from_followers(effects: Effects, priors: Priors, values: Values, index: int) -> tuple[float, np.ndarray]:
+    """What its followers' priors say of a set's own parts b, if their totals are held: `pulls b - curvature b² / 2`."""
+    own = _own_parts(effects, priors, values, index)[0]
+    curvature = 0.0
+    pulls = np.zeros(len(own))
+    for lean in range(len(effects.leaders)):
+        if effects.leaders[lean] == index:
+            multiple = values.level_lean[lean]
+            parts, scale = _own_parts(effects, priors, values, effects.followers[lean])
+            curvature += (multiple / scale) ** 2
+            for code in range(len(own)):
+                pulls[code] += multiple * (parts[code] + multiple * own[code]) / scale**2
+    return curvature, pulls
+
+
+@compiled
+def _draw_leans(
+    effects: Effects, priors: Priors, values: Values, index: int, before: np.ndarray, random: Generator
+) -> None:
+    """The multiples of a set that its followers gain. Their own parts keep their totals as they were `before`."""
+    now = _totals(effects, values)[effects.starts[index] : effects.starts[index + 1]]
+    for lean in range(len(effects.leaders)):
+        if effects.leaders[lean] == index:
+            parts, scale = _own_parts(effects, priors, values, effects.followers[lean])
+            for code in range(len(parts)):
+                parts[code] += values.level_lean[lean] * before[effects.starts[index] + code]
+            centre = priors.level_lean[0, lean]
+            sd = priors.level_lean[1, lean]
+            precision = dot(now, now) / scale**2 + sd**-2
+            mean = (dot(now, parts) / scale**2 + centre / sd**2) / precision
+            values.level_lean[lean] = mean + random.standard_normal() / math.sqrt(precision)
+            for code in range(len(parts)):
+                parts[code] -= values.level_lean[lean] * now[code]
+
+
+@compiled
 def _shift(
     terms: np.ndarray,
     level: np.ndarray,
     column: np.ndarray,
     own: np.ndarray,
     scale: float,
+    followed: tuple[float, np.ndarray],
     weights: np.ndarray,
     residuals: np.ndarray,
     priors: Priors,
@@ -75,8 +146,8 @@ def _shift(
     size = terms.shape[1]
     places = np.arange(size)
     places[-1] = (priors.term >= 0).sum()  # the intercept follows the terms
-    precisions = np.full(len(own), scale**-2)
-    pulls = -own / scale**2
+    precisions = np.full(len(own), scale**-2 + followed[0])
+    pulls = followed[1] - own * precisions
     crossed = np.zeros((len(own), size))
     scaled = np.empty(terms.shape)
     step = np.zeros(size)
@@ -126,6 +197,7 @@ def _draw_effect(
     column: np.ndarray,
     own: np.ndarray,
     place: int,
+    followed: tuple[float, np.ndarray],
     weights: np.ndarray,
     residuals: np.ndarray,
     priors: Priors,
@@ -133,8 +205,8 @@ def _draw_effect(
     random: Generator,
 ) -> None:
     """An over-relaxed draw of the effects `own`, and then their scale at `place`, by interweaving."""
-    curvatures = np.zeros(len(own))
-    pulls = np.zeros(len(own))
+    curvatures = np.full(len(own), followed[0])
+    pulls = followed[1].copy()
     for row in range(len(level)):
         residuals[row] += column[row] * own[level[row]]
         curvatures[level[row]] += weights[row] * column[row] ** 2
@@ -171,7 +243,7 @@ def draw_effects(
 ) -> None:
     """Each set of effects in turn. `with_slopes`, the slopes and the intercept are first drawn with it summed out.
 
-    The means in `work` must then be computed again.
+    A set's draw leaves the others' totals as they are. The means in `work` must then be computed again.
     """
     means, inverse_sds = source_normals(inputs, values, work)
     weights = np.empty(len(means))  # by input
@@ -189,9 +261,13 @@ def draw_effects(
         for row in range(len(column)):
             if work.source[row] == NEAR and not effects.of_groups[index]:
                 column[row] = 0.0
-        own = values.level_effect[effects.starts[index] : effects.starts[index + 1]]
-        place = priors.first_effect + index
+        own, scale = _own_parts(effects, priors, values, index)
+        before = _totals(effects, values)
+        followed = _from_followers(effects, priors, values, index)
         if with_slopes:
-            _shift(terms, level, column, own, values.scalars[place], weights, residuals, priors, values, random)
-        _draw_effect(level, column, own, place, weights, residuals, priors, values, random)
+            _shift(terms, level, column, own, scale, followed, weights, residuals, priors, values, random)
+        _draw_effect(
+            level, column, own, priors.first_effect + index, followed, weights, residuals, priors, values, random
+        )
+        _draw_leans(effects, priors, values, index, before, random)
     compute_effects(inputs, effects, values, work)

@@ -70,6 +70,7 @@ class Reader:
             "group_effect": groups,
             "group_noise": groups,
             "level_effect": sum(counts),
+            "level_lean": len(design.leans),
             "noise_coef": design.noise_terms.shape[1] if "noise_coef" in present else 0,
             "warp": WAVES if "warp" in present else 0,
             mismatch.COEF: present[mismatch.COEF].numel() if mismatch.COEF in present else 0,
@@ -123,6 +124,7 @@ class Reader:
         self.priors = Priors(
             coef=np.ascontiguousarray(self._normals[:, self._coef]),
             term=self._scale_of[self._coef].copy(),
+            level_lean=normals["level_lean"],
             noise_coef=normals["noise_coef"],
             warp=normals["warp"],
             mismatch_coef=normals[mismatch.COEF],
@@ -287,11 +289,14 @@ def read_effects(design: Design) -> Effects | None:
     if not design.effects:
         return None
     by_row = [design.group if effect.of_groups else slice(None) for effect in design.effects]
+    followers = [len(design.effects) if lean.follower is None else lean.follower for lean in design.leans]
     return Effects(
         levels=np.stack([effect.level[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
         columns=np.stack([effect.column[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
         starts=np.cumsum([0, *(effect.count for effect in design.effects)]),
         of_groups=np.array([effect.of_groups for effect in design.effects]),
+        followers=np.array(followers, np.int64),
+        leaders=np.array([lean.leader for lean in design.leans], np.int64),
     )
 
 
