@@ -23,6 +23,7 @@ from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import limits, probabilities
+from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.pooling.choice import Linking, check_linking, linking_program, linking_rows
 from pyro_shuffle.pooling.stages import fit_in_one_model, fit_in_two_stages
 from pyro_shuffle.pooling.weighted import check_can_weigh
@@ -123,6 +124,9 @@ def fit(
         estimate.plan.notes.append(
             f"the owners of wrong links are drawn after the fit, in blocks with up to {owners.MOST_WRONG} wrong links"
         )
+    if isinstance(model, ShuffledRegression) and rows.names.design is not None:
+        priors = "; ".join(f"{name} {text}" for name, text in model.term_priors(rows).items())
+        notes.append(f"the priors that priors={{name: ...}} can replace, term by term: {priors or 'none'}")
     estimate.plan.notes += [
         *notes,
         *rows.notes,
