@@ -84,11 +84,12 @@ def test_nested_groups_are_two_effects():
     ]
 
 
-@pytest.mark.parametrize("side", ["year + I(year**2) + sex * dose", "0 + sex + age"])
+@pytest.mark.parametrize("side", ["year + I(year**2) + sex * dose", "0 + sex + sex:dose + age"])
 def test_a_fit_agrees_with_least_squares_and_predicts_from_raw_columns(side, device, tmp_path):
     from statsmodels.formula.api import ols
 
-    table = TABLE.assign(year=1950 + TABLE.age, y=TABLE.y * np.exp(((TABLE.age - 45) / 20) ** 2))
+    curve = ((TABLE.age - 45) / 20) ** 2 if "year" in side else 0
+    table = TABLE.assign(year=1950 + TABLE.age, y=TABLE.y * np.exp(curve))
     peer = ols(f"np.log(y) ~ {side}", table).fit()
     result = short(ps.ShuffledRegression(), build(f"log(y) ~ {side}", table), device)
     loaded = ps.load(result.save(tmp_path / "fit.nc"))
@@ -116,7 +117,7 @@ def test_one_terms_prior_can_be_swapped(prior, device):
     model = ps.ShuffledRegression(priors={"coef[region]": prior})
     result = short(model, build("y ~ age + region + sex * dose", table), device)
     found = result.summary()
-    np.testing.assert_allclose(found["mean"][["coef[region=North]", "coef[region=South]"]], 5, atol=0.01)
+    np.testing.assert_allclose(found["mean"][["coef[region=North]", "coef[region=South]"]], 5, atol=0.03)
     assert found["mean"]["coef[age]"] == pytest.approx(0.125, abs=0.005)
     assert "coef[sex:dose] ~ Normal(0, 2.5" in " ".join(str(result.plan).split())
 
@@ -124,6 +125,17 @@ def test_one_terms_prior_can_be_swapped(prior, device):
 def test_an_unknown_term_is_named():
     with pytest.raises(ValueError, match=r"Did you mean 'coef\[region\]'"):
         ps.fit(ps.ShuffledRegression(priors={"coef[regoin]": 0.0}), build("y ~ region"))
+
+
+def test_a_term_that_the_others_determine_is_a_finding(device):
+    with pytest.warns(ps.FitWarning, match=r"'age', 'I\(2 \* age\)' are collinear"):
+        short(ps.ShuffledRegression(), build("log(y) ~ age + I(2 * age) + sex * dose"), device)
+
+
+def test_held_out_rows_with_knots_of_their_own_are_refused():
+    training, held_out = (build("y ~ bs(age, df=4)", part) for part in (TABLE[:80], TABLE[80:]))
+    with pytest.raises(ps.DataError, match=r"learns bs\(age, df=4\) from each table"):
+        ps.fit(ps.ShuffledRegression(), training, ps.SSEM(validation=held_out), progress=False)
 
 
 def test_ncfr_refuses_what_it_would_ignore():

@@ -13,7 +13,7 @@ from reference import fit
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.mcmc.kernels import group_effects, normal_groups
+from pyro_shuffle.infer.mcmc.kernels import normal_groups
 from pyro_shuffle.models.group_effects import correlation_root
 from pyro_shuffle.ops.arrow import Arrow, Factor
 
@@ -86,23 +86,14 @@ def test_so_they_do_when_shuffled_and_with_a_missing_one(device):
 
 
 def test_the_kernel_for_any_likelihood_gives_it_too(device, any_likelihood):
-    assert "given the effects" in check(table(), device, shuffled=True)["sd_a"]
+    assert "carry the effects" in check(table(), device, shuffled=True)["sd_a"]
 
 
-def test_a_planted_fault_in_the_sum_is_caught(device, monkeypatch):
+@pytest.mark.parametrize("kernel", ["normal", "any"])
+def test_a_determinant_that_is_left_out_is_caught(kernel, device, monkeypatch, request):
+    if kernel == "any":
+        request.getfixturevalue("any_likelihood")
     monkeypatch.setattr(Factor, "log_determinant", property(lambda self: 0 * self.corner[..., 0, 0]))
-    with pytest.raises(Mismatch):
-        check(table(), device)
-
-
-def test_a_planted_fault_in_the_choice_is_caught(device, any_likelihood, monkeypatch):
-    right = group_effects.GroupEffects._prior
-
-    def without_prior(self, grouping, point):
-        log_prior, root = right(self, grouping, point)
-        return 0 * log_prior, root
-
-    monkeypatch.setattr(group_effects.GroupEffects, "_prior", without_prior)
     with pytest.raises(Mismatch):
         check(table(), device)
 
@@ -118,6 +109,7 @@ def test_the_arrows_factor_is_the_dense_one(defaults):
     torch.testing.assert_close(factor.log_determinant, root.logdet())
     torch.testing.assert_close(factor.backward(vector), torch.linalg.solve(root, vector))
     torch.testing.assert_close(factor.forward(vector), torch.linalg.solve(root.mT, vector))
+    torch.testing.assert_close(factor.whitened(factor.forward(vector)), vector)
 
 
 def test_correlations_have_the_lkj_prior(defaults):

@@ -41,6 +41,16 @@ def _standardised(rows: Rows, x: Tensor) -> Tensor:
     return (x.double() - rows.scaling.x.mean) / rows.scaling.x.sd
 
 
+def _as_the_priors_see(rows: Rows, x: Tensor) -> Tensor:
+    """A formula's priors leave room for columns that are nearly collinear, such as `year` and its square."""
+    if rows.names.design is None:
+        return _standardised(rows, x)
+    matrix = rows.names.design.matrix
+    x = x.double()
+    centred = x - rows.scaling.x.mean if matrix.intercept else x
+    return centred / x.new_tensor(matrix.spreads)
+
+
 def _names(rows: Rows, columns: Iterable[int]) -> str:
     labels = rows.names.x.columns
     return listed([f"x[{column}]" if labels is None else labels[column] for column in columns], 8)
@@ -66,11 +76,12 @@ def collinearity_findings(fit: Fit) -> list[Finding]:
 def _collinear(rows: Rows, x: Tensor) -> list[int]:
     """The columns that take part in a linear relation. A constant one is left out: it may be the intercept."""
     varying = (x.amax(0) > x.amin(0)).nonzero()[:, 0]
-    parts = (_standardised(rows, part)[:, varying] for part in chunks(x))
+    parts = (_as_the_priors_see(rows, part)[:, varying] for part in chunks(x))
     products = sum(part.T @ part for part in parts) / len(x)
     assert isinstance(products, Tensor)
     if len(varying) >= len(x) - 1:  # with so few rows there must be relations, so only copies count
-        return varying[(products.abs() > 1 - _COLLINEAR).sum(0) > 1].tolist()
+        sizes = products.diagonal().sqrt()
+        return varying[((products / sizes.outer(sizes)).abs() > 1 - _COLLINEAR).sum(0) > 1].tolist()
     variances, combinations = torch.linalg.eigh(products)
     return varying[combinations[:, variances < _COLLINEAR].norm(dim=1) > 0.02].tolist()
 

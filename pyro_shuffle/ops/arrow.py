@@ -61,6 +61,15 @@ class Arrow(NamedTuple):
         return Factor(torch.stack(columns, -3), torch.stack(rows, -3), root)
 
 
+def scaled_vector(vector: Tensor, own: Tensor, others: Tensor) -> Tensor:
+    """Tᵀ `vector`, for the T of `Arrow.scaled`."""
+    count = others.shape[-1]
+    of_levels, of_others = vector.split([vector.shape[-1] - count, count], -1)
+    of_levels = own.mT @ of_levels.unflatten(-1, (own.shape[-1], -1))
+    of_others = of_others[..., None, :] @ others
+    return torch.cat([of_levels.flatten(-2), of_others[..., 0, :]], -1)
+
+
 def _mixed(matrix: Tensor, parts: Tensor) -> Tensor:
     """`matrixᵀ` (..., m, m) times `parts` (..., m, A, J), along their first dimension of m."""
     return (matrix.mT @ parts.flatten(-2)).unflatten(-1, parts.shape[-2:])
@@ -102,6 +111,17 @@ class Factor(NamedTuple):
                 part = part - self.columns[..., place, later, :] * known
             solved[place] = part / self.columns[..., place, place, :]
         return torch.cat([*reversed(solved.values()), others[..., 0]], -1)
+
+    def whitened(self, step: Tensor) -> Tensor:
+        """Lᵀ `step`, which undoes `forward`."""
+        own, others = self._split(step)
+        parts = []
+        for place in range(len(own)):
+            part = (others.mT @ self.border[..., place, :, :])[..., 0, :]
+            for later in range(place, len(own)):
+                part = part + self.columns[..., place, later, :] * own[later]
+            parts.append(part)
+        return torch.cat([*parts, (self.corner.mT @ others)[..., 0]], -1)
 
     def _split(self, vector: Tensor) -> tuple[list[Tensor], Tensor]:
         size, others, count = self.border.shape[-3:]

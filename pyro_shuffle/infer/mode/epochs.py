@@ -167,6 +167,12 @@ class Validation:
         names = [labels.columns for labels in (rows.names.x, fitted.names.x)]
         if names[0] is not None and names[1] is not None and not names[0].equals(names[1]):
             raise DataError(f"validation has the columns {list(names[0])}. Give it {list(names[1])}, in that order.")
+        learned = [{} if each.names.design is None else each.names.design.states for each in (rows, fitted)]
+        if learned[0] != learned[1]:
+            raise DataError(
+                f"The formula learns {', '.join(learned[0] | learned[1])} from each table, so validation's columns "
+                "mean something else than the training data's. Add those columns to the table before you split it."
+            )
         scores = [None if each.mismatch is None else each.mismatch.scores.shape[1] for each in (rows, fitted)]
         if scores[0] not in (None, scores[1]):
             raise DataError(

@@ -77,9 +77,12 @@ class Layout:
             parts.append(totals.index_add(1, grouping.level, values[..., None] * columns))
         return torch.cat([parts[1].mT.flatten(1), parts[0], *(part.flatten(1) for part in parts[2:])], 1)
 
+    def roots(self, run: Run) -> tuple[Tensor, ...]:
+        return tuple(grouping.root(run) for grouping in self.groupings)
+
     def scales(self, run: Run) -> tuple[Tensor, Tensor]:
         """For `Arrow.scaled`: the maps from z to the effects."""
-        roots = [grouping.root(run) for grouping in self.groupings]
+        roots = self.roots(run)
         corner = torch.eye(len(self.plain), dtype=roots[0].dtype, device=roots[0].device)
         for grouping, root in zip(self._smaller, roots[1:], strict=True):
             added = _repeated(root, len(grouping.index))

@@ -22,7 +22,7 @@ from pyro_shuffle.infer.mcmc.kernels.base import checking, is_normal
 from pyro_shuffle.infer.mcmc.kernels.group_layout import Layout
 from pyro_shuffle.infer.mcmc.kernels.tries import Tries, chosen
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.ops.arrow import Arrow, Factor
+from pyro_shuffle.ops.arrow import Arrow, Factor, scaled_vector
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
@@ -145,10 +145,7 @@ class NormalGroups(Kernel):
         own = own / sigma[..., None, None]
         others = others / sigma[..., None, None]
         factor = sums.gram.scaled(own, others).factor(self._ridge)
-        of_levels, of_others = sums.products.split([len(self._layout.index) - len(self._ridge), len(self._ridge)], -1)
-        of_levels = own.mT @ of_levels.unflatten(-1, (own.shape[-1], -1))
-        of_others = of_others[..., None, :] @ others
-        mean = factor.backward(torch.cat([of_levels.flatten(-2), of_others[..., 0, :]], -1) / sigma[..., None])
+        mean = factor.backward(scaled_vector(sums.products, own, others) / sigma[..., None])
         fit = (mean.square().sum(-1) - sums.squares / sigma.square()) / 2
         return _Marginal(log_prior - sums.count * sigma.log() + fit - factor.log_determinant, factor, mean)
 
