@@ -72,8 +72,8 @@ def peer(name: str) -> dict:
         else:
             numpyro.sample("y", theirs.Poisson(jax.numpy.exp(eta)), obs=y)
 
-    kernel = numpyro.infer.NUTS(model, target_accept_prob=0.9, init_strategy=numpyro.infer.init_to_median)
-    mcmc = numpyro.infer.MCMC(kernel, num_warmup=700, num_samples=4000, progress_bar=False)
+    kernel = numpyro.infer.NUTS(model, target_accept_prob=0.9, init_strategy=numpyro.infer.init_to_uniform(radius=0.5))
+    mcmc = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=4000, progress_bar=False)
     mcmc.run(jax.random.key(0))
     return {site: np.asarray(value) for site, value in mcmc.get_samples(group_by_chain=True).items()}
 
@@ -131,7 +131,9 @@ def main() -> None:
     journal = Journal("group_effects", arguments)
     for layout in ["paired", "groups of 4", "20% wrong links"][: 1 if arguments.quick else None]:
         found = journal.run(partial(random_intercept, layout, arguments.device), layout=layout)
-        print(f"Random intercept, {layout}: {found['time']:.1f} s, ESS {found['ess']:,.0f}, findings {found['findings']}")
+        print(
+            f"Random intercept, {layout}: {found['time']:.1f} s, ESS {found['ess']:,.0f}, findings {found['findings']}"
+        )
     lines = []
     for name in [] if arguments.quick else SETS:
         samplers = {"ours": partial(ours, name, arguments.device), "peer": partial(peer, name)}

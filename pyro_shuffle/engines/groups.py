@@ -23,6 +23,7 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _JITTER = 0.3
+_MOST_THIN = 8
 
 
 class GroupEngine(GeneralEngine):
@@ -50,8 +51,14 @@ class GroupEngine(GeneralEngine):
         return general_kernels(density, state) if kernel is None else [kernel, *matching_kernels(density, state)]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
-        is_paired = target.rows.groups.largest == 1
-        return Lengths(draws=1000, warmup=100 if quick and is_paired else 300, thin=None)
+        """The variances move by a random walk, which needs sweeps in proportion to their number."""
+        if target.rows.groups.largest > 1:
+            return Lengths(draws=1000, warmup=300, thin=None)
+        names = [name for grouping in groupings(target) for name in (grouping.names.sd, grouping.names.partial)]
+        variances = len(target.indices(names))
+        if quick:
+            return Lengths(draws=1000, warmup=100, thin=min(variances // 2 + 1, _MOST_THIN))
+        return Lengths(draws=1000, warmup=300, thin=min(max(variances, 1), _MOST_THIN))
 
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
         helpers = {name for name, site in target.sites.items() if site.helper}

@@ -89,7 +89,7 @@ class GroupEffects(Kernel):
         self._hmc.kernel_state.newton = None
         size = len(self._variances)
         count = min(max(_CELLS // (len(state.point) * len(target.rows)), size + 1), 4 * size)
-        tries = Tries.untrained(state.point, size, 0.1, count)
+        tries = Tries.untrained(state.point, torch.isin(self._variances, layout.deviations), count)
         self.kernel_state = GroupEffectsState(self._hmc.kernel_state, tries, self._shape(state, 0))
 
     def _row_scores(self, point: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:

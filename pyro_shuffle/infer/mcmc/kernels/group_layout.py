@@ -50,6 +50,7 @@ class Layout:
     def __init__(self, target: Target, plain: list[str]) -> None:
         self.groupings = groupings(target)
         self.plain = target.indices(plain)
+        self.deviations = target.indices([grouping.names.sd for grouping in self.groupings])
         self._smaller = self.groupings[1:]
         self._rows = target.rows
         others = torch.cat([self.plain, *(grouping.index.flatten() for grouping in self._smaller)])

@@ -165,7 +165,8 @@ class NormalGroups(Kernel):
         size = len(self._scales)
         work = len(self._layout.index) * len(self._ridge) ** 2
         count = min(max(_WORK // max(work, 1), 2 * size), 4 * size)
-        self.kernel_state = NormalGroupsState(Tries.untrained(state.point, size, 0.1, count))
+        rooted = torch.isin(self._scales, self._layout.deviations)
+        self.kernel_state = NormalGroupsState(Tries.untrained(state.point, rooted, count))
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         own = self.kernel_state

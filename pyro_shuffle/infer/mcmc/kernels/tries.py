@@ -3,6 +3,9 @@
 A centre is drawn about the present value, and the proposals about that centre, all with one Normal spread. Given the
 centre, the present value and the proposals are exchangeable. So choosing one of them with a chance in proportion to
 the density leaves that density invariant.
+
+A standard deviation that may be near 0 has a long flat tail in its logarithm u. So it moves on the scale of its square
+root, v = 2 exp(u / 2), where the density is p(u) du/dv = p(u) exp(-u / 2).
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.ops.noise import normal, uniform
 
+_FIRST_SPREAD = 0.1
 _WIDEST = 2.0  # the spread is multiplied by up to this, or divided, at random
 
 
@@ -23,25 +27,38 @@ class Tries:
     """Part of a kernel's declared state."""
 
     covariance: Tensor  # (H, H)
+    rooted: Tensor  # (H,): True for the logarithm of such a deviation
     count: int  # of proposals
     lessons: int = 0
 
     @classmethod
-    def untrained(cls, like: Tensor, size: int, spread: float, count: int) -> Tries:
-        return cls(spread**2 * torch.eye(size, dtype=like.dtype, device=like.device), count)
+    def untrained(cls, like: Tensor, rooted: Tensor, count: int) -> Tries:
+        return cls(_FIRST_SPREAD**2 * torch.eye(len(rooted), dtype=like.dtype, device=like.device), rooted, count)
 
     def propose(self, values: Tensor, generator: Generator) -> Tensor:
         """(chains, 1 + count, H), of which the first are the present `values` (chains, H)."""
         steps = normal(values[:, None].expand(-1, 1 + self.count, -1), generator)
         reach = (math.log(_WIDEST) * (2 * uniform(values[:, :1, None], generator) - 1)).exp()
         steps = reach * steps @ torch.linalg.cholesky_ex(self.covariance).L.T
-        return values[:, None] + (steps - steps[:, :1])
+        moved = self._walked(values)[:, None] + (steps - steps[:, :1])
+        proposals = torch.where(self.rooted, 2 * (moved / 2).log(), moved)
+        # One that went below 0 has no density. It gives way to a copy of the present value, which `choose` passes over.
+        is_valid = proposals.isfinite().all(-1, keepdim=True)
+        is_valid[:, 0] = False
+        return torch.where(is_valid, proposals, values[:, None])
+
+    def _walked(self, values: Tensor) -> Tensor:
+        return torch.where(self.rooted, 2 * (values / 2).exp(), values)
 
     def choose(self, proposals: Tensor, log_prob: Tensor, learn: bool, generator: Generator) -> Tensor:
         """(chains,): each chain's choice, given the log density (chains, 1 + count) of its proposals."""
-        log_prob = log_prob.nan_to_num(-math.inf, -math.inf, -math.inf)
+        is_copy = (proposals == proposals[:, :1]).all(-1)
+        is_copy[:, 0] = False
+        log_prob = log_prob - (proposals * self.rooted).sum(-1) / 2
+        log_prob = log_prob.nan_to_num(-math.inf, -math.inf, -math.inf).masked_fill(is_copy, -math.inf)
         if learn:
-            self._learn(proposals - proposals[:, :1], log_prob.softmax(1).nan_to_num(0.0).to(proposals.dtype))
+            walked = self._walked(proposals)
+            self._learn(walked - walked[:, :1], log_prob.softmax(1).nan_to_num(0.0).to(proposals.dtype))
         gumbel = -(-uniform(log_prob, generator).log()).log()
         return (log_prob + gumbel).argmax(1)
 
