@@ -62,22 +62,34 @@ def trial(family: str, design: str, linking: str, seed: int, device: str) -> dic
         "features": [name for name in inputs if name != "trials"],
         "extras": trials,
     }
-    if design == "groups of 4":
-        key = np.arange(ROWS) // 4
-        shuffled = outputs.iloc[np.lexsort((rng.random(ROWS), key))]
-        data = ps.Data.from_tables(inputs.assign(key=key), shuffled.assign(key=key), by="key", **roles)
-    else:
-        order = np.arange(ROWS)
-        wrong = rng.choice(ROWS, ROWS // 5, replace=False)
-        order[wrong] = np.roll(wrong, 1)
-        data = ps.Data.from_linked(inputs.join(outputs.iloc[order].reset_index(drop=True)), **roles)
+    data = lose_pairs(inputs, outputs, design, rng, **roles)
     model = ps.ShuffledRegression(likelihood=family, trials=trials)
+    return judged(model, data, coef.ravel(), linking, seed, device)
+
+
+def lose_pairs(
+    inputs: pd.DataFrame, outputs: pd.DataFrame, design: str, rng: np.random.Generator, **roles: object
+) -> ps.Data:
+    count = len(inputs)
+    if design == "groups of 4":
+        key = np.arange(count) // 4
+        shuffled = outputs.iloc[np.lexsort((rng.random(count), key))]
+        return ps.Data.from_tables(inputs.assign(key=key), shuffled.assign(key=key), by="key", **roles)
+    order = np.arange(count)
+    wrong = rng.choice(count, count // 5, replace=False)
+    order[wrong] = np.roll(wrong, 1)
+    return ps.Data.from_linked(inputs.join(outputs.iloc[order].reset_index(drop=True)), **roles)
+
+
+def judged(
+    model: ps.ShuffledRegression, data: ps.Data, truth: np.ndarray, linking: str, seed: int, device: str
+) -> dict:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
         result = ps.fit(model, data, METHOD, seed, device, False, linking=None if linking == "default" else linking)
     summary = result.summary(sites="coef")
     return {
-        "truth": coef.ravel().tolist(),
+        "truth": truth.tolist(),
         **{name: summary[name].tolist() for name in ("mean", "sd", "lower", "upper")},
         "stages": 1 if result.linking is None else 2,
         "findings": [finding.code for finding in result.diagnose()],

@@ -87,6 +87,11 @@ class Result:
         tails = summary.tails(prob)
         if self.fit.is_mode and not noise:
             raise ValueError("A point estimate has no interval for the mean. Fit by ps.MCMC() to get one.")
+        if noise and outcomes.kind(self.fit) == "categories":
+            raise ValueError(
+                "Categories with no order have no interval. Pass noise=False for that of each one's probability, or "
+                "use predict_draws()."
+            )
         count = self.fit.engine.predictive_draws
         parts = self.fit.row_draws(x, extras, noise, count if noise else None)
         lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)

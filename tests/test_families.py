@@ -16,6 +16,9 @@ from scipy import integrate, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.distributions import lifetimes
+from pyro_shuffle.distributions.rising import Rising
+from pyro_shuffle.infer.mode.background import with_background
+from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.validation import checked_target
 
@@ -88,7 +91,7 @@ def test_a_paired_fit_agrees_with_statsmodels_or_lifelines(case, device):
     np.testing.assert_array_less(abs(np.log(summary["sd"] / np.asarray(errors))), noise + 0.03)
     spread = result.predict_draws(inputs[:5], 200, noise=False).std(0)
     np.testing.assert_array_less(abs(result.predict(inputs[:5]) - means), 0.6 * spread + 1e-9)
-    assert "eager" not in str(result.plan)
+    assert "checked against the eager model" in str(result.plan)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -119,7 +122,7 @@ def test_a_fit_scores_outputs_and_survives_saving(case, device, tmp_path):
     if case == "categorical":
         true = [log_category(value, at, -at) for value, at in zip(y, eta, strict=True)]
     else:  # Cox's density is close to that of the Weibull times that were rounded
-        values = y.to_numpy() / ([50, 1] if case == "cox" else 1)
+        values = (y.to_numpy() - [0.5, 0]) / [50, 1] if case == "cox" else y.to_numpy()
         rows = zip(values, eta, inputs["n"], strict=True)
         true = np.array([log_density(case.replace("cox", "weibull"), *row) for row in rows])
         true = true - (np.log(50) * values[:, 1] if case == "cox" else 0)
@@ -184,9 +187,6 @@ def test_enumeration_notices_a_planted_bug(device, monkeypatch):
 
 def log_posteriors(case, inputs, answers, layout, device):
     """At some points of the sampler's own coordinates, less that at the first."""
-    from pyro_shuffle.infer.mode.background import with_background
-    from pyro_shuffle.program.density import Density
-
     rows = build(case, inputs, answers, layout).rows.to(device)
     with isolated(rows, 0):
         target = with_background(checked_target(model(case), rows))
@@ -213,11 +213,11 @@ def assert_near_the_truth(case, result):
     summary = result.summary(sites="coef")
     truth = np.outer(COEF, [1, -1]).ravel() if case == "categorical" else COEF
     np.testing.assert_array_less(abs(summary["mean"] - truth), 4 * summary["sd"])
-    assert summary["sd"].max() < 0.9
+    assert summary["sd"].max() < (1.5 if case == "categorical" else 0.6)  # the prior's is 2.5
     assert "unchecked" not in [finding.code for finding in result.diagnose()]
 
 
-# Between them, each family meets each layout and each linking. benchmarks/families.py has all the combinations.
+# Between them, they meet each family, layout and linking model. benchmarks/families.py has many more.
 LAYOUTS = [
     ("binomial", "wrong links", "flexible"),
     ("binomial", "partial overlap", "joint"),
@@ -324,8 +324,6 @@ def test_a_bad_formula_is_refused(likelihood, formula, message):
 
 
 def test_the_cutpoints_prior_is_a_density_on_rising_vectors(defaults):
-    from pyro_shuffle.distributions.rising import Rising
-
     prior = Rising(dist.Normal(0.0, 1.0).expand([3]).to_event(1), torch.tensor([-1.0, 0.0, 0.5]))
     transform = torch.distributions.biject_to(prior.support)
     proposal = dist.Normal(0.0, 1.5).expand([3]).to_event(1)

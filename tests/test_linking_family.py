@@ -93,7 +93,9 @@ def test_its_sampler_agrees_with_enumeration(case, device):
                 size = size / (special.expit(centre[0]) * special.expit(-centre[0]))
                 return stats.betabinom.logpmf(y[j], counts[i], *(size * special.expit([eta[0], -eta[0]])))
             zero = special.expit(2 * eta[1] - 1)
-            return np.log(zero * (y[j] == 0) + (1 - zero) * stats.nbinom.pmf(y[j], size, size / (size + np.exp(eta[0]))))
+            return np.log(
+                zero * (y[j] == 0) + (1 - zero) * stats.nbinom.pmf(y[j], size, size / (size + np.exp(eta[0])))
+            )
 
         return stats.norm.logpdf(slopes, 0, 0.4).sum(1), pair
 

@@ -66,8 +66,8 @@ class ShuffledRegression:
         self.offset = offset
 
     def __call__(self, data: Data) -> Tensor | None:
-        learned(data.rows, self.likelihood.check_targets)
         terms.check_outcome(data.rows, self.likelihood)
+        learned(data.rows, self.likelihood.check_targets)
         sites = Sites(self.likelihood.priors | self.priors, data)
         fn = self.likelihood.distribution(sites, self._predictor(data), data)
         rates = {name: prior for name, prior in self.priors.items() if name in mismatch.DEFAULTS}

@@ -20,7 +20,7 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models.likelihoods import BUILT_IN, Likelihood
+from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.priors import Coordinates, Sites, check_shape, describe, moved_to
 
 TERM = re.compile(r"coef\[(.+)\]", re.DOTALL)
@@ -43,7 +43,7 @@ def check_outcome(rows: Rows, likelihood: Likelihood) -> None:
     if (
         design is not None
         and design.is_survival
-        and likelihood in BUILT_IN.values()
+        and likelihood.name is not None
         and likelihood.outputs != "censored"
     ):
         raise DataError(
