@@ -141,7 +141,7 @@ def test_two_files_give_a_table_and_a_figure(no_report, capsys):
     answers.rename(columns={"site": "place"}).to_csv("answers.csv", index=False)
     data = "people.csv answers.csv --by site=place --formula owns~log(âge)+région --reference région=Süd"
     wanted = "--prior coef[région=Est]=Normal(-1,0.01) --exponentiate --effects --prob 0.8 --linked-tables 2"
-    assert run(f"fit {data} {wanted} --linking joint {SHORT} --seed 0 --out out") == 0
+    assert run(f"fit {data} {wanted} --all-columns --linking joint {SHORT} --seed 0 --out out") == 0
     assert "The likelihood is bernoulli" in capsys.readouterr().out
     result = ps.load("out/fit.nc")
     ends = ["mean", "sd", "lower", "upper"]
@@ -155,6 +155,7 @@ def test_two_files_give_a_table_and_a_figure(no_report, capsys):
     linked = pd.read_csv("out/linked_tables.csv", dtype=str)
     assert list(linked["linked_table"]) == ["1"] * 240 + ["2"] * 240
     assert list(linked["owns"][240:]) == list(result.linked_tables(2)[1]["owns"])
+    assert set(result.linked_tables(1)[0]["note"]) == {"=1+1"}
     assert set(linked["note"]) == {"'=1+1"} and set(linked["zip"]) == {"007"}
 
     people[["région", "âge"]][:3].to_csv("new.csv", index=False)

@@ -409,6 +409,8 @@ def test_the_band_is_that_of_the_average_prediction(logit, women):
 def test_categories_are_points_and_a_figure_has_a_panel_for_each_column(logit, women):
     figure = ps.plots.effects(logit, figure=Figure(), draws=20)
     assert [ax.get_title() for ax in figure.axes] == [f"The effect of {name}" for name in ("k5", "age", "wc", "inc")]
+    k5, age, wc, inc = figure.axes
+    assert k5.get_ylim() == age.get_ylim() == wc.get_xlim() == inc.get_ylim()
     ax = ps.plots.curve(logit, "wc", ax=axes())
     assert [label.get_text() for label in ax.get_yticklabels()] == ["no", "yes"]
     expected = [logit.predict(women.assign(wc=level)).mean() for level in ("no", "yes")]

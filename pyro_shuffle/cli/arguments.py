@@ -122,6 +122,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--join", choices=("inner", "left", "outer"), help=text)
     text = "with --linked-tables and one file: its other columns that came with the target"
     group.add_argument("--output-columns", nargs="+", action="extend", metavar="COL", help=text)
+    text = "keep in fit.nc the files' columns that the fit did not read, for later analyses in Python"
+    group.add_argument("--all-columns", action="store_true", help=text)
 
     group = parser.add_argument_group("columns")
     text = 'in place of --target and --features, such as "log(income) ~ bs(age, df=4) + sex * region + (1 | clinic)"'

@@ -93,7 +93,7 @@ def _usual(result: Result, options: Namespace) -> dict[str, File]:
     shown = summary[~summary.index.str.startswith(_WEIGHTS)] if options.model == "mlp" else summary
     heading = result.plan.method + ("" if result.fit.is_mode else f", with {100 * options.prob:g}% intervals")
     return {
-        "fit.nc": File(result.save, True),
+        "fit.nc": File(partial(result.save, all_columns=options.all_columns), True),
         "summary.csv": _table(result, summary, heading, shown),
         "matches.csv": File(lambda path: output.write_csv(result.matches(), path), True),
         "report.html": File(

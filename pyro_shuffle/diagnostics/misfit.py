@@ -242,7 +242,9 @@ def misfit_findings(target: Target, engine: Engine, table: pd.DataFrame) -> list
         for row in failed[:2].itertuples()
     ]
     stake = "With shuffled rows, a wrong model gives confident wrong slopes and matches."
-    if target.rows.is_paired:
+    if target.rows.is_linked:
+        stake = "With links in doubt, a wrong model gives confident wrong slopes and matches."
+    elif target.rows.is_paired:
         stake = "Its intervals may be wrong."
     advice = engine.misfit_advice(target)
     message = (

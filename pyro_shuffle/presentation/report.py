@@ -157,7 +157,9 @@ def describe_data(rows: Rows) -> str:
     size = _counted(rows.num_inputs, "row")
     if rows.num_inputs != rows.num_outputs:
         size = f"{_counted(rows.num_inputs, 'input row')} and {_counted(rows.num_outputs, 'output row')}"
-    size += f" with {_counted(rows.x[0].numel(), 'feature')} and {_counted(rows.scaling.y.sd.numel(), 'output')}"
+    is_survival = rows.names.design is not None and rows.names.design.is_survival
+    outputs = "a censored time" if is_survival else _counted(rows.scaling.y.sd.numel(), "output")
+    size += f" with {_counted(rows.x[0].numel(), 'feature')} and {outputs}"
     if rows.weights is not None:
         size += f", weighted by {rows.names.weights}"
     if rows.is_linked:

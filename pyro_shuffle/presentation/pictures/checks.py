@@ -81,7 +81,7 @@ def predictive(
             "The outputs cannot be simulated: the likelihood has no `sample`, or every group has more outputs than "
             "inputs. So there are no predictive checks."
         )
-    separate = outcomes.kind(result.fit) == "numbers" and len(names) > 1  # whether the columns of y are outputs apart
+    separate = len(names) > 1 and outcomes.kind(result.fit) == "numbers" and "on" not in table  # each column apart
     if kind == "statistics":
         if output is not None:
             raise ValueError("kind='statistics' covers all the outputs. Leave `output` out.")

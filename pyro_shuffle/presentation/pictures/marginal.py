@@ -19,6 +19,7 @@ from pyro_shuffle.presentation.pictures import canvas as c
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 _GRID = 25  # values of a number
@@ -88,6 +89,8 @@ def effects(
 ) -> Figure:
     """One figure, with a panel of `effect` for each of `columns`: by default all, or the 12 that matter most.
 
+    The panels of one output have the same range for it, so that the effects' sizes can be compared.
+
     Args:
         figure: an empty one to draw in. It is resized.
         options: `output`, `prob` and `draws`, as for `effect`.
@@ -95,7 +98,7 @@ def effects(
     places = _strongest(result, _PANELS, rows) if columns is None else _averages(result, 1).places(columns)
     if not places:
         raise ValueError("columns is empty. Name a column, or leave it out.")
-    names = _averages(result, 1).inputs.names
+    inputs = _averages(result, 1).inputs
     if figure is None:
         from matplotlib import pyplot
 
@@ -104,8 +107,15 @@ def effects(
     down = math.ceil(len(places) / across)
     figure.set_size_inches(4.2 * across, 3.5 * down)
     figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.1)
+    scales: dict[str, list[Axis]] = {}
     for number, place in enumerate(places, start=1):
-        effect(result, names[place], rows=rows, ax=figure.add_subplot(down, across, number), **options)
+        ax = effect(result, inputs.names[place], rows=rows, ax=figure.add_subplot(down, across, number), **options)
+        axis = ax.yaxis if inputs.column(place).labels is None else ax.xaxis
+        scales.setdefault(axis.get_label_text(), []).append(axis)
+    for alike in scales.values():
+        ends = [end for axis in alike for end in axis.get_view_interval()]
+        for axis in alike:
+            axis.axes.set(**{f"{axis.axis_name}lim": (min(ends), max(ends))})  # type: ignore[attr-defined]
     return figure
 
 
