@@ -182,9 +182,9 @@ def _private_headings(rows: Rows) -> list[str]:
 
 
 def public_plan(result: Fitted) -> Plan:
-    """The plan without the notes on the user's tables, which quote keys, cells and the files' paths."""
+    """The plan without the notes on the user's tables, which quote keys, cells and paths, or private categories."""
     on_tables = result.fit.rows.notes
-    notes = [note for note in result.plan.notes if note not in on_tables]
+    notes = [public_text(result, note) for note in result.plan.notes if note not in on_tables]
     if on_tables:
         notes.append(f"left out here, since they can quote keys and cells: {counted(len(on_tables), 'note')} on tables")
     return replace(result.plan, notes=notes)

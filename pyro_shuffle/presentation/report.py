@@ -82,7 +82,8 @@ def write(
         pictures=gallery(result, rows, prob, effects is not None and effects.table is not None),
         priors=_priors(result, rows),
         plan=result.plan if rows else privacy.public_plan(result),
-        linking=linking and {"priors": _priors(linking, rows), "plan": linking.plan},
+        linking=linking
+        and {"priors": _priors(linking, rows), "plan": linking.plan if rows else privacy.public_plan(linking)},
     )
     storage.replace_file(path, page.encode(errors="replace"))
     return path
