@@ -134,4 +134,4 @@ def test_the_reports_count_the_false_pairs(linked, wrong, overlapping, tmp_path,
     assert f"About {alone:.0f} of 89 outputs have no partner" in strangers
     assert "85 input rows and 89 output rows" in strangers
     for page in (links, strangers):
-        assert page.count("<img") == 8 and "could not be drawn" not in page
+        assert page.count("<img") == 9 and page.count("ps.plots.effect(") == 1 and "could not be drawn" not in page
