@@ -258,10 +258,10 @@ def test_a_new_level_has_one_draw_for_all_its_rows(clinics, monkeypatch):
         noisy = result.predict_draws(new, 4000)
     np.testing.assert_array_equal(draws[:, 0], draws[:, 3])
     assert len(np.unique(draws[:, 0])) == 4000
-    assert np.var(draws[:, 0] - draws[:, 1]) == pytest.approx(
-        2 * np.mean(flat(result, "sd_clinic")[:, 0] ** 2), rel=0.2
-    )
-    assert np.var(noisy[:, 0] - noisy[:, 3]) == pytest.approx(2 * np.mean(flat(result, "sigma") ** 2), rel=0.12)
+    spread = np.resize(flat(result, "sd_clinic")[:, 0], 4000)  # the draws go round the posterior's
+    sigma = np.resize(flat(result, "sigma"), 4000)
+    for difference in ((draws[:, 0] - draws[:, 1]) / spread, (noisy[:, 0] - noisy[:, 3]) / sigma):
+        assert difference.var() == pytest.approx(2, rel=5 * np.sqrt(2 / 4000))
 
 
 def test_a_result_pools_an_analysis_of_its_linked_tables(people, device):

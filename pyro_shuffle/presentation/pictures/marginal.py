@@ -19,7 +19,7 @@ from pyro_shuffle.presentation.pictures import canvas as c
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
+    from matplotlib.axis import XAxis, YAxis
     from matplotlib.figure import Figure
 
 _GRID = 25  # values of a number
@@ -107,7 +107,7 @@ def effects(
     down = math.ceil(len(places) / across)
     figure.set_size_inches(4.2 * across, 3.5 * down)
     figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.1)
-    scales: dict[str, list[Axis]] = {}
+    scales: dict[str, list[XAxis | YAxis]] = {}
     for number, place in enumerate(places, start=1):
         ax = effect(result, inputs.names[place], rows=rows, ax=figure.add_subplot(down, across, number), **options)
         axis = ax.yaxis if inputs.column(place).labels is None else ax.xaxis
@@ -115,7 +115,7 @@ def effects(
     for alike in scales.values():
         ends = [end for axis in alike for end in axis.get_view_interval()]
         for axis in alike:
-            axis.axes.set(**{f"{axis.axis_name}lim": (min(ends), max(ends))})  # type: ignore[attr-defined]
+            axis.axes.set(**{f"{axis.axis_name}lim": (min(ends), max(ends))})
     return figure
 
 
