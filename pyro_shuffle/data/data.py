@@ -106,6 +106,8 @@ class Data:
         weights: str | None = None,
         reference: Mapping[str, Any] | None = None,
         levels: Sequence[Any] | None = None,
+        impute: bool = False,
+        output_columns: Columns = None,
         extras: Columns = None,
         paired: bool = False,
         categorical: Columns = None,
@@ -127,14 +129,16 @@ class Data:
             by: the key's columns. Rows with one key are shuffled among themselves; with None, all rows are.
                 {"site": "site_id"} gives a column's name in `inputs` and its name in `outputs`.
             target: a column, for y of shape (N,), or a list of them, for (N, q).
-            features: columns of `inputs`. By default, all that have no other use, except identifiers, dates and a
-                linker's scores.
+            features: columns of either table. Those of `outputs` travel with their output. By default, all those of
+                `inputs` that have no other use, except identifiers, dates and a linker's scores.
             overlap: "full" if every row of a group's smaller side has a partner, or "partial" to learn
                 `mismatch_rate`. None takes "partial" when each table has rows that the other cannot match.
             formula: in place of `target` and `features`, such as "log(income) ~ age + sex * region + (1 | clinic)".
             weights: the column of `inputs` that holds survey weights.
             reference: the baseline category of some columns, such as {"region": "North"}.
             levels: the target's categories from lowest to highest, for an ordinal likelihood.
+            impute: draw the features' missing values with the rest of the fit, taking them as missing at random.
+            output_columns: if one table holds both sides, its columns that came with the target, and travel with it.
             extras: columns of `inputs` for `data.extras`. Text, and columns named in `categorical`, become codes
                 from 0, which `data.categories` explains.
             paired: row i of `outputs` belongs to row i of `inputs`, and there is no key.
@@ -158,7 +162,7 @@ class Data:
         roles = Roles(
             target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
         )
-        roles = roles.with_formula(formula)
+        roles = roles.with_formula(formula)._replace(impute=impute, output_columns=output_columns, may_carry=True)
         tables = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
         if paired:
             return cls.from_rows(records.paired_rows(tables, roles))
@@ -178,6 +182,8 @@ class Data:
         weights: str | None = None,
         reference: Mapping[str, Any] | None = None,
         levels: Sequence[Any] | None = None,
+        impute: bool = False,
+        output_columns: Columns = None,
         extras: Columns = None,
         categorical: Columns = None,
         row_labels: Columns = None,
@@ -201,7 +207,7 @@ class Data:
         roles = Roles(
             target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
         )
-        roles = roles.with_formula(formula)
+        roles = roles.with_formula(formula)._replace(impute=impute, output_columns=output_columns, may_carry=True)
         (found,) = open_for(roles, {"table": table}, Values.of(na_values, as_written, loose_categories), reading)
         return cls.from_rows(records.linked_rows(found, roles, certain, scores, loose_keys))
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.formulas.design import Design
+from pyro_shuffle.tables.predictors import Predictors
 from pyro_shuffle.tables.sources import Sources
 
 
@@ -49,6 +50,7 @@ class Names:
     encoding: Encoding | None = None  # how the columns of a table became x, y and the extras
     weights: str | None = None  # the extra that holds the survey weights
     tables: Sources | None = None  # None for arrays
+    predictors: Predictors | None = None  # if some features travel with the outputs, or have missing values
 
     @property
     def design(self) -> Design | None:

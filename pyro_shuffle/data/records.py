@@ -67,7 +67,7 @@ def _rows(table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | 
     x = convert.wrap(np.ascontiguousarray(found.x.to_numpy()))
     y = convert.outputs(found.y)
     labels = Names(Labels.of(found.x), Labels.of(found.y), groups.labels, encoding=found.encoding)
-    labels = replace(labels, weights=found.weights, tables=found.sources)
+    labels = replace(labels, weights=found.weights, tables=found.sources, predictors=found.predictors)
     of_input, of_output = groups.codes
     rows = lay_out(x, y, of_input, of_output, labels, Storage(), found.extras, mismatch, list(table.notes.lines))
     table.notes.warn(stacklevel=4)

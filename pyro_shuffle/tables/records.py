@@ -10,17 +10,20 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import auxiliary, codes, encoding, features, formula_columns, keys, totals, weights
+from pyro_shuffle.tables.draft import Draft, in_outputs_alone
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.formulas.syntax import Formula, parse
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.options import names
+from pyro_shuffle.tables.predictors import Predictors
 from pyro_shuffle.tables.roles import Roles
 from pyro_shuffle.tables.sources import Sources
 from pyro_shuffle.tables.table import Table, as_index
 
 _INCOMPLETE = (
     "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
-    "leave the column out with features=..., or pass drop_incomplete=True."
+    "leave the column out with features=..., or pass drop_incomplete=True. To draw a feature's missing values with the "
+    "rest of the fit, pass impute=True."
 )
 
 
@@ -34,6 +37,7 @@ class Records(NamedTuple):
     key_columns: tuple[Hashable, ...]  # those of `auxiliary` that are the key's
     weights: str | None  # the extra that holds the survey weights
     sources: Sources
+    predictors: Predictors | None = None  # if x holds arbitrary values in place of some that are not known
 
 
 class Chosen(NamedTuple):
@@ -57,12 +61,13 @@ def prepare(inputs: Table, outputs: Table, roles: Roles) -> Chosen:
     _check_sides(inputs, outputs, roles)
     targets = outputs.require(names(roles.target), "the target")
     extras = inputs.require(names(roles.extras), "an extra")
-    categorical = inputs.require(names(roles.categorical), "named as categorical")
+    carried = in_outputs_alone(inputs, outputs, names(roles.features))
+    categorical = _require(inputs, outputs, carried, roles.categorical, "named as categorical")
     if both := [name for _, name in key if name in targets]:
         raise DataError(f"Column {both[0]!r} is both the target and the key. Choose another for by=....")
     input_key = [name for name, _ in key]
     output_key = [name for _, name in key]
-    used = inputs.require(names(roles.features), "a feature")
+    used = [name for name in _require(inputs, outputs, carried, roles.features, "a feature") if name not in carried]
     used += weights.column(inputs, outputs, roles.weights)
     if roles.features is None or (roles.formula is not None and roles.formula.has_dot):
         used = list(inputs.frame)
@@ -72,7 +77,7 @@ def prepare(inputs: Table, outputs: Table, roles: Roles) -> Chosen:
         keys.drop_missing(inputs, input_key, roles.drop_incomplete)
         return Chosen(targets, key, extras, categorical, 0)
     totals.settle(inputs, [*used, *extras, *input_key])
-    totals.settle(outputs, [*output_key, *targets])
+    totals.settle(outputs, [*output_key, *targets, *carried])
     keys.check_cells(inputs, input_key, roles.drop_incomplete)
     keys.check_cells(outputs, output_key, roles.drop_incomplete)
     keyless = keys.drop_missing(inputs, input_key, roles.drop_incomplete)
@@ -80,13 +85,31 @@ def prepare(inputs: Table, outputs: Table, roles: Roles) -> Chosen:
     return Chosen(targets, key, extras, categorical, keyless)
 
 
-def encode(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers: list[Hashable] | None) -> Records:
+def _require(inputs: Table, outputs: Table, carried: list[Hashable], wanted: Any, role: str) -> list[Hashable]:
+    """Columns of the inputs' table, or `carried` ones of the outputs'."""
+    of_outputs = [name for name in names(wanted) if inputs.find(name) is None and outputs.find(name) in carried]
+    of_inputs = [name for name in names(wanted) if name not in of_outputs]
+    return [*inputs.require(of_inputs, role), *outputs.require(of_outputs, role)]
+
+
+def encode(
+    inputs: Table,
+    outputs: Table,
+    roles: Roles,
+    chosen: Chosen,
+    linkers: list[Hashable] | None,
+    by_position: bool = False,
+) -> Records:
     """Check and encode the columns. In a linked table, `linkers` are those about the links; otherwise it is None."""
     labels = _row_labels(inputs, outputs, roles.row_labels)
     key = [name for name, _ in chosen.key]
     weighting = weights.column(inputs, outputs, roles.weights)
     taken = [*key, *weighting, *(linkers or ()), *map(inputs.find, [*names(roles.row_labels), *chosen.targets])]
-    feature_names, formula = _features(inputs, outputs, roles, chosen, taken, linked=linkers is not None)
+    draft = Draft(inputs, outputs, roles, chosen.categorical, by_position, by_position and linkers is None)
+    feature_names, formula = _features(draft.inputs, draft.outputs, roles, chosen, taken, linked=linkers is not None)
+    draft.fill(feature_names, formula)
+    inputs = draft.inputs
+    outputs = draft.outputs
     recipe = _recipe(inputs, outputs, roles, chosen, feature_names, formula)
     extras = extra_values(inputs, recipe.extras)
     weighed = {name: weights.read(inputs, name) for name in weighting}
@@ -117,10 +140,12 @@ def encode(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers:
     y.index = labels[1]
     fitted_weights = weights.as_extra(inputs, {name: values[kept] for name, values in weighed.items()})
     extras = {name: values[kept] for name, values in extras.items()} | made | fitted_weights
-    sources = Sources.of(
-        inputs, outputs, chosen.key, kept, [*feature_names, *chosen.extras, *weighting], chosen.targets
-    )
-    return Records(x, y, extras, recipe, kept, spare, tuple(key), next(iter(fitted_weights), None), sources)
+    recipe, predictors = draft.finish(recipe, kept)
+    used = [*feature_names, *chosen.extras, *weighting]
+    sources = Sources.of(*draft.originals, chosen.key, kept, used, chosen.targets)
+    sources = sources._replace(output_columns=draft.output_columns)
+    weights_name = next(iter(fitted_weights), None)
+    return Records(x, y, extras, recipe, kept, spare, tuple(key), weights_name, sources, predictors)
 
 
 def _features(
@@ -186,7 +211,7 @@ def _note_unused(inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, fe
         inputs.notes.add(line, urgent=True)
     known = [*(name for _, name in chosen.key), *map(outputs.find, names(roles.row_labels)), *chosen.targets, ""]
     if ignored := [name for name in outputs.frame if inputs.find(name) is None and name not in known]:
-        inputs.notes.add(f"Not used: {listed(ignored, 10)} of {outputs.name}, whose rows are shuffled.")
+        inputs.notes.add(f"Not used: {listed(ignored, 10)} of {outputs.name}, unless named in features=....")
 
 
 def _check_codes(inputs: Table, outputs: Table, recipe: Encoding, drop_incomplete: bool) -> None:
@@ -207,12 +232,19 @@ def _check_sides(inputs: Table, outputs: Table, roles: Roles) -> None:
                 f"The target {name!r} is in {inputs.name}, not in {outputs.name}. Give the table of features first, "
                 "and the table of targets second."
             )
-    for name in [*names(roles.features), *names(roles.extras)]:
-        if inputs.find(name) is None and outputs.find(name) is not None:
+    for name in in_outputs_alone(inputs, outputs, names(roles.extras)):
+        raise DataError(
+            f"Column {name!r} is in the outputs' table, {outputs.name}, so it is shuffled along with the target: "
+            "which input row it belongs to is unknown, and it cannot be an extra. Make it a feature, or a formula's "
+            "offset(...). If both tables record it, add it to the key."
+        )
+    for name in in_outputs_alone(inputs, outputs, names(roles.features)):
+        if name in map(outputs.find, names(roles.target)):
+            raise DataError(f"Column {name!r} is both the target and a feature. Take it out of the features.")
+        if not roles.may_carry:
             raise DataError(
-                f"Column {name!r} is in the outputs' table, {outputs.name}, so it is shuffled along with the target: "
-                "which input row it belongs to is unknown, and it cannot be a feature or an extra. Leave it out, or "
-                "make it a second target. If both tables record it, add it to the key."
+                f"Column {name!r} is in the outputs' table, {outputs.name}, and these data take features only from "
+                f"{inputs.name}. Leave it out. Data.from_tables and Data.from_linked take features from both sides."
             )
 
 
@@ -304,7 +336,7 @@ def paired(
     inputs: Table, outputs: Table, roles: Roles, chosen: Chosen, linkers: list[Hashable] | None = None
 ) -> Records:
     """The records of rows that belong together by position."""
-    records = encode(inputs, outputs, roles, chosen, linkers)
+    records = encode(inputs, outputs, roles, chosen, linkers, by_position=True)
     if len(inputs) != len(outputs):
         raise DataError(
             f"Paired rows go by position, but {inputs.name} has {len(inputs):,} and {outputs.name} has "

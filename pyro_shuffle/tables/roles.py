@@ -26,6 +26,9 @@ class Roles(NamedTuple):
     reference: Any = None  # the baseline category of some columns, by name
     levels: Any = None  # the order of the target's categories
     formula: Formula | None = None
+    impute: bool = False
+    output_columns: Any = None  # of a table that holds both sides: those that came with the target
+    may_carry: bool = False  # whether a feature may be a column of the outputs' table
 
     def with_formula(self, text: Any) -> Roles:
         """If there is a formula, the target and the features are its raw columns."""
@@ -52,6 +55,10 @@ def open_for(roles: Roles, sources: Mapping[str, Any], values: Values, options: 
         raise DataError("weights names a column of the inputs' table, such as weights='w'. Add the values to it.")
     if roles.levels is not None and len(names(roles.target)) != 1:
         raise DataError("levels gives the order of one target's categories. For several, pass ordered categoricals.")
+    if not isinstance(roles.impute, bool):
+        raise DataError(f"impute is {roles.impute!r}. Give True to draw every missing feature, or False.")
+    if roles.output_columns is not None and len(sources) == 2:
+        raise DataError("output_columns is for data that came in one table. Here each column's side is known.")
     key = keys.spelt(roles.by)
     of_inputs = [*(left for left, _ in key), *names(roles.features), *names(roles.extras), *names(roles.categorical)]
     of_outputs = [*(right for _, right in key), *names(roles.target)]

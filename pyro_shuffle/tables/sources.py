@@ -24,6 +24,7 @@ class Sources(NamedTuple):
     unused_inputs: Sequence[Hashable] = ()  # the columns that the user gave no role
     unused_outputs: Sequence[Hashable] = ()
     left_out: int = 0  # how many such columns a saved fit did without
+    output_columns: Sequence[Hashable] = ()  # of a shared table: those that the user says came with the target
 
     @classmethod
     def of(
@@ -55,13 +56,15 @@ class Sources(NamedTuple):
             outputs=self.outputs.drop(columns=list(self.unused_outputs)),
             unused_inputs=[name for name in self.unused_inputs if name in but],
             unused_outputs=[],
+            output_columns=[name for name in self.output_columns if name not in dropped],
             left_out=self.left_out + len(dropped) + (0 if self.shared else len(self.unused_outputs)),
         )
 
     def as_fitted(self, encoding: Encoding) -> Sources:
         """The same, with the text in each column that the fit used read as the fit read it."""
         inputs = _as_fitted(self.inputs, [*encoding.features, *encoding.extras])
-        return self._replace(inputs=inputs, outputs=_as_fitted(self.outputs, encoding.targets))
+        carried = [column for column in encoding.features if self.shared or column.name not in self.inputs]
+        return self._replace(inputs=inputs, outputs=_as_fitted(self.outputs, [*encoding.targets, *carried]))
 
 
 def _frame(table: Table) -> pd.DataFrame:

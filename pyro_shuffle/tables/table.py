@@ -75,6 +75,16 @@ class Table:
         self._kinds = {}
         self.parsed = {}
 
+    def with_column(self, name: Hashable, values: np.ndarray | pd.Categorical) -> Table:
+        """The same table, with a column that has been read and checked already."""
+        marks = self.marks
+        table = copy.copy(self)
+        table.frame = self.frame.copy(deep=False)
+        table.frame[name] = values
+        table.values = self.values._replace(as_written=(*self.values.as_written, name))
+        vars(table).update(marks=marks, parsed={}, _kinds={}, _spellings=self._spellings | {str(name): name})
+        return table
+
     def silent(self) -> Table:
         """The same table, with notes that nobody reads."""
         table = copy.copy(self)

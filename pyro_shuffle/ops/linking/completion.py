@@ -1,0 +1,228 @@
+"""Whole sweeps of one chain of the completion model, and its start.
+
+Given the pairs, the missing cells and which pairs are false, each step is a regression on paired rows. The linking
+model's own sampler updates it, once its columns have been filled in.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from pyro_shuffle.ops.linking import pairs
+from pyro_shuffle.ops.linking.arrays import CORE, FAR, LOCALITY, NEAR, RATE, SIGMA, TAIL_SCALE, TAIL_SHARE, Values
+from pyro_shuffle.ops.linking.completion_moves import Cells, Sides, Weigher, invert, redraw, swap
+from pyro_shuffle.ops.linking.records import Layout, Regressions, columns_at, lines_of, set_warp
+from pyro_shuffle.ops.linking.settling import settle_noise
+from pyro_shuffle.ops.linking.sweep import SETTLING_STEPS, START_ROUNDS, Sampler
+
+ROUNDS = 4
+"""Of swaps in a sweep."""
+
+_CHOOSING_SWEEPS = 100  # in which a chain takes one sign, so that its mirror image has the other
+_LARGEST = 1e150  # ratio of a true pair over an output at large
+
+
+class CompletionValues(NamedTuple):
+    """The state of one chain."""
+
+    steps: list[Values]
+    false_pairs: Values  # of which only the rate, its coefficients and the locality are used
+    scores: np.ndarray  # of the missing cells
+    holder: np.ndarray  # (N,) each output's input
+
+
+class StepSampler:
+    """One step's regression. `blank` has zeros at the end of its terms, where the `columns` and the `noise` go."""
+
+    def __init__(self, blank: Sampler, columns: np.ndarray, weights: np.ndarray, noise: np.ndarray) -> None:
+        self.blank = blank
+        self.columns = columns
+        self.weights = weights
+        inputs = blank.inputs
+        self.noise = noise if len(inputs.noise_terms) else noise[:0]
+        self._known = inputs.row_terms.shape[1] - len(columns)
+        self._known_noise = len(inputs.noise_terms) - len(self.noise)
+        own = {name: getattr(inputs, name).copy() for name in ("row_terms", "noise_terms", "noise_gram")}
+        outputs = blank.outputs._make(part.copy() for part in blank.outputs)
+        effects = blank.effects and blank.effects._replace(columns=blank.effects.columns.copy())
+        self.filled = Sampler(inputs._replace(**own), outputs, blank.priors, effects)
+
+    def describe(self, values: Values, layout: Layout, regressions: Regressions, step: int) -> None:
+        """Write what `values` determine into one step of `regressions`."""
+        self.blank.prepare(values)
+        inputs = self.blank.inputs
+        work = self.blank.work
+        rows = len(work.mean)
+        spread = np.exp(values.group_noise)
+        coef = values.coef[self._known : self._known + len(self.columns)]
+        regressions.mean[step, :rows] = work.mean
+        regressions.mean[step, rows:] = work.stranger_mean - spread * (inputs.typical_terms[:, self._known :] @ coef)
+        regressions.spread[step, :rows] = spread[inputs.group]
+        regressions.spread[step, rows:] = spread
+        regressions.inverse_sd[step, :rows] = work.inverse_sd
+        regressions.inverse_sd[step, rows:] = 1 / (values.scalars[SIGMA] * spread)
+        regressions.coef[step] = np.bincount(self.columns, coef * self.weights, regressions.coef.shape[1])
+        regressions.noise_coef[step, self.noise] = values.noise_coef[self._known_noise :]
+        regressions.tail[step] = values.scalars[[TAIL_SHARE, TAIL_SCALE]]
+        set_warp(layout, regressions, step, lines_of(values.warp))
+
+    def fill(
+        self, layout: Layout, entries: np.ndarray, columns: np.ndarray, counted: np.ndarray, near: np.ndarray | None
+    ) -> None:
+        """By input: the step's `entries`, all the `columns`, whether the row counts, and whether a stand-in owns it."""
+        blank = self.blank
+        inputs = self.filled.inputs
+        outputs = self.filled.outputs
+        if near is not None:
+            inputs.row_terms[:] = blank.inputs.row_terms
+            inputs.row_terms[near] = blank.inputs.typical_terms[inputs.group[near]]
+            inputs.noise_terms[:] = blank.inputs.noise_terms * ~near
+            if blank.effects is not None and self.filled.effects is not None:
+                self.filled.effects.columns[:] = blank.effects.columns * (blank.effects.of_groups[:, None] | ~near)
+        inputs.row_terms[:, self._known :] = columns[:, self.columns] * self.weights
+        inputs.noise_terms[self._known_noise :] = columns[:, self.noise].T
+        outputs.seen[:] = layout.seen[entries] & counted
+        outputs.lower[:] = layout.lower[entries] * outputs.seen
+        outputs.upper[:] = layout.upper[entries] * outputs.seen
+        terms = np.vstack([outputs.seen, inputs.noise_terms * outputs.seen])
+        inputs.noise_gram[:] = terms @ terms.T / max(outputs.seen.sum(), 1)
+
+    def draw_from_group_means(self, values: Values, random: Generator) -> tuple[np.ndarray, bool]:
+        """As for a `Sampler` whose outputs are shuffled."""
+        filled = self.filled
+        shuffled = filled.outputs._replace(starts=filled.outputs.starts[[0, -1]])
+        return Sampler(filled.inputs, shuffled, filled.priors, filled.effects).draw_from_group_means(values, random)
+
+    def mirror(self, values: Values, centre: np.ndarray) -> None:
+        values.coef[:] = 2 * centre - values.coef
+
+
+class CompletionSampler:
+    """Updates `CompletionValues` in place. It keeps nothing from one call to the next.
+
+    Args:
+        levels: (N, C), with any level in the missing cells.
+        false_pairs: has the links' scores and the priors on false pairs, and no terms.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        sides: Sides,
+        levels: np.ndarray,
+        cells: list[Cells],
+        steps: list[StepSampler],
+        false_pairs: Sampler,
+        at_large: Regressions | None,
+    ) -> None:
+        self.layout = layout
+        self.sides = sides
+        self.levels = levels
+        self.cells = cells
+        self.steps = steps
+        self.false_pairs = false_pairs
+        self.at_large = at_large
+        self._regressions = Regressions.empty(layout)
+        self._inputs = np.arange(len(levels))
+
+    def run(self, values: CompletionValues, sweeps: int, random: Generator) -> None:
+        for _ in range(sweeps):
+            weigher = self.weigher(values)
+            for cells in self.cells:
+                redraw(weigher, cells, values.scores, values.holder, random)
+            swap(weigher, values.holder, ROUNDS, random)
+            self._fill(values, self._sources(weigher, values, random))
+            for step, own in zip(self.steps, values.steps, strict=True):
+                step.filled.run(own, 1, random)
+
+    def weigher(self, values: CompletionValues) -> Weigher:
+        for place, (step, own) in enumerate(zip(self.steps, values.steps, strict=True)):
+            step.describe(own, self.layout, self._regressions, place)
+        self._set_levels(values)
+        links = self.false_pairs.inputs
+        odds = pairs.false_odds(links, values.false_pairs) * links.doubtful
+        locality = values.false_pairs.scalars[LOCALITY]
+        return Weigher(self.layout, self.sides, self._regressions, self.at_large, odds, locality, self.levels)
+
+    def score(self, values: CompletionValues) -> tuple[np.ndarray, np.ndarray]:
+        """By input: the log ratio of its variables and its output, and the chance that the pair is a true one."""
+        weigher = self.weigher(values)
+        inputs = self._inputs
+        outputs = invert(values.holder)
+        background = weigher.background(inputs, outputs)
+        true = np.where(self.sides.real, weigher.if_true(inputs, outputs), background)
+        odds = pairs.false_odds(self.false_pairs.inputs, values.false_pairs) * self.false_pairs.inputs.doubtful
+        total = true + odds * background
+        return np.log(weigher.of_inputs(inputs)) + np.log(total / (1 + odds)), true / total
+
+    def start(self, values: CompletionValues, random: Generator) -> dict[int, np.ndarray] | None:
+        """Draw the outputs' regressions from the groups' means alone, as the linking model does, and settle.
+
+        It gives the centre of such draws for each step whose sign they leave open, if there is one.
+        """
+        values.scores[:] = random.standard_normal(len(values.scores))
+        self._set_levels(values)
+        self._fill(values, np.where(self.sides.real, CORE, FAR))
+        centres = {}
+        for place, (step, own) in enumerate(zip(self.steps, values.steps, strict=True)):
+            if len(self.sides.outputs) and self.layout.variable[place] >= self.layout.num_inputs:
+                centre, is_open = step.draw_from_group_means(own, random)
+                centres |= {place: centre} if is_open else {}
+            else:
+                step.filled.draw_from_group_means(own, random)
+        self._settle(values, random)
+        self.run(values, _CHOOSING_SWEEPS if centres else 0, random)
+        return centres or None
+
+    def mirror(self, values: CompletionValues, centres: dict[int, np.ndarray], random: Generator) -> None:
+        """Turn one start into another, by reflecting coefficients through the `centres` that `start` gave."""
+        for place, centre in centres.items():
+            self.steps[place].mirror(values.steps[place], centre)
+        self._settle(values, random)
+
+    def _settle(self, values: CompletionValues, random: Generator) -> None:
+        swap(self.weigher(values), values.holder, 2 * START_ROUNDS, random)
+        for _ in range(SETTLING_STEPS):
+            self.run(values, 1, random)
+            for step, own in zip(self.steps, values.steps, strict=True):
+                settle_noise(step.filled.inputs, step.filled.outputs, step.filled.priors, own, step.filled.work)
+
+    def _set_levels(self, values: CompletionValues) -> None:
+        for cells in self.cells:
+            self.levels[cells.rows, cells.variable] = np.searchsorted(cells.cuts, values.scores[cells.scores])
+
+    def _sources(self, weigher: Weigher, values: CompletionValues, random: Generator) -> np.ndarray:
+        """Draw the shares of false pairs, and then for each input whether its output is CORE, NEAR or FAR."""
+        if self.at_large is None:
+            return np.full(len(self._inputs), CORE)
+        outputs = invert(values.holder)
+        locality, near, far = weigher.if_false(self._inputs, outputs)
+        ratios = np.zeros((len(outputs), 4))
+        ratios[:, CORE] = weigher.if_true(self._inputs, outputs).clip(far / _LARGEST, far * _LARGEST) / far
+        ratios[:, NEAR] = locality * near.clip(max=far * _LARGEST) / far
+        ratios[:, FAR] = 1 - locality + 1 / _LARGEST
+        links = self.false_pairs
+        own = values.false_pairs
+        if own.scalars[RATE]:
+            pairs.draw_rate(links.inputs, links.priors, own, ratios, random)
+        if links.priors.free[LOCALITY]:
+            pairs.draw_locality(links.inputs, links.priors, own, ratios, random)
+        pairs.draw_sources(links.inputs, own, links.work, ratios, random)
+        return links.work.source
+
+    def _fill(self, values: CompletionValues, sources: np.ndarray) -> None:
+        layout = self.layout
+        inputs = self._inputs
+        outputs = invert(values.holder)
+        own = columns = columns_at(layout, self.levels, inputs, outputs)
+        near = None
+        if self.at_large is not None:
+            near = sources == NEAR
+            columns = own.copy()
+            columns[near] = columns_at(layout, self.levels, len(inputs) + self.sides.group[near], outputs[near])
+        for step, variable, first in zip(self.steps, layout.variable, layout.first_entry, strict=False):
+            if variable < layout.num_inputs:
+                step.fill(layout, first + self.levels[:, variable], own, self.sides.real, None)
+            else:
+                step.fill(layout, first + self.levels[outputs, variable], columns, sources != FAR, near)

@@ -1,0 +1,137 @@
+"""The completion model's density for pairs of an input and an output. `distributions/sequential.py` has the words.
+
+There are C variables with K steps in all, N rows, G groups and D columns. The *owner* of an output is an input, or
+N + g for the stand-in of group g.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_shuffle.ops.linking.draws import compiled, normal_mass
+from pyro_shuffle.ops.linking.scores import piece_of, warp_lines
+
+_TINY = 1e-300
+
+
+class Layout(NamedTuple):
+    """What does not change. A step's *entries* are one for each level of its variable."""
+
+    base: np.ndarray  # (N + G, R) each owner's, apart from what its levels decide
+    tables: np.ndarray  # for each place in the base that a variable fills, its value at each level
+    table_starts: np.ndarray  # (R,)
+    filled_by: np.ndarray  # (R,) that variable, or -1
+    factors: np.ndarray  # (D, 3)
+    num_inputs: int  # variables, which come first
+    variable: np.ndarray  # (K,)
+    first_entry: np.ndarray  # (K + 1,)
+    seen: np.ndarray  # by entry: whether the step applies
+    lower: np.ndarray  # by entry: the ends of a tied level's interval of normal scores; equal for other levels
+    upper: np.ndarray
+    at_large: np.ndarray  # by entry: that interval's probability, or else exp(-score² / 2)
+
+
+class Regressions(NamedTuple):
+    """The parameters of every step."""
+
+    mean: np.ndarray  # (K, N + G) by owner
+    spread: np.ndarray
+    inverse_sd: np.ndarray
+    coef: np.ndarray  # (K, D)
+    noise_coef: np.ndarray
+    tail: np.ndarray  # (K, 2) its share, and the factor by which it is wider
+    warped: np.ndarray  # (entries, 3) the two ends, and what turns a mass or a density there into a ratio
+
+    @classmethod
+    def empty(cls, layout: Layout) -> "Regressions":
+        steps = len(layout.variable)
+        by_owner = [np.zeros((steps, len(layout.base))) for _ in range(3)]
+        by_column = [np.zeros((steps, len(layout.factors))) for _ in range(2)]
+        return cls(*by_owner, *by_column, np.zeros((steps, 2)), np.zeros((len(layout.seen), 3)))
+
+
+@compiled
+def set_warp(layout: Layout, regressions: Regressions, step: int, lines: np.ndarray) -> None:
+    """`lines` (2, pieces) hold the intercept and the slope of each piece of one step's warp."""
+    warped = regressions.warped
+    for entry in range(layout.first_entry[step], layout.first_entry[step + 1]):
+        lower = layout.lower[entry]
+        upper = layout.upper[entry]
+        piece = piece_of(lower)
+        warped[entry, 0] = lines[0, piece] + lines[1, piece] * lower
+        warped[entry, 2] = (1.0 if lower < upper else lines[1, piece]) / layout.at_large[entry]
+        piece = piece_of(upper)
+        warped[entry, 1] = lines[0, piece] + lines[1, piece] * upper
+
+
+def lines_of(warp: np.ndarray) -> np.ndarray:
+    return warp_lines(warp)[:2]
+
+
+@compiled
+def columns_at(layout: Layout, levels: np.ndarray, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """(pairs, D). `levels` (N, C) go by input for the inputs' variables, and by output for the others."""
+    base, tables, table_starts, filled_by, factors, num_inputs = layout[:6]
+    columns = np.empty((len(owners), len(factors)))
+    record = np.empty(base.shape[1])
+    for pair in range(len(owners)):
+        owner = owners[pair]
+        for place in range(len(record)):
+            variable = filled_by[place]
+            if variable >= num_inputs:
+                record[place] = tables[table_starts[place] + levels[outputs[pair], variable]]
+            elif variable >= 0 and owner < len(levels):
+                record[place] = tables[table_starts[place] + levels[owner, variable]]
+            else:
+                record[place] = base[owner, place]
+        for k in range(len(factors)):
+            columns[pair, k] = record[factors[k, 0]] * record[factors[k, 1]] * record[factors[k, 2]]
+    return columns
+
+
+@compiled
+def ratios_at(
+    layout: Layout,
+    regressions: Regressions,
+    levels: np.ndarray,
+    owners: np.ndarray,
+    outputs: np.ndarray,
+    first: int,
+    last: int,
+) -> np.ndarray:
+    """For each pair, the product of the ratios of the steps from `first` up to `last`."""
+    columns = columns_at(layout, levels, owners, outputs)
+    means, spreads, inverse_sds, coef, noise_coef, tails, warped = regressions
+    seen = layout.seen
+    ratios = np.ones(len(owners))
+    for step in range(first, last):
+        variable = layout.variable[step]
+        rows = owners if variable < layout.num_inputs else outputs
+        first_entry = layout.first_entry[step]
+        share = tails[step, 0]
+        narrowing = 1 / tails[step, 1]
+        for pair in range(len(owners)):
+            entry = first_entry + levels[rows[pair], variable]
+            if not seen[entry]:
+                continue
+            shift = 0.0
+            widening = 0.0
+            for k in range(columns.shape[1]):
+                shift += coef[step, k] * columns[pair, k]
+                widening += noise_coef[step, k] * columns[pair, k]
+            owner = owners[pair]
+            mean = means[step, owner] + spreads[step, owner] * shift
+            inverse_sd = inverse_sds[step, owner] * (math.exp(-widening) if widening else 1.0)
+            low = (warped[entry, 0] - mean) * inverse_sd
+            high = (warped[entry, 1] - mean) * inverse_sd
+            if warped[entry, 0] < warped[entry, 1]:
+                core = normal_mass(low, high)
+                tail = normal_mass(low * narrowing, high * narrowing) if share else 0.0
+            else:
+                core = inverse_sd * math.exp(-(low**2) / 2)
+                tail = inverse_sd * narrowing * math.exp(-((low * narrowing) ** 2) / 2)
+            ratios[pair] *= ((1 - share) * core + share * tail) * warped[entry, 2]
+    for pair in range(len(ratios)):
+        ratios[pair] += _TINY
+    return ratios
