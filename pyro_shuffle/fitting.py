@@ -25,6 +25,7 @@ from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import limits, probabilities
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.pooling.choice import Linking, check_linking, linking_program, linking_rows
+from pyro_shuffle.pooling.completed_fit import fit_completed
 from pyro_shuffle.pooling.stages import fit_in_one_model, fit_in_two_stages
 from pyro_shuffle.pooling.weighted import check_can_weigh
 from pyro_shuffle.posterior import owners
@@ -110,7 +111,10 @@ def fit(
         else:
             assert isinstance(method, MCMC)
             first = _prepared(linker, linking_rows(linker, rows.unweighted()), notes)
-            fitted = fit_in_two_stages(method, job, first, seed, by_default=linking is None)
+            if rows.names.predictors is None:
+                fitted = fit_in_two_stages(method, job, first, seed, by_default=linking is None)
+            else:
+                fitted = fit_completed(method, job, first, seed)
     estimate = fitted.estimate
     notes += reasons
     if file is not None and file.resumed:

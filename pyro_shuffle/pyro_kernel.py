@@ -10,6 +10,7 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.completions import refuse_unknown_features
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.fallback import with_fallback
@@ -42,6 +43,7 @@ class PyroKernel(MCMCKernel):
         self.transforms: dict[str, Any] = {}  # the samples are already constrained
 
     def setup(self, warmup_steps: int, data: Data) -> None:
+        refuse_unknown_features(data.rows)
         self._seed = int(torch.randint(2**62, ()))
         self._rows = data.rows.to(data.rows.x.device)
         self._generator = torch.Generator(self._rows.x.device).manual_seed(self._seed + 1)

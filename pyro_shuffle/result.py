@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pyro_shuffle.data.completions import what_is_unknown
 from pyro_shuffle.data.records import paired_view
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
@@ -139,6 +140,11 @@ class Result:
         rows = self.fit.rows
         filling = self.fit.estimate.imputed if isinstance(self.fit.estimate, Draws) else None
         assert rows.y is not None
+        if (unknown := what_is_unknown(rows)) is not None:
+            raise ValueError(
+                f"impute() fills missing outputs from known inputs, but {unknown}. For the features' drawn values use "
+                "linked_tables(), and for the outputs pass each of those tables to predict_draws()."
+            )
         if n is not None or filling is None:
             with self.fit.isolated():
                 filling = outputs.missing_cells(self.fit.target, self.fit.estimate.states, n)

@@ -17,7 +17,7 @@ LIKELIHOODS = (
 READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "skip_footer", "header", "quote", "totals")
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
-    "|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula|weights|reference|levels|trials"
+    "|impute|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula|weights|reference|levels|trials"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
@@ -120,8 +120,6 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--linked-tables", type=positive, metavar="N", help=text)
     text = "with --linked-tables: whether to keep no row that lacks a partner (the default), such inputs, or all"
     group.add_argument("--join", choices=("inner", "left", "outer"), help=text)
-    text = "with --linked-tables and one file: its other columns that came with the target"
-    group.add_argument("--output-columns", nargs="+", action="extend", metavar="COL", help=text)
     text = "keep in fit.nc the files' columns that the fit did not read, for later analyses in Python"
     group.add_argument("--all-columns", action="store_true", help=text)
 
@@ -132,7 +130,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         "target": "what to explain",
         "by": "the key: rows that share it are shuffled; site=site_id if it has two names; with "
         "--linked, the blocks within which links go wrong",
-        "features": "columns of INPUTS (default: all with no other use, except identifiers and dates)",
+        "features": "columns of either file (default: all of INPUTS with no other use, except identifiers and dates)",
+        "output-columns": "with one file: its columns that came with the target, and travel with it",
         "categorical": "take these as categories, even if they hold numbers",
         "extras": "columns of INPUTS to keep with the fit, but not as features",
         "row-labels": "the column that names the rows in matches.csv, or one for each file (default: positions from 0)",
@@ -146,6 +145,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--drop-incomplete", action="store_true", help="leave out inputs that lack a value, and rows that lack a key"
     )
+    text = "draw the features' missing values with the rest of the fit"
+    group.add_argument("--impute", action="store_true", help=text)
     text = "merge categories that differ only in case, accents, spaces, zeros or a final stop"
     group.add_argument("--loose-categories", action="store_true", help=text)
 

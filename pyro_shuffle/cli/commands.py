@@ -106,7 +106,7 @@ def _check_flags(options: Namespace) -> None:
         (("hidden", "activation"), options.model == "mlp", "only with --model mlp"),
         (("offset", "trials"), not ncfr, "only without --model ncfr"),
         (("target", "features"), options.formula is None, "only without --formula, which names those columns"),
-        (("join", "output_columns"), options.linked_tables is not None, "only with --linked-tables"),
+        (("join",), options.linked_tables is not None, "only with --linked-tables"),
         (("output_columns",), options.outputs is None, "only with one file"),
         (("trials",), options.likelihood in (None, "binomial"), "only with --likelihood binomial"),
         (("checkpoint",), method in ("mcmc", "ssem"), "only with --method mcmc or ssem"),
@@ -129,6 +129,7 @@ def _check_flags(options: Namespace) -> None:
 def _data(options: Namespace) -> ps.Data:
     shared = _given(options, "by", "features", "categorical", "row_labels", "drop_incomplete", "as_written", *READING)
     shared |= _given(options, "loose_keys", "loose_categories", "date_order", "formula", "weights", "levels")
+    shared |= _given(options, "impute", "output_columns")
     shared["na_values"] = options.na_values
     shared["extras"] = [
         *(options.extras or ()),

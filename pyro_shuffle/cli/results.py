@@ -22,7 +22,6 @@ from pyro_shuffle.posterior.raw_columns import inputs_of, places_of
 from pyro_shuffle.presentation import answers, privacy, report
 from pyro_shuffle.presentation.pictures import gallery, marginal
 from pyro_shuffle.result import Result
-from pyro_shuffle.tables.notes import listed
 
 _USUAL = ("fit.nc", "summary.csv", "matches.csv", "report.html")
 _BY_FLAG = {
@@ -55,11 +54,6 @@ def check(options: Namespace, model: Any, rows: Rows) -> None:
         )
     if options.effects is not None and not places_of(inputs_of(rows), options.effects or None):
         raise ValueError("--effects needs a column that varies among the model's terms. Leave it out.")
-    assert rows.names.tables is not None
-    if absent := [name for name in options.output_columns or () if name not in rows.names.tables.outputs]:
-        raise ValueError(
-            f"--output-columns names {absent[0]!r}, but the file has {listed(rows.names.tables.outputs, 20)}."
-        )
 
 
 def publish(result: Result, options: Namespace) -> None:
@@ -130,7 +124,7 @@ def _figure(result: Result, options: Namespace) -> dict[str, File]:
 
 
 def _linked(result: Result, options: Namespace) -> dict[str, File]:
-    frames = result.linked_tables(options.linked_tables, options.join, options.output_columns)
+    frames = result.linked_tables(options.linked_tables, options.join)
     counter = _COUNTER
     while counter in frames[0].columns:
         counter += "_"

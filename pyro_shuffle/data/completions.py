@@ -37,6 +37,12 @@ def completed(rows: Rows, donors: Donors) -> Rows:
     )
 
 
+def refuse_unknown_features(rows: Rows) -> None:
+    """For inference that takes x as it stands."""
+    if (unknown := what_is_unknown(rows)) is not None:
+        raise ValueError(f"In these data {unknown}, so data.x holds arbitrary values there. Only ps.fit draws them.")
+
+
 def what_is_unknown(rows: Rows) -> str | None:
     """Why each input's features are not all known, as a clause. None if they are."""
     names = rows.names

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
+from pyro_shuffle.data.completions import refuse_unknown_features
 from pyro_shuffle.data.rows import Outputs, Rows
 from pyro_shuffle.distributions.background import WithBackground
 from pyro_shuffle.distributions.measures import is_plain
@@ -87,6 +88,7 @@ class PairScores:
 
         This is for Pyro's own inference, on whole data. `fit` fixes g beforehand, which costs far less.
         """
+        refuse_unknown_features(self.rows)
         if self.rows.weights is not None and not self.rows.is_paired:
             raise ValueError(
                 "The data have survey weights, which Pyro's own inference cannot honour while the pairs are in doubt. "

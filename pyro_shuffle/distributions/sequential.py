@@ -1,8 +1,8 @@
 """The joint distribution of a row's variables, as a sequence of ranked regressions: each on those before it.
 
 The variables are the inputs that have missing cells, then the columns that travel with the output, and last the output.
-A variable's *level* is a place among its V distinct values, or V where it has none. Every density here is a *ratio*: that
-of some levels, over the product of their shares among all the rows.
+A variable's *level* is a place among its V distinct values, or V where it has none. Every density here is a *ratio*:
+that of some levels, over the product of their shares among all the rows.
 
 A regression sees the earlier variables through *columns*. Each is a product of three entries of the row's *base*, which
 holds functions of single variables: first those that an input gives, and then those that an output gives.
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 class Variable(NamedTuple):
     """Each row has an *entry*: its level, or V + 1 + m if it holds the m-th of the `cells` whose levels are drawn."""
 
-    name: str
+    name: Any
     values: Tensor  # (V,) rising
     marks: Tensor  # a number for each entry: the values, and then larger ones
     entry: Tensor  # (N,)

@@ -25,18 +25,20 @@ _WATCHED = ("slopes", *mismatch.SITES)
 
 
 class LinkingEngine(GeneralEngine):
+    fused_kernel: type[FusedLinking] = FusedLinking
+
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         target = density.target
         points = torch.stack([target.first_point(_JITTER) for _ in range(chains)])
         state = State(points, group_mean_matchings(target.rows, chains, generator))
-        kernel = FusedLinking.qualifying(density, state) if fused else None
+        kernel = self.fused_kernel.qualifying(density, state) if fused else None
         if kernel is not None:
             return kernel.started(state, generator)
         require_finite_start(density, state)
         return state
 
     def kernels(self, density: Density, state: State, fused: bool = True) -> list[Kernel]:
-        kernel = FusedLinking.qualifying(density, state) if fused else None
+        kernel = self.fused_kernel.qualifying(density, state) if fused else None
         return general_kernels(density, state, identified=False) if kernel is None else [kernel]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:

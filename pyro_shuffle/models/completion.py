@@ -35,8 +35,8 @@ _TEXT = f"""CompletionModel
   Each incomplete input, then each column that travels with the output, and last the output, has a regression of
   ps.LinkingModel's form on the inputs and on those before it. Its sites begin with its name. Categories with no order
   have a probit regression for each but the last.
-  terms           = those of ps.LinkingModel; each earlier variable's line and curve; their products; and for the output,
-                    the formula's own functions and interactions
+  terms           = those of ps.LinkingModel; each earlier variable's line and curve; their products; and for the
+                    output, the formula's own functions and interactions
   term_scale      ~ Exponential with a mean of 0.08 to 0.7; for the output's slopes, Gamma(6, 6 / 0.7)
   {MISSING}  ~ Normal(0, 1): a missing cell has the observed value at that quantile
   mismatch_rate   ~ Beta(1, {_FEW_FALSE:g}), if pairs may be false

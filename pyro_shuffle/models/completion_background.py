@@ -1,8 +1,8 @@
 """What one column of an output with no partner looks like, given its earlier columns.
 
 Columns that travel together agree with each other whether or not their pair is true. A background that took them to be
-independent would count that agreement as evidence for the pair. So this is the same kind of regression as a true pair's,
-without the input. Every output follows it, so it is fitted once to them all.
+independent would count that agreement as evidence for the pair. So this is a regression like a true pair's, without
+the input. Every output follows it, so it is fitted once to them all.
 """
 
 from __future__ import annotations

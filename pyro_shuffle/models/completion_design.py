@@ -95,7 +95,7 @@ class _Builder:
         for place, column in enumerate(names.encoding.targets, self._first_output):
             name = column.name if place < self._first_target else None  # a formula's terms never mean a target
             is_category = column.levels is not None and not column.ordered
-            self._profiles.append(Profile.of(name, self._cells[place], is_category, name and formula))
+            self._profiles.append(Profile.of(name, self._cells[place], is_category, None if name is None else formula))
         self._drawn = len(self._profiles)
         self._profiles += self._known
         self._terms = TermBuilder(self._profiles, self._drawn, formula)
@@ -208,9 +208,11 @@ class _Builder:
         steps = []
         for outcome in (np.append(one, -1) for one in outcomes):
             by_row = outcome[profile.level]
-            steps.append(Step(Levels.of(self._tensor(np.where(by_row < 0, np.nan, by_row)), groups), self._tensor(outcome)))
+            steps.append(
+                Step(Levels.of(self._tensor(np.where(by_row < 0, np.nan, by_row)), groups), self._tensor(outcome))
+            )
         return Variable(
-            name=str(self._names[place]),
+            name=self._names[place],
             values=self._tensor(profile.values),
             marks=self._tensor(marks),
             entry=self._tensor(entry),
@@ -252,7 +254,9 @@ class _Builder:
         )
         noisy = self._tensor(np.array([products.index(product) for product in noise], int))
         is_target = place == self._drawn - 1
-        return Equation("", design, self._tensor(columns), self._tensor(weights), noisy, (STRANGER,) in noise, is_target)
+        return Equation(
+            "", design, self._tensor(columns), self._tensor(weights), noisy, (STRANGER,) in noise, is_target
+        )
 
     def _at_large(self, design: CompletionDesign, products: list[Product]) -> list[list[Regression]]:
         """Each variable's regressions on the earlier ones of the outputs alone, from all the outputs."""
@@ -261,7 +265,9 @@ class _Builder:
         base = design.stand_ins[:1].expand(len(self._y), -1)
         columns = columns_of(base, design.outputs, levels, design.factors)
         found = []
-        for variable, level, equations in zip(design.outputs, levels, design.equations[len(design.inputs) :], strict=True):
+        for variable, level, equations in zip(
+            design.outputs, levels, design.equations[len(design.inputs) :], strict=True
+        ):
             own = []
             for step, equation in zip(variable.steps, equations, strict=True):
                 width = design.shared.row_terms.shape[1]

@@ -70,7 +70,8 @@ class Profile(NamedTuple):
         if is_category or len(values) <= 2:
             kept = np.delete(np.arange(len(values)), counts.argmax())
             line = 2 * ((np.arange(len(values))[:, None] == kept) - shares[kept])
-            return cls(name, values, level, shares, True, dict(line=line, tame=line, shape=line[:, :0], curve=line[:, :0]))
+            parts = {"line": line, "tame": line, "shape": line[:, :0], "curve": line[:, :0]}
+            return cls(name, values, level, shares, True, parts)
 
         ones = np.ones((len(values), 1))
         line = _new_directions(values[:, None] - shares @ values, ones, shares)
@@ -82,7 +83,7 @@ class Profile(NamedTuple):
         curve = _new_directions(waves, np.column_stack([known, shape]), shares)
         curve = curve / np.arange(1, curve.shape[1] + 1)
         tame = _new_directions(line.clip(-_CLIP, _CLIP), ones, shares)
-        return cls(name, values, level, shares, False, dict(line=line, tame=tame, shape=shape, curve=curve))
+        return cls(name, values, level, shares, False, {"line": line, "tame": tame, "shape": shape, "curve": curve})
 
     def by_row(self, part: str) -> np.ndarray:
         """(rows, ...), with zeros where the cell is missing."""
@@ -99,7 +100,7 @@ def _functions(name: Any, values: np.ndarray, formula: Design | None) -> np.ndar
 
 
 def _new_directions(candidates: np.ndarray, known: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """What each candidate adds to the orthonormal columns `known` and to the earlier candidates, with a variance of 1."""
+    """What each candidate adds to the orthonormal columns `known` and to those before it, with a variance of 1."""
     width = known.shape[1]
     for column in candidates.T:
         centred = column - shares @ column
@@ -133,7 +134,9 @@ class TermBuilder:
         known = self.factors(self._known, "tame", 2)[:_MOST_KNOWN_FACTORS]
         pairs = [*itertools.combinations(drawn, 2), *itertools.product(drawn, known)]
         of_pairs = [frozenset(factor.variable for factor in pair) for pair in pairs]
-        products: list[Product] = [pair for pair, of in zip(pairs, of_pairs, strict=True) if len(of) == 2 and of not in taken]
+        products: list[Product] = [
+            pair for pair, of in zip(pairs, of_pairs, strict=True) if len(of) == 2 and of not in taken
+        ]
         return [term for term in [*terms, *asked, Term("products", products, 0.08)] if term.products]
 
     def noise(self, place: int) -> list[Product]:

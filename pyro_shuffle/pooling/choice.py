@@ -14,11 +14,13 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.engine import Method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models import mismatch
+from pyro_shuffle.models.completion import CompletionModel
 from pyro_shuffle.models.linking import LinkingModel, several_outputs
 from pyro_shuffle.models.linking_design import can_link, may_be_censored
 from pyro_shuffle.models.linking_family import FamilyLinkingModel, needs_its_family
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
+from pyro_shuffle.pooling.completed_choice import completion_model
 from pyro_shuffle.pooling.little_noise import has_little_noise, leaves_little_noise
 from pyro_shuffle.program.target import Model, Target
 
@@ -38,6 +40,8 @@ def check_linking(linking: Any) -> None:
 
 def linking_program(linking: Linking, target: Target, method: Method) -> tuple[Model | None, list[str]]:
     """The model that draws the pairings, or None if the fitted model does; and notes for the plan."""
+    if target.rows.names.predictors is not None:
+        return with_mismatch_priors(completion_model(linking, target, method), target), []
     if target.rows.weights is not None and _is_in_doubt(target):
         linking = _for_survey_weights(linking, target, method)
     if linking == "joint" or not _is_in_doubt(target):
@@ -80,6 +84,8 @@ def _built_in(target: Target) -> Model:
 def linking_rows(program: Model, rows: Rows) -> Rows:
     """The rows that the linking model `program` is fitted to. The built-in ones take a single column as a vector."""
     given = program.program if isinstance(program, WithPriors) else program
+    if isinstance(given, CompletionModel):
+        return given.rows(rows)
     return rows.with_flat_outputs() if isinstance(given, LinkingModel | FamilyLinkingModel) else rows
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.guards import require_counts
+from pyro_shuffle.pooling.completions import Completion, completions_of
 from pyro_shuffle.pooling.imputations import imputed_pairings
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import labelled
@@ -40,16 +41,23 @@ def linked_tables(fit: Fit, n: int, how: str | None = None, output_columns: Any 
         raise ValueError(f"how is {how!r}. Give one of {listed(_JOINS)}.")
     rows = fit.rows
     sides = _sides(rows, names(output_columns))
-    tables = imputed_pairings(fit, n).cpu().numpy()[:, : rows.num_inputs]
+    drawn = _completions(fit, n)
+    tables = np.stack([completion.table[: rows.num_inputs] for completion in drawn])
     _warn_of_limits(fit, tables, how)
 
     of_inputs, of_outputs = _new_names(sides)
     unseen = [] if rows.is_paired else _unseen(fit, of_inputs, of_outputs)
     frames = []
-    for table in tables:
+    for table, completion in zip(tables, drawn, strict=True):
         inputs, outputs = _joined_rows(table, rows.num_outputs, how or "inner")
         left = _rows_of(sides.inputs, inputs)
         right = _rows_of(sides.outputs, outputs)
+        for name, donors in completion.donors.items():
+            is_carried = rows.names.predictors is not None and name in rows.names.predictors.carried
+            frame, source, own = (right, sides.outputs, outputs) if is_carried else (left, sides.inputs, inputs)
+            is_drawn = (inputs < rows.num_inputs) & (own < len(source))
+            places = np.where(is_drawn, donors[inputs % rows.num_inputs], own)
+            frame[_spelt(name, source)] = _rows_of(source[_spelt(name, source)], places)
         if (inputs == rows.num_inputs).any():
             for name, other in sides.key:
                 left[name] = left[name].astype(object).where(inputs < rows.num_inputs, right[other]).infer_objects()
@@ -58,6 +66,14 @@ def linked_tables(fit: Fit, n: int, how: str | None = None, output_columns: Any 
         frame.attrs = {UNSEEN: unseen} if unseen else {}
         frames.append(frame)
     return frames
+
+
+def _completions(fit: Fit, n: int) -> list[Completion]:
+    if fit.rows.names.predictors is None:
+        return [Completion(table, {}) for table in imputed_pairings(fit, n).cpu().numpy()]
+    if fit.linking is None:
+        raise ValueError("This is the fit of the linking model. Ask your own model's fit for the linked tables.")
+    return completions_of(fit, n)
 
 
 def _warn_of_limits(fit: Fit, tables: np.ndarray, how: str | None) -> None:
@@ -101,9 +117,9 @@ def _sides(rows: Rows, output_columns: list[Hashable]) -> Sources:
     for name in output_columns:
         if name not in sources.outputs:
             raise DataError(f"output_columns names {name!r}, but the table has {listed(sources.outputs.columns, 20)}.")
-        if name not in (*sources.unused_inputs, *targets):
+        if name not in (*sources.unused_inputs, *sources.output_columns, *targets):
             raise DataError(f"output_columns names {name!r}, which the fit took as an input's. Leave it out.")
-    moving = list(dict.fromkeys([*targets, *output_columns]))
+    moving = list(dict.fromkeys([*targets, *sources.output_columns, *output_columns]))
     return Sources(sources.inputs.drop(columns=moving), sources.outputs[moving], [], False)
 
 

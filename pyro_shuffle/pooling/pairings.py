@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Generator, Tensor
@@ -26,6 +26,14 @@ from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
 
 _FEWEST_BLOCKS = 10  # of a linked table, for them to be its clusters
+
+
+class Tables(Protocol):
+    """M pairings as a chain's state holds them. A tensor (M, N) is such."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Tensor: ...
 
 
 class Pairings(NamedTuple):

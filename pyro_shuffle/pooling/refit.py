@@ -25,6 +25,7 @@ from pyro_shuffle.infer.mcmc.noiseless import is_noise_due, require_noise
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import matching_site
+from pyro_shuffle.pooling.pairings import Tables
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
@@ -40,6 +41,10 @@ _IMPOSSIBLE = (
     "The linking model drew a pair that the fitted model holds to be impossible, such as a count above its row's "
     "number of trials. Pass linking='joint', or a linking model that knows that limit."
 )
+
+
+class ImpossiblePair(FitError):
+    """A pairing gives an input an output that the model rules out."""
 
 
 class Refits(NamedTuple):
@@ -60,33 +65,36 @@ class _Pace(NamedTuple):
 def refit(
     target: Target,
     engine: Engine,
-    tables: Tensor,
+    tables: Tables,
     each: int,
     generator: Generator,
     *,
     chains: int = 4,
     kernels: Sequence[Kernel] | None = None,
     advance: Callable[[int], object] = lambda pairings: None,
+    density: Density | None = None,
 ) -> Refits:
     """`each` draws from the paired `target` for every one of the pairings `tables` (M, N).
 
-    The lanes have `chains` different starts. `advance` is told how many pairings each round has done.
+    The lanes have `chains` different starts. `advance` is told how many pairings each round has done. The
+    target's own `density` may give way to one for which the `tables` hold more.
     """
-    density = Density(target)
+    plain = Density(target)
+    density = density or plain
     rounds = math.ceil(len(tables) / min(max(_CELLS // len(target.rows), chains), _MOST_LANES))
     lanes = math.ceil(len(tables) / rounds)
     try:
-        searched = _for_starts(density, tables[0])
+        searched = _for_starts(plain, density.given(tables[0])[1])
         starts = engine.first_state(searched, chains, generator, fused=kernels is None).point
         density.axes = searched.axes
     except DataError as error:  # which blames the output, though another pairing may suit it
-        raise FitError(_IMPOSSIBLE) from error
+        raise ImpossiblePair(_IMPOSSIBLE) from error
     state = State(starts.repeat(lanes, 1)[:lanes], tables[:lanes].contiguous())
     sweep = Sweep(density, engine, state, kernels)
     state, pace = _warm_up(sweep, density, engine, state, generator)
 
     points = state.point.new_empty(len(tables), each, state.point.shape[1])
-    divergent = tables.new_zeros(len(tables), each, dtype=torch.bool)
+    divergent = points.new_zeros(len(tables), each, dtype=torch.bool)
     for done in range(0, len(tables), lanes):
         first = min(done, len(tables) - lanes)  # the last round may repeat a few
         taken = slice(first, first + lanes)
@@ -123,7 +131,7 @@ def _for_starts(density: Density, table: Tensor) -> Density:
 def _require_possible(density: Density, state: State) -> None:
     """A chain cannot move where the density is 0, so its draws would be those of an earlier pairing."""
     if not density.gradient(state)[0].isfinite().all():
-        raise FitError(_IMPOSSIBLE)
+        raise ImpossiblePair(_IMPOSSIBLE)
 
 
 def _warm_up(sweep: Sweep, density: Density, engine: Engine, state: State, generator: Generator) -> tuple[State, _Pace]:
@@ -134,7 +142,7 @@ def _warm_up(sweep: Sweep, density: Density, engine: Engine, state: State, gener
     sweep.setup(state, warmup)
     pilot = []
     for step in range(warmup + _PILOT):
-        if is_noise_due(step):
+        if is_noise_due(step) and state.matching.dim() == 2:  # else the chains differ in their inputs too
             require_noise(density, state, sweep.is_fused)
         state = sweep(state, generator)[0]
         pilot.append(state.point)

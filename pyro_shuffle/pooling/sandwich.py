@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
+from pyro_shuffle.pooling.pairings import Tables
 from pyro_shuffle.posterior.values import evenly, over_points
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.target import Target
@@ -58,7 +59,7 @@ class _Scores(NamedTuple):
     information: Tensor  # H - Π
 
 
-def adjusted(density: Density, points: Tensor, tables: Tensor, clusters: Tensor) -> Adjusted:
+def adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor) -> Adjusted:
     """`points` (M, D, P) hold D draws for each of the pairings `tables` (M, N). `clusters` (N,) are codes by input."""
     target = density.target
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
@@ -69,7 +70,7 @@ def adjusted(density: Density, points: Tensor, tables: Tensor, clusters: Tensor)
     blocks = points
     if len(points) == 1:  # draws that are far apart make up each block
         blocks = points[0, : points.shape[1] // _BLOCK * _BLOCK].unflatten(0, (_BLOCK, -1)).transpose(0, 1)
-        tables = tables.expand(len(blocks), -1)
+        tables = tables[0].expand(len(blocks), *tables[0].shape)
     count, each = blocks.shape[:2]
     if count < 2 or each < 2 or count * (each - 1) < _DRAWS_EACH * len(free):
         return Adjusted.not_at_all(points, "there are too few draws to allow for more")
@@ -84,7 +85,7 @@ def adjusted(density: Density, points: Tensor, tables: Tensor, clusters: Tensor)
     if target.rows.weights is not None:
         scales = [name for name in continuous if target.sites[name].positive and name not in of_groups]
         directions = directions.with_scales_first(target.indices(scales))
-    scores = _mean_scores(target, blocks, tables, some, directions, effects, clusters)
+    scores = _mean_scores(density, blocks, tables, some, directions, effects, clusters)
     if scores is None:
         return Adjusted.not_at_all(points, "the likelihood has no finite scores")
     values, vectors = torch.linalg.eigh(scores.information)
@@ -137,9 +138,9 @@ def _least_design_effect(scores: _Scores, steps: Tensor) -> float:
 
 
 def _mean_scores(
-    target: Target,
+    density: Density,
     points: Tensor,
-    tables: Tensor,
+    tables: Tables,
     some: Tensor,
     directions: Directions,
     effects: Effects,
@@ -154,7 +155,8 @@ def _mean_scores(
     each = []
     for probe in evenly(some, min(max(_SCORED_CELLS // (2 * len(steps) * len(clusters)), 4), most)).tolist():
         moves = effects.in_z(steps, (probe, -1)).to(points.dtype)
-        each.append(torch.stack(_scores(target, points[probe, -1], tables[probe], moves, clusters, directions)))
+        target, table = density.given(tables[probe])
+        each.append(torch.stack(_scores(target, points[probe, -1], table, moves, clusters, directions)))
     found = torch.stack(each).mean(0)
     if directions.halves is not None:  # products across the halves leave out the Monte Carlo error of the lines
         found = found[:, :count, count:]

@@ -35,7 +35,7 @@ from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 
-_EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
+EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
 _PAIRINGS = 100  # of each chain
 _FEWEST_PAIRINGS = 40
 _PAIRED_ENTRIES = 20_000_000  # of all the pairings, above which there are fewer
@@ -61,7 +61,7 @@ def fit_in_one_model(method: Method, job: Job, seed: int) -> Fit:
     if target.rows.is_paired:
         return Fit(fit_paired(method, job), job.engine, seed)
     linker = replace(target, rows=target.rows.unweighted())
-    first = _first_stage(method, job, linker, job.engine)
+    first = first_stage(method, job, linker, job.engine)
     fitted = _after_the_first_stage(replace(method, kernels=None), job, Fit(first, job.engine, seed), False)
     fitted.estimate.plan.notes.append(_OWN_PAIRS)
     return fitted
@@ -78,12 +78,12 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int, by_defa
     if method.kernels is not None:
         check_kernels_leave_the_pairs(paired_target(target, rows, rows.groups.any_matching), job.engine, method.kernels)
     engine = choose_engine(linker)
-    first = _first_stage(replace(method, kernels=None), job, linker, engine)
+    first = first_stage(replace(method, kernels=None), job, linker, engine)
     return _after_the_first_stage(method, job, Fit(first, engine, seed), by_default)
 
 
-def _first_stage(method: MCMC, job: Job, linker: Target, engine: Engine) -> Chains:
-    count = _pairings_wanted(method, len(linker.rows))
+def first_stage(method: MCMC, job: Job, linker: Target, engine: Engine) -> Chains:
+    count = pairings_wanted(method, len(linker.rows))
     first = run_method(method, job._replace(target=linker, engine=engine, pairings=count))
     assert isinstance(first, Chains)
     return first
@@ -97,18 +97,18 @@ def _after_the_first_stage(method: MCMC, job: Job, linking: Fit, by_default: boo
     assert isinstance(first, Chains)
     with isolated(rows, seed + 1):
         job = job._replace(generator=own_stream(rows, seed + 1), loop=Loop(None, job.loop.ranks))
-        pairings = drawn_pairings(first, _pairings_wanted(method, len(rows)), job.generator)
+        pairings = drawn_pairings(first, pairings_wanted(method, len(rows)), job.generator)
         if by_default and proves_nearly_exact(target, pairings.tables[-1]):
             joint = fit_in_one_model(method, job, seed)
             joint.estimate.plan.notes.append(LITTLE_NOISE)
             return joint
         pooled = _second_stage(method, job, first, pairings)
     states = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
-    first = replace(first, states=_thinned(states, affordable_states(linking.target, method.chains)))
+    first = replace(first, states=thinned(states, affordable_states(linking.target, method.chains)))
     return Fit(pooled, job.engine, seed, linking=Fit(first, linking.engine, seed))
 
 
-def _pairings_wanted(method: MCMC, rows: int) -> int:
+def pairings_wanted(method: MCMC, rows: int) -> int:
     """From each chain."""
     usual = min(max(_PAIRED_ENTRIES // (method.chains * rows), _FEWEST_PAIRINGS), _PAIRINGS)
     return math.ceil(usual * max((method.draws or POOLED_DRAWS) / POOLED_DRAWS, 1))
@@ -121,14 +121,14 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
     draws = method.draws or POOLED_DRAWS
     if any(finding.code == "truncation" for finding in linking.findings):
         draws = min(draws, linking.points.shape[1])
-    each = max(math.ceil(draws / count), _EACH)
+    each = max(math.ceil(draws / count), EACH)
     paired = paired_target(target, reweighted(rows), pairings.states.matching[0, 0], deals_wrong_links(linking))
     (refits, spread, remarks), avoided = with_fallback(
         partial(with_scaled_weights, paired, partial(_refitted, method, job, pairings.tables, each))
     )
 
     given_pairing = site_values(paired, evenly(spread.points, _PAIRINGS), with_rows=False)
-    points = _with_linking_sites(target, paired, spread.points.unflatten(0, (count, chains)), linking, pairings)
+    points = with_linking_sites(target, paired, spread.points.unflatten(0, (count, chains)), linking, pairings.states)
     # A chain's draws are those of its pairings in turn, so R-hat and the effective sample size see both stages.
     kept = evenly(torch.arange(count * each, device=points.device), draws)
     pairing_of = kept // each
@@ -137,7 +137,7 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
     history = _history(target, kept_points, pairings.states.matching, pairing_of, divergent)
 
     method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
-    plan = Plan(method_text, [*_borrowed_steps(target, paired, linking.target), *refits.steps])
+    plan = Plan(method_text, [*borrowed_steps(target, paired, linking.target), *refits.steps])
     two_stages = _TWO_STAGES + _OWN_POSTERIOR if rows.weights is None else _TWO_STAGES
     plan.notes += [two_stages, _LOO, refits.note, *remarks.notes, spread.note]
     if deals_wrong_links(linking):
@@ -152,7 +152,7 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
         points=kept_points,
         with_rows=not (target.per_row or target.over_rows) or chains * draws * len(rows) <= _PAIRED_ENTRIES // 10,
         predictors=kept_points.flatten(0, 1),
-        states=_thinned(states, min(affordable_states(target, chains), _KEPT_STATES)),
+        states=thinned(states, min(affordable_states(target, chains), _KEPT_STATES)),
         plan=plan,
         history=history,
         findings=[*linking.findings, *remarks.findings, *divergences(history)],
@@ -185,7 +185,7 @@ def _refitted(method: MCMC, job: Job, tables: Tensor, each: int, paired: Target)
     return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
 
 
-def _borrowed_steps(target: Target, paired: Target, linker: Target) -> list[Step]:
+def borrowed_steps(target: Target, paired: Target, linker: Target) -> list[Step]:
     """Where the matching and the sites for false pairs come from."""
     borrowed = [name for name in target.sites if name not in paired.sites]
     shared = tuple(name for name in borrowed if name in linker.sites)
@@ -197,7 +197,7 @@ def _borrowed_steps(target: Target, paired: Target, linker: Target) -> list[Step
     return [step for step in steps if step.sites]
 
 
-def _with_linking_sites(target: Target, paired: Target, points: Tensor, linking: Chains, pairings: Pairings) -> Tensor:
+def with_linking_sites(target: Target, paired: Target, points: Tensor, linking: Chains, states: State) -> Tensor:
     """Points (M, chains, D, P) of `target`. Its sites for false pairs take the values that drew each pairing."""
     centre = target.first_point(0.0)
     whole = centre.expand(*points.shape[:3], -1).index_copy(3, target.indices(paired.sites), points)
@@ -205,7 +205,7 @@ def _with_linking_sites(target: Target, paired: Target, points: Tensor, linking:
     if not borrowed:
         return whole
     run = target.sample()[0].run(centre)
-    values = site_values(linking.target, pairings.states.point, with_rows=False)
+    values = site_values(linking.target, states.point, with_rows=False)
     for name in borrowed:
         value = values[name] if name in values else run.fns[name].sample(points.shape[:2])
         coordinates = run.inverses[name](value) if name in run.inverses else value
@@ -233,6 +233,6 @@ def _log_likelihood(target: Target, matchings: Tensor, point: Tensor, pairing: T
     return {"total": target.run(point).pairs.log_likelihood(matching).sum(dtype=torch.float64)}
 
 
-def _thinned(states: State, count: int) -> State:
+def thinned(states: State, count: int) -> State:
     """Up to `count` for each chain of `states` (M, chains, ...), laid out as `Chains` holds them."""
     return State(*(evenly(part, count).flatten(0, 1) for part in states))

@@ -97,7 +97,11 @@ class FormulaInputs:
         self._design = recipe.design
         vouched = Values.of(as_written=[feature.name for feature in recipe.features])  # the fit has checked the cells
         self._table = open_new("the fitted inputs", rows.names.tables.inputs, recipe, vouched, {})
-        self._raw = formula_columns.read_new(self._table, recipe.design, recipe.features)
+        predictors = rows.names.predictors
+        self._raw = formula_columns.read_new(self._table, recipe.design, [] if predictors else recipe.features)
+        if predictors is not None:
+            donors = predictors.donors or predictors.any_donors(recipe, rows.num_inputs)
+            self._raw = self._raw._replace(values=predictors.raw(recipe, donors))
         self._extras = {one.name: one for one in recipe.extras}
         self.names = list(recipe.design.predictors)
 

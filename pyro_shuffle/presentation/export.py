@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyro_shuffle.compat import is_deterministic
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.completions import what_is_unknown
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode, Pooled
 from pyro_shuffle.matching.limits import BETHE, ON_REQUEST, ONCE
@@ -123,7 +124,10 @@ class Export:
         of_output = rows.groups.of_output[: rows.num_outputs].cpu().numpy()
         constant["output_group"] = labels[of_output], {"output": self._output_axes["output"]}
         observed = {self._name: (rows.y[: rows.num_outputs].cpu().numpy(), self._output_axes)}
-        return {"observed_data": _dataset(observed), "constant_data": _dataset(constant)}
+        given = _dataset(constant)
+        if (unknown := what_is_unknown(rows)) is not None:
+            given.attrs["note"] = f"x is one drawn table, since {unknown}. The predictive draws take that one."
+        return {"observed_data": _dataset(observed), "constant_data": given}
 
     def _thinned(self, affordable: float) -> tuple[Tensor, dict[str, Sequence[int]]]:
         """About that many of the draws, evenly spaced, and their coordinates."""
@@ -133,6 +137,12 @@ class Export:
 
     def _log_likelihood(self) -> dict[str, Any]:
         groups = self._rows.groups
+        if (unknown := what_is_unknown(self._rows)) is not None:
+            _tell(
+                f"There is no log_likelihood group, so no LOO: {unknown}, and the model says nothing of those columns. "
+                "Compare models on new, complete rows, by predict_log_density."
+            )
+            return {}
         if groups.largest > BETHE:
             _tell(
                 f"There is no log_likelihood group, so no LOO: a group of {groups.largest:,} rows is too large to sum "

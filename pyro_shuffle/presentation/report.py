@@ -15,9 +15,11 @@ from torch.distributions import Distribution, Independent
 
 from pyro_shuffle import storage
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.completions import what_is_unknown
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.diagnostics import cost
 from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.models.completion import CompletionModel
 from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.linking_family import FamilyLinkingModel
 from pyro_shuffle.models.ncfr import NCFR, as_given
@@ -32,7 +34,7 @@ from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import links
 from pyro_shuffle.presentation.pictures.gallery import gallery
 
-_BUILT_IN = (ShuffledRegression, NCFR, LinkingModel, FamilyLinkingModel)
+_BUILT_IN = (ShuffledRegression, NCFR, LinkingModel, FamilyLinkingModel, CompletionModel)
 _EACH, _MOST = 20, 80  # rows of a table: for one site, and in all
 _CELLS, _ENTRIES = 500_000, 5_000  # of the data and of the posterior, up to which paired spreads are sampled
 _NAMED = 4  # outputs in the title
@@ -73,6 +75,7 @@ def write(
         scale=effects
         and effects.table is not None
         and outcomes.scale_name(result.fit, outcomes.response_names(result.fit)),
+        unknown=what_is_unknown(result.fit.rows),
         is_weighted=result.fit.rows.weights is not None,
         ignoring=None if ignoring is None else _table(ignoring),
         sensitivity=None if sensitivity is None else _table(sensitivity),

@@ -47,6 +47,10 @@ class Density:
         """The scores of the pairs under one chain's point, (P,)."""
         return self.target.run(point).pairs
 
+    def given(self, matching: Tensor) -> tuple[Target, Tensor]:
+        """The target, and the table of each input's output, that one chain's `State.matching` stands for."""
+        return self.target, matching
+
     def indices(self, sites: Collection[str]) -> Tensor:
         """The columns of `state.point` that hold `sites`, in the model's order."""
         if unknown := [name for name in sites if name not in self.target.sites]:

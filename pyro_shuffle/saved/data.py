@@ -16,6 +16,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.saved.formulas import design_entry, design_from
 from pyro_shuffle.saved.labels import frame_entry, frame_from, index_entry, index_from, label_entry, label_from
+from pyro_shuffle.saved.predictors import predictors_entry, predictors_from
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.sources import Sources
 
@@ -55,6 +56,7 @@ def data_entry(rows: Rows) -> dict[str, Any]:
         "encoding": rows.names.encoding and _encoding_entry(rows.names.encoding),
         "weights": rows.names.weights,
         "tables": _tables_entry(rows.names.tables),
+        "predictors": predictors_entry(rows.names.predictors),
         "notes": list(rows.notes),
         "auxiliary": frame_entry(rows.auxiliary),
         "key_columns": [label_entry(name) for name in rows.key_columns],
@@ -73,6 +75,7 @@ def _tables_entry(tables: Sources | None) -> dict[str, Any] | None:
         "unused_inputs": list(map(label_entry, tables.unused_inputs)),
         "unused_outputs": list(map(label_entry, tables.unused_outputs)),
         "left_out": tables.left_out,
+        "output_columns": list(map(label_entry, tables.output_columns)),
     }
 
 
@@ -113,6 +116,7 @@ def data_from(entry: dict[str, Any]) -> Rows:
         encoding=entry["encoding"] and _encoding_from(entry["encoding"]),
         weights=entry.get("weights"),
         tables=_tables_from(entry.get("tables")),
+        predictors=predictors_from(entry.get("predictors")),
     )
     inputs = _tensor(x["values"])
     given = {name: _tensor(extra["values"]) for name, extra in extras.items()}
@@ -143,6 +147,7 @@ def _tables_from(entry: dict[str, Any] | None) -> Sources | None:
         unused_inputs=list(map(label_from, entry["unused_inputs"])),
         unused_outputs=list(map(label_from, entry["unused_outputs"])),
         left_out=entry["left_out"],
+        output_columns=list(map(label_from, entry.get("output_columns", ()))),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.buffets import IBP
+from pyro_shuffle.models.completion import CompletionModel
 from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.linking_family import FamilyLinkingModel
@@ -21,7 +22,7 @@ from pyro_shuffle.pooling.choice import WithPriors
 from pyro_shuffle.program.target import Model
 from pyro_shuffle.saved.priors import NotStock, prior_entry, prior_from
 
-BuiltIn = ShuffledRegression | NCFR | LinkingModel | FamilyLinkingModel
+BuiltIn = ShuffledRegression | NCFR | LinkingModel | FamilyLinkingModel | CompletionModel
 
 
 class WrongModel(Exception):
@@ -35,6 +36,8 @@ def model_entry(model: Any) -> dict[str, Any]:
         return model_entry(model.program) | {"mismatch_priors": _priors_entry(model.priors)}
     if type(model) is LinkingModel:
         return {"kind": "LinkingModel", "priors": _priors_entry(model.priors)}
+    if type(model) is CompletionModel:
+        return {"kind": "CompletionModel", "categories": model.categories, "priors": {}}
     if type(model) is FamilyLinkingModel:
         return {
             "kind": "FamilyLinkingModel",
@@ -137,7 +140,7 @@ def _own_parts(entry: dict[str, Any], given: Any) -> dict[str, Any]:
     parts |= {f"priors[{name!r}]": prior for name, prior in entry["priors"].items()}
     wanted = {place: part["own"] for place, part in parts.items() if isinstance(part, dict) and "own" in part}
     offered: dict[str, Any] = {}
-    if isinstance(given, BuiltIn):
+    if isinstance(given, BuiltIn) and not isinstance(given, CompletionModel):
         offered = {f"priors[{name!r}]": prior for name, prior in given.priors.items()}
         if isinstance(given, ShuffledRegression):
             offered |= {"regressor": _given(given.regressor), "likelihood": given.likelihood}
@@ -159,6 +162,8 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
         name: own[place] if (place := f"priors[{name!r}]") in own else prior_from(prior)
         for name, prior in entry["priors"].items()
     }
+    if entry["kind"] == "CompletionModel":
+        return CompletionModel(entry["categories"])
     if entry["kind"] == "LinkingModel":
         return LinkingModel(priors)
     if entry["kind"] == "FamilyLinkingModel":

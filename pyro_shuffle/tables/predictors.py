@@ -48,6 +48,12 @@ class Predictors(NamedTuple):
             parts.append(f"{listed(incomplete)} {'has' if len(incomplete) == 1 else 'have'} missing values")
         return ", and ".join(parts)
 
+    def any_donors(self, encoding: Encoding, count: int) -> Donors:
+        """An arbitrary completion for so many inputs."""
+        both = zip(encoding.features, self.values, strict=True)
+        present = {column.name: np.flatnonzero(~np.isnan(values)) for column, values in both}
+        return {name: np.resize(present[name], count) for name in self.uncertain(encoding)}
+
     def raw(self, encoding: Encoding, donors: Donors) -> Values:
         """Each input's values under a completion, as a formula takes them."""
         found: dict[Use, np.ndarray | pd.Categorical] = {}

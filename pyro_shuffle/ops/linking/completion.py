@@ -166,7 +166,7 @@ class CompletionSampler:
         self._fill(values, np.where(self.sides.real, CORE, FAR))
         centres = {}
         for place, (step, own) in enumerate(zip(self.steps, values.steps, strict=True)):
-            if len(self.sides.outputs) and self.layout.variable[place] >= self.layout.num_inputs:
+            if self.sides.orders.size and self.layout.variable[place] >= self.layout.num_inputs:
                 centre, is_open = step.draw_from_group_means(own, random)
                 centres |= {place: centre} if is_open else {}
             else:

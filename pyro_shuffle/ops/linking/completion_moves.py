@@ -1,7 +1,8 @@
 """The completion model's moves of the pairs and of the missing cells, given its regressions.
 
-Input i with output j has the weight `f(j | i) + odds_i g(j)`, or `g(j)` if it is a filler. Here f is the ratio of a true
-pair, g that of an output with no partner, and the odds are those of a false pair. Whether a pair is false is summed out.
+Input i with output j has the weight `f(j | i) + odds_i g(j)`, or `g(j)` if it is a filler. Here f is the ratio of a
+true pair, g that of an output with no partner, and the odds are those of a false pair. So whether a pair is false is
+summed out.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops.linking.draws import compiled
 from pyro_shuffle.ops.linking.records import Layout, Regressions, ratios_at
 
 _BOLDNESS = 0.9  # the chance of a swap that costs nothing; at 1, two equal outputs would only alternate
@@ -31,8 +33,8 @@ class Sides(NamedTuple):
     group: np.ndarray  # (N,) by input: the group in the model, which in a linked table is the block
     real: np.ndarray  # (N,) by input
     known_group: np.ndarray  # (G,)
-    outputs: np.ndarray  # those that can be swapped, sorted by their set
-    sets: np.ndarray  # the set of each of those
+    orders: np.ndarray  # the outputs that can be swapped, sorted by their set and then by each variable in turn
+    starts: np.ndarray  # where each set begins among those, and then their number
 
 
 class Weigher:
@@ -55,20 +57,20 @@ class Weigher:
         self.odds = np.where(sides.real, odds, 1.0)
         self.locality = locality
         self.levels = levels
-        self._first = int((layout.variable < layout.num_inputs).sum())
+        self.first_output = int((layout.variable < layout.num_inputs).sum())
         self._last = len(layout.variable)
 
     def of_inputs(self, inputs: np.ndarray) -> np.ndarray:
         """The ratio of the inputs' own variables."""
-        return ratios_at(self.layout, self.regressions, self.levels, inputs, inputs, 0, self._first)
+        return ratios_at(self.layout, self.regressions, self.levels, inputs, inputs, 0, self.first_output)
 
     def if_true(self, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        return ratios_at(self.layout, self.regressions, self.levels, owners, outputs, self._first, self._last)
+        return ratios_at(self.layout, self.regressions, self.levels, owners, outputs, self.first_output, self._last)
 
     def if_false(self, inputs: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The chance that a false pair's output is like those of its group; its ratio if so; and its ratio if not."""
         assert self.at_large is not None
-        far = ratios_at(self.layout, self.at_large, self.levels, inputs, outputs, self._first, self._last)
+        far = ratios_at(self.layout, self.at_large, self.levels, inputs, outputs, self.first_output, self._last)
         group = self.sides.group[inputs]
         near = self.if_true(len(self.levels) + group, outputs) if self.locality else far
         return self.locality * self.sides.known_group[group], near, far
@@ -89,35 +91,75 @@ class Weigher:
 
 
 def swap(weigher: Weigher, holder: np.ndarray, rounds: int, random: Generator) -> None:
-    """Metropolis swaps of `holder` (N,), each output's input. A round pairs each set's outputs off, whoever holds them."""
-    outputs = weigher.sides.outputs
-    sets = weigher.sides.sets
-    if not len(outputs):
+    """Metropolis swaps of `holder` (N,), which is each output's input."""
+    sides = weigher.sides
+    if not sides.orders.size:
         return
-    holders = holder[outputs]
-    background = weigher.background(holders, outputs)
-    now = weigher.log_weights(holders, outputs, background)
-    starts = np.searchsorted(sets, sets)
-    places = np.arange(len(sets)) - starts
-    firsts = np.flatnonzero((places[:-1] % 2 == 0) & (sets[:-1] == sets[1:]))
-    is_large = np.bincount(starts)[starts] > _SMALL_GROUP
-    for turn in range(rounds):
-        keys = random.random(len(outputs))
-        if turn % 2 and is_large.any():  # favour outputs that are near each other in one variable
-            own = weigher.levels[outputs, random.integers(weigher.layout.num_inputs, weigher.levels.shape[1])]
-            blur = np.where(is_large, 10 ** random.uniform(-1.5, 0), 1e3)
-            keys = (own / (own.max() + 1) + blur * keys) / (1 + blur)
-        order = np.argsort(sets + keys)
-        left = np.concatenate([order[firsts], order[firsts + 1]])
-        right = np.roll(left, len(firsts))
-        offered = weigher.log_weights(holders[right], outputs[left], background[left])
+    outputs = sides.orders[0]
+    background = np.zeros(len(holder))
+    background[outputs] = weigher.background(holder[outputs], outputs)
+    given = (weigher.layout, weigher.regressions, weigher.levels, weigher.first_output)
+    _swap(*given, sides, weigher.odds, background, holder, rounds, random)
 
-        # Accept with the chance _BOLDNESS · min(1, product of the two new weights / product of the two old ones).
-        gain = (offered - now[left]).reshape(2, -1).sum(0)
-        accepted = np.tile(random.random(len(gain)) < _BOLDNESS * np.exp(np.minimum(gain, 0)), 2)
-        holders[left[accepted]] = holders[right[accepted]]
-        now[left[accepted]] = offered[accepted]
-    holder[outputs] = holders
+
+@compiled
+def _swap(
+    layout: Layout,
+    regressions: Regressions,
+    levels: np.ndarray,
+    first: int,
+    sides: Sides,
+    odds: np.ndarray,
+    background: np.ndarray,
+    holder: np.ndarray,
+    rounds: int,
+    random: Generator,
+) -> None:
+    last = len(layout.variable)
+    real = sides.real
+    now = np.empty(len(holder))  # by output
+    for turn in range(-1, rounds):  # the first only weighs the present pairs
+        outputs = sides.orders[0] if turn < 0 else _paired_off(sides, turn % 2 == 1, random)
+        inputs = np.empty(len(outputs), np.int64)
+        for k in range(len(outputs)):
+            inputs[k] = holder[outputs[k if turn < 0 else k ^ 1]]
+        offered = ratios_at(layout, regressions, levels, inputs, outputs, first, last)
+        for k in range(len(outputs)):
+            offered[k] = real[inputs[k]] * offered[k] + odds[inputs[k]] * background[outputs[k]]
+            if turn < 0:
+                now[outputs[k]] = offered[k]
+            elif k % 2:
+                # Accept with the chance _BOLDNESS · min(1, the two new weights' product over the two old ones').
+                gain = offered[k - 1] / now[outputs[k - 1]] * (offered[k] / now[outputs[k]])
+                if random.random() < _BOLDNESS * min(gain, 1.0):
+                    for one in range(k - 1, k + 1):
+                        holder[outputs[one]] = inputs[one]
+                        now[outputs[one]] = offered[one]
+
+
+@compiled
+def _paired_off(sides: Sides, favours_near: bool, random: Generator) -> np.ndarray:
+    """Disjoint couples of outputs, side by side. They do not depend on the state, so the proposal is symmetric."""
+    order = sides.orders[int(random.random() * len(sides.orders))].copy()
+    couples = np.empty(len(order), np.int64)
+    count = 0
+    for index in range(len(sides.starts) - 1):
+        start = sides.starts[index]
+        size = sides.starts[index + 1] - start
+        reach = 1
+        if favours_near and size > _SMALL_GROUP:
+            reach += int(random.random() ** 3 * size / 2)
+        else:
+            for k in range(size - 1, 0, -1):
+                other = start + int(random.random() * (k + 1))
+                order[start + k], order[other] = order[other], order[start + k]
+        shift = int(random.random() * 2 * reach) if size > _SMALL_GROUP else 0
+        for k in range(size - reach):
+            if (k + shift) // reach % 2 == 0:
+                couples[count] = order[start + k]
+                couples[count + 1] = order[start + k + reach]
+                count += 2
+    return couples[:count]
 
 
 def redraw(weigher: Weigher, cells: Cells, scores: np.ndarray, holder: np.ndarray, random: Generator) -> None:

@@ -81,15 +81,19 @@ class CompletionReader:
             inputs = read_inputs(target, equation.design, reader.priors)
             inputs = inputs._replace(real=np.ones(count, bool), doubtful=np.zeros(count, bool))
             sampler = Sampler(inputs, blank, reader.priors, read_effects(equation.design))
-            steps.append(StepSampler(sampler, *(part.numpy() for part in (equation.columns, equation.weights, equation.noise))))
+            steps.append(
+                StepSampler(sampler, *(part.numpy() for part in (equation.columns, equation.weights, equation.noise)))
+            )
         priors = self.readers[-1].priors
         links = read_inputs(target, self._no_terms, priors)
 
-        groups = target.rows.groups
-        is_shuffled = (groups.sizes > 1)[groups.of_position]
-        swapped = (groups.outputs[is_shuffled].numpy(), groups.of_position[is_shuffled].numpy())
-        sides = Sides(links.group, links.real, links.known_group, *swapped)
         levels = np.column_stack([one.entry.clamp(max=len(one.values)).numpy() for one in design.variables])
+        groups = target.rows.groups
+        outputs = groups.outputs[(groups.sizes > 1)[groups.of_position]].numpy()
+        sets = groups.of_output.numpy()[outputs]
+        orders = np.stack([outputs[np.lexsort((own, sets))] for own in levels[outputs, len(design.inputs) :].T])
+        starts = np.cumsum([0, *groups.sizes[groups.sizes > 1].tolist()])
+        sides = Sides(links.group, links.real, links.known_group, orders, starts)
         layout = _layout(design)
         at_large = None if design.at_large is None else _fixed(layout, [one for own in design.at_large for one in own])
         return CompletionSampler(layout, sides, levels, _cells(design), steps, Sampler(links, blank, priors), at_large)

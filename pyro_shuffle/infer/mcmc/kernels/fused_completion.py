@@ -15,9 +15,9 @@ from pyro_shuffle.models.completion_design import completion_design
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density
 
-_SWEEPS = 12  # in a call, if pairs are swapped
-_UNSHUFFLED_SWEEPS = 4
-_MANY_ROWS = 30_000  # from which a call makes half as many
+_FEWEST_SWEEPS = 3  # in a call; larger groups and false pairs slow the chains, and get more
+_MOST_SWEEPS = 12
+_MANY_ROWS = 30_000  # from which that limit is halved
 
 
 class FusedCompletion(FusedLinking):
@@ -42,6 +42,6 @@ class FusedCompletion(FusedLinking):
         self._outputs = self._positions = np.arange(len(rows))
         self._log_shares = self.reader.log_shares()
         self._rounds = ROUNDS
-        self.sweeps = _SWEEPS if rows.groups.largest > 1 else _UNSHUFFLED_SWEEPS
-        if len(rows) > _MANY_ROWS:
-            self.sweeps //= 2
+        typical_size = float(rows.groups.sizes.square().sum()) / len(rows)
+        sweeps = _FEWEST_SWEEPS + round(0.7 * (typical_size - 1)) + 2 * (rows.mismatch is not None)
+        self.sweeps = min(sweeps, _MOST_SWEEPS if len(rows) <= _MANY_ROWS else _MOST_SWEEPS // 2)

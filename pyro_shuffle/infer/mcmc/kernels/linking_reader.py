@@ -58,7 +58,7 @@ class Reader:
         self._run = run
         self._prefix = prefix
         present = {name.removeprefix(prefix): value for name, value in run.values.items() if name.startswith(prefix)}
-        shares = _CENSORING_SHARES if prefix else _SHARES
+        shares = _CENSORING_SHARES if prefix == CENSORING else _SHARES
         groups = design.num_groups
         counts = [effect.count for effect in design.effects]
         first_effect = arrays.FIRST_TERM + len(design.term_names)
