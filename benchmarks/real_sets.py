@@ -34,28 +34,33 @@ def make_case(name: str, design: str, seed: int) -> Case:
     random = np.random.default_rng(seed)
     entry = SETS.loc[name]
     key = entry["key"].split()
-    table = _thinned(_complete_rows(name), key, random)
+    table = whole_table(name, random)
     x = pd.get_dummies(table[entry["features"].split()], drop_first=True).astype(float)
-    y = table[entry["target"]]
-    if entry["family"] == "bernoulli":
-        y = y == max(y.unique())
-    y = y.to_numpy(float)
+    y = table["outcome"].to_numpy()
 
     if design.startswith("linked"):
         wrong = random.permutation(len(y))[: round(float(design.split()[1]) * len(y))]
         seen = y.copy()
         seen[wrong] = y[np.roll(wrong, 1)]
-        truth = _paired_fit(x, y, np.arange(len(y)), entry["family"])
+        truth = paired_fit(x, y, np.arange(len(y)), entry["family"])
         return Case(x.assign(outcome=seen), None, list(x), [], entry["family"], *truth)
 
     keys = pd.DataFrame({"batch": random.permutation(len(y)) // 8}).astype(str) if design == "eights" else table[key]
-    truth = _paired_fit(x, y, keys.groupby(list(keys)).ngroup().to_numpy(), entry["family"])
+    truth = paired_fit(x, y, keys.groupby(list(keys)).ngroup().to_numpy(), entry["family"])
     inputs = x.join(keys)
     outputs = keys.assign(outcome=y).iloc[random.permutation(len(y))]
     if design == "partial":
         inputs = inputs.sample(frac=0.8, random_state=random)
         outputs = outputs.sample(frac=0.8, random_state=random)
     return Case(inputs, outputs, list(x), list(keys), entry["family"], *truth)
+
+
+def whole_table(name: str, random: np.random.Generator) -> pd.DataFrame:
+    """The set's key, its raw features and "outcome", with the true pairs."""
+    entry = SETS.loc[name]
+    table = _thinned(_complete_rows(name), entry["key"].split(), random)
+    y = table.pop(entry["target"])
+    return table.assign(outcome=(y == max(y.unique()) if entry["family"] == "bernoulli" else y).astype(float))
 
 
 @cache
@@ -79,7 +84,7 @@ def _thinned(table: pd.DataFrame, key: list[str], random: np.random.Generator) -
     return table.reset_index(drop=True)
 
 
-def _paired_fit(x: pd.DataFrame, y: np.ndarray, groups: np.ndarray, family: str) -> tuple[np.ndarray, np.ndarray]:
+def paired_fit(x: pd.DataFrame, y: np.ndarray, groups: np.ndarray, family: str) -> tuple[np.ndarray, np.ndarray]:
     import statsmodels.api as sm
 
     families = {"normal": sm.families.Gaussian, "bernoulli": sm.families.Binomial, "poisson": sm.families.Poisson}

@@ -260,7 +260,7 @@ def test_pyros_own_inference_is_refused():
     with pytest.raises(ValueError, match=r"Only ps\.fit draws them"):
         pyro.poutine.trace(model).get_trace(build()).log_prob_sum()
     with pytest.raises(ValueError, match=r"Only ps\.fit draws them"):
-        ps.PyroKernel(model).setup(0, build())
+        ps.kernels.PyroKernel(model).setup(0, build())
 
 
 def test_the_command_line(tmp_path, capsys):

@@ -224,7 +224,7 @@ BAD = {
     "mistyped": (lambda: build(target="incme"), "outputs has no column 'incme'.*Did you mean 'income'"),
     "no target": (lambda: build(target=None), "target="),
     "swapped": (lambda: build(ANSWERS, PEOPLE), "table of features first"),
-    "feature among outputs": (lambda: build(outputs=ANSWERS.assign(sex=1), features="sex"), "shuffled along with"),
+    "extra among outputs": (lambda: build(outputs=ANSWERS.assign(sex=1), extras="sex"), "shuffled along with"),
     "target as feature": (lambda: build(LINKED, None, features="income"), "both the target and a feature"),
     "missing input": (lambda: build(PEOPLE.replace(23, np.nan)), r"row 2 \(label 'w'\), column 'age'.*drop_incomplete"),
     "missing category": (lambda: build(PEOPLE.replace("E", "NA")), "'NA'.*categorical='region'"),

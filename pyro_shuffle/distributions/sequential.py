@@ -45,7 +45,7 @@ class Variable(NamedTuple):
     def levels(self, scores: Tensor) -> Tensor:
         """The level of each entry, given the normal scores of the cells."""
         known = torch.arange(len(self.values) + 1, device=scores.device)
-        return torch.cat([known, torch.searchsorted(self.cuts.to(scores), scores.contiguous())])
+        return torch.cat([known, torch.searchsorted(self.cuts.to(scores), scores.clone())])
 
 
 class Regression(NamedTuple):

@@ -134,7 +134,7 @@ class _Builder:
             equations=tuple(equations),
             shared=self._shared,
             factors=self._tensor(np.array(factors)),
-            known=self._tensor(np.pad(np.column_stack(known), ((0, len(self._y) - len(known[0])), (0, 0)))),
+            known=self._tensor(np.pad(np.column_stack(known), ((0, len(self._y) - len(known[0])), (0, 0)), "edge")),
             stand_ins=self._tensor(stand_ins),
             at_large=None,
         )

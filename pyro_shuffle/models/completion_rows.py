@@ -70,7 +70,8 @@ def completion_rows(rows: Rows, categories: bool) -> Rows:
         y=Labels(names.y.rows, pd.Index([column.name for column, _ in columns])),
         encoding=names.encoding._replace(targets=[column for column, _ in columns]),
     )
-    outputs = Outputs(rows.x.new_tensor(values), None, None, False)
+    # The model has its own background, so only the first matchings see this flat one.
+    outputs = Outputs(rows.x.new_tensor(values), None, y.new_zeros(count), False)
     scaling = replace(scaling, fitted_groups=groups)
     return replace(rows, x=x, y=y, outputs=outputs, groups=groups, scaling=scaling, names=names)
 
