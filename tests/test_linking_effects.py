@@ -8,6 +8,7 @@ import torch
 from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noqa: F401 - a fixture
 
 import pyro_shuffle as ps
+from pyro_shuffle.diagnostics import misfit
 from pyro_shuffle.models.linking_design import linking_design
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
@@ -94,3 +95,15 @@ def test_survey_weights_enter_by_their_logarithms():
         design = linking_design(ps.Data.from_rows(view.to(torch.device("cpu"))))
         column = int((design.term == design.term_names.index(rows.names.weights)).nonzero()[0])
         assert np.corrcoef(design.row_terms[:, column], np.log(table.w))[0, 1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("steepness", "copies", "fails"), [(1.0, 3, False), (1.0, 1, True), (0.5, 3, True)])
+def test_effects_that_are_shrunk_are_no_misfit(steepness, copies, fails):
+    """Each group has an effect of its own, with its conjugate posterior. With 1 copy no allowance can be made."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=1000)
+    y = random.normal(x + random.normal(0, 0.5, 1000))
+    effects = random.normal(0.2 * (y - steepness * x), 0.2**0.5, (100, 1000))
+    simulated = random.normal(steepness * x + effects.repeat(3, 0))
+    replicates = misfit.Replicates(y[:, None], simulated[..., None], x[:, None], np.arange(1000), copies=copies)
+    assert misfit.checks(replicates).loc["slope of group means on their predictions", "fails"] == fails

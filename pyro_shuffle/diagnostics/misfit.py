@@ -53,6 +53,7 @@ class Replicates(NamedTuple):
     starts: np.ndarray  # (G,): each group's first row
     # Where a family's outputs are no measurements: named numbers (1 + R, n) to check instead, the observed first
     stand_ins: dict[str, np.ndarray] | None = None
+    copies: int = 1  # successive simulations that share one draw of the parameters
 
 
 def replicate(
@@ -98,7 +99,7 @@ def replicate(
     x = ((rows.x[inputs] - rows.scaling.x.mean) / rows.scaling.x.sd).flatten(1)
     starts = torch.searchsorted(group, group.unique())
     parts = (part.cpu().numpy() for part in (observed.double(), drawn.double(), x, starts))
-    return Replicates._make([*parts, _stand_ins(fn, torch.cat([observed[None], drawn]))])
+    return Replicates._make([*parts, _stand_ins(fn, torch.cat([observed[None], drawn])), copies])
 
 
 def _stand_ins(fn: Distribution, y: torch.Tensor) -> dict[str, np.ndarray] | None:
@@ -143,7 +144,9 @@ def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
     residuals, energy = sums - expected, np.square(expected).sum(0)
     # Each replicate is compared with the mean of the others, as the data are.
     own = np.square(residuals).sum(1) / (len(y) - 2) * (np.arange(len(y)) > 0)[:, None]
-    found["slope of group means on their predictions"] = 1 + ((residuals * expected).sum(1) - own) / energy
+    excess = (residuals * expected).sum(1) - own
+    excess[0] -= excess[0].clip(0, _doubt(residuals[1:], replicates.copies))
+    found["slope of group means on their predictions"] = 1 + excess / energy
     curve = np.square(expected / weights.clip(min=1)) * weights
     for axis in (weights, expected):
         curve = curve - axis * (curve * axis).sum(0) / np.square(axis).sum(0)
@@ -156,13 +159,26 @@ def statistics(replicates: Replicates) -> dict[str, np.ndarray]:
     return found
 
 
+def _doubt(residuals: np.ndarray, copies: int) -> np.ndarray | float:
+    """The posterior variances of the groups' predictions, summed, from the simulations' `residuals` (R, G, q).
+
+    An effect that is shrunk follows its own rows only part of the way. So under a true model the observed residuals
+    rise with the predictions, and the sum of their products is expected to be up to this much.
+    """
+    if copies < 2:
+        return 0.0
+    by_draw = residuals.reshape(-1, copies, *residuals.shape[1:])
+    products = np.square(by_draw.sum(1)) - np.square(by_draw).sum(1)
+    return (products.mean(0).sum(0) / (copies * (copies - 1))).clip(min=0)
+
+
 def checks(replicates: Replicates) -> pd.DataFrame:
     """A row for each statistic, for the output on which it is most surprising. `on` names any stand-in."""
     from scipy.special import ndtri
 
     if replicates.stand_ins is not None:
         y = np.stack(list(replicates.stand_ins.values()), -1)
-        table = checks(Replicates(y[0], y[1:], replicates.x, replicates.starts))
+        table = checks(Replicates(y[0], y[1:], replicates.x, replicates.starts, copies=replicates.copies))
         return table.assign(output=0, on=np.array(list(replicates.stand_ins))[table["output"]])
     rows, varies = {}, pd.DataFrame(replicates.observed).nunique().to_numpy() > 1
     with np.errstate(all="ignore"):
