@@ -1,5 +1,7 @@
 """The linking model under a formula's group effects and survey weights."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
@@ -10,6 +12,9 @@ from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noq
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics import misfit
 from pyro_shuffle.models.linking_design import linking_design
+from pyro_shuffle.ops.linking import effects as moves
+from pyro_shuffle.ops.linking import pairs
+from pyro_shuffle.ops.linking.scores import draw_tied_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
 STRONG = {"level_scale": dist.Gamma(3.0, 4.0)}
@@ -67,6 +72,36 @@ def test_a_planted_bug_is_noticed(calibration, formula, plant):  # noqa: F811
     simulator = calibration.Simulator(as_data(patients(), formula, "partial overlap"), STRONG | MANY_FALSE)
     plant(simulator.sampler.effects)
     assert max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3
+
+
+def as_if_unshrunk(right, terms, level, column, own, scale, *rest):
+    right(terms, level, column, own, 30.0, *rest)
+
+
+def as_if_nothing_leaned(right, level, column, own, place, followed, *rest):
+    right(level, column, own, place, (0.0, 0 * followed[1]), *rest)
+
+
+@pytest.mark.parametrize(
+    ("move", "plant"), [(None, None), ("_shift", as_if_unshrunk), ("_draw_effect", as_if_nothing_leaned)]
+)
+def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, move, plant):  # noqa: F811
+    """Only the effects' step runs, with its outer loop in Python."""
+    simulator = calibration.Simulator(as_data(patients(), BY_THE_KEY), STRONG)
+    sampler = simulator.sampler
+    inputs, outputs, work = sampler.inputs, sampler.outputs, sampler.work
+
+    def run(values, sweeps, random):
+        if sweeps:
+            sampler.prepare(values)
+            pairs.draw_sources(inputs, values, work, pairs.source_ratios(inputs, outputs, values, work, True), random)
+            draw_tied_scores(inputs, outputs, values, work, random)
+            moves.draw_effects.py_func(inputs, outputs, sampler.effects, sampler.priors, values, work, True, random)
+
+    monkeypatch.setattr(sampler, "run", run)
+    if plant is not None:
+        monkeypatch.setattr(moves, move, partial(plant, getattr(moves, move)))
+    assert (np.nanmax(np.abs(list(geweke(simulator, 500)[0].values()))) > 4.3) == (plant is not None)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.ranked import RankedOutputs, Strangers, Warp
 from pyro_shuffle.distributions.ranked_survival import Censoring, RankedSurvival, SurvivalLevels
 from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking
+from pyro_shuffle.ops.linking import arrays, censored
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.validation import checked_target
@@ -136,6 +137,26 @@ def test_a_planted_bug_is_noticed(calibration):  # noqa: F811
 
     simulator.observe = partial(observe, simulator.observe)
     assert max(map(abs, geweke(simulator, 1500)[0].values())) > 4.3
+
+
+@pytest.mark.parametrize("bug", [None, "swaps ignore the censoring", "the share at random has a wrong Jacobian"])
+def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, bug):  # noqa: F811
+    """Only the sources and the swaps run, with their outer loop in Python."""
+    simulator = simulator_of(calibration, example("whole groups"), STRONG)
+    sampler = simulator.sampler
+    if bug == "the share at random has a wrong Jacobian":
+        sampler.censoring.priors.tables[arrays.RATE] += 2 * arrays.NODES
+
+    def run(values, sweeps, random):
+        if sweeps:
+            event, censoring = sampler._prepared(values)
+            censored._draw_sources(sampler.inputs, event, censoring, random)
+            if bug == "swaps ignore the censoring":
+                censoring.work.source[:] = arrays.FAR
+            censored._swap(sampler.inputs, event, censoring, 4, random)
+
+    monkeypatch.setattr(sampler, "run", run)
+    assert (np.nanmax(np.abs(list(geweke(simulator, 500)[0].values()))) > 4.3) == (bug is not None)
 
 
 @pytest.mark.parametrize("end", [np.inf, 0.9], ids=["nobody censored", "one end of follow-up"])
