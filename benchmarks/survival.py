@@ -1,4 +1,4 @@
-"""Do hazard ratios cover those of the true pairs? On two real studies, with wrong links or shuffled in groups.
+"""Do hazard ratios cover those of the true pairs? On three real studies, with wrong links or shuffled in groups.
 
     python benchmarks/survival.py
 
@@ -13,13 +13,15 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
 
-DESIGNS = {"linked": "20% wrong links", "groups": "random groups of 4"}
+DESIGNS = {"linked": "20% wrong links", "known": "the same, rate given", "groups": "random groups of 4"}
 UNITS = {"days": 1.0, "years": 365.25}
 JOINT = ps.MCMC(300, 200, chains=2, thin=1)
+KNOWN = {"mismatch_rate": dist.Beta(20.0, 80.0)}  # as if 100 links had been checked
 _WRONG = 0.2
 _GROUP = 4
 _MOST_ROWS = 1000
@@ -35,7 +37,12 @@ def study(name: str) -> pd.DataFrame:
     if name == "pbc":  # the Mayo Clinic's trial in primary biliary cirrhosis; a transplant censors
         features = {"age": table["age"], "log_bilirubin": np.log(table["bili"]), "albumin": table["albumin"]}
         return pd.DataFrame(features).assign(time=1.0 * table["time"], event=1 * (table["status"] == 2))
-    table = table.sample(_MOST_ROWS, random_state=0).reset_index()  # the Rotterdam bank of breast tumours
+    table = table.sample(_MOST_ROWS, random_state=0).reset_index()
+    if name == "flchain":  # free light chains in the serum of Olmsted County's residents; a time of 0 is half a day
+        chains = np.log(table["kappa"] + table["lambda"])
+        features = {"age": table["age"], "male": 1 * (table["sex"] == "M"), "log_chains": chains}
+        return pd.DataFrame(features).assign(time=(1.0 * table["futime"]).clip(lower=0.5), event=table["death"])
+    # The Rotterdam bank of breast tumours
     features = {"age": table["age"], "log_nodes": np.log1p(table["nodes"]), "large": 1 * (table["size"] != "<=20")}
     return pd.DataFrame(features).assign(time=1.0 * table["dtime"], event=table["death"])
 
@@ -62,7 +69,7 @@ def with_wrong_links(table: pd.DataFrame, seed: int) -> pd.DataFrame:
 def without_pairs(table: pd.DataFrame, design: str, seed: int) -> ps.Data:
     inputs = table.drop(columns=_OUTPUTS)
     formula = f"Surv(time, event) ~ {' + '.join(inputs)}"
-    if design == "linked":
+    if design != "groups":
         return ps.Data.from_linked(with_wrong_links(table, seed), formula=formula)
     random = np.random.default_rng(seed)
     batch = (random.permutation(len(table)) // _GROUP).astype(str)
@@ -78,7 +85,7 @@ def fitted(device: str, name: str, design: str, likelihood: str, linking: str, u
         ends = found + np.outer([-1.645, 0, 1.645], spread)
         return {"ends": ((ends - paired) / error).tolist(), "codes": [], "rate": None}
     data = without_pairs(table.assign(time=table["time"] / UNITS[unit]), design, seed)
-    model = ps.ShuffledRegression(likelihood=likelihood)
+    model = ps.ShuffledRegression(likelihood=likelihood, priors=KNOWN if design == "known" else None)
     method = JOINT if linking == "joint" else None
     result = ps.fit(model, data, method, seed, device, progress=False, linking=linking)
     ends = np.quantile(result.posterior["coef"], [0.05, 0.5, 0.95], (0, 1))
@@ -94,6 +101,7 @@ def measures(fits: pd.DataFrame) -> dict:
     lower, middle, upper = np.hstack(list(fits["ends"]))
     is_covered = (lower < 0) & (upper > 0)
     return {
+        "Fits": len(fits),
         "Covered": f"{is_covered.sum()} of {len(is_covered)}",
         "Largest error": f"{np.abs(middle).max():.1f}",
         "Mean width": f"{(upper - lower).mean():.1f}",
@@ -103,10 +111,19 @@ def measures(fits: pd.DataFrame) -> dict:
     }
 
 
+def is_wanted(case: dict) -> bool:
+    """Only wrong links have a background density, through which the unit could matter."""
+    if case["design"] == "linked":
+        return case["linking"] != "none" or case["unit"] == "days"
+    if case["design"] == "known" and case["name"] != "rotterdam":
+        return False
+    return case["linking"] != "none" and case["unit"] == "days"
+
+
 def main() -> None:
     parser = options(__doc__, data=False)
     choices = {
-        "name": ["pbc", "rotterdam"],
+        "name": ["pbc", "flchain", "rotterdam"],
         "design": list(DESIGNS),
         "likelihood": ["weibull", "cox"],
         "linking": ["none", "flexible", "joint"],  # with "none", the links are taken to be right
@@ -120,11 +137,10 @@ def main() -> None:
     journal = Journal("survival", arguments)
     cases = [dict(zip(choices, values, strict=True)) for values in product(*(vars(arguments)[key] for key in choices))]
     for seed, case in product(arguments.seeds, cases[:3] if arguments.quick else cases):
-        is_plain = case["unit"] == "days" and case["design"] == "linked"
-        if is_plain or (case["linking"] != "none" and (case["unit"] == "days" or case["design"] == "linked")):
+        if is_wanted(case):
             journal.run(partial(fitted, arguments.device, **case, seed=seed), **case, seed=seed)
 
-    keys = ["design", "linking", "likelihood", "unit"]
+    keys = ["name", "design", "linking"]
     fits = journal.frame().replace({"design": DESIGNS}).groupby(keys)
     print(markdown(pd.DataFrame([dict(zip(keys, key, strict=True)) | measures(part) for key, part in fits])))
 

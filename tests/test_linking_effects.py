@@ -74,8 +74,8 @@ def test_a_planted_bug_is_noticed(calibration, formula, plant):  # noqa: F811
     assert max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3
 
 
-def as_if_unshrunk(right, terms, level, column, own, scale, *rest):
-    right(terms, level, column, own, 30.0, *rest)
+def without_making_up(right, terms, level, column, own, *rest):
+    right(terms, level, column, own.copy(), *rest)
 
 
 def as_if_nothing_leaned(right, level, column, own, place, followed, *rest):
@@ -83,7 +83,7 @@ def as_if_nothing_leaned(right, level, column, own, place, followed, *rest):
 
 
 @pytest.mark.parametrize(
-    ("move", "plant"), [(None, None), ("_shift", as_if_unshrunk), ("_draw_effect", as_if_nothing_leaned)]
+    ("move", "plant"), [(None, None), ("_shift", without_making_up), ("_draw_effect", as_if_nothing_leaned)]
 )
 def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, move, plant):  # noqa: F811
     """Only the effects' step runs, with its outer loop in Python."""

@@ -37,6 +37,9 @@ BINARY_SIGMA = 0.8
 # A false pair's output fits the ranks exactly, while true pairs must pay for each site that shapes them. That favours
 # high rates by about (1 - rate)⁻⁸ where the inputs say little, so the prior leans the other way.
 _FEW_FALSE = 10.0
+# False pairs spare the regression for censoring too, as the share at random does. If censoring ignores the inputs, that
+# share's Beta(1, b) prior so favours high rates by (1 - rate)⁻ᵇ, which the rate's prior makes up for.
+_FEW_AT_RANDOM = 3.0
 
 _FORMULA = {
     "y": "= the output at the quantile Phi(s), shuffled within groups, where T(s) = z",
@@ -65,9 +68,10 @@ _DEFAULTS = {
     "warp": "~ Normal(0, 0.4)",
     "stranger_scale": "~ InverseGamma(5, 3), if there are groups, and outputs that may have no partner",
     **mismatch.DEFAULTS,
-    mismatch.RATE: f"~ Beta(1, {_FEW_FALSE:g}), if pairs may be false",
+    mismatch.RATE: f"~ Beta(1, {_FEW_FALSE:g}), if pairs may be false; "
+    f"Beta(1, {_FEW_FALSE + _FEW_AT_RANDOM:g}) with a regression for censoring",
     mismatch.LOCALITY: "~ Beta(1, 1), with stranger_scale",
-    CENSORING + AT_RANDOM: "~ Beta(1, 3), the share of true pairs whose follow-up ends whatever their inputs",
+    CENSORING + AT_RANDOM: f"~ Beta(1, {_FEW_AT_RANDOM:g}), the share of true pairs whose follow-up ignores the inputs",
 }
 _CENSORING_SITES = [CENSORING + name for name in _DEFAULTS if not name.startswith(("tail_", "mismatch_", CENSORING))]
 
@@ -103,7 +107,7 @@ class LinkingModel:
         if design.survival.of_censoring is not None:
             regression = _Regression(sites, self.priors, design, rows, one, CENSORING)
             ends = regression.outputs(design.survival.of_censoring)
-            censoring = Censoring(ends, regression.share(AT_RANDOM, dist.Beta(one, 3 * one)))
+            censoring = Censoring(ends, regression.share(AT_RANDOM, dist.Beta(one, _FEW_AT_RANDOM * one)))
         return shuffled("y", RankedSurvival(design.survival, fn, censoring), data, priors=self._mismatch_priors(data))
 
     def __repr__(self) -> str:
@@ -121,7 +125,9 @@ class LinkingModel:
         priors = {name: self.priors[name] for name in (mismatch.RATE, mismatch.COEF) if name in self.priors}
         if data.rows.mismatch is not None:
             one = data.x.new_ones(())
-            priors.setdefault(mismatch.RATE, dist.Beta(one, _FEW_FALSE * one))
+            survival = linking_design(data).survival
+            has_censoring = survival is not None and survival.of_censoring is not None
+            priors.setdefault(mismatch.RATE, dist.Beta(one, (_FEW_FALSE + has_censoring * _FEW_AT_RANDOM) * one))
         return priors
 
 
