@@ -153,7 +153,7 @@ def test_heavy_rows_keep_their_own_slope_under_a_users_program(device, tmp_path)
     is_heavy = rng.random(600) < 0.3
     frame = pd.DataFrame({"x": x, "y": np.where(is_heavy, 0, 2) * x + noise, "w": np.where(is_heavy, 12.0, 1.0)})
     result = reference.fit(line, shuffled(frame), ps.MCMC(200, 100, chains=2), device)
-    found = result.summary().loc["coef[x]" if "coef[x]" in result.summary().index else "coef[0]"]
+    found = result.summary().filter(like="coef", axis=0).iloc[0]
     assert abs(found["mean"] - least_squares(frame).params["x"]) < 1.5 * found["sd"] < 0.25
     loaded = ps.load(result.save(tmp_path / "fit.nc"), line)
     pd.testing.assert_frame_equal(loaded.summary(), result.summary())
@@ -199,13 +199,13 @@ def test_group_effects_agree_with_the_closed_form_at_the_fitted_deviations(devic
 @pytest.mark.filterwarnings(r"ignore:\[misfit\]:pyro_shuffle.FitWarning")
 def test_a_cox_model_agrees_with_lifelines(device):
     frame = informative_sample()
-    time = np.exp(-frame.y)
+    time = -stats.norm.logcdf(frame.y - frame.x) / np.exp(frame.x / 2)
     frame = frame.assign(time=time.clip(upper=1.5), event=1 * (time < 1.5)).drop(columns="y")
     expected = CoxPHFitter().fit(frame, "time", "event", weights_col="w", robust=True).summary.loc["x"]
     data = ps.Data.from_tables(frame, target=["time", "event"], features=["x"], weights="w", paired=True)
     found = reference.fit(ps.ShuffledRegression(likelihood="cox"), data, SHORT, device).summary().loc["coef[x]"]
     assert found["mean"] == pytest.approx(expected["coef"], abs=0.4 * expected["se(coef)"])
-    assert found["sd"] == pytest.approx(expected["se(coef)"], rel=0.2)
+    assert 0.9 < found["sd"] / expected["se(coef)"] < 1.35  # lifelines makes no allowance for leverage
 
 
 @pytest.mark.parametrize("method", [ps.SVI(), ps.SSEM(), ps.EM()], ids=lambda method: type(method).__name__)
