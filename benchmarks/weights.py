@@ -95,9 +95,9 @@ def table(runs: pd.DataFrame) -> pd.DataFrame:
         line = {"Family": family, "Pairs": design, "Samples": len(part)}
         line |= {name: f"{((low <= truth) & (truth <= high)).mean():.2f}" for name, (_, low, high) in found.items()}
         means, lower, upper = found["fit"]
-        biases = (means - truth).mean(0) / ((upper - lower).mean(0) / (2 * Z))
+        shifts = (means - found["true pairs"][0]).mean(0) / ((upper - lower).mean(0) / (2 * Z))
         widths = (upper - lower) / (found["true pairs"][2] - found["true pairs"][1])
-        line |= {"Biases, in sd": ", ".join(f"{bias:.2f}" for bias in biases), "Width": f"{np.median(widths):.2f}"}
+        line |= {"Shifts": ", ".join(f"{shift:.2f}" for shift in shifts), "Width": f"{np.median(widths):.2f}"}
         lines.append(line | {"Seconds": f"{part['seconds'].median():.1f}"})
     return pd.DataFrame(lines)[list(max(lines, key=len))].fillna("")
 
