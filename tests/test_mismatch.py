@@ -316,3 +316,20 @@ def test_chains_find_a_sharp_line_from_where_every_link_seems_wrong(seed, device
     data = ps.Data.from_linked(pd.DataFrame({"x": x, "y": y}), "y")
     slopes = sample(sharp, data, device, chains=4, draws=10, warmup=20, seed=seed).posterior["slope"]
     assert abs(slopes - 2).max() < 0.1  # over ten standard errors; the other mode is near 0
+
+
+@pytest.mark.parametrize("form", ["clamped weights", "odds", "probabilities"])
+def test_extreme_scores_do_not_drown_the_others(form, device):
+    rng = np.random.default_rng(0)
+    is_wrong = rng.random(800) < 0.2
+    weight = rng.normal(np.where(is_wrong, 4.0, 12.0), 3.0)
+    sure = ~is_wrong & (rng.random(800) < 0.06)
+    extreme = np.where(sure, 996.6, weight)
+    score = {"clamped weights": extreme, "odds": 2 ** np.minimum(extreme, 60), "probabilities": 1 / (1 + 2**-extreme)}
+    table = pd.DataFrame({"x": rng.normal(size=800), "score": score[form]})
+    table["y"] = rng.normal(np.where(is_wrong, rng.permutation(table.x), table.x), 0.7)
+    data = ps.Data.from_linked(table, "y", "x", scores="score", as_written="score")
+    assert "counts by its ranks" in str(data)
+    result = fit(ps.ShuffledRegression(), data, ps.EM(), device)
+    right = result.matches().query("input == output").set_index("output").probability.reindex(table.index, fill_value=0)
+    assert right[is_wrong].mean() < 0.45  # without the scores it is 0.65

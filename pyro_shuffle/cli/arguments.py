@@ -17,7 +17,8 @@ LIKELIHOODS = (
 READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "skip_footer", "header", "quote", "totals")
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
-    "|impute|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula|weights|reference|levels|trials"
+    "|impute|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula"
+    "|weights|repeats|reference|levels|trials"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
@@ -137,6 +138,12 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         "row-labels": "the column that names the rows in matches.csv, or one for each file (default: positions from 0)",
     }.items():
         group.add_argument(f"--{name}", nargs="+", action="extend", metavar="COL", help=text)
+    group.add_argument(
+        "--repeats",
+        metavar="N|COL",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        help="how many outputs each input has, or the column of INPUTS that says",
+    )
     group.add_argument("--weights", metavar="COL", help="the column of INPUTS that holds survey weights")
     text = "a column's baseline category (default: the first)"
     group.add_argument("--reference", nargs="+", action="extend", type=baseline, metavar="COL=LEVEL", help=text)

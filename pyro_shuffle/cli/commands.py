@@ -99,7 +99,7 @@ def _check_flags(options: Namespace) -> None:
     ncfr, method = options.model == "ncfr", options.method
     for names, applies, where in (
         (("certain", "scores"), options.linked, "only with --linked"),
-        (("overlap",), not (options.linked or options.paired), "only without --linked and --paired"),
+        (("overlap", "repeats"), not (options.linked or options.paired), "only without --linked and --paired"),
         (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
         (("factors", "gates", "noise", "direct"), ncfr, "only with --model ncfr"),
@@ -145,6 +145,7 @@ def _data(options: Namespace) -> ps.Data:
         data = ps.Data.from_linked(options.inputs, certain=options.certain, scores=options.scores, **shared)
     else:
         overlap = options.overlap if options.mismatch_rate is None else "partial"
+        shared |= _given(options, "repeats")
         data = ps.Data.from_tables(options.inputs, options.outputs, overlap=overlap, paired=options.paired, **shared)
     assert data.rows.names.encoding is not None
     if any(column.levels for column in data.rows.names.encoding.extras if column.name == options.offset):

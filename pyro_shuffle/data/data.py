@@ -109,6 +109,7 @@ class Data:
         impute: bool = False,
         output_columns: Columns = None,
         extras: Columns = None,
+        repeats: int | str | None = None,
         paired: bool = False,
         categorical: Columns = None,
         row_labels: Columns = None,
@@ -141,6 +142,8 @@ class Data:
             output_columns: if one table holds both sides, its columns that came with the target, and travel with it.
             extras: columns of `inputs` for `data.extras`. Text, and columns named in `categorical`, become codes
                 from 0, which `data.categories` explains.
+            repeats: how many outputs each input has, such as 2 for two samples a person, or the column of `inputs` that
+                says. Each input then has that many rows in `data.x`, and `data.extras["repeat_of"]` numbers them.
             paired: row i of `outputs` belongs to row i of `inputs`, and there is no key.
             categorical: columns to take as categories whatever they hold.
             row_labels: the column that names the rows in `matches()`, or one for each table.
@@ -158,11 +161,14 @@ class Data:
                 "With paired=True rows go by position, so leave out by=... and overlap=.... For pairs that may be "
                 "wrong, use Data.from_linked."
             )
+        if paired and repeats is not None:
+            raise DataError("With paired=True each row has one output. For repeats, name the key with by=... instead.")
         sources = {"inputs": inputs} | ({} if outputs is None else {"outputs": outputs})
         roles = Roles(
             target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
         )
-        roles = roles.with_formula(formula)._replace(impute=impute, output_columns=output_columns, may_carry=True)
+        roles = roles._replace(repeats=repeats).with_formula(formula)
+        roles = roles._replace(impute=impute, output_columns=output_columns, may_carry=True)
         tables = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
         if paired:
             return cls.from_rows(records.paired_rows(tables, roles))

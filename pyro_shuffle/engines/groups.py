@@ -30,8 +30,8 @@ class GroupEngine(GeneralEngine):
     def fit(self, method: Method, job: Job) -> Estimate:
         if isinstance(method, EM | SSEM):
             raise ValueError(
-                f"ps.{type(method).__name__}() finds a mode, which says nothing true of a group effect's spread. Fit by "
-                "ps.MCMC(), or make the grouping an ordinary term, as C(clinic)."
+                f"ps.{type(method).__name__}() finds a mode, which says nothing true of a group effect's spread. "
+                "Fit by ps.MCMC(), or make the grouping an ordinary term, as C(clinic)."
             )
         return super().fit(method, job)
 

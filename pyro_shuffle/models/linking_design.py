@@ -18,6 +18,7 @@ from pyro_shuffle.distributions.ranked_survival import SurvivalLevels
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.linking_effects import Effect, Lean, build_effects
 from pyro_shuffle.models.linking_terms import Grouping, build_terms
+from pyro_shuffle.tables import repeats
 
 _WEIGHTS = "weights("  # begins the name of their extra, which `Rows.unweighted` no longer points to
 _DESIGNS: weakref.WeakKeyDictionary[Scaling, Design] = weakref.WeakKeyDictionary()
@@ -152,7 +153,7 @@ def _other_variables(data: Data) -> pd.DataFrame:
     """
     rows = data.rows
     groups = [] if rows.names.design is None else rows.names.design.groups
-    left_out = {name for group in groups for name in (*group.by, group.level_extra)}
+    left_out = {name for group in groups for name in (*group.by, group.level_extra)} | {repeats.EXTRA}
     variables = {} if rows.auxiliary is None else dict(rows.auxiliary.items())
     for name, values in rows.scaling.fitted_extras.items():
         if values.dim() != 1 or name in variables:

@@ -10,10 +10,15 @@ import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.models.linking_terms import Grouping
+from pyro_shuffle.tables import repeats
 from pyro_shuffle.tables.formulas.design import GroupEffect
+
+OF_INPUTS = "1 | (input)"
+"""The name of the effect that the outputs of one input share."""
 
 _INTERCEPT_LEAN = 2.0  # prior deviations: intercepts usually vary more than slopes do
 _SLOPE_LEAN = 1.0
@@ -51,8 +56,10 @@ def build_effects(rows: Rows, grouping: Grouping) -> tuple[tuple[Effect, ...], t
     The leans come in the order in which they apply: a leader is complete before it leads.
     """
     brackets: dict[frozenset[str], list[GroupEffect]] = {}
+    of_inputs = _of_repeated_inputs(rows, grouping)
     for group in () if rows.names.design is None else rows.names.design.groups:
-        brackets.setdefault(frozenset(group.by), []).append(group)
+        if not of_inputs or len(group.levels) < of_inputs[0].count:  # or else each input is a level
+            brackets.setdefault(frozenset(group.by), []).append(group)
     effects: list[Effect] = []
     leans = []
     for same in brackets.values():
@@ -64,7 +71,17 @@ def build_effects(rows: Rows, grouping: Grouping) -> tuple[tuple[Effect, ...], t
         for leader in range(first, len(effects)):
             leans.append(Lean(of_intercept, leader, _INTERCEPT_LEAN))
             leans += [Lean(follower, leader, _SLOPE_LEAN) for follower in range(first, leader)]
-    return tuple(effects), tuple(reversed(leans))
+    return (*effects, *of_inputs), tuple(reversed(leans))
+
+
+def _of_repeated_inputs(rows: Rows, grouping: Grouping) -> list[Effect]:
+    """What the outputs of one input share, if inputs have several and the groups' own effects do not serve."""
+    level = rows.scaling.fitted_extras.get(repeats.EXTRA)
+    if level is None or not grouping.used <= int(level[-1]) < len(level) - 1:
+        return []
+    padding = (0, rows.scaling.fitted_groups.rows - len(level))
+    column = torch.ones_like(level, dtype=torch.float64)
+    return [Effect(OF_INPUTS, pad(level, padding), pad(column, padding), int(level[-1]) + 1, of_groups=False)]
 
 
 def _of_one_grouping(brackets: list[GroupEffect], rows: Rows, grouping: Grouping) -> tuple[Effect | None, list[Effect]]:

@@ -8,12 +8,17 @@ import torch
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.matching.counts import PairProbabilities, top_by_output
+from pyro_shuffle.tables import repeats
 
 
 def match_table(rows: Rows, pairs: PairProbabilities, top: int) -> pd.DataFrame:
     """The `top` likeliest inputs of each observed output, under the user's labels."""
     outputs, inputs, probabilities = (part.cpu() for part in pairs)
     observed = torch.from_numpy(observed_rows(rows))
+    if repeats.EXTRA in rows.extras:  # the first row of an input stands for all of them
+        of_row = rows.extras[repeats.EXTRA][: rows.num_inputs].cpu()
+        first = torch.searchsorted(of_row, of_row)
+        inputs = torch.where(inputs < rows.num_inputs, first[inputs.clamp(max=rows.num_inputs - 1)], inputs)
     # All filler inputs mean the same thing: no partner.
     span = len(rows) + 1
     codes, inverse = (outputs * span + inputs.clamp(max=rows.num_inputs)).unique(return_inverse=True)

@@ -13,6 +13,8 @@ from pyro_shuffle.tables import cells, codes, encoding, numbers, spellings
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.table import Table
 
+_SQUASHED = 5.0  # a score's deviation over that of its bulk, from which a line in it cannot tell the bulk apart
+_MIDDLE_THIRD = 0.86  # of a standard Normal
 _NEITHER = "{cell}, which is neither true nor false,"
 
 
@@ -51,4 +53,25 @@ def scores(table: Table, names: Sequence[Hashable], doubtful: np.ndarray, catego
     for column in columns:
         missing = found[column.headings].isna().any(axis=1).to_numpy() & doubtful
         table.refuse(missing, column.name, "a missing score ({cell})", "Only a certain link may lack one. Fill it in.")
+    for name in [column.name for column in columns if column.levels is None]:
+        values = found[name].to_numpy()[doubtful]
+        bulk = _bulk_spread(values)
+        if values.std() > _SQUASHED * bulk:
+            ranked = np.full(len(table), np.nan)
+            ranked[doubtful] = bulk * _normal_scores(values)
+            found[name] = ranked
+            table.notes.add(f"The score {name!r} counts by its ranks, since its extreme values would drown the others.")
     return found.fillna(found[doubtful].mean()).fillna(0.0)
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtri  # slow to import
+
+    return ndtri((pd.Series(values).rank().to_numpy() - 0.5) / len(values))
+
+
+def _bulk_spread(values: np.ndarray) -> float:
+    """The deviation of a Normal whose middle third is as wide as the densest third of the distinct values."""
+    distinct = np.unique(values)
+    steps = max(len(distinct) // 3, 1)
+    return float(np.min(distinct[steps:] - distinct[:-steps], initial=np.inf)) / _MIDDLE_THIRD

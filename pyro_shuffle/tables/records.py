@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import auxiliary, codes, encoding, features, formula_columns, keys, totals, weights
+from pyro_shuffle.tables import auxiliary, codes, encoding, features, formula_columns, keys, repeats, totals, weights
 from pyro_shuffle.tables.draft import Draft, in_outputs_alone
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.formulas.syntax import Formula, parse
@@ -105,6 +105,7 @@ def encode(
     key = [name for name, _ in chosen.key]
     weighting = weights.column(inputs, outputs, roles.weights)
     taken = [*key, *weighting, *(linkers or ()), *map(inputs.find, [*names(roles.row_labels), *chosen.targets])]
+    taken += repeats.column(inputs, roles.repeats)
     draft = Draft(inputs, outputs, roles, chosen.categorical, by_position, by_position and linkers is None)
     feature_names, formula = _features(draft.inputs, draft.outputs, roles, chosen, taken, linked=linkers is not None)
     draft.fill(feature_names, formula)
@@ -329,7 +330,40 @@ def shuffled(
         )
     groups = groups.of(records.kept, np.ones(len(outputs), bool))
     dropped = int((~records.kept).sum()) + chosen.keyless
+    if roles.repeats is not None:
+        counts = repeats.counts(inputs, outputs, roles.repeats)
+        dropped = int(counts[~records.kept].sum()) + chosen.keyless
+        copied = np.repeat(np.arange(len(records.x)), counts[records.kept])
+        records = _repeated(records, copied)
+        groups = groups.of(copied, np.ones(len(outputs), bool))
+    elif overlap is None and repeats.may_repeat(groups):
+        repeats.check_sizes(groups, inputs, outputs)
     return records, groups, keys.judge(groups, overlap, dropped, inputs.notes)
+
+
+def _repeated(records: Records, copied: np.ndarray) -> Records:
+    """With those rows of x, in their order."""
+    if repeats.EXTRA in records.extras:
+        raise DataError(
+            f"With repeats, the data have an extra of their own called {repeats.EXTRA!r}. Rename that column."
+        )
+    if records.predictors is not None:
+        raise DataError(
+            f"repeats needs every feature to be known for each input, but {records.predictors.describe(records.encoding)}. "
+            "Leave out those features, or give the inputs' table a row for each output in place of repeats."
+        )
+    if not len(copied):
+        raise DataError("Every input that has repeats is incomplete. Leave out columns with features=....")
+    extras = {name: values[copied] for name, values in records.extras.items()}
+    extras[repeats.EXTRA] = np.unique(copied, return_inverse=True)[1]
+    if records.weights is not None:
+        extras[records.weights] = extras[records.weights] / extras[records.weights].mean()
+    return records._replace(
+        x=records.x.iloc[copied],
+        extras=extras,
+        auxiliary=records.auxiliary.iloc[copied].reset_index(drop=True),
+        sources=records.sources._replace(inputs=records.sources.inputs.iloc[copied].reset_index(drop=True)),
+    )
 
 
 def paired(

@@ -25,6 +25,7 @@ class Roles(NamedTuple):
     weights: Any = None
     reference: Any = None  # the baseline category of some columns, by name
     levels: Any = None  # the order of the target's categories
+    repeats: Any = None  # how many outputs an input has, or the column that says
     formula: Formula | None = None
     impute: bool = False
     output_columns: Any = None  # of a table that holds both sides: those that came with the target

@@ -46,6 +46,7 @@ class Effects(NamedTuple):
     of_groups: np.ndarray  # (E,) whether it is the same for all the inputs of a group, and for its strangers too
     followers: np.ndarray  # (L,) the set that leans
     leaders: np.ndarray  # (L,) the later set that it leans on, in falling order
+    repeated: int  # the set that has a level for each input with several outputs, and no lean; or -1
 
 
 class Outputs(NamedTuple):

@@ -7,7 +7,7 @@ of sweeps draws them afresh given the `Values`, so those are the chain's whole s
 import numpy as np
 from numpy.random import Generator
 
-from pyro_shuffle.ops.linking import means, noise, pairs, scores
+from pyro_shuffle.ops.linking import means, noise, pairs, repeats, scores
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
@@ -74,6 +74,8 @@ def _sweeps(
             pairs.swap(inputs, outputs, values, work, rounds, random)
         draw_regression(inputs, outputs, priors, values, work, random)
         if effects is not None:
+            if rounds and effects.repeated >= 0:
+                repeats.trade(inputs, outputs, effects, priors, values, work, random)
             draw_effects(inputs, outputs, effects, priors, values, work, sweep % SHIFTS == 0, random)
             means.compute_means(inputs, values, work)
 

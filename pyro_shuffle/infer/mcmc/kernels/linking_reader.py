@@ -17,6 +17,7 @@ from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.linking import AT_RANDOM, BINARY_SIGMA, CENSORING
 from pyro_shuffle.models.linking_design import Design
+from pyro_shuffle.models.linking_effects import OF_INPUTS
 from pyro_shuffle.ops.linking import arrays
 from pyro_shuffle.ops.linking.arrays import NODES, Effects, Inputs, Outputs, Priors, Values
 from pyro_shuffle.ops.linking.warp import WAVES
@@ -297,6 +298,7 @@ def read_effects(design: Design) -> Effects | None:
         of_groups=np.array([effect.of_groups for effect in design.effects]),
         followers=np.array(followers, np.int64),
         leaders=np.array([lean.leader for lean in design.leans], np.int64),
+        repeated=next((place for place, effect in enumerate(design.effects) if effect.name == OF_INPUTS), -1),
     )
 
 

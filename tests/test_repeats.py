@@ -1,0 +1,129 @@
+"""Inputs that have several outputs each."""
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import pytest
+from reference import fit
+from test_linking_model import MANY_FALSE, calibration, geweke  # noqa: F401 - a fixture
+
+import pyro_shuffle as ps
+from pyro_shuffle.cli import main
+from pyro_shuffle.ops.linking import repeats
+
+SHORT = ps.MCMC(400, 200)
+ALIKE = {"level_scale": dist.Gamma(6.0, 6.0), "sigma": dist.Gamma(6.0, 15.0)}
+
+
+def tables(people=300, size=3, each=2, own=0.0, noise=0.5):
+    """Each person has an effect of the spread `own`."""
+    rng = np.random.default_rng(0)
+    inputs = pd.DataFrame({"id": np.arange(people) + 1000, "site": np.arange(people) // size, "n": each})
+    inputs["x"] = rng.normal(size=people)
+    true = inputs.assign(mean=rng.normal(2 * inputs.x, own)).loc[inputs.index.repeat(each)]
+    true["y"] = rng.normal(true["mean"], noise)
+    return inputs, true.sample(frac=1, random_state=0).reset_index(drop=True)
+
+
+def build(inputs, true, **options):
+    return ps.Data.from_tables(inputs, true[["site", "y"]], "site", "y", "x", **options)
+
+
+@pytest.mark.parametrize(("own", "noise"), [(0.0, 0.5), (2.0, 0.2)])
+def test_the_answer_is_that_of_the_true_pairs(own, noise, device, tmp_path):
+    from statsmodels.formula.api import ols
+
+    inputs, true = tables(own=own, noise=noise)
+    result = fit(ps.ShuffledRegression(), build(inputs, true, repeats=2, row_labels="id"), SHORT, device)
+    result = ps.load(result.save(tmp_path / "fit.nc"))
+    peer = ols("y ~ x", true).fit(cov_type="cluster", cov_kwds={"groups": true.id})
+    found = result.summary()
+    assert abs(found["mean"]["coef[x]"] - peer.params.x) < 1.5 * found["sd"]["coef[x]"]
+    assert 0.85 < found["sd"]["coef[x]"] / peer.bse.x < 1.8
+    assert found["mean"]["sigma"] == pytest.approx(np.sqrt(peer.scale), rel=0.07)
+
+    matches = result.matches()
+    assert not matches.duplicated(["output", "input"]).any()
+    np.testing.assert_allclose(matches.groupby("input").probability.sum(), 2, atol=0.02)
+    best = matches.groupby("output").head(1)
+    assert (best.input.to_numpy() == true.id[best.output]).mean() == pytest.approx(best.probability.mean(), abs=0.07)
+    assert (result.linked_tables(1)[0].groupby("id").size() == 2).all()
+
+
+def test_a_column_counts_each_inputs_outputs():
+    inputs, true = tables(60, each=np.arange(60) % 4)
+    data = ps.Data.from_tables(inputs.drop(columns="id"), true[["site", "y"]], "site", "y", repeats="n")
+    np.testing.assert_allclose(data.x[:, 0], np.repeat(inputs.x, inputs.n), rtol=1e-6)
+    assert data.x.shape == (90, 1) and data.rows.mismatch is None
+    assert data.extras["repeat_of"].bincount().tolist() == [1, 2, 3] * 15
+
+
+@pytest.mark.parametrize("lost", [0, 30])
+def test_sizes_that_suggest_repeats_stop_the_fit(lost):
+    inputs, true = tables()
+    with pytest.raises(ps.DataError, match=r"pass repeats=2.*overlap='full'"):
+        build(inputs, true[lost:])
+    assert build(inputs, true, overlap="full").rows.num_inputs == 300
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.DataWarning")
+@pytest.mark.parametrize("size", [2, 6, 50])
+def test_a_sample_of_the_people_does_not(size):
+    inputs, true = tables(600, size, each=1)
+    assert build(inputs.sample(frac=0.5, random_state=0), true).rows.num_inputs == 300
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"repeats": 0}, "repeats is 0"), ({"repeats": "x"}, "no whole number"), ({"repeats": "m"}, "no column 'm'")],
+)
+def test_bad_repeats_are_named(options, message):
+    with pytest.raises(ps.DataError, match=message):
+        build(*tables(), **options)
+
+
+def test_the_command_advises_and_takes_the_flag(tmp_path, capsys):
+    inputs, true = tables(90)
+    inputs[["site", "x"]].to_csv(tmp_path / "people.csv", index=False)
+    true[["site", "y"]].to_csv(tmp_path / "samples.csv", index=False)
+    command = ["fit", str(tmp_path / "people.csv"), str(tmp_path / "samples.csv"), "--by", "site", "--target", "y"]
+    command += ["--out", str(tmp_path / "fit"), "--method", "em"]
+    assert main(command) != 0
+    assert "--repeats 2" in capsys.readouterr().err
+    assert main([*command, "--repeats", "2"]) == 0
+
+
+def simulator_for(calibration, layout):  # noqa: F811
+    inputs, true = tables(24, 4, each=np.where(np.arange(24) % 4, 2, 1))
+    if layout == "full":
+        return calibration.Simulator(build(inputs, true, repeats="n"), ALIKE)
+    return calibration.Simulator(build(inputs[2:], true[3:], repeats="n", overlap="partial"), ALIKE | MANY_FALSE)
+
+
+@pytest.mark.parametrize("layout", ["full", "partial"])
+def test_the_sampler_keeps_the_programs_posterior(calibration, layout):  # noqa: F811
+    simulator = simulator_for(calibration, layout)
+    assert simulator.sampler.effects.repeated == 0
+    scores = geweke(simulator, 2000)[0]
+    assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_trades_alone_keep_it_unless_a_bug_is_planted(calibration, planted):  # noqa: F811
+    simulator = simulator_for(calibration, "full")
+    sampler = simulator.sampler
+    run = sampler.run
+    place = sampler.priors.first_effect
+
+    def only_trades(values, sweeps, random):
+        run(values, min(sweeps, 1), random)  # which draws the sources and the tied scores
+        factor = 2.0 if planted else 1.0  # the effects' prior is taken to be too wide
+        values.scalars[place] *= factor
+        for _ in range(sweeps):
+            repeats.trade(
+                sampler.inputs, sampler.outputs, sampler.effects, sampler.priors, values, sampler.work, random
+            )
+        values.scalars[place] /= factor
+
+    sampler.run = only_trades
+    assert (max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3) == planted
