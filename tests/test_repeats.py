@@ -35,7 +35,7 @@ def test_the_answer_is_that_of_the_true_pairs(own, noise, device, tmp_path):
 
     inputs, true = tables(own=own, noise=noise)
     result = fit(ps.ShuffledRegression(), build(inputs, true, repeats=2, row_labels="id"), SHORT, device)
-    result = ps.load(result.save(tmp_path / "fit.nc"))
+    result = ps.load(result.save(tmp_path / "fit.nc", all_columns=True))
     peer = ols("y ~ x", true).fit(cov_type="cluster", cov_kwds={"groups": true.id})
     found = result.summary()
     assert abs(found["mean"]["coef[x]"] - peer.params.x) < 1.5 * found["sd"]["coef[x]"]

@@ -247,3 +247,10 @@ def test_a_model_is_listed_and_uses_only_public_names(path):
         if isinstance(node, ast.Attribute):
             assert node.attr == "__init__" or not node.attr.startswith("_")
             assert getattr(node.value, "id", None) != "ps" or node.attr in ps.__all__
+
+
+def test_a_formula_recovers_the_slope_and_the_clinics_spreads(run_script):
+    program, _, result = run_script("formula", **SHORT)
+    found = result.summary().loc[list(program.TRUTH)]
+    np.testing.assert_array_less(abs(found["mean"] - list(program.TRUTH.values())), 3 * found["sd"])
+    assert found["sd"].max() < 0.25

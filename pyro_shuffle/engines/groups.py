@@ -57,7 +57,7 @@ class GroupEngine(GeneralEngine):
         names = [name for grouping in groupings(target) for name in (grouping.names.sd, grouping.names.partial)]
         variances = len(target.indices(names))
         if quick:
-            return Lengths(draws=1000, warmup=100, thin=min(variances // 2 + 1, _MOST_THIN))
+            return Lengths(draws=1000, warmup=100, thin=min(max(variances // 2 + 1, 2), _MOST_THIN))
         return Lengths(draws=1000, warmup=300, thin=min(max(variances, 1), _MOST_THIN))
 
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
