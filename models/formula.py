@@ -14,7 +14,13 @@ import pyro.distributions as dist
 
 import pyro_shuffle as ps
 
-TRUTH = {"coef[log(dose)]": 1.5, "intercept": 2.0, "sd_clinic[intercept]": 1.0, "sd_clinic[log(dose)]": 0.5, "sigma": 0.5}
+TRUTH = {
+    "coef[log(dose)]": 1.5,
+    "intercept": 2.0,
+    "sd_clinic[intercept]": 1.0,
+    "sd_clinic[log(dose)]": 0.5,
+    "sigma": 0.5,
+}
 FORMULA = "response ~ log(dose) + (1 + log(dose) || clinic)"
 
 model = ps.ShuffledRegression(priors={"coef[log(dose)]": dist.Normal(0.0, 3.0), "sd_clinic": dist.HalfNormal(2.0)})

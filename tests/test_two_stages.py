@@ -283,3 +283,21 @@ def test_to_ignore_a_shuffle_is_to_regress_on_the_groups_means(device):
     result = fit(ps.ShuffledRegression(), ps.Data(table[["x"]], y, table["key"]), SHORT, device)
     (slope,), (error,) = least_squares(table, ["mean"], y)
     assert ignoring_the_problem(result.fit)["coef"].mean() == pytest.approx(slope, abs=0.25 * error)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
+def test_a_category_of_one_row_does_not_spoil_the_other_coefficients(device):
+    """Its coefficient must jump whenever its row gets another output."""
+    from statsmodels.formula.api import glm
+    from statsmodels.genmod.families import Gamma, links
+
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"site": np.arange(200) // 2, "x": rng.normal(size=100).repeat(2), "rare": np.arange(200) < 1})
+    table["y"] = rng.exponential(np.exp(table.x / 2))
+    table.loc[:1, "y"] = [0.001, 6.0]
+    peer = glm("y ~ x", table[2:], family=Gamma(links.Log())).fit()
+    data = ps.Data.from_tables(table, by="site", target="y", features=["x", "rare"])
+    result = fit(ps.ShuffledRegression(likelihood="gamma"), data, ps.MCMC(200, chains=2), device)
+    found = result.summary().loc["coef[x]"]
+    assert abs(found["mean"] - peer.params.x) < 0.5 * peer.bse.x
+    assert 0.7 < found["sd"] / peer.bse.x < 1.4

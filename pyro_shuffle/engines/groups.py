@@ -13,6 +13,7 @@ from pyro_shuffle.infer.engine import Job, Lengths, Method
 from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.choice import general_kernels, matching_kernels
+from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.infer.mcmc.kernels.group_effects import GroupEffects
 from pyro_shuffle.infer.mcmc.kernels.group_layout import groupings
 from pyro_shuffle.infer.mcmc.kernels.normal_groups import NormalGroups
@@ -59,6 +60,9 @@ class GroupEngine(GeneralEngine):
         if quick:
             return Lengths(draws=1000, warmup=100, thin=min(max(variances // 2 + 1, 2), _MOST_THIN))
         return Lengths(draws=1000, warmup=300, thin=min(max(variances, 1), _MOST_THIN))
+
+    def sweeps_sums(self, target: Target) -> bool:
+        return is_normal(target.sample()[0].run(target.first_point(0.0)).fn)
 
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
         helpers = {name for name, site in target.sites.items() if site.helper}

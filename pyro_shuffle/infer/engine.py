@@ -88,6 +88,10 @@ class Engine(ABC):
     def search_starts(self, target: Target) -> int:
         """How many starts SSEM runs side by side."""
 
+    def sweeps_sums(self, target: Target) -> bool:
+        """Whether, given the pairs, a sweep works on sums over the rows, and so costs the same for any number."""
+        return False
+
     @abstractmethod
     def step_share(self, batches: int) -> float:
         """The share of Adam's step that suits an epoch of so many mini-batches. Above 1 counts as 1."""

@@ -26,10 +26,12 @@ from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.pooling.pairings import Tables
+from pyro_shuffle.pooling.settling import settled
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _CELLS = 25_000  # lanes times rows in one sweep, above which a wider batch saves no time
+_CELLS_OF_SUMS = 200_000
 _MOST_LANES = 40
 _QUICK_WARMUP = 80  # sweeps, where the posterior given a pairing is nearly Normal
 _PILOT = 40  # sweeps after warm-up, which measure the autocorrelation
@@ -81,7 +83,8 @@ def refit(
     """
     plain = Density(target)
     density = density or plain
-    rounds = math.ceil(len(tables) / min(max(_CELLS // len(target.rows), chains), _MOST_LANES))
+    cells = _CELLS_OF_SUMS if engine.sweeps_sums(target) else _CELLS
+    rounds = math.ceil(len(tables) / min(max(cells // len(target.rows), chains), _MOST_LANES))
     lanes = math.ceil(len(tables) / rounds)
     try:
         searched = _for_starts(plain, density.given(tables[0])[1])
@@ -98,9 +101,7 @@ def refit(
     for done in range(0, len(tables), lanes):
         first = min(done, len(tables) - lanes)  # the last round may repeat a few
         taken = slice(first, first + lanes)
-        state = State(state.point, tables[taken].contiguous())
-        for _ in range(pace.settling):
-            state = sweep(state, generator)[0]
+        state = settled(sweep, density, State(state.point, tables[taken].contiguous()), pace.settling, generator)
         if not sweep.is_fused:  # whose Normal noise allows any pair
             _require_possible(density, state)
         for step in range(each * pace.thin):

@@ -159,7 +159,7 @@ def _encoding_from(entry: dict[str, Any]) -> Encoding:
 
 def _column_from(entry: dict[str, Any]) -> Column:
     span = entry.get("span")  # version 1 has only a name and levels
-    return Column(**entry | {"name": label_from(entry["name"]), "span": span and (span[0], span[1])})
+    return Column(**entry)._replace(name=label_from(entry["name"]), span=span and (span[0], span[1]))
 
 
 def _labels_from(entry: dict[str, Any]) -> Labels:

@@ -18,10 +18,10 @@ def _matrix_entry(matrix: Matrix) -> dict[str, Any]:
 
 
 def design_from(entry: dict[str, Any]) -> Design:
-    groups = [GroupEffect(**group | {"matrix": _matrix_from(group["matrix"])}) for group in entry["groups"]]
+    groups = [GroupEffect(**group)._replace(matrix=_matrix_from(group["matrix"])) for group in entry["groups"]]
     states = {one["call"]: one["state"] for one in entry["states"]}
-    return Design(**entry | {"matrix": _matrix_from(entry["matrix"]), "groups": groups, "states": states})
+    return Design(**entry)._replace(matrix=_matrix_from(entry["matrix"]), groups=groups, states=states)
 
 
 def _matrix_from(entry: dict[str, Any]) -> Matrix:
-    return Matrix(**entry | {"blocks": [Block(**block) for block in entry["blocks"]]})
+    return Matrix(**entry)._replace(blocks=[Block(**block) for block in entry["blocks"]])

@@ -163,7 +163,7 @@ def _inputs(design: Design, raw: Raw, variables: Variables, count: int) -> Input
     if design.offset_extra is not None:
         if odd := [text for text in design.offsets if not isinstance(variables[text], np.ndarray)]:
             raise DataError(f"In the formula, offset({odd[0]}) must be one number for each row.")
-        extras[design.offset_extra] = np.sum([variables[text] for text in design.offsets], 0)
+        extras[design.offset_extra] = np.sum([np.asarray(variables[text]) for text in design.offsets], 0)
     for group in design.groups:
         extras[group.level_extra] = formula_groups.codes(group, raw.groupings)
         extras[group.columns_extra] = group.values(variables, count)

@@ -124,7 +124,7 @@ def encode(
         _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
         kept = complete(inputs, x, recipe.features, extras | weighed, advice)
         x = x if kept.all() else x[kept]
-        made = {}
+        made: dict[str, np.ndarray] = {}
     else:
         raw = formula_columns.read_fitted(inputs, formula, recipe.features, chosen.categorical)
         _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
@@ -285,7 +285,7 @@ def target_values(table: Table, columns: Sequence[Column], single: bool) -> pd.D
 
 
 def complete(
-    table: Table, x: pd.DataFrame, columns: Sequence[Column], extras: Mapping[str, np.ndarray], advice: str | None
+    table: Table, x: pd.DataFrame, columns: Sequence[Column], extras: Mapping[Any, np.ndarray], advice: str | None
 ) -> np.ndarray:
     """Which rows have all their inputs. With `advice`, one that does not is an error."""
     kept = np.ones(len(table), bool)
@@ -348,8 +348,9 @@ def _repeated(records: Records, copied: np.ndarray) -> Records:
             f"With repeats, the data have an extra of their own called {repeats.EXTRA!r}. Rename that column."
         )
     if records.predictors is not None:
+        unknown = records.predictors.describe(records.encoding)
         raise DataError(
-            f"repeats needs every feature to be known for each input, but {records.predictors.describe(records.encoding)}. "
+            f"repeats needs every feature to be known for each input, but {unknown}. "
             "Leave out those features, or give the inputs' table a row for each output in place of repeats."
         )
     if not len(copied):

@@ -216,7 +216,7 @@ def _related(blocks: Sequence[Block]) -> list[list[int]]:
 def left_unexplained(columns: np.ndarray) -> np.ndarray:
     """The root mean square of each column's residual on the others. One that the earlier ones determine stays whole."""
     sizes = np.sqrt(np.square(columns).mean(0))
-    triangle = np.linalg.qr(columns / np.where(sizes > 0, sizes, 1) / math.sqrt(len(columns)), mode="r")
+    triangle: Any = np.linalg.qr(columns / np.where(sizes > 0, sizes, 1) / math.sqrt(len(columns)), mode="r")
     free: list[int] = []
     basis = np.empty((len(triangle), 0))
     for place, column in enumerate(triangle.T):

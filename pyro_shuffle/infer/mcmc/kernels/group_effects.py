@@ -107,7 +107,9 @@ class GroupEffects(Kernel):
         steps = [torch.nn.functional.one_hot(layout.plain, len(point)).to(point.dtype)]
         for grouping, root in zip(layout.groupings, roots, strict=True):
             step = point.new_zeros(len(root), len(point))
-            step[:, grouping.index] = torch.linalg.inv_ex(root).inverse.T[:, None]  # in z, for a unit step in an effect
+            step[:, grouping.places] = torch.linalg.inv_ex(root).inverse.T[
+                :, None
+            ]  # in z, for a unit step in an effect
             steps.append(step)
         sizes = _NUDGE / torch.cat(steps).abs().amax(1, keepdim=True)
         nudges = sizes * torch.cat(steps)
@@ -119,7 +121,7 @@ class GroupEffects(Kernel):
         # h = gradient + A e, where each row adds g (1 + g·e).
         along = plain @ point[layout.plain]
         for grouping, root, columns in zip(layout.groupings, roots, by_grouping, strict=True):
-            along = along + (columns * (point[grouping.index] @ root.T)[grouping.level]).sum(1)
+            along = along + (columns * (point[grouping.places] @ root.T)[grouping.level]).sum(1)
         linear = layout.sums(plain, by_grouping, 1 + along[None])[0]
 
         # The other sites' priors get a Normal shape too, one number at a time.

@@ -21,7 +21,7 @@ class Grouping(NamedTuple):
 
     group: GroupEffect
     names: GroupSites
-    index: Tensor  # (J, m): the places of z in a point
+    places: Tensor  # (J, m): those of z in a point
     level: Tensor  # (N,) each row's
 
     def root(self, run: Run) -> Tensor:
@@ -41,7 +41,7 @@ def groupings(target: Target) -> list[Grouping]:
         if names.z in target.sites and target.sites[names.z].helper:
             index = target.indices([names.z]).view(len(group.levels), -1)
             found.append(Grouping(group, names, index, target.rows.extras[group.level_extra]))
-    return sorted(found, key=lambda grouping: -grouping.index.numel())
+    return sorted(found, key=lambda grouping: -grouping.places.numel())
 
 
 class Layout:
@@ -53,9 +53,9 @@ class Layout:
         self.deviations = target.indices([grouping.names.sd for grouping in self.groupings])
         self._smaller = self.groupings[1:]
         self._rows = target.rows
-        others = torch.cat([self.plain, *(grouping.index.flatten() for grouping in self._smaller)])
+        others = torch.cat([self.plain, *(grouping.places.flatten() for grouping in self._smaller)])
         self.num_others = len(others)
-        self.index = torch.cat([self.groupings[0].index.T.flatten(), others])
+        self.index = torch.cat([self.groupings[0].places.T.flatten(), others])
 
     @property
     def is_affordable(self) -> bool:
@@ -65,16 +65,16 @@ class Layout:
         """AᵀA, if each row of A has `plain` (N, ...) and, at its level of each grouping, that one's (N, m)."""
         others = [plain]
         for grouping, columns in zip(self._smaller, by_grouping[1:], strict=True):
-            is_own = torch.nn.functional.one_hot(grouping.level, len(grouping.index))
+            is_own = torch.nn.functional.one_hot(grouping.level, len(grouping.places))
             others.append((is_own[:, :, None] * columns[:, None]).flatten(1))
         largest = self.groupings[0]
-        return Arrow.gram(largest.level, len(largest.index), by_grouping[0], torch.cat(others, 1))
+        return Arrow.gram(largest.level, len(largest.places), by_grouping[0], torch.cat(others, 1))
 
     def sums(self, plain: Tensor, by_grouping: list[Tensor], values: Tensor) -> Tensor:
         """Aᵀ `values` (chains, N), for the same A."""
         parts = [values @ plain]
         for grouping, columns in zip(self.groupings, by_grouping, strict=True):
-            totals = values.new_zeros(len(values), *grouping.index.shape)
+            totals = values.new_zeros(len(values), *grouping.places.shape)
             parts.append(totals.index_add(1, grouping.level, values[..., None] * columns))
         return torch.cat([parts[1].mT.flatten(1), parts[0], *(part.flatten(1) for part in parts[2:])], 1)
 
@@ -86,7 +86,7 @@ class Layout:
         roots = self.roots(run)
         corner = torch.eye(len(self.plain), dtype=roots[0].dtype, device=roots[0].device)
         for grouping, root in zip(self._smaller, roots[1:], strict=True):
-            added = _repeated(root, len(grouping.index))
+            added = _repeated(root, len(grouping.places))
             corner = _padded(corner, 0, len(added)) + _padded(added, len(corner), 0)
         return roots[0], corner
 

@@ -38,7 +38,7 @@ class _Sums(NamedTuple):
     gram: Arrow
     products: Tensor  # AᵀWr
     squares: Tensor  # rᵀWr
-    count: Tensor  # ΣW
+    weight: Tensor  # ΣW
 
 
 class _Marginal(NamedTuple):
@@ -147,7 +147,7 @@ class NormalGroups(Kernel):
         factor = sums.gram.scaled(own, others).factor(self._ridge)
         mean = factor.backward(scaled_vector(sums.products, own, others) / sigma[..., None])
         fit = (mean.square().sum(-1) - sums.squares / sigma.square()) / 2
-        return _Marginal(log_prior - sums.count * sigma.log() + fit - factor.log_determinant, factor, mean)
+        return _Marginal(log_prior - sums.weight * sigma.log() + fit - factor.log_determinant, factor, mean)
 
     def _point(self, scales: Tensor, standard: Tensor) -> Tensor:
         """From the variances' sites, and b."""
