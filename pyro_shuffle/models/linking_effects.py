@@ -33,12 +33,12 @@ DEFAULTS = {
 
 
 class Effect(NamedTuple):
-    """Adds `column * effects[level]` to the mean. The `count` effects come from one Normal, whose scale is learned."""
+    """Adds `column * effects[level]` to the mean. The effects come from one Normal, whose scale is learned."""
 
     name: str
     level: Tensor  # (N,) codes; (G,) if `of_groups`
     column: Tensor  # shaped like `level`: ones, or a standardised variable. It is 0 where there is no real input.
-    count: int
+    num_levels: int
     of_groups: bool  # whether it is part of the groups' levels, which their strangers share
 
 
@@ -129,7 +129,7 @@ def added_effects(
     if not effects:
         return of_groups, of_rows
     one = ones.new_ones(())
-    counts = [effect.count for effect in effects]
+    counts = [effect.num_levels for effect in effects]
     scales = site("level_scale", (len(effects),), dist.HalfNormal(0.5 * one))
     units = site("level_effect", (sum(counts), *ones.shape), dist.Normal(0 * one, 1.0)).split(counts)
     totals = [scale * unit for scale, unit in zip(scales, units, strict=True)]

@@ -61,7 +61,7 @@ class Reader:
         present = {name.removeprefix(prefix): value for name, value in run.values.items() if name.startswith(prefix)}
         shares = _CENSORING_SHARES if prefix == CENSORING else _SHARES
         groups = design.num_groups
-        counts = [effect.count for effect in design.effects]
+        counts = [effect.num_levels for effect in design.effects]
         first_effect = arrays.FIRST_TERM + len(design.term_names)
         sizes = {
             "scalars": first_effect + len(counts),
@@ -294,7 +294,7 @@ def read_effects(design: Design) -> Effects | None:
     return Effects(
         levels=np.stack([effect.level[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
         columns=np.stack([effect.column[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
-        starts=np.cumsum([0, *(effect.count for effect in design.effects)]),
+        starts=np.cumsum([0, *(effect.num_levels for effect in design.effects)]),
         of_groups=np.array([effect.of_groups for effect in design.effects]),
         followers=np.array(followers, np.int64),
         leaders=np.array([lean.leader for lean in design.leans], np.int64),
