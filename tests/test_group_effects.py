@@ -175,3 +175,14 @@ def test_a_wrong_prior_is_named(priors, message):
     data = ps.Data.from_tables(table(), formula="y ~ x + (1 + x | a)", paired=True)
     with pytest.raises(ValueError, match=message):
         ps.fit(ps.ShuffledRegression(priors=priors), data)
+
+
+def test_with_every_variance_fixed_the_slope_is_that_of_generalised_least_squares(device):
+    frame = table()
+    data = ps.Data.from_tables(frame, formula="y ~ x + (1 | a)", paired=True)
+    wide = dist.Normal(0.0, 100.0)
+    model = ps.ShuffledRegression(priors={"sigma": 0.5, "sd_a": 1.0, "coef": wide, "intercept": wide})
+    design = np.c_[frame.x, np.ones(ROWS)]
+    weighted = np.linalg.solve(0.25 * np.eye(ROWS) + np.equal.outer(*[frame.a.to_numpy()] * 2), design).T
+    expected = np.linalg.solve(weighted @ design, weighted @ frame.y)
+    assert_means(sample(model, data, device, draws=50, warmup=60).posterior["coef"], expected[:1])

@@ -72,7 +72,7 @@ class NormalGroups(Kernel):
         if not (layout.is_affordable and all(is_normal(run.fns[name]) for name in linear)):
             return None
         kernel = cls(density, state.point[0], layout, linear)
-        return kernel if kernel._agrees(state, 0) else None
+        return kernel if len(kernel._scales) and kernel._agrees(state, 0) else None
 
     def __init__(self, density: Density, point: Tensor, layout: Layout, linear: list[str]) -> None:
         target = density.target
