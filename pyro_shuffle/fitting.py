@@ -101,6 +101,7 @@ def fit(
     with isolated(rows, seed):
         target = _prepared(model, rows, notes)
         check_can_weigh(target, method)
+        _check_can_draw_links(target, method)
         engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
@@ -151,6 +152,14 @@ def _prepared(model: Model, rows: Rows, notes: list[str]) -> Target:
     if target is not checked and note not in notes:
         notes.append(note)
     return target
+
+
+def _check_can_draw_links(target: Target, method: Method) -> None:
+    if target.rows.candidates is not None and not isinstance(method, MCMC):
+        raise ValueError(
+            f"The data have a linker's candidate pairs, among which ps.{type(method).__name__}() cannot draw links. Fit "
+            "by ps.MCMC()."
+        )
 
 
 def _identity(

@@ -52,6 +52,7 @@ class PyroKernel(MCMCKernel):
         self._avoided: Failures = {}
         with isolated(self._rows, self._seed):
             self._target = with_background(checked_target(self.model, self._rows))
+            self._target.sample()[0].run(self._target.first_point(0.0)).pairs.refuse_candidates()
             self._warm_up(0)
             self._initial = self._values()
 

@@ -63,7 +63,11 @@ class Candidates:
     def links(self, matching: np.ndarray) -> np.ndarray:
         """The inverse of `matching`."""
         inputs = np.flatnonzero(matching[: self.num_inputs] < self.num_outputs)
-        return np.searchsorted(self._codes, inputs * self.num_outputs + matching[inputs])
+        return self.find(inputs, matching[inputs])
+
+    def find(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """The numbers of some pairs, which must be candidates."""
+        return np.searchsorted(self._codes, inputs * self.num_outputs + outputs)
 
     @cached_property
     def likeliest(self) -> np.ndarray:

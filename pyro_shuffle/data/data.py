@@ -12,9 +12,11 @@ from torch import Tensor
 from pyro_shuffle.data import convert, records
 from pyro_shuffle.data.layout import Storage, lay_out
 from pyro_shuffle.data.names import Labels, Names
+from pyro_shuffle.data.pairs import candidate_rows
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables.options import Values
+from pyro_shuffle.tables.pairs import read_pairs
 from pyro_shuffle.tables.roles import Roles, open_for
 from pyro_shuffle.tables.table import to_pandas
 
@@ -216,6 +218,58 @@ class Data:
         roles = roles.with_formula(formula)._replace(impute=impute, output_columns=output_columns, may_carry=True)
         (found,) = open_for(roles, {"table": table}, Values.of(na_values, as_written, loose_categories), reading)
         return cls.from_rows(records.linked_rows(found, roles, certain, scores, loose_keys))
+
+    @classmethod
+    def from_pairs(
+        cls,
+        inputs: Any,
+        outputs: Any,
+        pairs: Any,
+        link: Sequence[str] | None = None,
+        probability: str | None = None,
+        *,
+        log_odds: str | None = None,
+        row_labels: Columns = None,
+        target: Columns = None,
+        features: Columns = None,
+        formula: str | None = None,
+        weights: str | None = None,
+        reference: Mapping[str, Any] | None = None,
+        levels: Sequence[Any] | None = None,
+        extras: Columns = None,
+        categorical: Columns = None,
+        drop_incomplete: bool = False,
+        loose_categories: bool = False,
+        na_values: Any = None,
+        as_written: Columns = None,
+        **reading: Any,
+    ) -> Data:
+        """Two tables, and the pairs of their rows that a record linker has scored. Pass them all, with no threshold.
+
+        The linker's odds are the prior on one-to-one links, and any row may lack a partner. The fit learns how far to
+        trust them, by `odds_shift`, `odds_power` and `mismatch_rate`.
+
+        Args:
+            pairs: a frame or a path, with a row for each pair; what Splink's `predict()` returns; or recordlinkage's
+                Series of probabilities.
+            link: the columns of `pairs` that name an input and an output, in that order. By default, the two levels
+                of its index. fastLink's `inds.a` and `inds.b` count rows from 1.
+            probability: the column of `pairs` with each one's probability of being a match. By default
+                `match_probability`, `posterior` or `probability`.
+            log_odds: in its place, a column of natural log odds, or Splink's `match_weight`, whose base is 2.
+            row_labels: the column by which `pairs` names the rows, or one for each table. By default, the one that
+                `link` points to, as `unique_id_l` does to `unique_id`; or else the tables' index.
+
+        The other arguments are those of `from_tables`. The pairs of a dropped input go with it.
+        """
+        roles = Roles(
+            target, features, None, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
+        )
+        roles = roles.with_formula(formula)
+        sources = {"inputs": inputs, "outputs": outputs}
+        first, second = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
+        scored = read_pairs(pairs, link, probability, log_odds, first.notes, reading)
+        return cls.from_rows(candidate_rows(first, second, scored, roles))
 
     @property
     def x(self) -> Tensor:

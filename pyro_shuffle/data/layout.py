@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_shuffle.data import convert
 from pyro_shuffle.data.background import background_log_density
+from pyro_shuffle.data.candidates import Candidates
 from pyro_shuffle.data.locality import local_log_ratio
 from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
@@ -49,6 +50,7 @@ def lay_out(
     extras: Mapping[str, Any] | None = None,
     mismatch: Mismatch | None = None,
     notes: Sequence[str] = (),
+    candidates: Candidates | None = None,
 ) -> Rows:
     """`of_input` and `of_output` give each row's group, as a place in `names.groups`."""
     if not len(x) or not len(of_output):
@@ -62,6 +64,8 @@ def lay_out(
     checked = {name: store(value) for name, value in convert.extras(extras, len(x)).items()}
     num_inputs = len(x)
     num_outputs = len(of_output)
+    if candidates is not None:  # in their one group, each record has a filler of its own
+        of_input = of_output = np.zeros(num_inputs + num_outputs, np.int64)
     of_input, of_output = _with_fillers(of_input, of_output, len(names.groups))
     total = len(of_input)
     if total > num_inputs:
@@ -102,6 +106,7 @@ def lay_out(
         ),
         names=names,
         notes=tuple(notes),
+        candidates=candidates,
         mapped=storage.mapped,
         follows_default_dtype=storage.dtype is None,
     )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import torch
@@ -46,7 +44,7 @@ def candidate_rows(inputs: Table, outputs: Table, pairs: Pairs, roles: Roles) ->
 
     group = keys.Keys([np.zeros(count, np.int64) for count in shape], pd.RangeIndex(1))
     mismatch = Mismatch(torch.ones(shape[0], dtype=torch.bool), torch.zeros(shape[0], 0), None)
-    return replace(table_rows(inputs, found, group, mismatch, own_fillers=True), candidates=candidates)
+    return table_rows(inputs, found, group, mismatch, candidates)
 
 
 def _note(table: Table, candidates: Candidates, impossible: int, lost: int) -> None:

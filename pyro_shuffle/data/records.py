@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from pyro_shuffle.data import convert
+from pyro_shuffle.data.candidates import Candidates
 from pyro_shuffle.data.layout import Storage, lay_out
 from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
@@ -32,13 +33,13 @@ def shuffled_rows(tables: list[Table], roles: Roles, overlap: str | None, loose:
     found, groups, partial = records.shuffled(tables[0], tables[-1], roles, overlap, loose)
     rows = len(found.x)
     mismatch = Mismatch(torch.ones(rows, dtype=torch.bool), torch.zeros(rows, 0), None) if partial else None
-    return _rows(tables[0], found, groups, mismatch)
+    return table_rows(tables[0], found, groups, mismatch)
 
 
 def paired_rows(tables: list[Table], roles: Roles) -> Rows:
     chosen = records.prepare(tables[0], tables[-1], roles)
     found = records.paired(tables[0], tables[-1], roles, chosen)
-    return _rows(tables[0], found, _singles(found), None)
+    return table_rows(tables[0], found, _singles(found), None)
 
 
 def linked_rows(table: Table, roles: Roles, certain: Any, scores: Any, loose: bool) -> Rows:
@@ -55,7 +56,7 @@ def linked_rows(table: Table, roles: Roles, certain: Any, scores: Any, loose: bo
         f"{counted(doubtful.sum(), 'link')} of {found.kept.sum():,} may be wrong, at the rate mismatch_rate."
     )
     parts = doubtful[found.kept], values.to_numpy(float)[found.kept], blocks.codes[0]
-    rows = _rows(table, found, _singles(found), Mismatch(*map(torch.tensor, parts)))
+    rows = table_rows(table, found, _singles(found), Mismatch(*map(torch.tensor, parts)))
     return replace(rows, names=replace(rows.names, scores=[str(name) for name in values.columns], blocks=blocks.labels))
 
 
@@ -63,13 +64,16 @@ def _singles(found: Records) -> keys.Keys:
     return keys.Keys([np.arange(len(found.x))] * 2, pd.RangeIndex(len(found.x)))
 
 
-def _rows(table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | None) -> Rows:
+def table_rows(
+    table: Table, found: Records, groups: keys.Keys, mismatch: Mismatch | None, candidates: Candidates | None = None
+) -> Rows:
     x = convert.wrap(np.ascontiguousarray(found.x.to_numpy()))
     y = convert.outputs(found.y)
     labels = Names(Labels.of(found.x), Labels.of(found.y), groups.labels, encoding=found.encoding)
     labels = replace(labels, weights=found.weights, tables=found.sources, predictors=found.predictors)
     of_input, of_output = groups.codes
-    rows = lay_out(x, y, of_input, of_output, labels, Storage(), found.extras, mismatch, list(table.notes.lines))
+    notes = list(table.notes.lines)
+    rows = lay_out(x, y, of_input, of_output, labels, Storage(), found.extras, mismatch, notes, candidates)
     table.notes.warn(stacklevel=4)
     return replace(rows, auxiliary=found.auxiliary, key_columns=found.key_columns)
 

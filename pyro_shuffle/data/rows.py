@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.candidates import Candidates
 from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
 from pyro_shuffle.data.scaling import Moments, Scaling
@@ -71,6 +72,7 @@ class Rows:
     # A row for each real fitted input, in every view: the key's columns, and other usable ones that are no features.
     auxiliary: pd.DataFrame | None = None  # floats with NaN, or categoricals; None for arrays
     key_columns: tuple[Hashable, ...] = ()  # those of `auxiliary` that are the key's
+    candidates: Candidates | None = None  # a linker's, among the fitted rows, in every view; no other pair can be true
     whole: bool = True  # False in a view of some rows, or of new ones
     mapped: bool = False  # whether x lies in a file, and so must not be read all at once
     follows_default_dtype: bool = False  # whether a model sees the numbers in torch's default dtype
@@ -84,10 +86,10 @@ class Rows:
         largest = self.groups.largest
         sizes = f"{largest}" if smallest == largest else f"{smallest} to {largest}"
         outputs = None if self.y is None else (self.num_outputs, *self.y.shape[1:])
-        return (
-            f"Data(x={(self.num_inputs, *self.x.shape[1:])}, y={outputs}, "
-            f"{self.num_group_codes} groups of {sizes}, extras={list(self.extras)})"
-        )
+        layout = f"{self.num_group_codes} groups of {sizes}"
+        if self.candidates is not None:
+            layout = f"{len(self.candidates)} candidate pairs"
+        return f"Data(x={(self.num_inputs, *self.x.shape[1:])}, y={outputs}, {layout}, extras={list(self.extras)})"
 
     @property
     def is_paired(self) -> bool:

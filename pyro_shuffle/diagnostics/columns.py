@@ -111,7 +111,7 @@ def separation_findings(fit: Fit) -> list[Finding]:
     x = _standardised(rows, rows.x[: rows.num_inputs]).cpu().numpy()
     for place in range(min(extremities[0].shape[1], _MOST_OUTPUTS)):
         columns = _always_separating(x, [part[: len(x), place].cpu().numpy() for part in extremities])
-        if not columns and is_binary and rows.groups.largest > 1 and rows.y.dim() == 1:
+        if not columns and is_binary and rows.groups.largest > 1 and rows.y.dim() == 1 and rows.candidates is None:
             columns = _separating_when_sorted(fit, x)
         if columns:
             subject = "column {} separates" if len(columns) == 1 else "columns {} together separate"

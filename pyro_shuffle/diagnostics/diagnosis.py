@@ -63,6 +63,12 @@ class Diagnosis:
                     return None
                 target = replace(target, rows=rows)
                 matching = rows.groups.any_matching
+            elif fit.rows.candidates is not None:  # the links of one draw, as paired rows
+                inputs = (matching[: fit.rows.num_inputs] < fit.rows.num_outputs).nonzero()[:, 0]
+                if len(inputs) < _FEWEST_ROWS:
+                    return None
+                target = replace(target, rows=fit.rows.paired_by(matching).shard(inputs, matching[inputs]))
+                matching = target.rows.groups.any_matching
             return misfit.replicate(target, fit.engine, points, matching, generator)
 
     @cached_in_turn
@@ -150,6 +156,8 @@ def _misfit(diagnosis: Diagnosis) -> list[Finding]:
         reason = "its outputs cannot be simulated"
         if fit.rows.weights is not None:
             reason += ", or a few rows hold nearly all the survey weight"
+        elif fit.rows.candidates is not None:
+            reason += ", or there are too few links"
         fit.estimate.plan.notes.append(f"the fit was not checked for misfit, since {reason}")
         return []
     return misfit.misfit_findings(fit.target, fit.engine, diagnosis.checks)

@@ -89,6 +89,7 @@ class PairScores:
         This is for Pyro's own inference, on whole data. `fit` fixes g beforehand, which costs far less.
         """
         refuse_unknown_features(self.rows)
+        self.refuse_candidates()
         if self.rows.weights is not None and not self.rows.is_paired:
             raise ValueError(
                 "The data have survey weights, which Pyro's own inference cannot honour while the pairs are in doubt. "
@@ -106,6 +107,14 @@ class PairScores:
         is_real = back < self.rows.num_inputs
         log_total = torch.where(is_real, by_output, -torch.inf).clamp(min=_IMPOSSIBLE).logsumexp(0)
         return replace(self, own_background=log_total - is_real.sum(0).clamp(min=1).to(log_total.dtype).log())
+
+    def refuse_candidates(self) -> None:
+        """For whatever would take any matching of a group to be possible."""
+        if self.rows.candidates is not None:
+            raise ValueError(
+                "The data have a linker's candidate pairs, whose prior only ps.fit with ps.MCMC() knows. Use that in "
+                "place of Pyro's own inference or simulation."
+            )
 
     def as_product(self) -> Product | None:
         """The form that fast swaps need, or None if it would leave out any part of a true pair's score.

@@ -53,6 +53,7 @@ class MatchingPrior(GroupedDistribution):
 
     def sample(self, sample_shape: tuple[int, ...] = (), generator: Generator | None = None) -> Tensor:
         groups = self._groups
+        self._scores.refuse_candidates()
         if self._scores.log_weight is None:
             shape = self._rows_shape(sample_shape)
             keys = torch.rand(shape, generator=generator, dtype=torch.float64, device=groups.sizes.device)
@@ -62,6 +63,7 @@ class MatchingPrior(GroupedDistribution):
         return Matrices.cut(groups, table).draw(generator, sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
+        self._scores.refuse_candidates()
         self._require_small_groups()
         matching = value.long()
         log_prob = self._groups.sum(self._scores.log_prior_weight(matching)) - log_normalisers(self._scores)

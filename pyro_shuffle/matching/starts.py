@@ -27,6 +27,12 @@ def random_matchings(rows: Rows, count: int, generator: torch.Generator) -> Tens
     return rows.groups.pair(rows.groups.sort_inputs(keys))
 
 
+def likeliest_links(rows: Rows) -> Tensor:
+    """(N,): the matching that has the links which a linker's odds favour."""
+    assert rows.candidates is not None
+    return torch.as_tensor(rows.candidates.matching(rows.candidates.likeliest), device=rows.x.device)
+
+
 def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> Tensor:
     """(count, N) matchings, each drawn under its own linear fit to the groups' means.
 
@@ -37,6 +43,8 @@ def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> 
     assert rows.y is not None
     if groups.largest == 1:
         return groups.any_matching.repeat(count, 1)
+    if rows.candidates is not None:
+        return likeliest_links(rows).repeat(count, 1)
     options: dict = {"generator": generator, "dtype": rows.x.dtype, "device": rows.x.device}
     y = _standardised(rows.y, rows.scaling.y)
     slopes = _ridge_draws(rows, y, count, options)

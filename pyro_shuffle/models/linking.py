@@ -122,8 +122,9 @@ class LinkingModel:
 
     def _mismatch_priors(self, data: Data) -> dict[str, Any]:
         """The priors of the sites that `shuffled` makes."""
-        priors = {name: self.priors[name] for name in (mismatch.RATE, mismatch.COEF) if name in self.priors}
-        if data.rows.mismatch is not None:
+        names = (mismatch.RATE, mismatch.COEF, mismatch.SHIFT, mismatch.POWER)
+        priors = {name: self.priors[name] for name in names if name in self.priors}
+        if data.rows.mismatch is not None and data.rows.candidates is None:
             one = data.x.new_ones(())
             survival = linking_design(data).survival
             has_censoring = survival is not None and survival.of_censoring is not None

@@ -102,7 +102,7 @@ class FamilyLinkingModel:
     def _mismatch_priors(self, data: Data) -> dict[str, Any]:
         """The priors of the sites that `shuffled` makes."""
         priors = {name: prior for name, prior in self.priors.items() if name in mismatch.DEFAULTS}
-        if data.rows.mismatch is not None:
+        if data.rows.mismatch is not None and data.rows.candidates is None:
             one = data.x.new_ones(())
             priors.setdefault(mismatch.RATE, dist.Beta(one, self._outputs.few_false * one))
         return priors

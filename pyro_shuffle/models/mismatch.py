@@ -19,11 +19,15 @@ from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.ops.batches import spread_rows
 
-SITES = RATE, COEF, LOCALITY, UNMATCHED = "mismatch_rate", "mismatch_coef", "mismatch_locality", "no_partner_rate"
+RATE, COEF, LOCALITY, UNMATCHED = "mismatch_rate", "mismatch_coef", "mismatch_locality", "no_partner_rate"
+SHIFT, POWER = "odds_shift", "odds_power"
+SITES = RATE, COEF, LOCALITY, UNMATCHED, SHIFT, POWER
 DEFAULTS = {
     RATE: "~ Beta(1, 3), if pairs may be false",
     COEF: "~ Normal(0, 2.5 / sd(scores)), if there are scores",
     LOCALITY: "~ Beta(1, 1), if their groups differ too",
+    SHIFT: "~ StudentT(4, 0 to 3, 1.5), for a linker's pairs, whose mismatch_rate is Beta(0.3, 12)",
+    POWER: "~ LogNormal(-0.2, 0.5): a link's log prior weight is odds_shift + odds_power * the linker's log odds",
 }
 _REFERENCE_ROWS = 2048
 
@@ -41,9 +45,15 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
     if links is None:
         return None
     sites, one = Sites(priors, data), data.x.new_ones(())
+    candidates = data.rows.candidates
+    if candidates is not None:  # the kernel of the links adds the prior that these give them
+        sites(SHIFT, (), dist.StudentT(4 * one, candidates.usual_shift * one, 1.5 * one))
+        sites(POWER, (), dist.LogNormal(-0.2 * one, 0.5 * one))
     if is_zero(priors.get(RATE)):
         pyro.deterministic(RATE, 0 * one)
         return None
+    if candidates is not None:
+        return sites(RATE, (), dist.Beta(0.3 * one, 12 * one)).logit()
     rate = sites(RATE, (), dist.Beta(one, 3 * one))
     if data.rows.num_inputs < data.rows.groups.rows:  # some outputs are left over, whatever the rate
         forced = 1 - (data.rows.groups.rows - data.rows.num_inputs) / data.rows.num_outputs
@@ -106,6 +116,9 @@ def _check(priors: Mapping[str, Any], data: Data) -> None:
         )
     if COEF in priors and (links is None or not links.scores.shape[1]):
         raise ValueError(f"priors names {COEF!r}, but the data have no scores. Pass Data.from_linked(scores=...).")
+    for name in (SHIFT, POWER):
+        if name in priors and data.rows.candidates is None:
+            raise ValueError(f"priors names {name!r}, but the data have no linker's odds. See Data.from_pairs.")
     top = getattr(rate.support, "upper_bound", 2) if isinstance(rate, Distribution) else 1
     if (isinstance(rate, Real) and not 0 <= float(rate) < 1) or top > 1:
         raise ValueError(f"priors[{RATE!r}] is {rate!r}. Give a number from 0 to below 1, or a prior such as a Beta.")

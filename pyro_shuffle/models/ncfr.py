@@ -219,6 +219,8 @@ class NCFR:
         """The input that each row's output comes from; and which pairs are true, if any may be false."""
         rows = data.rows
         logits = mismatch.mismatch_logits(data, {name: self.priors[name] for name in self.priors if name in _LINKS})
+        if rows.candidates is not None:
+            raise ValueError("ps.NCFR cannot fit a linker's candidate pairs. Use ps.ShuffledRegression.")
         if rows.mismatch is None and rows.real is None:
             return data.x, None
         log_odds = data.x.new_full((len(data),), -torch.inf)

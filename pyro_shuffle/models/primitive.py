@@ -100,6 +100,11 @@ def _check_log_weight(log_weight: Any, rows: Rows) -> None:
             f"log_weight must be a function of the outputs' row numbers, not {type(log_weight).__name__}. For example, "
             "lambda outputs: -(data.extras['day'] - output_day[outputs]).abs()."
         )
+    if rows.candidates is not None:
+        raise ValueError(
+            "The linker's odds are already the prior on these pairs, so log_weight would be ignored. Add the weights to "
+            "the pairs' log odds instead."
+        )
     if rows.is_linked:
         raise ValueError(
             "A linked table has one candidate for each output, so log_weight would change nothing. To say which links "

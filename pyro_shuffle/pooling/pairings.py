@@ -110,6 +110,8 @@ def paired_target(target: Target, rows: Rows, matching: Tensor, complete: bool =
 
 def clusters(rows: Rows) -> Tensor:
     """(N,) codes of the sets of inputs whose outputs may be alike: the groups, or a linked table's blocks."""
+    if rows.candidates is not None:  # a pairing of theirs has only the real inputs, and each stands alone
+        return torch.arange(rows.num_inputs, device=rows.x.device)
     if rows.mismatch is not None and rows.mismatch.blocks is not None:
         blocks, codes = rows.mismatch.blocks.unique(return_inverse=True)
         if len(blocks) >= _FEWEST_BLOCKS:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.infer.engine import Engine, Job, Method
@@ -32,12 +33,14 @@ from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.links import GivenLinks
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 
 EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
 _PAIRINGS = 100  # of each chain
 _FEWEST_PAIRINGS = 40
+_FEWEST_LINKAGES = 10  # the same for a linker's pairs, whose fillers double each one's size
 _PAIRED_ENTRIES = 20_000_000  # of all the pairings, above which there are fewer
 _KEPT_STATES = 50  # of each chain, beside the linking model's own
 _TWO_STAGES = (
@@ -83,7 +86,7 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int, by_defa
 
 
 def first_stage(method: MCMC, job: Job, linker: Target, engine: Engine) -> Chains:
-    count = pairings_wanted(method, len(linker.rows))
+    count = pairings_wanted(method, linker.rows)
     first = run_method(method, job._replace(target=linker, engine=engine, pairings=count))
     assert isinstance(first, Chains)
     return first
@@ -97,7 +100,7 @@ def _after_the_first_stage(method: MCMC, job: Job, linking: Fit, by_default: boo
     assert isinstance(first, Chains)
     with isolated(rows, seed + 1):
         job = job._replace(generator=own_stream(rows, seed + 1), loop=Loop(None, job.loop.ranks))
-        pairings = drawn_pairings(first, pairings_wanted(method, len(rows)), job.generator)
+        pairings = drawn_pairings(first, pairings_wanted(method, rows), job.generator)
         if by_default and proves_nearly_exact(target, pairings.tables[-1]):
             joint = fit_in_one_model(method, job, seed)
             joint.estimate.plan.notes.append(LITTLE_NOISE)
@@ -108,9 +111,10 @@ def _after_the_first_stage(method: MCMC, job: Job, linking: Fit, by_default: boo
     return Fit(pooled, job.engine, seed, linking=Fit(first, linking.engine, seed))
 
 
-def pairings_wanted(method: MCMC, rows: int) -> int:
+def pairings_wanted(method: MCMC, rows: Rows) -> int:
     """From each chain."""
-    usual = min(max(_PAIRED_ENTRIES // (method.chains * rows), _FEWEST_PAIRINGS), _PAIRINGS)
+    fewest = _FEWEST_PAIRINGS if rows.candidates is None else _FEWEST_LINKAGES
+    usual = min(max(_PAIRED_ENTRIES // (method.chains * len(rows)), fewest), _PAIRINGS)
     return math.ceil(usual * max((method.draws or POOLED_DRAWS) / POOLED_DRAWS, 1))
 
 
@@ -119,12 +123,19 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -
     rows = target.rows
     count, chains = pairings.tables.shape[:2]
     draws = method.draws or POOLED_DRAWS
+    if rows.candidates is not None and method.draws is None and count < _FEWEST_PAIRINGS:
+        draws = count * EACH
     if any(finding.code == "truncation" for finding in linking.findings):
         draws = min(draws, linking.points.shape[1])
     each = max(math.ceil(draws / count), EACH)
-    paired = paired_target(target, reweighted(rows), pairings.states.matching[0, 0], deals_wrong_links(linking))
+    tables = pairings.tables
+    if rows.candidates is None:
+        paired = paired_target(target, reweighted(rows), pairings.states.matching[0, 0], deals_wrong_links(linking))
+    else:
+        given = GivenLinks(target, reweighted(rows), tables[0, 0])
+        paired, tables = given.target, given.tables(tables)
     (refits, spread, remarks), avoided = with_fallback(
-        partial(with_scaled_weights, paired, partial(_refitted, method, job, pairings.tables, each))
+        partial(with_scaled_weights, paired, partial(_refitted, method, job, tables, each))
     )
 
     given_pairing = site_values(paired, evenly(spread.points, _PAIRINGS), with_rows=False)

@@ -16,6 +16,7 @@ from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.matches import labelled, observed_rows
 from pyro_shuffle.posterior.owners import draw_owners
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.links import drawn_links
 from pyro_shuffle.program.target import Target
 
 
@@ -64,7 +65,10 @@ def draw_linkages(
     for index, size in zip(order, copies, strict=True):
         scores = target.run(states.point[index]).pairs
         stored = states.matching[index]
-        matchings = draw_matchings(scores, size, stored, fresh, generator) if redraw else stored.expand(size, -1)
+        if redraw and target.rows.candidates is not None:
+            matchings = drawn_links(target, states.point[index], stored, size, generator)
+        else:
+            matchings = draw_matchings(scores, size, stored, fresh, generator) if redraw else stored.expand(size, -1)
         holders = invert(matchings)
         if may_be_false:
             right = scores.right(matchings).gather(1, holders)

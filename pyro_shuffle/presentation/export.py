@@ -21,7 +21,7 @@ from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode, Pooled
 from pyro_shuffle.matching.limits import BETHE, ON_REQUEST, ONCE
 from pyro_shuffle.matching.prior import MatchingPrior
-from pyro_shuffle.matching.starts import random_matchings
+from pyro_shuffle.matching.starts import likeliest_links, random_matchings
 from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.posterior import names, pointwise
@@ -143,6 +143,9 @@ class Export:
                 "Compare models on new, complete rows, by predict_log_density."
             )
             return {}
+        if self._rows.candidates is not None:
+            _tell("There is no log_likelihood group, so no LOO: a linker's pairs have no groups to leave out.")
+            return {}
         if groups.largest > BETHE:
             _tell(
                 f"There is no log_likelihood group, so no LOO: a group of {groups.largest:,} rows is too large to sum "
@@ -170,7 +173,9 @@ class Export:
         rows = self._rows
         if rows.real is not None:
             by_input = by_input.masked_fill(~rows.real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
-        if self._target.weighs_pairs:
+        if rows.candidates is not None:
+            matchings = likeliest_links(rows).expand(len(by_input), -1)
+        elif self._target.weighs_pairs:
             prior = MatchingPrior(self._target.run(self._target.first_point(0.0)).pairs)
             matchings = prior.sample((len(by_input),), self._generator)
         else:

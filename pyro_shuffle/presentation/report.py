@@ -166,6 +166,8 @@ def describe_data(rows: Rows) -> str:
     size += f" with {_counted(rows.x[0].numel(), 'feature')} and {outputs}"
     if rows.weights is not None:
         size += f", weighted by {rows.names.weights}"
+    if rows.candidates is not None:
+        return f"{size}, joined by {_counted(len(rows.candidates), 'candidate pair')} from a record linker"
     if rows.is_linked:
         assert rows.mismatch is not None
         doubtful = _counted(int(rows.mismatch.doubtful.sum()), "link")
@@ -255,6 +257,8 @@ def _priors(result: Fitted, rows: bool) -> str:
 
 
 def _layout(rows: Rows) -> str:
+    if rows.candidates is not None:
+        return "linked one to one among the candidate pairs"
     if links.has_links(rows):
         return "where the link is right"
     return "paired" if rows.is_paired else "shuffled within groups"
@@ -262,7 +266,7 @@ def _layout(rows: Rows) -> str:
 
 def _as_laid_out(model: str, rows: Rows) -> str:
     """A model prints itself without its data, and so as if they were shuffled."""
-    if rows.groups.largest > 1:
+    if rows.groups.largest > 1 and rows.candidates is None:
         return model
     return re.sub(r"\n +y_matching .*", "", model).replace("shuffled within groups", _layout(rows))
 

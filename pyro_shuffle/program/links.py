@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_shuffle.data.rows import Outputs, Rows
-from pyro_shuffle.matching.links import Calibration
+from pyro_shuffle.matching.links import Calibration, Offer, as_ratios, graph_of
 from pyro_shuffle.models.mismatch import POWER, RATE, SHIFT
+from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.program.target import Target
 
@@ -18,11 +19,7 @@ CALIBRATION_SITES = (SHIFT, POWER, RATE)
 """In the order of a `Calibration`."""
 
 _AT_ONCE = 65_536  # pairs
-
-
-def calibration_at(target: Target, point: Tensor) -> Calibration:
-    values = target.sample()[0].run(point).values
-    return Calibration(*(float(values[name]) for name in CALIBRATION_SITES))
+_BETWEEN_DRAWS = 5  # moves
 
 
 def log_ratios(target: Target, point: Tensor, pairs: np.ndarray) -> Tensor:
@@ -36,6 +33,24 @@ def log_ratios(target: Target, point: Tensor, pairs: np.ndarray) -> Tensor:
         scores = target.run_rows(point, inputs).pairs
         parts.append(scores.if_true(outputs) - scores.background(outputs))
     return torch.cat(parts)
+
+
+def drawn_links(target: Target, point: Tensor, matching: Tensor, count: int, generator: Generator) -> Tensor:
+    """(count, N): the `matching` that was drawn with `point`, and then more that go with it."""
+    candidates = target.rows.candidates
+    assert candidates is not None
+    values = target.sample()[0].run(point).values
+    calibration = Calibration(*(float(values[name]) for name in CALIBRATION_SITES))
+    ratios = as_ratios(log_ratios(target, point, np.arange(len(candidates))).double().cpu().numpy())
+    random = np.random.default_rng(host_seed(generator))
+    drawn = [matching.cpu().numpy()]
+    links = candidates.links(drawn[0])
+    while len(drawn) < count:
+        for _ in range(_BETWEEN_DRAWS):
+            offer = Offer(graph_of(candidates), links, calibration, random)
+            links = offer.pairs[offer.move(calibration, ratios[offer.pairs], random)]
+        drawn.append(candidates.matching(links))
+    return torch.as_tensor(np.stack(drawn), device=matching.device)
 
 
 class GivenLinks:
@@ -60,7 +75,6 @@ class GivenLinks:
             groups=Groups.build(inputs, inputs, inputs),
             real=None,
             mismatch=None,
-            candidates=None,
         )
         self.target = Target.unchecked(target.program, paired, target.per_row, target.over_rows)
 

@@ -109,7 +109,7 @@ def _check_sites(target: Target, point: Tensor, name: str) -> None:
     outputs = target.rows.outputs
     assert outputs is not None
     # A weighted prior can be drawn from only in small groups, and any matching serves here.
-    given = _AnyMatching(target) if target.weighs_pairs else nullcontext()
+    given = _AnyMatching(target) if target.weighs_pairs or target.rows.candidates is not None else nullcontext()
     with target.substitute(point), poutine.block(hide=[name, matching_site(name)]), poutine.trace() as tracer, given:
         target.model(Data.from_rows(target.rows))
     matching, observed = (tracer.trace.nodes.get(site) for site in (matching_site(name), name))

@@ -72,7 +72,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Rows):
         groups = value.groups
         extras = {str(name): extra for name, extra in value.extras.items()}
-        parts = [value.x, value.y, groups.of_input, groups.of_output, *(value.mismatch or ())]
+        parts: list[Any] = [value.x, value.y, groups.of_input, groups.of_output, *(value.mismatch or ())]
+        if value.candidates is not None:
+            parts += [value.candidates.inputs, value.candidates.outputs, value.candidates.log_odds]
         return _plain([*parts, *sorted(extras.items())])
     if isinstance(value, Tensor | np.ndarray):
         array = np.ascontiguousarray(value.detach().cpu() if isinstance(value, Tensor) else value)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.candidates import Candidates
 from pyro_shuffle.data.layout import Storage, lay_out
 from pyro_shuffle.data.mismatch import Mismatch
 from pyro_shuffle.data.names import Labels, Names
@@ -21,6 +22,7 @@ from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.sources import Sources
 
 _ROLES = ("features", "targets", "extras")
+_CANDIDATES = ("inputs", "outputs", "log_odds", "num_inputs", "num_outputs", "usual_shift")
 
 
 def with_columns_read(rows: Rows, spare: Collection[Hashable]) -> Rows:
@@ -49,6 +51,7 @@ def data_entry(rows: Rows) -> dict[str, Any]:
             "scores": links.scores[:inputs],
             "blocks": None if links.blocks is None else links.blocks[:inputs],
         },
+        "candidates": rows.candidates and {name: getattr(rows.candidates, name) for name in _CANDIDATES},
         "background": rows.outputs.background,  # estimates that the fit took as given
         "local": rows.outputs.local,
         "score_names": [label_entry(name) for name in rows.names.scores],
@@ -121,8 +124,10 @@ def data_from(entry: dict[str, Any]) -> Rows:
     inputs = _tensor(x["values"])
     given = {name: _tensor(extra["values"]) for name, extra in extras.items()}
     storage = Storage(inputs.dtype)
+    candidates = Candidates(**entry["candidates"]) if entry.get("candidates") else None
+    outputs = _tensor(y["values"])
     rows = lay_out(
-        inputs, _tensor(y["values"]), x["groups"], y["groups"], names, storage, given, mismatch, entry["notes"]
+        inputs, outputs, x["groups"], y["groups"], names, storage, given, mismatch, entry["notes"], candidates
     )
     assert rows.outputs is not None
     moments = {name: _moments_from(extra) for name, extra in extras.items()}

@@ -33,7 +33,7 @@ class Pairs(NamedTuple):
         return set(self.link) <= _FROM_ONE
 
 
-def read(source: Any, link: Any, probability: Any, log_odds: Any, notes: Notes, options: Mapping[str, Any]) -> Pairs:
+def read_pairs(source: Any, link: Any, probability: Any, log_odds: Any, notes: Notes, options: Mapping[str, Any]) -> Pairs:
     """`options` are those for reading the two tables. A few hold for this one too, if they have one value for both."""
     if probability is not None and log_odds is not None:
         raise DataError("probability=... and log_odds=... both name the pairs' scores. Leave one out.")

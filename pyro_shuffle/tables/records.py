@@ -101,7 +101,7 @@ def encode(
     by_position: bool = False,
 ) -> Records:
     """Check and encode the columns. In a linked table, `linkers` are those about the links; otherwise it is None."""
-    labels = _row_labels(inputs, outputs, roles.row_labels)
+    labels = row_labels(inputs, outputs, roles.row_labels)
     key = [name for name, _ in chosen.key]
     weighting = weights.column(inputs, outputs, roles.weights)
     taken = [*key, *weighting, *(linkers or ()), *map(inputs.find, [*names(roles.row_labels), *chosen.targets])]
@@ -249,7 +249,7 @@ def _check_sides(inputs: Table, outputs: Table, roles: Roles) -> None:
             )
 
 
-def _row_labels(inputs: Table, outputs: Table, columns: Any) -> list[pd.Index]:
+def row_labels(inputs: Table, outputs: Table, columns: Any) -> list[pd.Index]:
     """For each table, the first of `columns` that it has, or else its own labels. The outputs prefer the last."""
     columns, found = names(columns), []
     for name in columns:

@@ -85,6 +85,11 @@ class Table:
         vars(table).update(marks=marks, parsed={}, _kinds={}, _spellings=self._spellings | {str(name): name})
         return table
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Each row's place in the source, from 0."""
+        return self._positions
+
     def silent(self) -> Table:
         """The same table, with notes that nobody reads."""
         table = copy.copy(self)

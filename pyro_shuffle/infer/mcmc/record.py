@@ -17,6 +17,7 @@ from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.plan import Plan
 from pyro_shuffle.matching.counts import PairCounts, Tallies
+from pyro_shuffle.matching.link_counts import LinkCounts
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.compiled import Compiled
@@ -96,7 +97,10 @@ class Record:
         self._between_states = math.ceil(draws / affordable_states(target, chains))
         if fewest_states:
             self._between_states = min(self._between_states, max(draws // fewest_states, 1))
-        self._counts = PairCounts(target.rows.groups)
+        candidates = target.rows.candidates
+        self._counts: PairCounts | LinkCounts = (
+            PairCounts(target.rows.groups) if candidates is None else LinkCounts(candidates, state.point.device)
+        )
         counted = max(_COUNTED, 4_000_000 // rows) if self._counts.is_dense else min(_COUNTED, max(10**8 // rows, 40))
         self._between_counts = math.ceil(draws * chains / counted)
 

@@ -15,6 +15,8 @@ from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.guards import require_memory
 from pyro_shuffle.infer.kernel import Kernel, declares_state, merged
 from pyro_shuffle.infer.mcmc import convergence
+from pyro_shuffle.infer.mcmc.candidates import link_kernel
+from pyro_shuffle.infer.mcmc.kernels.links import LinkKernel
 from pyro_shuffle.infer.mcmc.noiseless import is_noise_due, require_noise
 from pyro_shuffle.infer.mcmc.record import Record, RecordState
 from pyro_shuffle.infer.mcmc.sweep import Sweep
@@ -62,22 +64,29 @@ class Sampler:
         self._ranks = ranks = job.loop.ranks
         require_memory(target, chains, _kept_draws(draws, engine.lengths(target, fused=True, quick=True).draws, job))
         self.density = Density(target)
-        start = engine.first_state(self.density, chains, job.generator, fused=kernels is None)
+        links = None if target.rows.candidates is None else link_kernel(self.density, engine, kernels)
+        if links is None:
+            start = engine.first_state(self.density, chains, job.generator, fused=kernels is None)
+        else:
+            start = links.first_state(chains, job.generator)
         own = slice(min(ranks.rank, chains - 1), None, ranks.size)  # a spare rank runs a chain that is not used
         start = State(start.point[own].contiguous(), start.matching[own].contiguous())
 
-        self.sweep = Sweep(self.density, engine, start, kernels)
-        usual = ranks.gather(engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick))[0]
+        self.sweep = Sweep(self.density, engine, start, kernels if links is None else [links])
+        usual = engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick) if links is None else links.lengths()
+        usual = ranks.gather(usual)[0]
         self.draws = _kept_draws(draws, usual.draws, job)
         self.warmup = usual.warmup if warmup is None else warmup
         self.sweep.setup(start, self.warmup)
         self.record = Record(target, engine, start, self.draws, self.sweep.is_fused, chains, job.pairings)
 
-        self.undeclared = [kernel for kernel in self.sweep.kernels if not declares_state(kernel)]
+        every = [*self.sweep.kernels]
+        every += [part for kernel in self.sweep.kernels if isinstance(kernel, LinkKernel) for part in kernel.parts]
+        self.undeclared = [kernel for kernel in every if not declares_state(kernel)]
         self.state = SamplerState(
             chains=start,
             generator=ranks.stream(job.generator),
-            kernels=[kernel.kernel_state for kernel in self.sweep.kernels if declares_state(kernel)],
+            kernels=[kernel.kernel_state for kernel in every if declares_state(kernel)],
             record=self.record.state,
             thin=thin or usual.thin,
         )

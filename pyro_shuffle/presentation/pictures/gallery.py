@@ -45,6 +45,10 @@ _FOR_LINKS: dict[Callable[..., Any], str] = {
     matchings.matches: "The links to check first. An owner is a good guess only if its part of the bar is long.",
     matchings.match_uncertainty: "A wrong link whose output suits its row cannot be told from a right one.",
 }
+_FOR_CANDIDATES: dict[Callable[..., Any], str] = {
+    matchings.matches: "A pair leaves the diagonal if its output suits its input, or does not, or if it has rivals.",
+    matchings.match_uncertainty: "Where the line is neither high nor low, the output's partner is in doubt.",
+}
 
 
 class Picture(NamedTuple):
@@ -65,6 +69,8 @@ def gallery(result: Fitted, rows: bool, prob: float = 0.9, with_effects: bool = 
                 continue
             if links.has_links(result.fit.rows):
                 caption = _FOR_LINKS.get(plot, caption)
+            elif result.fit.rows.candidates is not None:
+                caption = _FOR_CANDIDATES.get(plot, caption)
             name, subject = "result", result
             if plot is checks.predictive and result.linking is not None and _is_of_linking(result, options):
                 name, subject = "result.linking", result.linking

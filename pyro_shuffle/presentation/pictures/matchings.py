@@ -10,7 +10,7 @@ import pandas as pd
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import canvas as c
-from pyro_shuffle.presentation.pictures import links
+from pyro_shuffle.presentation.pictures import candidates, links
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +25,7 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
     `result.matches()`. Above 16 rows they are numbered instead, and above 50 they are pooled into 50 bins.
 
     For a linked table, it names the 15 most doubtful links, and the row that each one's output most likely belongs to.
+    For a linker's pairs, it sets each one's probability beside the linker's own.
 
     Args:
         group: a group's label. By default, the one of median uncertainty. For a linked table it is a block's, and by
@@ -33,6 +34,10 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
     rows = result.fit.rows
     if links.has_links(rows):
         return links.owners(result, group, ax)
+    if rows.candidates is not None:
+        if group is not None:
+            raise ValueError("A linker's pairs have no groups. Leave out `group`.")
+        return candidates.recalibration(result, ax)
     if group is None:
         ranked = _uncertainty(result)
         code = int(ranked.index[len(ranked) // 2])
@@ -92,9 +97,12 @@ def match_uncertainty(result: Fitted, *, rows: bool = True, ax: Axes | None = No
     so does having no output. The least certain group comes first, and up to 15 are named, unless `rows` is False.
 
     For a linked table, it ranks the links that are not marked as certain by their probability of being wrong.
+    For a linker's pairs, it ranks the outputs by the probability of their likeliest input.
     """
     if links.has_links(result.fit.rows):
         return links.ranking(result, ax)
+    if result.fit.rows.candidates is not None:
+        return candidates.certainty(result, ax)
     table, names = _uncertainty(result), result.fit.rows.names.groups
     ax = c.canvas(ax, "Match uncertainty by group", legend=True)
     meaning = "Expected share of wrong matches"

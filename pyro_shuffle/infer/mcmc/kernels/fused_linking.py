@@ -60,7 +60,7 @@ class FusedLinking(Kernel):
         self.density = density
         run = target.sample()[0].run(point)
         # `agrees` sees only the pairs of a few matchings, so it could miss a weight or a subclass that changes others.
-        if not _is_built_in(of_true_pairs(run.fn)) or target.weighs_pairs:
+        if not _is_built_in(of_true_pairs(run.fn)) or target.weighs_pairs or not target.rows.whole:
             raise Unsuited
         design = linking_design(Data.from_rows(target.rows))
         self._read(design, run)

@@ -17,6 +17,7 @@ from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking
 from pyro_shuffle.infer.mcmc.kernels.links import LinkKernel, LinksState
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.links import as_ratios
+from pyro_shuffle.matching.starts import likeliest_links
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.program.density import Density, State
@@ -57,10 +58,9 @@ class FusedLinks(LinkKernel):
         rows = target.rows
         if not (any(site.linking for site in target.sites.values()) and is_allowed(_PATH)):
             return None
-        assert rows.candidates is not None
-        plain = Target.unchecked(target.program, replace(rows, mismatch=None, candidates=None))
-        matching = torch.as_tensor(rows.candidates.matching(rows.candidates.likeliest), device=rows.x.device)
-        whole = FusedLinking.qualifying(Density(plain), State(plain.first_point(0.1)[None], matching[None]))
+        plain = Target.unchecked(target.program, replace(rows, mismatch=None))
+        state = State(plain.first_point(0.1)[None], likeliest_links(rows)[None])
+        whole = FusedLinking.qualifying(Density(plain), state)
         return None if whole is None else cls(density, whole)
 
     def lengths(self) -> Lengths:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pyro_shuffle.infer.engine import Lengths
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.links import Calibration, Offer, graph_of
+from pyro_shuffle.models.mismatch import POWER
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.links import CALIBRATION_SITES
@@ -25,6 +25,7 @@ from pyro_shuffle.program.target import Run, Target
 _GRID = np.arange(-30.0, 30.0, 2.0**-7)  # of a site's unconstrained value
 _FIRST_WIDTHS = (2.0, 1.0, 6.0)
 _MOST_SHRINKS = 50
+_LEARNING = 0.08  # the weight of the latest step in the tuning
 _JITTER = 0.3
 _MANY_PAIRS = 50_000  # offered ones, from which the sites take turns
 
@@ -32,6 +33,7 @@ _MANY_PAIRS = 50_000  # offered ones, from which the sites take turns
 @dataclass
 class LinksState:
     widths: list[float]  # of the slice steps
+    moments: list[float]  # running means of the unconstrained shift s and power p: of s, p, s p and p²
     calls: int = 0
 
 
@@ -110,7 +112,7 @@ class LinkKernel(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        self.kernel_state = LinksState(list(_FIRST_WIDTHS))
+        self.kernel_state = LinksState(list(_FIRST_WIDTHS), [0.0] * 4)
 
     def calibration(self, point: np.ndarray) -> Calibration:
         return Calibration(*(dial.value(point) for dial in self._dials))
@@ -158,21 +160,35 @@ class LinkKernel(Kernel):
 
         now = log_density()
         for place in free:
-            column = self._dials[place].column
-            old = point[column]
+            columns, direction = self._direction(place)
+            old = point[columns]
             height = now - random.standard_exponential()
-            left = old - own.widths[place] * random.random()
+            left = -own.widths[place] * random.random()
             right = left + own.widths[place]
             for _ in range(_MOST_SHRINKS):
-                point[column] = random.uniform(left, right)
+                step = random.uniform(left, right)
+                point[columns] = old + step * direction
                 if (new := log_density()) > height:
                     now = new
                     break
-                left, right = (point[column], right) if point[column] < old else (left, point[column])
+                left, right = (step, right) if step < 0 else (left, step)
             else:
-                point[column] = old
+                point[columns] = old
             if own.calls < self.warmup:
-                own.widths[place] += 0.1 * (5 * math.fabs(point[column] - old) - own.widths[place])
+                own.widths[place] += _LEARNING * (6 * abs(step) - own.widths[place])
+        shift, power = (dial.column for dial in self._dials[:2])
+        if own.calls < self.warmup and shift is not None and power is not None:
+            latest = (point[shift], point[power], point[shift] * point[power], point[power] ** 2)
+            share = _LEARNING / 4 if any(own.moments) else 1.0
+            own.moments = [float(mean + share * (value - mean)) for mean, value in zip(own.moments, latest, strict=True)]
+
+    def _direction(self, place: int) -> tuple[list[int], np.ndarray]:
+        """The columns that a site's step moves, and how far. The shift follows the power, as it did in warm-up."""
+        columns = [dial.column for dial in (self._dials[place], self._dials[0]) if dial.column is not None]
+        if CALIBRATION_SITES[place] != POWER or len(columns) == 1:
+            return columns[:1], np.ones(1)
+        shift, power, product, square = self.kernel_state.moments
+        return columns, np.array([1.0, (product - shift * power) / (square - power**2 + 1e-6)])
 
     def plan_steps(self) -> list[Step]:
         free = tuple(name for name in CALIBRATION_SITES if name in self.sites)
