@@ -22,7 +22,8 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.links import CALIBRATION_SITES
 from pyro_shuffle.program.target import Run, Target
 
-_GRID = np.arange(-30.0, 30.0, 2.0**-7)  # of a site's unconstrained value
+_REACH, _STEP = 30.0, 2.0**-7
+_GRID = np.arange(-_REACH, _REACH, _STEP)  # of a site's unconstrained value
 _FIRST_WIDTHS = (2.0, 1.0, 6.0)
 _MOST_SHRINKS = 50
 _LEARNING = 0.08  # the weight of the latest step in the tuning
@@ -47,8 +48,8 @@ class _Dial:
 
     def __init__(self, target: Target, run: Run, name: str) -> None:
         self.column = int(target.indices([name])) if name in target.sites else None  # in a point
-        self.values = np.full(len(_GRID), float(run.values[name]))
-        self.log_priors = np.zeros(len(_GRID))
+        self.values = [float(run.values[name])]
+        self.log_priors = [0.0]
         if self.column is None:
             return
         if target.sites[name].discrete is not None:
@@ -57,14 +58,20 @@ class _Dial:
         transform = biject_to(run.fns[name].support)
         values = transform(raw)
         log_priors = run.fns[name].log_prob(values) + transform.log_abs_det_jacobian(raw, values)
-        self.values = values.cpu().numpy()
-        self.log_priors = log_priors.nan_to_num(-1e30, neginf=-1e30).cpu().numpy()
+        self.values = values.tolist()
+        self.log_priors = log_priors.nan_to_num(-1e30, neginf=-1e30).tolist()
 
-    def value(self, point: np.ndarray) -> float:
-        return float(self.values[0] if self.column is None else np.interp(point[self.column], _GRID, self.values))
-
-    def log_prior(self, point: np.ndarray) -> float:
-        return 0.0 if self.column is None else np.interp(point[self.column], _GRID, self.log_priors, -np.inf, -np.inf)
+    def read(self, point: np.ndarray) -> tuple[float, float]:
+        """The site's value and its log prior, between the nearest two nodes."""
+        if self.column is None:
+            return self.values[0], 0.0
+        place = (point.item(self.column) + _REACH) / _STEP
+        if not 0 <= place < len(self.values) - 1:
+            return self.values[0 if place < 0 else -1], -np.inf
+        node = int(place)
+        share = place - node
+        value = (1 - share) * self.values[node] + share * self.values[node + 1]
+        return value, (1 - share) * self.log_priors[node] + share * self.log_priors[node + 1]
 
 
 class LinkKernel(Kernel):
@@ -87,10 +94,7 @@ class LinkKernel(Kernel):
         some = target.sample()[0]
         runs = [some.run(some.first_point(jitter)) for jitter in (0.0, _JITTER)]
         self._dials, again = ([_Dial(target, run, name) for name in CALIBRATION_SITES] for run in runs)
-        are_alike = all(
-            np.array_equal(one.values, other.values) and np.array_equal(one.log_priors, other.log_priors)
-            for one, other in zip(self._dials, again, strict=True)
-        )
+        are_alike = list(map(vars, self._dials)) == list(map(vars, again))
         if not are_alike or target.sites.keys() - {*given.sites, *CALIBRATION_SITES}:
             raise ValueError(
                 f"With a linker's pairs, the priors of {', '.join(CALIBRATION_SITES)} cannot rest on other sites. Give "
@@ -115,7 +119,7 @@ class LinkKernel(Kernel):
         self.kernel_state = LinksState(list(_FIRST_WIDTHS), [0.0] * 4)
 
     def calibration(self, point: np.ndarray) -> Calibration:
-        return Calibration(*(dial.value(point) for dial in self._dials))
+        return Calibration(*[dial.read(point)[0] for dial in self._dials])
 
     def starts(self, chains: int, is_possible: np.ndarray, random: np.random.Generator) -> State:
         """Points near the middle of the priors, each with links that ignore the outputs."""
@@ -156,7 +160,8 @@ class LinkKernel(Kernel):
         own = self.kernel_state
 
         def log_density() -> float:
-            return evidence(self.calibration(point)) + sum(dial.log_prior(point) for dial in self._dials)
+            values, log_priors = zip(*[dial.read(point) for dial in self._dials], strict=True)
+            return evidence(Calibration(*values)) + sum(log_priors)
 
         now = log_density()
         for place in free:
