@@ -18,7 +18,7 @@ READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "ski
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
     "|impute|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula"
-    "|weights|repeats|reference|levels|trials"
+    "|weights|repeats|reference|levels|trials|link|probability|log_odds"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
@@ -45,6 +45,7 @@ _EXAMPLES = """examples:
   pyro-shuffle fit linked.xlsx --linked --target income --scores similarity --out fit
   pyro-shuffle fit people.csv answers.csv --by site --formula "smokes ~ age * sex + (1 | clinic)" \\
       --exponentiate --effects --prob 0.95 --out fit
+  pyro-shuffle fit people.csv answers.csv --pairs splink.csv --link id_r id_l --target income --out fit
   pyro-shuffle predict fit/fit.nc new.csv --out predictions.csv
 
 The exit status is 2 for bad input, and 1 for a fit or a result that broke down."""
@@ -161,6 +162,15 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     kind = group.add_mutually_exclusive_group()
     kind.add_argument("--paired", action="store_true", help="nothing is shuffled: rows go by position")
     kind.add_argument("--linked", action="store_true", help="one linked file, in which most links are right")
+    kind.add_argument("--pairs", metavar="FILE", help="a record linker's scored pairs of the two files' rows")
+    text = "with --pairs: its columns that name a row of INPUTS and a row of OUTPUTS, by their --row-labels"
+    group.add_argument("--link", nargs=2, metavar=("INPUT", "OUTPUT"), help=text)
+    score = group.add_mutually_exclusive_group()
+    text = "with --pairs: its column of probabilities (default: match_probability, posterior or probability)"
+    score.add_argument("--probability", metavar="COL", help=text)
+    score.add_argument(
+        "--log-odds", metavar="COL", help="with --pairs: its column of log odds, or Splink's match_weight"
+    )
     group.add_argument(
         "--overlap",
         choices=("full", "partial"),

@@ -36,9 +36,8 @@ def demo(options: Namespace) -> None:
 
 def fit(options: Namespace) -> None:
     _check_flags(options)
-    output.check(
-        options.out, results.file_names(options), filter(None, (options.inputs, options.outputs, options.checkpoint))
-    )
+    given = (options.inputs, options.outputs, options.pairs, options.checkpoint)
+    output.check(options.out, results.file_names(options), filter(None, given))
     device = _device(options.device)
     method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
     with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
@@ -99,6 +98,8 @@ def _check_flags(options: Namespace) -> None:
     ncfr, method = options.model == "ncfr", options.method
     for names, applies, where in (
         (("certain", "scores"), options.linked, "only with --linked"),
+        (("link", "probability", "log_odds"), options.pairs is not None, "only with --pairs"),
+        (("by", "overlap", "date_order", "repeats"), options.pairs is None, "only without --pairs"),
         (("overlap", "repeats"), not (options.linked or options.paired), "only without --linked and --paired"),
         (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
@@ -120,6 +121,10 @@ def _check_flags(options: Namespace) -> None:
             raise ValueError(f"--{next(iter(given)).replace('_', '-')} applies {where}. Leave it out.")
     if ncfr and options.likelihood not in (None, "normal"):
         raise ValueError("--model ncfr has a normal likelihood. Leave out --likelihood, or choose another --model.")
+    if options.pairs is not None and options.outputs is None:
+        raise ValueError("--pairs joins two files. Give INPUTS and OUTPUTS; for one linked file, use --linked.")
+    if options.pairs is not None and options.loose_keys:
+        raise ValueError("--loose-keys applies only without --pairs. Leave it out.")
     if options.linked and options.outputs is not None:
         raise ValueError("--linked takes one file, whose rows are the links. For two files, give their key with --by.")
     if options.mismatch_rate is not None and not 0 <= options.mismatch_rate < 1:
@@ -143,6 +148,10 @@ def _data(options: Namespace) -> ps.Data:
             raise ValueError("--reference names a column twice. Give each one baseline.")
     if options.linked:
         data = ps.Data.from_linked(options.inputs, certain=options.certain, scores=options.scores, **shared)
+    elif options.pairs is not None:
+        del shared["loose_keys"]
+        shared |= _given(options, "link", "probability", "log_odds")
+        data = ps.Data.from_pairs(options.inputs, options.outputs, options.pairs, **shared)
     else:
         overlap = options.overlap if options.mismatch_rate is None else "partial"
         shared |= _given(options, "repeats")

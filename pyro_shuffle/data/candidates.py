@@ -16,7 +16,7 @@ _LINEAR = 10.0  # log odds beyond this grow only as their logarithm
 _BEND = 5.0
 _LARGEST = 745.0  # that a double's probability can have
 _CERTAIN = 12.0  # the least that stands for infinity
-_SHIFTS = np.arange(4.0)  # among which the prior's centre is sought
+_SHIFTS = np.arange(5.0)  # among which the prior's centre is sought
 _PROPAGATIONS = 12
 _TOO_MANY = 1.3  # times the links that one-to-one matchings can hold, from which the probabilities are plainly too high
 
@@ -76,6 +76,12 @@ class Candidates:
         order = order[self.log_odds[order] >= min(self.log_odds.max() - 1, 0.0)]
         best = (order[np.unique(side[order], return_index=True)[1]] for side in (self.inputs, self.outputs))
         return np.intersect1d(*best)
+
+    @cached_property
+    def share_certain(self) -> float:
+        """That of the likeliest links whose probability is 1, or clamped near it, and so says nothing of their doubt."""
+        log_odds = self.log_odds[self.likeliest]
+        return float(np.mean((log_odds > _LINEAR) & (log_odds == log_odds.max())))
 
 
 def _drawn_in(log_odds: np.ndarray) -> np.ndarray:

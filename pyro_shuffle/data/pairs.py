@@ -29,7 +29,10 @@ def candidate_rows(inputs: Table, outputs: Table, pairs: Pairs, roles: Roles) ->
         inputs.notes.add(f"The pairs name the tables' rows by {names}. For another column, pass row_labels=....")
     chosen = records.prepare(inputs, outputs, roles)
     found = records.encode(inputs, outputs, roles, chosen, None)
-    both = [Side(*side) for side in zip((inputs, outputs), records.row_labels(inputs, outputs, roles.row_labels), strict=True)]
+    both = [
+        Side(*side)
+        for side in zip((inputs, outputs), records.row_labels(inputs, outputs, roles.row_labels), strict=True)
+    ]
     of_inputs, of_outputs = rows_named(pairs, *both)
     sides.check_contents(pairs, both[0], both[1], found)
 

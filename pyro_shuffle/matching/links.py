@@ -6,6 +6,7 @@ likelihood Π ((1 - rate) r + rate).
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,6 +24,7 @@ _OFFERED = 10.0  # times its prior weight: the chance that an unlikely pair take
 _LEVEL = 0.25  # the step of log odds by which that chance is tabulated
 _LOG_WEIGHTS = (-100.0, 100.0)  # with these limits, a product over a block cannot overflow
 _LOG_RATIO = 50.0
+_QUANTILES = 32
 _COOLING = (0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.0, 1.0, 1.0)
 
 
@@ -68,6 +70,15 @@ class Graph:
         steps, levels = np.unique(np.round(self.log_odds / _LEVEL), return_inverse=True)
         self.level_odds = steps * _LEVEL
         self.levels = levels.astype(np.int16)
+        by_side = (
+            pd.Series(candidates.log_odds).groupby(side).max() for side in (candidates.inputs, candidates.outputs)
+        )
+        self._best_odds = np.quantile(min(by_side, key=len), (np.arange(_QUANTILES) + 0.5) / _QUANTILES)
+
+    def log_share_linked(self, calibration: Calibration) -> float:
+        """Roughly, the log share of the records that the prior gives a true link, up to a constant."""
+        chances = 1 + np.tanh((calibration.shift + calibration.power * self._best_odds) / 2)
+        return math.log(max((1 - calibration.rate) * chances.sum(), 1e-300))
 
     def first_links(self, calibration: Calibration, is_possible: np.ndarray, random: Generator) -> np.ndarray:
         """About a draw from the prior. The odds begin flat, so that chains do not all make the same early choices."""

@@ -41,6 +41,9 @@ _FEW_FALSE = 10.0
 # share's Beta(1, b) prior so favours high rates by (1 - rate)⁻ᵇ, which the rate's prior makes up for.
 _FEW_AT_RANDOM = 3.0
 
+LEANING = 8.0
+"""For the same reason, the prior of a linker's calibration is multiplied by the share of records linked, to this power."""
+
 _FORMULA = {
     "y": "= the output at the quantile Phi(s), shuffled within groups, where T(s) = z",
     "z": "= level[g] + exp(group_noise_scale * group_noise[g]) * (terms(x) - terms(typical x of g) + noise) + effects",

@@ -26,7 +26,7 @@ DEFAULTS = {
     RATE: "~ Beta(1, 3), if pairs may be false",
     COEF: "~ Normal(0, 2.5 / sd(scores)), if there are scores",
     LOCALITY: "~ Beta(1, 1), if their groups differ too",
-    SHIFT: "~ StudentT(4, 0 to 3, 1.5), for a linker's pairs, whose mismatch_rate is Beta(0.3, 12)",
+    SHIFT: "~ Normal(0 to 4, 2), for a linker's pairs, whose mismatch_rate is Beta(0.3, 8 to 60)",
     POWER: "~ LogNormal(-0.2, 0.5): a link's log prior weight is odds_shift + odds_power * the linker's log odds",
 }
 _REFERENCE_ROWS = 2048
@@ -47,13 +47,15 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
     sites, one = Sites(priors, data), data.x.new_ones(())
     candidates = data.rows.candidates
     if candidates is not None:  # the kernel of the links adds the prior that these give them
-        sites(SHIFT, (), dist.StudentT(4 * one, candidates.usual_shift * one, 1.5 * one))
+        sites(SHIFT, (), dist.Normal(candidates.usual_shift * one, 2 * one))
         sites(POWER, (), dist.LogNormal(-0.2 * one, 0.5 * one))
     if is_zero(priors.get(RATE)):
         pyro.deterministic(RATE, 0 * one)
         return None
     if candidates is not None:
-        return sites(RATE, (), dist.Beta(0.3 * one, 12 * one)).logit()
+        # Graded odds can show their own doubt. A rate that is free to rise would take up the model's misfit instead.
+        share = candidates.share_certain
+        return sites(RATE, (), dist.Beta(0.3 * one, one / (share / 8 + (1 - share) / 60))).logit()
     rate = sites(RATE, (), dist.Beta(one, 3 * one))
     if data.rows.num_inputs < data.rows.groups.rows:  # some outputs are left over, whatever the rate
         forced = 1 - (data.rows.groups.rows - data.rows.num_inputs) / data.rows.num_outputs

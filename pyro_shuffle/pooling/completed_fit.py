@@ -55,7 +55,7 @@ def fit_completed(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
     by_draw = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
     with isolated(rows, seed + 1):
         job = job._replace(generator=own_stream(rows, seed + 1), loop=Loop(None, job.loop.ranks))
-        states = State(*(evenly(part, stages.pairings_wanted(method, len(rows))) for part in by_draw))
+        states = State(*(evenly(part, stages.pairings_wanted(method, rows)) for part in by_draw))
         pooled = _second_stage(method, job, first, states)
     first = replace(first, states=stages.thinned(by_draw, affordable_states(linker, method.chains)))
     return Fit(pooled, job.engine, seed, linking=Fit(first, engine, seed))

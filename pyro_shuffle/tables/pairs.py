@@ -33,14 +33,18 @@ class Pairs(NamedTuple):
         return set(self.link) <= _FROM_ONE
 
 
-def read_pairs(source: Any, link: Any, probability: Any, log_odds: Any, notes: Notes, options: Mapping[str, Any]) -> Pairs:
+def read_pairs(
+    source: Any, link: Any, probability: Any, log_odds: Any, notes: Notes, options: Mapping[str, Any]
+) -> Pairs:
     """`options` are those for reading the two tables. A few hold for this one too, if they have one value for both."""
     if probability is not None and log_odds is not None:
         raise DataError("probability=... and log_odds=... both name the pairs' scores. Leave one out.")
     if hasattr(source, "as_pandas_dataframe"):  # what Splink's predict() returns
         source = source.as_pandas_dataframe()
     if isinstance(source, pd.MultiIndex):
-        raise DataError("pairs has no scores. Pass a Series of probabilities on that index, as classifier.prob() gives.")
+        raise DataError(
+            "pairs has no scores. Pass a Series of probabilities on that index, as classifier.prob() gives."
+        )
     if link is None:
         source, link = _with_index_as_columns(source)
     link = names(link)
@@ -56,7 +60,7 @@ def read_pairs(source: Any, link: Any, probability: Any, log_odds: Any, notes: N
     left, right = table.require(link, "named in link=...")
     if log_odds is not None:
         return Pairs(table, (left, right), _log_odds(table, log_odds))
-    return Pairs(table, (left, right), _logits(table, probability or _probability_column(table, link)))
+    return Pairs(table, (left, right), _logits(table, probability or _probability_column(table)))
 
 
 def _with_index_as_columns(source: Any) -> tuple[pd.DataFrame, list[str]]:
@@ -71,11 +75,12 @@ def _with_index_as_columns(source: Any) -> tuple[pd.DataFrame, list[str]]:
     return frame.rename_axis(levels).reset_index(), levels
 
 
-def _probability_column(table: Table, link: list[Hashable]) -> Hashable:
-    others = [name for name in table.frame if name not in map(table.find, link)]
+def _probability_column(table: Table) -> Hashable:
     usual = [name for name in _PROBABILITIES if table.find(name) is not None]
     if not usual:
-        raise DataError(f"Name the pairs' scores with probability=... or log_odds=.... {table.name} has {listed(others)}.")
+        raise DataError(
+            f"Name the pairs' scores with probability=... or log_odds=.... {table.name} has {listed(table.frame, 12)}."
+        )
     return usual[0]
 
 

@@ -54,7 +54,9 @@ class _Time:
         )
         effects = whole.effects
         if effects is not None:
-            effects = effects._replace(levels=effects.levels[:, :count].copy(), columns=effects.columns[:, :count].copy())
+            effects = effects._replace(
+                levels=effects.levels[:, :count].copy(), columns=effects.columns[:, :count].copy()
+            )
         outputs = Outputs(np.arange(count + 1), np.zeros(count, bool), np.zeros(count), np.zeros(count))
         self.sampler = Sampler(inputs, outputs, whole.priors, effects)
 

@@ -58,6 +58,8 @@ def certainty(result: Fitted, ax: Axes | None) -> Axes:
     ax = c.canvas(ax, f"About {probabilities.sum():,.0f} links")
     ax.plot(ranks + 1, best[ranks], color=c.BLUE, marker="o" if len(best) < 30 else None, ms=3)
     ax.fill_between(ranks + 1, best[ranks], color=c.BLUE, alpha=0.2, linewidth=0)
-    ax.set(xlabel=f"{len(best):,} outputs, the surest first", ylabel="Probability of the likeliest input", ylim=(0, 1.01))
+    ax.set(
+        xlabel=f"{len(best):,} outputs, the surest first", ylabel="Probability of the likeliest input", ylim=(0, 1.01)
+    )
     c.few_ticks(ax, integer=True)
     return ax

@@ -16,6 +16,7 @@ from pyro_shuffle.infer.engine import Lengths
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.links import Calibration, Offer, graph_of
+from pyro_shuffle.models.linking import LEANING
 from pyro_shuffle.models.mismatch import POWER
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density, State
@@ -90,6 +91,7 @@ class LinkKernel(Kernel):
         self.density = density
         self.candidates = target.rows.candidates
         self.graph = graph_of(self.candidates)
+        self._leaning = LEANING if any(site.linking for site in target.sites.values()) else 0.0
         self.others = target.indices(given.sites)
         some = target.sample()[0]
         runs = [some.run(some.first_point(jitter)) for jitter in (0.0, _JITTER)]
@@ -161,7 +163,9 @@ class LinkKernel(Kernel):
 
         def log_density() -> float:
             values, log_priors = zip(*[dial.read(point) for dial in self._dials], strict=True)
-            return evidence(Calibration(*values)) + sum(log_priors)
+            calibration = Calibration(*values)
+            leaning = self._leaning and self._leaning * self.graph.log_share_linked(calibration)
+            return evidence(calibration) + sum(log_priors) + leaning
 
         now = log_density()
         for place in free:
@@ -185,7 +189,9 @@ class LinkKernel(Kernel):
         if own.calls < self.warmup and shift is not None and power is not None:
             latest = (point[shift], point[power], point[shift] * point[power], point[power] ** 2)
             share = _LEARNING / 4 if any(own.moments) else 1.0
-            own.moments = [float(mean + share * (value - mean)) for mean, value in zip(own.moments, latest, strict=True)]
+            own.moments = [
+                float(mean + share * (value - mean)) for mean, value in zip(own.moments, latest, strict=True)
+            ]
 
     def _direction(self, place: int) -> tuple[list[int], np.ndarray]:
         """The columns that a site's step moves, and how far. The shift follows the power, as it did in warm-up."""
