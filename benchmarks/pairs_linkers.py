@@ -8,6 +8,7 @@ They get made-up identifiers with errors, a Fellegi-Sunter linker scores the pai
 
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -31,7 +32,7 @@ _QUANTILE = 1.645
 
 
 def link(first: np.ndarray, second: np.ndarray, error: float, random: np.random.Generator) -> pd.DataFrame:
-    """Scored pairs of two files' rows, given each row's person. In the second, a share `error` of the cells is wrong."""
+    """Scored pairs of two files' rows, given each row's person. In the second, a share `error` of cells is wrong."""
     share = len(np.intersect1d(first, second)) / (len(first) * len(second))
     log_odds = np.full((len(first), len(second)), np.log(share / (1 - share)))
     for count in FIELDS.values():
@@ -108,7 +109,7 @@ def measures(runs: pd.DataFrame) -> dict:
 def reliability(runs: pd.DataFrame, column: str) -> dict:
     """In each bin, the mean probability and the share of true links."""
     counts, expected, true = np.sum([bins[column] for bins in runs["bins"]], 0)
-    names = [f"{low} to {high}" for low, high in zip(BINS, BINS[1:], strict=False)]
+    names = [f"{low} to {high}" for low, high in pairwise(BINS)]
     cells = [f"{e / n:.3f}, {t / n:.3f}" if n else "–" for n, e, t in zip(counts, expected, true, strict=True)]
     return dict(zip(names, cells, strict=True))
 

@@ -157,8 +157,8 @@ def _prepared(model: Model, rows: Rows, notes: list[str]) -> Target:
 def _check_can_draw_links(target: Target, method: Method) -> None:
     if target.rows.candidates is not None and not isinstance(method, MCMC):
         raise ValueError(
-            f"The data have a linker's candidate pairs, among which ps.{type(method).__name__}() cannot draw links. Fit "
-            "by ps.MCMC()."
+            f"The data have a linker's candidate pairs, among which ps.{type(method).__name__}() cannot draw links. "
+            "Fit by ps.MCMC()."
         )
 
 

@@ -126,7 +126,7 @@ def line(data):
 
 
 def errors_of_a_fit(device, draws):
-    """Of the four sites' means and of the links' probabilities, against enumeration on a grid, in Monte Carlo errors."""
+    """Of the sites' means and the links' probabilities, against enumeration on a grid, in Monte Carlo errors."""
     x = np.array([-1.5, -0.4, 0.3, 1.1, 2.0, -2.0, 0.9])
     y = np.array([-0.2, -1.7, 0.6, 2.5, 1.6, -1.9])
     inputs, outputs = np.array(APART).T

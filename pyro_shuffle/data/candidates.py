@@ -79,7 +79,7 @@ class Candidates:
 
     @cached_property
     def share_certain(self) -> float:
-        """That of the likeliest links whose probability is 1, or clamped near it, and so says nothing of their doubt."""
+        """That of the likeliest links whose probability is 1, or clamped near it, and so shows none of their doubt."""
         log_odds = self.log_odds[self.likeliest]
         return float(np.mean((log_odds > _LINEAR) & (log_odds == log_odds.max())))
 

@@ -53,8 +53,9 @@ def candidate_rows(inputs: Table, outputs: Table, pairs: Pairs, roles: Roles) ->
 def _note(table: Table, candidates: Candidates, impossible: int, lost: int) -> None:
     inputs, outputs = (np.count_nonzero(np.bincount(side)) for side in (candidates.inputs, candidates.outputs))
     table.notes.add(
-        f"The {counted(len(candidates), 'candidate pair')} name {inputs:,} of {counted(candidates.num_inputs, 'input')} "
-        f"and {outputs:,} of {counted(candidates.num_outputs, 'output')}. No other pair can be a link."
+        f"The {counted(len(candidates), 'candidate pair')} name {inputs:,} of "
+        f"{counted(candidates.num_inputs, 'input')} and {outputs:,} of {counted(candidates.num_outputs, 'output')}. "
+        "No other pair can be a link."
     )
     if impossible:
         table.notes.add(f"Left out as impossible: {counted(impossible, 'pair')} with a probability of 0.")

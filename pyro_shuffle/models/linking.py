@@ -42,7 +42,7 @@ _FEW_FALSE = 10.0
 _FEW_AT_RANDOM = 3.0
 
 LEANING = 8.0
-"""For the same reason, the prior of a linker's calibration is multiplied by the share of records linked, to this power."""
+"""For the same reason, the prior of a linker's calibration is weighted by the share linked, to this power."""
 
 _FORMULA = {
     "y": "= the output at the quantile Phi(s), shuffled within groups, where T(s) = z",

@@ -102,8 +102,8 @@ def _check_log_weight(log_weight: Any, rows: Rows) -> None:
         )
     if rows.candidates is not None:
         raise ValueError(
-            "The linker's odds are already the prior on these pairs, so log_weight would be ignored. Add the weights to "
-            "the pairs' log odds instead."
+            "The linker's odds are already the prior on these pairs, so log_weight would be ignored. Add the weights "
+            "to the pairs' log odds instead."
         )
     if rows.is_linked:
         raise ValueError(

@@ -69,7 +69,7 @@ class _Time:
 
 
 class SamplerGivenLinks:
-    """From the sampler of the `whole` rows, whose outputs have those `positions` and whose first `count` inputs are real.
+    """From the sampler of the `whole` rows, of which `count` inputs are real, and whose outputs have `positions`.
 
     Its `values` are a `Values`, or for a censored output a `BothValues`, with `holder` as their matching.
     """

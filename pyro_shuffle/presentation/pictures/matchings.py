@@ -9,8 +9,8 @@ import pandas as pd
 
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.presentation.fitted import Fitted
-from pyro_shuffle.presentation.pictures import canvas as c
 from pyro_shuffle.presentation.pictures import candidates, links
+from pyro_shuffle.presentation.pictures import canvas as c
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

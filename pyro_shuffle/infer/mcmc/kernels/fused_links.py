@@ -33,7 +33,7 @@ _COMPARED = 2000  # pairs
 
 
 class FusedLinks(LinkKernel):
-    """`FusedLinking` reads the priors and checks them. Its sampler then runs on the real inputs and their true links."""
+    """`FusedLinking` reads the priors and checks them. Its sampler then runs on the real inputs' true links."""
 
     kernel_state: LinksState
     is_fused = True
@@ -115,7 +115,7 @@ class FusedLinks(LinkKernel):
         return self._sampler.ratios(values, self.candidates.inputs[pairs], self.candidates.outputs[pairs])
 
     def _agrees(self, before: State, after: State, seed: int) -> bool:
-        """Whether its prior changes as the model's does, and it gives some candidates the ratios that the model does."""
+        """Whether its prior changes as the model's does, and it gives some candidates the model's ratios."""
         if not self._whole.agrees(*(State(one.point[:, self.others], one.matching) for one in (before, after)), seed):
             return False
         point = after.point[seed % len(after.point)]

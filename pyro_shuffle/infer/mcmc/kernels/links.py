@@ -158,7 +158,7 @@ class LinkKernel(Kernel):
     def _recalibrate(
         self, point: np.ndarray, free: list[int], evidence: Callable[[Calibration], float], random: np.random.Generator
     ) -> None:
-        """A slice step for each of the `free` sites, with the links summed out, by shrinking a window placed at random."""
+        """A slice step for each `free` site, with the links summed out, by shrinking a window placed at random."""
         own = self.kernel_state
 
         def log_density() -> float:
