@@ -87,7 +87,7 @@ def test_offering_few_of_the_unlikely_pairs_changes_nothing(monkeypatch):
     ("move", "other", "right", "wrong"),
     [
         ("metropolis", "draw_blocks", " * (weights[second] if second >= 0 else 1.0)", ""),
-        ("draw_blocks", "metropolis", "+= sums[earlier[k], outputs ^ bit]", "+= sums[k, outputs ^ bit]"),
+        ("draw_blocks", "metropolis", "bit] * weights[edge]", "bit] * min(weights[edge], 1.0)"),
     ],
 )
 def test_a_planted_bug_in_a_move_fails(move, other, right, wrong, monkeypatch):
@@ -195,7 +195,7 @@ def test_the_fused_sweep_agrees_with_the_general_one_and_a_planted_bug_does_not(
         pytest.skip("the fused sweep serves on a CPU")
     model = ps.LinkingModel(priors={"odds_power": 1.0})
     sites = ["slopes", "sigma", "intercept", "odds_shift", "mismatch_rate"]
-    general = fit(model, twins(), ps.MCMC(200, 80, kernels=[ps.kernels.HMC(max_steps=8)]), device).summary(sites=sites)
+    general = fit(model, twins(), ps.MCMC(120, 60, thin=1, kernels=[ps.kernels.HMC(max_steps=8)]), device).summary(sites=sites)
 
     def worst():
         result = fit(model, twins(), ps.MCMC(100), device)

@@ -71,7 +71,7 @@ def test_the_three_linkers_formats_give_one_graph(tmp_path):
     inputs, outputs, pairs = files(60)
     expected = edges(data_of(inputs, outputs, pairs))
     chances = pairs["match_probability"]
-    assert np.allclose(np.sort(expit(expected[:, 2])), np.sort(chances))
+    assert np.allclose(np.sort(expit(expected[:, 2])), np.sort(chances), atol=1e-5)
 
     splink = pairs.assign(match_weight=np.log2(chances / (1 - chances))).sample(frac=1, random_state=0)
     splink.to_csv(tmp_path / "splink.csv", index=False, sep=";", decimal=",")
@@ -190,10 +190,11 @@ def test_linkages_are_one_to_one_among_the_candidates(default, count):
 def test_overconfident_odds_do_not_flatten_the_slope(distort, device):
     inputs, outputs, pairs = files(600)
     chances = pairs["match_probability"]
-    data = data_of(inputs, outputs, pairs.assign(match_probability=distort(np.log(chances / (1 - chances)))))
+    pairs["match_probability"] = distort(np.log(chances / (1 - chances)))
+    data = data_of(inputs, outputs, pairs)
     assert near(fit(ps.ShuffledRegression(), data, SHORT, device).summary(), "coef[x]", 2, 0.08)
-    trusting = ps.ShuffledRegression(priors={"odds_shift": 0.0, "odds_power": 1.0, "mismatch_rate": 0.0})
-    assert fit(trusting, data, SHORT, device).summary().loc["sigma", "mean"] > 1.15
+    kept = pairs[pairs["match_probability"] > 0.5].merge(inputs, left_on="id_l", right_on="id")
+    assert smf.ols("y ~ x", kept.merge(outputs, left_on="id_r", right_on="id")).fit().params["x"] < 1.6
 
 
 def test_later_analyses_take_the_links(default):

@@ -150,6 +150,14 @@ def test_wrong_links_recover_the_truth_with_calibrated_doubts(run_script):
     np.testing.assert_array_less(abs(gaps), 4 * np.sqrt(variances))
 
 
+def test_a_linkers_pairs_recover_the_truth_and_the_sharpness_of_the_odds(run_script):
+    program, _, result = run_script("linker_pairs", **SHORT, thin=2)
+    summary = result.summary(sites=[*program.TRUTH, "odds_power"])
+    truth = np.hstack([*program.TRUTH.values(), 1 / 3])
+    np.testing.assert_array_less(abs(summary["mean"] - truth), 4 * summary["sd"])
+    np.testing.assert_array_less(summary["sd"], [0.04, 0.04, 0.04, 0.04, 0.1])
+
+
 def test_a_linking_model_of_ones_own_gives_the_regression_of_the_true_pairs(run_script):
     program, data, result = run_script("own_linking", **SHORT, thin=1)
     owner = program.simulate()[1]
