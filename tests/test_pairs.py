@@ -114,6 +114,7 @@ def test_extreme_scores_keep_their_order_and_stay_finite(tmp_path):
         (lambda pairs: pairs.assign(match_probability=np.nan), {}, "missing probability"),
         (lambda pairs: pairs.assign(match_probability=0), {}, "No pair of pairs has a probability above 0"),
         (lambda pairs: pairs[:0], {}, "empty"),
+        (lambda pairs: pairs, {"target": "id", "features": "y"}, "features only from inputs"),
     ],
 )
 def test_bad_pairs_are_refused(change, options, message):
@@ -146,6 +147,8 @@ def test_the_pairs_of_a_dropped_input_go_with_it():
     inputs, outputs, pairs = files(60)
     expected = edges(data_of(inputs.drop(3), outputs, pairs[pairs["id_l"] != inputs["id"][3]]))
     inputs.loc[3, "x"] = np.nan
+    with pytest.raises(ps.DataError, match=r"drop_incomplete=True\.$"):
+        data_of(inputs, outputs, pairs)
     with pytest.warns(ps.DataWarning, match="1 row"):
         np.testing.assert_array_equal(edges(data_of(inputs, outputs, pairs, drop_incomplete=True)), expected)
 

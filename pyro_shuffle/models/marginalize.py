@@ -55,6 +55,7 @@ class _Marginalize(Messenger):
 
 
 def _summed(name: str, scores: PairScores, data: Data) -> Tensor:
+    scores.refuse_candidates()
     advice = "Use ps.fit, or ps.kernels.PyroKernel with pyro.infer.MCMC, which take any size."
     limits.require_exact(data.rows, "marginalize", advice)
     with groups_plate(data.rows):

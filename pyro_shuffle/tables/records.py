@@ -22,9 +22,9 @@ from pyro_shuffle.tables.table import Table, as_index
 
 _INCOMPLETE = (
     "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
-    "leave the column out with features=..., or pass drop_incomplete=True. To draw a feature's missing values with the "
-    "rest of the fit, pass impute=True."
+    "leave the column out with features=..., or pass drop_incomplete=True."
 )
+_IMPUTE = " To draw a feature's missing values with the rest of the fit, pass impute=True."
 
 
 class Records(NamedTuple):
@@ -114,7 +114,7 @@ def encode(
     recipe = _recipe(inputs, outputs, roles, chosen, feature_names, formula)
     extras = extra_values(inputs, recipe.extras)
     weighed = {name: weights.read(inputs, name) for name in weighting}
-    advice = None if roles.drop_incomplete else _INCOMPLETE
+    advice = None if roles.drop_incomplete else _INCOMPLETE + (_IMPUTE if roles.may_carry else "")
     if formula is None:
         x = encoding.matrix(inputs, recipe.features)
         if not x.shape[1]:
