@@ -195,7 +195,9 @@ def test_the_fused_sweep_agrees_with_the_general_one_and_a_planted_bug_does_not(
         pytest.skip("the fused sweep serves on a CPU")
     model = ps.LinkingModel(priors={"odds_power": 1.0})
     sites = ["slopes", "sigma", "intercept", "odds_shift", "mismatch_rate"]
-    general = fit(model, twins(), ps.MCMC(120, 60, thin=1, kernels=[ps.kernels.HMC(max_steps=8)]), device).summary(sites=sites)
+    general = fit(model, twins(), ps.MCMC(120, 60, thin=1, kernels=[ps.kernels.HMC(max_steps=8)]), device).summary(
+        sites=sites
+    )
 
     def worst():
         result = fit(model, twins(), ps.MCMC(100), device)

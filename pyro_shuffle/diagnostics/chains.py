@@ -10,10 +10,10 @@ from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.estimate import Chains, Mode
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
-from pyro_shuffle.models.mismatch import POWER, SHIFT
 from pyro_shuffle.posterior.names import entries
 from pyro_shuffle.posterior.predictions import row_draws
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.program.links import CALIBRATION_SITES
 from pyro_shuffle.program.target import Target
 
 MAX_RHAT = 1.05
@@ -46,8 +46,8 @@ def watched(estimate: Chains, engine: Engine) -> tuple[list[str], np.ndarray]:
     lead = estimate.points.shape[:2]
     values = site_values(target, estimate.predictors.unflatten(0, lead), with_rows=False)
     values = engine.watched(target, values, torch.Generator(estimate.points.device).manual_seed(0))
-    # These matter only through the links, which the other sites and the traces follow.
-    values = {name: value for name, value in values.items() if name not in (SHIFT, POWER)}
+    if target.rows.candidates is not None:  # these matter only through the links, which the rest and the traces follow
+        values = {name: value for name, value in values.items() if name not in CALIBRATION_SITES}
     if target.is_unlabelled:
         values["prediction"] = predictions(target, estimate.predictors, 20).unflatten(0, lead)
     values |= estimate.traces
