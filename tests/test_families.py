@@ -332,3 +332,19 @@ def test_the_cutpoints_prior_is_a_density_on_rising_vectors(defaults):
     weights = array((prior.log_prob(cuts) + transform.log_abs_det_jacobian(free, cuts) - proposal.log_prob(free)).exp())
     for values, expected in ((weights, 1), (weights * array(cuts)[:, 2], 1.5 / np.sqrt(np.pi))):
         assert abs(values.mean() - expected) < 4.5 * stats.sem(values) < 0.1
+
+
+def test_cox_follows_the_partial_likelihood_when_one_cohorts_follow_up_ends_early(device):
+    """The mean risk of the rows that are left then jumps. Knots at quantiles alone would miss that."""
+    from statsmodels.duration.hazard_regression import PHReg
+
+    rng = np.random.default_rng(0)
+    cohort = np.arange(4000) % 2.0
+    lifetime = rng.exponential(size=4000) / 4**cohort
+    end = np.where(cohort == 1, 0.2, 2.0)
+    y = np.column_stack([np.minimum(lifetime, end), lifetime < end])
+    peer = PHReg(y[:, 0], cohort[:, None], y[:, 1]).fit()
+    data = ps.Data(cohort[:, None], y, np.arange(4000))
+    draws = sample(model("cox"), data, device, chains=2, draws=150, warmup=100).posterior["coef"]
+    assert abs(draws.mean() - peer.params[0]) < 0.45 * peer.bse[0]
+    assert draws.std() == pytest.approx(peer.bse[0], rel=0.3)

@@ -21,7 +21,8 @@ from pyro_shuffle.models.families.base import Family, Predictor
 from pyro_shuffle.models.priors import Coordinates, Sites
 
 _NO_AND_YES = (["no", "yes"], ["n", "y"], ["false", "true"], ["f", "t"], ["0", "1"])
-_MOST_KNOTS = 12
+_MOST_KNOTS = 12  # at quantiles of the events, and as many again where censoring is abrupt
+_MISFIT = 0.05  # see `_where_censoring_is_abrupt`
 _LEVEL, _TREND, _WANDER = 2.5, 2.0, 0.5  # prior deviations of the baseline; the last two for a unit of normal score
 
 
@@ -128,12 +129,15 @@ def _knots(rows: Rows) -> _Knots:
     count = min(round(events.sum() ** (1 / 3)) + 1, _MOST_KNOTS)
     wanted = (1 - np.cos(np.linspace(0, np.pi, count))) / 2
     places = np.unique(np.abs(quantiles[:, None] - wanted).argmin(0))
+    censoring = _cumulative_censoring(follow_up)
+    places = _where_censoring_is_abrupt(places, scores, events, censoring)
     knots = scores[places]
     weights = np.column_stack([np.interp(scores, knots, unit) for unit in np.eye(len(knots))])
 
     # A level, a trend, and a random walk that starts from the median event.
     walk = np.minimum.outer(np.abs(knots), np.abs(knots)) * (np.outer(knots, knots) > 0)
     covariance = _LEVEL**2 + _TREND**2 * np.outer(knots, knots) + _WANDER**2 * walk
+    covariance += np.minimum.outer(censoring[places], censoring[places]) - censoring[0]  # a walk as rows are censored
 
     ends = places[1:] if len(places) > 1 else places
     piece = np.searchsorted(ends, np.arange(len(times)))
@@ -143,16 +147,42 @@ def _knots(rows: Rows) -> _Knots:
     return _Knots(*(torch.tensor(part, device=follow_up.times.device) for part in parts))
 
 
+def _cumulative_censoring(follow_up: FollowUp) -> np.ndarray:
+    """(J,) the cumulative hazard of censoring before each time of an event."""
+    ends = follow_up.censoring_times[:-1].cpu().numpy()
+    followed = 1 - np.append(0.0, follow_up.censored_by.cpu().numpy())
+    return -np.log(followed[np.searchsorted(ends, follow_up.times.cpu().numpy())])
+
+
+def _where_censoring_is_abrupt(
+    places: np.ndarray, scores: np.ndarray, events: np.ndarray, censoring: np.ndarray
+) -> np.ndarray:
+    """The knots `places`, and more until straight lines between them follow the cumulative hazard of `censoring`.
+
+    When one cohort's follow-up ends, the mean risk of the rows that are left may jump. A line across that jump pulls
+    the cohort's coefficient towards 0, by about twice the misfit below, in standard errors.
+    """
+    for _ in range(_MOST_KNOTS):
+        misfits = events * np.square(censoring - np.interp(scores, scores[places], censoring[places]))
+        if misfits.sum() / np.sqrt(events.sum()) < _MISFIT:
+            break
+        piece = np.searchsorted(places, np.arange(len(scores)))
+        worst = np.bincount(piece, misfits).argmax()
+        places = np.union1d(places, [np.where(piece == worst, misfits / events, 0.0).argmax()])
+    return places
+
+
 class Cox(_Survival):
     """The baseline hazard is that of all the outputs pooled, times a smooth factor.
 
     The pooled hazard needs no pairs, and holds all that is abrupt. The factor allows for the rows of high risk leaving
-    first. So, as in the partial likelihood, only the order of the times matters.
+    first, and for censoring that takes rows of one kind. So, as in the partial likelihood, only the order of the times
+    matters.
     """
 
     name = "cox"
     text = "Cox(hazard = pooled hazard * exp(baseline at that time + eta - mean(x) @ coef)), right-censored"
-    defaults = {"baseline": f"a Normal level, trend and random walk, at up to {_MOST_KNOTS} quantiles of the events"}
+    defaults = {"baseline": "a Normal level, trend and random walk, at quantiles of the events and at abrupt censoring"}
 
     def check_targets(self, rows: Rows) -> None:
         if rows.scaling.fitted_y is None:
