@@ -59,10 +59,10 @@ def exact(frame, shuffled=False, draws=40_000):
     return means, np.sqrt(np.square(by_draw).sum(0))
 
 
-def check(frame, device, shuffled=False):
+def check(frame, device, shuffled=False, priors=PRIORS):
     layout = {"by": "key"} if shuffled else {"paired": True}
     data = ps.Data.from_tables(frame, formula="y ~ x + (1 + x | a) + (1 | b)", **layout)
-    result = sample(ps.ShuffledRegression(priors=PRIORS), data, device, draws=120, warmup=80)
+    result = sample(ps.ShuffledRegression(priors=priors), data, device, draws=120, warmup=80)
     sites = ("sigma", "sd_a", "sd_b", "corr_a", "coef")
     draws = np.concatenate([np.atleast_3d(result.posterior[name]) for name in sites], 2)
     means, errors = exact(frame, shuffled)
@@ -186,3 +186,12 @@ def test_with_every_variance_fixed_the_slope_is_that_of_generalised_least_square
     weighted = np.linalg.solve(0.25 * np.eye(ROWS) + np.equal.outer(*[frame.a.to_numpy()] * 2), design).T
     expected = np.linalg.solve(weighted @ design, weighted @ frame.y)
     assert_means(sample(model, data, device, draws=50, warmup=60).posterior["coef"], expected[:1])
+
+
+def test_a_deviation_may_follow_from_a_site_of_another_name(device, any_likelihood):
+    """HMC must not move such a site, since its mass depends on it."""
+
+    def doubled(shape):
+        return 2 * pyro.sample("half", dist.Gamma(torch.full(shape, 3.0), 8.0).to_event(1))
+
+    assert "carry the effects" in check(table(), device, priors=PRIORS | {"sd_a": doubled})["half"]

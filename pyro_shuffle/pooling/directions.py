@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_shuffle.infer.mcmc.kernels.group_layout import variance_sites
 from pyro_shuffle.models.group_effects import GroupSites, groups_of
 from pyro_shuffle.posterior.values import over_points, site_values
 from pyro_shuffle.program.density import Density, State
@@ -46,8 +47,8 @@ class Directions(NamedTuple):
 def group_sites(target: Target) -> list[str]:
     """The sites of a formula's group effects, and any of a user's model that look like such."""
     of_formula = {name for group in groups_of(target.rows) for name in GroupSites.of(group)}
-    of_effects = effect_sites(target)
-    return [name for name in target.sites if name in of_formula or name in of_effects]
+    found = {*of_formula, *variance_sites(target), *effect_sites(target)}
+    return [name for name in target.sites if name in found]
 
 
 def effect_sites(target: Target) -> list[str]:

@@ -19,7 +19,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.adaptation import window_ends
-from pyro_shuffle.infer.mcmc.kernels.group_layout import Layout, groupings
+from pyro_shuffle.infer.mcmc.kernels.group_layout import Layout, groupings, variance_sites
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC, HMCState
 from pyro_shuffle.infer.mcmc.kernels.tries import Tries, chosen
 from pyro_shuffle.infer.plan import Step
@@ -64,20 +64,20 @@ class GroupEffects(Kernel):
         """The kernel, unless its mass would be too large."""
         target = density.target
         continuous = [name for name, site in target.sites.items() if site.discrete is None]
-        of_groups = {name for grouping in groupings(target) for name in grouping.names}
+        variances = variance_sites(target)
+        of_groups = {*variances, *(grouping.names.z for grouping in groupings(target))}
         layout = Layout(target, [name for name in continuous if name not in of_groups])
-        return cls(continuous, layout) if layout.is_affordable else None
+        return cls(continuous, layout, variances) if layout.is_affordable else None
 
-    def __init__(self, sites: list[str], layout: Layout) -> None:
+    def __init__(self, sites: list[str], layout: Layout, variances: list[str]) -> None:
         super().__init__(sites)
         self._layout = layout
+        self._variance_sites = tuple(variances)
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target
         layout = self._layout
-        names = {name for grouping in layout.groupings for name in (grouping.names.sd, grouping.names.partial)}
-        self._variance_sites = tuple(name for name in self.sites if name in names)
         self._variances = target.indices(self._variance_sites)
         one_row = target.rows.take(target.rows.groups.inputs[:1])
         self._back = layout.index.argsort()

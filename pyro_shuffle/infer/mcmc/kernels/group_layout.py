@@ -44,6 +44,23 @@ def groupings(target: Target) -> list[Grouping]:
     return sorted(found, key=lambda grouping: -grouping.places.numel())
 
 
+def variance_sites(target: Target) -> list[str]:
+    """The continuous sites that the effects' covariances follow from. A prior that is a function may name its own."""
+    found = groupings(target)
+    if not found:
+        return []
+    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    one_row = target.rows.take(target.rows.groups.inputs[:1])
+    start = target.first_point(0.0).index_fill(0, target.indices(continuous), 0.25)  # at 0, a factor would hide others
+
+    def roots(point: Tensor) -> Tensor:
+        run = target.run(point, one_row)
+        return torch.cat([grouping.root(run).flatten() for grouping in found])
+
+    before = roots(start)
+    return [name for name in continuous if (roots(start.index_fill(0, target.indices([name]), 0.5)) != before).any()]
+
+
 class Layout:
     """The sites `plain` and the groupings' z, in the order of an `Arrow`. The largest grouping gives its blocks."""
 
