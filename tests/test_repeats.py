@@ -4,12 +4,21 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+import torch
 from reference import fit
 from test_linking_model import MANY_FALSE, calibration, geweke  # noqa: F401 - a fixture
 
 import pyro_shuffle as ps
 from pyro_shuffle.cli import main
+from pyro_shuffle.engine_choice import choose_engine
+from pyro_shuffle.models.linking_design import linking_design
 from pyro_shuffle.ops.linking import repeats
+from pyro_shuffle.pooling.pairings import clusters, paired_target
+from pyro_shuffle.pooling.refit import refit
+from pyro_shuffle.pooling.sandwich import adjusted
+from pyro_shuffle.posterior.values import site_values
+from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.validation import checked_target
 
 SHORT = ps.MCMC(400, 200)
 ALIKE = {"level_scale": dist.Gamma(6.0, 6.0), "sigma": dist.Gamma(6.0, 15.0)}
@@ -127,3 +136,28 @@ def test_trades_alone_keep_it_unless_a_bug_is_planted(calibration, planted):  # 
 
     sampler.run = only_trades
     assert (max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3) == planted
+
+
+def test_an_inputs_outputs_count_as_alike_however_few_the_groups(device):
+    """With one group the groups' scores say nothing, and the model's own variance is four times too small."""
+    from statsmodels.formula.api import ols
+
+    inputs, true = tables(150, size=150, each=4, own=2.0, noise=0.2)
+    true = true.sort_values("id")
+    rows = build(inputs, true, repeats=4).rows.to(torch.device(device))
+    with isolated(rows, 0):
+        pairing = torch.arange(len(rows), device=rows.x.device)
+        target = paired_target(checked_target(ps.ShuffledRegression(), rows), rows, pairing)
+        refits = refit(target, choose_engine(target), pairing.expand(4, -1), 250, own_stream(rows, 0))
+        points = adjusted(refits.density, refits.points, pairing.expand(4, -1), clusters(rows)).points
+    found = site_values(target, points, with_rows=False)
+    peer = ols("y ~ x", true).fit(cov_type="cluster", cov_kwds={"groups": true.id})
+    np.testing.assert_allclose([float(found[name].std()) for name in ("intercept", "coef")], peer.bse, rtol=0.15)
+
+
+@pytest.mark.parametrize(("level", "expected"), [("id", [60]), ("ward", [7, 60])])
+def test_a_formulas_group_effects_join_those_of_the_inputs(level, expected):
+    inputs, true = tables(60)
+    inputs["ward"] = inputs.id % 7
+    data = ps.Data.from_tables(inputs, true[["site", "y"]], "site", formula=f"y ~ x + (1 | {level})", repeats=2)
+    assert [effect.num_levels for effect in linking_design(data).effects] == expected

@@ -58,7 +58,7 @@ def build_effects(rows: Rows, grouping: Grouping) -> tuple[tuple[Effect, ...], t
     brackets: dict[frozenset[str], list[GroupEffect]] = {}
     of_inputs = _of_repeated_inputs(rows, grouping)
     for group in () if rows.names.design is None else rows.names.design.groups:
-        if not of_inputs or len(group.levels) < of_inputs[0].count:  # or else each input is a level
+        if not of_inputs or len(group.levels) < of_inputs[0].num_levels:  # or else each input is a level
             brackets.setdefault(frozenset(group.by), []).append(group)
     effects: list[Effect] = []
     leans = []

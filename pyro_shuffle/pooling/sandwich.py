@@ -20,11 +20,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
 from pyro_shuffle.pooling.pairings import Tables
 from pyro_shuffle.posterior.values import evenly, over_points
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.tables import repeats
 
 _DRAWS_EACH = 10  # for each coordinate, to learn the curvature
 _FEWEST_DRAWS = 400
@@ -53,6 +55,7 @@ class _Scores(NamedTuple):
     """Sums of products of scores along A steps, each (A, A)."""
 
     clusters: Tensor  # of each cluster's weighted sum, less its share of the total
+    inputs: Tensor  # the same of each input's, if inputs have several outputs
     rows: Tensor  # of each row's weighted score, made up for its leverage
     weighted_twice: Tensor  # Σ w² g gᵀ
     weighted_once: Tensor  # Σ w g gᵀ
@@ -95,7 +98,7 @@ def adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor)
 
     weights = target.rows.weights
     least = 1.0 if weights is None else _least_design_effect(scores, directions.steps[:, free])
-    excess = kept.T @ (_meat(scores, clusters, weights) - scores.information) @ kept
+    excess = kept.T @ (_meat(scores, clusters, target.rows) - scores.information) @ kept
     # A mean of D draws keeps 1 / D of their variance out of the stretch.
     values, vectors = torch.linalg.eigh(excess * points.shape[1] / (points.shape[1] - 1))
     vectors = kept @ vectors
@@ -113,18 +116,27 @@ def adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor)
     return Adjusted(points + moves.to(points.dtype), note, None, least)
 
 
-def _meat(scores: _Scores, clusters: Tensor, weights: Tensor | None) -> Tensor:
-    """Σ_c g_c g_cᵀ, drawn towards its value for independent rows. Without weights, the model gives that value."""
+def _meat(scores: _Scores, clusters: Tensor, rows: Rows) -> Tensor:
+    """Σ_c g_c g_cᵀ, drawn towards its value for independent inputs. For plain rows, the model gives that value."""
+    weights = rows.weights
     independent = scores.information if weights is None else scores.rows
     if weights is not None and len(clusters.unique()) == len(clusters):
         return independent
+    inputs = rows.extras.get(repeats.EXTRA)
+    if inputs is not None:
+        independent = _steadied(scores.inputs, independent, inputs, weights)
+    return _steadied(scores.clusters, independent, clusters, weights)
+
+
+def _steadied(products: Tensor, independent: Tensor, clusters: Tensor, weights: Tensor | None) -> Tensor:
+    """The `products` of the clusters' scores, drawn towards `independent` if the clusters are few."""
     weights = torch.ones_like(clusters) if weights is None else weights
     of_total = _shares(clusters, weights)
     of_variance = _shares(clusters, weights.square())
     # Centring the scores took out this share of them, which the value for independent rows replaces.
     lost = (of_total * (2 * of_variance - of_total)).sum()
     trust = 1 / (1 + _PRIOR_CLUSTERS * of_variance.square().sum())
-    return trust * (scores.clusters + lost * independent) + (1 - trust) * independent
+    return trust * (products + lost * independent) + (1 - trust) * independent
 
 
 def _shares(clusters: Tensor, weights: Tensor) -> Tensor:
@@ -191,17 +203,28 @@ def _scores(
 
     scores = above - below
     weighted = scores * weights
-    shares = _shares(clusters, weights)
-    sums = weighted.new_zeros(len(steps), len(shares)).index_add(1, clusters, weighted)
-    sums = sums - sums.sum(1, keepdim=True) * shares
+    inputs = rows.extras.get(repeats.EXTRA, clusters)
+
+    def products(codes: Tensor, values: Tensor) -> Tensor:
+        shares = _shares(codes, weights)
+        sums = values.new_zeros(len(steps), len(shares)).index_add(1, codes, values)
+        sums = sums - weighted.sum(1, keepdim=True) * shares
+        return sums @ sums.T
+
     if rows.weights is None:
-        return _Scores(sums @ sums.T, information, information, information, information)
+        return _Scores(products(clusters, scores), products(inputs, scores), *[information] * 4)
     # A heavy row draws the fit to itself, and so hides its own score. Its leverage is its weight times its curvature.
     # Scores at a draw make up for half of that at a weight of 1, and with the rest this is HC3 to the first order.
     curvature = _curvatures(4 * (2 * here - above - below), directions)
     unhidden = weighted / (1 - ((weights - 0.5) * curvature).clamp(-_MOST_LEVERAGE, _MOST_LEVERAGE))
-    sums = sums + torch.zeros_like(sums).index_add(1, clusters, unhidden - weighted)
-    return _Scores(sums @ sums.T, unhidden @ unhidden.T, weighted @ weighted.T, weighted @ scores.T, information)
+    return _Scores(
+        clusters=products(clusters, unhidden),
+        inputs=products(inputs, unhidden),
+        rows=unhidden @ unhidden.T,
+        weighted_twice=weighted @ weighted.T,
+        weighted_once=weighted @ scores.T,
+        information=information,
+    )
 
 
 def _curvatures(bends: Tensor, directions: Directions) -> Tensor:
