@@ -78,9 +78,10 @@ def make_data(name: str, design: str, seed: int) -> tuple[ps.Data, Case]:
     return ps.Data.from_linked(linked, output_columns=carried, **given), case
 
 
-def fitted(name: str, design: str, seed: int, device: str) -> dict:
+def fitted(name: str, design: str, chains: int, seed: int, device: str) -> dict:
     data, case = make_data(name, design, seed)
-    result = ps.fit(ps.ShuffledRegression(likelihood=case.family), data, None, seed, device, progress=False)
+    model = ps.ShuffledRegression(likelihood=case.family)
+    result = ps.fit(model, data, ps.MCMC(chains=chains), seed, device, progress=False)
     coef = result.posterior["coef"]
     rate = result.posterior.get("mismatch_rate")
     return {
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--parts", nargs="+", choices=SETS["part"].unique(), default=["core"])
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
+    parser.add_argument("--chains", type=int, default=2)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     journal = Journal("carried", arguments)
@@ -104,7 +106,8 @@ def main() -> None:
     designs = arguments.designs[:1] if arguments.quick else arguments.designs
 
     for seed, name, design in product(arguments.seeds, names, designs):
-        journal.run(partial(fitted, name, design, seed, arguments.device), name=name, design=design, seed=seed)
+        work = partial(fitted, name, design, arguments.chains, seed, arguments.device)
+        journal.run(work, name=name, design=design, chains=arguments.chains, seed=seed)
 
     fits = journal.frame()
     rows = [{"Design": DESIGNS[design], **measures(own)} for design, own in fits.groupby("design")]
