@@ -65,7 +65,7 @@ def test_a_carried_confounder_and_gaps_give_the_true_tables_estimates(both):
     table, result = both
     assert_near(result, least_squares(table).drop(["ward=b", "ward=c"]), 0.1)
     assert_near(result, least_squares(table)[["ward=b", "ward=c"]], 0.2)
-    assert "fused" in str(result.linking.plan)
+    assert "fused" in str(result.linking.plan) or not result.fit.rows.x.is_cpu
     assert not [finding for finding in result.diagnose() if finding.code in ("unchecked", "misfit")]
 
 
@@ -83,6 +83,10 @@ def test_the_carried_column_helps_to_find_the_pairs(both):
     _, result = both
     best = result.linkages()
     assert (best["input"] == best["output"]).mean() > 0.55  # a third by chance
+    drawn = result.linkages(300)  # more than the chains kept
+    assert not drawn.duplicated(["draw", "input"]).any() and (drawn["input"] // 3 == drawn["output"] // 3).all()
+    right = result.matches().query("input == output")["probability"].sum() / len(best)
+    assert (drawn["input"] == drawn["output"]).mean() == pytest.approx(right, abs=0.02)
     assert np.allclose(result.matches().groupby("output")["probability"].sum(), 1)
 
 
@@ -173,6 +177,22 @@ def test_counts_with_a_carried_exposure_weights_and_strangers(device):
     assert_near(result, {"age": 0.6, "dose": -0.5}, 0.09)
     (frame,) = result.linked_tables(1, how="outer")
     assert frame["dose"].isna().equals(frame["y"].isna()) and frame["y"].count() == len(outputs) - 20
+
+
+def test_a_linkers_pairs_with_a_carried_column_and_gaps(device, tmp_path):
+    """Each input has three candidates that the linker cannot tell apart."""
+    table = people(300)
+    inputs, outputs = split(without(table, 0.1, "age"), "dose")
+    pairs = pd.merge(inputs["site"].reset_index(), outputs["site"].reset_index(), on="site").assign(probability=0.33)
+    options = {"formula": "y ~ age * dose", "impute": True}
+    data = ps.Data.from_pairs(inputs[["age"]], outputs[["y", "dose"]], pairs, ("index_x", "index_y"), **options)
+    result = fit(ps.ShuffledRegression(), data, SHORT, device)
+    assert_near(result, least_squares(table, options["formula"]), 0.15)
+    assert "unchecked" not in [finding.code for finding in result.diagnose()]
+    assert "fused" in str(result.linking.plan) or device.type != "cpu"
+    loaded = ps.load(result.save(tmp_path / "fit.nc"))
+    (frame,) = loaded.linked_tables(1, how="inner")
+    assert not frame.isna().any().any() and frame["y"].is_unique and len(frame) > 200
 
 
 def test_a_program_of_ones_own_resumes_from_a_checkpoint(device, tmp_path):

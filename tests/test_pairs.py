@@ -114,7 +114,6 @@ def test_extreme_scores_keep_their_order_and_stay_finite(tmp_path):
         (lambda pairs: pairs.assign(match_probability=np.nan), {}, "missing probability"),
         (lambda pairs: pairs.assign(match_probability=0), {}, "No pair of pairs has a probability above 0"),
         (lambda pairs: pairs[:0], {}, "empty"),
-        (lambda pairs: pairs, {"target": "id", "features": "y"}, "features only from inputs"),
     ],
 )
 def test_bad_pairs_are_refused(change, options, message):

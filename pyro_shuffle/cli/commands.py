@@ -123,10 +123,8 @@ def _check_flags(options: Namespace) -> None:
         raise ValueError("--model ncfr has a normal likelihood. Leave out --likelihood, or choose another --model.")
     if options.pairs is not None and options.outputs is None:
         raise ValueError("--pairs joins two files. Give INPUTS and OUTPUTS; for one linked file, use --linked.")
-    if options.pairs is not None and (options.loose_keys or options.impute):
-        raise ValueError(
-            f"--{'impute' if options.impute else 'loose-keys'} applies only without --pairs. Leave it out."
-        )
+    if options.pairs is not None and options.loose_keys:
+        raise ValueError("--loose-keys applies only without --pairs. Leave it out.")
     if options.linked and options.outputs is not None:
         raise ValueError("--linked takes one file, whose rows are the links. For two files, give their key with --by.")
     if options.mismatch_rate is not None and not 0 <= options.mismatch_rate < 1:
@@ -151,7 +149,7 @@ def _data(options: Namespace) -> ps.Data:
     if options.linked:
         data = ps.Data.from_linked(options.inputs, certain=options.certain, scores=options.scores, **shared)
     elif options.pairs is not None:
-        shared = {name: value for name, value in shared.items() if name not in ("loose_keys", "impute")}
+        shared = {name: value for name, value in shared.items() if name != "loose_keys"}
         shared |= _given(options, "link", "probability", "log_odds")
         data = ps.Data.from_pairs(options.inputs, options.outputs, options.pairs, **shared)
     else:

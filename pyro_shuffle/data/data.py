@@ -170,7 +170,7 @@ class Data:
             target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
         )
         roles = roles._replace(repeats=repeats).with_formula(formula)
-        roles = roles._replace(impute=impute, output_columns=output_columns, may_carry=True)
+        roles = roles._replace(impute=impute, output_columns=output_columns)
         tables = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
         if paired:
             return cls.from_rows(records.paired_rows(tables, roles))
@@ -215,7 +215,7 @@ class Data:
         roles = Roles(
             target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
         )
-        roles = roles.with_formula(formula)._replace(impute=impute, output_columns=output_columns, may_carry=True)
+        roles = roles.with_formula(formula)._replace(impute=impute, output_columns=output_columns)
         (found,) = open_for(roles, {"table": table}, Values.of(na_values, as_written, loose_categories), reading)
         return cls.from_rows(records.linked_rows(found, roles, certain, scores, loose_keys))
 
@@ -236,6 +236,7 @@ class Data:
         weights: str | None = None,
         reference: Mapping[str, Any] | None = None,
         levels: Sequence[Any] | None = None,
+        impute: bool = False,
         extras: Columns = None,
         categorical: Columns = None,
         drop_incomplete: bool = False,
@@ -265,7 +266,7 @@ class Data:
         roles = Roles(
             target, features, None, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
         )
-        roles = roles.with_formula(formula)
+        roles = roles.with_formula(formula)._replace(impute=impute)
         sources = {"inputs": inputs, "outputs": outputs}
         first, second = open_for(roles, sources, Values.of(na_values, as_written, loose_categories), reading)
         scored = read_pairs(pairs, link, probability, log_odds, first.notes, reading)

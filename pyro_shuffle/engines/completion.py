@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from torch import Generator, Tensor
 
 from pyro_shuffle.engines.linking import LinkingEngine
+from pyro_shuffle.infer.engine import Matchings
 from pyro_shuffle.infer.mcmc.kernels.fused_completion import FusedCompletion
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.completion import MISSING
+from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _HIDDEN = (".term_coef", ".group_effect", ".group_noise", ".level_effect", ".level_lean", ".warp")
@@ -17,6 +19,10 @@ _HIDDEN = (".term_coef", ".group_effect", ".group_noise", ".level_effect", ".lev
 
 class CompletionEngine(LinkingEngine):
     fused_kernel = FusedCompletion
+
+    def quick_matchings(self, target: Target, state: State) -> Matchings | None:
+        kernel = FusedCompletion.qualifying(Density(target), state) if target.rows.candidates is None else None
+        return kernel.matchings if isinstance(kernel, FusedCompletion) else None
 
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
         return {name: value for name, value in values.items() if name.endswith(".slopes") or name in mismatch.SITES}

@@ -118,6 +118,10 @@ class Engine(ABC):
     def owner_scores(self, target: Target) -> OwnerScores:
         """For a linked table."""
 
+    def quick_matchings(self, target: Target, state: State) -> Matchings | None:
+        """A faster way to more matchings than by running the model, if there is one. `state` is any one chain's."""
+        return None
+
     # Diagnostics
 
     @abstractmethod
@@ -140,3 +144,8 @@ class Engine(ABC):
 class OwnerScores(Protocol):
     def __call__(self, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
         """The log of how much likelier output `table[j, k]` is at `inputs[k]` than with no partner."""
+
+
+class Matchings(Protocol):
+    def __call__(self, state: State, count: int, generator: Generator) -> Tensor:
+        """(count, N) draws of the matching at the point of a posterior `state` (1, ...)."""

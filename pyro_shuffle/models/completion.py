@@ -98,7 +98,8 @@ class CompletionModel:
         at_large = None if design.at_large is None else Source(stand_ins, design.at_large)
         source = Source(base, true[count:])
         fn = SequentialOutputs(design.outputs, levels[count:], design.factors, source, at_large, near, of_inputs)
-        rate = {} if data.rows.mismatch is None else {mismatch.RATE: dist.Beta(one, _FEW_FALSE * one)}
+        has_rate = data.rows.mismatch is not None and data.rows.candidates is None  # a linker's pairs have their own
+        rate = {mismatch.RATE: dist.Beta(one, _FEW_FALSE * one)} if has_rate else {}
         return shuffled("y", fn, data, priors=rate)
 
     def __repr__(self) -> str:

@@ -16,13 +16,18 @@ from pyro_shuffle.data.completions import completed_inputs
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.pooling.completions import Completion
 from pyro_shuffle.program.density import Density
+from pyro_shuffle.program.links import GivenLinks
 from pyro_shuffle.program.target import Target
 
 
 class PackedTables:
-    """The packed tables of some completions. They are made on demand, since all of them would fill the memory."""
+    """The packed tables of some completions. They are made on demand, since all of them would fill the memory.
 
-    def __init__(self, rows: Rows, completions: Sequence[Completion]) -> None:
+    For a linker's pairs, `links` says how the paired target numbers its rows.
+    """
+
+    def __init__(self, rows: Rows, completions: Sequence[Completion], links: GivenLinks | None = None) -> None:
+        self._links = links
         self._rows = rows
         self._completions = completions
 
@@ -35,8 +40,11 @@ class PackedTables:
             return torch.stack([self[place] for place in places])
         table, donors = self._completions[index]
         x, extras = completed_inputs(self._rows, donors)
+        outputs = torch.as_tensor(table, device=x.device)
+        if self._links is not None:
+            outputs = self._links.tables(outputs)
         # A row's number needs more digits than float32 has.
-        return torch.column_stack([torch.as_tensor(table, device=x.device).double(), x, *extras.values()])
+        return torch.column_stack([outputs.double(), *(part[: len(outputs)] for part in (x, *extras.values()))])
 
 
 class CompletedDensity(Density):

@@ -40,6 +40,7 @@ from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
+from pyro_shuffle.program.links import GivenLinks
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 
@@ -69,13 +70,14 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, states: State) -> Poo
     (kept_table,) = drawn_completions(linker, State(*(part[-1:] for part in flat)), job.generator, undo=False)
     rows = completed(job.target.rows, kept_table.donors)
     target = replace(job.target, rows=rows)
-    tables = PackedTables(rows, drawn_completions(linker, flat, job.generator))
+    links = None if rows.candidates is None else GivenLinks(target, reweighted(rows), flat.matching[-1])
+    paired = links.target if links else paired_target(target, reweighted(rows), flat.matching[-1], rows.is_linked)
+    tables = PackedTables(rows, drawn_completions(linker, flat, job.generator), links)
 
     draws = method.draws or POOLED_DRAWS
     if any(finding.code == "truncation" for finding in linking.findings):
         draws = min(draws, linking.points.shape[1])
     each = max(math.ceil(draws / count), stages.EACH)
-    paired = paired_target(target, reweighted(rows), flat.matching[-1], complete=rows.is_linked)
     (refits, spread, remarks), avoided = with_fallback(
         partial(with_scaled_weights, paired, partial(_refitted, method, job, tables, each))
     )

@@ -61,12 +61,15 @@ def draw_linkages(
     may_be_false = target.rows.mismatch is not None
     if not (redraw or may_be_false):
         return invert(states.matching[np.repeat(order, copies)])
+    quick = engine.quick_matchings(target, State(*(part[:1] for part in states))) if redraw and not fresh else None
     drawn = []
     for index, size in zip(order, copies, strict=True):
         scores = target.run(states.point[index]).pairs
         stored = states.matching[index]
         if redraw and target.rows.candidates is not None:
             matchings = drawn_links(target, states.point[index], stored, size, generator)
+        elif quick is not None:
+            matchings = quick(State(*(part[index, None] for part in states)), size, generator)
         else:
             matchings = draw_matchings(scores, size, stored, fresh, generator) if redraw else stored.expand(size, -1)
         holders = invert(matchings)

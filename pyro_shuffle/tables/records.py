@@ -22,9 +22,9 @@ from pyro_shuffle.tables.table import Table, as_index
 
 _INCOMPLETE = (
     "Inputs must be complete. No row is dropped unasked, since that changes which rows can match. Fill it in, "
-    "leave the column out with features=..., or pass drop_incomplete=True."
+    "leave the column out with features=..., or pass drop_incomplete=True. To draw a feature's missing values with the "
+    "rest of the fit, pass impute=True."
 )
-_IMPUTE = " To draw a feature's missing values with the rest of the fit, pass impute=True."
 
 
 class Records(NamedTuple):
@@ -114,7 +114,7 @@ def encode(
     recipe = _recipe(inputs, outputs, roles, chosen, feature_names, formula)
     extras = extra_values(inputs, recipe.extras)
     weighed = {name: weights.read(inputs, name) for name in weighting}
-    advice = None if roles.drop_incomplete else _INCOMPLETE + (_IMPUTE if roles.may_carry else "")
+    advice = None if roles.drop_incomplete else _INCOMPLETE
     if formula is None:
         x = encoding.matrix(inputs, recipe.features)
         if not x.shape[1]:
@@ -242,11 +242,6 @@ def _check_sides(inputs: Table, outputs: Table, roles: Roles) -> None:
     for name in in_outputs_alone(inputs, outputs, names(roles.features)):
         if name in map(outputs.find, names(roles.target)):
             raise DataError(f"Column {name!r} is both the target and a feature. Take it out of the features.")
-        if not roles.may_carry:
-            raise DataError(
-                f"Column {name!r} is in the outputs' table, {outputs.name}, and these data take features only from "
-                f"{inputs.name}. Leave it out. Data.from_tables and Data.from_linked take features from both sides."
-            )
 
 
 def row_labels(inputs: Table, outputs: Table, columns: Any) -> list[pd.Index]:

@@ -29,7 +29,6 @@ class Roles(NamedTuple):
     formula: Formula | None = None
     impute: bool = False
     output_columns: Any = None  # of a table that holds both sides: those that came with the target
-    may_carry: bool = False  # whether a feature may be a column of the outputs' table
 
     def with_formula(self, text: Any) -> Roles:
         """If there is a formula, the target and the features are its raw columns."""

@@ -11,11 +11,13 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.engine import Engine, Lengths
 from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.fused_completion import FusedCompletionLinks
 from pyro_shuffle.infer.mcmc.kernels.fused_links import FusedLinks
 from pyro_shuffle.infer.mcmc.kernels.links import LinkKernel, LinksState
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.links import as_ratios
+from pyro_shuffle.models.completion import is_completion_model
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.links import GivenLinks, log_ratios
@@ -26,7 +28,8 @@ _MANY_ROWS = 30_000  # from which the chains are shorter
 
 def link_kernel(density: Density, engine: Engine, kernels: Sequence[Kernel] | None) -> LinkKernel:
     """`kernels`, or else the engine's, update the model's sites given the links."""
-    fused = FusedLinks.qualifying(density) if kernels is None else None
+    kind = FusedCompletionLinks if is_completion_model(density.target.sites) else FusedLinks
+    fused = kind.qualifying(density) if kernels is None else None
     return fused or LinksInTurn(density, engine, kernels)
 
 

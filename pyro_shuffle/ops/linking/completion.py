@@ -129,12 +129,23 @@ class CompletionSampler:
     def run(self, values: CompletionValues, sweeps: int, random: Generator) -> None:
         for _ in range(sweeps):
             weigher = self.weigher(values)
-            for cells in self.cells:
-                redraw(weigher, cells, values.scores, values.holder, random)
+            self.draw_cells(weigher, values, random)
             swap(weigher, values.holder, ROUNDS, random)
-            self._fill(values, self._sources(weigher, values, random))
-            for step, own in zip(self.steps, values.steps, strict=True):
-                step.filled.run(own, 1, random)
+            self.draw_regressions(values, self._sources(weigher, values, random), random)
+
+    def draw_cells(self, weigher: Weigher, values: CompletionValues, random: Generator) -> None:
+        for cells in self.cells:
+            redraw(weigher, cells, values.scores, values.holder, random)
+
+    def draw_regressions(self, values: CompletionValues, sources: np.ndarray, random: Generator) -> None:
+        """Given each input's source: CORE for a true pair, NEAR or FAR."""
+        self._fill(values, sources)
+        for step, own in zip(self.steps, values.steps, strict=True):
+            step.filled.run(own, 1, random)
+
+    def settle_noise(self, values: CompletionValues) -> None:
+        for step, own in zip(self.steps, values.steps, strict=True):
+            settle_noise(step.filled.inputs, step.filled.outputs, step.filled.priors, own, step.filled.work)
 
     def weigher(self, values: CompletionValues) -> Weigher:
         for place, (step, own) in enumerate(zip(self.steps, values.steps, strict=True)):
@@ -185,8 +196,7 @@ class CompletionSampler:
         swap(self.weigher(values), values.holder, 2 * START_ROUNDS, random)
         for _ in range(SETTLING_STEPS):
             self.run(values, 1, random)
-            for step, own in zip(self.steps, values.steps, strict=True):
-                settle_noise(step.filled.inputs, step.filled.outputs, step.filled.priors, own, step.filled.work)
+            self.settle_noise(values)
 
     def _set_levels(self, values: CompletionValues) -> None:
         for cells in self.cells:
@@ -226,3 +236,39 @@ class CompletionSampler:
                 step.fill(layout, first + self.levels[:, variable], own, self.sides.real, None)
             else:
                 step.fill(layout, first + self.levels[outputs, variable], columns, sources != FAR, near)
+
+
+class CompletionGivenLinks:
+    """As `SamplerGivenLinks`, for a linker's pairs. Its matchings hold only true links, so no pair in them is false."""
+
+    _weigher: Weigher
+
+    def __init__(self, whole: CompletionSampler) -> None:
+        self._whole = whole
+        self._each = np.arange(len(whole.levels))
+        self.holder = self._each.copy()
+
+    def start(self, values: CompletionValues, matching: np.ndarray, random: Generator) -> None:
+        values.scores[:] = random.standard_normal(len(values.scores))
+        self.prepare(values)
+        for _ in range(SETTLING_STEPS):
+            self._draw(values, matching, random)
+            self._whole.settle_noise(values)
+            self.prepare(values)
+
+    def sweep(self, values: CompletionValues, matching: np.ndarray, random: Generator) -> None:
+        self._draw(values, matching, random)
+        self.prepare(values)
+
+    def prepare(self, values: CompletionValues) -> None:
+        self._weigher = self._whole.weigher(values)
+        _, _, self._at_large = self._weigher.if_false(self._each, self._each)
+
+    def ratios(self, values: CompletionValues, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """f / g for some pairs, at the `values` that were prepared."""
+        return self._weigher.if_true(inputs, outputs) / self._at_large[outputs]
+
+    def _draw(self, values: CompletionValues, matching: np.ndarray, random: Generator) -> None:
+        self.holder[:] = invert(matching)
+        self._whole.draw_cells(self._weigher, values, random)
+        self._whole.draw_regressions(values, np.where(self._whole.sides.real, CORE, FAR), random)

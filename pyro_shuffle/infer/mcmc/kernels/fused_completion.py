@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
+from torch import Generator, Tensor
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.sequential import SequentialOutputs
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking, FusedLinkingState
+from pyro_shuffle.infer.mcmc.kernels.fused_links import FusedLinks
 from pyro_shuffle.infer.mcmc.kernels.linking_reader import Unsuited
+from pyro_shuffle.infer.mcmc.kernels.links import LinksState
+from pyro_shuffle.matching.links import as_ratios
 from pyro_shuffle.models.completion_design import completion_design
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.program.density import Density
+from pyro_shuffle.ops.exchange import host_seed
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.program.density import Density, State
 
 _FEWEST_SWEEPS = 3  # in a call; larger groups and false pairs slow the chains, and get more
 _MOST_SWEEPS = 12
+_BETWEEN_DRAWS = 100  # rounds of swaps, for further matchings at one point
 _MANY_ROWS = 30_000  # from which that limit is halved
 
 
@@ -25,7 +34,7 @@ class FusedCompletion(FusedLinking):
 
     kernel_state: FusedLinkingState
 
-    def __init__(self, density: Density, point: torch.Tensor) -> None:
+    def __init__(self, density: Density, point: Tensor) -> None:
         from pyro_shuffle.infer.mcmc.kernels.completion_reader import CompletionReader  # numba is slow to import
         from pyro_shuffle.ops.linking.completion import ROUNDS
 
@@ -45,3 +54,31 @@ class FusedCompletion(FusedLinking):
         typical_size = float(rows.groups.sizes.square().sum()) / len(rows)
         sweeps = _FEWEST_SWEEPS + round(0.7 * (typical_size - 1)) + 2 * (rows.mismatch is not None)
         self.sweeps = min(sweeps, _MOST_SWEEPS if len(rows) <= _MANY_ROWS else _MOST_SWEEPS // 2)
+
+    def matchings(self, state: State, count: int, generator: Generator) -> Tensor:
+        """(count, N): the matching of one chain's `state` (1, ...), and then more that go with its point."""
+        from pyro_shuffle.ops.linking.completion_moves import swap
+
+        random = np.random.default_rng(host_seed(generator))
+        vectors, holders = self._unpack(state)
+        weigher = self.sampler.weigher(self.reader.values(vectors[0], holders[0]))
+        holders = holders.repeat(count, 0)
+        for draw in range(1, count):
+            holders[draw] = holders[draw - 1]
+            swap(weigher, holders[draw], _BETWEEN_DRAWS, random)
+        return invert(torch.from_numpy(holders))
+
+
+class FusedCompletionLinks(FusedLinks):
+    """The same model on a linker's candidate pairs."""
+
+    kernel_state: LinksState
+    whole_kernel = FusedCompletion
+
+    def _given_links(self, whole: FusedLinking) -> Any:
+        from pyro_shuffle.ops.linking.completion import CompletionGivenLinks  # numba is slow to import
+
+        return CompletionGivenLinks(whole.sampler)
+
+    def _ratios(self, values: Any, pairs: np.ndarray) -> np.ndarray:
+        return as_ratios(np.log(super()._ratios(values, pairs).clip(min=1e-300)))

@@ -37,19 +37,24 @@ class FusedLinks(LinkKernel):
 
     kernel_state: LinksState
     is_fused = True
+    whole_kernel: type[FusedLinking] = FusedLinking
 
     def __init__(self, density: Density, whole: FusedLinking) -> None:
-        from pyro_shuffle.ops.linking.given_links import SamplerGivenLinks  # numba is slow to import
-
         super().__init__(density, whole.density.target)
         target = density.target
         rows = target.rows
         self._whole = whole
-        self._sampler = SamplerGivenLinks(whole.sampler, invert(rows.groups.outputs).numpy(), rows.num_inputs)
+        self._sampler = self._given_links(whole)
         self._size = len(rows) + len(self.candidates) // 10
         self._sweeps = min(max(_SWEPT_ROWS // self._size, 1), _MOST_SWEEPS)
         scores = target.run(target.first_point(0.0)).pairs
         self._log_background = float(scores.background(torch.arange(len(rows))).sum())
+
+    def _given_links(self, whole: FusedLinking) -> Any:
+        from pyro_shuffle.ops.linking.given_links import SamplerGivenLinks  # numba is slow to import
+
+        rows = self.density.target.rows
+        return SamplerGivenLinks(whole.sampler, invert(rows.groups.outputs).numpy(), rows.num_inputs)
 
     @classmethod
     def qualifying(cls, density: Density) -> FusedLinks | None:
@@ -60,7 +65,7 @@ class FusedLinks(LinkKernel):
             return None
         plain = Target.unchecked(target.program, replace(rows, mismatch=None))
         state = State(plain.first_point(0.1)[None], likeliest_links(rows)[None])
-        whole = FusedLinking.qualifying(Density(plain), state)
+        whole = cls.whole_kernel.qualifying(Density(plain), state)
         return None if whole is None else cls(density, whole)
 
     def lengths(self) -> Lengths:
