@@ -29,6 +29,7 @@ _PHRASES: dict[str, Any] = {
     rf"reference=\{{({_QUOTED}): ({_QUOTED})\}}": lambda found: f"--reference {found[1][1:-1]}={found[2][1:-1]}",
     r"levels=(\{.*?\}|\[\.\.\.\])": "--levels LOWEST ... HIGHEST",
     r"target=\[(\w+), (\w+)\]": r"--target \1 \2",
+    r"extras=\S+ to the data and (--trials \S+) to the model": r"\1",
     r"\btrials=(?=[:. ])": "--trials",
     r"ask linked_tables for how='(\w+)'": r"pass --join \1",
     r"\boutput_columns\b": "--output-columns",

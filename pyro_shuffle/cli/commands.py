@@ -184,6 +184,8 @@ def _likelihood(options: Namespace, rows: Rows) -> tuple[str, list[str]]:
         return "normal", []
     if options.trials is not None:
         chosen, reason = "binomial", "--trials is given"
+    elif rows.names.design is not None and rows.names.design.is_binomial:
+        chosen, reason = "binomial", "the formula gives the trials"
     elif len(binary) == len(names):
         chosen, reason = "bernoulli", "the target is 0 or 1"
     elif options.levels is not None:

@@ -30,7 +30,7 @@ _OTHERS = "coef[...]"  # the site of the columns that no prior names
 
 
 def check_outcome(rows: Rows, likelihood: Likelihood) -> None:
-    """Surv(time, event) is one output, which other built-in likelihoods would take for two.
+    """Surv(time, event) is one output, which other built-in likelihoods would take for two. So is cbind(k, n - k).
 
     Where the likelihood's own sites set the level, a formula cannot remove it.
     """
@@ -40,15 +40,16 @@ def check_outcome(rows: Rows, likelihood: Likelihood) -> None:
             f"The formula {design.formula!r} has no intercept, but likelihood={likelihood.name!r} always sets a level "
             "of its own. Leave out the formula's '0 +' or '- 1'."
         )
-    if (
-        design is not None
-        and design.is_survival
-        and likelihood.name is not None
-        and likelihood.outputs != "censored"
-    ):
+    if design is not None and design.is_survival and likelihood.name is not None and likelihood.outputs != "censored":
         raise DataError(
             f"The left side of the formula {design.formula!r} needs likelihood='weibull' or 'cox'. For several "
             "outputs, write y1 + y2 ~ ..."
+        )
+    holds_trials = likelihood.outputs == "trials" and likelihood.trials is None
+    if design is not None and design.is_binomial and likelihood.name is not None and not holds_trials:
+        raise DataError(
+            f"The left side of the formula {design.formula!r} gives successes and their trials, so it needs "
+            "likelihood='binomial' with no other trials. For several outputs, write y1 + y2 ~ ..."
         )
 
 
@@ -59,7 +60,9 @@ def has_intercept(rows: Rows) -> bool:
 def require_plain_formula(rows: Rows, model: str) -> None:
     """For a model that would ignore the parts of a formula that are not columns of x."""
     design = rows.names.design
-    if design is not None and (design.extras or design.is_survival or not design.matrix.intercept):
+    if design is not None and (design.is_survival or design.is_binomial):
+        raise DataError(f"{model} takes plain outputs, and not those of {design.formula!r}. Use ps.ShuffledRegression.")
+    if design is not None and (design.extras or not design.matrix.intercept):
         raise DataError(
             f"{model} takes a formula with an intercept and ordinary terms only, and not {design.formula!r}. Leave "
             "out its offsets and group effects, or use ps.ShuffledRegression."

@@ -172,7 +172,7 @@ def _features(rows: Rows) -> list[Column]:
 
 
 def _has_steps(expression: str) -> bool:
-    return any(sign in expression for sign in ("<", ">", "==", "!=", "&", "|", "floor("))
+    return any(sign in expression for sign in ("<", ">", "==", "!", "&", "|", "%in%", "floor(", "ifelse("))
 
 
 def _as_extra(feature: Column, extra: Column, values: np.ndarray, fitted: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Collection, Hashable, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,12 +123,14 @@ def _learn_numbers(table: Table, name: Hashable, advice: str) -> Column:
 
 
 def categories(table: Table, name: Hashable, markers: bool) -> list[str]:
-    """A column's categories, in the order of a categorical dtype, or else alphabetical with A2 before A10."""
+    """A column's categories, in the order of a categorical dtype, by value, or else alphabetical with A2 before A10."""
     levels = list(spellings.read(table, name, markers, table.values.loose_categories, "loose_categories").labels)
     column = table.column(name)
     if isinstance(column.dtype, pd.CategoricalDtype):
         places = spellings.places([cells.tidy(str(level)) for level in column.cat.categories], levels)
         return [levels[place] for place in dict.fromkeys([*places, *range(len(levels))]) if place >= 0]
+    if all(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", level) for level in levels):
+        return sorted(levels, key=lambda level: (Decimal(level), level))
     return sorted(levels, key=lambda level: (re.sub("[0-9]+", lambda digits: digits[0].zfill(20), level), level))
 
 

@@ -78,7 +78,10 @@ def learn_targets(
     """A column that is a target as it stands is read as a target. One that is computed with may hold any text."""
     whole = [target.column for target in formula.targets]
     if any(use.as_categories for target in formula.targets for use in target.uses):
-        raise DataError(f"The left side of the formula {formula.text!r} takes no categories. Name the column alone.")
+        raise DataError(
+            f"The left side of the formula {formula.text!r} takes no factor(). Name the column alone: the likelihood "
+            "decides whether it holds categories. To choose the first, pass reference=...."
+        )
     columns = []
     for name in formula.outputs:
         own = table.find(name)
@@ -88,6 +91,23 @@ def learn_targets(
             column = encoding.learn(table, own, quiet=True)
         columns.append(column._replace(name=name))
     return columns
+
+
+def with_event(table: Table, formula: Formula, columns: Sequence[Column]) -> Formula:
+    """As in R, an event of Surv(time, event) that is coded 1 and 2 happened where it is 2."""
+    event = formula.targets[-1]
+    column = next((one for one in columns if one.name == event.column), None)
+    if not formula.is_survival or column is None or column.span != (1, 2):
+        return formula
+    values = column.values(table)
+    if (values % 1 > 0).any():
+        return formula
+    line = (
+        f"The event {column.name!r} holds 1 and 2. As in R, 2 is taken for the event and 1 for a censored time. To say "
+        f"which it is, write {event.text} == 2 or {event.text} == 1 in Surv()."
+    )
+    table.notes.add(line, urgent=True)
+    return formula._replace(targets=[formula.targets[0], Expression(f"{event.text} == 2")])
 
 
 def read_fitted(table: Table, formula: Formula, columns: Sequence[Column], categorical: Collection[Hashable]) -> Raw:
@@ -126,7 +146,7 @@ def learn(table: Table, formula: Formula, recipe: Encoding, raw: Raw, kept: np.n
     groups = formula_groups.learn(table, formula, raw.groupings, variables, count)
     targets = [target.text for target in formula.targets]
     offsets = [offset.text for offset in formula.offsets]
-    design = Design(formula.text, targets, formula.is_survival, matrix, offsets, groups, states)
+    design = Design(formula.text, targets, formula.is_survival, matrix, offsets, groups, states, formula.is_binomial)
     if (headings := pd.Index(matrix.headings)).has_duplicates:
         raise DataError(f"Two features would be named {headings[headings.duplicated()][0]!r}. Rename a column.")
     if clashes := [column.name for column in recipe.extras if str(column.name) in design.extras]:

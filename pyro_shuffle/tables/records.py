@@ -126,6 +126,7 @@ def encode(
         x = x if kept.all() else x[kept]
         made: dict[str, np.ndarray] = {}
     else:
+        formula = formula_columns.with_event(outputs, formula, recipe.targets)
         raw = formula_columns.read_fitted(inputs, formula, recipe.features, chosen.categorical)
         _check_codes(inputs, outputs, recipe, roles.drop_incomplete)
         advice = advice and advice.replace("with features=...", "of the formula")
@@ -229,6 +230,12 @@ def _check_codes(inputs: Table, outputs: Table, recipe: Encoding, drop_incomplet
 def _check_sides(inputs: Table, outputs: Table, roles: Roles) -> None:
     for name in names(roles.target):
         if outputs.find(name) is None and inputs.find(name) is not None:
+            if roles.formula is not None and roles.formula.is_binomial and name != roles.formula.outputs[0]:
+                raise DataError(
+                    f"The trials {name!r} are in {inputs.name}, so they are no part of the output. Write the successes "
+                    f"alone on the formula's left side, and pass extras={name!r} to the data and trials={name!r} to "
+                    "the model."
+                )
             raise DataError(
                 f"The target {name!r} is in {inputs.name}, not in {outputs.name}. Give the table of features first, "
                 "and the table of targets second."

@@ -37,7 +37,12 @@ class Roles(NamedTuple):
         if self.target is not None or self.features is not None:
             raise DataError("The formula names the target and the features, so leave out target=... and features=....")
         formula = parse(text)
-        return self._replace(target=formula.outputs, features=formula.inputs, formula=formula)
+        reference = self.reference
+        for name, level in formula.baselines if isinstance(reference, Mapping | None) else ():
+            reference = {name: level, **(reference or {})}
+            if str(reference[name]) != str(level):
+                raise DataError(f"Column {name!r} is given two baselines, {level!r} and {reference[name]!r}. Keep one.")
+        return self._replace(target=formula.outputs, features=formula.inputs, formula=formula, reference=reference)
 
     def baselines(self, table: Table) -> dict[Hashable, object]:
         """Those of `reference` whose columns `table` has, as it spells them."""

@@ -130,12 +130,15 @@ class Binomial(Family):
                 raise DataError("To simulate a binomial model, give it trials=: a number, or the name of an extra.")
             return
         if self.trials is None:
-            other_way = ". If the inputs hold the trials, pass trials=: a number, or the name of an extra"
+            other_way = (
+                ". In a formula, write cbind(successes, failures). If the inputs hold the trials, pass trials=: a "
+                "number, or the name of an extra. For a target of 0 and 1, pass likelihood='bernoulli'"
+            )
             base.require_two_columns(rows, self.name, "successes, trials", other_way)
         advice = "Successes and trials are whole numbers from 0. If it is a share, multiply it by its trials."
         base.refuse_values(rows, ~is_count(y), advice)
         advice = "That is more successes than trials. Correct it, or mark it as missing."
-        if self.trials is None:
+        if self.trials is None and not (rows.names.design and rows.names.design.is_binomial):
             advice += " The second column must hold all the trials, not the failures."
         elif isinstance(self.trials, str):
             advice = f"No input that it could belong to has so many {self.trials!r}. Correct it, or mark it as missing."

@@ -85,6 +85,7 @@ class Design(NamedTuple):
     offsets: list[str]
     groups: list[GroupEffect]
     states: dict[str, State]  # of the functions that learn, by the text of each call
+    is_binomial: bool = False  # whether the targets are successes and trials, as cbind(successes, failures) gives
 
     @property
     def offset_extra(self) -> str | None:

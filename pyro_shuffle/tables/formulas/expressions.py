@@ -17,7 +17,9 @@ from pyro_shuffle.tables.formulas import functions
 from pyro_shuffle.tables.formulas.functions import Basis, State
 from pyro_shuffle.tables.notes import listed
 
-_TOKEN = re.compile(r"""`[^`]+`|"[^"]*"|'[^']*'|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?:[^\W\d]|\.(?=[^\W\d]))[\w.]*""")
+_TOKEN = re.compile(
+    r"""%in%|`[^`]+`|"[^"]*"|'[^']*'|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?:[^\W\d]|\.(?=[^\W\d]))[\w.]*"""
+)
 _TRUTHS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
 _OPERATORS: dict[type, Callable[..., np.ndarray]] = {
     ast.Add: np.add,
@@ -27,6 +29,7 @@ _OPERATORS: dict[type, Callable[..., np.ndarray]] = {
     ast.Pow: np.power,
     ast.USub: np.negative,
     ast.UAdd: np.positive,
+    ast.Not: np.logical_not,
     ast.And: np.logical_and,
     ast.Or: np.logical_or,
     ast.Eq: np.equal,
@@ -50,15 +53,20 @@ Values = Mapping[Use, np.ndarray | pd.Categorical]
 
 
 class Expression:
-    """`text` is its usual spelling, and `uses` are its columns. Anything but a formula's own syntax is an error."""
+    """`text` is its usual spelling, and `uses` are its columns. Anything but a formula's own syntax is an error.
+
+    `baseline` is the category that it puts first, as `relevel(region, "North")` does, or else None.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text.strip()
         self.uses: list[Use] = []
+        self.baseline: object = None
         self._words: dict[str, str] = {}  # by the Python names that stand for them in the tree
         masked = _TOKEN.sub(self._mask, self.text)
-        # As in R, ^ is a power, and & and | bind less tightly than a comparison.
+        # As in R, ^ is a power, and !, & and | bind less tightly than a comparison.
         masked = re.sub(r"\|\|?", " or ", re.sub("&&?", " and ", masked.replace("^", "**")))
+        masked = re.sub("!(?!=)", " not ", masked)
         try:
             self._tree = ast.parse(" ".join(masked.split()), mode="eval").body
             self._check(self._tree)
@@ -80,6 +88,8 @@ class Expression:
         word = found[0]
         if re.match(r"\.?\d", word):
             return word
+        if word == "%in%":
+            return " in "
         if word in _TRUTHS:
             return str(_TRUTHS[word])
         if word[0] in "'\"":
@@ -91,6 +101,7 @@ class Expression:
 
     def _spelling(self, node: ast.AST) -> str:
         text = ast.unparse(node).replace(" ** ", "^").replace(" and ", " & ").replace(" or ", " | ")
+        text = text.replace("not ", "!").replace(" in ", " %in% ")
         return re.sub(r"\bw\d+\b", lambda found: self._words[found[0]], text)
 
     def _word(self, node: ast.AST) -> str:
@@ -115,12 +126,16 @@ class Expression:
                 self._note(Use(self._word(node).strip("`")))
         elif isinstance(node, ast.Call):
             self._check_call(node)
+        elif _is_membership(node):
+            self._check(self._comparisons(node))
         elif not _is_number(node):
             for operand in self._operation(node)[1]:
                 self._check(operand)
 
     def _check_call(self, node: ast.Call) -> None:
         name = self._function(node)
+        if name in functions.INSTEAD:
+            self._fail(f"calls {name}(), which a formula does not have. {functions.INSTEAD[name].rstrip('.')}")
         if name not in _FUNCTIONS:
             near = difflib.get_close_matches(name, _FUNCTIONS, 1)
             hint = f" Did you mean {near[0]}()?" if near else ""
@@ -129,9 +144,7 @@ class Expression:
                 "any other, add its values to the table as a column"
             )
         if name in functions.CATEGORIES:
-            if node is not self._tree or node.keywords or len(node.args) != 1 or not self._word(node.args[0]):
-                self._fail(f"must be {name}(column) alone. To choose the baseline, pass reference=...")
-            self._note(Use(self._word(node.args[0]).strip("`"), as_categories=True))
+            self._check_categories(node)
             return
         learns = name in functions.LEARNING
         signature = inspect.signature(functions.LEARNING[name] if learns else functions.PLAIN[name])
@@ -148,6 +161,44 @@ class Expression:
             self._check(argument)
         for option in [*node.args[1:], *keywords.values()] if learns else ():
             self._constant(option)
+
+    def _check_categories(self, node: ast.Call) -> None:
+        """factor(x), or with a baseline relevel(factor(x), ref="a") and C(x, Treatment("a"))."""
+        name = self._function(node)
+        column = node.args[0] if node.args else node
+        options = self._options(node, 1, "ref")
+        if name == "relevel" and isinstance(column, ast.Call) and self._takes_categories(column):
+            column = column.args[0] if len(column.args) == 1 and not column.keywords else column
+        if name == "C" and len(options) == 1 and isinstance(contrast := options[0], ast.Call):
+            options = self._options(contrast, 0, "reference") if self._function(contrast) == "Treatment" else options
+        most = int(name in ("C", "relevel"))
+        if (
+            node is not self._tree
+            or not self._word(column)
+            or len(options) > most
+            or not all(map(self._is_label, options))
+        ):
+            self._fail("must be factor(column) alone, or with a baseline relevel(column, ref='North')")
+        for option in options:
+            self.baseline = self._word(option)[1:-1] if self._is_quoted(option) else self._constant(option)
+        self._note(Use(self._word(column).strip("`"), as_categories=True))
+
+    def _options(self, node: ast.Call, start: int, keyword: str) -> list[ast.expr]:
+        """The arguments from the place `start` on. The call itself stands for any with another name than `keyword`."""
+        named = [one.value if self._words.get(one.arg or "") == keyword else node for one in node.keywords]
+        return [*node.args[start:], *named]
+
+    def _is_label(self, node: ast.AST) -> bool:
+        return self._is_quoted(node) or _is_number(node)
+
+    def _comparisons(self, node: Any) -> ast.expr:
+        """`x %in% c(a, b)`, as `x == a | x == b`."""
+        (choices,) = node.comparators
+        is_list = isinstance(choices, ast.Call) and self._function(choices) == "c" and not choices.keywords
+        if not (self._word(node.left) and is_list and choices.args):
+            self._fail("must have a column before %in% and a list after it, as in (dose %in% c(1, 2))")
+        each: list[ast.expr] = [ast.Compare(node.left, [ast.Eq()], [choice]) for choice in choices.args]
+        return each[0] if len(each) == 1 else ast.BoolOp(ast.Or(), each)
 
     def _note(self, use: Use) -> None:
         if use not in self.uses:
@@ -166,13 +217,15 @@ class Expression:
         elif isinstance(node, ast.Compare) and len(node.ops) == 1:
             operator, operands = node.ops[0], [node.left, *node.comparators]
         if type(operator) not in _OPERATORS:
-            self._fail("may hold only columns, numbers, + - * / ^, one comparison at a time, & and |, and functions")
+            self._fail("may hold only columns, numbers, + - * / ^, one comparison at a time, ! & |, and functions")
         return _OPERATORS[type(operator)], operands
 
     def _constant(self, node: ast.AST) -> Any:
         """A function's option: a number, a truth value, or a list of numbers."""
         if isinstance(node, ast.Constant) and _is_number(node):
             return node.value
+        if self._word(node) in ("T", "F"):
+            return self._word(node) == "T"
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub) and _is_number(node.operand):
             return -self._constant(node.operand)
         if isinstance(node, ast.List | ast.Tuple) and node.elts:
@@ -190,6 +243,8 @@ class Expression:
             return values[self.uses[0]]
         if isinstance(node, ast.Call):
             return self._call(node, values, states)
+        if _is_membership(node):
+            return self._value(self._comparisons(node), values, states)
         operator, operands = self._operation(node)
         parts = [self._value(operand, values, states) for operand in operands]
         if operator in (np.equal, np.not_equal) and any(isinstance(part, pd.Categorical) for part in parts):
@@ -238,6 +293,10 @@ class Expression:
         if not isinstance(level, str) or level not in column.categories:
             self._fail(f"must compare the column with one of its categories, in quotes: {listed(column.categories)}")
         return np.where(column.isna(), np.nan, column == level)
+
+
+def _is_membership(node: ast.AST) -> bool:
+    return isinstance(node, ast.Compare) and [type(operator) for operator in node.ops] == [ast.In]
 
 
 def _is_number(node: ast.AST) -> bool:

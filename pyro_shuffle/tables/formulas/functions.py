@@ -141,6 +141,10 @@ def _binary(function: np.ufunc, x: np.ndarray, other: np.ndarray) -> np.ndarray:
     return function(x, other)
 
 
+def _ifelse(test: np.ndarray, yes: np.ndarray, no: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(test), np.nan, np.where(test != 0, yes, no))
+
+
 LEARNING: dict[str, Callable[..., Any]] = {
     function.__name__: function for function in (scale, center, poly, bs, ns, cr, cc)
 }
@@ -152,8 +156,24 @@ PLAIN: dict[str, Callable[..., np.ndarray]] = {
     "I": partial(_unary, np.positive),
     "pmin": partial(_binary, np.minimum),
     "pmax": partial(_binary, np.maximum),
+    "ifelse": _ifelse,
 }
 """Each takes columns or numbers, and works row by row."""
 
-CATEGORIES = ("C", "factor", "as.factor")
+CATEGORIES = ("C", "factor", "as.factor", "relevel")
 """Each takes one column as categories, whatever it holds."""
+
+_SPLINE = "For a smooth curve, write ns(age, df=4)."
+_CLUSTER = "For rows that are alike, add a group effect, as + (1 | clinic)."
+_ORDER = "Name the column alone. To order a target's words, pass levels=[...]."
+INSTEAD = {
+    **dict.fromkeys(("s", "te", "rcs", "pspline"), _SPLINE),
+    **dict.fromkeys(("cluster", "frailty"), _CLUSTER),
+    **dict.fromkeys(("ordered", "as.ordered"), _ORDER),
+    "strata": "All rows share one baseline hazard. Add factor(column) as a term, or fit each stratum alone.",
+    "mean": "To subtract a column's mean, write center(age).",
+    "sd": "To standardise a column, write scale(age).",
+    "interaction": "Write factor(a):factor(b).",
+    "cut": "For one cut write I(age > 60). For several, add the bands to the table as a column.",
+}
+"""What to write for those of R's usual functions that a formula lacks."""

@@ -17,6 +17,7 @@ from pyro_shuffle.tables.notes import listed
 _LONGEST = 20_000  # characters
 _MOST_PRODUCTS = 1_000_000  # that expanding a power such as (a + b + c)^2 may form
 _QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
+_PACKAGE = re.compile(rf"({_QUOTED.pattern})|\b(?:splines|stats|survival)::")
 _EXAMPLE = "such as 'log(income) ~ age + sex * region + (1 | clinic)'"
 
 
@@ -47,6 +48,7 @@ class Formula(NamedTuple):
     offsets: list[Expression]
     groups: list[GroupTerm]
     has_dot: bool  # whether "." stands for the columns with no other use
+    is_binomial: bool  # whether the targets are successes and trials, as cbind(successes, failures) gives
 
     @property
     def outputs(self) -> list[str]:
@@ -59,6 +61,13 @@ class Formula(NamedTuple):
         offsets = [use for offset in self.offsets for use in offset.uses]
         slopes = [use for group in self.groups for use in group.terms.uses]
         return list(dict.fromkeys([*self.terms.uses, *offsets, *slopes]))
+
+    @property
+    def baselines(self) -> list[tuple[str, object]]:
+        """The columns whose first category the formula chooses, each with that category."""
+        every = [self.terms, *(group.terms for group in self.groups)]
+        variables = [variable for terms in every for product in terms.products for variable in product]
+        return [(one.uses[0].name, one.baseline) for one in variables if one.baseline is not None]
 
     @property
     def groupings(self) -> list[str]:
@@ -75,7 +84,7 @@ def parse(text: Any, others: Sequence[str] = ()) -> Formula:
     if not isinstance(text, str) or len(text) > _LONGEST:
         raise DataError(f"formula must be a text of at most {_LONGEST:,} characters, {_EXAMPLE}.")
     text = text.strip()
-    sides = _split(text, "~")
+    sides = _split(_PACKAGE.sub(r"\1", text), "~")
     if len(sides) != 2 or not all(sides):
         _fail(text, f"needs a target, one ~, and terms, {_EXAMPLE}")
     reader = _Reader(text, others)
@@ -94,8 +103,10 @@ def parse(text: Any, others: Sequence[str] = ()) -> Formula:
         elif group is not None:
             groups += reader.group_terms(*group)
     terms = reader.terms(" ".join(ordinary))
-    is_survival = _arguments(sides[0], "Surv") is not None
-    formula = Formula(text, _targets(text, sides[0]), is_survival, terms, offsets, groups, reader.saw_dot)
+    survival = _time_and_event(text, sides[0])
+    binomial = _successes_and_trials(text, sides[0])
+    targets = _targets(text, survival or binomial or _outputs(text, sides[0]))
+    formula = Formula(text, targets, bool(survival), terms, offsets, groups, reader.saw_dot, bool(binomial))
     if not (terms.products or terms.intercept or groups or reader.saw_dot):
         _fail(text, "has no terms")
     return formula
@@ -153,14 +164,59 @@ def _group_sides(text: str) -> tuple[str, str, bool] | None:
     return sides[0], sides[1], "||" not in _outer(inner)
 
 
-def _targets(text: str, left: str) -> list[Expression]:
+def _time_and_event(text: str, left: str) -> list[str] | None:
+    """Those of Surv(time, event), in which either may be given by name."""
     parts = _arguments(left, "Surv")
-    if parts is not None and len(parts) != 2:
-        _fail(text, "needs Surv(time, event), with two columns")
     if parts is None:
-        if re.search(r"[-*/:^|<>=]", _outer(left)):
-            _fail(text, f"computes on its left side. Write I({left}) for that")
-        parts = _split(left, r"\+")
+        return None
+    named = {}
+    unnamed = []
+    for part in parts:
+        if found := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.+)", part, re.DOTALL):
+            named[found[1]] = found[2]
+        else:
+            unnamed.append(part)
+    named |= dict(zip([name for name in ("time", "event") if name not in named], unnamed, strict=False))
+    if len(parts) != 2 or named.keys() != {"time", "event"}:
+        _fail(text, "needs Surv(time, event), with two columns. Times are right-censored, and all start from 0")
+    return [named["time"], named["event"]]
+
+
+def _successes_and_trials(text: str, left: str) -> list[str] | None:
+    """Those of R's cbind(successes, failures), or of brms's successes | trials(n)."""
+    sides = _split(left, r"\|")
+    if len(sides) == 2 and len(trials := _arguments(sides[1], "trials") or []) == 1:
+        if trials[0].isdecimal():
+            _fail(text, f"has equal trials. Write {sides[0]} alone on its left side, and pass trials={trials[0]}")
+        return [sides[0], trials[0]]
+    parts = _arguments(left, "cbind")
+    if parts is None:
+        return None
+    if len(parts) != 2:
+        _fail(text, "needs cbind(successes, failures). For several outputs, write y1 + y2 + y3 ~ ..")
+    successes, failures = parts
+    difference = _split(failures, "-")
+    if difference[1:] == [successes] and difference[0].isdecimal():
+        return _successes_and_trials(text, f"{successes} | trials({difference[0]})")
+    if difference[1:] == [successes] and Expression(successes).column:
+        return [successes, difference[0]]
+    return [successes, f"({successes}) + ({failures})"]
+
+
+def _outputs(text: str, left: str) -> list[str]:
+    if re.search(r"\|\s*(cens|weights|trunc|se|mi|rate|trials) *\(", _outer(left)):
+        _fail(
+            text,
+            "has an addition of brms on its left side, where only successes | trials(n) is known. For a censored time "
+            "write Surv(time, event), and for survey weights pass weights=..",
+        )
+    if re.search(r"[-*/:^|<>=]", _outer(left)):
+        binomial = ", or cbind(k, n - k) for k successes in n trials" if "/" in _outer(left) else ""
+        _fail(text, f"computes on its left side. Write I({left}) for that{binomial}")
+    return _split(left, r"\+")
+
+
+def _targets(text: str, parts: Sequence[str]) -> list[Expression]:
     targets = [Expression(part) for part in parts]
     if not all(target.uses for target in targets):
         _fail(text, "has a target that names no column")
@@ -194,7 +250,8 @@ class _Reader:
             products = [[factor.expr for factor in term.factors] for term in found]
         except (FormulaicError, StopIteration, SyntaxError, TypeError, RecursionError) as error:
             reason = re.sub(r"\bv\d+\b", self._unmasked, str(error).partition("\n")[0]).rstrip(".")
-            _fail(self._text, f"cannot be read ({reason}). Check its operators; arithmetic goes inside I()")
+            advice = "Check its operators; arithmetic goes inside I(), and a name with spaces in `backticks`"
+            _fail(self._text, f"cannot be read ({reason}). {advice}")
         intercept = ["1"] in products
         products = [product for product in products if product != ["1"]]
         if any(name not in self._variables for product in products for name in product):
