@@ -75,6 +75,11 @@ def test_sizes_that_suggest_repeats_stop_the_fit(lost):
     assert build(inputs, true, overlap="full").rows.num_inputs == 300
 
 
+def test_too_few_repeats_get_a_warning():
+    with pytest.warns(ps.DataWarning, match="the 60 spare ones are taken for other people's"):
+        build(*tables(60, each=3), repeats=2)
+
+
 @pytest.mark.filterwarnings("ignore::pyro_shuffle.DataWarning")
 @pytest.mark.parametrize("size", [2, 6, 50])
 def test_a_sample_of_the_people_does_not(size):
@@ -155,6 +160,7 @@ def test_an_inputs_outputs_count_as_alike_however_few_the_groups(device):
     np.testing.assert_allclose([float(found[name].std()) for name in ("intercept", "coef")], peer.bse, rtol=0.15)
 
 
+@pytest.mark.filterwarnings("error::pyro_shuffle.DataWarning")  # a person has several rows
 @pytest.mark.parametrize(("level", "expected"), [("id", [60]), ("ward", [7, 60])])
 def test_a_formulas_group_effects_join_those_of_the_inputs(level, expected):
     inputs, true = tables(60)

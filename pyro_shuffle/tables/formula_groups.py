@@ -75,13 +75,17 @@ def learn(table: Table, formula: Formula, groupings: Groupings, variables: Varia
         spreads = left_unexplained(group.values(variables, rows))
         groups.append(group._replace(spreads=np.where(spreads > 0, spreads, 1).tolist()))
         table.notes.add(f"Each of the {len(levels):,} levels of {name} has its own {listed(group.columns, 12)}.")
-        if len(levels) == rows:
+    return groups
+
+
+def note_single_rows(table: Table, design: Design, rows: int) -> None:
+    for group in design.groups:
+        if len(group.levels) == rows:
             line = (
-                f"Each level of {name} has one row. Its effect can be told from the noise only under a likelihood "
-                "with no spread of its own, such as the Poisson."
+                f"Each level of {':'.join(group.by)} has one row. Its effect can be told from the noise only under a "
+                "likelihood with no spread of its own, such as the Poisson."
             )
             table.notes.add(line, urgent=True)
-    return groups
 
 
 def codes(group: GroupEffect, groupings: Groupings) -> np.ndarray:

@@ -9,7 +9,18 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables import auxiliary, codes, encoding, features, formula_columns, keys, repeats, totals, weights
+from pyro_shuffle.tables import (
+    auxiliary,
+    codes,
+    encoding,
+    features,
+    formula_columns,
+    formula_groups,
+    keys,
+    repeats,
+    totals,
+    weights,
+)
 from pyro_shuffle.tables.draft import Draft, in_outputs_alone
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.formulas.syntax import Formula, parse
@@ -133,6 +144,8 @@ def encode(
         kept = complete(inputs, pd.DataFrame(), [], raw.numbers | extras | weighed, advice)
         recipe, (x, made) = formula_columns.learn(inputs, formula, recipe, raw.take(kept), kept)
         y = formula_columns.targets(outputs, recipe)
+        if recipe.design is not None and roles.repeats is None:
+            formula_groups.note_single_rows(inputs, recipe.design, len(x))
     _check_observed(outputs, y)
     # In a table that also holds the target, any other column may have travelled with the output.
     holds_target = any(inputs.find(name) is not None for name in chosen.targets)
@@ -338,6 +351,8 @@ def shuffled(
         copied = np.repeat(np.arange(len(records.x)), counts[records.kept])
         records = _repeated(records, copied)
         groups = groups.of(copied, np.ones(len(outputs), bool))
+        if overlap is None:
+            repeats.note_spare_outputs(groups, dropped, outputs)
     elif overlap is None and repeats.may_repeat(groups):
         repeats.check_sizes(groups, inputs, outputs)
     return records, groups, keys.judge(groups, overlap, dropped, inputs.notes)
@@ -353,7 +368,8 @@ def _repeated(records: Records, copied: np.ndarray) -> Records:
         unknown = records.predictors.describe(records.encoding)
         raise DataError(
             f"repeats needs every feature to be known for each input, but {unknown}. "
-            "Leave out those features, or give the inputs' table a row for each output in place of repeats."
+            "Leave out those features, or give the inputs' table a row for each output in place of repeats, and add "
+            "(1 | id) to the formula. If the feature is the occasion, put it in those rows and in the key."
         )
     if not len(copied):
         raise DataError("Every input that has repeats is incomplete. Leave out columns with features=....")

@@ -73,6 +73,19 @@ def check_sizes(keys: Keys, inputs: Table, outputs: Table) -> None:
         )
 
 
+def note_spare_outputs(keys: Keys, dropped: int, outputs: Table) -> None:
+    """Warn if `repeats` leaves too little room in most groups. The outputs of `dropped` inputs need none."""
+    of_inputs, of_outputs = keys.sizes()
+    spare = (of_outputs - of_inputs)[of_inputs > 0]
+    if (spare > 0).sum() - dropped > len(spare) / 2:
+        line = (
+            f"In most groups {outputs.name} has more rows than repeats makes room for, and the "
+            f"{spare.clip(min=0).sum():,} spare ones are taken for other people's. Raise repeats to the most outputs "
+            "that an input has, or if they are other people's, pass overlap='full'."
+        )
+        outputs.notes.add(line, urgent=True)
+
+
 def may_repeat(keys: Keys) -> bool:
     """Whether the groups that have outputs have many more of them than of inputs."""
     of_inputs, of_outputs = keys.sizes()
