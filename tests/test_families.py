@@ -323,6 +323,16 @@ def test_a_bad_formula_is_refused(likelihood, formula, message):
         ps.fit(ps.ShuffledRegression(likelihood=likelihood), data, progress=False)
 
 
+def test_the_advice_for_words_works():
+    for likelihood, roles, values in (
+        ("ordinal", {"formula": "grade ~ a", "levels": ["top", "mid", "low"]}, [2, 1, 0] * 2),
+        ("cox", {"formula": "Surv(a, state == 'dead') ~ grade"}, [1, 0] * 3),
+    ):
+        data = ps.Data.from_tables(WORDS, paired=True, **roles)
+        ps.ShuffledRegression(likelihood=likelihood).likelihood.check_targets(data.rows)
+        assert data.y.reshape(6, -1)[:, -1].tolist() == values
+
+
 def test_the_cutpoints_prior_is_a_density_on_rising_vectors(defaults):
     prior = Rising(dist.Normal(0.0, 1.0).expand([3]).to_event(1), torch.tensor([-1.0, 0.0, 0.5]))
     transform = torch.distributions.biject_to(prior.support)

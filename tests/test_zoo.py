@@ -54,6 +54,11 @@ def weibull(y, eta, theta, x, extras):
     return np.where(y[..., 1], stats.weibull_min.logpdf(*arguments), stats.weibull_min.logsf(*arguments))
 
 
+def ordinal(y, eta, theta, x, extras):
+    edges = np.r_[-np.inf, 0, theta[3:].cumsum(), np.inf]
+    return np.log(special.expit(edges[y.astype(int) + 1] - eta) - special.expit(edges[y.astype(int)] - eta))
+
+
 def mixed(y, eta, theta, x, extras):
     level, log_odds, log_rate = np.moveaxis(theta[:3] + x @ theta[3:9].reshape(2, 3), -1, 0)
     discrete = special.log_expit((2 * y[..., 1] - 1) * log_odds) + stats.poisson.logpmf(y[..., 2], np.exp(log_rate))
@@ -69,6 +74,10 @@ REFERENCES = {
     "logistic": (
         lambda y, eta, theta, x, extras: special.log_expit((2 * y - 1) * eta),
         lambda theta: stats.norm.logpdf(theta, 0, 2.5).sum(),
+    ),
+    "ordinal": (
+        ordinal,
+        lambda theta: stats.norm.logpdf(theta[:3], 0, [5, 2.5, 2.5]).sum() + stats.lognorm.logpdf(theta[3:], 1).sum(),
     ),
     "poisson_exposure": (
         lambda y, eta, theta, x, extras: stats.poisson.logpmf(y, extras["years"] * np.exp(eta)),
@@ -156,6 +165,17 @@ def test_a_linkers_pairs_recover_the_truth_and_the_sharpness_of_the_odds(run_scr
     truth = np.hstack([*program.TRUTH.values(), 1 / 3])
     np.testing.assert_array_less(abs(summary["mean"] - truth), 4 * summary["sd"])
     np.testing.assert_array_less(summary["sd"], [0.04, 0.04, 0.04, 0.04, 0.1])
+
+
+def test_cox_regression_with_wrong_links_gives_the_hazard_ratios_of_the_true_pairs(run_script):
+    from lifelines import CoxPHFitter
+
+    program, _, result = run_script("survival")
+    summary = result.summary(sites="coef")
+    paired, naive = (CoxPHFitter().fit(program.simulate(wrong=wrong), "days", "died") for wrong in (0, program.WRONG))
+    np.testing.assert_array_less(abs(summary["mean"] - paired.params_.to_numpy()), 2.5 * summary["sd"])
+    np.testing.assert_array_less(summary["sd"], 2 * paired.standard_errors_.to_numpy())
+    assert abs(naive.params_["age"] - paired.params_["age"]) > 3 * summary.loc["coef[age]", "sd"]
 
 
 def test_a_linking_model_of_ones_own_gives_the_regression_of_the_true_pairs(run_script):

@@ -117,7 +117,7 @@ class Ordinal(_OfCategories):
         if column.levels is not None and len(column.levels) > 2 and not column.ordered:
             raise DataError(
                 f"The target {column.name!r} holds the words {listed(column.levels, 8)}, whose order is not known. "
-                f"List them from lowest to highest, as levels={{{column.name!r}: [...]}}, or if they have no order, "
+                "List them from lowest to highest, as levels=[...], or if they have no order, "
                 "pass likelihood='categorical'."
             )
 

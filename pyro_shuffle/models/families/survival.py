@@ -19,8 +19,8 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.families import base
 from pyro_shuffle.models.families.base import Family, Predictor
 from pyro_shuffle.models.priors import Coordinates, Sites
+from pyro_shuffle.tables.cells import ANSWERS
 
-_NO_AND_YES = (["no", "yes"], ["n", "y"], ["false", "true"], ["f", "t"], ["0", "1"])
 _MOST_KNOTS = 12  # at quantiles of the events, and as many again where censoring is abrupt
 _MISFIT = 0.05  # see `_where_censoring_is_abrupt`
 _LEVEL, _TREND, _WANDER = 2.5, 2.0, 0.5  # prior deviations of the baseline; the last two for a unit of normal score
@@ -65,10 +65,10 @@ class _Survival(Family):
             raise DataError(f"The time {time.name!r} holds words. Give numbers, and name the time before the event.")
         if event.levels is None or event.ordered:
             return
-        if [word.lower() for word in event.levels] not in _NO_AND_YES:
+        if [ANSWERS.get(word.lower()) for word in event.levels] != [0, 1]:
             raise DataError(
                 f"The event {event.name!r} holds the words {event.levels}, and it is not known which means that it "
-                f"happened. Recode it as 0 and 1, or pass levels={{{event.name!r}: [censored, happened]}}."
+                f"happened. Recode it as 0 and 1, or compare it in a formula, as Surv(time, {event.name} == 'word')."
             )
 
     def eta_moments(self, rows: Rows) -> Moments:
