@@ -323,10 +323,17 @@ def test_a_bad_formula_is_refused(likelihood, formula, message):
         ps.fit(ps.ShuffledRegression(likelihood=likelihood), data, progress=False)
 
 
+def test_words_are_refused_without_a_formula_too():
+    data = ps.Data.from_tables(WORDS, target="grade", features=["a"], paired=True)
+    with pytest.raises(ps.DataError, match=r"levels=\[\.\.\.\]"):
+        ps.fit(model("ordinal"), data, progress=False)
+
+
 def test_the_advice_for_words_works():
     for likelihood, roles, values in (
         ("ordinal", {"formula": "grade ~ a", "levels": ["top", "mid", "low"]}, [2, 1, 0] * 2),
         ("cox", {"formula": "Surv(a, state == 'dead') ~ grade"}, [1, 0] * 3),
+        ("bernoulli", {"formula": "I(grade == 'top') ~ a"}, [0, 0, 1] * 2),
     ):
         data = ps.Data.from_tables(WORDS, paired=True, **roles)
         ps.ShuffledRegression(likelihood=likelihood).likelihood.check_targets(data.rows)

@@ -174,8 +174,10 @@ def test_cox_regression_with_wrong_links_gives_the_hazard_ratios_of_the_true_pai
     summary = result.summary(sites="coef")
     paired, naive = (CoxPHFitter().fit(program.simulate(wrong=wrong), "days", "died") for wrong in (0, program.WRONG))
     np.testing.assert_array_less(abs(summary["mean"] - paired.params_.to_numpy()), 2.5 * summary["sd"])
-    np.testing.assert_array_less(summary["sd"], 2 * paired.standard_errors_.to_numpy())
-    assert abs(naive.params_["age"] - paired.params_["age"]) > 3 * summary.loc["coef[age]", "sd"]
+    np.testing.assert_array_less(summary["sd"], abs(paired.params_.to_numpy()) / 4)
+    truth = paired.params_["age"]
+    assert abs(naive.params_["age"] - truth) > 4 * naive.standard_errors_["age"]
+    assert abs(summary.loc["coef[age]", "mean"] - truth) < abs(naive.params_["age"] - truth)
 
 
 def test_a_linking_model_of_ones_own_gives_the_regression_of_the_true_pairs(run_script):

@@ -17,6 +17,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments, Scaling
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
+from pyro_shuffle.tables.encoding import Column
 from pyro_shuffle.tables.notes import listed
 
 _RATIOS = {"identity": None, "log": "ratio of means", "logit": "odds ratio"}
@@ -167,9 +168,18 @@ def zero_share(sites: Sites, data: Data) -> Tensor:
     return by_column(sites, "zero_share", dist.Beta(one, one), one)
 
 
+def target_columns(rows: Rows) -> list[Column]:
+    """Each column of y as it was read. One that a formula computes, such as `state == 'dead'`, holds numbers."""
+    read = {column.name: column for column in rows.names.encoding.targets} if rows.names.encoding else {}
+    names = rows.names.y.columns
+    if names is None:
+        return list(read.values()) or [Column("y")]
+    return [read.get(name, Column(name)) for name in names]
+
+
 def refuse_words(rows: Rows, most: int = 0) -> None:
     """Raise if a target holds words, and more than `most` different ones."""
-    for column in rows.names.encoding.targets if rows.names.encoding else ():
+    for column in target_columns(rows):
         if column.levels and len(column.levels) > most:
             choice = "'bernoulli'" if len(column.levels) <= 2 else "'ordinal' or 'categorical'"
             needed = f"{most} categories" if most else "numbers"

@@ -31,10 +31,7 @@ _CUTPOINTS = "cutpoints"
 
 
 def _target(rows: Rows) -> Column:
-    encoding = rows.names.encoding
-    if encoding is not None and encoding.targets:
-        return encoding.targets[0]
-    return Column("y" if rows.names.y.columns is None else rows.names.y.columns[0])
+    return base.target_columns(rows)[0]
 
 
 def _categories(rows: Rows) -> Categories:

@@ -58,9 +58,9 @@ class _Survival(Family):
 
     @staticmethod
     def _check_words(rows: Rows) -> None:
-        if rows.names.encoding is None or len(rows.names.encoding.targets) != 2:
+        if rows.names.encoding is None:
             return
-        time, event = rows.names.encoding.targets
+        time, event = base.target_columns(rows)
         if time.levels is not None:
             raise DataError(f"The time {time.name!r} holds words. Give numbers, and name the time before the event.")
         if event.levels is None or event.ordered:
