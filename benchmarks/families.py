@@ -127,9 +127,10 @@ def main() -> None:
     parser = options(__doc__, data=False)
     parser.add_argument("--sets", type=int, default=3, help="data sets for each family and design")
     parser.add_argument("--families", nargs="+", default=FAMILIES, choices=FAMILIES)
+    parser.add_argument("--linkings", nargs="+", default=LINKINGS, choices=LINKINGS)
     arguments = parser.parse_args()
     journal = Journal("families", arguments)
-    cells = list(product(arguments.families, DESIGNS, LINKINGS))
+    cells = list(product(arguments.families, DESIGNS, arguments.linkings))
     if arguments.quick:
         cells = [(arguments.families[-1], design, "joint") for design in DESIGNS]
     for seed in range(1 if arguments.quick else arguments.sets):
