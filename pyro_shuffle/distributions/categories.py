@@ -21,7 +21,7 @@ class Categories(NamedTuple):
     shares: Tensor  # (K,)
     labels: list[str]
 
-    def index(self, value: Tensor) -> Tensor:
+    def place(self, value: Tensor) -> Tensor:
         return count_below(self.values[:-1], value)
 
 
@@ -44,7 +44,7 @@ class OverCategories(FamilyDistribution):
         return self.categories.values.to(self.eta)[index]
 
     def marginal_log_prob(self, value: Tensor) -> Tensor:
-        return self.categories.shares.log().to(value)[self.categories.index(value)]
+        return self.categories.shares.log().to(value)[self.categories.place(value)]
 
 
 class Ordinal(OverCategories):
@@ -60,7 +60,7 @@ class Ordinal(OverCategories):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """For b > a, sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), in which nothing cancels."""
-        index = self.categories.index(value)
+        index = self.categories.place(value)
         log_width = (-(self._lower - self._upper).expm1()).log()
         too_high = softplus(self.eta - pick(self._upper, index), threshold=40)
         too_low = softplus(pick(self._lower, index) - self.eta, threshold=40)
@@ -76,7 +76,7 @@ class Ordinal(OverCategories):
         return self.probabilities @ self.categories.values.to(self.eta)
 
     def checked(self, value: Tensor) -> dict[str, Tensor]:
-        return {"category's place": self.categories.index(value).to(value.dtype)}
+        return {"category's place": self.categories.place(value).to(value.dtype)}
 
     def extremity(self, value: Tensor) -> Tensor:
         values = self.categories.values.to(value)
