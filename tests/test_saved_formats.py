@@ -1,13 +1,15 @@
 """Files of every format version still open, whole. They are never rewritten once their version is released.
 
-For a new version, `python tests/test_saved_formats.py` adds its files.
+`python tests/test_saved_formats.py` adds the files that the present version lacks.
 """
 
 import json
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from test_saving import CASES, EXTRAS, TABLE, X
 
@@ -17,12 +19,40 @@ from pyro_shuffle.saved.fit import VERSION
 FOLDER = Path(__file__).parent / "saved"
 
 
+def survey():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"id": np.arange(90), "site": np.arange(90) // 3, "clinic": np.arange(90) % 6})
+    table = table.assign(age=rng.uniform(20, 70, 90), sex=rng.choice(["f", "m"], 90), w=rng.uniform(1, 3, 90))
+    table = table.assign(y=np.exp(rng.normal(table.age / 20, 0.4)), died=rng.random(90) < 0.7)
+    return table.assign(grade=pd.cut(np.log(table.y), 3, labels=["low", "middle", "high"]))
+
+
+def with_formulas():
+    """Each case's likelihood and data."""
+    table = survey()
+    people = table[["site", "clinic", "age", "sex", "w"]]
+    build = partial(ps.Data.from_tables, by="site")
+    return {
+        "formula": (
+            "normal",
+            build(people, table[["site", "y"]], formula="log(y) ~ ns(age, df=2) + (1 + sex | clinic)"),
+        ),
+        "survival": ("cox", ps.Data.from_linked(table, formula="Surv(y, died) ~ age * sex")),
+        "weighted": ("ordinal", build(people, table[["site", "grade"]], formula="grade ~ age", weights="w")),
+        "repeats": ("gamma", build(people[::3], table[["site", "y"]], formula="y ~ age", repeats=3)),
+    }
+
+
 def answers(result):
     x = (TABLE if result.fit.rows.names.encoding else X)[:3]
+    extras = {name: value[:3] for name, value in EXTRAS.items()}
+    if result.fit.rows.names.design is not None:
+        x = survey()[:3]
+        extras = None
     matches = result.matches()
     return {
         "numbers": {
-            "predict": result.predict(x, {name: value[:3] for name, value in EXTRAS.items()}).tolist(),
+            "predict": result.predict(x, extras).tolist(),
             "summary": result.summary()["mean"][:8].tolist(),
             "matches": matches["probability"][:3].tolist(),
         },
@@ -52,7 +82,12 @@ def test_an_earlier_file_gives_its_answers(path, device):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.FitWarning)
     FOLDER.mkdir(exist_ok=True)
-    for case in ("mcmc", "linked", "networks", "gated"):
-        fitted = ps.fit(*CASES[case][:3], seed=1, progress=False)
+    cases = {case: CASES[case][:3] for case in ("mcmc", "linked", "networks", "gated")}
+    for case, (likelihood, data) in with_formulas().items():
+        cases[case] = (ps.ShuffledRegression(likelihood=likelihood), data, ps.MCMC(20, 30, chains=2))
+    for case, arguments in cases.items():
+        if (FOLDER / f"v{VERSION}-{case}.nc").exists():
+            continue
+        fitted = ps.fit(*arguments, seed=1, progress=False)
         (FOLDER / f"v{VERSION}-{case}.json").write_text(json.dumps(answers(fitted), indent=1) + "\n")
         fitted.save(FOLDER / f"v{VERSION}-{case}.nc")
