@@ -19,7 +19,7 @@ from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 SETS = {
     "sleepstudy": ("Reaction ~ Days + (1 + Days | Subject)", "normal", 50.0),
     "Penicillin": ("diameter ~ (1 | plate) + (1 | sample)", "normal", 5.0),
-    "cbpp": ("incidence + size ~ C(period) + (1 | herd)", "binomial", 1.0),
+    "cbpp": ("incidence | trials(size) ~ C(period) + (1 | herd)", "binomial", 1.0),
     "grouseticks": ("TICKS ~ C(YEAR) + scale(HEIGHT) + (1 | LOCATION/BROOD)", "poisson", 1.0),
 }
 

@@ -62,7 +62,7 @@ def tables(case, count, size=4, clinics=False):
 
 
 def build(case, inputs, answers, layout, side="a + b"):
-    left = "Surv(time, event)" if case in SURVIVAL else " + ".join(answers)
+    left = "Surv(time, event)" if case in SURVIVAL else "y | trials(of)" if "of" in answers else "y"
     roles = {"formula": f"{left} ~ {side}", "extras": "n" if case == "binomial" else None}
     rng = np.random.default_rng(2)
     inputs = inputs if case == "binomial" else inputs.drop(columns="n")

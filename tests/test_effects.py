@@ -191,7 +191,7 @@ def test_a_count_that_a_formula_cuts_moves_by_one(device):
         ("hurdle_gamma", "visits", {}),
         ("beta", "I(income / (1 + income))", {}),
         ("binomial", "visits", {"trials": "tries"}),
-        ("binomial", "visits + tries", {}),
+        ("binomial", "visits | trials(tries)", {}),
         ("cox", "Surv(time, died)", {}),
     ],
 )

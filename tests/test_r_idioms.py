@@ -1,5 +1,7 @@
 """Formulas as a user of R, lme4 or brms writes them."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -51,6 +53,22 @@ def test_the_command_fits_cbind_as_statsmodels_does(tmp_path, device):
 def test_cbind_is_never_fitted_as_two_outputs(options, device):
     with pytest.raises(ps.DataError, match="needs likelihood='binomial' with no other trials"):
         fit(ps.ShuffledRegression(**options), build("cbind(k, n - k) ~ age"), ps.MCMC(), device)
+
+
+def test_two_columns_that_may_be_failures_or_trials_are_refused(device):
+    """statsmodels reads k + failed as failures. Where they outnumber the successes they could pass for trials."""
+    with pytest.raises(ps.DataError, match=r"cbind\(k, failed\) for failures, or k \| trials\(failed\)"):
+        fit(ps.ShuffledRegression(likelihood="binomial"), build("k + failed ~ age"), ps.MCMC(), device)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_the_command_warns_once(tmp_path, capsys, device):
+    result = fit(ps.ShuffledRegression(), build("time ~ ns(age, 2)"), ps.EM(), device)
+    pd.DataFrame({"age": [30, 75]}).to_csv(tmp_path / "new.csv", index=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ps.DataWarning)
+        assert main(["predict", str(result.save(tmp_path / "fit.nc")), str(tmp_path / "new.csv")]) == 0
+    assert capsys.readouterr().err.count("beyond the fitted range") == 1
 
 
 def test_trials_in_the_inputs_table_get_their_way_out():

@@ -191,9 +191,10 @@ def test_each_kind_of_fit_gets_the_pictures_that_apply(undrawn, device, tmp_path
         ("bernoulli", "sick", "sick", "Odds ratios"),
         ("ordinal", "grade", "grade", "Odds ratios"),
         ("categorical", "grade", "grade", "Odds ratios"),
-        ("binomial", "grade + tries", "grade out of tries", "Odds ratios"),
+        ("binomial", "grade | trials(tries)", "grade out of tries", "Odds ratios"),
         ("hurdle_gamma", "grade", "grade", "Ratios of means"),
         ("cox", "Surv(time, sick)", "time, censored where sick is 0", "Hazard ratios"),
+        ("weibull", "Surv(time, sick == 1)", "time, censored unless sick == 1", "Hazard ratios"),
         ("normal", "log(time)", "log(time)", "Ratios of geometric means"),
     ],
 )

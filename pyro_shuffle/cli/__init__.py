@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pyro_shuffle.cli.arguments import in_flags, parse
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FitWarning)  # findings are printed last
-            warnings.showwarning = _show
+            warnings.showwarning = partial(_show, set())
             getattr(commands, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has seen enough
@@ -48,8 +49,11 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _show(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {in_flags(str(message))}", file=sys.stderr, flush=True)
+def _show(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    """Each warning once, though a command may read a table several times."""
+    if str(message) not in shown:
+        shown.add(str(message))
+        print(f"warning: {in_flags(str(message))}", file=sys.stderr, flush=True)
 
 
 def _fail(status: int, message: str) -> int:

@@ -51,6 +51,12 @@ def check_outcome(rows: Rows, likelihood: Likelihood) -> None:
             f"The left side of the formula {design.formula!r} gives successes and their trials, so it needs "
             "likelihood='binomial' with no other trials. For several outputs, write y1 + y2 ~ ..."
         )
+    if design is not None and holds_trials and not design.is_binomial and len(design.targets) == 2:
+        first, second = design.targets
+        raise DataError(
+            f"The formula {design.formula!r} does not say whether {second} counts failures, as in statsmodels, or "
+            f"trials. Write cbind({first}, {second}) for failures, or {first} | trials({second})."
+        )
 
 
 def has_intercept(rows: Rows) -> bool:

@@ -136,7 +136,8 @@ def _table(frame: pd.DataFrame, prob: float = 0.9) -> dict[str, Any]:
 def _outcome(result: Fitted) -> str:
     names = [str(name) for name in outcomes.output_names(result.fit.rows)]
     if outcomes.is_censored(result.fit):
-        return f"{names[0]}, censored where {names[1]} is 0"
+        censored = f"unless {names[1]}" if "==" in names[1] else f"where {names[1]} is 0"
+        return f"{names[0]}, censored {censored}"
     if outcomes.holds_trials(result.fit):
         return f"{names[0]} out of {names[1]}"
     if len(names) > _NAMED:
@@ -163,6 +164,8 @@ def describe_data(rows: Rows) -> str:
         size = f"{_counted(rows.num_inputs, 'input row')} and {_counted(rows.num_outputs, 'output row')}"
     is_survival = rows.names.design is not None and rows.names.design.is_survival
     outputs = "a censored time" if is_survival else _counted(rows.scaling.y.sd.numel(), "output")
+    if rows.names.design is not None and rows.names.design.is_binomial:
+        outputs = "successes out of trials"
     size += f" with {_counted(rows.x[0].numel(), 'feature')} and {outputs}"
     if rows.weights is not None:
         size += f", weighted by {rows.names.weights}"

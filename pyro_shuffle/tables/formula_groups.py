@@ -34,7 +34,8 @@ def read_new(table: Table, design: Design) -> dict[str, pd.Categorical]:
     for group in design.groups:
         for place, name in enumerate(group.by):
             known.setdefault(name, {}).update(dict.fromkeys(level[place] for level in group.levels))
-    own = {name: table.require([name], "a fitted grouping")[0] for name in known}
+    role = "a fitted grouping; for a level in general, fill it with a label that was not fitted"
+    own = {name: table.require([name], role)[0] for name in known}
     return {name: _labels(table, own[name], list(labels)) for name, labels in known.items()}
 
 

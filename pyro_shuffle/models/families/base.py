@@ -181,7 +181,7 @@ def refuse_words(rows: Rows, most: int = 0) -> None:
     """Raise if a target holds words, and more than `most` different ones."""
     for column in target_columns(rows):
         if column.levels and len(column.levels) > most:
-            choice = "'bernoulli'" if len(column.levels) <= 2 else "'ordinal' or 'categorical'"
+            choice = "'bernoulli'" if len(column.levels) <= 2 else "'ordinal' or likelihood='categorical'"
             needed = f"{most} categories" if most else "numbers"
             raise DataError(
                 f"The target {column.name!r} holds the words {listed(column.levels, 6)}, but the likelihood needs "
