@@ -22,6 +22,7 @@ from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.tables.cells import ANSWERS
 
 _MOST_KNOTS = 12  # at quantiles of the events, and as many again where censoring is abrupt
+_FEW_AT_RISK = 10  # among whom any censoring looks abrupt
 _MISFIT = 0.05  # see `_where_censoring_is_abrupt`
 _LEVEL, _TREND, _WANDER = 2.5, 2.0, 0.5  # prior deviations of the baseline; the last two for a unit of normal score
 
@@ -128,16 +129,19 @@ def _knots(rows: Rows) -> _Knots:
     scores = ndtri(quantiles)
     count = min(round(events.sum() ** (1 / 3)) + 1, _MOST_KNOTS)
     wanted = (1 - np.cos(np.linspace(0, np.pi, count))) / 2
-    places = np.unique(np.abs(quantiles[:, None] - wanted).argmin(0))
+    regular = np.unique(np.abs(quantiles[:, None] - wanted).argmin(0))
     censoring = _cumulative_censoring(follow_up)
-    places = _where_censoring_is_abrupt(places, scores, events, censoring)
+    places = _where_censoring_is_abrupt(regular, scores, events, censoring)
     knots = scores[places]
     weights = np.column_stack([np.interp(scores, knots, unit) for unit in np.eye(len(knots))])
 
     # A level, a trend, and a random walk that starts from the median event.
     walk = np.minimum.outer(np.abs(knots), np.abs(knots)) * (np.outer(knots, knots) > 0)
     covariance = _LEVEL**2 + _TREND**2 * np.outer(knots, knots) + _WANDER**2 * walk
-    covariance += np.minimum.outer(censoring[places], censoring[places]) - censoring[0]  # a walk as rows are censored
+    # Beside each added knot, a step whose variance is the hazard of censoring there.
+    is_added = ~np.isin(places, regular)
+    steps = np.append(0.0, np.diff(censoring[places]) * (is_added[1:] | is_added[:-1])).cumsum()
+    covariance += np.minimum.outer(steps, steps)
 
     ends = places[1:] if len(places) > 1 else places
     piece = np.searchsorted(ends, np.arange(len(times)))
@@ -148,10 +152,12 @@ def _knots(rows: Rows) -> _Knots:
 
 
 def _cumulative_censoring(follow_up: FollowUp) -> np.ndarray:
-    """(J,) the cumulative hazard of censoring before each time of an event."""
+    """(J,) the cumulative hazard of censoring before each time of an event. It stops rising once few are at risk."""
     ends = follow_up.censoring_times[:-1].cpu().numpy()
     followed = 1 - np.append(0.0, follow_up.censored_by.cpu().numpy())
-    return -np.log(followed[np.searchsorted(ends, follow_up.times.cpu().numpy())])
+    cumulative = -np.log(followed[np.searchsorted(ends, follow_up.times.cpu().numpy())])
+    at_risk = (follow_up.events / follow_up.hazards).cpu().numpy()
+    return cumulative.clip(max=cumulative[at_risk >= _FEW_AT_RISK].max(initial=0.0))
 
 
 def _where_censoring_is_abrupt(
