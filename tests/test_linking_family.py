@@ -113,3 +113,30 @@ def test_zeros_that_fall_at_random_do_not_bend_a_default_fit(device):
         return (abs(summary["mean"] - list(truth.values())) / summary["sd"]).max()
 
     assert distance(None) < 3 < 4 < distance(ps.LinkingModel())
+
+
+def test_ranked_trials_draw_what_they_score(defaults):
+    counts = torch.tensor([1.0, 2.0, 2.0, 4.0]).repeat(5)
+    eta = torch.tensor([-0.4])
+    ranked = RankedOutputs(Levels.of(counts), Warp.of(torch.zeros(6)), -eta, torch.tensor(0.7))
+    fn = trials.SuccessesAndRankedTrials(trials.SuccessesAndTrials(eta, counts, torch.tensor(3.0)), ranked)
+    support = torch.tensor([[successes, count] for count in (1.0, 2.0, 4.0) for successes in range(int(count) + 1)])
+    chances = array((fn.log_prob(support) + ranked.log_share(support[:, 1])).exp())
+    assert chances.sum() == pytest.approx(1)
+    assert frequency_p_value(array(fn.sample([5000]))[:, 0], array(support), chances) > 1e-4
+
+
+def test_trials_that_follow_the_inputs_help_to_find_the_pairs(device):
+    """Pairings that ignore that give the large outputs to the wrong inputs, and too high an intercept."""
+    import statsmodels.api as sm
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=600)
+    counts = 1 + rng.poisson(2 * np.exp(1.2 * x))
+    successes = rng.binomial(counts, special.expit(0.5 * x))
+    peer = sm.GLM(np.c_[successes, counts - successes], sm.add_constant(x), sm.families.Binomial()).fit()
+    data = ps.Data(x, np.c_[successes, counts], np.arange(600) // 4)
+    result = fit(ps.ShuffledRegression(likelihood="binomial"), data, ps.MCMC(60, 100, 2, thin=1), device)
+    found = result.summary().iloc[:2].sort_index(ascending=False)
+    assert found.index[0] == "intercept"
+    np.testing.assert_array_less(abs(found["mean"] - peer.params), 1.2 * peer.bse)

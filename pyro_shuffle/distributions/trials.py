@@ -10,6 +10,7 @@ from torch.nn.functional import softplus
 from pyro_shuffle.distributions import measures, products
 from pyro_shuffle.distributions.amounts import beta_draws
 from pyro_shuffle.distributions.family import Allowed, FamilyDistribution, is_count
+from pyro_shuffle.distributions.ranked import RankedOutputs
 
 _SEPARATED = "rows with no successes, or no failures, from the others"
 
@@ -112,9 +113,12 @@ class SuccessesAndTrials(FamilyDistribution):
         return _log_chance(value[..., 0], value[..., 1], self.eta, self.concentration)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        count = len(self.fitted_trials)
-        trials = self.fitted_trials.to(self.eta)[(self._uniform(sample_shape) * count).long().clamp(max=count - 1)]
+        trials = self._sample_trials(sample_shape)
         return torch.stack([_draws(trials, self.eta, self.concentration), trials], -1)
+
+    def _sample_trials(self, sample_shape: tuple[int, ...]) -> Tensor:
+        count = len(self.fitted_trials)
+        return self.fitted_trials.to(self.eta)[(self._uniform(sample_shape) * count).long().clamp(max=count - 1)]
 
     def sample_prediction(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         return self._of_one_trial((self._uniform(sample_shape) < self.eta.sigmoid()).to(self.eta.dtype))
@@ -138,6 +142,24 @@ class SuccessesAndTrials(FamilyDistribution):
     @staticmethod
     def _of_one_trial(successes: Tensor) -> Tensor:
         return torch.stack([successes, torch.ones_like(successes)], -1)
+
+
+class SuccessesAndRankedTrials(SuccessesAndTrials):
+    """The trials depend on the input too, as `of_trials` says, and so tell whose output it is.
+
+    Their chance counts over their share of the data, which keeps the measure of `SuccessesAndTrials`.
+    """
+
+    def __init__(self, given_trials: SuccessesAndTrials, of_trials: RankedOutputs) -> None:
+        super().__init__(given_trials.eta, given_trials.fitted_trials, given_trials.concentration)
+        self.of_trials = of_trials
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        trials = value[..., 1].abs()  # a contiguous copy for the searches, which a compiled graph does not skip
+        return super().log_prob(value) + self.of_trials.log_prob(trials) - self.of_trials.log_share(trials)
+
+    def _sample_trials(self, sample_shape: tuple[int, ...]) -> Tensor:
+        return self.of_trials.expand(self.batch_shape).sample(sample_shape)
 
 
 products.register(EqualTrialsBinomial, EqualTrialsBinomial.product)

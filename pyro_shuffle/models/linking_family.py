@@ -75,7 +75,8 @@ class FamilyLinkingModel:
         learned(data.rows, self._check_targets)
         sites = Sites(mismatch.chosen_priors(self.priors), data)
         scale = Scale._make(part.to(data.x) for part in learned(data.rows, self._outputs.scale))
-        standardised = _predictors(sites, design, fitted_rows(data), torch.ones_like(scale.centre))
+        ones = torch.ones_like(scale.centre)
+        standardised = _predictors(sites, design, fitted_rows(data), ones, self._outputs.reported)
         fn = self._outputs.distribution(sites, scale.centre + standardised @ scale.mixing, scale, data)
         return shuffled("y", fn, data, priors=self._mismatch_priors(data))
 
@@ -113,11 +114,11 @@ def needs_its_family(likelihood: Likelihood, rows: Rows) -> bool:
     return likelihood.name in BY_FAMILY and BY_FAMILY[likelihood.name].is_needed(likelihood, rows)
 
 
-def _predictors(sites: Sites, design: Design, rows: Tensor | slice, ones: Tensor) -> Tensor:
+def _predictors(sites: Sites, design: Design, rows: Tensor | slice, ones: Tensor, reported: slice) -> Tensor:
     """(N, E) standardised predictors for those `rows` of the design. `ones` has the shape (E,)."""
     one = ones[0]
     unit = dist.Normal(0 * one, 1.0)
-    coef = _term_coef(sites, design, ones)
+    coef = _term_coef(sites, design, ones, reported)
     width = design.row_terms.shape[1]
     of_rows = design.row_terms[rows].to(one) @ coef[:width]
     of_groups = sites("intercept", ones.shape, unit) + design.group_terms.to(one) @ coef[width:]
@@ -132,13 +133,13 @@ def _predictors(sites: Sites, design: Design, rows: Tensor | slice, ones: Tensor
     return of_rows + (of_groups[design.group[rows]] if design.num_groups > 1 else of_groups)
 
 
-def _term_coef(sites: Sites, design: Design, ones: Tensor) -> Tensor:
+def _term_coef(sites: Sites, design: Design, ones: Tensor, reported: slice) -> Tensor:
     """The coefficients (R + K, E). The data know the slopes well, so those are sampled as they are, and not scaled."""
     one = ones[0]
     features = len(design.slopes)
     scale = sites("slope_scale", (), dist.Gamma(4 * one, 4 / 0.7))
     slopes = sites(SLOPE_COEF, (features, len(ones)), dist.Normal(0 * one, scale), Coordinates(linking=True))
-    pyro.deterministic("slopes", design.slopes.to(one) @ slopes, event_dim=2)
+    pyro.deterministic("slopes", design.slopes.to(one) @ slopes[..., reported], event_dim=2)
     if len(design.term) == features:
         return slopes
     sizes = design.term_sizes[1:].to(one)

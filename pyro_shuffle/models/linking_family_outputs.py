@@ -16,6 +16,7 @@ from pyro_shuffle.data.background import background_log_density
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions import categories, zeros
 from pyro_shuffle.distributions.ranked import Levels, RankedOutputs, Warp
+from pyro_shuffle.distributions.trials import SuccessesAndRankedTrials, SuccessesAndTrials
 from pyro_shuffle.models.families.base import Likelihood, learned, observed_outputs
 from pyro_shuffle.models.families.categories import fitted_categories
 from pyro_shuffle.models.families.counts import Binomial
@@ -28,6 +29,10 @@ _DISPERSION = "~ LogNormal(log 0.15, 0.75): about the spread of a row's own eta,
 _OF_ZEROS = {
     "zero_level": "~ Normal(logit(share of zeros), 1.5)",
     "zero_scale": "~ HalfNormal(1)",
+}
+_OF_TRIALS = {
+    "trials_scale": "~ HalfNormal(1), if the trials vary",
+    "trials_sigma": "~ LogNormal(log 0.8, 0.4), the deviation of that noise",
 }
 _ZERO = "0 with the log odds zero_level + zero_scale * eta[1]"
 
@@ -44,6 +49,7 @@ class OutputModel:
 
     text: str
     defaults: dict[str, str] = {}
+    reported = slice(None)  # the predictors whose slopes the chains are judged by
     few_false = 6.0  # the background fits the outputs at no cost in sites, so the rate's prior leans the other way
 
     def __init__(self, likelihood: Likelihood) -> None:
@@ -87,8 +93,20 @@ class OfCategories(OutputModel):
 
 
 class OfTrials(OutputModel):
-    text = "BetaBinomial(trials, logits = eta, dispersion)"
+    """Trials that are part of the output have a second predictor.
+
+    Where they follow the inputs, pairings that ignored that would weigh the wrong inputs, and move the intercept.
+    """
+
+    text = "BetaBinomial(trials, logits = eta[0], dispersion)"
     defaults = {"dispersion": _DISPERSION}
+    reported = slice(1)  # the trials' slopes count only through their products with `trials_scale`
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        super().__init__(likelihood)
+        if likelihood.trials is None:
+            self.text += ", with trials whose normal score is trials_scale * eta[1] + noise"
+            self.defaults = self.defaults | _OF_TRIALS
 
     @staticmethod
     def is_needed(likelihood: Likelihood, rows: Rows) -> bool:
@@ -96,13 +114,30 @@ class OfTrials(OutputModel):
 
     def scale(self, rows: Rows) -> Scale:
         centre = self.likelihood.eta_moments(rows).mean.reshape(-1)
-        return Scale(centre, centre.new_full((1, 1), _binomial_unit(rows, self.likelihood.trials)))
+        unit = _binomial_unit(rows, self.likelihood.trials)
+        if self.likelihood.trials is None and len(learned(rows, _ranked_trials).values) > 1:
+            return Scale(torch.cat([centre, 0 * centre]), centre.new_tensor([unit, 1.0]).diag())
+        return Scale(centre, centre.new_full((1, 1), unit))
 
     def distribution(self, sites: Sites, eta: Tensor, scale: Scale, data: Data) -> Distribution:
         assert isinstance(self.likelihood, Binomial)
         # A Beta's log odds have a variance of about 1 / (concentration * p * (1 - p)).
         concentration = (2 + 2 * scale.centre[0].cosh()) / _dispersion(sites, scale).square()
-        return self.likelihood.of_trials(eta[:, 0], data, concentration)
+        fn = self.likelihood.of_trials(eta[:, 0], data, concentration)
+        if eta.shape[1] == 1:
+            return fn
+        assert isinstance(fn, SuccessesAndTrials)
+        one = data.x.new_ones(())
+        mean = sites("trials_scale", (), dist.HalfNormal(one)) * eta[:, 1]
+        sigma = sites("trials_sigma", (), dist.LogNormal(math.log(0.8) * one, 0.4))
+        levels = learned(data.rows, _ranked_trials)
+        return SuccessesAndRankedTrials(fn, RankedOutputs(levels, Warp.of(one.new_zeros(WAVES)), mean, sigma))
+
+
+def _ranked_trials(rows: Rows) -> Levels:
+    y = observed_outputs(rows)
+    assert y is not None
+    return Levels.of(y[:, 1])
 
 
 def _binomial_unit(rows: Rows, trials: int | str | None) -> float:
