@@ -30,7 +30,6 @@ MISSING = "missing_scores"
 
 CONTEXT_SD = 0.17
 
-_FEW_FALSE = 10.0  # the background pays for no sites, so the prior leans the other way
 _TEXT = f"""CompletionModel
   Each incomplete input, then each column that travels with the output, and last the output, has a regression of
   ps.LinkingModel's form on the inputs and on those before it. Its sites begin with its name. Categories with no order
@@ -39,7 +38,7 @@ _TEXT = f"""CompletionModel
                     output, the formula's own functions and interactions
   term_scale      ~ Exponential with a mean of 0.08 to 0.7; for the output's slopes, Gamma(6, 6 / 0.7)
   {MISSING}  ~ Normal(0, 1): a missing cell has the observed value at that quantile
-  mismatch_rate   ~ Beta(1, {_FEW_FALSE:g}), if pairs may be false
+  mismatch_rate   ~ Beta(1, 10 or more), if pairs may be false: more for each column that travels
   The other priors are those of ps.LinkingModel."""
 
 
@@ -99,7 +98,7 @@ class CompletionModel:
         source = Source(base, true[count:])
         fn = SequentialOutputs(design.outputs, levels[count:], design.factors, source, at_large, near, of_inputs)
         has_rate = data.rows.mismatch is not None and data.rows.candidates is None  # a linker's pairs have their own
-        rate = {mismatch.RATE: dist.Beta(one, _FEW_FALSE * one)} if has_rate else {}
+        rate = {mismatch.RATE: dist.Beta(one, (2 + design.leaning) * one)} if has_rate else {}
         return shuffled("y", fn, data, priors=rate)
 
     def __repr__(self) -> str:

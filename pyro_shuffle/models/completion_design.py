@@ -20,12 +20,15 @@ from pyro_shuffle.distributions.sequential import Regression, Step, Variable, co
 from pyro_shuffle.models.completion_background import fitted_background
 from pyro_shuffle.models.completion_rows import entries, raw_features
 from pyro_shuffle.models.completion_terms import MOST_FACTORS, STRANGER, Factor, Product, Profile, Term, TermBuilder
+from pyro_shuffle.models.linking import LEANING
 from pyro_shuffle.models.linking_design import Design, linking_design
 from pyro_shuffle.models.linking_terms import Grouping
 from pyro_shuffle.ops.groups import Groups
 
 _ONE = Factor(-1, "one", 0)
 _MOST_CONTEXTS = 10  # of the drawn variables
+_BINARY_LEANING = 2.0  # such a regression has no warp and no noise
+_EACH_EARLIER = 5.0  # variable of the outputs: for its line, its curve, its products and its noise
 _DESIGNS: weakref.WeakKeyDictionary[Scaling, CompletionDesign] = weakref.WeakKeyDictionary()
 
 
@@ -61,6 +64,19 @@ class CompletionDesign:
     @property
     def has_near_strangers(self) -> bool:
         return self.shared.has_strangers and self.shared.num_groups > 1
+
+    @property
+    def leaning(self) -> float:
+        """Half the number of sites that the true pairs determine well, roughly.
+
+        The background is fitted beforehand, while true pairs must pay for each such site. That favours high rates of
+        false pairs by (1 - rate) to minus this power, so their prior leans the other way.
+        """
+        own = self.equations[len(self.inputs) :]
+        steps = [(earlier, one.design.is_binary) for earlier, equations in enumerate(own) for one in equations]
+        return max(
+            sum((_BINARY_LEANING if is_binary else LEANING) + _EACH_EARLIER * earlier for earlier, is_binary in steps), LEANING
+        )
 
 
 def completion_design(data: Data) -> CompletionDesign:
