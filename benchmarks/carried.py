@@ -97,12 +97,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--parts", nargs="+", choices=SETS["part"].unique(), default=["core"])
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
+    parser.add_argument("--sets", nargs="+", choices=SETS.index, metavar="NAME", help="by default, all of the parts")
     parser.add_argument("--chains", type=int, default=2)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     journal = Journal("carried", arguments)
     sets = SETS[SETS["part"].isin(arguments.parts) & (SETS["features"].str.split().str.len() > 1)]
-    names = ["ais"] if arguments.quick else sets.index
+    names = ["ais"] if arguments.quick else arguments.sets or sets.index
     designs = arguments.designs[:1] if arguments.quick else arguments.designs
 
     for seed, name, design in product(arguments.seeds, names, designs):

@@ -1,5 +1,7 @@
 """Features that travel with the outputs, and features with missing values, from the tables to every answer."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -179,6 +181,23 @@ def test_counts_with_a_carried_exposure_weights_and_strangers(device):
     assert frame["dose"].isna().equals(frame["y"].isna()) and frame["y"].count() == len(outputs) - 20
 
 
+@pytest.mark.parametrize("likelihood", ["weibull", "categorical"])
+def test_outputs_that_are_no_single_number(device, likelihood):
+    random = np.random.default_rng(5)
+    table = people(360)
+    eta = (table["age"] - table["dose"]).to_numpy()
+    times = np.c_[np.exp(eta) * random.weibull(2, 360), random.uniform(0, 5, 360)]
+    kinds = (np.c_[0 * eta, 2 * eta, -eta] + random.gumbel(size=(360, 3))).argmax(1)
+    table = table.assign(time=times.min(1), event=1 - times.argmin(1), kind=kinds)
+    options = {"target": ["time", "event"] if likelihood == "weibull" else "kind", "features": ["age", "dose"]}
+    model = ps.ShuffledRegression(likelihood=likelihood)
+    whole = fit(model, ps.Data.from_tables(table, paired=True, **options), replace(SHORT, warmup=100), device)
+    data = ps.Data.from_tables(*split(table, "dose", "time", "event", "kind"), "site", **options)
+    found, true = (result.summary(sites="coef") for result in (fit(model, data, SHORT, device), whole))
+    assert ((found["mean"] - true["mean"]).abs() < 3 * found["sd"]).all()
+    assert (found["sd"] < 2.5 * true["sd"]).all()
+
+
 def test_a_linkers_pairs_with_a_carried_column_and_gaps(device, tmp_path):
     """Each input has three candidates that the linker cannot tell apart."""
     table = people(300)
@@ -203,7 +222,8 @@ def test_a_program_of_ones_own_resumes_from_a_checkpoint(device, tmp_path):
 
     table = people(240)
     data = ps.Data.from_tables(*split(table, "dose"), "site", "y", ["age", "dose"])
-    first, second = (fit(program, data, SHORT, device, checkpoint=tmp_path / "run") for _ in range(2))
+    method = replace(SHORT, kernels=[ps.kernels.HMC(target_accept=0.9)])
+    first, second = (fit(program, data, method, device, checkpoint=tmp_path / "run") for _ in range(2))
     assert "resumed" in str(second.plan) and np.array_equal(first.posterior["coef"], second.posterior["coef"])
     draws = first.posterior["coef"].reshape(-1, 2)
     assert (np.abs(draws.mean(0) - least_squares(table, "y ~ age + dose")) < 3 * draws.std(0)).all()
@@ -264,7 +284,7 @@ BAD_FITS = {
     "joint": ({"linking": "joint"}, "linking='joint' nothing"),
     "own linking": ({"linking": ps.LinkingModel()}, "leave out linking="),
     "a mode": ({"method": ps.EM()}, r"fit by ps\.MCMC"),
-    "kernels": ({"method": ps.MCMC(kernels=[ps.kernels.HMC()])}, "leave out kernels="),
+    "kernels": ({"method": ps.MCMC(kernels=[ps.kernels.Swaps()])}, "leave the others out"),
     "a network": ({"model": ps.ShuffledRegression("mlp")}, "cannot serve a network"),
 }
 

@@ -32,6 +32,7 @@ from pyro_shuffle.models.linking import CONTEXT
 from pyro_shuffle.pooling import stages
 from pyro_shuffle.pooling.completed_density import CompletedDensity, PackedTables
 from pyro_shuffle.pooling.completions import drawn_completions
+from pyro_shuffle.pooling.directions import group_sites
 from pyro_shuffle.pooling.pairings import clusters, paired_target
 from pyro_shuffle.pooling.refit import ImpossiblePair, Refits, refit
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
@@ -45,13 +46,14 @@ from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 
 _COMPARED = 100  # completions, for the spread that one of them leaves
+_CAUTIOUS = 0.95  # HMC's rate of acceptance under group effects, whose funnel makes longer steps diverge
 _KEPT_ENTRIES = 2_000_000  # of values that the model derives for each row
 
 
 def fit_completed(method: MCMC, job: Job, linker: Target, seed: int) -> Fit:
     """`job` holds the user's model, and `linker` the completion model. Call it inside `isolated`."""
     engine = choose_engine(linker)
-    first = stages.first_stage(method, job, linker, engine)
+    first = stages.first_stage(replace(method, kernels=None), job, linker, engine)
     rows = job.target.rows
     by_draw = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
     with isolated(rows, seed + 1):
@@ -141,8 +143,9 @@ def _notes(target: Target) -> list[str]:
 
 
 def _refitted(method: MCMC, job: Job, tables: PackedTables, each: int, paired: Target) -> tuple[Refits, Adjusted]:
+    usual = HMC(target_accept=_CAUTIOUS) if group_sites(paired) else HMC()
     with tqdm(total=len(tables), desc="Fits", unit=" tables", disable=not job.progress) as bar:
-        options = {"chains": method.chains, "kernels": [HMC()], "advance": bar.update}
+        options = {"chains": method.chains, "kernels": method.kernels or [usual], "advance": bar.update}
         try:
             refits = refit(paired, job.engine, tables, each, job.generator, density=CompletedDensity(paired), **options)
         except ImpossiblePair as error:
