@@ -180,6 +180,13 @@ def test_cox_regression_with_wrong_links_gives_the_hazard_ratios_of_the_true_pai
     assert abs(summary.loc["coef[age]", "mean"] - truth) < abs(naive.params_["age"] - truth)
 
 
+def test_a_predictor_in_each_file_recovers_the_truth(run_script):
+    program, _, result = run_script("both_files", draws=100, chains=2)
+    summary = result.summary()
+    np.testing.assert_array_less(abs(summary["mean"] - np.hstack(list(program.TRUTH.values()))), 4 * summary["sd"])
+    assert summary["sd"].max() < 0.12
+
+
 def test_a_linking_model_of_ones_own_gives_the_regression_of_the_true_pairs(run_script):
     program, data, result = run_script("own_linking", **SHORT, thin=1)
     owner = program.simulate()[1]

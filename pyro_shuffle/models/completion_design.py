@@ -75,7 +75,8 @@ class CompletionDesign:
         own = self.equations[len(self.inputs) :]
         steps = [(earlier, one.design.is_binary) for earlier, equations in enumerate(own) for one in equations]
         return max(
-            sum((_BINARY_LEANING if is_binary else LEANING) + _EACH_EARLIER * earlier for earlier, is_binary in steps), LEANING
+            sum((_BINARY_LEANING if is_binary else LEANING) + _EACH_EARLIER * earlier for earlier, is_binary in steps),
+            LEANING,
         )
 
 
