@@ -113,6 +113,8 @@ def test_extreme_scores_keep_their_order_and_stay_finite(tmp_path):
         (lambda pairs: pairs.assign(match_probability=90), {}, "90, which is no probability"),
         (lambda pairs: pairs.assign(match_probability=np.nan), {}, "missing probability"),
         (lambda pairs: pairs.assign(match_probability=0), {}, "No pair of pairs has a probability above 0"),
+        (lambda pairs: pairs, {"log_odds": "match_probability"}, "probabilities, not log odds"),
+        (lambda pairs: pairs.set_axis([*LINK, "p"], axis=1), {}, r"pairs has 'id_l', 'id_r', 'p'\.$"),
         (lambda pairs: pairs[:0], {}, "empty"),
     ],
 )
@@ -142,11 +144,56 @@ def test_swapped_sides_are_found_though_both_tables_number_their_rows_alike(tmp_
             data_of(*tables, link=LINK[::-1])
 
 
+def numbered_from_one():
+    """Files whose labels are their rows' numbers from 1, and in which no pair names a last row."""
+    inputs, outputs, pairs = files()
+    for table, name in zip((inputs, outputs), LINK, strict=True):
+        pairs[name] = pd.Index(table["id"]).get_indexer(pairs[name]) + 1
+        table["id"] = range(1, len(table) + 1)
+    return inputs, outputs, pairs[pairs[list(LINK)].max(axis=1) < len(inputs)]
+
+
+def test_labels_are_not_mistaken_for_positions():
+    inputs, outputs, pairs = numbered_from_one()
+    expected = edges(data_of(inputs, outputs, pairs))
+    link = ["id1", "id2"]
+    pairs = pairs.set_axis([*link, "probability"], axis=1)
+    with pytest.raises(ps.DataError, match="'id1' of pairs seems to hold the labels in 'id' of inputs"):
+        data_of(inputs, outputs, pairs, link)
+    with pytest.raises(ps.DataError, match="the labels in 'key' of outputs"):
+        data_of(inputs, outputs.rename(columns={"id": "key"}), pairs, link, row_labels="id")
+    bare = inputs.drop(columns="id"), outputs.drop(columns="id")
+    with pytest.raises(ps.DataError, match=r"no positions from 0.*one row earlier"):
+        data_of(*bare, pairs, link)
+    with pytest.warns(ps.DataWarning, match="no pair names a first row"):
+        data_of(bare[0], bare[1].assign(y=np.sin(outputs["y"] * 1000)), pairs, link)
+    series = pairs.set_index(link)["probability"].rename_axis(["id_1", "id_2"])
+    from_zero = pairs.assign(id1=pairs["id1"] - 1, id2=pairs["id2"] - 1)
+    for source, columns in ((series, None), (from_zero, link)):
+        np.testing.assert_array_equal(edges(data_of(inputs, outputs, source, columns)), expected)
+
+
+def test_pairs_are_read_as_r_and_pandas_write_them(tmp_path):
+    inputs, outputs, pairs = numbered_from_one()
+    expected = edges(data_of(inputs, outputs, pairs))
+    series = pairs.set_index(list(LINK))["match_probability"].rename(None)
+    series.to_csv(tmp_path / "series.csv")
+    written = pairs.assign(id_l=pairs["id_l"].astype(str).replace("100", "1e+02"), id_r=pairs["id_r"].astype(float))
+    written.to_csv(tmp_path / "numbers.csv", index=False)
+    weights = np.log2(series / (1 - series)).reset_index(name="match_weight")
+    for source in (series, series.reset_index(), tmp_path / "series.csv", tmp_path / "numbers.csv", weights):
+        np.testing.assert_allclose(edges(data_of(inputs, outputs, source)), expected, atol=1e-9)
+    rounded, exact = (edges(data_of(inputs, outputs, pairs.assign(match_probability=one))) for one in (1 + 3e-16, 1))
+    np.testing.assert_array_equal(rounded, exact)
+    with pytest.raises(ps.DataError, match="lost its leading zeros"):
+        data_of(inputs.assign(id=inputs["id"].astype(str).str.zfill(5)), outputs, pairs)
+
+
 def test_the_pairs_of_a_dropped_input_go_with_it():
     inputs, outputs, pairs = files(60)
     expected = edges(data_of(inputs.drop(3), outputs, pairs[pairs["id_l"] != inputs["id"][3]]))
     inputs.loc[3, "x"] = np.nan
-    with pytest.raises(ps.DataError, match=r"drop_incomplete=True\.$"):
+    with pytest.raises(ps.DataError, match=r"drop_incomplete=True.*impute=True"):
         data_of(inputs, outputs, pairs)
     with pytest.warns(ps.DataWarning, match="1 row"):
         np.testing.assert_array_equal(edges(data_of(inputs, outputs, pairs, drop_incomplete=True)), expected)

@@ -101,7 +101,10 @@ def _finite(tensor: Tensor, argument: str, labels: Labels) -> Tensor:
     start = 0
     for part in chunks(tensor):
         if not part.isfinite().all():
-            advice = "Inputs must be complete: impute it. Dropping the row would leave its output in the group."
+            advice = (
+                "Inputs must be complete: impute it, as Data.from_tables does for features with impute=True. Dropping "
+                "the row would leave its output in the group."
+            )
             refuse(part.isnan(), argument, labels, "a missing value", advice, start)
             refuse(part.isinf(), argument, labels, "an infinite value", "Replace it with a finite number.", start)
         start += len(part)

@@ -13,6 +13,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import keys, records, sides
 from pyro_shuffle.tables.notes import counted, listed
+from pyro_shuffle.tables.options import names
 from pyro_shuffle.tables.pairs import Pairs, Side, label_columns, rows_named
 from pyro_shuffle.tables.roles import Roles
 from pyro_shuffle.tables.table import Table
@@ -25,14 +26,17 @@ def candidate_rows(inputs: Table, outputs: Table, pairs: Pairs, roles: Roles) ->
         inputs.notes.add(f"{listed(pairs.link)} count the tables' rows from 1, as fastLink does.")
     elif roles.row_labels is None:
         roles = roles._replace(row_labels=label_columns(pairs, inputs, outputs))
-        names = "their index, or else by position from 0" if roles.row_labels is None else listed(roles.row_labels)
-        inputs.notes.add(f"The pairs name the tables' rows by {names}. For another column, pass row_labels=....")
+        called = "their index, or else by position from 0" if roles.row_labels is None else listed(roles.row_labels)
+        inputs.notes.add(f"The pairs name the tables' rows by {called}. For another column, pass row_labels=....")
     chosen = records.prepare(inputs, outputs, roles)
     found = records.encode(inputs, outputs, roles, chosen, None)
     both = [
         Side(*side)
         for side in zip((inputs, outputs), records.row_labels(inputs, outputs, roles.row_labels), strict=True)
     ]
+    for column, side in zip(pairs.link, both, strict=True):
+        if all(side.table.find(name) is None for name in names(roles.row_labels)):
+            sides.check_labels(pairs, column, side)
     of_inputs, of_outputs = rows_named(pairs, *both)
     sides.check_contents(pairs, both[0], both[1], found)
 

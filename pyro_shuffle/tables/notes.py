@@ -33,7 +33,8 @@ class Notes:
 
 
 def listed(values: Iterable[Any], most: int = 5) -> str:
-    """The first few values, quoted."""
+    """The first few values, quoted. Those of a frame are its columns' names."""
+    values = getattr(values, "columns", values)
     shown = [repr(value.item() if hasattr(value, "item") else value) for value in islice(values, most)]
     more = len(values) - most if isinstance(values, Sized) else 0
     text = ", ".join(one if len(one) <= 70 else f"{one[:66]}..." for one in shown)

@@ -20,6 +20,7 @@ _PROBABILITIES = ("match_probability", "posterior", "probability")
 _IN_BITS = "match_weight"  # Splink's
 _FROM_ONE = {"inds.a", "inds.b", "inds_a", "inds_b"}  # fastLink's row numbers
 _SHARED_OPTIONS = ("encoding", "sep", "decimal")
+_ROUNDING = 1e-9  # by which a probability may exceed 1
 _INFINITIES = {"inf": 1, "+inf": 1, "infinity": 1, "-inf": -1, "-infinity": -1}
 
 
@@ -27,6 +28,7 @@ class Pairs(NamedTuple):
     table: Table
     link: tuple[Hashable, Hashable]  # the columns that name an input, and an output
     log_odds: np.ndarray  # natural ones, which may be infinite
+    levels: tuple[Hashable, ...] = ()  # their own names, if `link` stands for the levels of an index
 
     @property
     def counts_from_one(self) -> bool:
@@ -45,8 +47,13 @@ def read_pairs(
         raise DataError(
             "pairs has no scores. Pass a Series of probabilities on that index, as classifier.prob() gives."
         )
+    if isinstance(source, pd.Series):
+        source = source.to_frame(next(name for name in (probability, log_odds, "probability") if name is not None))
+    levels: tuple[Hashable, ...] = ()
     if link is None:
-        source, link = _with_index_as_columns(source)
+        levels = _levels(source)
+        link = ["first level", "second level"]
+        source = source.rename_axis(link).reset_index()
     link = names(link)
     if len(link) != 2 or link[0] == link[1]:
         raise DataError("link=... names two columns of the pairs: that of the inputs' rows, and that of the outputs'.")
@@ -58,30 +65,34 @@ def read_pairs(
         notes.add(line, is_urgent)
     table.notes = notes
     left, right = table.require(link, "named in link=...")
-    if log_odds is not None:
-        return Pairs(table, (left, right), _log_odds(table, log_odds))
-    return Pairs(table, (left, right), _logits(table, probability or _probability_column(table)))
+    if probability is None and log_odds is None:
+        probability, log_odds = _usual_scores(table, (left, right))
+    scores = _logits(table, probability) if log_odds is None else _log_odds(table, log_odds)
+    return Pairs(table, (left, right), scores, levels)
 
 
-def _with_index_as_columns(source: Any) -> tuple[pd.DataFrame, list[str]]:
+def _levels(source: Any) -> tuple[Hashable, ...]:
     """recordlinkage names a pair by the two levels of an index."""
-    if not isinstance(source, pd.Series | pd.DataFrame) or source.index.nlevels != 2:
+    if not isinstance(source, pd.DataFrame) or source.index.nlevels != 2:
         raise DataError(
             "Say which columns of the pairs name an input and an output, in that order, with link=.... Splink's are "
             "unique_id_l and unique_id_r, and fastLink's are inds.a and inds.b."
         )
-    frame = source.to_frame("probability") if isinstance(source, pd.Series) else source
-    levels = ["first level", "second level"]
-    return frame.rename_axis(levels).reset_index(), levels
+    return tuple(source.index.names)
 
 
-def _probability_column(table: Table) -> Hashable:
-    usual = [name for name in _PROBABILITIES if table.find(name) is not None]
-    if not usual:
-        raise DataError(
-            f"Name the pairs' scores with probability=... or log_odds=.... {table.name} has {listed(table.frame, 12)}."
-        )
-    return usual[0]
+def _usual_scores(table: Table, link: tuple[Hashable, Hashable]) -> tuple[Hashable | None, Hashable | None]:
+    """The column of probabilities, or else that of log odds."""
+    for name in _PROBABILITIES:
+        if table.find(name) is not None:
+            return name, None
+    if table.find(_IN_BITS) is not None:
+        return None, _IN_BITS
+    if [str(name) for name in table.frame if name not in link] == ["0"]:  # pandas' name for recordlinkage's Series
+        return "0", None
+    raise DataError(
+        f"Name the pairs' scores with probability=... or log_odds=.... {table.name} has {listed(table.frame, 12)}."
+    )
 
 
 def _logits(table: Table, column: Hashable) -> np.ndarray:
@@ -89,13 +100,18 @@ def _logits(table: Table, column: Hashable) -> np.ndarray:
     values = numbers.read(table, name).values
     table.refuse(np.isnan(values), name, "a missing probability ({cell})", "Fill it in, or remove the pair.")
     advice = "Give shares, not percentages; or name a column of log odds with log_odds=...."
-    table.refuse((values < 0) | (values > 1), name, "{cell}, which is no probability,", advice)
+    table.refuse((values < 0) | (values > 1 + _ROUNDING), name, "{cell}, which is no probability,", advice)
+    values = values.clip(max=1)
     with np.errstate(divide="ignore"):
         return np.log(values) - np.log1p(-values)
 
 
 def _log_odds(table: Table, column: Hashable) -> np.ndarray:
     (name,) = table.require([column], "the log odds")
+    if str(name).lower() in _PROBABILITIES:
+        raise DataError(
+            f"Column {name!r} of {table.name} holds probabilities, not log odds. Pass probability={name!r}."
+        )
     if table.column(name).dtype.kind in "iuf":
         values = table.column(name).to_numpy(float, na_value=np.nan)
     else:
@@ -110,7 +126,7 @@ def _log_odds(table: Table, column: Hashable) -> np.ndarray:
 
 def label_columns(pairs: Pairs, inputs: Table, outputs: Table) -> list[Hashable] | None:
     """The tables' columns that the link's names point to, such as unique_id for unique_id_l. None if there are none."""
-    left, right = map(str, pairs.link)
+    left, right = map(str, pairs.levels or pairs.link)
     stems = [name.rpartition("_")[0] for name in (left, right)]
     for first, second in ((left, right), (right, left), stems):
         if first and inputs.find(first) is not None and outputs.find(second) is not None:
@@ -128,6 +144,8 @@ class Side(NamedTuple):
         """The row that each cell of a column of the pairs names, or -1."""
         labels = pd.Index(self.table.positions + 1) if pairs.counts_from_one else self.labels
         cell_codes, distinct = pd.factorize(pairs.table.column(column))
+        if labels.dtype.kind in "iuf" and distinct.dtype.kind not in "iuf":
+            distinct = _as_numbers(distinct)
         if labels.dtype.kind in "iuf" and distinct.dtype.kind in "iuf":
             found = labels.get_indexer(distinct)
         else:
@@ -135,6 +153,14 @@ class Side(NamedTuple):
             rows = pd.Series(np.arange(len(known)), known)[~known.duplicated(keep=False)]
             found = rows.reindex(_spelt(distinct), fill_value=-1).to_numpy()
         return np.append(found, -1)[cell_codes]
+
+
+def _as_numbers(labels: pd.Index) -> pd.Index:
+    """Text as numbers, if all of it is such: R writes 100000 as 1e+05, and pandas may write 35 as 35.0."""
+    text = cells.text(pd.Series(labels.to_flat_index()))
+    if not cells.fits(text, r"-?(0|[1-9][0-9]{0,14})([.][0-9]+)?(e[+][0-9]+)?").all():
+        return labels
+    return pd.Index(text.to_numpy(float))
 
 
 def _spelt(labels: pd.Index) -> pd.Index:
@@ -153,10 +179,9 @@ def rows_named(pairs: Pairs, inputs: Side, outputs: Side) -> tuple[np.ndarray, n
         if np.mean([inputs.find(pairs, right) < 0, outputs.find(pairs, left) < 0]) < unknown / 10:
             raise swapped(pairs, f"the labels in {left!r} are those of {outputs.table.name}, the outputs' table")
     for column, side, rows in zip(pairs.link, (inputs, outputs), found, strict=True):
-        advice = f"Its rows are called {listed(side.labels, 3)}. Remove the pair, or name the rows with row_labels=...."
-        if pairs.counts_from_one:
-            advice = f"fastLink counts its {counted(len(side.labels), 'row')} from 1. Pass the table that was linked."
-        table.refuse(rows < 0, column, f"{{cell}}, which is no row of {side.table.name},", advice)
+        if (rows < 0).any():
+            advice = _advice(pairs, side, table.text(column).iloc[rows.argmin()])
+            table.refuse(rows < 0, column, f"{{cell}}, which is no row of {side.table.name},", advice)
 
     repeated = pd.Index(found[0] * len(outputs.labels) + found[1]).duplicated()
     if repeated.any():
@@ -171,9 +196,18 @@ def rows_named(pairs: Pairs, inputs: Side, outputs: Side) -> tuple[np.ndarray, n
     return found
 
 
+def _advice(pairs: Pairs, side: Side, unknown: Any) -> str:
+    if pairs.counts_from_one:
+        return f"fastLink counts its {counted(len(side.labels), 'row')} from 1. Pass the table that was linked."
+    called = f"Its rows are called {listed(side.labels, 3)}."
+    if isinstance(unknown, str) and unknown.lstrip("0") in _spelt(side.labels).str.lstrip("0"):
+        return f"{called} One side has lost its leading zeros: read the labels as text in every table."
+    return f"{called} Remove such pairs if you left those rows out, or name the rows with row_labels=...."
+
+
 def swapped(pairs: Pairs, reason: str) -> DataError:
     left, right = map(str, pairs.link)
     way = f"Name the inputs' column first: pass link={[right, left]!r}."
-    if left == "first level":
+    if pairs.levels:
         way = "The first level of the index must name the inputs: pass pairs.swaplevel()."
     return DataError(f"The sides of {pairs.table.name} are swapped: {reason}. {way}")
