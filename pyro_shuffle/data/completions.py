@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.tables.predictors import Donors
+
+_FEWEST_PAIRS = 20  # from which the priors' scales can be learned
 
 
 def completed_inputs(rows: Rows, donors: Donors) -> tuple[Tensor, dict[str, Tensor]]:
@@ -35,6 +39,41 @@ def completed(rows: Rows, donors: Donors) -> Rows:
         scaling=replace(rows.scaling, fitted_x=x[:count], fitted_extras=fitted_extras),
         names=replace(rows.names, predictors=rows.names.predictors._replace(donors=donors)),
     )
+
+
+def rescaled(rows: Rows, donors: Donors, table: np.ndarray) -> Rows:
+    """The same rows, whose priors and formula rest on the pairs of one completion, where `table` gives the outputs.
+
+    Until then they rest on arbitrary pairs, under which a term such as I(end - start) can have quite another spread.
+    """
+    names = rows.names
+    assert names.predictors is not None and names.encoding is not None
+    inputs = np.flatnonzero(table[: rows.num_inputs] < rows.num_outputs)
+    if len(inputs) < _FEWEST_PAIRS:
+        inputs = np.arange(rows.num_inputs)
+    encoding = names.encoding
+    if encoding.design is not None:
+        raw = {use: values[inputs] for use, values in names.predictors.raw(encoding, donors).items()}
+        design = encoding.design.relearned(raw, len(inputs), names.predictors.uncertain(encoding))
+        rows = replace(rows, names=replace(names, encoding=encoding._replace(design=design)))
+    x, extras = completed_inputs(rows, donors)
+    of_extras = {**rows.scaling.extras, **{name: Moments.of(values[inputs]) for name, values in extras.items()}}
+    return replace(rows, scaling=replace(rows.scaling, x=Moments.of(x[inputs]), extras=of_extras))
+
+
+def carried_by(rows: Rows, matching: Tensor) -> Rows:
+    """The same completed rows, in which each input has whatever travels with its output under `matching`."""
+    predictors = rows.names.predictors
+    if predictors is None or predictors.donors is None:
+        return rows
+    assert rows.names.encoding is not None
+    outputs = matching[: rows.num_inputs].cpu().numpy().clip(max=rows.num_outputs)
+    donors = dict(predictors.donors)
+    for column, values in zip(rows.names.encoding.features, predictors.values, strict=True):
+        if column.name in predictors.carried:
+            is_given = ~np.isnan(np.append(values, np.nan)[outputs])
+            donors[column.name] = np.where(is_given, outputs, donors[column.name])
+    return completed(rows, donors)
 
 
 def refuse_unknown_features(rows: Rows) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_shuffle.data.completions import completed, what_is_unknown
+from pyro_shuffle.data.completions import completed, rescaled, what_is_unknown
 from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import FitError
@@ -31,7 +31,7 @@ from pyro_shuffle.models.completion import CONTEXT_SD
 from pyro_shuffle.models.linking import CONTEXT
 from pyro_shuffle.pooling import stages
 from pyro_shuffle.pooling.completed_density import CompletedDensity, PackedTables
-from pyro_shuffle.pooling.completions import drawn_completions
+from pyro_shuffle.pooling.completions import drawn_completions, whole_completion
 from pyro_shuffle.pooling.directions import group_sites
 from pyro_shuffle.pooling.pairings import clusters, paired_target
 from pyro_shuffle.pooling.refit import ImpossiblePair, Refits, refit
@@ -69,8 +69,9 @@ def _second_stage(method: MCMC, job: Job, linking: Chains, states: State) -> Poo
     linker = linking.target
     count, chains = states.point.shape[:2]
     flat = State(*(part.flatten(0, 1) for part in states))
-    (kept_table,) = drawn_completions(linker, State(*(part[-1:] for part in flat)), job.generator, undo=False)
-    rows = completed(job.target.rows, kept_table.donors)
+    table, donors = whole_completion(linker, flat.point[-1], flat.matching[-1], job.generator)
+    rows = rescaled(job.target.rows, donors, table)
+    rows = completed(rows, donors)
     target = replace(job.target, rows=rows)
     links = None if rows.candidates is None else GivenLinks(target, reweighted(rows), flat.matching[-1])
     paired = links.target if links else paired_target(target, reweighted(rows), flat.matching[-1], rows.is_linked)

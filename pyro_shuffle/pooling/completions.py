@@ -27,17 +27,17 @@ class Completion(NamedTuple):
     donors: Donors
 
 
-def drawn_completions(target: Target, states: State, generator: Generator, undo: bool = True) -> list[Completion]:
+def drawn_completions(target: Target, states: State, generator: Generator) -> list[Completion]:
     """One for each of the completion model's `states`.
 
-    With `undo`, each pair that may be false is drawn to be so or not. A false one is left out, but in a linked table
-    its row gets a simulated output, with the columns that travel with it.
+    Each pair that may be false is drawn to be so or not. A false one is left out, but in a linked table its row gets a
+    simulated output, with the columns that travel with it.
     """
     rows = target.rows
     completer = _Completer(target, np.random.default_rng(host_seed(generator)))
     scores = states.point[:, target.indices([MISSING])].cpu()
     matchings = states.matching.cpu().numpy()
-    if not undo or rows.mismatch is None:
+    if rows.mismatch is None:
         return [completer.of_true_pairs(*state) for state in zip(scores, matchings, strict=True)]
 
     def judged(point: Tensor, matching: Tensor) -> dict[str, Tensor]:
@@ -60,6 +60,21 @@ def drawn_completions(target: Target, states: State, generator: Generator, undo:
                 completion.table[is_false] = len(rows)
             found.append(completion)
     return found
+
+
+def whole_completion(target: Target, point: Tensor, matching: Tensor, generator: Generator) -> Completion:
+    """One in which every input's values are plausible. An input with no true partner gets simulated carried columns."""
+    rows = target.rows
+    completer = _Completer(target, np.random.default_rng(host_seed(generator)))
+    completion = completer.of_true_pairs(point[target.indices([MISSING])].cpu(), matching.cpu().numpy())
+    run = target.run(point)
+    right = run.pairs.right(matching)
+    is_alone = ((uniform(right, generator) >= right) | (matching >= rows.num_outputs)).cpu().numpy()
+    fn = of_true_pairs(run.fn)
+    assert isinstance(fn, SequentialOutputs)
+    completer.replace_carried(completion, is_alone, torch.stack(fn.sample_levels(fn.true)).cpu().numpy())
+    completion.table[is_alone] = len(rows)
+    return completion
 
 
 def completions_of(fit: Fit, count: int) -> list[Completion]:
@@ -124,11 +139,15 @@ class _Completer:
 
     def replace(self, completion: Completion, is_wrong: np.ndarray, simulated: np.ndarray) -> None:
         """Give the wrong links their `simulated` levels (variables, N). A target that is missing stays so."""
-        names = self._names[len(self._inputs) :]
-        for name, column, levels in zip(names, self._carried, simulated, strict=False):
-            completion.donors[name][is_wrong] = column.any_with(levels[is_wrong], self._random)
+        self.replace_carried(completion, is_wrong, simulated)
         wrong = self._whole[is_wrong[self._whole]]
         completion.table[wrong] = self._nearest(simulated[len(self._carried) :, wrong])
+
+    def replace_carried(self, completion: Completion, is_replaced: np.ndarray, simulated: np.ndarray) -> None:
+        inputs = np.flatnonzero(is_replaced[: self._count])
+        names = self._names[len(self._inputs) :]
+        for name, column, levels in zip(names, self._carried, simulated, strict=False):
+            completion.donors[name][inputs] = column.any_with(levels[inputs], self._random)
 
     def _nearest(self, levels: np.ndarray) -> np.ndarray:
         """Outputs whose targets have the `levels`. Several columns, such as a time and its event, stay together."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_shuffle.data.completions import carried_by
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.matching.starts import likeliest_links
@@ -31,10 +32,12 @@ def ignoring_the_problem(fit: Fit) -> dict[str, np.ndarray]:
     """
     rows = fit.rows
     if rows.candidates is not None:
+        rows = carried_by(rows, likeliest_links(rows))
         with fit.isolated():
             given = GivenLinks(fit.target, reweighted(rows), likeliest_links(rows))
             return _fitted(fit, given.target, given.tables(likeliest_links(rows)))
     matching = fit.estimate.states.matching[0]
+    rows = carried_by(rows, matching)
     tables = matching if rows.real is None else matching.masked_fill(~rows.real, len(rows))
     extras = {name: _group_means(rows, value) for name, value in rows.extras.items() if value.is_floating_point()}
     averaged = replace(rows, x=_group_means(rows, rows.x), extras={**rows.extras, **extras}, mapped=False)

@@ -51,11 +51,10 @@ def private_slopes(rows: Rows, group: GroupEffect) -> np.ndarray:
 def _private_columns(rows: Rows, values: Tensor, behind: list[set[Any]]) -> np.ndarray:
     """`behind` has, for each column of `values`, the raw columns whose categories its name holds."""
     private = np.zeros(values.shape[1], bool)
-    groups = _groups(rows)
     for place, columns in enumerate(behind):
         if columns:
             holders = (values[: rows.num_inputs, place] != 0).cpu().numpy()
-            private[place] = bool(columns & _groupings(rows)) or _are_few(groups, holders)
+            private[place] = bool(columns & _groupings(rows)) or _is_rare(rows, columns, holders)
     return private
 
 
@@ -63,8 +62,7 @@ def private_levels(rows: Rows, column: RawColumn) -> np.ndarray:
     """The same for each of a raw column's `labels`. A column of 0 and 1 has nothing private."""
     if column.levels is None:
         return np.zeros(2, bool)
-    groups = _groups(rows)
-    few = [_are_few(groups, column.values == code) for code in range(len(column.levels))]
+    few = [_is_rare(rows, {column.name}, column.values == code) for code in range(len(column.levels))]
     return np.array(few) | (column.name in _groupings(rows))
 
 
@@ -112,6 +110,22 @@ def _groups(rows: Rows) -> np.ndarray:
 def _groupings(rows: Rows) -> set[str]:
     """The columns whose levels have group effects."""
     return {name for group in groups_of(rows) for name in group.by}
+
+
+def _is_rare(rows: Rows, columns: set[Any], holders: np.ndarray) -> bool:
+    """Whether few inputs are `holders`. Where the raw `columns` are drawn, the rows that gave their values count."""
+    groups = _groups(rows)
+    predictors = rows.names.predictors
+    if _are_few(groups, holders):
+        return True
+    if predictors is None or predictors.donors is None:
+        return False
+    of_outputs = groups if rows.is_linked else rows.groups.of_output[: rows.num_outputs].cpu().numpy()
+    for name in columns & predictors.donors.keys():
+        own = of_outputs if name in predictors.carried else groups
+        if _are_few(own, np.isin(np.arange(len(own)), predictors.donors[name][holders])):
+            return True
+    return False
 
 
 def _are_few(groups: np.ndarray, holders: np.ndarray) -> bool:

@@ -84,3 +84,14 @@ class GivenLinks:
         tables = pairings[..., : self._count].clamp(max=rows.num_outputs)  # the first filler output is a missing one
         tables[..., rows.num_inputs :] = rows.num_outputs
         return tables.add_(self._count)
+
+
+class GivenMatching:
+    """The same for a model that also describes the records with no link, such as their missing cells. All rows stay."""
+
+    def __init__(self, target: Target, rows: Rows, first: Tensor) -> None:
+        paired = replace(rows.paired_by(first), mismatch=None)
+        self.target = Target.unchecked(target.program, paired, target.per_row, target.over_rows)
+
+    def tables(self, matchings: Tensor) -> Tensor:
+        return matchings

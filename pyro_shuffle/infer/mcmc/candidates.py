@@ -20,7 +20,7 @@ from pyro_shuffle.matching.links import as_ratios
 from pyro_shuffle.models.completion import is_completion_model
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.program.density import Density, State
-from pyro_shuffle.program.links import GivenLinks, log_ratios
+from pyro_shuffle.program.links import GivenLinks, GivenMatching, log_ratios
 
 _SCORED_TOGETHER = 20_000  # pairs, up to which one compiled call scores them all for every chain
 _MANY_ROWS = 30_000  # from which the chains are shorter
@@ -42,7 +42,8 @@ class LinksInTurn(LinkKernel):
         target = density.target
         self._engine = engine
         self._kernels = kernels
-        self._given = GivenLinks(target, target.rows, target.rows.groups.any_matching)
+        self._kind = GivenMatching if is_completion_model(target.sites) else GivenLinks
+        self._given = self._kind(target, target.rows, target.rows.groups.any_matching)
         super().__init__(density, self._given.target)
         self._every_pair = np.arange(len(self.candidates))
         self._score_all = density.compile(lambda point: (log_ratios(target, point, self._every_pair),), (0,))
@@ -57,7 +58,7 @@ class LinksInTurn(LinkKernel):
         target = self.density.target
         is_possible = log_ratios(target, target.first_point(0.0), self._every_pair) > -torch.inf
         state = self.starts(chains, is_possible.cpu().numpy(), np.random.default_rng(host_seed(generator)))
-        self._given = GivenLinks(target, target.rows, state.matching[0])
+        self._given = self._kind(target, target.rows, state.matching[0])
         self._inner = Density(self._given.target)
         start = self._engine.first_state(self._inner, chains, generator)
         return State(state.point.index_copy(1, self.others, start.point), state.matching)

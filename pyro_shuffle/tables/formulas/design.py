@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pyro_shuffle.tables import limits
-from pyro_shuffle.tables.formulas.expressions import Expression
+from pyro_shuffle.tables.formulas.expressions import Expression, Values
 from pyro_shuffle.tables.formulas.functions import Basis, State
 from pyro_shuffle.tables.formulas.syntax import Terms
 
@@ -109,6 +109,21 @@ class Design(NamedTuple):
         """All those of the right side."""
         texts = [text for matrix in self._matrices for block in matrix.blocks for text in block.variables]
         return [Expression(text) for text in dict.fromkeys([*texts, *self.offsets])]
+
+    def relearned(self, values: Values, rows: int, columns: Collection[str]) -> Design:
+        """With what it learned of how the raw `columns` go with others learned again, from `values`."""
+        uses = {call: {use.name for use in Expression(call).uses} for call in self.states}
+        states = {
+            call: state for call, state in self.states.items() if len(uses[call]) < 2 or uses[call].isdisjoint(columns)
+        }
+        variables = {expression.text: expression.evaluate(values, states) for expression in self.expressions}
+        blocks = self.matrix.blocks
+        x = _columns(blocks, variables, rows)
+        if not np.isfinite(x).all():  # whoever encodes these values says which term is at fault
+            return self
+        of_column = [block for block in blocks for _ in _headings(block, variables)]
+        spreads = _spreads(x, of_column, self.matrix.intercept)
+        return self._replace(matrix=self.matrix._replace(spreads=spreads.tolist()), states=states)
 
     @property
     def _matrices(self) -> list[Matrix]:

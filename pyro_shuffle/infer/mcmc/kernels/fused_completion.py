@@ -75,10 +75,6 @@ class FusedCompletionLinks(FusedLinks):
     kernel_state: LinksState
     whole_kernel = FusedCompletion
 
-    def __init__(self, density: Density, whole: FusedLinking) -> None:
-        super().__init__(density, whole)
-        self._leaning = completion_design(Data.from_rows(density.target.rows)).leaning
-
     def _given_links(self, whole: FusedLinking) -> Any:
         from pyro_shuffle.ops.linking.completion import CompletionGivenLinks  # numba is slow to import
 

@@ -12,10 +12,13 @@ import torch
 from torch import Generator
 from torch.distributions import biject_to
 
+from pyro_shuffle.data import Data
 from pyro_shuffle.infer.engine import Lengths
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.links import Calibration, Offer, graph_of
+from pyro_shuffle.models.completion import is_completion_model
+from pyro_shuffle.models.completion_design import completion_design
 from pyro_shuffle.models.linking import LEANING
 from pyro_shuffle.models.mismatch import POWER
 from pyro_shuffle.models.primitive import matching_site
@@ -92,6 +95,8 @@ class LinkKernel(Kernel):
         self.candidates = target.rows.candidates
         self.graph = graph_of(self.candidates)
         self._leaning = LEANING if any(site.linking for site in target.sites.values()) else 0.0
+        if is_completion_model(target.sites):
+            self._leaning = completion_design(Data.from_rows(target.rows)).leaning
         self.others = target.indices(given.sites)
         some = target.sample()[0]
         runs = [some.run(some.first_point(jitter)) for jitter in (0.0, _JITTER)]
