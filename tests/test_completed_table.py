@@ -12,6 +12,7 @@ from reference import fit
 import pyro_shuffle as ps
 from pyro_shuffle.data.completions import completed
 from pyro_shuffle.infer.mcmc.candidates import LinksInTurn
+from pyro_shuffle.infer.mcmc.kernels.fused_links import FusedLinks
 from pyro_shuffle.pooling.ignoring import ignoring_the_problem
 from pyro_shuffle.presentation.privacy import private_features
 from pyro_shuffle.program.density import Density
@@ -55,7 +56,13 @@ def test_effects_average_over_plausible_values_where_an_input_has_no_output(half
 
 def test_ignoring_the_problem_takes_each_outputs_own_columns(half_linked):
     expected = smf.ols("y ~ age * dose", people()[:LINKED]).fit()
-    found = ignoring_the_problem(half_linked.fit)["coef"].mean((0, 1))
+    fitted = half_linked.fit
+    donors = np.zeros(300, int)  # whatever the kept table holds, but for the two cells that were drawn
+    doses = people()["dose"][:LINKED].drop([3, 40])
+    for row in (3, 40):
+        donors[row] = (doses - people()["dose"][row]).abs().idxmin()
+    target = replace(fitted.target, rows=completed(fitted.rows, {"dose": donors}))
+    found = ignoring_the_problem(replace(fitted, estimate=replace(fitted.estimate, target=target)))["coef"].mean((0, 1))
     assert np.abs(found - expected.params[1:]).max() < 0.05
 
 
@@ -93,3 +100,16 @@ def test_a_rare_category_stays_private_however_often_it_is_drawn():
     rows = from_pairs(table, ["ward"], "y ~ age + ward").rows
     drawn = completed(rows, {"ward": np.arange(300) % LINKED})
     assert list(rows.names.x.columns[private_features(drawn)]) == ["ward=rare"]
+
+
+@pytest.mark.parametrize("is_carried", [True, False])
+def test_a_linkers_pairs_are_fitted_without_their_fused_sweep_too(is_carried, device, monkeypatch):
+    monkeypatch.setattr(FusedLinks, "qualifying", classmethod(lambda kind, density: None))
+    table = people()
+    formula = "y ~ age * dose" if is_carried else "y ~ age"
+    if not is_carried:
+        table["y"] = table["age"] + 0.5 * table["dose"]
+    result = fit(ps.ShuffledRegression(), from_pairs(table, ["dose"], formula), SHORT, device)
+    found = result.summary(sites="coef")
+    expected = smf.ols(formula, table[:LINKED]).fit().params[1:].to_numpy()
+    assert (np.abs(found["mean"] - expected) < 3 * found["sd"]).all() and (found["sd"] < 0.15).all()

@@ -195,10 +195,10 @@ def _private_headings(rows: Rows) -> list[str]:
     return found
 
 
-def public_plan(result: Fitted) -> Plan:
-    """The plan without the notes on the user's tables, which quote keys, cells and paths, or private categories."""
+def public_plan(result: Fitted, plan: Plan) -> Plan:
+    """Either stage's plan, without private categories or the notes on the tables, which quote keys, cells and paths."""
     on_tables = result.fit.rows.notes
-    notes = [public_text(result, note) for note in result.plan.notes if note not in on_tables]
+    notes = [public_text(result, note) for note in plan.notes if note not in on_tables]
     if on_tables:
         notes.append(f"left out here, since they can quote keys and cells: {counted(len(on_tables), 'note')} on tables")
-    return replace(result.plan, notes=notes)
+    return replace(plan, notes=notes)

@@ -84,9 +84,12 @@ def write(
         cost=_cost(result, summary.index),
         pictures=gallery(result, rows, prob, effects is not None and effects.table is not None),
         priors=_priors(result, rows),
-        plan=result.plan if rows else privacy.public_plan(result),
+        plan=result.plan if rows else privacy.public_plan(result, result.plan),
         linking=linking
-        and {"priors": _priors(linking, rows), "plan": linking.plan if rows else privacy.public_plan(linking)},
+        and {
+            "priors": _priors(linking, rows),
+            "plan": linking.plan if rows else privacy.public_plan(result, linking.plan),
+        },
     )
     storage.replace_file(path, page.encode(errors="replace"))
     return path

@@ -67,11 +67,12 @@ class LinksInTurn(LinkKernel):
         super().setup(density, state, warmup)
         given = State(state.point[:, self.others], self._given.tables(state.matching))
         self._sweep = Sweep(self._inner, self._engine, given, self._kernels)
-        for kernel in self._sweep.kernels:
+        given_by_user = () if self._kernels is None else self._sweep.kernels
+        for kernel in given_by_user:
             if own := [name for name in kernel.sites if name not in self._inner.target.sites and name in self.sites]:
                 raise _not_for_kernels(kernel, own[0])
         self._sweep.setup(given, warmup)
-        for kernel in self._sweep.kernels if self._kernels is not None else ():
+        for kernel in given_by_user:
             if self.sites[-1] in kernel.sites:
                 raise _not_for_kernels(kernel, self.sites[-1])
         density.compiled += self._inner.compiled
