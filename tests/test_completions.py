@@ -127,6 +127,16 @@ def test_the_report_and_arviz_say_what_was_drawn(both, tmp_path):
         result.impute()
 
 
+@pytest.mark.parametrize("columns", [{"formula": "y ~ age + ward"}, {"target": "y", "features": ["age", "ward"]}])
+def test_the_report_takes_a_category_that_travels_and_hides_a_rare_one(columns, device, tmp_path):
+    table = people(90)
+    table.loc[:1, "ward"] = "quarantine"
+    data = ps.Data.from_tables(*split(table, "ward"), "site", **columns)
+    result = fit(ps.ShuffledRegression(), data, ps.MCMC(draws=20, warmup=10, chains=2), device)
+    page = result.report(tmp_path / "report.html").read_text()
+    assert "ward=b" in page and "quarantine" not in page and "It raised" not in page
+
+
 def test_imputation_keeps_a_curve_and_follows_the_output(device):
     """Ages go missing where the output is high, which biases a fit to the complete rows."""
     random = np.random.default_rng(2)

@@ -69,6 +69,7 @@ def completion_rows(rows: Rows, categories: bool) -> Rows:
         x=Labels(names.x.rows, inputs.columns),
         y=Labels(names.y.rows, pd.Index([column.name for column, _ in columns])),
         encoding=names.encoding._replace(targets=[column for column, _ in columns]),
+        predictors=names.predictors._replace(donors=None),
     )
     # The model has its own background, so only the first matchings see this flat one.
     outputs = Outputs(rows.x.new_tensor(values), None, y.new_zeros(count), False)

@@ -33,10 +33,19 @@ def private_features(rows: Rows) -> np.ndarray:
     encoding = rows.names.encoding
     if encoding is None:
         return np.zeros(rows.x[0].numel(), bool)
+    if rows.names.predictors is not None and rows.names.predictors.donors is None:
+        return _private_raw_columns(rows, encoding)
     if encoding.design is not None:
         return _private_columns(rows, rows.x, _categories_behind(encoding, encoding.design.matrix))
     behind = [{one.name} if one.levels is not None else set() for one in encoding.features for _ in one.headings]
     return _private_columns(rows, rows.x, behind)
+
+
+def _private_raw_columns(rows: Rows, encoding: Encoding) -> np.ndarray:
+    """For the model that completes the tables, whose x has only the inputs' own columns, with means in their gaps."""
+    assert rows.names.x.columns is not None
+    behind = {heading: {one.name} for one in encoding.features if one.levels is not None for heading in one.headings}
+    return _private_columns(rows, rows.x == 1, [behind.get(heading, set()) for heading in rows.names.x.columns])
 
 
 def private_slopes(rows: Rows, group: GroupEffect) -> np.ndarray:
