@@ -10,6 +10,7 @@ import pyro.distributions as dist
 import pytest
 import statsmodels.formula.api as smf
 from reference import fit
+from scipy.optimize import linear_sum_assignment
 from scipy.special import expit
 
 import pyro_shuffle as ps
@@ -228,6 +229,14 @@ def test_linkages_are_one_to_one_among_the_candidates(default, count):
         shares = links.groupby(["input", "output"]).size() / count
         chances = default.matches().dropna().set_index(["input", "output"])["probability"]
         assert shares.sub(chances, fill_value=0).abs().mean() < 0.03
+
+
+def test_the_best_linkage_has_the_most_right_in_expectation(default):
+    chances = default.matches().fillna({"input": "nobody"}).set_index(["output", "input"])["probability"]
+    table = chances.unstack(fill_value=0.0)
+    gains = np.hstack([table.drop(columns="nobody"), np.diag(table["nobody"])])
+    best = default.linkages().fillna({"input": "nobody"}).set_index(["output", "input"]).index
+    assert chances.reindex(best).sum() == pytest.approx(gains[linear_sum_assignment(gains, True)].sum(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

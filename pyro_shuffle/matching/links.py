@@ -20,7 +20,7 @@ from pyro_shuffle.data.candidates import Candidates
 FEW_PAIRS = 2000
 """Up to which every pair takes part in every move."""
 
-_OFFERED = 10.0  # times its prior weight: the chance that an unlikely pair takes part in a move
+_OFFERED = 3.0  # times its prior weight: the chance that an unlikely pair takes part in a move
 _LEVEL = 0.25  # the step of log odds by which that chance is tabulated
 _LOG_WEIGHTS = (-100.0, 100.0)  # with these limits, a product over a block cannot overflow
 _LOG_RATIO = 50.0
@@ -154,7 +154,8 @@ class Offer:
         weights = _weights(calibration.shift, calibration.power, self._log_odds, self._log_chances)
         weights *= calibration.likelihoods(ratios)
         self._loops.draw_blocks(self._edges, weights, self._holdings, random)
-        self._loops.metropolis(self._edges, weights, self._holdings, len(weights), random)
+        count = min(len(weights), max(len(weights) // 4, FEW_PAIRS))
+        self._loops.metropolis(self._edges, weights, self._holdings, count, random)
         return self._holdings.of_input[self._holdings.of_input >= 0]
 
 

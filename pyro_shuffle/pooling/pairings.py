@@ -65,15 +65,19 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
             found["simulated"] = _on_a_line(fn, fn.sample(torch.Size([SIMULATIONS])))
         return found
 
-    undone: list[Tensor] = []
+    undone = (tables.clone() if rows.real is None else tables).flatten(0, 1)  # written over, to save memory
+    done = 0
     points, matchings = (part.flatten(0, 1) for part in states)
-    for part in over_points(judged, points, len(rows), matchings, tables.flatten(0, 1)):
+    for part in over_points(judged, points, len(rows), matchings, undone):
         is_false = uniform(part["right"], generator) >= part["right"]
         if dealer is None:
-            undone += part["table"].masked_fill(is_false, len(rows))
+            new = part["table"].masked_fill(is_false, len(rows))
         else:
-            undone += map(partial(dealer.deal, generator=generator), part["table"], is_false, part["simulated"])
-    return Pairings(states, torch.stack(undone).view_as(tables))
+            deal = partial(dealer.deal, generator=generator)
+            new = torch.stack(list(map(deal, part["table"], is_false, part["simulated"])))
+        undone[done : done + len(new)] = new
+        done += len(new)
+    return Pairings(states, undone.view_as(tables))
 
 
 def deals_wrong_links(linking: Chains) -> bool:

@@ -30,6 +30,8 @@ def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tens
 
     outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
     count = len(matching)
+    if rows.candidates is not None:
+        return torch.from_numpy(_best_links(rows, outputs, inputs, probabilities))
     known = invert(matching).cpu().numpy()
     # Any filler input is the right one for an output with no partner, and a missing output makes no link.
     filler = inputs >= rows.num_inputs
@@ -46,6 +48,40 @@ def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tens
     graph.indices = graph.indices.astype(np.int32)
     graph.indptr = graph.indptr.astype(np.int32)
     return torch.from_numpy(min_weight_full_bipartite_matching(graph)[1]).long().clamp(max=count)
+
+
+def _best_links(rows: Rows, outputs: np.ndarray, inputs: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """The same for a linker's pairs. The solver is slow on many rows, so it gets only those in real doubt."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+    is_link = inputs < rows.num_inputs
+    gains = probabilities - np.bincount(outputs, probabilities * ~is_link)[outputs]
+    kept = np.flatnonzero(is_link & (gains > 0) & observed_rows(rows)[outputs])
+    kept = kept[np.argsort(-gains[kept], kind="stable")]
+    outputs, inputs, gains = outputs[kept], inputs[kept], gains[kept]
+    holders = np.full(len(rows), len(rows))
+    # A link that gains more than the best rivals of both its records together is in the best linkage.
+    rivals = np.zeros(len(gains))
+    for side in (outputs, inputs):
+        is_best = ~pd.Series(side).duplicated().to_numpy()
+        second = np.zeros(len(rows))
+        np.maximum.at(second, side[~is_best], gains[~is_best])
+        rivals += np.where(is_best, second[side], np.inf)
+    is_sure = gains > rivals
+    holders[outputs[is_sure]] = inputs[is_sure]
+
+    is_open = ~np.isin(outputs, outputs[is_sure]) & ~np.isin(inputs, inputs[is_sure])
+    if is_open.any():
+        (down, of_output), (across, of_input) = (
+            np.unique(side[is_open], return_inverse=True) for side in (outputs, inputs)
+        )
+        own = np.arange(len(down))  # each output has a column of its own for no partner
+        places = (np.r_[of_output, own].astype(np.int32), np.r_[of_input, len(across) + own].astype(np.int32))
+        costs = np.round(2e6 - 1e6 * np.r_[gains[is_open], 0 * own])
+        chosen = min_weight_full_bipartite_matching(coo_array((costs, places)).tocsr())[1]
+        holders[down] = np.append(across, len(rows))[chosen.clip(max=len(across))]
+    return holders
 
 
 def draw_linkages(

@@ -32,7 +32,7 @@ _FIRST_WIDTHS = (2.0, 1.0, 6.0)
 _MOST_SHRINKS = 50
 _LEARNING = 0.08  # the weight of the latest step in the tuning
 _JITTER = 0.3
-_MANY_PAIRS = 50_000  # offered ones, from which the sites take turns
+_MANY_PAIRS = 50_000  # offered ones, from which the shift and the rate take turns
 
 
 @dataclass
@@ -152,8 +152,8 @@ class LinkKernel(Kernel):
         ratios = ratios_of(offer.pairs)
         free = [place for place, dial in enumerate(self._dials) if dial.column is not None]
         if free:
-            if len(ratios) > _MANY_PAIRS:
-                free = [free[int(random.integers(len(free)))]]
+            if len(ratios) > _MANY_PAIRS and len(free) > 2:
+                del free[int(random.choice(3, p=(0.25, 0.0, 0.75)))]
             self._recalibrate(point, free, offer.evidence(ratios), random)
         calibration = self.calibration(point)
         places = offer.move(calibration, ratios, random)
