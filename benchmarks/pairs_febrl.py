@@ -94,6 +94,7 @@ def trial(people: pd.DataFrame, answers: pd.DataFrame, scored: pd.DataFrame, lin
         ),
         described("the assignment with most right", max(assignments, key=lambda one: one["true"].sum())),
         described(f"`linkages()`, {linking}", pairs.merge(result.linkages().dropna()), slope),
+        described("the assignment on `matches()`", pairs.merge(assigned(matches, matches["probability"])), "–"),
     ]
     return {
         "rows": rows,

@@ -28,6 +28,7 @@ DISTORTIONS = {
     "too sharp and too high, rounded to 0.01": lambda log_odds: expit(4 * log_odds + 6).round(2),
 }
 BINS = [0, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99, 1]
+SHORTER = ps.MCMC(chains=2)  # otherwise the default fit
 _QUANTILE = 1.645
 
 
@@ -59,7 +60,7 @@ def trial(name: str, distortion: str, seed: int, linking: str, device: str) -> d
     tables = x.iloc[first].reset_index(drop=True), pd.DataFrame({"outcome": y[second]})
     data = ps.Data.from_pairs(*tables, pairs, ("input", "output"), target="outcome", features=list(x))
     model = ps.ShuffledRegression(likelihood=population.family)
-    result = ps.fit(model, data, seed=seed, device=device, progress=False, linking=linking)
+    result = ps.fit(model, data, SHORTER, seed, device, progress=False, linking=linking)
 
     def estimate(inputs: np.ndarray, outputs: np.ndarray) -> list[list[float]]:
         fitted = paired_fit(x.iloc[inputs], y[outputs], np.arange(len(inputs)), population.family)
