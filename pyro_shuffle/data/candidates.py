@@ -74,8 +74,8 @@ class Candidates:
         """The links that an analyst would keep: those likelier than not that are the best of both their records."""
         order = np.argsort(-self.log_odds, kind="stable")
         order = order[self.log_odds[order] >= min(self.log_odds.max() - 1, 0.0)]
-        best = (order[np.unique(side[order], return_index=True)[1]] for side in (self.inputs, self.outputs))
-        return np.intersect1d(*best)
+        best = [order[np.unique(side[order], return_index=True)[1]] for side in (self.inputs, self.outputs)]
+        return np.intersect1d(best[0], best[1])
 
     @cached_property
     def share_certain(self) -> float:

@@ -121,7 +121,8 @@ class FusedLinks(LinkKernel):
 
     def _agrees(self, before: State, after: State, seed: int) -> bool:
         """Whether its prior changes as the model's does, and it gives some candidates the model's ratios."""
-        if not self._whole.agrees(*(State(one.point[:, self.others], one.matching) for one in (before, after)), seed):
+        first, second = (State(state.point[:, self.others], state.matching) for state in (before, after))
+        if not self._whole.agrees(first, second, seed):
             return False
         point = after.point[seed % len(after.point)]
         values = self._values(self._whole.reader.vectors(point[None, self.others])[0])
