@@ -256,7 +256,7 @@ class Data:
             link: the columns of `pairs` that name an input and an output, in that order. By default, the two levels
                 of its index. fastLink's `inds.a` and `inds.b` count rows from 1.
             probability: the column of `pairs` with each one's probability of being a match. By default
-                `match_probability`, `posterior` or `probability`.
+                `match_probability`, `posterior` or `probability`, or else the log odds in `match_weight`.
             log_odds: in its place, a column of natural log odds, or Splink's `match_weight`, whose base is 2.
             row_labels: the column by which `pairs` names the rows, or one for each table. By default, the one that
                 `link` points to, as `unique_id_l` does to `unique_id`; or else the tables' index.
