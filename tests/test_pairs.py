@@ -174,6 +174,14 @@ def test_labels_are_not_mistaken_for_positions():
         np.testing.assert_array_equal(edges(data_of(inputs, outputs, source, columns)), expected)
 
 
+def test_an_index_of_pairs_is_not_mistaken_for_labels():
+    inputs, outputs, pairs = numbered_from_one()
+    series = pd.Series(pairs["match_probability"].to_numpy(), pd.MultiIndex.from_arrays(pairs[list(LINK)].T.values - 1))
+    np.testing.assert_array_equal(edges(data_of(inputs, outputs, series, None)), edges(data_of(inputs, outputs, pairs)))
+    with pytest.raises(ps.DataError, match="by the tables' index"):
+        data_of(inputs.assign(id=inputs.index[::-1]), outputs.assign(id=outputs.index), series, None, row_labels="id")
+
+
 def test_pairs_are_read_as_r_and_pandas_write_them(tmp_path):
     inputs, outputs, pairs = numbered_from_one()
     expected = edges(data_of(inputs, outputs, pairs))

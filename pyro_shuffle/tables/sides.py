@@ -84,6 +84,12 @@ def check_contents(pairs: Pairs, inputs: Side, outputs: Side, found: Records) ->
     if reason := _reason_to_prefer(other, "the other way round", given, inputs, outputs, found):
         raise swapped(pairs, reason)
 
+    if pairs.levels and inputs.table.labels.is_unique and outputs.table.labels.is_unique:
+        indexed = [Side(side.table, side.table.labels) for side in (inputs, outputs)]
+        other = indexed[0].find(pairs, left)[best], indexed[1].find(pairs, right)[best]
+        if reason := _reason_to_prefer(other, "by the tables' index", given, inputs, outputs, found):
+            raise DataError(f"{pairs.table.name} does not go by the rows' labels: {reason}. Leave out row_labels=....")
+
     by_position = all(isinstance(side.labels, pd.RangeIndex) for side in (inputs, outputs))
     if pairs.counts_from_one or pairs.levels or not by_position or min(rows.min() for rows in named) == 0:
         return
