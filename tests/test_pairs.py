@@ -263,6 +263,20 @@ def test_overconfident_odds_do_not_flatten_the_slope(distort, device):
     assert smf.ols("y ~ x", kept.merge(outputs, left_on="id_r", right_on="id")).fit().params["x"] < 1.6
 
 
+@short_runs
+def test_true_pairs_that_look_false_still_count(device):
+    """Three far-out inputs with ordinary outputs hold the true pairs' line down. Without them it is far steeper."""
+    inputs, outputs, pairs = files()
+    far = pairs[is_true(pairs["id_l"], pairs["id_r"])].nlargest(3, "match_probability")
+    inputs.loc[inputs["id"].isin(far["id_l"]), "x"] = 12.0
+    pairs.loc[far.index, "match_probability"] = 1.0
+    true = pairs[is_true(pairs["id_l"], pairs["id_r"])].merge(inputs, left_on="id_l", right_on="id")
+    expected = smf.ols("y ~ x", true.merge(outputs, left_on="id_r", right_on="id")).fit().params["x"]
+    result = fit(ps.ShuffledRegression(), data_of(inputs, outputs, pairs), ps.MCMC(chains=2), device)
+    pooled = result.pool(lambda frame: smf.ols("y ~ x", frame).fit(cov_type="HC3"), how="inner")
+    assert expected < 1 and near(result.summary(), "coef[x]", expected, 0.6) and near(pooled, "x", expected, 0.6)
+
+
 def test_later_analyses_take_the_links(default):
     with pytest.warns(ps.DataWarning, match="only the rows with a partner"):
         (table,) = default.linked_tables(1)

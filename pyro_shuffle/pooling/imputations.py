@@ -32,6 +32,8 @@ def imputed_pairings(fit: Fit, count: int) -> Tensor:
         return rows.groups.any_matching.expand(count, -1)
     with fit.isolated():
         generator = fit.generator()
+        if rows.candidates is not None and isinstance(estimate, Chains) and deals_wrong_links(estimate):
+            return _as_in_the_second_stage(estimate, count, generator)
         if not rows.is_linked:
             return _by_input(draw_linkages(fit.target, fit.engine, estimate.states, count, fit.is_mode, generator))
         if isinstance(estimate, Chains) and deals_wrong_links(estimate):

@@ -83,7 +83,8 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
 def deals_wrong_links(linking: Chains) -> bool:
     """Whether the rows of wrong links get new outputs. Only a flexible linking model is trusted to suggest them."""
     flexible = RankedOutputs | RankedSurvival | ExtraZeros
-    return linking.target.rows.is_linked and isinstance(_true_pairs(linking), flexible)
+    rows = linking.target.rows
+    return (rows.is_linked or rows.candidates is not None) and isinstance(_true_pairs(linking), flexible)
 
 
 def _true_pairs(linking: Chains) -> Distribution:

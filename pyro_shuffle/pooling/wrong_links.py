@@ -32,7 +32,8 @@ class Dealer:
         The wrong rows exchange their outputs, in the order of a simulation. That needs those outputs to be distributed
         as these inputs' own would be. If they are not, they are strangers', and the simulation takes their place.
         """
-        wrong = (is_wrong & ~self._y[table].isnan()).nonzero()[:, 0]
+        wrong = (is_wrong & (table < len(self._y))).nonzero()[:, 0]
+        wrong = wrong[~self._y[table[wrong]].isnan()]
         if not len(wrong):
             return table
         wrong = wrong[uniform(self._values, generator, len(wrong)).argsort()]  # which breaks ties at random
