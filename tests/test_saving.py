@@ -361,14 +361,15 @@ def fields_of(kind):
 def test_nothing_has_gained_a_field_that_is_not_saved():
     """If this fails, save the new field in `pyro_shuffle/saved`, with a default for older files. Then list it here."""
     result = ps.fit(ps.ShuffledRegression(), DATA, QUICK, seed=0, progress=False)
-    stored = "x y extras groups mismatch outputs scaling names notes auxiliary key_columns"
+    stored = "x y extras groups mismatch outputs scaling names notes auxiliary key_columns candidates"
     rebuilt = "group_codes num_group_codes real num_inputs num_outputs whole fitted_rows mapped follows_default_dtype"
     estimate = "target points with_rows predictors states plan history findings"
     for found, known in [
         (fields_of(DATA.rows), f"{stored} {rebuilt}"),
         (fields_of(DATA.rows.scaling), "x y extras fitted_x fitted_y fitted_extras fitted_groups mismatch"),
-        (fields_of(DATA.rows.names), "x y groups blocks scores encoding"),
-        (Encoding._fields + Column._fields, "features targets extras na_values commas name levels unit span"),
+        (fields_of(DATA.rows.names), "x y groups blocks scores encoding weights tables predictors"),
+        (Encoding._fields, "features targets extras na_values commas design"),
+        (Column._fields, "name levels unit span ordered"),
         (Outputs._fields + Mismatch._fields, "values observed partial background local numbers doubtful scores blocks"),
         (fields_of(Mode), f"{estimate} starts"),
         (fields_of(Pooled), f"{estimate} pairs imputed traces derived paired_sds contexts"),  # as `between_groups`
@@ -378,7 +379,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
             "program rows per_row over_rows model name sites modules is_large weighs_pairs from_prior means",
         ),
         (vars(result.plan), "method steps notes"),
-        (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset"),
+        (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset trials"),
         (inspect.signature(ps.NCFR).parameters, "factors noise gates direct priors correct"),
         (inspect.signature(ps.MLP).parameters, "hidden activation skip standardize"),
     ]:
