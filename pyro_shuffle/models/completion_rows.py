@@ -97,7 +97,7 @@ def _targets(rows: Rows, categories: bool) -> list[tuple[Column, np.ndarray]]:
 
 
 def _inputs(features: list[tuple[Column, np.ndarray]], count: int) -> pd.DataFrame:
-    found = {}
+    found: dict[Any, np.ndarray] = {}
     for column, values in features:
         encoded = values[:, None] if column.levels is None else values[:, None] == np.arange(1, len(column.levels))
         found |= dict(zip(column.headings, np.where(np.isnan(values)[:, None], np.nan, encoded).T, strict=True))

@@ -87,7 +87,7 @@ class Predictors(NamedTuple):
         x = design.matrix.values(variables, len(next(iter(donors.values()))))
         if design.offset_extra is None:
             return x, {}
-        return x, {design.offset_extra: np.sum([variables[text] for text in design.offsets], 0)}
+        return x, {design.offset_extra: np.sum([np.asarray(variables[text]) for text in design.offsets], 0)}
 
     def _by_input(self, encoding: Encoding, donors: Donors) -> list[np.ndarray]:
         both = zip(encoding.features, self.values, strict=True)

@@ -10,7 +10,18 @@ import numpy as np
 from numpy.random import Generator
 
 from pyro_shuffle.ops.linking import pairs
-from pyro_shuffle.ops.linking.arrays import CORE, FAR, LOCALITY, NEAR, RATE, SIGMA, TAIL_SCALE, TAIL_SHARE, Values
+from pyro_shuffle.ops.linking.arrays import (
+    CORE,
+    FAR,
+    LOCALITY,
+    NEAR,
+    RATE,
+    SIGMA,
+    TAIL_SCALE,
+    TAIL_SHARE,
+    Outputs,
+    Values,
+)
 from pyro_shuffle.ops.linking.completion_moves import Cells, Sides, Weigher, invert, redraw, swap
 from pyro_shuffle.ops.linking.records import Layout, Regressions, columns_at, lines_of, set_warp
 from pyro_shuffle.ops.linking.settling import settle_noise
@@ -44,7 +55,7 @@ class StepSampler:
         self._known = inputs.row_terms.shape[1] - len(columns)
         self._known_noise = len(inputs.noise_terms) - len(self.noise)
         own = {name: getattr(inputs, name).copy() for name in ("row_terms", "noise_terms", "noise_gram")}
-        outputs = blank.outputs._make(part.copy() for part in blank.outputs)
+        outputs = Outputs(*map(np.copy, blank.outputs))
         effects = blank.effects and blank.effects._replace(columns=blank.effects.columns.copy())
         self.filled = Sampler(inputs._replace(**own), outputs, blank.priors, effects)
 
@@ -175,7 +186,7 @@ class CompletionSampler:
         values.scores[:] = random.standard_normal(len(values.scores))
         self._set_levels(values)
         self._fill(values, np.where(self.sides.real, CORE, FAR))
-        centres = {}
+        centres: dict[int, np.ndarray] = {}
         for place, (step, own) in enumerate(zip(self.steps, values.steps, strict=True)):
             if self.sides.orders.size and self.layout.variable[place] >= self.layout.num_inputs:
                 centre, is_open = step.draw_from_group_means(own, random)

@@ -48,7 +48,7 @@ class Regressions(NamedTuple):
         steps = len(layout.variable)
         by_owner = [np.zeros((steps, len(layout.base))) for _ in range(3)]
         by_column = [np.zeros((steps, len(layout.factors))) for _ in range(2)]
-        return cls(*by_owner, *by_column, np.zeros((steps, 2)), np.zeros((len(layout.seen), 3)))
+        return cls._make([*by_owner, *by_column, np.zeros((steps, 2)), np.zeros((len(layout.seen), 3))])
 
 
 @compiled

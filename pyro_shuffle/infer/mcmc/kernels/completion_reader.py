@@ -100,7 +100,8 @@ class CompletionReader:
 
     def log_shares(self) -> np.ndarray:
         """By output: the log of what the sampler's ratios leave out of its likelihood."""
-        return sum(one.log_share[one.entry.clamp(max=len(one.values))].numpy() for one in self._design.outputs)
+        parts = [one.log_share[one.entry.clamp(max=len(one.values))] for one in self._design.outputs]
+        return torch.stack(parts).sum(0).numpy()
 
 
 def _is_standard(run: Run, name: str) -> bool:
