@@ -5,6 +5,7 @@ from functools import cache
 import family_data
 import numpy as np
 import pandas as pd
+import pyro
 import pyro.distributions as dist
 import pytest
 import statsmodels.api as sm
@@ -365,3 +366,11 @@ def test_cox_follows_the_partial_likelihood_when_one_cohorts_follow_up_ends_earl
     draws = sample(model("cox"), data, device, chains=2, draws=150, warmup=100).posterior["coef"]
     assert abs(draws.mean() - peer.params[0]) < 0.45 * peer.bse[0]
     assert draws.std() == pytest.approx(peer.bse[0], rel=0.3)
+
+
+def test_the_rates_prior_offsets_the_room_that_categories_gain_at_a_high_rate():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)), columns=["a", "b"]).assign(y=np.arange(30) % 3)
+    data = ps.Data.from_linked(table, "y")
+    for likelihood, unknowns in [("poisson", 0), ("ordinal", 2 + 2), ("categorical", 4 + 2)]:
+        trace = pyro.poutine.trace(ps.ShuffledRegression(likelihood=likelihood)).get_trace(data)
+        assert float(trace.nodes["mismatch_rate"]["fn"].mean) == pytest.approx(1 / (4 + unknowns))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -15,6 +16,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.background import WithBackground
+from pyro_shuffle.distributions.categories import Categorical, OverCategories
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.ops.batches import spread_rows
@@ -29,7 +31,9 @@ DEFAULTS = {
     SHIFT: "~ Normal(0 to 4, 2), for a linker's pairs, whose mismatch_rate is Beta(0.3, 8 to 60)",
     POWER: "~ LogNormal(-0.2, 0.5): a link's log prior weight is odds_shift + odds_power * the linker's log odds",
 }
+OF_CATEGORIES = {RATE: "~ Beta(1, 3 + the number of coefficients and cutpoints, up to 20), if pairs may be false"}
 _REFERENCE_ROWS = 2048
+_MOST_LEAN = 20  # many coefficients are held by their priors, and gain less room
 
 
 @effectful(type="mismatch_priors")
@@ -38,7 +42,7 @@ def chosen_priors(priors: Mapping[str, Any]) -> Mapping[str, Any]:
     return priors
 
 
-def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
+def mismatch_logits(data: Data, priors: Mapping[str, Any], lean: int = 0) -> Tensor | None:
     """Sample the sites, and give the log odds that each input's pair is false. None if no pair can be."""
     links = data.rows.mismatch
     _check(priors, data)
@@ -56,7 +60,7 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
         # Graded odds can show their own doubt. A rate that is free to rise would take up the model's misfit instead.
         share = candidates.share_certain
         return sites(RATE, (), dist.Beta(0.3 * one, one / (share / 8 + (1 - share) / 60))).logit()
-    rate = sites(RATE, (), dist.Beta(one, 3 * one))
+    rate = sites(RATE, (), dist.Beta(one, (3 + lean) * one))
     if data.rows.num_inputs < data.rows.groups.rows:  # some outputs are left over, whatever the rate
         forced = 1 - (data.rows.groups.rows - data.rows.num_inputs) / data.rows.num_outputs
         pyro.deterministic(UNMATCHED, 1 - forced * (1 - rate))
@@ -74,7 +78,7 @@ def mismatch_logits(data: Data, priors: Mapping[str, Any]) -> Tensor | None:
 def mismatched(fn: Distribution, data: Data, priors: Mapping[str, Any]) -> Distribution:
     """`fn`, mixed with the background if the data's pairs may be false."""
     priors = chosen_priors(priors)
-    if (logits := mismatch_logits(data, priors)) is None:
+    if (logits := mismatch_logits(data, priors, _lean(fn, data))) is None:
         return fn
     if data.rows.outputs is None or data.rows.outputs.local is None or isinstance(fn, WithBackground):
         return Mismatched(fn, logits, data.rows)
@@ -82,6 +86,19 @@ def mismatched(fn: Distribution, data: Data, priors: Mapping[str, Any]) -> Distr
     if is_zero(priors.get(LOCALITY)):
         return Mismatched(fn, logits, data.rows, pyro.deterministic(LOCALITY, 0 * one))
     return Mismatched(fn, logits, data.rows, Sites(priors, data)(LOCALITY, (), dist.Beta(one, one)))
+
+
+def _lean(fn: Distribution, data: Data) -> int:
+    """What the rate's default prior adds to its second parameter.
+
+    A category cannot look false by itself, so steeper slopes fit as well at a higher rate. Each coefficient and
+    cutpoint then has 1 / (1 - rate) times the room under its prior, which would favour high rates by that factor.
+    """
+    if not isinstance(fn, OverCategories):
+        return 0
+    cuts = len(fn.categories.labels) - 1
+    coefficients = math.prod(data.x.shape[1:]) * (cuts if isinstance(fn, Categorical) else 1)
+    return min(coefficients + cuts, _MOST_LEAN)
 
 
 def reference_scores(data: Data) -> Tensor:

@@ -14,6 +14,7 @@ from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import group_effects, mismatch, terms
 from pyro_shuffle.models.families.base import Predictor, learned
+from pyro_shuffle.models.families.categories import Categorical, Ordinal
 from pyro_shuffle.models.likelihoods import Likelihood, chosen_likelihood
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Sites, check_priors, describe
@@ -98,7 +99,11 @@ class ShuffledRegression:
     def describe(self, data: Data | None = None) -> str:
         """The model and its priors. With `data`, each term and group effect is listed under its prior's name."""
         rows = None if data is None else data.rows
-        priors = self.defaults | mismatch.DEFAULTS | {name: describe(prior) for name, prior in self.priors.items()}
+        priors = (
+            self.defaults
+            | self._false_pair_priors(rows)
+            | {name: describe(prior) for name, prior in self.priors.items()}
+        )
         offsets = self._offset_names(rows)
         regressor = repr(self.regressor)
         effects = []
@@ -119,6 +124,13 @@ class ShuffledRegression:
         centre = " - ".join([self.likelihood.describe_centre(), *(f"mean({name})" for name in offsets)])
         scale = "sd(y)" if self.likelihood.link == "identity" else 1
         return f"ShuffledRegression\n{body}  where m = {centre} and s = {scale}"
+
+    def _false_pair_priors(self, rows: Rows | None) -> dict[str, str]:
+        if rows is not None and rows.mismatch is None:
+            return {}
+        return mismatch.DEFAULTS | (
+            mismatch.OF_CATEGORIES if isinstance(self.likelihood, Ordinal | Categorical) else {}
+        )
 
     def term_priors(self, rows: Rows) -> dict[str, str]:
         """The prior of each term and group effect in words, by the name under which it can be replaced."""
