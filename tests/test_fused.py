@@ -208,7 +208,8 @@ class Clamped(ps.ShuffledRegression):
     def __init__(self, cap):
         class Capped(Linear):
             def predict(self, *arguments):
-                return super().predict(*arguments).clamp(max=cap)
+                predictor = super().predict(*arguments)
+                return predictor._replace(eta=predictor.eta.clamp(max=cap))
 
         super().__init__(priors={"coef": dist.Normal(0.0, 1.0), "intercept": dist.Normal(0.0, 1.0), "sigma": 1.0})
         self.regressor = Capped()

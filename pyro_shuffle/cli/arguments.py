@@ -18,7 +18,7 @@ READING = ("encoding", "sep", "decimal", "skip_rows", "sheet", "row_names", "ski
 _KEYWORDS = "|".join(READING) + (
     "|na_values|target|by|features|overlap|paired|certain|categorical|row_labels|drop_incomplete|loose_keys"
     "|impute|loose_categories|as_written|date_order|likelihood|linking|checkpoint|formula"
-    "|weights|repeats|reference|levels|trials|link|probability|log_odds"
+    "|weights|repeats|reference|levels|trials|link|probability|log_odds|extras"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PHRASES: dict[str, Any] = {
@@ -29,7 +29,7 @@ _PHRASES: dict[str, Any] = {
     rf"reference=\{{({_QUOTED}): ({_QUOTED})\}}": lambda found: f"--reference {found[1][1:-1]}={found[2][1:-1]}",
     r"levels=(\{.*?\}|\[\.\.\.\])": "--levels LOWEST ... HIGHEST",
     r"target=\[(\w+), (\w+)\]": r"--target \1 \2",
-    r"extras=\S+ to the data and (--trials \S+) to the model": r"\1",
+    r"(?:--extras |extras=)\S+ to the data and (--trials \S+) to the model": r"\1",
     r"\btrials=(?=[:. ])": "--trials",
     r"ask linked_tables for how='(\w+)'": r"pass --join \1",
     r"\boutput_columns\b": "--output-columns",
