@@ -408,7 +408,7 @@ def test_unused_columns_are_kept_as_auxiliary_and_never_stop_or_warn(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
         result = ps.fit(ps.ShuffledRegression(), data, ps.EM(iterations=2, starts=1), 0, progress=False)
-    loaded = ps.load(result.save(tmp_path / "fit.nc")).fit.rows
+    loaded = ps.load(result.save(tmp_path / "fit.nc", all_columns=True)).fit.rows
     pd.testing.assert_frame_equal(loaded.auxiliary, found)
     assert loaded.key_columns == ("site",)
 

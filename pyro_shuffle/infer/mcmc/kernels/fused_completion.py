@@ -23,10 +23,10 @@ from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.program.density import Density, State
 
-_FEWEST_SWEEPS = 3  # in a call; larger groups and false pairs slow the chains, and get more
-_MOST_SWEEPS = 12
+_FEWEST_SWEEPS = 6  # in a call; larger groups and false pairs slow the chains, and get more
+_MOST_SWEEPS = 24
 _BETWEEN_DRAWS = 100  # rounds of swaps, for further matchings at one point
-_MANY_ROWS = 30_000  # from which that limit is halved
+_MANY_ROWS = 30_000  # from which there are at most the fewest sweeps
 
 
 class FusedCompletion(FusedLinking):
@@ -52,8 +52,8 @@ class FusedCompletion(FusedLinking):
         self._log_shares = self.reader.log_shares()
         self._rounds = ROUNDS
         typical_size = float(rows.groups.sizes.square().sum()) / len(rows)
-        sweeps = _FEWEST_SWEEPS + round(0.7 * (typical_size - 1)) + 2 * (rows.mismatch is not None)
-        self.sweeps = min(sweeps, _MOST_SWEEPS if len(rows) <= _MANY_ROWS else _MOST_SWEEPS // 2)
+        sweeps = _FEWEST_SWEEPS + round(1.4 * (typical_size - 1)) + 8 * (rows.mismatch is not None)
+        self.sweeps = min(sweeps, _MOST_SWEEPS if len(rows) <= _MANY_ROWS else _FEWEST_SWEEPS)
 
     def matchings(self, state: State, count: int, generator: Generator) -> Tensor:
         """(count, N): the matching of one chain's `state` (1, ...), and then more that go with its point."""
