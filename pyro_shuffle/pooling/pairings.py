@@ -48,7 +48,9 @@ def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairing
     target = linking.target
     rows = target.rows
     chains = len(linking.points)
-    states = State(*(evenly(part.unflatten(0, (-1, chains)), count) for part in linking.states))
+    states = State(*(part.unflatten(0, (-1, chains)) for part in linking.states))
+    if len(states.point) > count:
+        states = State(*(evenly(part, count) for part in states))
     tables = states.matching
     if rows.real is not None:
         tables = tables.masked_fill(~rows.real, len(rows))

@@ -226,14 +226,16 @@ def with_linking_sites(target: Target, paired: Target, points: Tensor, linking: 
 
 def _history(target: Target, points: Tensor, matchings: Tensor, pairing_of: Tensor, divergent: Tensor) -> pd.DataFrame:
     """For the draws `points` (chains, draws, P), of which the d-th goes with `matchings[pairing_of[d]]`."""
-    log_likelihoods = []
+    # Small results that were kept would lie among the large temporaries, and stop the allocator from reusing those.
+    log_likelihoods: list[float] = []
     for own_points, own_matchings in zip(points, matchings.unbind(1), strict=True):
         function = partial(_log_likelihood, target, own_matchings)
-        log_likelihoods += [part["total"] for part in over_points(function, own_points, len(target.rows), pairing_of)]
+        for part in over_points(function, own_points, len(target.rows), pairing_of):
+            log_likelihoods += part["total"].tolist()
     columns = {
         "pairing": pairing_of.repeat(len(points)),
         "divergent": divergent.flatten(),
-        "log_likelihood": torch.cat(log_likelihoods),
+        "log_likelihood": torch.tensor(log_likelihoods, dtype=torch.float64),
     }
     index = pd.MultiIndex.from_product(map(range, points.shape[:2]), names=["chain", "draw"])
     return pd.DataFrame({name: value.cpu().numpy() for name, value in columns.items()}, index=index)
