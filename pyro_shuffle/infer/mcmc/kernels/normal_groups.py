@@ -30,6 +30,7 @@ from pyro_shuffle.program.isolation import side_stream
 
 _PATH = "the draws with Normal group effects summed out"
 _WORK = 200_000  # multiplications for one chain's proposals, above which there are fewer
+_BATCH = 160  # proposals of all the chains, above which each costs its full time
 
 
 class _Sums(NamedTuple):
@@ -164,7 +165,7 @@ class NormalGroups(Kernel):
         super().setup(density, state, warmup)
         size = len(self._scales)
         work = len(self._layout.index) * len(self._ridge) ** 2
-        count = min(max(_WORK // max(work, 1), 2 * size), 4 * size)
+        count = min(max(min(_WORK // max(work, 1), _BATCH // len(state.point)), 2 * size), 4 * size)
         rooted = torch.isin(self._scales, self._layout.deviations)
         self.kernel_state = NormalGroupsState(Tries.untrained(state.point, rooted, count))
 
