@@ -43,7 +43,12 @@ def ratios(device: str, scale: int) -> pd.DataFrame:
         ),
         "MCMC sweep, linear": (line, large, mcmc, 40),
         "MCMC sweep, linear, 256 chains": (line, shuffled(8000 // scale), partial(mcmc, chains=256), 100),
-        "NCFR sweep, 500 outputs": (ps.NCFR(correct=False), factors(100_000 // scale, 500), partial(mcmc, chains=1), 5),
+        "NCFR sweep, 500 outputs": (
+            ps.NCFR(gates="constant"),
+            factors(100_000 // scale, 500),
+            partial(mcmc, chains=1),
+            5,
+        ),
     }
     rows = []
     for name, (model, data, method, steps) in works.items():

@@ -14,11 +14,11 @@ from scipy import stats
 import pyro_shuffle as ps
 
 Factors = ps.kernels.Factors
-PAPER = partial(ps.NCFR, direct=False)
+PAPER = partial(ps.NCFR, gates="constant", direct=False)
 SCHEMES = ("predict", "impute")  # train and then predict; or include the test rows with their outputs missing
 # The births are compared from one factor, since restarts would leave them nothing to do.
 VARIANTS = {
-    "default": (ps.NCFR(), Factors()),
+    "direct term": (ps.NCFR(gates="constant"), Factors()),
     "no direct term": (PAPER(), Factors()),
     "isotropic": (PAPER(noise="isotropic"), Factors()),
     "alpha fixed at 10": (PAPER(ps.IBP(10)), Factors()),

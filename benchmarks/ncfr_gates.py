@@ -14,7 +14,7 @@ STEEPNESS = {"constant gates": 0.0, "steep gates": 8.0}
 
 
 def ncfr(gates: str, method: ps.MCMC, device: str, split: multi_output.Split) -> dict:
-    model, data = ps.NCFR(gates=gates, correct=False), ps.Data.paired(split.x, split.y)
+    model, data = ps.NCFR(gates=gates), ps.Data.paired(split.x, split.y)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
         result = ps.fit(model, data, method, 0, device, progress=False)

@@ -67,7 +67,7 @@ def measure(rows: int, chains: int, moves: str, device: str) -> dict:
     split, loadings, _ = multi_output.recipe(0, rows=rows)
     peer, data = RowByRow(split.x, split.y, loadings), ps.Data.paired(split.x, split.y).rows.to(torch.device(device))
     with isolated(data, 0):
-        target, generator = checked_target(ps.NCFR(), data), torch.Generator(device).manual_seed(1)
+        target, generator = checked_target(ps.NCFR(gates="constant"), data), torch.Generator(device).manual_seed(1)
         density, kernel = ps.kernels.Density(target), ps.kernels.Factors(restarts=2, **MOVES[moves])
         state = FactorEngine().first_state(density, chains, generator)
         kernel.setup(density, state, WARMUP)

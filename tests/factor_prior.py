@@ -133,7 +133,7 @@ class Problem:
             priors[name] = prior
         factors = self.slots if self.dense else ps.IBP(max_factors=self.slots)
         noise = "isotropic" if self.isotropic else "diagonal"
-        return ps.NCFR(factors, noise, "input" if self.gated else "constant", self.direct, priors, correct=False)
+        return ps.NCFR(factors, noise, "input" if self.gated else "constant", self.direct, priors)
 
     def draw(self, n, rng):
         """Up to n draws of the joint prior: those whose factors fit the slots."""

@@ -50,9 +50,15 @@ def test_a_check_that_breaks_down_costs_neither_the_fit_nor_the_other_checks(dev
     assert ps.load(result.save(tmp_path / "fit.nc")).diagnose() == result.diagnose()
 
 
-@pytest.mark.parametrize("method", [SHORT, ps.SVI(steps=5, draws=10)], ids=["MCMC", "SVI"])
+METHODS = {
+    "MCMC": SHORT,
+    "SVI": ps.SVI(steps=5, draws=10),
+    "the paper's births": ps.MCMC(4, 4, 1, [ps.kernels.Factors("prior")]),
+}
+
+
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_wrapping_ncfr_in_a_function_changes_nothing(method, device, monkeypatch, tmp_path):
-    monkeypatch.setattr("pyro_shuffle.ncfr.correction._EVIDENT", -np.inf)
     monkeypatch.setattr("pyro_shuffle.ncfr.svi._START_SWEEPS", 10)
     ncfr = ps.NCFR(ps.IBP(max_factors=4))
 
@@ -60,7 +66,6 @@ def test_wrapping_ncfr_in_a_function_changes_nothing(method, device, monkeypatch
         return ncfr(data)
 
     direct, result = (fit(model, ps.Data.paired(X, WIDE), method, device) for model in (ncfr, wrapped))
-    assert "ridge regression" in str(result.plan)
     np.testing.assert_array_equal(result.posterior["coef"], direct.posterior["coef"])
     loaded = ps.load(result.save(tmp_path / "fit.nc"), wrapped, device)
     np.testing.assert_array_equal(loaded.predict(X), direct.predict(X))

@@ -185,7 +185,6 @@ FACTOR_FITS = {
 @pytest.mark.parametrize("case", FACTOR_FITS)
 def test_ncfr_stays_on_the_datas_device(case, monkeypatch):
     monkeypatch.setattr("pyro_shuffle.ncfr.svi._START_SWEEPS", 4)
-    monkeypatch.setattr("pyro_shuffle.ncfr.correction._EVIDENT", -np.inf)
     with watched():
         result = fit(*FACTOR_FITS[case], "cpu")
         found = [result.predict(X), result.predict_log_density(X[:4], HOLES[:4]), result.impute(), result.impute(2)]

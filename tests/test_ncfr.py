@@ -204,7 +204,7 @@ def test_a_small_truth_is_recovered(method, device):
     x, y, truth = simulate(900, 4, 12, 3)
     result, doubts = run(ps.NCFR(), x[:600], y[:600], method, device)
     found, draws = result.loadings(), result.posterior
-    assert np.median(draws["num_factors"]) in (3, 4) and "trend" not in doubts and "slots" not in doubts
+    assert np.median(draws["num_factors"]) in (3, 4) and "slots" not in doubts
     likeness = cosines(truth.loadings, found.response.T[:3])
     order = abs(likeness).argmax(1)
     assert (abs(likeness).max(1) > 0.98).all() and (found.stability[:3] > 0.9).all()
@@ -223,24 +223,21 @@ def test_noise_has_no_factors_and_a_full_buffet_is_reported(device):
     assert "filled all 2 slots" in run(ps.NCFR(ps.IBP(max_factors=2)), x, y, ps.MCMC(5, 10, 2), device)[1]
 
 
-def test_a_trend_that_gates_leave_in_the_residuals_is_reported_and_removed(device):
-    x, y, _ = simulate(500, 4, 8, 2, gated=True)
-    best = np.linalg.lstsq(x - x.mean(0), y, rcond=None)[0]
-    errors = {}
-    for correct in (True, False):
-        result, doubts = run(ps.NCFR(correct=correct), x, y, SHORT, device)
-        assert ("linear trend" in doubts) == ("[approximate]" in str(result.plan)) == correct
-        errors[correct] = np.linalg.norm(result.posterior["coef"].mean((0, 1)) - best) / np.linalg.norm(best)
-        np.testing.assert_allclose(
-            result.predict(x[:3]),
-            (result.posterior["intercept"][:, :, None] + x[:3] @ result.posterior["coef"]).mean((0, 1)),
-        )
-    assert errors[True] < 0.1 and errors[False] > 0.3
+@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+def test_the_default_has_gates_wherever_they_can_run(device, tmp_path):
+    model = ps.NCFR(priors={"loadings": horseshoe})
+    assert (model.gates, ps.NCFR(2).gates) == ("input", "constant")
+    assert "gate_slopes" in fit(ps.NCFR(), SHUFFLED, FEW, device).posterior
+    kernels = [Factors("prior"), ps.kernels.HMC(["local", "unit"])]
+    result = fit(model, PAIRED, ps.MCMC(2, 2, 1, kernels), device)
+    assert "gate_slopes" not in result.posterior and "the gates are constant" in str(result.plan)
+    loaded = ps.load(result.save(tmp_path / "fit.nc"), model, device)
+    np.testing.assert_array_equal(loaded.predict(X), result.predict(X))
 
 
 def test_gates_are_recovered_and_beat_any_line(device):
     x, y, truth = simulate(700, 4, 8, 2, gated=True)
-    result = run(ps.NCFR(gates="input"), x[:400], y[:400], SHORT, device)[0]
+    result = run(ps.NCFR(), x[:400], y[:400], SHORT, device)[0]
     found, line = result.loadings(), np.c_[x, np.ones(700)]
     order = abs(cosines(truth.loadings, found.response.T)).argmax(1)
     assert cosines(np.eye(4)[:2], found.gate[order]).diagonal().min() > 0.98
@@ -387,7 +384,7 @@ def test_units_and_precision_do_not_matter_and_one_seed_gives_one_result(device)
     y[::7, 2] = np.nan
     x_unit, y_unit, method = np.array([1e6, 1, 1e-3]), np.logspace(-3, 4, 6), ps.MCMC(30, 20, 2, thin=1)
     cases = [(x, y), (x, y), (x * x_unit + 2000, y * y_unit - 50), (torch.tensor(x).float(), torch.tensor(y).float())]
-    plain, again, other, single = (run(ps.NCFR(correct=False), *case, method, device)[0].posterior for case in cases)
+    plain, again, other, single = (run(ps.NCFR(), *case, method, device)[0].posterior for case in cases)
     assert all(np.array_equal(plain[name], again[name]) for name in plain) and single["coef"].dtype == np.float32
     # Rounding can part two chains, so these are compared as posteriors.
     for coef, sigma in [
@@ -413,7 +410,7 @@ BAD_SETTINGS = {
     "factors is True": lambda: ps.NCFR(True),
     "noise is 'full'": lambda: ps.NCFR(noise="full"),
     "they have no gates": lambda: ps.NCFR(2, gates="input"),
-    "priors names 'gate_slopes'": lambda: ps.NCFR(priors={"gate_slopes": 0.0}),
+    "priors names 'gate_slopes'": lambda: ps.NCFR(gates="constant", priors={"gate_slopes": 0.0}),
     "'gate_median' has no effect": lambda: ps.NCFR(gates="input", priors={"gate_variance": 1.0, "gate_median": 1.0}),
     "gates is 'other'": lambda: ps.NCFR(gates="other"),
     "Did you mean 'loadings'": lambda: ps.NCFR(priors={"loading": 1.0}),

@@ -30,7 +30,7 @@ def likeliest():
     return pd.read_csv("out/matches.csv").drop_duplicates("output").sort_values("output")["input"].to_numpy()
 
 
-@pytest.mark.parametrize("flags", ["--gates input", "--mismatch-rate 0.05"])
+@pytest.mark.parametrize("flags", ["", "--gates constant --mismatch-rate 0.05"])
 def test_two_files_with_uneven_plates(flags, tables, device):
     (inputs, outputs), owners = tables, np.random.default_rng(1).permutation(ROWS)
     plates = np.repeat(np.arange(50), [1, 2, 3, 4, 10] * 10)
@@ -40,14 +40,14 @@ def test_two_files_with_uneven_plates(flags, tables, device):
     assert (likeliest() == owners).mean() > 0.9
     result = ps.load("out/fit.nc")
     assert "ess" in [finding.code for finding in result.diagnose()]
-    assert result.loadings().gate.any() == ("gates" in flags) and np.isfinite(result.impute()).all()
+    assert result.loadings().gate.any() == ("constant" not in flags) and np.isfinite(result.impute()).all()
     assert main(["predict", "out", "in.csv", "--out", "predicted.csv"]) == 0
     predicted = pd.read_csv("predicted.csv")[TARGETS]
     np.testing.assert_allclose(predicted, result.predict(inputs))
     assert ((predicted - outputs) ** 2).mean().sum() < 0.3 * outputs.var().sum()
 
 
-@pytest.mark.parametrize("flags", ["", "--gates input --mismatch-rate 0.02"])
+@pytest.mark.parametrize("flags", ["--gates constant", "--mismatch-rate 0.02"])
 def test_one_file_with_swapped_samples(flags, tables, device):
     (inputs, outputs), owners = tables, np.r_[1, 2, 0, 4, 3, 5:ROWS]
     inputs.join(outputs.iloc[owners].reset_index(drop=True)).to_csv("linked.csv", index=False)

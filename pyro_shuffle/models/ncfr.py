@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from numbers import Integral
@@ -85,9 +86,40 @@ class StickBreaking(Messenger):
         msg.update(value=self.slots, done=True)
 
 
+@effectful(type="constant_gates")
+def _defaults_to_constant_gates() -> bool:
+    return False
+
+
+class _ConstantGates(Messenger):
+    def __init__(self, model: Callable[[Data], Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def __call__(self, data: Data) -> Any:
+        with self:
+            return self.model(data)
+
+    def _pyro_constant_gates(self, msg: dict[str, Any]) -> None:
+        msg.update(value=True, done=True)
+
+
+def with_constant_gates(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
+    """`model`, in which an `NCFR` whose gates were left to the default has constant ones."""
+    return _constant_copy(model) if isinstance(model, NCFR) else _ConstantGates(model)
+
+
+def _constant_copy(model: NCFR) -> NCFR:
+    other = copy.copy(model)
+    if model.default_gates:
+        other.gates = "constant"
+        other.default_gates = False
+    return other
+
+
 def as_given(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
-    """The user's model, without any cut of its buffet."""
-    return model.model if isinstance(model, StickBreaking) else model
+    """The user's model, without the handlers that a method put around it."""
+    return as_given(model.model) if isinstance(model, StickBreaking | _ConstantGates) else model
 
 
 class _Factors(NamedTuple):
@@ -108,23 +140,20 @@ class NCFR:
         factors: `ps.IBP()`, the default, which learns their number; or an integer, for that many dense ones (CFR).
         noise: "diagonal" gives each output and each factor its own variance. "isotropic" gives the outputs one, in
             their own units, and the factors another.
-        gates: "constant": each factor is used at its own rate, whatever the inputs. "input": each factor's log odds of
-            being used are linear in the inputs. The mean of y is then not linear, and `coef` is its average slope.
+        gates: "input": each factor's log odds of being used are linear in the inputs. The mean of y is then not
+            linear, and `coef` is its average slope. "constant": each factor is used at its own rate, as in the paper.
+            The default is "input", but for dense factors and under the paper's birth proposals.
         direct: add a shrunken linear term beside the factors. Without it, this is the paper's model.
         priors: replacements by site name, as for `ShuffledRegression`.
-        correct: if the inputs turn out to decide which factors a row uses, constant gates give a biased regression.
-            `fit` then warns, and adds a ridge regression of the residuals to the direct term, unless this is False.
     """
 
     def __init__(
         self,
         factors: IBP | int | None = None,
         noise: str = "diagonal",
-        gates: str = "constant",
+        gates: str | None = None,
         direct: bool = True,
         priors: Mapping[str, Any] | None = None,
-        *,
-        correct: bool = True,
     ) -> None:
         if factors is None:
             factors = IBP()
@@ -133,16 +162,16 @@ class NCFR:
             raise ValueError(f"factors is {factors!r}. Give a ps.IBP, or a whole number of 1 or more.")
         if noise not in ("diagonal", "isotropic"):
             raise ValueError(f"noise is {noise!r}. Choose 'diagonal' or 'isotropic'.")
-        if gates not in ("constant", "input"):
+        if gates not in ("constant", "input", None):
             raise ValueError(f"gates is {gates!r}. Choose 'constant' or 'input'.")
         if gates == "input" and not isinstance(factors, IBP):
             raise ValueError("Dense factors are always on, so they have no gates. Use factors=ps.IBP(max_factors=...).")
         self.factors: IBP | int = factors
         self.noise = noise
-        self.gates = gates
+        self.gates = gates or ("input" if isinstance(factors, IBP) else "constant")
         self.direct = bool(direct)
-        self.correct = bool(correct)
         self.priors = check_priors(priors, [*self._possible_sites(), *_LINKS])
+        self.default_gates = gates is None and not self.priors.keys() & GATES  # so a method may make them constant
         if "alpha" in self.priors and isinstance(factors, IBP) and factors.alpha is not None:
             raise ValueError("alpha is both fixed by IBP(alpha=...) and in priors. Give one or the other.")
         for name, hyperparameter in _HYPERPARAMETERS:
@@ -180,6 +209,8 @@ class NCFR:
         return {*self._site_names(), *implied, *mismatch.SITES} - {*self._replaced_priors()}
 
     def __call__(self, data: Data) -> Tensor | None:
+        if self.default_gates and _defaults_to_constant_gates():
+            return NCFR.__call__(_constant_copy(self), data)
         require_plain_formula(data.rows, "NCFR")
         _require_matrices(data)
         sites = Sites(self._replaced_priors(), data)
@@ -195,7 +226,7 @@ class NCFR:
         shrinkage = dist.LogNormal((0.1 / d * one).log(), 4 * one)
         slopes, _ = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, ("factor", "x"))
         prior = self._factor_prior(sites, data, u, usage, slopes)
-        mark = FactorModel(gated=self.gates == "input", correct=self.correct)
+        mark = FactorModel(gated=self.gates == "input", default_gates=self.default_gates)
         coordinates = Coordinates(labels=("row", "factor"), unlabelled=True, linear=True, factor_model=mark)
         factors = pyro.sample("factors", prior.fn, infer={COORDINATES: coordinates})
 

@@ -32,7 +32,7 @@ class FactorModel(NamedTuple):
     """Marks the site of `NCFR`'s factors, and tells its engine what the trace cannot."""
 
     gated: bool  # whether the inputs switch the factors
-    correct: bool  # whether a trend in the residuals is to be removed
+    default_gates: bool  # whether the user left that open, so that a method that needs constant gates may have them
 
 
 class Coordinates(NamedTuple):

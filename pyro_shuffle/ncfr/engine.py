@@ -11,14 +11,15 @@ from torch import Generator, Tensor
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.engines.general import GeneralEngine
 from pyro_shuffle.infer.engine import Job, Lengths, Method, OwnerScores
-from pyro_shuffle.infer.estimate import Draws, Estimate
+from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching.starts import group_mean_matchings
+from pyro_shuffle.models.ncfr import with_constant_gates
 from pyro_shuffle.ncfr.em import fit_dense
 from pyro_shuffle.ncfr.false_pairs import PHANTOMS, owner_log_ratios, with_false_pairs
-from pyro_shuffle.ncfr.finish import corrected
 from pyro_shuffle.ncfr.kernel import Factors
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_likelihood import rows_log_likelihood
@@ -27,9 +28,17 @@ from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import checked_target
 
 _DENSITY_POINTS = 100  # that are averaged for the density of new outputs
 _AT_ONCE = 10  # points
+
+
+def _needs_constant_gates(method: Method) -> bool:
+    if isinstance(method, SVI):
+        return True
+    kernels = method.kernels if isinstance(method, MCMC) else None
+    return any(isinstance(kernel, Factors) and kernel.has_single_row_births for kernel in kernels or ())
 
 
 class FactorEngine(GeneralEngine):
@@ -40,8 +49,14 @@ class FactorEngine(GeneralEngine):
     def fit(self, method: Method, job: Job) -> Estimate:
         if isinstance(method, EM):
             return fit_dense(job.target, method.iterations, method.tolerance, method.use_priors, job.generator)
-        estimate = fit_guide(method, job) if isinstance(method, SVI) else method.run(job)
-        return corrected(estimate, job.generator) if isinstance(estimate, Draws) else estimate
+        target = job.target
+        marks = [site.factor_model for site in target.sites.values() if site.factor_model]
+        if _needs_constant_gates(method) and any(mark.gated and mark.default_gates for mark in marks):
+            constant = checked_target(with_constant_gates(target.program), target.rows)
+            estimate = self.fit(method, job._replace(target=constant))
+            estimate.plan.notes.append("the gates are constant, since this method takes no others")
+            return estimate
+        return fit_guide(method, job) if isinstance(method, SVI) else method.run(job)
 
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         """With no factors yet, since the kernel builds them in warm-up."""

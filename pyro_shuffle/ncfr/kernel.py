@@ -69,6 +69,11 @@ class Factors(Kernel):
         self.restarts = restarts
         self.rotations = rotations
 
+    @property
+    def has_single_row_births(self) -> bool:
+        """Whether the births are the paper's, which need constant gates."""
+        return self.births not in ("data", "none")
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target
@@ -82,7 +87,7 @@ class Factors(Kernel):
         model = Reader(target)
         if self.start is not None and self.start > model.slots:
             raise ValueError(f"start is {self.start}, above the {model.slots} slots. Raise IBP(max_factors=...).")
-        if model.has("gate_slopes") and self.births not in ("data", "none"):
+        if model.has("gate_slopes") and self.has_single_row_births:
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
         self._model = model
         self._subgroups = Subgroups(target.rows.groups)
@@ -141,7 +146,7 @@ class Factors(Kernel):
         turns = torch.randperm(self._model.slots, generator=generator, device=slots.device)
         counts = (params.usage > 0).sum(1)
         most, *order = torch.cat([counts.amax(0, keepdim=True), turns]).tolist()  # the sweep's one wait for the device
-        if self.births not in ("data", "none"):  # single-row births may need every slot
+        if self.has_single_row_births:  # they may need every slot
             return slots, order
         width = most + _SPARE_SLOTS
         return slots[:, :width], [slot for slot in order if slot < width]

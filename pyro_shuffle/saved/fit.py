@@ -131,7 +131,7 @@ def read(path: storage.FilePath, model: Any, linking: Any, device: torch.device)
     tree = storage.read(path, "fit", VERSION)
     with _explained(path, "model", model):
         rows = data_from(tree["data"]).to(device)
-        parts = _stage(tree, model_from(tree["model"], model), rows, tree["seed"])
+        parts = _stage(tree, model_from(tree["model"], model, tree["states"]["sites"]), rows, tree["seed"])
     entry = tree.get("linking")  # version 1 has none
     if entry is None:
         if linking is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
@@ -15,7 +15,7 @@ from pyro_shuffle.models.completion import CompletionModel
 from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.linking import LinkingModel
 from pyro_shuffle.models.linking_family import FamilyLinkingModel
-from pyro_shuffle.models.ncfr import NCFR, StickBreaking, as_given
+from pyro_shuffle.models.ncfr import NCFR, StickBreaking, as_given, with_constant_gates
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP, Linear, Module
 from pyro_shuffle.pooling.choice import WithPriors
@@ -63,10 +63,9 @@ def model_entry(model: Any) -> dict[str, Any]:
             "gates": model.gates,
             "direct": model.direct,
             "priors": _priors_entry(model.priors),
-            "correct": model.correct,
             "sticks": 0,
         }
-    return _own(model) | {"kind": "own", "sticks": 0}
+    return _own(as_given(model)) | {"kind": "own", "sticks": 0}
 
 
 def _own(part: Any) -> dict[str, Any]:
@@ -107,8 +106,14 @@ def default_sites(model: Any) -> set[str]:
     return {*mismatch.SITES}
 
 
-def model_from(entry: dict[str, Any], given: Any) -> Model:
-    """The saved model. `given` is None, the whole model as it was fitted, or its one part that is the user's own."""
+def model_from(entry: dict[str, Any], given: Any, sites: Collection[str] = ()) -> Model:
+    """The saved model. `given` is None, the whole model as it was fitted, or its one part that is the user's own.
+
+    The saved `sites` tell which gates an `NCFR` in it had by default.
+    """
+    is_whole = isinstance(given, NCFR) or (entry["kind"] == "own" and given is not None)
+    if is_whole and "factors" in sites and "gate_slopes" not in sites:
+        given = with_constant_gates(given)
     if entry["kind"] == "own":
         if given is None:
             raise WrongModel(f"was fitted with your own model, {entry['own']}, whose code it does not hold")
@@ -170,7 +175,7 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
         return FamilyLinkingModel(entry["likelihood"], priors, trials=entry["trials"])
     if entry["kind"] == "NCFR":
         factors = IBP(**entry["factors"]) if isinstance(entry["factors"], dict) else entry["factors"]
-        return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, correct=entry["correct"])
+        return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors)
     regressor = own.get("regressor", entry["regressor"])
     regressor = MLP(**regressor) if isinstance(regressor, dict) else regressor
     likelihood = own.get("likelihood", entry["likelihood"])
