@@ -43,14 +43,19 @@ class Pairings(NamedTuple):
     tables: Tensor
 
 
+def states_by_draw(linking: Chains, most: int | None = None) -> State:
+    """(M, chains, ...): the states that the chains kept, or at `most` so many of each chain's."""
+    states = State(*(part.unflatten(0, (-1, len(linking.points))) for part in linking.states))
+    if most is None or len(states.point) <= most:
+        return states
+    return State(*(evenly(part, most) for part in states))
+
+
 def drawn_pairings(linking: Chains, count: int, generator: Generator) -> Pairings:
     """Up to `count` from each chain. Each pair that may be false is drawn to be so or not, and if so is undone."""
     target = linking.target
     rows = target.rows
-    chains = len(linking.points)
-    states = State(*(part.unflatten(0, (-1, chains)) for part in linking.states))
-    if len(states.point) > count:
-        states = State(*(evenly(part, count) for part in states))
+    states = states_by_draw(linking, count)
     tables = states.matching
     if rows.real is not None:
         tables = tables.masked_fill(~rows.real, len(rows))

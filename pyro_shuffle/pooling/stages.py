@@ -6,7 +6,6 @@ import math
 from dataclasses import replace
 from functools import partial
 
-import pandas as pd
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -16,19 +15,25 @@ from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.infer.engine import Engine, Job, Method
 from pyro_shuffle.infer.estimate import Chains, Pooled
-from pyro_shuffle.infer.fallback import run_method, with_fallback
+from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mcmc.kernels.base import is_normal
-from pyro_shuffle.infer.mcmc.record import affordable_states, divergences
+from pyro_shuffle.infer.mcmc.record import affordable_states
 from pyro_shuffle.infer.mcmc.sampler import POOLED_DRAWS
-from pyro_shuffle.infer.plan import Plan, Step, back_end
 from pyro_shuffle.models.linking import CONTEXT
-from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.pooling.choice import LITTLE_NOISE, proves_nearly_exact
-from pyro_shuffle.pooling.pairings import Pairings, clusters, deals_wrong_links, drawn_pairings, paired_target
+from pyro_shuffle.pooling.pairings import (
+    Pairings,
+    clusters,
+    deals_wrong_links,
+    drawn_pairings,
+    paired_target,
+    states_by_draw,
+)
+from pyro_shuffle.pooling.pooled import EACH, SecondStage
 from pyro_shuffle.pooling.refit import Refits, check_kernels_leave_the_pairs, refit
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
-from pyro_shuffle.pooling.weighted import NETWORK, fit_paired, with_scaled_weights
+from pyro_shuffle.pooling.weighted import NETWORK, fit_paired
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.density import State
@@ -37,7 +42,6 @@ from pyro_shuffle.program.links import GivenLinks
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 
-EACH = 10  # draws for each pairing, which the sandwich needs however few are kept
 _PAIRINGS = 100  # of each chain
 _FEWEST_PAIRINGS = 40
 _FEWEST_LINKAGES = 10  # the same for a linker's pairs, whose fillers double each one's size
@@ -106,9 +110,15 @@ def _after_the_first_stage(method: MCMC, job: Job, linking: Fit, by_default: boo
             joint.estimate.plan.notes.append(LITTLE_NOISE)
             return joint
         pooled = _second_stage(method, job, first, pairings)
-    states = State(*(part.unflatten(0, (-1, method.chains)) for part in first.states))
-    first = replace(first, states=thinned(states, affordable_states(linking.target, method.chains)))
-    return Fit(pooled, job.engine, seed, linking=Fit(first, linking.engine, seed))
+    return with_first_stage(pooled, job.engine, linking)
+
+
+def with_first_stage(pooled: Pooled, engine: Engine, linking: Fit) -> Fit:
+    """The finished fit. Its first stage keeps only as many states as any fit does."""
+    first = linking.estimate
+    assert isinstance(first, Chains)
+    states = thinned(states_by_draw(first), affordable_states(first.target, len(first.points)))
+    return Fit(pooled, engine, linking.seed, linking=Fit(replace(first, states=states), linking.engine, linking.seed))
 
 
 def pairings_wanted(method: MCMC, rows: Rows) -> int:
@@ -121,58 +131,37 @@ def pairings_wanted(method: MCMC, rows: Rows) -> int:
 def _second_stage(method: MCMC, job: Job, linking: Chains, pairings: Pairings) -> Pooled:
     target = job.target
     rows = target.rows
-    count, chains = pairings.tables.shape[:2]
+    states, tables = pairings
+    count, chains = tables.shape[:2]
     draws = method.draws or POOLED_DRAWS
     if rows.candidates is not None and method.draws is None and count < _FEWEST_PAIRINGS:
         draws = count * EACH
-    if any(finding.code == "truncation" for finding in linking.findings):
-        draws = min(draws, linking.points.shape[1])
-    each = max(math.ceil(draws / count), EACH)
-    tables = pairings.tables
     if rows.candidates is None:
-        paired = paired_target(target, reweighted(rows), pairings.states.matching[0, 0], deals_wrong_links(linking))
+        paired = paired_target(target, reweighted(rows), states.matching[0, 0], deals_wrong_links(linking))
     else:
         given = GivenLinks(target, reweighted(rows), tables[0, 0])
         paired, tables = given.target, given.tables(tables)
-    (refits, spread, remarks), avoided = with_fallback(
-        partial(with_scaled_weights, paired, partial(_refitted, method, job, tables, each))
+    stage = SecondStage.run(target, paired, linking, states, draws, partial(_refitted, method, job, tables))
+
+    points = stage.points()
+    kept = stage.schedule.by_chain(points)
+    last = State(points[:, -1].unflatten(0, (count, chains)), states.matching)
+    return stage.pooled(
+        points=kept,
+        log_likelihoods=_log_likelihoods(target, kept, states.matching, stage.schedule.pairing_of(points.device)),
+        states=thinned(last, min(affordable_states(target, chains), _KEPT_STATES)),
+        plan=stage.plan("pairings", _notes(linking, rows)),
+        contexts=_contexts(linking.target, states.point),
     )
 
-    given_pairing = site_values(paired, evenly(spread.points, _PAIRINGS), with_rows=False)
-    points = with_linking_sites(target, paired, spread.points.unflatten(0, (count, chains)), linking, pairings.states)
-    # A chain's draws are those of its pairings in turn, so R-hat and the effective sample size see both stages.
-    kept = evenly(torch.arange(count * each, device=points.device), draws)
-    pairing_of = kept // each
-    kept_points = points.transpose(0, 1).flatten(1, 2)[:, kept]
-    divergent = refits.divergent.unflatten(0, (count, chains)).transpose(0, 1).flatten(1)[:, kept]
-    history = _history(target, kept_points, pairings.states.matching, pairing_of, divergent)
 
-    method_text = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {count} pairings each"
-    plan = Plan(method_text, [*borrowed_steps(target, paired, linking.target), *refits.steps])
-    two_stages = _TWO_STAGES + _OWN_POSTERIOR if rows.weights is None else _TWO_STAGES
-    plan.notes += [two_stages, _LOO, refits.note, *remarks.notes, spread.note]
+def _notes(linking: Chains, rows: Rows) -> list[str]:
+    notes = [_TWO_STAGES + _OWN_POSTERIOR if rows.weights is None else _TWO_STAGES, _LOO]
     if deals_wrong_links(linking):
-        plan.notes.append("the rows whose links are drawn to be wrong get other outputs, as the linking model suggests")
+        notes.append("the rows whose links are drawn to be wrong get other outputs, as the linking model suggests")
     elif rows.mismatch is not None:
-        plan.notes.append("a pair that is drawn to be false is left out of the fit to that pairing")
-    plan.notes.append(back_end(*refits.density.compiled))
-    plan.notes += [f"the second stage was begun again without {path}, since {why}" for path, why in avoided.items()]
-    states = State(points[:, :, -1], pairings.states.matching)
-    return Pooled(
-        target=target,
-        points=kept_points,
-        with_rows=not (target.per_row or target.over_rows) or chains * draws * len(rows) <= _PAIRED_ENTRIES // 10,
-        predictors=kept_points.flatten(0, 1),
-        states=thinned(states, min(affordable_states(target, chains), _KEPT_STATES)),
-        plan=plan,
-        history=history,
-        findings=[*linking.findings, *remarks.findings, *divergences(history)],
-        pairs=linking.pairs,
-        traces={},
-        derived={},
-        paired_sds={name: value.double().var(1).mean(0).sqrt() for name, value in given_pairing.items()},
-        contexts=_contexts(linking.target, pairings.states.point),
-    )
+        notes.append("a pair that is drawn to be false is left out of the fit to that pairing")
+    return notes
 
 
 def _contexts(linker: Target, points: Tensor) -> Tensor | None:
@@ -196,35 +185,7 @@ def _refitted(method: MCMC, job: Job, tables: Tensor, each: int, paired: Target)
     return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
 
 
-def borrowed_steps(target: Target, paired: Target, linker: Target) -> list[Step]:
-    """Where the matching and the sites for false pairs come from."""
-    borrowed = [name for name in target.sites if name not in paired.sites]
-    shared = tuple(name for name in borrowed if name in linker.sites)
-    unshared = tuple(name for name in borrowed if name not in linker.sites)
-    steps = [
-        Step((matching_site(target.name), *shared), "drawn by the linking model; see result.linking.plan", True),
-        Step(unshared, "drawn from the prior, since the linking model does not learn this", True),
-    ]
-    return [step for step in steps if step.sites]
-
-
-def with_linking_sites(target: Target, paired: Target, points: Tensor, linking: Chains, states: State) -> Tensor:
-    """Points (M, chains, D, P) of `target`. Its sites for false pairs take the values that drew each pairing."""
-    centre = target.first_point(0.0)
-    whole = centre.expand(*points.shape[:3], -1).index_copy(3, target.indices(paired.sites), points)
-    borrowed = [name for name in target.sites if name not in paired.sites]
-    if not borrowed:
-        return whole
-    run = target.sample()[0].run(centre)
-    values = site_values(linking.target, states.point, with_rows=False)
-    for name in borrowed:
-        value = values[name] if name in values else run.fns[name].sample(points.shape[:2])
-        coordinates = run.inverses[name](value) if name in run.inverses else value
-        whole[..., target.indices([name])] = coordinates.reshape(*points.shape[:2], 1, -1).to(whole.dtype)
-    return whole
-
-
-def _history(target: Target, points: Tensor, matchings: Tensor, pairing_of: Tensor, divergent: Tensor) -> pd.DataFrame:
+def _log_likelihoods(target: Target, points: Tensor, matchings: Tensor, pairing_of: Tensor) -> Tensor:
     """For the draws `points` (chains, draws, P), of which the d-th goes with `matchings[pairing_of[d]]`."""
     # Small results that were kept would lie among the large temporaries, and stop the allocator from reusing those.
     log_likelihoods: list[float] = []
@@ -232,13 +193,7 @@ def _history(target: Target, points: Tensor, matchings: Tensor, pairing_of: Tens
         function = partial(_log_likelihood, target, own_matchings)
         for part in over_points(function, own_points, len(target.rows), pairing_of):
             log_likelihoods += part["total"].tolist()
-    columns = {
-        "pairing": pairing_of.repeat(len(points)),
-        "divergent": divergent.flatten(),
-        "log_likelihood": torch.tensor(log_likelihoods, dtype=torch.float64),
-    }
-    index = pd.MultiIndex.from_product(map(range, points.shape[:2]), names=["chain", "draw"])
-    return pd.DataFrame({name: value.cpu().numpy() for name, value in columns.items()}, index=index)
+    return torch.tensor(log_likelihoods, dtype=torch.float64)
 
 
 def _log_likelihood(target: Target, matchings: Tensor, point: Tensor, pairing: Tensor) -> dict[str, Tensor]:

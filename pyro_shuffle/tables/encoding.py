@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import pandas as pd
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import cells, codes, limits, numbers, spellings
 from pyro_shuffle.tables.formulas.design import Design
+from pyro_shuffle.tables.formulas.expressions import Use, Values
 from pyro_shuffle.tables.notes import listed
 from pyro_shuffle.tables.table import Table
 
@@ -80,6 +81,19 @@ class Encoding(NamedTuple):
     na_values: list[str]
     commas: bool = False
     design: Design | None = None  # with a formula, how the features and targets, which are then raw, become x and y
+
+
+def for_formula(columns: Sequence[Column], values: Iterable[np.ndarray]) -> Values:
+    """The `values` of `columns`, as `Column.values` gives them, in the form that a formula evaluates."""
+    found: dict[Use, np.ndarray | pd.Categorical] = {}
+    for column, own in zip(columns, values, strict=True):
+        if column.levels is None:
+            found[Use(column.name)] = own
+        else:
+            categories = pd.Categorical.from_codes(np.nan_to_num(own, nan=-1).astype(int), column.levels)
+            found[Use(column.name, as_categories=True)] = categories
+            found.setdefault(Use(column.name), categories)
+    return found
 
 
 def learn(

@@ -119,16 +119,7 @@ def read_new(table: Table, design: Design, columns: Sequence[Column]) -> Raw:
 
 
 def _read(table: Table, columns: Sequence[Column]) -> Values:
-    values: dict[Use, np.ndarray | pd.Categorical] = {}
-    for column in columns:
-        found = column.values(table, encoding.advice(column.name))
-        if column.levels is None:
-            values[Use(column.name)] = found
-        else:
-            categories = pd.Categorical.from_codes(np.nan_to_num(found, nan=-1).astype(int), column.levels)
-            values[Use(column.name, as_categories=True)] = categories
-            values.setdefault(Use(column.name), categories)
-    return values
+    return encoding.for_formula(columns, (column.values(table, encoding.advice(column.name)) for column in columns))
 
 
 def learn(table: Table, formula: Formula, recipe: Encoding, raw: Raw, kept: np.ndarray) -> tuple[Encoding, Inputs]:
@@ -179,11 +170,7 @@ def new_inputs(table: Table, design: Design, raw: Raw) -> Inputs:
 
 def _inputs(design: Design, raw: Raw, variables: Variables, count: int) -> Inputs:
     x = pd.DataFrame(design.matrix.values(variables, count), columns=pd.Index(design.matrix.headings), copy=False)
-    extras = {}
-    if design.offset_extra is not None:
-        if odd := [text for text in design.offsets if not isinstance(variables[text], np.ndarray)]:
-            raise DataError(f"In the formula, offset({odd[0]}) must be one number for each row.")
-        extras[design.offset_extra] = np.sum([np.asarray(variables[text]) for text in design.offsets], 0)
+    extras = design.offset(variables)
     for group in design.groups:
         extras[group.level_extra] = formula_groups.codes(group, raw.groupings)
         extras[group.columns_extra] = group.values(variables, count)

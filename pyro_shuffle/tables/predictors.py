@@ -11,11 +11,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.tables.encoding import Encoding
-from pyro_shuffle.tables.formulas.expressions import Use, Values
+from pyro_shuffle.tables.encoding import Encoding, for_formula
+from pyro_shuffle.tables.formulas.expressions import Values
 from pyro_shuffle.tables.formulas.functions import Basis
 from pyro_shuffle.tables.notes import listed
 
@@ -56,15 +55,7 @@ class Predictors(NamedTuple):
 
     def raw(self, encoding: Encoding, donors: Donors) -> Values:
         """Each input's values under a completion, as a formula takes them."""
-        found: dict[Use, np.ndarray | pd.Categorical] = {}
-        for column, values in zip(encoding.features, self._by_input(encoding, donors), strict=True):
-            if column.levels is None:
-                found[Use(column.name)] = values
-            else:
-                categories = pd.Categorical.from_codes(values.astype(int), column.levels)
-                found[Use(column.name, as_categories=True)] = categories
-                found.setdefault(Use(column.name), categories)
-        return found
+        return for_formula(encoding.features, self._by_input(encoding, donors))
 
     def encoded(self, encoding: Encoding, donors: Donors) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Under a completion: x, and the formula's offset by the name of its extra."""
@@ -85,9 +76,7 @@ class Predictors(NamedTuple):
                     f"together, since {self.describe(encoding)}. Use a term that is defined for all of them."
                 )
         x = design.matrix.values(variables, len(next(iter(donors.values()))))
-        if design.offset_extra is None:
-            return x, {}
-        return x, {design.offset_extra: np.sum([np.asarray(variables[text]) for text in design.offsets], 0)}
+        return x, design.offset(variables)
 
     def _by_input(self, encoding: Encoding, donors: Donors) -> list[np.ndarray]:
         both = zip(encoding.features, self.values, strict=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
 from pyro_shuffle.tables.formulas.expressions import Expression, Values
 from pyro_shuffle.tables.formulas.functions import Basis, State
@@ -109,6 +110,14 @@ class Design(NamedTuple):
         """All those of the right side."""
         texts = [text for matrix in self._matrices for block in matrix.blocks for text in block.variables]
         return [Expression(text) for text in dict.fromkeys([*texts, *self.offsets])]
+
+    def offset(self, variables: Variables) -> dict[str, np.ndarray]:
+        """The sum of the offsets, by the name of its extra. Empty if there are none."""
+        if self.offset_extra is None:
+            return {}
+        if odd := [text for text in self.offsets if not isinstance(variables[text], np.ndarray)]:
+            raise DataError(f"In the formula, offset({odd[0]}) must be one number for each row.")
+        return {self.offset_extra: np.sum([np.asarray(variables[text]) for text in self.offsets], 0)}
 
     def relearned(self, values: Values, rows: int, columns: Collection[str]) -> Design:
         """With what it learned of how the raw `columns` go with others learned again, from `values`."""
