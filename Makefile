@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 ARVIZ1 := arviz==1.3.0 arviz-base==1.3.1 arviz-stats==1.3.3 arviz-plots==1.3.2 lazy-loader
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint docs gpu
 
 demo: .venv/ready
 	$(BIN)/pyro-shuffle demo
@@ -25,6 +25,10 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/docs-ready
+	$(BIN)/python website/build.py
+	@echo "Open site/index.html in a browser."
+
 # Torch goes in first, so that TORCH chooses its build.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,4 +37,8 @@ lint: .venv/ready
 	# Triton's interpreter checks the GPU kernel on a CPU. Its wheels are for Linux.
 	[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps triton
 	$(BIN)/pip install --quiet --upgrade --target .venv/arviz1 --no-deps --ignore-requires-python $(ARVIZ1)
+	touch $@
+
+.venv/docs-ready: .venv/ready
+	$(BIN)/pip install --quiet --editable ".[docs]"
 	touch $@

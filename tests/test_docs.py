@@ -8,7 +8,7 @@ import pytest
 from pyro_shuffle.errors import CODES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page):
@@ -16,7 +16,8 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_code_runs_without_a_warning_about_the_fit(page):
+def test_the_code_runs_without_a_warning_about_the_fit(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # for the files that a page writes
     names = {}
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), names)

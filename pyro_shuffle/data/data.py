@@ -308,6 +308,7 @@ class Data:
 
     @property
     def num_groups(self) -> int:
+        """The number of groups in the fitted data. It stays the same when the model runs on other rows."""
         return self.rows.num_group_codes
 
     def __len__(self) -> int:

@@ -131,7 +131,7 @@ class Matching(TorchDistribution):
         return torch.where(possible, score - self._sums[0], -math.inf).to(self.logits.dtype)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Independent draws, long (*sample_shape, ..., K). Infeasible logits raise ``ValueError``."""
+        """Independent draws, long `(*sample_shape, ..., K)`. Infeasible logits raise ``ValueError``."""
         if not self.is_exact:
             self._require_approximate()
             return _swap_chain(self.logits.detach(), self.mode.expand(*sample_shape, *self.mode.shape))
