@@ -14,7 +14,13 @@ class FitError(RuntimeError):
 
 
 class FitWarning(UserWarning):
-    """A result exists, but there is a reason to doubt it. `code` is that of its finding."""
+    """A result exists, but there is a reason to doubt it. `code` is that of its finding.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=ps.FitWarning):  # stop at any finding
+        ...     ps.fit(ps.ShuffledRegression(), data, ps.EM("exact"), seed=0)
+    """
 
     code = ""
 
@@ -37,11 +43,17 @@ CODES = (
 
 
 class Finding(NamedTuple):
-    """A reason to doubt a fit. The message says what was seen, what it means and what to try."""
+    """A reason to doubt a fit. The message says what was seen, what it means and what to try.
+
+    Attributes:
+        code: its kind, such as "misfit" or "ess".
+        message: the finding in full sentences.
+        without_rows: the message for a shared report, if `message` shows a row, a key or a value; otherwise None.
+    """
 
     code: str
     message: str
-    without_rows: str | None = None  # for a report that is shared, if `message` shows a row, a key or a value
+    without_rows: str | None = None
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.message}"

@@ -72,6 +72,18 @@ def fit(
             resumes from it, to the same result as if it had not stopped.
         distributed: under `torchrun`, MCMC and SSEM share their work if every rank makes the same call. With True,
             anything else is an error. With False, this rank fits alone.
+
+    Returns:
+        A `ps.Result`.
+
+    Raises:
+        DataError: if the data do not suit the model, as negative counts do not suit a Poisson likelihood.
+        FitError: if the fit breaks down numerically.
+        ValueError: if the model, the method and the options do not go together. The message says what to change.
+
+    Example:
+        >>> mode = ps.fit(ps.ShuffledRegression(), data, ps.EM("exact"), seed=0)
+        >>> mode.summary()
     """
     if not isinstance(data, Data):
         raise TypeError(f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels).")
@@ -182,6 +194,17 @@ def load(
             prior function. If a built-in model has only one such part, that part is enough.
         device: where the fit is to predict. By default the CPU, wherever it was made.
         linking: the linking model as it was fitted, if it has code of your own.
+
+    Returns:
+        The whole `ps.Result`. Nothing is fitted again.
+
+    Raises:
+        DataError: if the file is missing, damaged, foreign or from a newer release, or if `model` is not the one that
+            was fitted.
+
+    Example:
+        >>> result.save("fit.nc")
+        >>> ps.load("fit.nc").summary()
     """
     return _restored(saved.read(path, model, linking, _usable("cpu" if device is None else device)))
 

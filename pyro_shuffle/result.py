@@ -34,16 +34,21 @@ from pyro_shuffle.saved import fit as saved
 
 
 class Result:
-    """A fitted model.
-
-    Attributes:
-        posterior: `{site: array (chain, draw, ...)}`, in the data's units. A point estimate is (1, 1, ...).
-        plan: which update ran on which site, and whether it is exact. Print it.
-        history: the objective at each epoch, iteration or step; for MCMC, the kernels' statistics at each draw.
-        linking: the linking model's own `Result` if the fit has two stages, and otherwise None.
+    """A fitted model, as `ps.fit` and `ps.load` return it. Print it to see its estimates and findings.
 
     Methods that take `x` find a frame's columns by name, and any extras in it, if the model was fitted to a frame.
     Those that draw give the same draws each time.
+
+    Attributes:
+        posterior: `{site: array (chain, draw, ...)}`, in the data's units. A point estimate is (1, 1, ...).
+        plan: which update ran on which site, and whether it is free of approximation. Print it.
+        history: a frame of the `objective` by iteration or step, which for SSEM is each epoch's log-likelihood at the
+            drawn matchings. For MCMC it has a row for each draw, with the kernels' statistics and the `log_likelihood`
+            given the matching and any per-row sites. After two stages it also has each draw's `pairing`.
+        linking: the linking model's own `Result` if the fit has two stages, and otherwise None.
+
+    Example:
+        >>> result.posterior["coef"].mean(axis=(0, 1))
     """
 
     def __init__(self, fit: Fit, posterior: dict[str, np.ndarray] | None = None, linking: Result | None = None) -> None:
@@ -64,12 +69,24 @@ class Result:
         return report.fragment(self)
 
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None, *, best_draw: bool = False) -> np.ndarray:
-        """The posterior mean of the output for each row of `x`, in its own units: (N,) or (N, q).
+        """The posterior mean of the output for each row of `x`, in its own units.
 
         For categories with no order, it is each one's probability. For a censored time, it is the restricted mean time
         and the risk of the event, both up to the end of the fitted follow-up.
 
-        With `best_draw`, it is the mean under the one MCMC draw of highest likelihood, which is usually worse.
+        Args:
+            x: the new rows: an array, or a frame or a file with the raw columns.
+            extras: the values for those rows of any extras that the model needs, by name.
+            best_draw: give the mean under the one MCMC draw of highest likelihood, which is usually worse.
+
+        Returns:
+            An array (N,), or (N, q) for several outputs.
+
+        Raises:
+            DataError: if `x` lacks a column or an extra, has the wrong width, or holds a new category.
+
+        Example:
+            >>> result.predict(pd.DataFrame({"age": [0.0, 1.0], "dose": [0.5, 0.5]}))
         """
         points = self.fit.estimate.predictors
         if best_draw:
@@ -81,9 +98,24 @@ class Result:
     def predict_interval(
         self, x: Any, prob: float = 0.9, noise: bool = True, extras: Mapping[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper ends of a central interval for a new output, or for its mean if not `noise`.
+        """A central interval for a new output at each row of `x`, or for its mean.
 
         For a point estimate, the interval for a new output takes the parameters as known.
+
+        Args:
+            x: the new rows, as for `result.predict`.
+            prob: the probability that each interval holds.
+            noise: with False, the interval is for the mean, and so leaves out the noise of a single output.
+            extras: the values for those rows of any extras that the model needs, by name.
+
+        Returns:
+            The arrays `(lower, upper)`, each (N,) or (N, q).
+
+        Raises:
+            ValueError: for the mean under a point estimate, or for a new output among categories with no order.
+
+        Example:
+            >>> lower, upper = result.predict_interval(x[:3], prob=0.95)
         """
         tails = summary.tails(prob)
         if self.fit.is_mode and not noise:
@@ -105,6 +137,22 @@ class Result:
 
         Each draw has the same parameters for all the rows and in every call, so differences between rows are draws too.
         A new level of a group effect is drawn from its population, once for all of its rows in this call.
+
+        Args:
+            x: the new rows, as for `result.predict`.
+            n: the number of draws.
+            extras: the values for those rows of any extras that the model needs, by name.
+            noise: with False, draw the mean in place of a new output.
+
+        Returns:
+            An array (n, N), or (n, N, q) for several outputs.
+
+        Raises:
+            ValueError: for draws of the mean under a point estimate.
+
+        Example:
+            >>> means = result.predict_draws(x[:2], noise=False)
+            >>> (means[:, 0] > means[:, 1]).mean()  # the probability that the first row has the higher mean
         """
         require_counts(n=n)
         if self.fit.is_mode and not noise:
@@ -112,16 +160,35 @@ class Result:
         return np.concatenate(list(self.fit.row_draws(x, extras, noise, n, jointly=True)), 1)
 
     def predict_categories(self, x: Any, extras: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """The probability of each category of an ordinal or categorical output, with columns such as health=good."""
+        """The probability of each category of an ordinal or categorical output, with columns such as health=good.
+
+        Args:
+            x: the new rows, as for `result.predict`.
+            extras: the values for those rows of any extras that the model needs, by name.
+
+        Returns:
+            A frame with a row for each row of `x`, and a column for each category.
+
+        Raises:
+            ValueError: if the likelihood is not one over categories.
+        """
         if outcomes.categories(self.fit) is None:
             raise ValueError("The likelihood is not one over categories. Use predict().")
         means = np.concatenate([part.mean(0) for part in outcomes.category_draws(self.fit, x, extras)])
         return pd.DataFrame(means, x.index if isinstance(x, pd.DataFrame) else None, outcomes.response_names(self.fit))
 
     def predict_log_density(self, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
-        """(N,): the log posterior predictive density of each row of `y` at its own row of `x`. NaN cells are left out.
+        """The log posterior predictive density of new, paired rows. Use it to compare models on held-out data.
 
         A model's per-row sites are summed out by Monte Carlo, which errs on the low side.
+
+        Args:
+            x: the new rows, as for `result.predict`.
+            y: each row's own output. NaN cells are left out.
+            extras: the values for those rows of any extras that the model needs, by name.
+
+        Returns:
+            An array (N,), with the log density of each row of `y` at its own row of `x`.
         """
         fit = self.fit
         view = paired_view(fit.rows, x, y, extras)
@@ -132,9 +199,17 @@ class Result:
         return (found.logsumexp(0) - np.log(len(found))).cpu().numpy()
 
     def impute(self, n: int | None = None) -> np.ndarray:
-        """The fitted `y`, with each missing cell at its posterior mean; or `n` copies with draws in those cells.
+        """The fitted `y`, with its missing cells filled in.
 
-        The draws come from the whole states that were kept, which for a large model are few.
+        Args:
+            n: how many copies to make, each with draws in those cells. The draws come from the whole states that were
+                kept, which for a large model are few. By default there is one copy, with the posterior means.
+
+        Returns:
+            An array in the shape of `y`, or with `n`, one of shape (n, ...).
+
+        Raises:
+            ValueError: if some features are themselves drawn. Use `result.linked_tables` then.
         """
         require_counts(n=n)
         rows = self.fit.rows
@@ -173,8 +248,19 @@ class Result:
         of latent factors are left out unless they are named.
 
         Args:
+            prob: the probability that each interval holds.
+            sites: the name of a site, or several.
             exponentiate: summarise the exponentials of the draws of `coef`, which are odds, rate or hazard ratios.
                 What is no ratio is left out. For a program of your own, name the `sites` that are on a log scale.
+
+        Returns:
+            A frame whose index is the parameters' names.
+
+        Raises:
+            ValueError: if a site is unknown, or if `exponentiate` finds no ratio.
+
+        Example:
+            >>> result.summary(prob=0.95, sites="coef")
         """
         chosen = [sites] if isinstance(sites, str) else sites
         if unknown := [name for name in chosen or () if name not in self.posterior]:
@@ -195,8 +281,15 @@ class Result:
         has `mean` alone.
 
         Args:
+            prob: the probability that each interval holds.
             columns: a name, or several. By default, every column of the model's terms that varies.
             draws: how many to use. By default all, or for over 1,000 rows fewer, but at least 1,000.
+
+        Returns:
+            A frame with a row for each number, and for each category but the baseline.
+
+        Example:
+            >>> result.effects(columns="age")
         """
         require_counts(draws=draws)
         return effects.effects_table(effects.Averages(self.fit, draws), columns, prob)
@@ -207,6 +300,15 @@ class Result:
         Rows go by their pandas labels, or else by position. `input` is missing for "no partner". The
         probabilities are averaged over the posterior. For a point estimate they take the parameters as known.
         In a linked table, the probability of a row's own input is the probability that its link is right.
+
+        Args:
+            top: the most inputs to list for one output.
+
+        Returns:
+            A frame with a row for each pair that is listed.
+
+        Example:
+            >>> result.matches(top=1).query("probability > 0.9")  # the pairs that are nearly sure
         """
         require_counts(top=top)
         return match_table(self.fit.rows, self.fit.pairs, top)
@@ -218,6 +320,12 @@ class Result:
             n: how many to draw from the posterior; repeat an analysis on each, and pool the results. By default,
                 the one linkage with the most correct links in expectation. An analysis of that one alone
                 overstates how strongly the outputs depend on the inputs.
+
+        Returns:
+            A frame with a row for each output in each linkage. `input` is missing for "no partner".
+
+        Example:
+            >>> result.linkages(n=5)
         """
         require_counts(n=n)
         if self.linking is not None:
@@ -236,9 +344,13 @@ class Result:
         """`n` joins of the two tables, drawn from the posterior, with every column of both. See also `pool`.
 
         Args:
+            n: the number of joins.
             how: for rows with no partner. "inner" leaves them out, "left" keeps such inputs, and "outer" such outputs
                 too. None is "inner", with a warning if any row is left out.
             output_columns: if one table held both sides, its other columns that came with the target.
+
+        Returns:
+            A list of `n` frames.
         """
         return linked_tables(self.fit, n, how, output_columns)
 
@@ -251,20 +363,43 @@ class Result:
         how: str | None = None,
         output_columns: Any = None,
     ) -> pd.DataFrame:
-        """Run `analysis` on each of `linked_tables(n, how, output_columns)`, and pool the answers by Rubin's rules.
+        """Run an analysis on each of several drawn joins of the tables, and pool the answers by Rubin's rules.
 
-        The analysis takes a frame, and returns a statsmodels fit, a lifelines fit, `(estimates, covariance)` or
-        `(estimates, covariance, df)`. Each term gets a row of `mean`, `sd`, `lower`, `upper`, the degrees of freedom
-        `df`, a two-sided `p` for a value of 0, and the fraction of missing information `fmi`.
+        Args:
+            analysis: a function that takes a frame. It returns a statsmodels fit, a lifelines fit,
+                `(estimates, covariance)` or `(estimates, covariance, df)`.
+            n: the number of joins.
+            prob: the probability that each interval holds.
+            how: as for `result.linked_tables`.
+            output_columns: as for `result.linked_tables`.
+
+        Returns:
+            A frame with a row for each term. Its columns are `mean`, `sd`, `lower`, `upper`, the degrees of freedom
+            `df`, a two-sided `p` for a value of 0, and the fraction of missing information `fmi`.
+
+        Example:
+            >>> import statsmodels.formula.api as smf
+            >>> result.pool(lambda table: smf.ols("y ~ age + dose", table).fit())
         """
         return rubin.pool(linked_tables(self.fit, n, how, output_columns), analysis, prob)
 
     def diagnose(self) -> list[Finding]:
-        """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`."""
+        """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`.
+
+        Returns:
+            A list of `Finding`, which is empty if no check found anything.
+
+        Example:
+            >>> [finding.code for finding in result.diagnose()]
+        """
         return list(self.diagnosis.findings)
 
     def shuffle_cost(self) -> cost.ShuffleCost:
-        """Each parameter's spread against what paired data would give, and how many rows can be re-identified."""
+        """Each parameter's spread against what paired data would give, and how many rows can be re-identified.
+
+        Returns:
+            A `ShuffleCost`. Print it.
+        """
         spread = None if self.fit.is_mode else self.diagnosis.spread.copy()
         return cost.ShuffleCost(spread, *cost.reidentification(self.fit.rows, self.fit.pairs))
 
@@ -288,8 +423,12 @@ class Result:
         """Write one self-contained HTML page: findings, estimates, effects, the shuffle's cost, pictures and priors.
 
         Args:
+            path: the file to write.
             rows: add what shows single rows, keys or labels, such as likely matches. By default the page has none.
             prob: the share of the posterior in each interval.
+
+        Returns:
+            The path of the page.
         """
         return report.write(self, path, rows, prob=prob)
 
@@ -299,7 +438,11 @@ class Result:
         A file that is already there is replaced in one step. Your own functions and modules are not saved.
 
         Args:
+            path: the file to write.
             all_columns: add the tables' columns that the fit did not read, such as names, for `linked_tables`.
+
+        Returns:
+            The path of the file.
         """
         saved.write(self, path, all_columns)
         return Path(path)

@@ -1,10 +1,13 @@
-"""The code in the README and the manual runs, and their links lead somewhere."""
+"""The code in the README, the manual and the docstrings runs, and their links lead somewhere."""
 
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+import pyro_shuffle as ps
 from pyro_shuffle.errors import CODES
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +25,28 @@ def test_the_code_runs_without_a_warning_about_the_fit(page, tmp_path, monkeypat
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), names)
     assert "ps" in names
+
+
+def public_objects(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_objects(value)
+        else:
+            yield value
+        if inspect.isclass(value):
+            yield from (getattr(value, member) for member in vars(value) if not member.startswith("_"))
+
+
+def test_the_docstrings_examples_run_after_that_of_the_api_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(blocks(ROOT / "docs/api.md")[0], names)
+    docstrings = [value.__doc__ or "" for value in public_objects(ps) if callable(value)]
+    examples = [doctest.DocTestParser().get_examples(docstring) for docstring in docstrings]
+    for lines in examples:
+        exec("".join(line.source for line in lines), dict(names))
+    assert sum(map(bool, examples)) > 20
 
 
 def anchors(page):

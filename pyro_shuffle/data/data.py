@@ -34,15 +34,24 @@ class _Extras(dict[str, Tensor]):
 class Data:
     """Inputs and outputs whose pairing is lost within groups.
 
+    Call it on arrays, or build it from tables by `Data.from_tables`, `Data.from_linked` or `Data.from_pairs`.
+    Print it to see what was assumed.
+
+    The data are copied, and rows keep their order. A float tensor keeps its precision. Arrays and frames
+    are fitted in float64; outside `fit` they show in torch's default dtype, as a Pyro program expects.
+    A memory-mapped `x` of float32 or float64 is not copied, and keeps its precision.
+
     Args:
         x: (N, d) inputs, or (N, ...) for a user's module. An array, tensor or frame of numbers.
         y: (N,) or (N, q) outputs, where NaN is missing. With None, a model simulates them.
         groups: N labels. Rows with one label are shuffled among themselves.
         extras: named values for each input row, such as an exposure. Integers stay integers.
 
-    The data are copied, and rows keep their order. A float tensor keeps its precision. Arrays and frames
-    are fitted in float64; outside `fit` they show in torch's default dtype, as a Pyro program expects.
-    A memory-mapped `x` of float32 or float64 is not copied, and keeps its precision.
+    Raises:
+        DataError: if the lengths differ, or a value cannot be used, such as text, a missing input or a missing label.
+
+    Example:
+        >>> ps.Data(x=[31, 42, 23, 54], y=[4.0, 3.0, 5.0, 1.5], groups=["north", "north", "south", "south"])
     """
 
     rows: Rows  # the same data as inference sees them; not part of the public API
@@ -67,15 +76,38 @@ class Data:
 
     @classmethod
     def paired(cls, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> Data:
-        """Ordinary data: row i of `y` belongs to row i of `x`."""
+        """Ordinary data: row i of `y` belongs to row i of `x`.
+
+        Args:
+            x: the inputs, as for `ps.Data`.
+            y: their outputs, where NaN is missing.
+            extras: named values for each row, such as an exposure.
+
+        Returns:
+            Data in which each row is a group of its own.
+        """
         return cls(x, y, np.arange(len(x if hasattr(x, "__len__") else convert.features(x))), extras)
 
     @classmethod
     def from_sets(cls, xs: Any, ys: Any, extras: Mapping[str, Any] | None = None) -> Data:
-        """One group for each pair of sets: arrays (n, K, d) and (n, K), or lists of sets of any sizes.
+        """Sets of inputs and sets of outputs, in which each pair of sets is one group.
 
-        Each of `extras` is laid out like `xs`. A set's two sizes may differ: every row of its smaller side
-        then has a partner. Filler rows, placed after all the real ones, make the sizes equal.
+        A set's two sizes may differ: every row of its smaller side then has a partner. Filler rows, placed after all
+        the real ones, make the sizes equal.
+
+        Args:
+            xs: the sets of inputs: an array (n, K, d), or a list of n sets of any sizes.
+            ys: the sets of outputs: an array (n, K), or such a list.
+            extras: named values for each input row, each laid out like `xs`.
+
+        Returns:
+            Data with one group for each pair of sets.
+
+        Raises:
+            DataError: if the numbers of sets differ, or a value cannot be used.
+
+        Example:
+            >>> ps.Data.from_sets([[31, 42], [23, 54, 60]], [[4.0, 3.0], [5.0, 1.5]])
         """
         (x, input_sizes), (y, output_sizes) = convert.join_sets(xs, "xs"), convert.join_sets(ys, "ys")
         if len(input_sizes) != len(output_sizes):
@@ -157,6 +189,18 @@ class Data:
             as_written: columns whose odd cells are real: a far-out 999, labels that look alike, or the key NA.
             reading: the other options of `ps.read_table`, and `date_order`, "dmy" or "mdy", for a key of dates.
                 Each is one value, or a pair for the two tables.
+
+        Returns:
+            Data with one group for each value of the key.
+
+        Raises:
+            DataError: if a file or a column cannot be read, or a cell looks like a mistake, such as an age of 999.
+                The message names the cell and the ways out.
+
+        Example:
+            >>> people = pd.DataFrame({"site": [1, 1, 2, 2], "age": [31, 42, 23, 54]})
+            >>> answers = pd.DataFrame({"site": [2, 1, 1, 2], "income": [3.0, 1.5, 2.5, 4.0]})
+            >>> ps.Data.from_tables(people, answers, by="site", formula="income ~ age")
         """
         if paired and (by is not None or overlap == "partial"):
             raise DataError(
@@ -204,13 +248,27 @@ class Data:
     ) -> Data:
         """One linked table, in which most rows hold the right output. The fit learns `mismatch_rate`.
 
+        The arguments that are not listed here are those of `Data.from_tables`. A row that is dropped takes its output
+        along.
+
         Args:
             table: a frame or a path.
+            target: the output's column, or a list of them.
+            features: the predictors' columns. By default, all the usable ones that have no other use.
             by: the columns of the blocks within which links go wrong. With None, the table is one block.
             certain: a column that is true where a link is known to be right, or "column=text".
             scores: columns that predict a wrong link. They may be missing where a link is certain.
+            output_columns: the columns that came with the target, and so are wrong whenever it is.
 
-        The other arguments are those of `from_tables`. A row that is dropped takes its output along.
+        Returns:
+            Data in which any link that is not certain may be wrong.
+
+        Raises:
+            DataError: as `Data.from_tables` does.
+
+        Example:
+            >>> table = pd.DataFrame({"age": [31, 42, 23, 54], "income": [3.0, 1.5, 2.5, 4.0], "seen": [1, 0, 0, 1]})
+            >>> ps.Data.from_linked(table, formula="income ~ age", certain="seen")
         """
         roles = Roles(
             target, features, by, extras, categorical, row_labels, drop_incomplete, weights, reference, levels
@@ -250,7 +308,11 @@ class Data:
         The linker's odds are the prior on one-to-one links, and any row may lack a partner. The fit learns how far to
         trust them, by `odds_shift`, `odds_power` and `mismatch_rate`.
 
+        The arguments that are not listed here are those of `Data.from_tables`. The pairs of a dropped input go with it.
+
         Args:
+            inputs: the table of inputs, as a frame or a path.
+            outputs: the table that holds the target.
             pairs: a frame or a path, with a row for each pair; what Splink's `predict()` returns; or recordlinkage's
                 Series of probabilities.
             link: the columns of `pairs` that name an input and an output, in that order. By default, the two levels
@@ -261,7 +323,18 @@ class Data:
             row_labels: the column by which `pairs` names the rows, or one for each table. By default, the one that
                 `link` points to, as `unique_id_l` does to `unique_id`; or else the tables' index.
 
-        The other arguments are those of `from_tables`. The pairs of a dropped input go with it.
+        Returns:
+            Data in which only the scored pairs can be links.
+
+        Raises:
+            DataError: if a pair names an unknown row or comes twice, or if the two sides seem to be swapped. Also as
+                `Data.from_tables` does.
+
+        Example:
+            >>> people = pd.DataFrame({"id": ["a", "b", "c"], "age": [31, 42, 23]})
+            >>> answers = pd.DataFrame({"id": ["p", "q", "r"], "income": [3.0, 1.5, 2.5]})
+            >>> pairs = pd.DataFrame({"id_l": ["a", "b", "b"], "id_r": ["p", "q", "r"], "probability": [0.9, 0.6, 0.3]})
+            >>> ps.Data.from_pairs(people, answers, pairs, link=("id_l", "id_r"), formula="income ~ age")
         """
         roles = Roles(
             target, features, None, extras, categorical, row_labels, drop_incomplete, weights, reference, levels

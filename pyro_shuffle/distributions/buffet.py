@@ -149,6 +149,10 @@ class StickBreakingBuffet(TorchDistribution):
     Each is the one before times a Beta(`alpha`, 1) draw, and rows use the features independently at those rates. The
     distribution is continuous and has `rsample`, so HMC and autoguides take it. The features that it leaves out
     number `alpha * (alpha / (1 + alpha)) ** slots` in a row, on average.
+
+    Args:
+        alpha: the mean number of features in a row.
+        slots: the number of features that are kept.
     """
 
     arg_constraints = {"alpha": constraints.positive}

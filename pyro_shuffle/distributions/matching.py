@@ -61,6 +61,10 @@ class Matching(TorchDistribution):
             and a draw ends a finite chain of Metropolis swaps from the mode. That chain can stay too near
             the mode, and cannot reach a matching that forbidden pairs cut off from it.
         validate_args: whether to reject NaN and +inf in ``logits``, and non-permutations in ``log_prob``.
+
+    Example:
+        >>> matching = ps.distributions.Matching(torch.tensor([[2.0, 0.0], [0.0, 1.0]]))
+        >>> matching.sample(), matching.marginals
     """
 
     arg_constraints = {"logits": _LogWeights()}

@@ -90,6 +90,9 @@ class LinkingModel:
     Args:
         priors: replacements by site name, as for `ShuffledRegression`. The units are standard deviations, of the inputs
             and of the outputs' normal scores.
+
+    Example:
+        >>> linking = ps.LinkingModel(priors={"context": 0.0})  # for ps.fit(model, data, linking=linking)
     """
 
     def __init__(self, priors: Mapping[str, Any] | None = None) -> None:

@@ -24,6 +24,15 @@ def marginalize(model: Callable[..., Any]) -> Callable[..., Any]:
     The matching's site goes, and the observed site's log probability is each group's marginal likelihood. The
     cost grows as K 2^K with the group size K, which can be 20 at most. A shuffled latent layer stays in input order,
     and the sum is taken where the model observes `data.y`.
+
+    Args:
+        model: a program `model(data)` that calls `ps.shuffled`.
+
+    Returns:
+        A program that takes the same data, and has no matching to infer.
+
+    Example:
+        >>> kernel = pyro.infer.NUTS(ps.marginalize(ps.ShuffledRegression()))
     """
 
     @wraps(model, updated=())

@@ -68,6 +68,12 @@ def shuffled(
     Returns:
         The outputs, in their own order; None at prediction. With `latent`, that value; and with `carry`, a tuple of it
         and those tensors.
+
+    Example:
+        >>> def model(data):
+        ...     coef = pyro.sample("coef", dist.Normal(0.0, 5.0).expand([2]).to_event(1))
+        ...     ps.shuffled("y", dist.Normal(data.x @ coef, 0.5), data)
+        >>> ps.fit(model, data, ps.EM("exact"), seed=0).summary()
     """
     if not isinstance(data, Data):
         raise TypeError(f"shuffled takes the model's ps.Data as its third argument, not {type(data).__name__}.")

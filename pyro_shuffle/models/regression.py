@@ -37,6 +37,10 @@ class ShuffledRegression:
         offset: the name of an extra that is added to the regressor's output, such as a log exposure.
         trials: for "binomial", the number of trials, or the name of an extra that holds each input's. Without it, y
             has the columns (successes, trials).
+
+    Example:
+        >>> model = ps.ShuffledRegression(likelihood="student_t", priors={"coef": dist.Laplace(0.0, 1.0)})
+        >>> print(model.describe(data))
     """
 
     def __init__(

@@ -65,6 +65,9 @@ class MLP:
         skip: add `x @ coef` to the network's output.
         standardize: scale the priors and the first weights to the data's columns. Without it the network
             starts as a `torch.nn.Sequential` would on the raw data, as in the paper.
+
+    Example:
+        >>> ps.ShuffledRegression(ps.MLP(hidden=(32, 32), activation="relu"))
     """
 
     def __init__(

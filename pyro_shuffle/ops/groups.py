@@ -37,6 +37,9 @@ class Groups:
 
     A *matching* is an (N,) vector that gives each input's output. A *position* indexes the rows once they
     are sorted by group, so a group owns the positions from its start to its start plus its size.
+
+    A kernel gets it as `density.groups`. `of_input` and `of_output` give each row's group, `sizes` the groups' sizes,
+    `count` is G, and `rows` is N.
     """
 
     of_input: Tensor  # (N,) each input's group

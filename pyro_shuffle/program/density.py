@@ -15,10 +15,15 @@ from pyro_shuffle.program.target import Run, Target
 
 
 class State(NamedTuple):
-    """Where the chains are. Kernels return a new state, and never write to the one that they are given."""
+    """Where the chains are. Kernels return a new state, and never write to the one that they are given.
 
-    point: Tensor  # (chains, P): the continuous sites, unconstrained and standardised, and the discrete ones
-    matching: Tensor  # (chains, N): each input's output
+    Attributes:
+        point: (chains, P): the continuous sites, unconstrained and standardised, and the discrete ones.
+        matching: (chains, N): each input's output.
+    """
+
+    point: Tensor
+    matching: Tensor
 
 
 class Density:

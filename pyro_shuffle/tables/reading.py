@@ -52,6 +52,16 @@ def read_table(
         quote: the character around quoted cells, or "none".
         totals: "drop" to leave rows of totals out, or "keep" if such rows are real.
         as_written: columns whose odd cells are real. The frame passes this on to a fit or a prediction.
+
+    Returns:
+        A pandas frame.
+
+    Raises:
+        DataError: if the file cannot be read as one table. The message names the option that is needed.
+
+    Example:
+        >>> x.to_csv("people.csv", sep=";", decimal=",", index=False)
+        >>> ps.read_table("people.csv", na_values={"age": 999})
     """
     options = Reading(encoding, sep, decimal, skip_rows, sheet, row_names, skip_footer, header, quote, totals=totals)
     table = Table(path, "the table", Notes(), options, Values.of(na_values, as_written))

@@ -94,6 +94,9 @@ class EM:
             model, once 25 iterations gain less than this for each cell of y.
         starts: how many starts to run; the best is kept. By default 1, or 8 if there are few groups.
         use_priors: if False, maximise the likelihood alone.
+
+    Example:
+        >>> ps.fit(ps.ShuffledRegression(), data, ps.EM("exact"), seed=0).summary()
     """
 
     e_step: str = "sparse"

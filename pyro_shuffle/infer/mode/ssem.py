@@ -62,6 +62,9 @@ class SSEM:
         use_priors: if False, maximise the likelihood alone.
         plain: use Adam as it comes. By default a small model starts from a full M-step and is whitened, the
             step is smaller on many rows and decays, and the last third of the run is averaged.
+
+    Example:
+        >>> ps.fit(ps.ShuffledRegression(), data, ps.SSEM(epochs=50), seed=0).predict(x[:3])
     """
 
     epochs: int | None = None

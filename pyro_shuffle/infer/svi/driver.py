@@ -60,6 +60,9 @@ class SVI:
         particles: draws from the guide at each step. By default 8, or 2 for `NCFR`.
         draws: how many to take from the fitted guide. By default 2,000, or 500 for `NCFR`.
         batch_size: for `NCFR`, the rows in each step. By default 512.
+
+    Example:
+        >>> method = ps.SVI(pyro.infer.autoguide.AutoNormal, steps=2000)  # for ps.fit(model, data, method)
     """
 
     guide: Callable[..., Any] | None = None

@@ -51,7 +51,8 @@ class Likelihood:
         has_intercept: whether the regressor adds an intercept. If not, the likelihood's own sites set the level.
 
     Example:
-        ps.Likelihood(lambda eta, scale: dist.Laplace(eta, scale), priors={"scale": dist.HalfNormal(5.0)})
+        >>> laplace = ps.Likelihood(lambda eta, scale: dist.Laplace(eta, scale), {"scale": dist.HalfNormal(5.0)})
+        >>> ps.ShuffledRegression(likelihood=laplace)
     """
 
     name: str | None = None  # of a built-in one

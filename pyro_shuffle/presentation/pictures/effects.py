@@ -170,10 +170,14 @@ def coefficients(
 
     Args:
         sites: by default `coef`, or all the identified sites of a model that has none.
+        prob: the probability that the wider interval holds.
         top: how many entries to show. If there are more, these are the largest.
         standardise: when `coef` is drawn alone, multiply it by its feature's standard deviation, so that sizes can be
             compared. With several outputs that have a `sigma`, also divide by the output's.
         rows: with False, categories that are rare or lie in one group are left out.
+
+    Example:
+        >>> ps.plots.coefficients(result).figure.savefig("coefficients.png")
     """
     tails, chosen = summary.tails(prob), _sites(result, sites)
     require_counts(top=top)

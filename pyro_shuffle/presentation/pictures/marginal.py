@@ -92,6 +92,8 @@ def effects(
     The panels of one output have the same range for it, so that the effects' sizes can be compared.
 
     Args:
+        columns: the raw columns to draw.
+        rows: as for `effect`.
         figure: an empty one to draw in. It is resized.
         options: `output`, `prob` and `draws`, as for `effect`.
     """
