@@ -5,7 +5,14 @@
 
 from pyro_shuffle.presentation.pictures.checks import predictive, training
 from pyro_shuffle.presentation.pictures.effects import coefficients, curve
-from pyro_shuffle.presentation.pictures.factors import factor_mask, loadings, num_factors
+from pyro_shuffle.presentation.pictures.factors import (
+    factor,
+    factor_mask,
+    factor_scores,
+    factor_variance,
+    loadings,
+    num_factors,
+)
 from pyro_shuffle.presentation.pictures.marginal import effect, effects
 from pyro_shuffle.presentation.pictures.matchings import match_uncertainty, matches
 
@@ -14,7 +21,10 @@ __all__ = [
     "curve",
     "effect",
     "effects",
+    "factor",
     "factor_mask",
+    "factor_scores",
+    "factor_variance",
     "loadings",
     "match_uncertainty",
     "matches",

@@ -6,13 +6,13 @@ import os
 import pickle
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from pyro_shuffle.data.completions import what_is_unknown
 from pyro_shuffle.data.records import paired_view
@@ -22,15 +22,18 @@ from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Draws
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.plan import Plan
-from pyro_shuffle.ncfr.alignment import Loadings, align
+from pyro_shuffle.ncfr.aligned import Aligned, Loadings
 from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.pooling.linked_tables import linked_tables
 from pyro_shuffle.posterior import effects, linkages, outcomes, outputs, ratios, rubin, summary
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import match_table
-from pyro_shuffle.presentation import export, report
+from pyro_shuffle.presentation import export, factor_tables, report
 from pyro_shuffle.program.validation import check_support
 from pyro_shuffle.saved import fit as saved
+
+if TYPE_CHECKING:
+    from xarray import Dataset
 
 
 class Result:
@@ -227,14 +230,37 @@ class Result:
         filled = y.masked_scatter(y.isnan(), filling)[:, : rows.num_outputs].cpu().numpy()
         return filled[0] if n is None else filled
 
+    def factors(self, prob: float = 0.9, *, rows: bool = True) -> Dataset:
+        """The factors of `NCFR`, aligned over all the chains, as a Dataset by `factor`, `target`, `feature` and `row`.
+
+        The factor that explains most comes first. Each one's scores have variance 1 over the rows, and its largest
+        standardised loading is positive. Every variable has a `description` among its attributes.
+
+        Args:
+            prob: the share of the posterior between the ends of each interval, such as `loading_lower` and
+                `loading_upper`. A point estimate has NaN there.
+            rows: with False, leave out each input row's `score`, `score_sd` and `chance`, which take the most time.
+
+        Returns:
+            `loading` by factor and target; `slope`, `gate` and their joint `effect` by factor and feature;
+            `variance_explained` by factor, with `variance_explained_by_target` and `variance_explained_total`; and
+            by factor, `usage`, `predictable`, `rotated`, `presence`, `stability`, `stability_within` and
+            `stability_across`. Read only those factors whose `stability_across` is near 1.
+        """
+        return factor_tables.dataset(self.fit, self._aligned, prob, rows)
+
     def loadings(self) -> Loadings:
-        """The factors of `NCFR`, aligned over draws: `.response`, `.input`, `.usage`, `.gate` and `.stability`."""
+        """The means of `factors()` as plain arrays: `.response`, `.input`, `.usage`, `.gate` and `.stability`.
+
+        Here each factor is scaled to have standard deviation 1 among the rows that use it.
+        """
+        return self._aligned.means()
+
+    @cached_property
+    def _aligned(self) -> Aligned:
         if not isinstance(self.fit.engine, FactorEngine):
-            raise ValueError("Only ps.NCFR has loadings. For this model, see summary() or posterior.")
-        rows = self.fit.rows
-        centred = rows.scaling.fitted_x.double() - rows.scaling.x.mean
-        root = torch.linalg.qr(centred, mode="r").R.T / len(centred) ** 0.5
-        return align(self.posterior, *(part.cpu().numpy() for part in (root, rows.scaling.y.sd, centred)))
+            raise ValueError("Only ps.NCFR has loadings and factors. For this model, see summary() or posterior.")
+        return Aligned.of(self.fit, self.posterior["num_factors"])
 
     def summary(
         self, prob: float = 0.9, sites: str | Sequence[str] | None = None, *, exponentiate: bool = False

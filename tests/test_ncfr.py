@@ -20,7 +20,6 @@ from torch import Tensor
 import pyro_shuffle as ps
 from pyro_shuffle.distributions.spiked import GatedSwitches
 from pyro_shuffle.kernels import Density, Factors
-from pyro_shuffle.ncfr.alignment import align
 from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.ncfr.moves import two_factors
 from pyro_shuffle.ncfr.moves.columns import Observations
@@ -339,44 +338,6 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
                 state = kernel(state, generator)[0]
         ends.append(state.point)
     torch.testing.assert_close(*ends, rtol=1e-6, atol=1e-6)
-
-
-def disguised(maps, usage=None):
-    """Draws of one model of three factors, each under a linear map of them, and that model."""
-    rng = np.random.default_rng(0)
-    loadings, slopes, root = rng.normal(size=(3, 6)), rng.normal(size=(3, 4)), rng.normal(size=(4, 4))
-    posterior = {
-        "loadings": np.linalg.pinv(maps).swapaxes(1, 2) @ loadings,
-        "slopes": maps @ slopes,
-        "factor_variance": 0.3 * np.square(maps).sum(2) + ~maps.any(2),
-        "num_factors": np.full(len(maps), 3),
-    }
-    if usage is not None:
-        posterior["usage"] = (maps != 0) @ usage
-        posterior["loadings"] += ~maps.any(2)[..., None] * rng.normal(size=posterior["loadings"].shape)
-    found = align({name: value[None] for name, value in posterior.items()}, root, np.arange(1.0, 7.0))
-    return found, loadings, slopes, slopes @ root @ root.T @ slopes.T + 0.3 * np.eye(3)
-
-
-def test_alignment_undoes_order_sign_and_scale():
-    rng, usage = np.random.default_rng(1), np.array([0.2, 0.5, 0.9])
-    gains = rng.lognormal(size=(30, 1, 3)) * rng.choice([-1, 1], (30, 1, 3))
-    found, loadings, slopes, covariance = disguised(np.eye(5)[rng.random((30, 5)).argsort(1)][..., :3] * gains, usage)
-    white = loadings / np.arange(1, 7)
-    scale = np.sqrt(covariance.diagonal()) * np.sign(white[np.arange(3), abs(white).argmax(1)])
-    order = np.argsort(-usage * scale**2 * np.square(white).sum(1))
-    np.testing.assert_allclose(found.response, (scale[:, None] * loadings)[order].T)
-    np.testing.assert_allclose(found.input, (slopes / scale[:, None])[order])
-    np.testing.assert_allclose([found.usage, found.stability], [usage[order], np.ones(3)])
-
-
-def test_alignment_undoes_rotations_of_dense_factors():
-    rng = np.random.default_rng(1)
-    maps = rng.lognormal(size=(30, 3, 1)) * stats.ortho_group.rvs(3, 30, random_state=rng)
-    found, loadings, slopes, covariance = disguised(maps)
-    np.testing.assert_allclose(found.response @ found.input, loadings.T @ slopes)
-    np.testing.assert_allclose(found.response @ found.response.T, loadings.T @ covariance @ loadings)
-    np.testing.assert_allclose([found.usage, found.stability], 1)
 
 
 def test_units_and_precision_do_not_matter_and_one_seed_gives_one_result(device):

@@ -41,6 +41,11 @@ def test_two_files_with_uneven_plates(flags, tables, device):
     result = ps.load("out/fit.nc")
     assert "ess" in [finding.code for finding in result.diagnose()]
     assert result.loadings().gate.any() == ("constant" not in flags) and np.isfinite(result.impute()).all()
+    found = result.factors()
+    table = pd.read_csv("out/factors.csv").query("quantity == 'loading'")
+    assert list(table["column"][: len(TARGETS)]) == TARGETS
+    np.testing.assert_allclose(table["upper"], found["loading_upper"].data.ravel())
+    np.testing.assert_allclose(pd.read_csv("out/factor_scores.csv")["chance"], found["chance"].data.ravel())
     assert main(["predict", "out", "in.csv", "--out", "predicted.csv"]) == 0
     predicted = pd.read_csv("predicted.csv")[TARGETS]
     np.testing.assert_allclose(predicted, result.predict(inputs))

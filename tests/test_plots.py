@@ -200,6 +200,18 @@ def test_loadings_are_standardised_and_named(factors):
     np.testing.assert_allclose(slopes.T, factors.loadings().input * data.x.cpu().numpy().std(0))
 
 
+def test_a_factors_picture_has_its_intervals_and_the_bars_its_variance(factors):
+    found = factors.factors(0.5)
+    ax = ps.plots.factor(factors, 1, "input", prob=0.5, ax=axes())
+    ends = np.array(artist(ax, "interval").get_segments())[..., 0]
+    expected = found.isel(factor=1).sortby("effect", ascending=False)
+    np.testing.assert_allclose(ends.T, [expected["effect_lower"], expected["effect_upper"]])
+    means = artist(ps.plots.factor(factors, top=20, ax=axes()), "mean").get_xdata()
+    np.testing.assert_allclose(means[::-1], np.sort(found["standardised_loading"][0]))
+    bars = sorted(ps.plots.factor_variance(factors, ax=axes()).patches, key=lambda bar: bar.get_y())
+    np.testing.assert_allclose([bar.get_width() for bar in bars], 100 * found["variance_explained"])
+
+
 def test_the_mask_recovers_the_switches_in_the_order_of_the_loadings(factors, switches):
     mask = ps.plots.factor_mask(factors, ax=axes()).images[0].get_array()
     blocks = np.abs(factors.loadings().response).argmax(0)[:2] // 10
@@ -210,7 +222,8 @@ def test_the_mask_recovers_the_switches_in_the_order_of_the_loadings(factors, sw
     ("fit", "plot"),
     [("linear", name) for name in ("curve", "coefficients", "matches", "match_uncertainty", "predictive", "training")]
     + [("wide", "curve"), ("wide", "coefficients")]
-    + [("factors", name) for name in ("coefficients", "loadings", "factor_mask", "num_factors")],
+    + [("factors", name) for name in ("coefficients", "loadings", "factor_mask", "num_factors")]
+    + [("factors", name) for name in ("factor", "factor_scores", "factor_variance")],
 )
 def test_awkward_names_leave_a_readable_layout(request, fit, plot):
     result, before, ax = request.getfixturevalue(fit), matplotlib.rcParams.copy(), axes()
@@ -247,6 +260,9 @@ def test_without_axes_a_pyplot_figure_is_made(linear):
         ("linear", "matches", {"group": "north"}, "group is 'north'"),
         ("linear", "predictive", {"kind": "qq"}, "kind is 'qq'"),
         ("linear", "training", {"column": "validation"}, "column is 'validation'"),
+        ("factors", "factor", {"number": 9}, "number is 9"),
+        ("factors", "factor_scores", {"second": -1}, "second is -1"),
+        ("linear", "factor_variance", {}, "Only ps.NCFR"),
         ("factors", "loadings", {"side": "left"}, "side is 'left'"),
     ],
 )

@@ -20,6 +20,7 @@ from pyro_shuffle.presentation.pictures import gallery
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 MARKUP, FOREIGN = "<script>a&b</script>", "収入\x07 $é$"
 ALWAYS = {"predictive", "training"}
+FACTORS = {"loadings", "factor", "factor_variance"}
 CURVES = {"curve", "effect"}
 MATCHES = {"matches", "match_uncertainty"}
 
@@ -174,15 +175,15 @@ def sparse():
         (images, MATCHES, "weights are not identified"),
         (network, MATCHES | CURVES, "'validation'"),
         (missing, MATCHES | CURVES | {"coefficients"}, "A point estimate has no spread"),
-        (dense, CURVES | {"coefficients", "loadings"}, "these data are paired"),
-        (sparse, CURVES | {"coefficients", "loadings", "factor_mask", "num_factors"}, "IndianBuffet"),
+        (dense, CURVES | FACTORS | {"coefficients"}, "these data are paired"),
+        (sparse, CURVES | FACTORS | {"coefficients", "factor_mask", "num_factors"}, "IndianBuffet"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_each_kind_of_fit_gets_the_pictures_that_apply(undrawn, device, tmp_path, case, plots, phrase):
     page = written(ps.fit(*case(), 0, device, progress=False), tmp_path)
     assert "could not be drawn" not in page.text
-    assert page.plots == ALWAYS | plots and phrase in page.text
+    assert page.plots - {"factor_scores"} == ALWAYS | plots and phrase in page.text
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ _PHRASES: dict[str, Any] = {
     r"^priors names": "--prior names",
     r"Repeat that call": "Repeat that command",
     r"regressor='mlp'": "--model mlp",
-    r"gates=['\"]input['\"]": "--gates input",
+    r"gates=['\"](input|constant)['\"]": r"--gates \1",
     r"`(draws|warmup|chains|thin|epochs|steps)`(?: in ps\.\w+(?:\(\))?)?": r"--\1",
     r"\bps\.(MCMC|SSEM|EM|SVI)\(\)": lambda found: f"--method {found[1].lower()}",
 }
@@ -199,7 +199,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--hidden", nargs="+", type=positive, metavar="N", help=text)
     group.add_argument("--activation", choices=("tanh", "relu"), help="mlp: default: tanh")
     group.add_argument("--factors", type=int, metavar="N", help="ncfr: a fixed number of factors (default: learned)")
-    group.add_argument("--gates", choices=("constant", "input"), help="ncfr: whether inputs switch the factors on")
+    text = "ncfr: whether inputs switch the factors on (default: input, unless --factors is given)"
+    group.add_argument("--gates", choices=("input", "constant"), help=text)
     group.add_argument(
         "--noise", choices=("diagonal", "isotropic"), help="ncfr: a noise for each target, or one for all"
     )

@@ -121,6 +121,8 @@ def _check_flags(options: Namespace) -> None:
             raise ValueError(f"--{next(iter(given)).replace('_', '-')} applies {where}. Leave it out.")
     if ncfr and options.likelihood not in (None, "normal"):
         raise ValueError("--model ncfr has a normal likelihood. Leave out --likelihood, or choose another --model.")
+    if options.factors is not None and options.gates == "input":
+        raise ValueError("--factors gives dense factors, which are always on. Leave it out, or leave out --gates.")
     if options.pairs is not None and options.outputs is None:
         raise ValueError("--pairs joins two files. Give INPUTS and OUTPUTS; for one linked file, use --linked.")
     if options.pairs is not None and options.loose_keys:

@@ -19,7 +19,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.posterior import effects, outcomes, ratios
 from pyro_shuffle.posterior.raw_columns import inputs_of, places_of
-from pyro_shuffle.presentation import answers, privacy, report
+from pyro_shuffle.presentation import answers, factor_tables, privacy, report
 from pyro_shuffle.presentation.pictures import gallery, marginal
 from pyro_shuffle.result import Result
 
@@ -29,6 +29,7 @@ _BY_FLAG = {
     "effects": ("effects.csv", "effects.png", "effects.pdf"),
     "linked_tables": ("linked_tables.csv",),
 }
+_OF_NCFR = ("factors.csv", "factor_scores.csv")
 _WEIGHTS = ("weight_", "bias_", "variance_", "coef", "intercept")  # of a network, which are not identified
 _COUNTER = "linked_table"
 
@@ -42,6 +43,8 @@ class File(NamedTuple):
 def file_names(options: Namespace) -> list[str]:
     """Those that this command is to write."""
     asked = [names for flag, names in _BY_FLAG.items() if getattr(options, flag) not in (None, False)]
+    if options.model == "ncfr":
+        asked.append(_OF_NCFR)
     return [*_USUAL, *itertools.chain(*asked)]
 
 
@@ -61,13 +64,14 @@ def publish(result: Result, options: Namespace) -> None:
     asked = file_names(options)
     failures = []
     makers = {"ratios.csv": _ratios, "effects.csv": _effects, "effects.png": _figure, "linked_tables.csv": _linked}
+    makers["factors.csv"] = _factors
     for name, make in makers.items():
         try:
             files |= make(result, options) if name in asked else {}
         except Exception as error:  # none of these may cost a finished fit
             failures.append(f"{name} could not be made. {type(error).__name__}: {error}")
     output.publish(options.out, {name: file.write for name, file in files.items()})
-    optional = itertools.chain(*_BY_FLAG.values())
+    optional = itertools.chain(*_BY_FLAG.values(), _OF_NCFR)
     if stale := [name for name in optional if name not in files and (options.out / name).exists()]:
         warnings.warn(f"These files in {options.out} are not of this fit: {', '.join(stale)}.", stacklevel=1)
     for file in files.values():
@@ -107,6 +111,19 @@ def _effects(result: Result, options: Namespace) -> dict[str, File]:
     table = effects.effects_table(effects.Averages(result.fit), options.effects or None, options.prob, contrasts=True)
     heading = f"Average effects on the {outcomes.scale_name(result.fit, outcomes.response_names(result.fit))}"
     return {"effects.csv": _table(result, table, heading, table)}
+
+
+def _factors(result: Result, options: Namespace) -> dict[str, File]:
+    found = result.factors(options.prob)
+    overview = answers.factor_table(result, True, options.prob)
+    assert overview is not None
+    lines = [] if overview.table is None else [overview.table.to_string(max_rows=40, max_colwidth=40)]
+    printed = "\n".join([overview.title, *lines, output.wrapped(" ".join(overview.notes))])
+    has_rows = privacy.has_private_categories(result.fit) or bool(privacy.private_factors(result).any())
+    return {
+        "factors.csv": File(partial(output.write_csv, factor_tables.long_table(found)), has_rows, printed),
+        "factor_scores.csv": File(partial(output.write_csv, factor_tables.score_table(found)), True),
+    }
 
 
 def _figure(result: Result, options: Namespace) -> dict[str, File]:

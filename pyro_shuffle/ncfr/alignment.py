@@ -1,166 +1,186 @@
-"""Factors are known only up to order, sign and scale, and dense ones up to rotation. Align draws before averaging."""
+"""Factors are known only up to order, sign and scale, and dense ones up to rotation. Align draws before averaging.
+
+No single draw is the reference, since each has rare factors that the others lack. The reference is a `Consensus`: the
+mean of each cluster of similar factors, over the draws of all the chains.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from pyro_shuffle.ops.buffet import gate_gain
-
+NEARLY_ALL = 0.9  # the share of rows from which a factor's switches no longer fix its rotation
+_MOST = 0.75  # the share from which it can stand in for such a factor, in a draw that has too few
 _SAME = 0.5  # the cosine between two factors' loadings from which they can be matched
-_CLOSE = 0.9  # that from which they count towards stability
-_REFERENCES = 8  # draws that are tried as the first reference
-_JUDGES = 50  # draws that choose among them
-_ROUNDS = 3  # of matching the draws to the reference, and taking their mean as the next
-_ROWS = 1000  # over which gates are averaged
+_SEEDS = 1500  # factors, about, among which the clusters are first sought
+_ROUNDS = 5  # of matching the draws to the consensus, and taking their mean as the next
+_TINY = 1e-24  # a variance
 
 
-class Loadings(NamedTuple):
-    """The posterior means of K factors, with the one that explains most first.
+class Slots(NamedTuple):
+    """Draws of the factors as the sampler holds them, on standardised outputs."""
 
-    Each factor is scaled to have standard deviation 1 where it is on, and signed so that its largest loading on a
-    standardised output is positive. Dense factors are uncorrelated.
+    loadings: np.ndarray  # (draws, slots, q)
+    usage: np.ndarray  # (draws, slots): the share of rows that use each, which is 0 for an empty slot
+    covariance: np.ndarray  # (draws, slots, slots): that of the factors' values over the rows
+
+
+class Maps(NamedTuple):
+    """Matrices (draws, K, slots) from a draw's slots to the K aligned factors. Those that it lacks have rows of 0."""
+
+    loadings: np.ndarray
+    values: np.ndarray  # for the factors' values, and so for their slopes
+    shares: np.ndarray  # how much of each factor comes from each slot, which weighs their rates
+
+    @property
+    def found(self) -> np.ndarray:
+        """(draws, K): whether each draw has each factor."""
+        return self.shares.any(2)
+
+
+class Consensus(NamedTuple):
+    """K factors whose values have variance 1 over the rows.
+
+    Those that nearly every row uses are `rotated`, if there are several. They are then uncorrelated, and lie along
+    the principal axes of their loadings.
     """
 
-    response: np.ndarray  # (q, K): each factor's effect on each output, in that output's units
-    input: np.ndarray  # (K, d): each factor's slope on each input, in that input's units
-    usage: np.ndarray  # (K,): the share of rows that use each
-    stability: np.ndarray  # (K,): the share of draws that have a factor within a cosine of 0.9 of each
-    gate: np.ndarray  # (K, d): each input's effect on the log odds of using each factor; 0 for constant gates
+    loadings: np.ndarray  # (K, q)
+    rotated: np.ndarray  # (K,)
+
+    @classmethod
+    def of(cls, draws: Slots, count: int) -> Consensus:
+        """The `count` factors that most draws have, in no order. Each one's largest loading is positive."""
+        dense = min(int(np.quantile((draws.usage >= NEARLY_ALL).sum(1), 0.5, method="lower")), count)
+        if dense == 1:
+            dense = 0
+        loadings, _, in_block = _whitened(draws, dense)
+        block = _principal(loadings * in_block[..., None], dense)
+        others = _clusters(loadings * ~in_block[..., None], count - dense)
+        centres = np.concatenate([block, others])
+        rotated = np.arange(len(centres)) < dense
+        for _ in range(_ROUNDS):
+            choices = _choices(cls(centres, rotated), loadings, in_block)
+            times_found = choices.any(2).sum(0)
+            centres = (choices @ loadings).sum(0) / times_found.clip(min=1)[:, None]
+            centres[:dense] = _principal(centres[None, :dense], dense)
+
+        kept = np.argsort(-np.where(rotated, np.inf, times_found), kind="stable")[:count]
+        kept = kept[times_found[kept] > 0]
+        largest = np.take_along_axis(centres, np.abs(centres).argmax(1)[:, None], 1)
+        return cls(np.where(largest < 0, -centres, centres)[kept], rotated[kept])
+
+    def take(self, order: np.ndarray) -> Consensus:
+        return Consensus(self.loadings[order], self.rotated[order])
+
+    def maps(self, draws: Slots) -> Maps:
+        """What turns each of these draws into the factors of the consensus."""
+        loadings, root, in_block = _whitened(draws, int(self.rotated.sum()))
+        choices = _choices(self, loadings, in_block)
+        shares = np.square(choices)
+        shares /= shares.sum(2, keepdims=True).clip(min=_TINY)
+        return Maps(choices @ root.swapaxes(1, 2), choices @ np.linalg.inv(root), shares)
 
 
-def align(
-    posterior: Mapping[str, np.ndarray],
-    x_covariance_root: np.ndarray,
-    y_unit: np.ndarray,
-    inputs: np.ndarray | None = None,
-) -> Loadings:
-    """K is the posterior median of their number. `slopes @ x_covariance_root` has the spread of `slopes @ x`.
-
-    Gates need the centred `inputs`, over which their rates are averaged.
-    """
-    draws = _standardised(posterior, x_covariance_root, y_unit, inputs)
-    loadings = draws.loadings
-    counts = posterior["num_factors"].ravel()
-    count = int(np.quantile(counts, 0.5, method="lower"))
-    if not count:
-        none = np.zeros((0, draws.slopes.shape[2]))
-        return Loadings(np.zeros((len(y_unit), 0)), none, np.zeros(0), np.zeros(0), none)
-
-    if "usage" in posterior:
-        reference = _most_typical(draws, np.flatnonzero(counts == count), count)
-        assign = match
-    else:
-        reference = _principal(loadings)
-        assign = _rotate
-    for _ in range(_ROUNDS):
-        maps = assign(reference, loadings)  # (draws, K, slots)
-        times_found = (np.abs(maps).sum(2) > 0).sum(0).clip(min=1)[:, None]
-        reference = (maps @ loadings).sum(0) / times_found
-
-    signs = np.sign(np.take_along_axis(reference, np.abs(reference).argmax(1)[:, None], 1))
-    response = signs * reference * y_unit
-    slopes = signs * (maps @ draws.slopes).sum(0) / times_found
-    gate = np.zeros_like(slopes, draws.slopes.dtype)
-    if draws.gates is not None:
-        gate = (np.abs(maps) @ draws.gates).sum(0) / times_found
-    rates = (np.square(maps) @ draws.usage[..., None]).mean(0)[:, 0]
-    stability = (np.einsum("kq,dkq->dk", _unit(reference), _unit(maps @ loadings)) > _CLOSE).mean(0)
-    order = np.argsort(-rates * np.square(reference).sum(1))
-    return Loadings(response[order].T, slopes[order], rates[order], stability[order], gate[order])
+def _choices(consensus: Consensus, loadings: np.ndarray, in_block: np.ndarray) -> np.ndarray:
+    """(draws, K, slots): a rotation of the slots `in_block`, and a signed choice among the others."""
+    centres, rotated = consensus
+    choices = np.zeros((len(loadings), len(centres), loadings.shape[1]))
+    choices[:, ~rotated] = match(centres[~rotated], loadings * ~in_block[..., None])
+    if rotated.any():
+        for choice, own, members in zip(choices, loadings, in_block, strict=True):
+            choice[np.ix_(rotated, members)] = _rotation(centres[rotated], own[members])
+    return choices
 
 
-class _Draws(NamedTuple):
-    """The draws of all chains, for the slots that any of them uses."""
+def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(..., m, n), between the rows of `first` (..., m, q) and those of `second` (..., n, q). A row of 0 gives 0."""
 
-    loadings: np.ndarray  # (draws, slots, q), on standardised outputs; 0 in an empty slot
-    slopes: np.ndarray  # (draws, slots, d)
-    usage: np.ndarray  # (draws, slots)
-    gates: np.ndarray | None  # (draws, slots, d)
+    def unit(vectors: np.ndarray) -> np.ndarray:
+        return vectors / np.sqrt(np.square(vectors).sum(-1, keepdims=True).clip(min=_TINY))
 
-
-def _standardised(
-    posterior: Mapping[str, np.ndarray], x_covariance_root: np.ndarray, y_unit: np.ndarray, inputs: np.ndarray | None
-) -> _Draws:
-    """Each draw's factors, scaled to have standard deviation 1 where they are on."""
-    chains, length, slots = posterior["loadings"].shape[:3]
-    draws = chains * length
-    usage = posterior["usage"].reshape(draws, slots) if "usage" in posterior else np.ones((draws, slots))
-    kept = np.flatnonzero(usage.any(0))
-
-    def by_slot(name: str) -> np.ndarray:
-        return posterior[name].reshape(draws, *posterior[name].shape[2:])[:, kept]
-
-    usage = usage[:, kept]
-    loadings = by_slot("loadings")
-    slopes = by_slot("slopes")
-    noise = np.broadcast_to(posterior["factor_variance"].reshape(draws, -1), (draws, slots))[:, kept]
-    gates = by_slot("gate_slopes") if "gate_slopes" in posterior else None
-    if gates is not None and inputs is not None:
-        variance = by_slot("gate_variance") if "gate_variance" in posterior else np.zeros(usage.shape)
-        usage = _mean_rates(usage, variance, gates, _at_most(_ROWS, inputs))
-
-    spread = slopes @ x_covariance_root
-    if "usage" in posterior:
-        scale = np.sqrt(np.square(spread).sum(2) + noise)[..., None]
-        return _Draws(loadings * scale / y_unit * (usage > 0)[..., None], slopes / scale, usage, gates)
-    # Two draws of one dense model differ by a rotation only once their factors are uncorrelated.
-    root = np.linalg.cholesky(spread @ spread.swapaxes(1, 2) + noise[..., None] * np.eye(slots))
-    return _Draws(root.swapaxes(1, 2) @ loadings / y_unit, np.linalg.solve(root, slopes), usage, gates)
-
-
-def _most_typical(draws: _Draws, candidates: np.ndarray, count: int) -> np.ndarray:
-    """The loadings of the draw among `candidates`, which have `count` factors, that is most like the others."""
-    options = [draws.loadings[i][np.argsort(-draws.usage[i])[:count]] for i in _at_most(_REFERENCES, candidates)]
-    judges = _at_most(_JUDGES, draws.loadings)
-    return max(options, key=lambda option: np.abs(_cosines(option, judges)).max(2).sum())
-
-
-def _at_most(count: int, values: np.ndarray) -> np.ndarray:
-    return values[:: math.ceil(len(values) / count)]
-
-
-def _mean_rates(usage: np.ndarray, variance: np.ndarray, gates: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-    from scipy.special import expit, logit
-
-    levels = logit(usage) * gate_gain(torch.from_numpy(variance * inputs.shape[1])).numpy()
-    return np.stack([expit(inputs @ one.T + level).mean(0) for one, level in zip(gates, levels, strict=True)])
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    tiny = 1e-300 if vectors.dtype == np.float64 else 1e-30
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=tiny)
-
-
-def _cosines(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
-    return _unit(reference) @ _unit(loadings).swapaxes(1, 2)
+    return unit(first) @ unit(second).swapaxes(-1, -2)
 
 
 def match(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
-    """Signed one-to-one choices. A factor with nothing like it in a draw gets none."""
+    """Signed one-to-one choices (draws, K, slots). A factor with nothing like it in a draw gets none."""
     from scipy.optimize import linear_sum_assignment
 
-    cosines = _cosines(reference, loadings)
-    maps = np.zeros_like(cosines)
-    for choice, cosine in zip(maps, cosines, strict=True):
-        pairs = linear_sum_assignment(np.square(cosine), maximize=True)
-        choice[pairs] = np.sign(cosine[pairs]) * (np.abs(cosine[pairs]) > _SAME)
-    return maps
+    likenesses = _likeness(reference, loadings)
+    choices = np.zeros_like(likenesses)
+    for choice, likeness in zip(choices, likenesses, strict=True):
+        pairs = linear_sum_assignment(np.abs(likeness), maximize=True)
+        choice[pairs] = np.sign(likeness[pairs])
+    return choices
 
 
-def _principal(loadings: np.ndarray) -> np.ndarray:
-    """The principal axes of all the draws' loadings, one for each slot."""
+def _likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """As `cosines`, but 0 below `_SAME`, and rising so steeply that one close match outweighs two loose ones.
+
+    It is lower for loadings of unlike length, which tells apart two factors that share a direction.
+    """
+    cosine = cosines(first, second)
+    first_size = np.linalg.norm(first, axis=-1)[..., None]
+    second_size = np.linalg.norm(second, axis=-1)[..., None, :]
+    alike_in_size = 2 * first_size * second_size / (first_size**2 + second_size**2).clip(min=_TINY)
+    return np.sign(cosine) * np.square((np.abs(cosine) - _SAME).clip(min=0) / (1 - _SAME)) * alike_in_size
+
+
+def _whitened(draws: Slots, dense: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The loadings once every factor has variance 1, the root of the covariance that gives them, and the block.
+
+    The block (draws, slots) holds the factors that are to be rotated: about `dense` in each draw. They are also made
+    uncorrelated, since only then do two draws of one model differ by a rotation.
+    """
+    used = draws.usage > 0
+    in_block = np.zeros_like(used)
+    if dense:
+        ranks = np.argsort(-draws.usage, 1).argsort(1)
+        in_block = (draws.usage >= NEARLY_ALL) | ((ranks < dense) & (draws.usage >= _MOST))
+    identity = np.eye(used.shape[1])
+    variances = np.where(used, draws.covariance.diagonal(0, 1, 2).clip(min=_TINY), 1.0)
+    between = draws.covariance * (in_block[:, None] & in_block[..., None]) * (1 - identity)
+    root = np.linalg.cholesky(between + variances[..., None] * identity * (1 + 1e-12))
+    return root.swapaxes(1, 2) @ (draws.loadings * used[..., None]), root, in_block
+
+
+def _clusters(loadings: np.ndarray, count: int) -> np.ndarray:
+    """Up to twice `count` first centres, from factors of some of the draws.
+
+    Each is the factor that best stands for the variance which those before it left. It takes away its match in
+    each draw.
+    """
+    step = math.ceil(len(loadings) * max(count, 1) / _SEEDS)
+    some = loadings[::step]
+    sizes = np.square(some).sum(2)
+    candidates = some[sizes > 0]
+    places = np.flatnonzero(sizes > 0)
+    likeness = np.abs(_likeness(candidates, some))  # (draws, candidates, slots)
+    free = sizes > 0
+    draws = np.arange(len(some))
+    chosen: list[int] = []
+    while len(chosen) < 2 * count and free.any():
+        worth = (likeness * (np.sqrt(sizes) * free)[:, None]).max(2).sum(0)
+        best = int(np.argmax(np.where(free.flat[places], worth, -1)))
+        chosen.append(best)
+        left = likeness[:, best] * free
+        free[draws, left.argmax(1)] &= left.max(1) == 0
+        free.flat[places[best]] = False
+    return candidates[chosen]
+
+
+def _principal(loadings: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` principal axes of all the draws' loadings, each at its own length."""
     flat = loadings.reshape(-1, loadings.shape[2])
-    values, vectors = np.linalg.eigh(flat.T @ flat / len(loadings))
-    axes = (vectors * np.sqrt(values.clip(min=0))).T[::-1][: loadings.shape[1]]
-    return np.pad(axes, ((0, loadings.shape[1] - len(axes)), (0, 0)))
+    _, lengths, directions = np.linalg.svd(flat / math.sqrt(len(loadings)), full_matrices=False)
+    axes = (lengths[:, None] * directions)[:count]
+    return np.pad(axes, ((0, count - len(axes)), (0, 0)))
 
 
-def _rotate(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
-    """Each draw's nearest orthogonal map onto the reference."""
-    left, _, right = np.linalg.svd(reference @ loadings.swapaxes(1, 2))
-    return left @ right
+def _rotation(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:
+    """The orthogonal map that takes `loadings` nearest to the reference. If they are too few, some rows are 0."""
+    left, _, right = np.linalg.svd(reference @ loadings.T, full_matrices=False)
+    rotation = left @ right
+    return rotation * (np.square(rotation).sum(1, keepdims=True) > 0.5)

@@ -1,4 +1,4 @@
-"""The tables that a reader wants first: ratios and average effects, without what a shared page must not show."""
+"""The tables that a reader wants first: ratios, effects and factors, without what a shared page must not show."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from pyro_shuffle.ncfr.engine import FactorEngine
 from pyro_shuffle.posterior import effects, names, ratios
 from pyro_shuffle.posterior.effects import Averages, Effect
 from pyro_shuffle.posterior.fit import Fit
-from pyro_shuffle.presentation import privacy, summaries
+from pyro_shuffle.presentation import factor_tables, privacy, summaries
 from pyro_shuffle.presentation.fitted import Fitted
 
 _MOST = 80  # rows of a table
@@ -45,6 +46,35 @@ def ratio_table(result: Fitted, rows: bool, prob: float, most: int | None = _MOS
     draws = ratios.exponentiated(ratio, coef.reshape(*coef.shape[:2], -1)[..., kept])
     title = ratio.name.replace("ratio", "ratios").capitalize()
     return Answer(title, ratios.with_medians(result.fit, draws, index, prob), notes)
+
+
+def factor_table(result: Fitted, rows: bool, prob: float) -> Answer | None:
+    """A line for each factor. None if the model is not `NCFR`."""
+    if not isinstance(result.fit.engine, FactorEngine):
+        return None
+    found = result.factors(prob, rows=False)
+    if not found.sizes["factor"]:
+        return Answer("Factors", None, ["The fit found no factors."])
+    private = privacy.private_features(result.fit.rows) & (not rows)
+    every = factor_tables.overview(found, result.fit.rows, np.flatnonzero(~private))
+    shares = {"variance_explained": "variance", "usage": "rows", "predictable": "predictable"}
+    stabilities = {"stability_within": "within chains", "stability_across": "across chains"}
+    table = every[list(shares)].map("{:.1%}".format).join(every[list(stabilities)].map("{:.2f}".format))
+    table = table.loc[:, every[table.columns].notna().any()].rename(columns=shares | stabilities)
+    table = table.join(every[["targets", "features"]]).set_axis(every.index.astype(str))
+    notes = [f"Together the factors explain {float(found['variance_explained_total'].mean()):.0%} of the variance."]
+    if every["rotated"].any():
+        numbers = ", ".join(map(str, every.index[every["rotated"]]))
+        notes.append(
+            f"Nearly every row uses the factors {numbers}, so the data fix only their span. They were rotated onto "
+            "its principal axes."
+        )
+    if private.any():
+        notes.append(_HIDDEN.format(private.sum()))
+    if not rows and (rare := privacy.private_factors(result)).any():
+        table.loc[rare, ["targets", "features"]] = "–"
+        notes.append(f"The loadings and effects of factors that under {privacy.FEWEST} rows use are left out.")
+    return Answer("Factors", table, notes)
 
 
 def are_effects_quick(fit: Fit) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,11 @@ from pyro_shuffle.diagnostics.cost import ShuffleCost
 from pyro_shuffle.diagnostics.diagnosis import Diagnosis
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Plan
-from pyro_shuffle.ncfr.alignment import Loadings
+from pyro_shuffle.ncfr.aligned import Loadings
 from pyro_shuffle.posterior.fit import Fit
+
+if TYPE_CHECKING:
+    from xarray import Dataset
 
 
 class Fitted(Protocol):
@@ -29,6 +32,8 @@ class Fitted(Protocol):
     def linking(self) -> Fitted | None: ...
 
     def predict(self, x: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray: ...
+
+    def factors(self, prob: float = 0.9, *, rows: bool = True) -> Dataset: ...
 
     def loadings(self) -> Loadings: ...
 

@@ -48,6 +48,12 @@ def _private_raw_columns(rows: Rows, encoding: Encoding) -> np.ndarray:
     return _private_columns(rows, rows.x == 1, [behind.get(heading, set()) for heading in rows.names.x.columns])
 
 
+def private_factors(result: Fitted) -> np.ndarray:
+    """For each of NCFR's factors, whether few rows use it. Its loadings and gate then describe those rows."""
+    found = result.factors(rows=False)
+    return (found["usage"] * result.fit.rows.num_inputs < FEWEST * found["presence"]).to_numpy()
+
+
 def private_slopes(rows: Rows, group: GroupEffect) -> np.ndarray:
     """The same for each of the columns that have an effect for every level of a grouping."""
     assert rows.names.encoding is not None

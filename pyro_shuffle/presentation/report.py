@@ -53,6 +53,7 @@ def write(
     summary, notes = summaries.brief_summary(result, _EACH, _MOST, rows, prob)
     ratios = answers.ratio_table(result, rows, prob)
     effects = answers.effect_table(result, rows, prob)
+    factors = answers.factor_table(result, rows, prob)
     design = result.fit.rows.names.design
     ignoring = comparisons.beside_ignoring(result, summary.index)
     sensitivity = comparisons.between_groups(result, summary.index)
@@ -72,6 +73,7 @@ def write(
         notes=notes,
         ratios=ratios and _answer(ratios, prob),
         effects=effects and _answer(effects, prob),
+        factors=factors and _answer(factors, prob),
         scale=effects
         and effects.table is not None
         and outcomes.scale_name(result.fit, outcomes.response_names(result.fit)),

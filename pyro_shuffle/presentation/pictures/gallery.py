@@ -24,8 +24,17 @@ _Plot = tuple[Callable[..., Any], dict[str, Any], str]  # with its arguments and
 _PLOTS: list[_Plot] = [
     (effects.coefficients, {}, "Each estimate, with its intervals if the fit has a posterior."),
     (effects.curve, {}, "The output along the feature that moves it most."),
+    (factors.factor_variance, {}, "Read only the factors that independent chains reproduce."),
     (factors.loadings, {}, "How each factor moves each output."),
     (factors.loadings, {"side": "input"}, "How each feature moves each factor."),
+    (factors.loadings, {"side": "gate"}, "How each feature changes the odds that a row uses each factor."),
+    (factors.factor, {"number": 0}, "The loadings of the factor that explains most."),
+    (
+        factors.factor,
+        {"number": 0, "side": "input"},
+        "The features' effects on it, through both its slope and its gate.",
+    ),
+    (factors.factor_scores, {}, "A row that does not use a sparse factor has a score of 0."),
     (factors.factor_mask, {}, "Dark rows use the factor. Pale blue ones are in doubt."),
     (factors.num_factors, {}, "The chains should visit the same values."),
     (matchings.matches, {}, "A group of median uncertainty. A dark diagonal is a sure matching."),
@@ -38,9 +47,9 @@ _PLOTS: list[_Plot] = [
     (checks.training, {"column": "validation"}, "The score on held-out groups."),
 ]
 # A report without rows draws these with `rows=False`, and these as they are. It leaves out any other.
-_HAS_INTERVALS = (effects.coefficients, effects.curve, marginal.effect)
+_HAS_INTERVALS = (effects.coefficients, effects.curve, marginal.effect, factors.factor)
 _CAN_HIDE_ROWS = (*_HAS_INTERVALS, factors.loadings, matchings.match_uncertainty, checks.predictive)
-_HAS_NO_ROWS = (factors.num_factors, checks.training)
+_HAS_NO_ROWS = (factors.factor_variance, factors.num_factors, checks.training)
 _FOR_LINKS: dict[Callable[..., Any], str] = {
     matchings.matches: "The links to check first. An owner is a good guess only if its part of the bar is long.",
     matchings.match_uncertainty: "A wrong link whose output suits its row cannot be told from a right one.",
