@@ -144,8 +144,10 @@ def test_loadings_are_the_same_factors_on_their_own_scale(gated):
 
 def test_factors_survive_saving_and_old_files_have_them(gated, tmp_path, device):
     xarray.testing.assert_allclose(ps.load(gated.save(tmp_path / "fit.nc"), device=device).factors(), gated.factors())
-    old = ps.load(Path(__file__).parent / "saved" / "v1-gated.nc", device=device).factors()
-    assert old.sizes["factor"] and np.isfinite(old[["loading_lower", "gate", "score", "chance"]].to_array()).all()
+    old_fit = ps.load(Path(__file__).parent / "saved" / "v1-gated.nc", device=device)
+    old = old_fit.factors()
+    assert old.sizes["factor"] == np.quantile(old_fit.posterior["num_factors"], 0.5, method="lower")
+    assert all(np.isfinite(old[name]).all() for name in ("variance_explained_total", "loading_lower", "score"))
 
 
 def test_a_factor_that_one_chain_lacks_is_marked(gated):
@@ -191,7 +193,7 @@ def test_an_input_with_a_wrong_link_does_not_get_the_strangers_scores(device):
 
 @pytest.mark.parametrize(
     ("model", "method"),
-    [(ps.NCFR(2), ps.EM()), (ps.NCFR(2), ps.SVI(steps=100, draws=100)), (ps.NCFR(2), SHORT)],
+    [(ps.NCFR(2), ps.EM(iterations=100)), (ps.NCFR(2), ps.SVI(steps=100, draws=100)), (ps.NCFR(2), SHORT)],
     ids=["EM", "SVI", "MCMC"],
 )
 def test_dense_factors_are_the_principal_components_of_the_signal(model, method, device):
