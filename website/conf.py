@@ -1,6 +1,7 @@
 """Sphinx's settings, for `build.py`. The site loads nothing from the network, and works from its files alone."""
 
 import re
+from pathlib import Path
 
 from docutils import nodes
 from sphinx import addnodes
@@ -16,13 +17,14 @@ extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_co
 myst_heading_anchors = 4  # the anchors that a git host gives
 nb_execution_mode = "off"  # the tutorials show their stored outputs; the tests run them
 nb_merge_streams = True
-smartquotes = False  # or the two hyphens of a flag would become a dash
+smartquotes_action = "D"  # dashes only: docstrings quote the strings that a user types
 highlight_language = "none"
 
 default_role = "literal"  # docstrings put code in single backticks
 add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
+napoleon_attr_annotations = False
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 
@@ -30,6 +32,7 @@ html_theme = "furo"
 html_title = project
 html_static_path = ["static"]
 html_css_files = ["site.css"]
+html_search_scorer = str(Path(__file__).with_name("scorer.js"))
 html_copy_source = False
 html_show_copyright = False
 copybutton_exclude = ".gp, .go"  # prompts and printed output

@@ -9,10 +9,13 @@ import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.cost import ShuffleCost
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Plan
-from pyro_shuffle.ncfr.alignment import Loadings
+from pyro_shuffle.ncfr.aligned import Loadings
 
 # A result hands these out, though they have no public name.
 RETURNED_CLASSES = (Finding, Loadings, Plan, ShuffleCost)
+
+# A user never constructs these, so the reference leaves out their arguments.
+HANDED_OUT = (ps.Result, ps.kernels.Density, ps.kernels.Groups, ps.kernels.PairScores, *RETURNED_CLASSES)
 
 # Every method and property of these classes is public, but for the exceptions.
 WHOLE_CLASSES = ("Data", "Result", "Kernel")
@@ -74,7 +77,7 @@ def entry(module: str, name: str, value: Any) -> str:
     elif issubclass(value, Exception):
         lines += [f".. autoexception:: {name}", "   :show-inheritance:"]
     else:
-        lines.append(f".. autoclass:: {name}")
+        lines.append(f".. autoclass:: {name}()" if value in HANDED_OUT else f".. autoclass:: {name}")
         if members := public_members(value):
             lines.append(f"   :members: {', '.join(members)}")
     return "\n".join(lines) + "\n\n"

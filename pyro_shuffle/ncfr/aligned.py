@@ -30,13 +30,20 @@ class Loadings(NamedTuple):
     """The posterior means of K factors, in the order and with the signs of `Result.factors`.
 
     Here each factor is scaled to have standard deviation 1 where it is on.
+
+    Attributes:
+        response: (q, K): each factor's effect on each output, in that output's units.
+        input: (K, d): each factor's slope on each input, in that input's units.
+        usage: (K,): the share of rows that use each.
+        stability: (K,): the share of draws that have a factor within a cosine of 0.9 of each.
+        gate: (K, d): each input's effect on the log odds of using each factor; 0 for constant gates.
     """
 
-    response: np.ndarray  # (q, K): each factor's effect on each output, in that output's units
-    input: np.ndarray  # (K, d): each factor's slope on each input, in that input's units
-    usage: np.ndarray  # (K,): the share of rows that use each
-    stability: np.ndarray  # (K,): the share of draws that have a factor within a cosine of 0.9 of each
-    gate: np.ndarray  # (K, d): each input's effect on the log odds of using each factor; 0 for constant gates
+    response: np.ndarray
+    input: np.ndarray
+    usage: np.ndarray
+    stability: np.ndarray
+    gate: np.ndarray
 
 
 class Moments(NamedTuple):
