@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 __all__ = [
     "UNSAFE_VIEW",
     "DispatchMode",
+    "all_arguments",
     "base_of_view",
     "copy_validation",
     "default_store",
@@ -57,6 +58,11 @@ def base_of_view(tensor: Tensor) -> Tensor | None:
 def writes_in_place(operation: Any) -> bool:
     """Whether an operation of `torch.ops.aten` changes one of its arguments."""
     return operation._schema.is_mutable
+
+
+def all_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument of an operation of `torch.ops.aten`, in order, with the defaults filled in."""
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in operation._schema.arguments[len(args) :])]
 
 
 def without_autograd() -> AbstractContextManager[Any]:

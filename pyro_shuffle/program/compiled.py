@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_shuffle.compat import without_autograd
 from pyro_shuffle.program.fast_paths import disqualify, is_supervised, why_avoided
-from pyro_shuffle.program.graph import record
+from pyro_shuffle.program.replay import replayable
 
 Tensors = tuple[Tensor, ...]
 
 _PATH = "compiled graphs"  # they all run one model, so if one goes wrong then none is trusted
 _DIFFERS = "a traced graph gave different values from the model"
 _CHECKED_CALLS = frozenset({1, 2, *(4**power for power in range(3, 16))})
-_SMALL = 200_000
 _LARGE = 2_000_000  # numbers in an argument, above which a CPU takes one chain at a time, to save memory
 
 
@@ -112,54 +108,9 @@ class Compiled:
         return (*(result.detach() for result in results[self._first :]), gradient)
 
     def _trace(self, arguments: Tensors) -> Callable[..., Tensors]:
-        arguments = tuple(argument.clone(memory_format=torch.contiguous_format) for argument in arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch's notes on tracing; the model's own came in its eager runs
-            module = record(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
-            if arguments[0].is_cuda:
-                return _cuda_graph(module, arguments)
-            # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
-            # each call, and faulting their pages in again costs more than the arithmetic.
-            torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
-            script = module.forward
-            # TorchScript saves only the time to start each operation, and its tracer keeps every temporary alive.
-            if max(argument.numel() for argument in arguments) <= _SMALL:
-                with suppress(RuntimeError):  # it rejects a few operations, such as a convolution's gradient
-                    script = torch.jit.trace(lambda *inputs: module.forward(*inputs), arguments, check_trace=False)
-
-        def run(*inputs: Tensor) -> Tensors:
-            with torch.jit.optimized_execution(False), without_autograd():
-                return tuple(script(*inputs))
-
-        return run
-
-
-def _cuda_graph(module: Callable[..., Any], arguments: Tensors) -> Callable[..., Tensors]:
-    """Replay all of the module's kernels with one launch, unless one of them needs the host."""
-    stream = torch.cuda.Stream()
-    debug_mode = torch.cuda.get_sync_debug_mode()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            module(*arguments)
-            torch.cuda.set_sync_debug_mode("error")
-            module(*arguments)
-    except RuntimeError:
-        return lambda *inputs: tuple(module(*inputs))
-    finally:
-        torch.cuda.set_sync_debug_mode(debug_mode)
-        torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        results = module(*arguments)
-
-    def replay(*inputs: Tensor, _constants: Any = module) -> Tensors:
-        for slot, value in zip(arguments, inputs, strict=True):
-            slot.copy_(value)
-        graph.replay()
-        return tuple(result.clone() for result in results)
-
-    return replay
+            return replayable(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
 
 
 def _agree(result: Tensor, expected: Tensor) -> bool:

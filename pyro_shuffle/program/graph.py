@@ -102,7 +102,7 @@ class _Recorder(DispatchMode):
             copy = self.graph.call_function(aten.clone.default, inputs[:1])
             inputs = (copy, *inputs[1:])
         if func is aten.tanh.default and result.is_cpu and result.numel() > 2000:
-            node = self._call(_tanh, inputs, {})
+            node = self._call(quick_tanh, inputs, {})
         else:
             node = self._call(func, inputs, options)
         if isinstance(result, Tensor):
@@ -145,7 +145,7 @@ class _Recorder(DispatchMode):
 
     def _bind(self, tensor: Tensor, node: fx.Node) -> None:
         self.nodes[tensor] = node
-        node.meta["shape"] = tensor.shape
+        node.meta.update(described(tensor))
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -160,7 +160,12 @@ class _Recorder(DispatchMode):
         return self.constants[id(value)][1]
 
 
-def _tanh(x: Tensor) -> Tensor:
+def described(tensor: Tensor) -> dict[str, Any]:
+    """What a node's `meta` says of its tensor."""
+    return {"shape": tensor.shape, "dtype": tensor.dtype, "is_plain": tensor.is_cpu and tensor.layout == torch.strided}
+
+
+def quick_tanh(x: Tensor) -> Tensor:
     """On CPUs that MKL does not favour, this takes less than half the time of `torch.tanh`."""
     return (x + x).sigmoid_().mul_(2).sub_(1)
 

@@ -1,0 +1,67 @@
+"""Turn a pure function of tensors into one that replays its recorded operations, at far less cost for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_shuffle.program.graph import record
+
+Tensors = tuple[Tensor, ...]
+
+
+def replayable(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> Callable[..., Tensors]:
+    """A quick form of `function`, for arguments with the shapes, dtypes and device of `examples`.
+
+    It runs in the package's interpreter on a CPU, and as a CUDA graph on a GPU. Its results are the caller's to keep,
+    but one may be a view of an argument or of a constant. Nothing compares them with the function's: `Compiled` does.
+
+    Args:
+        function: takes tensors and returns a tuple of them. It must not write to its arguments or draw random
+            numbers. Any other tensor that it reads is taken as a constant.
+        examples: the arguments on which it runs once, to be recorded.
+
+    Raises:
+        RuntimeError: if its shapes or its control flow depend on its arguments' values.
+    """
+    arguments = tuple(example.detach().clone(memory_format=torch.contiguous_format) for example in examples)
+    module = record(function, arguments)
+    if arguments[0].is_cuda:
+        return _cuda_graph(module, arguments)
+    from pyro_shuffle.program.lowering import lowered  # it imports numba
+
+    # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
+    # each call, and faulting their pages in again costs more than the arithmetic.
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+    return lowered(module)
+
+
+def _cuda_graph(module: Callable[..., Any], arguments: Tensors) -> Callable[..., Tensors]:
+    """Replay all of the module's kernels with one launch, unless one of them needs the host."""
+    stream = torch.cuda.Stream()
+    debug_mode = torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            module(*arguments)
+            torch.cuda.set_sync_debug_mode("error")
+            module(*arguments)
+    except RuntimeError:
+        return lambda *inputs: tuple(module(*inputs))
+    finally:
+        torch.cuda.set_sync_debug_mode(debug_mode)
+        torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = module(*arguments)
+
+    def replay(*inputs: Tensor, _constants: Any = module) -> Tensors:
+        for slot, value in zip(arguments, inputs, strict=True):
+            slot.copy_(value)
+        graph.replay()
+        return tuple(result.clone() for result in results)
+
+    return replay
