@@ -102,7 +102,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("case", FITS)
-@pytest.mark.filterwarnings(r"ignore:\[misfit\]")
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]", r"ignore:\[modes\]")  # three epochs leave the starts apart
 def test_a_fit_stays_on_the_datas_device(case):
     model, method = FITS[case]
     with watched():
