@@ -32,6 +32,11 @@ PUBLIC_MEMBERS = {
     "PairScores": ("log_likelihood", "log_prior_weight", "if_true", "background", "right"),
 }
 
+FOOTNOTE = """\
+The :doc:`overview of the API </docs/api>` links each name to its page of the manual. It also defines the names that the
+reference's examples use, such as `x`, `data` and `result`.
+"""
+
 
 def write_pages(folder: Path) -> list[str]:
     """Write the pages, and return their names in the order of the navigation."""
@@ -59,9 +64,9 @@ def page(name: str) -> str:
     value = getattr(ps, name)
     title = heading(f"ps.{name}")
     if not inspect.ismodule(value):
-        return title + entry("pyro_shuffle", name, value)
+        return title + entry("pyro_shuffle", name, value) + FOOTNOTE
     entries = [entry(value.__name__, inner, getattr(value, inner)) for inner in sorted(value.__all__, key=str.lower)]
-    return f"{title}.. automodule:: {value.__name__}\n\n" + "".join(entries)
+    return f"{title}.. automodule:: {value.__name__}\n\n" + "".join(entries) + FOOTNOTE
 
 
 def heading(text: str) -> str:
