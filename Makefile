@@ -27,7 +27,7 @@ lint: .venv/ready
 
 docs: .venv/docs-ready
 	$(BIN)/python website/build.py
-	@echo "Open site/index.html in a browser."
+	@echo "Open build/site/index.html in a browser."
 
 # Torch goes in first, so that TORCH chooses its build.
 .venv/ready: pyproject.toml

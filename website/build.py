@@ -1,4 +1,4 @@
-"""Build the manual as a site, in `site/`. Any warning, such as one of a broken link, fails the build.
+"""Build the manual as a site, in `build/site/`. Any warning, such as one of a broken link, fails the build.
 
 The pages stay where a git host shows them. This script gathers them in `build/manual/`, in the same folders so that
 their links hold, adds the pages that are made from code, and runs Sphinx. `contents.md` is the site's navigation.
@@ -16,7 +16,7 @@ from sphinx.cmd.build import build_main
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 GATHERED = ROOT / "build" / "manual"
-SITE = ROOT / "site"
+SITE = ROOT / "build" / "site"  # MyST-NB puts a folder of its own beside this one
 PAGES = ("README.md", "CHANGELOG.md", "docs/**/*.md", "models/README.md", "tutorials/README.md", "tutorials/*.ipynb")
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[\w./-]+(?=(?:#[\w-]+)?\))")
 
