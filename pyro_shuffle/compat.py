@@ -24,6 +24,7 @@ __all__ = [
     "default_store",
     "is_batched",
     "is_deterministic",
+    "largest_in_batch",
     "set_batch_shape",
     "standard_gamma",
     "stored_constraint",
@@ -48,6 +49,11 @@ class DispatchMode(TorchDispatchMode):
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` stands for a batch under `torch.vmap`, so that its value cannot be read."""
     return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def largest_in_batch(count: Tensor) -> int:
+    """The value of a count, or its largest if it stands for a batch under `torch.vmap`."""
+    return int(torch.func.debug_unwrap(count).max())
 
 
 def base_of_view(tensor: Tensor) -> Tensor | None:

@@ -74,6 +74,7 @@ class Problem:
     missing: tuple = ()  # (row, column) cells
     groups: tuple | None = None
     gated: bool = False
+    sparse: bool = False  # loadings
     doubtful: tuple | None = None  # for each row, whether its pair may be false
     fillers: int = 0  # the last rows' inputs are left out
 
@@ -124,6 +125,8 @@ class Problem:
         if not self.dense:
             priors["alpha"] = dist.Gamma(4.0, 4 / self.alpha)
             priors["concentration"] = self.concentration or dist.Gamma(4.0, 2.0)
+        if self.sparse:
+            priors["loading_share"] = dist.Beta(3.0, 3.0)
         if self.gated:
             priors["gate_median"] = dist.LogNormal(0.0, 0.6)
         if self.doubtful is not None:
@@ -133,7 +136,8 @@ class Problem:
             priors[name] = prior
         factors = self.slots if self.dense else ps.IBP(max_factors=self.slots)
         noise = "isotropic" if self.isotropic else "diagonal"
-        return ps.NCFR(factors, noise, "input" if self.gated else "constant", self.direct, priors)
+        gates, loadings = "input" if self.gated else "constant", "sparse" if self.sparse else "normal"
+        return ps.NCFR(factors, noise, gates, self.direct, priors, loadings=loadings)
 
     def draw(self, n, rng):
         """Up to n draws of the joint prior: those whose factors fit the slots."""
@@ -149,6 +153,9 @@ class Problem:
         p.factor_variance = np.ones(slots) * 2 / rng.gamma(4, size=(n, 1 if self.isotropic else slots))
         p.loading_variance = 1.5 / rng.gamma(3, size=(n, slots))
         p.loadings = np.sqrt(p.loading_variance)[..., None] * rng.normal(size=(n, slots, q))
+        p.loading_share = rng.beta(3, 3, (n, int(self.sparse)))
+        if self.sparse:
+            p.loadings *= np.where(rng.random(p.loadings.shape) < p.loading_share[..., None], 1, 1 / 30)
         p.slopes = np.sqrt(p.slope_variance)[:, None, None] * rng.normal(size=(n, slots, d))
         p.direct = self.direct * np.sqrt(p.direct_variance)[:, None, None] * rng.normal(size=(n, q, d))
         p.factor_mean, p.baseline = rng.normal(size=(n, slots)), 0.6 * rng.normal(size=(n, q))
@@ -250,6 +257,11 @@ class Problem:
             each["loading_variance"] = _share(p.loading_variance)
             each["spread of loading_variance"] = _size(2 * np.log(p.loading_variance / 0.55))
             each["scaled loadings"] = _size(p.loadings / np.sqrt(p.loading_variance)[..., None]).mean(2)
+        if self.sparse:
+            large = abs(p.loadings) > 0.1 * np.sqrt(p.loading_variance)[..., None]
+            each["large loadings"] = large.mean(2)
+            each["large loadings and their share"] = 4 * (large.mean(2) - 0.5) * (p.loading_share - 0.5)
+            found["loading_share"] = p.loading_share[:, 0]
         if "slopes" not in self.swapped:
             found["slope_variance"] = _share(p.slope_variance)
             each["scaled slopes"] = _size(p.slopes / np.sqrt(p.slope_variance)[:, None, None]).mean(2)

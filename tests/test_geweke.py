@@ -117,6 +117,8 @@ PROBLEMS = {
     "gates, with more inputs than rows": Problem(gated=True, rows=4, inputs=6, concentration=None),
     "gates, shuffled and missing": Problem(gated=True, groups=(0, 1, 0, 0, 1), missing=HOLES),
     "gates, and most outputs missing": Problem(gated=True, groups=(0,) * 5, missing=MOSTLY),
+    "sparse loadings": Problem(sparse=True, outputs=3),
+    "sparse loadings and gates": Problem(sparse=True, gated=True),
     "wrong links": Problem(doubtful=(1, 1, 0, 1, 1), noise=0.4),
     "spare outputs and dense factors": Problem(dense=True, slots=2, groups=(0, 1, 0, 0, 1), fillers=2),
     "everything": Problem(gated=True, groups=(0, 1, 0, 0, 0), doubtful=(1,) * 5, fillers=1, missing=HOLES),

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.distributions import constraints
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
@@ -19,16 +18,18 @@ from torch import Tensor
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.buffet import BuffetUsage, StickBreakingBuffet
+from pyro_shuffle.distributions.mixed import LOG_RATES, NOISE_SITES, Mixed
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM, PhantomOutputs, Phantoms
+from pyro_shuffle.distributions.simple import AboveFloor, BatchableNormal, SparseNormal
 from pyro_shuffle.distributions.spiked import GatedSwitches, SpikeAndSlab, Switches
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import mismatch
+from pyro_shuffle.models import ncfr_likelihoods as likelihoods
 from pyro_shuffle.models.buffets import IBP
 from pyro_shuffle.models.primitive import shuffled
-from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel, Sites, check_priors, describe
+from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel, Sites, check_priors, check_share, describe
 from pyro_shuffle.models.terms import require_plain_formula
 from pyro_shuffle.ops.buffet import gate_gain
-from pyro_shuffle.ops.noise import normal
 
 _DEFAULTS = {
     "alpha": "~ Gamma(1, 50)",
@@ -41,12 +42,15 @@ _DEFAULTS = {
     "gate_variance": "~ LogNormal(log(gate_median), 1.5)",
     "gate_slopes": "~ Normal(0, sqrt(gate_variance) / sd(x))",
     "loading_variance": "~ InverseGamma(1, 0.05)",
+    "loading_share": "~ Beta(1, 2)",
     "loadings": "~ Normal(0, sqrt(loading_variance) sd(y))",
     "direct_variance": "~ LogNormal(log(0.1 / inputs), 4)",
     "direct": "~ Normal(0, sqrt(direct_variance) sd(y) / sd(x))",
     "baseline": "~ Normal(mean(y), 2.5 sd(y))",
     "sigma": "~ floor + Exponential(mean = sd(y)), where the floor rises with the share of tied values",
+    **likelihoods.DEFAULTS,
 }
+_SPARSE = " with the chance loading_share, and otherwise 30 times as narrow"
 # The site that holds the prior variance of each matrix of weights.
 VARIANCES = {
     "slopes": "slope_variance",
@@ -145,6 +149,10 @@ class NCFR:
             The default is "input", but for dense factors and under the paper's birth proposals.
         direct: add a shrunken linear term beside the factors. Without it, this is the paper's model.
         priors: replacements by site name, as for `ShuffledRegression`.
+        likelihood: "normal", "student_t", "bernoulli", "ordinal", "poisson" or "negative_binomial"; or
+            `{column: name}`, where a column that is not named is Normal. Binary and ordinal outputs have a probit
+            link. A count's log rate has Normal noise of its own. `coef` and the loadings are on the link's scale.
+        loadings: "normal", or "sparse" for a spike-and-slab prior under which a factor moves only some outputs.
     """
 
     def __init__(
@@ -154,6 +162,9 @@ class NCFR:
         gates: str | None = None,
         direct: bool = True,
         priors: Mapping[str, Any] | None = None,
+        *,
+        likelihood: str | Mapping[Any, str] = "normal",
+        loadings: str = "normal",
     ) -> None:
         if factors is None:
             factors = IBP()
@@ -166,6 +177,12 @@ class NCFR:
             raise ValueError(f"gates is {gates!r}. Choose 'constant' or 'input'.")
         if gates == "input" and not isinstance(factors, IBP):
             raise ValueError("Dense factors are always on, so they have no gates. Use factors=ps.IBP(max_factors=...).")
+        if loadings not in ("normal", "sparse"):
+            raise ValueError(f"loadings is {loadings!r}. Choose 'normal' or 'sparse'.")
+        self.likelihood = likelihoods.checked_choice(likelihood)
+        if noise == "isotropic" and likelihoods.named_in(likelihood) != ["normal"]:
+            raise ValueError("noise='isotropic' is for Normal outputs. Leave it out, or leave out likelihood.")
+        self.loadings = loadings
         self.factors: IBP | int = factors
         self.noise = noise
         self.gates = gates or ("input" if isinstance(factors, IBP) else "constant")
@@ -174,13 +191,18 @@ class NCFR:
         self.default_gates = gates is None and not self.priors.keys() & GATES  # so a method may make them constant
         if "alpha" in self.priors and isinstance(factors, IBP) and factors.alpha is not None:
             raise ValueError("alpha is both fixed by IBP(alpha=...) and in priors. Give one or the other.")
+        if loadings == "sparse" and "loadings" in self.priors:
+            raise ValueError("priors replaces 'loadings', so loadings='sparse' has no effect. Give one or the other.")
+        check_share(self.priors, "loading_share")
         for name, hyperparameter in _HYPERPARAMETERS:
             if name in self.priors and hyperparameter in self.priors:
                 raise ValueError(f"priors replaces {name!r}, so {hyperparameter!r} has no effect. Leave it out.")
 
     def _possible_sites(self) -> list[str]:
         """Those of `_DEFAULTS` that these settings have."""
-        absent: set[str] = set()
+        absent = NOISE_SITES.keys() - likelihoods.possible_sites(self.likelihood)
+        if self.loadings != "sparse":
+            absent |= {"loading_share"}
         if not self.direct:
             absent |= {"direct", "direct_variance"}
         if self.gates == "constant":
@@ -205,7 +227,7 @@ class NCFR:
 
     def default_sites(self) -> set[str]:
         """The sites whose priors or formulas are this package's, and not the user's."""
-        implied = {"usage", "factors", "phantom", "num_factors", "coef", "intercept"}
+        implied = {"usage", "factors", "phantom", LOG_RATES, "num_factors", "coef", "intercept"}
         return {*self._site_names(), *implied, *mismatch.SITES} - {*self._replaced_priors()}
 
     def __call__(self, data: Data) -> Tensor | None:
@@ -215,7 +237,8 @@ class NCFR:
         _require_matrices(data)
         sites = Sites(self._replaced_priors(), data)
         inputs = data.rows.scaling.x.like(data.x)
-        outputs = data.rows.scaling.y.like(data.x)
+        columns = likelihoods.columns_of(self.likelihood, data.rows)
+        outputs = (data.rows.scaling.y if columns is None else columns.moments).like(data.x)
         (d,) = inputs.sd.shape
         (q,) = outputs.sd.shape
         one = data.x.new_ones(())
@@ -226,7 +249,7 @@ class NCFR:
         shrinkage = dist.LogNormal((0.1 / d * one).log(), 4 * one)
         slopes, _ = self._weights(sites, "slopes", (slots, d), 1 / inputs.sd, (), shrinkage, ("factor", "x"))
         prior = self._factor_prior(sites, data, u, usage, slopes)
-        mark = FactorModel(gated=self.gates == "input", default_gates=self.default_gates)
+        mark = FactorModel(gated=self.gates == "input", default_gates=self.default_gates, normal=columns is None)
         coordinates = Coordinates(labels=("row", "factor"), unlabelled=True, linear=True, factor_model=mark)
         factors = pyro.sample("factors", prior.fn, infer={COORDINATES: coordinates})
 
@@ -234,16 +257,24 @@ class NCFR:
         loadings, _ = self._weights(sites, "loadings", (slots, q), outputs.sd, (slots,), spread, ("factor", "y"))
         coordinates = Coordinates(outputs.mean, outputs.sd, labels=("y",), unlabelled=True)
         baseline = sites("baseline", (q,), dist.Normal(outputs.mean, 2.5 * outputs.sd), coordinates)
-        predictor = baseline + factors @ loadings
+        linear = baseline
         coef = prior.gradient.T @ loadings
         if self.direct:
             unit = outputs.sd / inputs.sd[:, None]
             direct, _ = self._weights(sites, "direct", (d, q), unit, (), shrinkage, ("x", "y"))
-            predictor = predictor + u @ direct
+            linear = linear + u @ direct
             coef = coef + direct
         pyro.deterministic("coef", coef)
         pyro.deterministic("intercept", baseline + prior.level @ loadings - inputs.mean @ coef)
-        fn = dist.Normal(predictor, self._sigma(sites, data, outputs))
+        eta = linear + factors @ loadings
+        fn: dist.TorchDistribution
+        if columns is None:
+            fn = dist.Normal(eta, self._sigma(sites, data, outputs))
+        else:
+            likelihoods.refuse_unused_priors(columns, self.priors)
+            noises = likelihoods.sample_noises(sites, columns, data.rows, data.x)
+            log_rates = likelihoods.sample_log_rates(columns, noises, eta)
+            fn = Mixed(columns, noises, eta, log_rates, linear, loadings, prior.fn)
         return shuffled("y", fn if true_pairs is None else PhantomOutputs(fn.to_event(1), true_pairs), data)
 
     def _inputs(self, data: Data) -> tuple[Tensor, Tensor | None]:
@@ -291,7 +322,7 @@ class NCFR:
         loc = u @ slopes.T + mean
         scale = variance.sqrt()
         if usage is None:
-            return _Factors(_Normal(loc, scale).to_event(2), slopes, mean)
+            return _Factors(BatchableNormal(loc, scale).to_event(2), slopes, mean)
         if self.gates == "constant":
             switches = Switches(usage, len(data), nonempty=data.rows.whole and not _sticks())
             return _Factors(SpikeAndSlab(switches, loc, scale), usage[:, None] * slopes, usage * mean)
@@ -335,7 +366,11 @@ class NCFR:
         prior = variance = None
         if name not in self.priors:
             variance = sites(VARIANCES[name], variance_shape, variance_prior, _BY_FACTOR)
-            prior = dist.Normal(0.0, variance.sqrt()[..., None] * unit)
+            scale = variance.sqrt()[..., None] * unit
+            prior = dist.Normal(0.0, scale)
+            if name == "loadings" and self.loadings == "sparse":
+                one = unit.new_ones(())
+                prior = SparseNormal(sites("loading_share", (), dist.Beta(one, 2 * one), Coordinates()), scale)
         return sites(name, shape, prior, Coordinates(scale=unit, labels=labels, unlabelled=True)), variance
 
     def _sigma(self, sites: Sites, data: Data, outputs: Moments) -> Tensor:
@@ -344,12 +379,12 @@ class NCFR:
         if self.noise == "isotropic":
             size = size.square().mean().sqrt()
             floor = floor.square().mean().sqrt()
-        return sites("sigma", tuple(size.shape), _AboveFloor(floor, size), Coordinates(scale=size, labels=("y",)))
+        return sites("sigma", tuple(size.shape), AboveFloor(floor, size), Coordinates(scale=size, labels=("y",)))
 
     def __repr__(self) -> str:
         names = self._site_names()
         direct = " + u @ direct" if self.direct else ""
-        lines = {"y": f"~ Normal(baseline + factors @ loadings{direct}, sigma)"}
+        lines = likelihoods.describe(self.likelihood, f"baseline + factors @ loadings{direct}")
         slab = "Normal(factor_mean + u @ slopes.T, sqrt(factor_variance))"
         if isinstance(self.factors, IBP):
             kind = "NCFR"
@@ -359,12 +394,17 @@ class NCFR:
         else:
             kind = f"NCFR with {self.factors} dense factor(s)"
             lines["factors"] = f"~ {slab}"
-        meaning = "the mean of y is intercept + x @ coef"
+        predicted = "eta" if "eta" in lines else "y"
+        meaning = f"the mean of {predicted} is intercept + x @ coef"
         if self.gates == "input":
-            meaning = "coef is the average slope of y"
+            meaning = f"coef is the average slope of {predicted}"
             gain = "sqrt(1 + 0.39 inputs gate_variance) " if "gate_variance" in names else ""
             lines["gates"] = f"make the switches' log odds {gain}logit(usage) + u @ gate_slopes.T"
         lines |= {name: _DEFAULTS[name] for name in names} | _LINKS
+        if "sigma" in lines:
+            lines["sigma"] += likelihoods.sigma_floor_note(self.likelihood)
+        if self.loadings == "sparse":
+            lines["loadings"] += _SPARSE
         lines |= {name: describe(prior) for name, prior in self._replaced_priors().items()}
         body = "".join(f"  {name:<16} {text}\n" for name, text in lines.items())
         return f"{kind}, {self.noise} noise\n{body}  where u = x - mean(x), and {meaning}"
@@ -381,24 +421,3 @@ def _require_matrices(data: Data) -> None:
     if rows.y is None:
         message += " To simulate, pass any y of the right shape and use poutine.uncondition."
     raise DataError(message)
-
-
-class _Normal(dist.Normal):
-    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        # torch fills a tensor in place, which cannot be batched over posterior draws.
-        return self.loc + self.scale * normal(self.loc, None, *self._extended_shape(sample_shape))
-
-
-class _AboveFloor(dist.TransformedDistribution):
-    """`floor` plus an exponential draw whose mean is `size`."""
-
-    def __init__(self, floor: Tensor, size: Tensor) -> None:
-        self.floor, self.size = torch.broadcast_tensors(floor, size)
-        super().__init__(dist.Exponential(1 / self.size), [dist.transforms.AffineTransform(self.floor, 1.0)])
-
-    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> _AboveFloor:
-        return _AboveFloor(self.floor.expand(batch_shape), self.size)
-
-    @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> constraints.Constraint:
-        return constraints.greater_than(self.floor)

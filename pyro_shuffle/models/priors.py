@@ -7,6 +7,7 @@ import difflib
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class FactorModel(NamedTuple):
 
     gated: bool  # whether the inputs switch the factors
     default_gates: bool  # whether the user left that open, so that a method that needs constant gates may have them
+    normal: bool = True  # whether all the outputs are Normal
 
 
 class Coordinates(NamedTuple):
@@ -51,6 +53,7 @@ class Coordinates(NamedTuple):
     linking: bool = False  # marks the coefficients of the built-in linking model
     factor_model: FactorModel | None = None
     helper: bool = False  # whether it only serves to build another value, which is the one to read
+    entries: tuple[Any, ...] = ()  # the names along a dimension whose label is "entry"
 
 
 def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
@@ -69,6 +72,14 @@ def check_priors(priors: Mapping[str, Any] | None, names: Collection[str]) -> di
         ):
             raise TypeError(f"priors[{name!r}] is {prior!r}. Give a distribution, a number or a function.")
     return dict(priors or {})
+
+
+def check_share(priors: Mapping[str, Any], name: str) -> None:
+    """Raise if the prior of a site that is a share allows values outside (0, 1)."""
+    share = priors.get(name)
+    top = getattr(share.support, "upper_bound", 2) if isinstance(share, Distribution) else 1
+    if (isinstance(share, Real) and not 0 < float(share) < 1) or top > 1:
+        raise ValueError(f"priors[{name!r}] is {share!r}. Give a number between 0 and 1, or a Beta prior.")
 
 
 def describe(prior: Any) -> str:

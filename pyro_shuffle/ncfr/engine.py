@@ -22,7 +22,7 @@ from pyro_shuffle.ncfr.em import fit_dense
 from pyro_shuffle.ncfr.false_pairs import PHANTOMS, owner_log_ratios, with_false_pairs
 from pyro_shuffle.ncfr.kernel import Factors
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ncfr.row_likelihood import rows_log_likelihood
+from pyro_shuffle.ncfr.row_densities import row_log_densities
 from pyro_shuffle.ncfr.svi import fit_guide
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.values import evenly
@@ -41,12 +41,26 @@ def _needs_constant_gates(method: Method) -> bool:
     return any(isinstance(kernel, Factors) and kernel.has_single_row_births for kernel in kernels or ())
 
 
+def _is_normal(target: Target) -> bool:
+    return all(site.factor_model.normal for site in target.sites.values() if site.factor_model)
+
+
+def _refuse_what_needs_chains(method: Method, target: Target) -> None:
+    name = f"ps.{type(method).__name__}()"
+    if not _is_normal(target):
+        raise ValueError(f"{name} fits NCFR only to Normal outputs. Use ps.MCMC(), or leave out likelihood.")
+    if isinstance(method, EM) and "loading_share" in target.run(target.first_point(0.0)).values:
+        raise ValueError(f"{name} cannot fit sparse loadings. Use ps.MCMC(), or leave out loadings.")
+
+
 class FactorEngine(GeneralEngine):
     keeps_few_states = True
     sums_row_sites_closely = True
     predictive_draws = 1000
 
     def fit(self, method: Method, job: Job) -> Estimate:
+        if isinstance(method, EM | SVI):
+            _refuse_what_needs_chains(method, job.target)
         if isinstance(method, EM):
             return fit_dense(job.target, method.iterations, method.tolerance, method.use_priors, job.generator)
         target = job.target
@@ -73,33 +87,30 @@ class FactorEngine(GeneralEngine):
         assert view.y is not None
         model = Reader(target)
         x = model.inputs(view.x)
-        y = model.in_standard_units(view.y.double()).T
-        parts = [model.read_shared(part) for part in evenly(points, _DENSITY_POINTS).split(_AT_ONCE)]
-        found = torch.cat([rows_log_likelihood(params, x, y, model.sparse, generator) for params in parts])
-        return found - model.y_unit.log() @ (~y.isnan()).double()
+        parts = evenly(points, _DENSITY_POINTS).split(_AT_ONCE)
+        return torch.cat([row_log_densities(model, part, x, view.y, generator) for part in parts])
 
     def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
+        assert target.rows.y is not None
         model = Reader(target)
         table = target.rows.groups.all_pairs()
         x = model.x.repeat(len(table), 1)
-        y = model.y_or_nan[:, table.flatten()]
-        log_units = (model.y_unit.log() @ (~y.isnan()).double()).view(table.shape)
+        y = target.rows.y[table.flatten()]
         for part in points.split(_AT_ONCE):
-            found = rows_log_likelihood(model.read_shared(part), x, y, model.sparse, generator)
-            found = found.unflatten(1, table.shape)
-            if model.has("phantom"):
-                found = with_false_pairs(model, part, found, table, generator)
-            yield found - log_units
+            found = row_log_densities(model, part, x, y, generator).unflatten(1, table.shape)
+            yield with_false_pairs(model, part, found, table, generator) if model.has("phantom") else found
 
     def pair_table_cost(self, target: Target) -> float:
         width: float = target.rows.groups.largest
         if "phantom" in target.sites:
             width += PHANTOMS + len(target.rows) / 10_000
-        return len(target.rows) * width * 100_000
+        return len(target.rows) * width * (100_000 if _is_normal(target) else 250_000)
 
     def pair_table_limits(self, target: Target) -> list[str]:
         limits = []
-        if "usage" in target.sites:
+        if not _is_normal(target):
+            limits.append("each row's factors are summed out by importance sampling")
+        elif "usage" in target.sites:
             limits.append("each row's switches are summed out by importance sampling")
         if "phantom" in target.sites:
             limits.append(
@@ -120,7 +131,7 @@ class FactorEngine(GeneralEngine):
         return [name for name in names if name in ("sigma", "coef", "intercept")]
 
     def misfit_advice(self, target: Target) -> str:
-        advice = "Try transforming the outputs that are skewed or often tied."
+        advice = "Try another likelihood for those outputs, or transforming any that are skewed or often tied."
         if "usage" in target.sites and "gate_slopes" not in target.sites:
             advice += " If the inputs may switch the factors on and off, try gates='input'."
         return advice

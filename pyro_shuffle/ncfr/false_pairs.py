@@ -11,12 +11,15 @@ from torch.linalg import vecdot
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.models import mismatch
+from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.pair_densities import draw_among, pair_vectors
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ncfr.row_likelihood import rows_log_likelihood, used_slots, with_factors
+from pyro_shuffle.ncfr.row_densities import row_log_densities
+from pyro_shuffle.ncfr.row_likelihood import used_slots, with_factors
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Run, Target
 
 _STEPS = 3  # for each number, in a sweep
@@ -77,6 +80,8 @@ def _log_false(model: Reader, point: Tensor, generator: Generator) -> Tensor:
     Phantoms are drawn uniformly, or as a draw of the output's factors favours them, and weighted to make up for that.
     """
     count = model.num_inputs
+    outputs = model.target.rows.y
+    assert outputs is not None
     y = model.y_or_nan
     params = used_slots(model.read_shared(point[None]))
     phantom = invert(model.target.rows.groups.any_matching)
@@ -88,7 +93,7 @@ def _log_false(model: Reader, point: Tensor, generator: Generator) -> Tensor:
         aim_coin, input_coin = uniform(log_total, generator, 2, len(log_total))
         phantom = torch.where(aim_coin < _AIMED, aimed, (input_coin * count).long())
         aimed_over_uniform = (_TEMPER * vecdot(output_vectors[0], input_vectors[0, phantom]) - log_total).exp() * count
-        log_f = rows_log_likelihood(params, model.x[phantom], y, model.sparse, generator)[0]
+        log_f = row_log_densities(model, point[None], model.x[phantom], outputs, generator)[0]
         terms.append(log_f - (1 - _AIMED + _AIMED * aimed_over_uniform).log())
     return torch.stack(terms).logsumexp(0) - math.log(PHANTOMS)
 
@@ -99,9 +104,12 @@ def owner_log_ratios(model: Reader, point: Tensor, inputs: Tensor, table: Tensor
     The outputs must be among `inputs`, which rise. Each keeps the factors that it has at `point`.
     """
     params = model.read(point[None])
+    if model.columns is not None:
+        state = State(point[None], model.target.rows.groups.any_matching[None])
+        model = Likelihoods(model).as_normal(state, params, generator)
     params = replace(params, factors=params.factors[..., inputs])
     missing = None if model.missing is None else model.missing[:, inputs]
-    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[:, inputs], missing)
+    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[..., inputs], missing)
     (log_total,), _ = draw_among(output_vectors, input_vectors, generator)
     log_g = log_total - math.log(model.num_rows)
     places = torch.searchsorted(inputs, table)

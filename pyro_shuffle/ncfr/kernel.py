@@ -15,6 +15,7 @@ from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ncfr import start
 from pyro_shuffle.ncfr.false_pairs import Links
+from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.moves import births, buffet, regressions, rotations, scales, singletons, splits
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.moves.gates import draw_gate_median, draw_gates
@@ -92,6 +93,7 @@ class Factors(Kernel):
         self._model = model
         self._subgroups = Subgroups(target.rows.groups)
         self._links = Links(target) if "phantom" in target.sites else None
+        self._likelihoods = None if model.columns is None else Likelihoods(model)
         density.compiled.append(model.compiled)
         if self._links is not None:
             density.compiled.append(self._links.compiled)
@@ -103,6 +105,8 @@ class Factors(Kernel):
             self._matching_sites = (matching_site(target.run(state.point[0]).name),)
         link_sites = () if self._links is None else ("phantom", *self._links.sites)
         self.sites = (*self._factor_sites, *self._shared_sites, *self._matching_sites, *link_sites)
+        if self._likelihoods is not None:
+            self.sites += self._likelihoods.sites
         self.kernel_state = Counter()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
@@ -113,12 +117,16 @@ class Factors(Kernel):
         slots, order = self._choose_slots(all_slots, generator)
         params = all_slots.take(slots)
         params.factors = params.factors.contiguous()
-        with without_autograd():  # a sweep is thousands of small operations
-            info = self._sweep(model.with_phantoms(params.phantom), params, state.matching, order, generator)
-
+        logits = None if self._links is None else self._links.compiled(state.point)[1]
         matching = state.matching
+        if self._likelihoods is not None:
+            working = self._likelihoods.before_sweep(state, params, order, logits, generator)
+            model = working.model
+            matching = working.matching
+        with without_autograd():  # a sweep is thousands of small operations
+            info = self._sweep(model.with_phantoms(params.phantom), params, matching, order, generator)
+
         if self._matching_sites or self._links is not None:
-            logits = None if self._links is None else self._links.compiled(state.point)[1]
             matching = rematch(model, self._subgroups, params, matching, logits, generator)
         if self._matching_sites:
             info["rematched"] = (matching != state.matching).float().mean(1)
@@ -129,6 +137,8 @@ class Factors(Kernel):
         if model.sparse:
             buffet.refresh_empty(model, all_slots, generator)
         new = State(model.write(state.point, all_slots, model.updated, slots), matching)
+        if self._likelihoods is not None:
+            self._likelihoods.after_sweep(working, params, new, generator)
         if self._links is not None:
             self._links.draw(new.point, generator)
         if checking(self.kernel_state.calls, self.warmup):
@@ -216,6 +226,10 @@ class Factors(Kernel):
             y = model.y[:, state.matching].transpose(0, 1)
             if "sigma" in model.updated:
                 params.sigma = start.first_sigma(model, y)
+            elif self._likelihoods is not None:
+                params.sigma = start.guess_noise(y)
+        elif self._likelihoods is not None:
+            y, params.sigma = self._likelihoods.restart_outputs(state, params)
         if self.start is None:
             start.restart(model, params, y, generator)
         else:
@@ -246,6 +260,8 @@ class Factors(Kernel):
             steps.append(Step(("usage", *gates), "HMC given the switches, all factors at once", True))
         steps.append(Step(rest, "Gibbs, with the wide regressions integrated out", True))
         steps.append(Step(self._matching_sites, "Gibbs for up to 8 rows at a time, which carry their factors", True))
+        if self._likelihoods is not None:
+            steps += self._likelihoods.plan_steps()
         phantoms = () if self._links is None else ("phantom",)
         rates = () if self._links is None else tuple(self._links.sites)
         steps.append(Step(phantoms, "Gibbs: a false pair's output comes from any of the inputs", True))

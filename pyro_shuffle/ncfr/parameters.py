@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.ncfr.weight_prior import WeightPrior
 from pyro_shuffle.ops.buffet import gate_gain
 from pyro_shuffle.ops.noise import bulk_normal
 
@@ -34,6 +35,7 @@ class Parameters:
     factor_mean: Tensor  # (B, W)
     factor_variance: Tensor  # (B, W)
     loading_variance: Tensor  # (B, W)
+    loading_share: Tensor  # (B, 1): that of the sparse loadings that are on; (B, 0) if they are Normal
     gate_slopes: Tensor  # (B, W, d), or (B, W, 0) for constant gates
     gate_variance: Tensor  # (B, W): 0 if the slopes have another prior
     factors: Tensor  # (B, W, N), by input row: 0 where a row does not use a factor
@@ -50,6 +52,11 @@ class Parameters:
     @property
     def gated(self) -> bool:
         return self.gate_slopes.shape[2] > 0
+
+    @property
+    def loading_prior(self) -> WeightPrior:
+        share = self.loading_share[..., None] if self.loading_share.shape[1] else None
+        return WeightPrior(self.loading_variance[..., None], share)
 
     @property
     def gate_gains(self) -> Tensor:

@@ -13,6 +13,8 @@ from torch import Generator, Tensor
 from torch.distributions import Distribution
 
 from pyro_shuffle.distributions.buffet import BuffetUsage
+from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.distributions.mixed import COUNTS, LOG_RATES, NOISE_SITES, Columns, Mixed
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.distributions.spiked import GatedSwitches, SpikeAndSlab, Switches
@@ -30,6 +32,7 @@ _NAMES = (
     "factor_mean",
     "factor_variance",
     "loading_variance",
+    "loading_share",
     "direct",
     "baseline",
     "sigma",
@@ -41,7 +44,7 @@ _NAMES = (
     "alpha",
     "concentration",
 )
-_ANY_PRIOR = ("sigma", "slope_variance", "direct_variance", "gate_median", "concentration")
+_ANY_PRIOR = (*NOISE_SITES, "loading_share", "slope_variance", "direct_variance", "gate_median", "concentration")
 _CONJUGATE_PRIORS = {
     "alpha": "Gamma",
     "factor_variance": "InverseGamma",
@@ -58,7 +61,10 @@ class Reader:
     Attributes:
         updated: the sites whose traced priors are as the updates assume. They leave the others as they are.
         priors: the distribution, cell by cell, of each such site whose prior depends on no other site.
-        x, y: the standardised inputs (N, d) and outputs (q, N), with 0 in the `missing` cells.
+        columns: the outputs' likelihoods, or None if all are Normal.
+        noise_sites: those likelihoods' sites whose priors are in `priors`. They are not among `updated`.
+        x, y: the standardised inputs (N, d) and outputs (q, N), with 0 in the `missing` cells. Outputs that are not
+            Normal have only a rough guess at their predictors here, until `with_outputs`.
         unobserved: which outputs are wholly missing, if any is.
         num_rows, num_inputs: N, and how many of those rows are not fillers.
         gate_spread: the prior standard deviation of the logarithms of the gates' variances.
@@ -73,12 +79,20 @@ class Reader:
         self.sparse = "usage" in target.sites
         self.slots = target.sites["factors"].shape[1]
 
+        run = target.run(target.first_point(0.5))
+        fn = cells(of_true_pairs(run.fn))
+        self.columns = fn.columns if isinstance(fn, Mixed) else None
+        outputs = rows.scaling.y if self.columns is None else self.columns.moments
+        y = rows.outputs.values.double()
+        if self.columns is not None:
+            y = self.columns.rough_predictors(y)
+
         self.x_unit = rows.scaling.x.sd.double()
-        self.y_unit = rows.scaling.y.sd.double()
+        self.y_unit = outputs.sd.double()
         self._x_centre = rows.scaling.x.mean.double()
-        self._y_centre = rows.scaling.y.mean.double()
+        self._y_centre = outputs.mean.double()
         self.x = self.inputs(rows.x)
-        self.y = self.in_standard_units(rows.outputs.values.double()).T.contiguous()
+        self.y = self.in_standard_units(y).T.contiguous()
         self.missing: Tensor | None = None
         self.unobserved: Tensor | None = None
         if rows.outputs.observed is not None:
@@ -91,22 +105,27 @@ class Reader:
         self._places = {name: slice(end - size, end) for name, end, size in extents}
         shared = target.for_new_rows(means=True)
         one_row = rows.take(rows.groups.inputs[:1])
-        self._shared_indices = target.indices(shared.sites)
+        self.shared_indices = target.indices(shared.sites)
         self.compiled = Compiled(lambda point: self._fields(shared.run(point, one_row)), (0,))
+        self._noise_names = [name for name in NOISE_SITES if name in run.values]
+        self.compiled_noise = Compiled(lambda point: self._noise_values(shared.run(point, one_row)), (0,))
 
-        run = target.run(target.first_point(0.5))
         self._inverses = run.inverses
         self._shapes = {name: value.shape for name, value in run.values.items()}
         sampled = [name for name in (*_ANY_PRIOR, *_CONJUGATE_PRIORS) if name in target.sites and name in run.fns]
         self.priors = {name: cells(run.fns[name]) for name in sampled if _suits(name, cells(run.fns[name]))}
         weights = [name for name, variance in VARIANCES.items() if name in target.sites and variance in run.values]
         self.updated = {*self.priors, *weights}
+        self.noise_sites: set[str] = set()
         self.gate_spread = 1.0
         if self.has("gate_median"):
             self.updated.add("gate_variance")
             self.gate_spread = float(cells(run.fns["gate_variance"]).scale[0])
         for _ in range(_PROBES):
             self.updated -= self.differences(target.run(target.first_point(0.5)))
+        if self.columns is not None:
+            self.noise_sites = self.updated & NOISE_SITES.keys()
+            self.updated -= self.noise_sites
 
     @cached_property
     def basis(self) -> Basis:
@@ -152,6 +171,15 @@ class Reader:
         other = copy.copy(self)
         other.x = self.inputs_at(phantom)
         other.basis = basis
+        return other
+
+    def with_outputs(self, y: Tensor) -> Reader:
+        """The model with each chain's own standardised outputs (B, q, N)."""
+        other = copy.copy(self)
+        other.basis = self.basis
+        other.y = y if self.missing is None else y.masked_fill(self.missing, 0.0)
+        for name in ("fixed_y", "summary"):
+            vars(other).pop(name, None)
         return other
 
     def has(self, name: str) -> bool:
@@ -216,11 +244,30 @@ class Reader:
         fields["loadings"] = fields["loadings"] / self.y_unit
         fields["slopes"] = fields["slopes"] * self.x_unit
         fields["direct"] = (fields["direct"] / direct_unit).T
+        if self.columns is not None:
+            fields["sigma"] = self.columns.sigma(cells(of_true_pairs(run.fn)).noises, one)
         fields["sigma"] = fields["sigma"] / self.y_unit
+        fields["loading_share"] = fields["loading_share"][None][: int("loading_share" in run.values)]
         fields["baseline"] = self.in_standard_units(fields["baseline"])
         for name in ("usage", "factor_variance", "loading_variance", "gate_variance"):
             fields[name] = fields[name].expand(self.slots)
         return tuple(fields[name] for name in _NAMES)
+
+    def _noise_values(self, run: Run) -> tuple[Tensor, ...]:
+        return tuple(run.values[name].double() for name in self._noise_names)
+
+    def read_noise_sites(self, points: Tensor) -> dict[str, Tensor]:
+        """The values (B, size) of the likelihoods' shared sites, at points that lack the per-row sites."""
+        return dict(zip(self._noise_names, self.compiled_noise(points), strict=True)) if self._noise_names else {}
+
+    def read_log_rates(self, points: Tensor) -> Tensor:
+        """(B, N, counts), at whole points."""
+        return points[:, self._places[LOG_RATES]].unflatten(1, (self.num_rows, -1)).double()
+
+    def write_sites(self, points: Tensor, values: dict[str, Tensor]) -> None:
+        """Give continuous sites these values, which are in the data's units."""
+        for name, value in values.items():
+            points[:, self._places[name]] = self._inverses[name](value).flatten(1)
 
     def read_shared(self, points: Tensor) -> Parameters:
         """The fields at points (B, P) that lack the factors, for no rows."""
@@ -229,7 +276,7 @@ class Reader:
 
     def read(self, points: Tensor) -> Parameters:
         """The fields at whole points. They may share memory with them, so `take` them before any write."""
-        params = self.read_shared(points.index_select(1, self._shared_indices))
+        params = self.read_shared(points.index_select(1, self.shared_indices))
         params.factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT.double()
         params.phantom = points[:, self._places.get("phantom", slice(0))].long()
         return params
@@ -238,7 +285,7 @@ class Reader:
         """The fields of one run, as a batch of one."""
         fields = {name: value[None] for name, value in zip(_NAMES, self._fields(run), strict=True)}
         factors = run.values.get("factors", self.x[:0, :1])
-        phantom = run.values.get("phantom", self._shared_indices[:0])
+        phantom = run.values.get("phantom", self.shared_indices[:0])
         return Parameters(**fields, factors=factors.T.double()[None], phantom=phantom[None])
 
     def write(self, points: Tensor, new: Parameters, names: set[str], slots: Tensor | None = None) -> Tensor:
@@ -279,12 +326,15 @@ class Reader:
         assumed = {name: fn.log_prob(run.values[name]).sum() for name, fn in self.priors.items()}
         assumed |= self._assumed_for_weights(params)
         assumed |= self._assumed_for_factors(params, x)
-        assumed["y"] = self._assumed_for_outputs(params, x, matching)
+        if self.columns is None:
+            assumed["y"] = self._assumed_for_outputs(params, x, matching)
+        else:
+            assumed |= self._assumed_for_likelihoods(self.columns, run, params, x)
         traced = run.terms | {"y": run.pairs(matching)}
 
         tolerance = torch.finfo(run.rows.x.dtype).eps ** 0.5
         different = set()
-        for name in assumed.keys() & {*self.updated, "y", "usage", "factors"}:
+        for name in assumed.keys() & {*self.updated, *self.noise_sites, "y", "usage", "factors", LOG_RATES}:
             size = run.values.get(name, self.y).numel()
             gap = (assumed[name] - traced[name].sum(dtype=torch.float64)).abs()
             if not gap <= tolerance * (size + assumed[name].abs()):  # so that NaN counts as different
@@ -309,6 +359,8 @@ class Reader:
             name: (_log_normal(getattr(params, name), variance) - log_units[name]).sum()
             for name, variance in variances.items()
         }
+        loadings = params.loading_prior.log_prob(params.loadings) - math.log(2 * math.pi) / 2
+        assumed["loadings"] = (loadings - log_y_unit).sum()
         gate_prior = dist.LogNormal(params.gate_median.log(), self.gate_spread)
         return assumed | {"gate_variance": gate_prior.log_prob(params.gate_variance).sum()}
 
@@ -335,6 +387,24 @@ class Reader:
         if self.missing is not None:
             terms = terms * ~self.missing[:, matching]
         return terms.sum()
+
+    def _assumed_for_likelihoods(self, columns: Columns, run: Run, params: Parameters, x: Tensor) -> dict[str, Tensor]:
+        assert run.rows.outputs is not None
+        matching = run.rows.groups.any_matching
+        eta = self.in_units((params.linear_part(x) + params.factor_part())[0].T)
+        sites = dict(zip(self._noise_names, self._noise_values(run), strict=True))
+        noises = {name: columns.noise(name, sites) for name in columns.places}
+        assumed = {}
+        log_rates = run.values.get(LOG_RATES)
+        if log_rates is not None:
+            log_rates = log_rates.double()
+            counts = columns.index(columns.having(COUNTS))
+            variances = columns.sigma(noises, eta)[counts].square()
+            assumed[LOG_RATES] = _log_normal(log_rates - eta[:, counts], variances).sum()
+        terms = columns.log_prob(noises, eta, log_rates, run.rows.outputs.values.double()[matching])
+        if self.missing is not None:
+            terms = terms.masked_fill(self.missing.T[matching], 0.0)
+        return assumed | {"y": terms.sum()}
 
 
 def summary(basis: Basis, y: Tensor, augmented: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -13,12 +13,14 @@ from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.ncfr.aligned import Aligned, chances, moments
 from pyro_shuffle.ncfr.alignment import NEARLY_ALL
+from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_likelihood import with_factors
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.values import evenly
+from pyro_shuffle.program.density import State
 
 _MOST_DRAWS = 400  # of every row's factors
 _FEWEST_DRAWS = 40
@@ -46,13 +48,13 @@ def row_scores(fit: Fit, aligned: Aligned) -> Scores:
         model = Reader(fit.target)
         generator = fit.generator()
         sums = model.x.new_zeros(3, count, rows)
-        for params, matching, passes in _states(fit, model, wanted, generator):
+        for normal, params, matching, passes in _states(fit, model, wanted, generator):
             maps = aligned.consensus.maps(moments(model, params).slots)
             to_values = torch.from_numpy(maps.values).to(sums)
             shares = torch.from_numpy(maps.shares).to(sums)
             for done in range(passes):
                 if done:
-                    _redraw(model, params, matching, generator)
+                    _redraw(normal, params, matching, generator)
                 values, variances, on = (part[..., :rows] for part in _of_inputs(model, params))
                 scores = to_values @ values
                 scores -= scores.mean(2, keepdim=True) * is_centred.to(sums)[:, None]
@@ -64,8 +66,10 @@ def row_scores(fit: Fit, aligned: Aligned) -> Scores:
     return Scores(mean, sd, chance.clip(0, 1))
 
 
-def _states(fit: Fit, model: Reader, wanted: int, generator: Generator) -> Iterator[tuple[Parameters, Tensor, int]]:
-    """Batches of states without their empty slots, their matchings, and how many draws to take from each."""
+def _states(
+    fit: Fit, model: Reader, wanted: int, generator: Generator
+) -> Iterator[tuple[Reader, Parameters, Tensor, int]]:
+    """Batches: the model with Normal outputs, states without their empty slots, matchings, and draws from each."""
     estimate = fit.estimate
     size = max(1, _HELD // (model.num_rows * (model.slots + len(model.y))))
     if not fit.is_mode and not isinstance(estimate, Chains):  # a guide keeps no states, and its rows are paired
@@ -74,7 +78,7 @@ def _states(fit: Fit, model: Reader, wanted: int, generator: Generator) -> Itera
         y = model.y_or_nan[:, matching[0]]
         for part in points.split(size):
             params = with_factors(model.read_shared(part), model.x, y, model.sparse, generator)
-            yield params, matching.expand(len(part), -1), wanted // len(points)
+            yield model, params, matching.expand(len(part), -1), wanted // len(points)
         return
 
     chains = len(estimate.points)
@@ -87,7 +91,9 @@ def _states(fit: Fit, model: Reader, wanted: int, generator: Generator) -> Itera
         width = max(int((params.usage > 0).sum(1).max()), 1)
         params = params.take((params.usage == 0).byte().argsort(dim=1, stable=True)[:, :width])
         params.factors = params.factors.contiguous()
-        yield params, estimate.states.matching[part], passes
+        state = State(estimate.states.point[part], estimate.states.matching[part])
+        normal = model if model.columns is None else Likelihoods(model).as_normal(state, params, generator)
+        yield normal, params, state.matching, passes
 
 
 def _redraw(model: Reader, params: Parameters, matching: Tensor, generator: Generator) -> None:

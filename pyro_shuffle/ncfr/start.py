@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.distributions.mixed import LOG_RATES
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
@@ -24,12 +25,17 @@ _FIRST_SLOPE_SHARE = 0.5  # of a factor's variance, that the prior of its slopes
 _FIRST_DIRECT_SHARE = 0.01  # the same for an output and the direct term
 
 
-def first_sigma(model: Reader, y: Tensor) -> Tensor:
-    """(B, q): a guess at the noise, from what the other outputs leave of each. It is well inside its prior's bounds."""
+def guess_noise(y: Tensor) -> Tensor:
+    """(B, q): what the other outputs leave of each one's standard deviation."""
     outputs, rows = y.shape[1:]
     ridge = (0.01 + outputs / rows) * torch.eye(outputs, dtype=y.dtype, device=y.device)
     precision = torch.linalg.inv(y @ y.mT / rows + ridge)
-    sigma = precision.diagonal(0, 1, 2).rsqrt().clamp(max=1) * model.y_unit
+    return precision.diagonal(0, 1, 2).rsqrt().clamp(max=1)
+
+
+def first_sigma(model: Reader, y: Tensor) -> Tensor:
+    """(B, q): that guess, well inside its prior's bounds."""
+    sigma = guess_noise(y) * model.y_unit
     if model.is_shared("sigma"):
         sigma = sigma.square().mean(1, keepdim=True).sqrt()
     support = model.priors["sigma"].support
@@ -140,7 +146,7 @@ def _densest(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def fit_other_sites(model: Reader, density: Density, state: State) -> State:
     """Move the sites that have other priors, which a start cannot set directly, to where they suit the factors."""
-    kept = {*model.updated, *mismatch.SITES, "factors", "usage"}
+    kept = {*model.updated, *model.noise_sites, *mismatch.SITES, "factors", "usage", LOG_RATES}
     others = [name for name, site in model.target.sites.items() if site.discrete is None and name not in kept]
     if not others:
         return state

@@ -44,6 +44,8 @@ def axes(target: Target, name: str, shape: Sequence[int]) -> dict[str, Sequence[
     for place, (kind, size) in enumerate(zip(kinds, shape, strict=False)):
         if sizes.get(kind) == size:
             found[_DIMENSIONS[kind]] = range(size) if known.get(kind) is None else known[kind]
+        elif kind == "entry" and site is not None and len(site.entries) == size:
+            found[f"{name}_entry"] = list(site.entries)
         else:
             found[f"{name}_dim_{place}"] = range(size)
     return found

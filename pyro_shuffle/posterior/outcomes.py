@@ -16,6 +16,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.categories import OverCategories
 from pyro_shuffle.distributions.family import FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.distributions.mixed import Mixed
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.regression import ShuffledRegression
@@ -71,11 +72,22 @@ def is_binary(rows: Rows, output: int) -> bool:
     return bool(((values == 0) | (values == 1) | values.isnan()).all())
 
 
-def categories(fit: Fit, output: int = 0) -> dict[float, str] | None:
-    """Each category's name, by its value in y. None unless the likelihood is one over categories."""
+def _some_cells(fit: Fit) -> Distribution:
+    """The distribution of the cells of a few rows, at one point."""
     some = fit.rows.take(torch.arange(min(len(fit.rows), 2), device=fit.rows.x.device))
     with fit.isolated():
-        fn = cells(of_true_pairs(fit.target.for_new_rows().run(fit.estimate.predictors[0], some).fn))
+        return cells(of_true_pairs(fit.target.for_new_rows().run(fit.estimate.predictors[0], some).fn))
+
+
+def predictor_units(fit: Fit) -> np.ndarray:
+    """Each output's standard deviation, or 1 where a factor model predicts it through a link."""
+    fn = _some_cells(fit) if any(site.factor_model for site in fit.target.sites.values()) else None
+    return (fn.columns.moments if isinstance(fn, Mixed) else fit.rows.scaling.y).sd.cpu().numpy()
+
+
+def categories(fit: Fit, output: int = 0) -> dict[float, str] | None:
+    """Each category's name, by its value in y. None unless the likelihood is one over categories."""
+    fn = _some_cells(fit)
     if isinstance(fn, OverCategories):
         return dict(zip(fn.categories.values.tolist(), fn.categories.labels, strict=True))
     if not isinstance(fn, Categorical):

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.family import FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
+from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.target import Target
 
@@ -53,8 +54,8 @@ def simulations(target: Target, points: Tensor, rows: Rows, count: int = 1) -> T
 
 
 def _prediction(fn: Distribution, samples: int) -> Tensor:
-    fn = of_true_pairs(fn)
-    return fn.prediction if isinstance(fn, FamilyDistribution) else mean_of(fn, samples)
+    single = cells(of_true_pairs(fn))
+    return single.prediction if isinstance(single, FamilyDistribution) else mean_of(fn, samples)
 
 
 def _over_points(
@@ -63,8 +64,8 @@ def _over_points(
     def output(point: Tensor) -> dict[str, Tensor]:
         return {"y": function(target.run(point, rows).fn).to(point.dtype)}
 
-    cells = len(rows) * count * max(target.width // 4, 1) + sum(target.sizes) // 4
-    draws = torch.cat([part["y"] for part in over_points(output, points, cells)]).flatten(0, 1)
+    size = len(rows) * count * max(target.width // 4, 1) + sum(target.sizes) // 4
+    draws = torch.cat([part["y"] for part in over_points(output, points, size)]).flatten(0, 1)
     if draws.isnan().any():
         raise ValueError(
             "The likelihood has no mean for some of these rows. Give the model a subclass of its distribution "

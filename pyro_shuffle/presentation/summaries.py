@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_shuffle.posterior import names
+from pyro_shuffle.posterior import names, outcomes
 from pyro_shuffle.posterior.summary import left_out, summarise
 from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.fitted import Fitted
@@ -22,7 +22,7 @@ def readable_sites(result: Fitted) -> list[str]:
 def coefficient_units(result: Fitted) -> tuple[np.ndarray, str] | None:
     """What makes the entries of `coef` comparable, and the unit that it leaves. None if there is no such site."""
     rows, coef = result.fit.rows, result.posterior.get("coef")
-    x_sd, y_sd = rows.scaling.x.sd.cpu().numpy(), rows.scaling.y.sd.cpu().numpy()
+    x_sd, y_sd = rows.scaling.x.sd.cpu().numpy(), outcomes.predictor_units(result.fit)
     if coef is None or x_sd.ndim != 1 or coef.shape[2:] not in (x_sd.shape, x_sd.shape + y_sd.shape):
         return None
     if coef.ndim == 3:

@@ -19,7 +19,7 @@ from pyro_shuffle.compat import is_deterministic, stored_constraint, tree_map_on
 from pyro_shuffle.distributions.spiked import Spiked
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel
 
-_MARKS = ("labels", "unlabelled", "linear", "factor_model", "linking", "helper")  # which a `Site` copies
+_MARKS = ("labels", "unlabelled", "linear", "factor_model", "linking", "helper", "entries")  # which a `Site` copies
 
 
 class Site(NamedTuple):
@@ -38,6 +38,7 @@ class Site(NamedTuple):
     factor_model: FactorModel | None = None  # on the factors of `NCFR`
     linking: bool = False  # on the coefficients of the built-in linking model
     helper: bool = False  # whether it only serves to build another value
+    entries: tuple[Any, ...] = ()  # the names along a dimension whose label is "entry"
 
 
 class Substitute(Messenger):

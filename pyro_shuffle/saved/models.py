@@ -62,6 +62,8 @@ def model_entry(model: Any) -> dict[str, Any]:
             "noise": model.noise,
             "gates": model.gates,
             "direct": model.direct,
+            "likelihoods": model.likelihood if isinstance(model.likelihood, str) else [*model.likelihood.items()],
+            "loadings": model.loadings,
             "priors": _priors_entry(model.priors),
             "sticks": 0,
         }
@@ -175,7 +177,10 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
         return FamilyLinkingModel(entry["likelihood"], priors, trials=entry["trials"])
     if entry["kind"] == "NCFR":
         factors = IBP(**entry["factors"]) if isinstance(entry["factors"], dict) else entry["factors"]
-        return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors)
+        chosen = entry.get("likelihoods", "normal")
+        options = {"likelihood": chosen if isinstance(chosen, str) else dict(chosen)}
+        options["loadings"] = entry.get("loadings", "normal")
+        return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, **options)
     regressor = own.get("regressor", entry["regressor"])
     regressor = MLP(**regressor) if isinstance(regressor, dict) else regressor
     likelihood = own.get("likelihood", entry["likelihood"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyro.distributions as dist
@@ -16,7 +15,7 @@ from pyro_shuffle.data import Data, convert
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments, Scaling
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, describe
+from pyro_shuffle.models.priors import Coordinates, Sites, check_priors, check_share, describe
 from pyro_shuffle.tables.encoding import Column
 from pyro_shuffle.tables.notes import listed
 
@@ -122,10 +121,7 @@ class Family(Likelihood):
         return {name: f"~ {text}" for name, text in self.defaults.items()}
 
     def check_priors(self, priors: Mapping[str, Any]) -> None:
-        share = priors.get("zero_share")
-        top = getattr(share.support, "upper_bound", 2) if isinstance(share, Distribution) else 1
-        if (isinstance(share, Real) and not 0 < float(share) < 1) or top > 1:
-            raise ValueError(f"priors['zero_share'] is {share!r}. Give a number between 0 and 1, or a Beta prior.")
+        check_share(priors, "zero_share")
 
     def check_targets(self, rows: Rows) -> None:
         refuse_words(rows)

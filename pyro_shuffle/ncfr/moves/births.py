@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
 from pyro_shuffle.ncfr.moves.columns import Observations
-from pyro_shuffle.ncfr.moves.proposals import draw_category, log_aimed, log_normal, with_second, with_second_from_prior
+from pyro_shuffle.ncfr.moves.proposals import draw_category, log_aimed, with_second, with_second_from_prior
 from pyro_shuffle.ncfr.moves.two_factors import PairMove
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
@@ -59,13 +59,14 @@ def birth_or_death(model: Reader, params: Parameters, rows: Observations, genera
 
     if "loadings" in model.updated:
         aimed = _AimedLoadings(params, rows, move, offset_coin[0])
-        variance = old.loading_variance[:, 1:]
+        prior = old.loading_prior.of_slot(1)
         new.loadings = with_second(old.loadings, birth & (aim_coin < 0.5), aimed.draw(generator) * params.sigma)
         whitened = new.loadings[:, 1] / params.sigma
         # prior / g = 2 / (1 + aimed / prior)
-        log_aimed_over_prior = aimed.log_density(whitened) - log_normal(whitened, variance / params.sigma.square())
+        log_prior = (prior.log_prob(new.loadings[:, 1]) + params.sigma.log()).sum(1)
+        log_aimed_over_prior = aimed.log_density(whitened) - log_prior
         log_ratio = log_ratio - softplus(log_aimed_over_prior, threshold=40) + math.log(2)
-        new.loadings = with_second_from_prior(new.loadings, ~birth, variance, generator)
+        new.loadings = with_second_from_prior(new.loadings, ~birth, prior, generator)
 
     larger_count = count + birth
     possible = (larger_count > 0) & (larger_count <= model.slots)

@@ -61,7 +61,8 @@ def refresh_empty(model: Reader, params: Parameters, generator: Generator) -> No
         refresh("gate_variance", params.gate_median[:, None] * ratios)
     if "factor_mean" in model.updated:
         refresh("factor_mean", model.mean_variance("factor_mean") ** 0.5 * normal(params.usage, generator))
-    refresh_weights("loadings", params.loading_variance)
+    if "loadings" in model.updated:
+        refresh("loadings", params.loading_prior.scaled(bulk_normal(params.loadings, generator), generator))
     refresh_weights("slopes", params.slope_variance[:, None])
     refresh_weights("gate_slopes", params.gate_variance)
 

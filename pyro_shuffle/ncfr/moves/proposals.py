@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.ops.noise import gumbel, normal
+from pyro_shuffle.ncfr.weight_prior import WeightPrior
+from pyro_shuffle.ops.noise import gumbel
 
 
 def log_normal(values: Tensor, variance: Tensor) -> Tensor:
@@ -34,6 +35,6 @@ def with_second(weights: Tensor, chains: Tensor, value: Tensor) -> Tensor:
     return torch.stack([first, torch.where(chains[:, None], value, second)], 1)
 
 
-def with_second_from_prior(weights: Tensor, chains: Tensor, variance: Tensor, generator: Generator) -> Tensor:
+def with_second_from_prior(weights: Tensor, chains: Tensor, prior: WeightPrior, generator: Generator) -> Tensor:
     """The same, with a draw from the prior, which is what an emptied slot must hold."""
-    return with_second(weights, chains, variance.sqrt() * normal(weights[:, 1], generator))
+    return with_second(weights, chains, prior.draw(weights[:, 1], generator))

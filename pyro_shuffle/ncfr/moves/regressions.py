@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.ncfr.moves.columns import Regression
 from pyro_shuffle.ncfr.parameters import Parameters
@@ -17,6 +18,8 @@ from pyro_shuffle.ncfr.reader import Reader, summary
 from pyro_shuffle.ops.lattice import lattice_draw
 from pyro_shuffle.ops.noise import bulk_normal, gamma
 from pyro_shuffle.ops.ridge import log_evidence, shrink
+
+_SHARE_SPACING = 0.2  # the finest of the lattice for the log odds of `loading_share`
 
 
 class _Sites(NamedTuple):
@@ -132,10 +135,13 @@ def draw_outputs(model: Reader, params: Parameters, y: Tensor, generator: Genera
     cross = (params.factors @ (y[0] if len(y) == 1 else y).mT).mT
 
     if "loadings" in model.updated:
-        _draw_loadings(params, regression.prior, gram, cross, factor_coordinates, y_coordinates, generator)
+        variances = params.loading_prior.draw_variances(params.loadings, generator)
+        _draw_loadings(params, variances, regression.prior, gram, cross, factor_coordinates, y_coordinates, generator)
         if "loading_variance" in model.updated:
-            squares = params.loadings.square().sum(2)
+            squares = (params.loadings.square() / variances).sum(2) * params.loading_variance
             params.loading_variance = draw_variance(model, "loading_variance", y.shape[1], squares, generator)
+    if "loading_share" in model.updated:
+        _draw_loading_share(model, params, generator)
 
     loadings = params.loadings.mT
     residual_coordinates = y_coordinates - loadings @ factor_coordinates
@@ -147,8 +153,21 @@ def draw_outputs(model: Reader, params: Parameters, y: Tensor, generator: Genera
     _draw_ridge(model, params, _DIRECT, residual_coordinates, params.sigma.square()[..., None], generator)
 
 
+def _draw_loading_share(model: Reader, params: Parameters, generator: Generator) -> None:
+    """Given the loadings of the slots in use. The empty ones are integrated out, so they must be refreshed next."""
+    used = params.usage > 0
+
+    def log_density(log_odds: Tensor) -> Tensor:
+        prior = params.loading_prior._replace(share=log_odds.sigmoid()[..., None])
+        total = (prior.log_prob(params.loadings).sum(-1) * used).sum(-1, keepdim=True)
+        return total + model.log_prior("loading_share", logsigmoid(log_odds)) + logsigmoid(-log_odds)
+
+    params.loading_share = lattice_draw(log_density, params.loading_share.logit(), _SHARE_SPACING, generator).sigmoid()
+
+
 def _draw_loadings(
     params: Parameters,
+    variances: Tensor,
     prior: Tensor,
     gram: Tensor,
     cross: Tensor,
@@ -160,14 +179,14 @@ def _draw_loadings(
 
     The direct term absorbs the share `A = diag(v / (v + σ²))` of each coordinate in the basis V, so that
 
-        P = (Z Zᵀ − Z V A Vᵀ Zᵀ) / σ² + diag(1 / loading_variance),    h = (Z y − Z V A Vᵀ y) / σ²
+        P = (Z Zᵀ − Z V A Vᵀ Zᵀ) / σ² + diag(1 / variances),    h = (Z y − Z V A Vᵀ y) / σ²
     """
     slots = gram.shape[1]
     noise = params.sigma.square()[..., None]
     absorbed = prior / (prior + noise)  # (B, q, r + 1)
     products = (factor_coordinates[:, :, None] * factor_coordinates[:, None]).flatten(1, 2)
     precision = ((gram.flatten(1)[:, None] - absorbed @ products.mT) / noise).unflatten(2, (slots, slots))
-    precision.diagonal(0, 2, 3).add_(1 / params.loading_variance[:, None])
+    precision.diagonal(0, 2, 3).add_(1 / variances.mT)
     information = (cross - (absorbed * y_coordinates) @ factor_coordinates.mT) / noise
     root = torch.linalg.cholesky_ex(precision).L
     whitened = torch.linalg.solve_triangular(root, information[..., None], upper=False)

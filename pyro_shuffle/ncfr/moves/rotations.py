@@ -47,7 +47,7 @@ def rotate(model: Reader, params: Parameters, rows: Observations, generator: Gen
     )
 
     def log_prior(pair: Parameters) -> Tensor:
-        total = log_normal(pair.loadings, pair.loading_variance[..., None])
+        total = pair.loading_prior.log_prob(pair.loadings).sum(2)
         total = total + log_normal(pair.slopes, params.slope_variance[:, None, None])
         total = total - pair.factor_mean.square() / (2 * model.mean_variance("factor_mean"))
         return total.sum(1)

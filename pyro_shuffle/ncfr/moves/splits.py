@@ -11,10 +11,11 @@ from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
 from pyro_shuffle.ncfr.moves.columns import Observations
-from pyro_shuffle.ncfr.moves.proposals import draw_category, log_aimed, log_normal, with_second, with_second_from_prior
+from pyro_shuffle.ncfr.moves.proposals import draw_category, log_aimed, with_second, with_second_from_prior
 from pyro_shuffle.ncfr.moves.two_factors import PairMove
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ncfr.weight_prior import WeightPrior
 from pyro_shuffle.ops.buffet import inside, log_intensity
 from pyro_shuffle.ops.noise import normal, uniform
 
@@ -68,12 +69,12 @@ def split_or_merge(model: Reader, params: Parameters, rows: Observations, genera
 
     last_loadings = old.loadings[:, 1]
     if "loadings" in model.updated:
-        loadings = _propose_weights(old.loadings, old.loading_variance[:, 1:], split, generator)
+        loadings = _propose_weights(old.loadings, old.loading_prior.of_slot(1), split, generator)
         new.loadings = loadings.proposed
         last_loadings = loadings.second
         log_ratio = log_ratio + loadings.log_ratio
     if "slopes" in model.updated:
-        slopes = _propose_weights(old.slopes, params.slope_variance[:, None], split, generator)
+        slopes = _propose_weights(old.slopes, WeightPrior(params.slope_variance[:, None]), split, generator)
         new.slopes = slopes.proposed
         log_ratio = log_ratio + slopes.log_ratio
     log_ratio = log_ratio + log_partner_chances(last_loadings)[chains, first]
@@ -92,11 +93,11 @@ class _Weights(NamedTuple):
     log_ratio: Tensor  # (B,): the log of their prior over their proposal
 
 
-def _propose_weights(weights: Tensor, variance: Tensor, split: Tensor, generator: Generator) -> _Weights:
+def _propose_weights(weights: Tensor, prior: WeightPrior, split: Tensor, generator: Generator) -> _Weights:
     """Loadings or slopes near the line through the first slot's, w: `Normal(0, width² I + w wᵀ)` at a random width."""
     aim = weights[:, 0]
     chains = torch.arange(len(aim), device=aim.device)
-    widths = torch.logspace(0, -1.5, _WIDTHS, dtype=aim.dtype, device=aim.device) * variance.sqrt()
+    widths = torch.logspace(0, -1.5, _WIDTHS, dtype=aim.dtype, device=aim.device) * prior.variance.sqrt()
     width = widths[chains, draw_category(torch.zeros_like(widths), generator), None]
     drawn = width * normal(aim, generator) + normal(width, generator) * aim
     proposed = with_second(weights, split, drawn)
@@ -104,5 +105,5 @@ def _propose_weights(weights: Tensor, variance: Tensor, split: Tensor, generator
     dots = (aim * second).sum(1, keepdim=True)
     lengths = aim.square().sum(1, keepdim=True)
     log_proposal = log_aimed(second, dots, lengths, widths).logsumexp(1) - math.log(_WIDTHS)
-    proposed = with_second_from_prior(proposed, ~split, variance, generator)
-    return _Weights(proposed, second, log_normal(second, variance) - log_proposal)
+    proposed = with_second_from_prior(proposed, ~split, prior, generator)
+    return _Weights(proposed, second, prior.log_prob(second).sum(1) - log_proposal)

@@ -66,7 +66,7 @@ def loadings(
     _factors(result)
     found, data = result.loadings(), result.fit.rows
     if side == "response":
-        values, names = found.response / data.scaling.y.sd.cpu().numpy()[:, None], outcomes.output_names(data)
+        values, names = found.response / outcomes.predictor_units(result.fit)[:, None], outcomes.output_names(data)
         title, things, meaning = "Loadings on the outputs", "outputs", "sd of the output per sd of the factor"
     elif side == "gate":
         if "gate_slopes" not in result.posterior:
