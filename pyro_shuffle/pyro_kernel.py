@@ -15,6 +15,7 @@ from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.fallback import with_fallback
 from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.starts import chain_starts
 from pyro_shuffle.infer.mcmc.sweep import Sweep, check_kernels
 from pyro_shuffle.infer.mode.background import with_background
 from pyro_shuffle.models.primitive import matching_site
@@ -62,8 +63,8 @@ class PyroKernel(MCMCKernel):
         def work() -> None:
             engine = choose_engine(self._target)
             density = Density(self._target)
-            self._state = engine.first_state(density, 1, self._generator)
-            self._sweep = Sweep(density, engine, self._state, self._kernels)
+            self._state, search = chain_starts(engine, density, 1, self._generator)
+            self._sweep = Sweep(density, engine, self._state, self._kernels, search.modes)
             self._sweep.setup(self._state, self._warmup)
             for _ in range(sweeps):
                 self._state = self._sweep(self._state, self._generator)[0]

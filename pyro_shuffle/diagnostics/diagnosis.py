@@ -116,11 +116,14 @@ def _unchecked(subject: str, error: Exception) -> Finding:
 
 def _convergence(diagnosis: Diagnosis) -> list[Finding]:
     fit = diagnosis.fit
+    found = []
     if isinstance(fit.estimate, Chains):
-        return chains.chain_findings(*chains.watched(fit.estimate, fit.engine))
+        found = chains.chain_findings(*chains.watched(fit.estimate, fit.engine))
     if isinstance(fit.estimate, Mode):
-        return chains.start_findings(fit.estimate, fit.engine)
-    return []
+        found = chains.start_findings(fit.estimate, fit.engine)
+    if any(finding.code == "modes" for finding in fit.estimate.findings):  # the search has said more of them
+        return [finding for finding in found if finding.code != "modes"]
+    return found
 
 
 def _false_pairs(diagnosis: Diagnosis) -> list[Finding]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from torch import Generator, Tensor
+from torch import Generator, Tensor, distributions
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.engine import Engine, Lengths, OwnerScores
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.choice import general_kernels, jump_kernels
@@ -15,15 +16,38 @@ from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.matching.starts import well_grouped
+from pyro_shuffle.models import mismatch
+from pyro_shuffle.models.families.amounts import StudentT
+from pyro_shuffle.models.likelihoods import BUILT_IN
 from pyro_shuffle.models.linking_design import can_link
+from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.posterior import outputs, owners, pointwise
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _BATCHES = 12  # in an epoch, above which Adam's step shrinks
+_ONE_PEAK = (  # priors that are log-concave on the sampler's scale
+    distributions.Normal,
+    distributions.MultivariateNormal,
+    distributions.Laplace,
+    distributions.HalfNormal,
+    distributions.HalfCauchy,
+    distributions.LogNormal,
+    distributions.Exponential,
+    distributions.Gamma,
+    distributions.InverseGamma,
+    distributions.Uniform,
+    distributions.Beta,
+)
 
 
 class GeneralEngine(Engine):
+    def may_have_modes(self, target: Target) -> bool:
+        """The modes of networks and of latent features are beyond counting, and mostly mean the same."""
+        if not target.sites or target.is_unlabelled or any(site.linking for site in target.sites.values()):
+            return False
+        return not _is_plain_regression(target)
+
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         return near_modes(density, chains, generator, fused)
 
@@ -88,6 +112,25 @@ class GeneralEngine(Engine):
         if target.rows.mismatch is None and not target.rows.is_paired:
             advice += " If some outputs have no partner, build the data by Data.from_tables(..., overlap='partial')."
         return advice
+
+
+def _is_plain_regression(target: Target) -> bool:
+    """Whether it is a built-in generalised linear model with light-tailed priors, which has one mode given the pairs.
+
+    The modes that a shuffle adds are those of `group_mean_matchings` and of `Jumps`.
+    """
+    model = target.program
+    if not isinstance(model, ShuffledRegression):
+        return False
+    family = type(model.likelihood)
+    if family is StudentT or all(family is not type(known) for known in BUILT_IN.values()):
+        return False
+    priors = [prior for name, prior in model.priors.items() if name not in mismatch.SITES]
+    return all(isinstance(cells(prior), _ONE_PEAK) if _is_random(prior) else True for prior in priors)
+
+
+def _is_random(prior: object) -> bool:
+    return callable(prior) or isinstance(prior, distributions.Distribution)
 
 
 def _like_hidden_sites(target: Target) -> set[str]:

@@ -36,6 +36,9 @@ class GroupEngine(GeneralEngine):
             )
         return super().fit(method, job)
 
+    def may_have_modes(self, target: Target) -> bool:
+        return False
+
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         """The other sites start as they would with no group effects, and those start small and at random."""
         target = density.target

@@ -25,6 +25,7 @@ _WATCHED = ("slopes", *mismatch.SITES)
 
 
 class LinkingEngine(GeneralEngine):
+    takes_init = False
     fused_kernel: type[FusedLinking] = FusedLinking
 
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:

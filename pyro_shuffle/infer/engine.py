@@ -52,6 +52,9 @@ class Engine(ABC):
     """Whether the data can pin the sites down. If not, a search cannot use their curvature, chains can agree only on
     predictions, and the starts of a search are averaged."""
 
+    takes_init = True
+    """Whether chains can start from a user's values. If not, the kernels build the state themselves."""
+
     keeps_few_states = False
     """Whether a state is so large that MCMC sums the missing cells as it goes. No shared value then needs its rows."""
 
@@ -67,6 +70,10 @@ class Engine(ABC):
     def fit(self, method: Method, job: Job) -> Estimate:
         """Run a method. An engine may have a form of it of its own, or add a last step."""
         return method.run(job)
+
+    def may_have_modes(self, target: Target) -> bool:
+        """Whether the methods should search for modes other than the one that their own starts lead to."""
+        return False
 
     # MCMC
 

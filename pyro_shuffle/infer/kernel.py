@@ -27,6 +27,7 @@ class Info(TypedDict, total=False):
     rematched: Tensor  # the share of the inputs that now hold another output
     carried: Tensor  # the same, for swaps that carry a latent layer along
     jumped: Tensor  # the share of the jumps between modes that were accepted
+    mode: Tensor  # which of the modes that a search found the chain is in, from 0 for the heaviest
     born_or_died: Tensor  # whether latent features came or went
     split_or_merged: Tensor  # whether a factor was split, or two were merged
     rotated: Tensor  # how many rotations of two factors were accepted

@@ -9,6 +9,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.matching.candidates import CandidateRule
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.program.target import Run, Target
+from pyro_shuffle.program.validation import general_point
 
 
 def first_points(target: Target, matchings: Tensor, shrink_jitter: bool = True) -> tuple[Tensor, Tensor]:
@@ -31,6 +32,17 @@ def first_points(target: Target, matchings: Tensor, shrink_jitter: bool = True) 
                 break
         points.append(point)
     return torch.stack(points), matchings
+
+
+def seen_sites(target: Target) -> list[str]:
+    """The continuous sites on which the likelihood depends directly."""
+    some, rows = target.sample()
+    matching = target.rows.groups.any_matching[rows]
+    with torch.enable_grad():
+        point = general_point(some, matching).requires_grad_()
+        total = some.run(point).pairs(matching).sum() + 0 * point.sum()
+        gradient = torch.autograd.grad(total, point)[0]
+    return [name for name, part in target.split(gradient).items() if (part != 0).any()]
 
 
 def require_possible(run: Run, matching: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.starts import random_matchings
 from pyro_shuffle.matching.swaps import ProductSwaps, product_terms, swap_in_torch, swap_on_table
 from pyro_shuffle.ops.batches import CHUNK
 from pyro_shuffle.ops.exchange import default_rounds, host_seed
@@ -17,6 +18,8 @@ from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.swaps import swap_noise
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Target
+
+_SETTLING = 30  # sweeps of swaps
 
 
 class Swapper(ABC):
@@ -51,6 +54,17 @@ def swapper(target: Target, points: Tensor, sparing: bool = False) -> Swapper:
     if back_end == "table" and not sparing:
         return _ByTable(target)
     return _InTorch(target, is_chunked=sparing and target.rows.mapped)
+
+
+def suited_matchings(target: Target, points: Tensor, generator: Generator) -> Tensor:
+    """(chains, N): nearly a draw of the matching under each of `points`, by many swaps from a random one."""
+    matchings = random_matchings(target.rows, len(points), generator)
+    if target.rows.groups.largest == 1:
+        return matchings
+    swap = swapper(target, points, sparing=target.is_large)
+    for _ in range(_SETTLING):
+        matchings = swap(points, matchings, swap.default_rounds, generator)[0]
+    return matchings
 
 
 def changed_share(before: Tensor, after: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ def _refuse_what_needs_chains(method: Method, target: Target) -> None:
 
 
 class FactorEngine(GeneralEngine):
+    takes_init = False
     keeps_few_states = True
     sums_row_sites_closely = True
     predictive_draws = 1000

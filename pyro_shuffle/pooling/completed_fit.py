@@ -101,7 +101,12 @@ def _notes(target: Target) -> list[str]:
 def _refitted(method: MCMC, job: Job, tables: PackedTables, each: int, paired: Target) -> tuple[Refits, Adjusted]:
     usual = HMC(target_accept=_CAUTIOUS) if group_sites(paired) else HMC()
     with tqdm(total=len(tables), desc="Fits", unit=" tables", disable=not job.progress) as bar:
-        options = {"chains": method.chains, "kernels": method.kernels or [usual], "advance": bar.update}
+        options = {
+            "chains": method.chains,
+            "kernels": method.kernels or [usual],
+            "init": method.init,
+            "advance": bar.update,
+        }
         try:
             refits = refit(paired, job.engine, tables, each, job.generator, density=CompletedDensity(paired), **options)
         except ImpossiblePair as error:
@@ -110,7 +115,7 @@ def _refitted(method: MCMC, job: Job, tables: PackedTables, each: int, paired: T
                 "trials. Use a likelihood that allows every output at every input, or leave out the features that "
                 "are imputed or travel with the outputs."
             ) from error
-    return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
+    return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows), refits.modes)
 
 
 def _log_likelihoods(density: CompletedDensity, spread: Adjusted, tables: PackedTables) -> Tensor:

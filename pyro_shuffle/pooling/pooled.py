@@ -109,7 +109,7 @@ class SecondStage(NamedTuple):
         pairings, chains, draws = self.schedule
         method = f"MCMC in two stages: {chains} chain(s) of {draws} draws, over {pairings} {units} each"
         plan = Plan(method, [*self._borrowed_steps(), *self.refits.steps])
-        plan.notes += [*notes, self.refits.note, *self.remarks.notes, self.spread.note]
+        plan.notes += [*notes, *self.refits.notes, *self.remarks.notes, self.spread.note]
         plan.notes.append(back_end(*self.refits.density.compiled))
         for path, why in self.avoided.items():
             plan.notes.append(f"the second stage was begun again without {path}, since {why}")
@@ -126,6 +126,8 @@ class SecondStage(NamedTuple):
             "divergent": self.schedule.by_chain(self.refits.divergent),
             "log_likelihood": log_likelihoods,
         }
+        if self.refits.modes is not None:
+            columns["mode"] = self.schedule.by_chain(self.refits.modes)
         index = pd.MultiIndex.from_product([range(chains), range(draws)], names=["chain", "draw"])
         history = pd.DataFrame({name: value.flatten().cpu().numpy() for name, value in columns.items()}, index=index)
         given_pairing = site_values(self.paired, evenly(self.spread.points, _COMPARED), with_rows=False)
@@ -137,7 +139,7 @@ class SecondStage(NamedTuple):
             states=states,
             plan=plan,
             history=history,
-            findings=[*self.linking.findings, *self.remarks.findings, *divergences(history)],
+            findings=[*self.linking.findings, *self.refits.findings, *self.remarks.findings, *divergences(history)],
             pairs=self.linking.pairs,
             traces={},
             derived={},

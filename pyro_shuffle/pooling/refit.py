@@ -15,13 +15,15 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.errors import DataError, FitError
+from pyro_shuffle.errors import DataError, Finding, FitError
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
+from pyro_shuffle.infer.mcmc.init import Init, init_note
 from pyro_shuffle.infer.mcmc.kernels.hmc import has_many_rows
 from pyro_shuffle.infer.mcmc.noiseless import is_noise_due, require_noise
+from pyro_shuffle.infer.mcmc.starts import chain_starts
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import matching_site
@@ -56,7 +58,9 @@ class Refits(NamedTuple):
     points: Tensor  # (M, D, P)
     divergent: Tensor  # (M, D)
     steps: list[Step]
-    note: str  # for the plan
+    notes: list[str]  # for the plan
+    findings: list[Finding]
+    modes: Tensor | None  # (M, D): the number of each draw's mode, if there are several
 
 
 class _Pace(NamedTuple):
@@ -75,6 +79,7 @@ def refit(
     kernels: Sequence[Kernel] | None = None,
     advance: Callable[[int], object] = lambda pairings: None,
     density: Density | None = None,
+    init: Init | None = None,
 ) -> Refits:
     """`each` draws from the paired `target` for every one of the pairings `tables` (M, N).
 
@@ -88,12 +93,12 @@ def refit(
     lanes = math.ceil(len(tables) / rounds)
     try:
         searched = _for_starts(plain, density.given(tables[0])[1])
-        starts = engine.first_state(searched, chains, generator, fused=kernels is None).point
+        (starts, _), search = chain_starts(engine, searched, chains, generator, kernels is None, init)
         density.axes = searched.axes
     except DataError as error:  # which blames the output, though another pairing may suit it
         raise ImpossiblePair(_IMPOSSIBLE) from error
     state = State(starts.repeat(lanes, 1)[:lanes], tables[:lanes].contiguous())
-    sweep = Sweep(density, engine, state, kernels)
+    sweep = Sweep(density, engine, state, kernels, search.modes)
     state, pace = _warm_up(sweep, density, engine, state, generator)
 
     points = state.point.new_empty(len(tables), each, state.point.shape[1])
@@ -112,7 +117,13 @@ def refit(
     require_finite("given the pairings", points)
     steps = [step for step in sweep.steps() if step.sites != (matching_site(target.name),)]
     note = f"at each new pairing, {pace.settling} sweeps are discarded, and then {pace.thin} made for each draw"
-    return Refits(density, points, divergent, steps, note)
+    modes = None
+    visits = None
+    if search.modes is not None and search.modes.count > 1:
+        modes = torch.stack([search.modes.of(own) for own in points])
+        visits = modes[: len(tables) // lanes * lanes].unflatten(0, (-1, lanes)).transpose(0, 1).flatten(1)  # by lane
+    notes = [note, *init_note(init), *search.notes(visits)]
+    return Refits(density, points, divergent, steps, notes, search.chain_findings(visits), modes)
 
 
 def _for_starts(density: Density, table: Tensor) -> Density:

@@ -62,8 +62,15 @@ class _Scores(NamedTuple):
     information: Tensor  # H - Π
 
 
-def adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor) -> Adjusted:
-    """`points` (M, D, P) hold D draws for each of the pairings `tables` (M, N). `clusters` (N,) are codes by input."""
+def adjusted(
+    density: Density, points: Tensor, tables: Tables, clusters: Tensor, modes: Tensor | None = None
+) -> Adjusted:
+    """`points` (M, D, P) hold D draws for each of the pairings `tables` (M, N). `clusters` (N,) are codes by input.
+
+    `modes` are the numbers of the draws' modes, if a search found several.
+    """
+    if modes is not None and len(modes.unique()) > 1:
+        return Adjusted.not_at_all(points, "the draws lie in several modes")
     target = density.target
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
     of_groups = [name for name in group_sites(target) if name in continuous]

@@ -17,9 +17,11 @@ from pyro_shuffle.infer.engine import Engine, Job, Method
 from pyro_shuffle.infer.estimate import Chains, Pooled
 from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.driver import MCMC
+from pyro_shuffle.infer.mcmc.init import check_init
 from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.infer.mcmc.record import affordable_states
 from pyro_shuffle.infer.mcmc.sampler import POOLED_DRAWS
+from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.linking import CONTEXT
 from pyro_shuffle.pooling.choice import LITTLE_NOISE, proves_nearly_exact
 from pyro_shuffle.pooling.pairings import (
@@ -91,7 +93,9 @@ def fit_in_two_stages(method: MCMC, job: Job, linker: Target, seed: int, by_defa
 
 def first_stage(method: MCMC, job: Job, linker: Target, engine: Engine) -> Chains:
     count = pairings_wanted(method, linker.rows)
-    first = run_method(method, job._replace(target=linker, engine=engine, pairings=count))
+    if method.init is not None:  # which is for the second stage, but is best refused now
+        check_init(method.init, job.target, job.engine, method.chains, mismatch.SITES)
+    first = run_method(replace(method, init=None), job._replace(target=linker, engine=engine, pairings=count))
     assert isinstance(first, Chains)
     return first
 
@@ -178,11 +182,11 @@ def _contexts(linker: Target, points: Tensor) -> Tensor | None:
 def _refitted(method: MCMC, job: Job, tables: Tensor, each: int, paired: Target) -> tuple[Refits, Adjusted]:
     tables = tables.flatten(0, 1)
     with tqdm(total=len(tables), desc="Fits", unit=" pairings", disable=not job.progress) as bar:
-        options = {"chains": method.chains, "kernels": method.kernels, "advance": bar.update}
+        options = {"chains": method.chains, "kernels": method.kernels, "init": method.init, "advance": bar.update}
         refits = refit(paired, job.engine, tables, each, job.generator, **options)
     if not job.engine.is_identified:
         return refits, Adjusted.not_at_all(refits.points, NETWORK)
-    return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows))
+    return refits, adjusted(refits.density, refits.points, tables, clusters(job.target.rows), refits.modes)
 
 
 def _log_likelihoods(target: Target, points: Tensor, matchings: Tensor, pairing_of: Tensor) -> Tensor:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -82,6 +85,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, _Kernel):  # a list is left out, since the copy that runs may append to it
         settings = [(name, item) for name, item in vars(value).items() if not isinstance(item, list)]
         return _plain([type(value).__name__, *settings])
+    if isinstance(value, Mapping):
+        return _plain(sorted(value.items(), key=lambda item: str(item[0])))
+    if isinstance(value, partial):
+        return _plain([value.func, value.args, value.keywords])
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return _plain(value.to_numpy())
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if value is None or isinstance(value, str | int | float | np.generic):

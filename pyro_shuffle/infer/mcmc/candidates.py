@@ -11,9 +11,11 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.engine import Engine, Lengths
 from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.init import Init
 from pyro_shuffle.infer.mcmc.kernels.fused_completion import FusedCompletionLinks
 from pyro_shuffle.infer.mcmc.kernels.fused_links import FusedLinks
 from pyro_shuffle.infer.mcmc.kernels.links import LinkKernel, LinksState
+from pyro_shuffle.infer.mcmc.starts import chain_starts
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching.links import as_ratios
@@ -26,11 +28,13 @@ _SCORED_TOGETHER = 20_000  # pairs, up to which one compiled call scores them al
 _MANY_ROWS = 30_000  # from which the chains are shorter
 
 
-def link_kernel(density: Density, engine: Engine, kernels: Sequence[Kernel] | None) -> LinkKernel:
+def link_kernel(
+    density: Density, engine: Engine, kernels: Sequence[Kernel] | None, init: Init | None = None
+) -> LinkKernel:
     """`kernels`, or else the engine's, update the model's sites given the links."""
     kind = FusedCompletionLinks if is_completion_model(density.target.sites) else FusedLinks
     fused = kind.qualifying(density) if kernels is None else None
-    return fused or LinksInTurn(density, engine, kernels)
+    return fused or LinksInTurn(density, engine, kernels, init)
 
 
 class LinksInTurn(LinkKernel):
@@ -38,10 +42,13 @@ class LinksInTurn(LinkKernel):
 
     kernel_state: LinksState
 
-    def __init__(self, density: Density, engine: Engine, kernels: Sequence[Kernel] | None) -> None:
+    def __init__(
+        self, density: Density, engine: Engine, kernels: Sequence[Kernel] | None, init: Init | None = None
+    ) -> None:
         target = density.target
         self._engine = engine
         self._kernels = kernels
+        self._init = init
         self._kind = GivenMatching if is_completion_model(target.sites) else GivenLinks
         self._given = self._kind(target, target.rows, target.rows.groups.any_matching)
         super().__init__(density, self._given.target)
@@ -60,13 +67,13 @@ class LinksInTurn(LinkKernel):
         state = self.starts(chains, is_possible.cpu().numpy(), np.random.default_rng(host_seed(generator)))
         self._given = self._kind(target, target.rows, state.matching[0])
         self._inner = Density(self._given.target)
-        start = self._engine.first_state(self._inner, chains, generator)
+        start, self.search = chain_starts(self._engine, self._inner, chains, generator, init=self._init)
         return State(state.point.index_copy(1, self.others, start.point), state.matching)
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         given = State(state.point[:, self.others], self._given.tables(state.matching))
-        self._sweep = Sweep(self._inner, self._engine, given, self._kernels)
+        self._sweep = Sweep(self._inner, self._engine, given, self._kernels, self.search.modes)
         given_by_user = () if self._kernels is None else self._sweep.kernels
         for kernel in given_by_user:
             if own := [name for name in kernel.sites if name not in self._inner.target.sites and name in self.sites]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+import torch
 from tqdm.auto import tqdm
 
 from pyro_shuffle.errors import Finding
@@ -12,11 +13,13 @@ from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.init import Init, check_init, check_init_kind, init_note
 from pyro_shuffle.infer.mcmc.joining import joined
 from pyro_shuffle.infer.mcmc.sampler import Sampler
 from pyro_shuffle.infer.mcmc.sweep import check_kernels
 from pyro_shuffle.infer.mcmc.truncation import truncation
 from pyro_shuffle.infer.plan import Plan, back_end
+from pyro_shuffle.models.mismatch import SITES
 
 _BETWEEN_CONTACTS = 10  # steps, among several ranks
 
@@ -35,6 +38,9 @@ class MCMC:
             from the model's trace.
         thin: sweeps for each draw kept. By default up to 8, from the autocorrelation seen in warm-up, but 1 for
             a network or a buffet, and 2 for `NCFR`.
+        init: where the chains start. Either values by site name, in the data's units, each with the site's shape or
+            with a first dimension for the chains; or a strategy of Pyro's, such as `init_to_median`. Sites that it
+            leaves out start as usual. The search for modes also sets out from there.
 
     In a fit with a linking model, `warmup` and `thin` are that model's, and its chains grow in proportion to `draws`.
     """
@@ -45,17 +51,21 @@ class MCMC:
     kernels: Sequence[Kernel] | None = None
     _: KW_ONLY
     thin: int | None = None
+    init: Init | None = None
 
     def __post_init__(self) -> None:
         require_counts(draws=self.draws, warmup=self.warmup or None, chains=self.chains, thin=self.thin)
         check_kernels(self.kernels)
+        check_init_kind(self.init)
 
     def run(self, job: Job) -> Chains:
         """Called by `ps.fit`."""
         target = job.target
         loop = job.loop
         findings = []
-        sampler = Sampler(job, self.chains, self.draws, self.warmup, self.thin, self.kernels)
+        if self.init is not None:
+            check_init(self.init, target, job.engine, self.chains, () if target.rows.candidates is None else SITES)
+        sampler = Sampler(job, self.chains, self.draws, self.warmup, self.thin, self.kernels, self.init)
         total = sampler.warmup + sampler.draws
         kept = sampler.state.record
         try:
@@ -82,4 +92,10 @@ class MCMC:
         if loop.ranks.size > 1:
             estimate = joined(estimate, loop.ranks, self.chains)
         estimate.findings.extend(truncation(target, estimate))
+        visits = None
+        if "mode" in estimate.history:
+            visits = estimate.points.new_tensor(estimate.history["mode"].to_numpy(), dtype=torch.long)
+            visits = visits.view(self.chains, -1)
+        estimate.plan.notes += [*init_note(self.init), *sampler.search.notes(visits)]
+        estimate.findings.extend(sampler.search.chain_findings(visits))
         return estimate

@@ -16,9 +16,11 @@ from pyro_shuffle.infer.guards import require_memory
 from pyro_shuffle.infer.kernel import Kernel, declares_state, merged
 from pyro_shuffle.infer.mcmc import convergence
 from pyro_shuffle.infer.mcmc.candidates import link_kernel
+from pyro_shuffle.infer.mcmc.init import Init
 from pyro_shuffle.infer.mcmc.kernels.links import LinkKernel
 from pyro_shuffle.infer.mcmc.noiseless import is_noise_due, require_noise
 from pyro_shuffle.infer.mcmc.record import Record, RecordState
+from pyro_shuffle.infer.mcmc.starts import chain_starts
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.program.density import Density, State
 
@@ -58,21 +60,26 @@ class Sampler:
         warmup: int | None,
         thin: int | None,
         kernels: Sequence[Kernel] | None,
+        init: Init | None = None,
     ) -> None:
         target = job.target
         engine = job.engine
         self._ranks = ranks = job.loop.ranks
         require_memory(target, chains, _kept_draws(draws, engine.lengths(target, fused=True, quick=True).draws, job))
         self.density = Density(target)
-        links = None if target.rows.candidates is None else link_kernel(self.density, engine, kernels)
+        links = None if target.rows.candidates is None else link_kernel(self.density, engine, kernels, init)
         if links is None:
-            start = engine.first_state(self.density, chains, job.generator, fused=kernels is None)
+            start, self.search = chain_starts(engine, self.density, chains, job.generator, kernels is None, init)
         else:
             start = links.first_state(chains, job.generator)
+            self.search = links.search
         own = slice(min(ranks.rank, chains - 1), None, ranks.size)  # a spare rank runs a chain that is not used
         start = State(start.point[own].contiguous(), start.matching[own].contiguous())
 
-        self.sweep = Sweep(self.density, engine, start, kernels if links is None else [links])
+        if links is None:
+            self.sweep = Sweep(self.density, engine, start, kernels, self.search.modes)
+        else:
+            self.sweep = Sweep(self.density, engine, start, [links])
         usual = engine.lengths(target, self.sweep.is_fused, self.sweep.is_quick) if links is None else links.lengths()
         usual = ranks.gather(usual)[0]
         self.draws = _kept_draws(draws, usual.draws, job)

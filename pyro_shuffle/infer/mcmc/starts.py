@@ -5,17 +5,21 @@ from __future__ import annotations
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.errors import FitError
+from pyro_shuffle.errors import DataError, FitError
+from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.infer.mcmc.init import Init, with_init
 from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mode.m_step import MStep
-from pyro_shuffle.infer.starts import first_points
+from pyro_shuffle.infer.search.modes import Modes
+from pyro_shuffle.infer.search.searcher import NO_SEARCH, Search, find_modes
+from pyro_shuffle.infer.starts import first_points, seen_sites
+from pyro_shuffle.infer.swaps import suited_matchings
 from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.models.mismatch import SITES
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
-from pyro_shuffle.program.validation import general_point
 
 
 class _ConditionalMode(MStep):
@@ -24,14 +28,9 @@ class _ConditionalMode(MStep):
     def __init__(self, density: Density) -> None:
         super().__init__(density.target, True)
         target = density.target
-        groups = target.rows.groups
         self._density = density
-        with torch.enable_grad():
-            point = general_point(target, groups.any_matching).requires_grad_()
-            total = target.run(point).pairs(groups.any_matching).sum() + 0 * point.sum()
-            gradient = torch.autograd.grad(total, point)[0]
-        seen = [name for name, part in target.split(gradient).items() if (part != 0).any()]
-        self.free = torch.zeros_like(point, dtype=torch.bool)
+        seen = seen_sites(target)
+        self.free = target.rows.x.new_zeros(sum(target.sizes), dtype=torch.bool)
         self._rates = target.indices([name for name in seen if name in SITES])
         self.free[target.indices([name for name in seen if name not in (*target.per_row, *SITES)])] = True
 
@@ -93,12 +92,74 @@ def near_modes(density: Density, chains: int, generator: Generator, fused: bool 
                 points[chain] = mode.solve(points[chain], matching[None], weights)
         if mode.axes is not None:
             density.axes = mode.axes / matchings.shape[1] ** 0.5
-            spread = points + mode.free * (normal(points, generator) @ density.axes.T)
-            drop = density.log_prob(State(points, matchings)) - density.log_prob(State(spread, matchings))
-            points = torch.where((drop < 10 + 5 * points.shape[1])[:, None], spread, points)
+            points = _spread(density, State(points, matchings), mode.free, generator)
     state = State(points, matchings)
     require_finite_start(density, state)
     return state
+
+
+def _spread(density: Density, state: State, free: Tensor, generator: Generator) -> Tensor:
+    """The points, moved at random along the density's axes unless that takes them far down."""
+    assert density.axes is not None
+    points = state.point
+    spread = points + free * (normal(points, generator) @ density.axes.T)
+    drop = density.log_prob(state) - density.log_prob(State(spread, state.matching))
+    return torch.where((drop < 10 + 5 * points.shape[1])[:, None], spread, points)
+
+
+def chain_starts(
+    engine: Engine, density: Density, chains: int, generator: Generator, fused: bool = False, init: Init | None = None
+) -> tuple[State, Search]:
+    """Where the chains start, and what a search for other modes found. `fused` is that of `Engine.first_state`.
+
+    They take the values of `init`. Without it they are shared out among the modes that may matter.
+    """
+    target = density.target
+    if init is None:
+        state = engine.first_state(density, chains, generator, fused)
+    else:
+        state = _from_init(engine, density, chains, generator, fused, init)
+    if not engine.may_have_modes(target) or FusedSweep.qualifying(density, state, Line):
+        return state, NO_SEARCH
+    search = find_modes(target, state.point)
+    if search.modes is not None:
+        at_modes = _at_modes(density, search.modes, state, generator)
+        state = at_modes if init is None else state
+    return state, search
+
+
+def _from_init(engine: Engine, density: Density, chains: int, generator: Generator, fused: bool, init: Init) -> State:
+    target = density.target
+    try:
+        points = engine.first_state(density, chains, generator, fused).point
+    except (DataError, FitError):  # the given values may be the way out
+        points = target.first_point(0.0).repeat(chains, 1)
+    state = _with_matchings(density, with_init(init, target, points), generator)
+    if not all(part.isfinite().all() for part in density.gradient(state)):
+        raise FitError(
+            "The log density or its gradient is NaN or infinite at the values of init, so the chains cannot start "
+            "there. Give values under which the outputs are possible, or leave init out."
+        )
+    return state
+
+
+def _with_matchings(density: Density, points: Tensor, generator: Generator) -> State:
+    return State(points, suited_matchings(density.target, points, generator))
+
+
+def _at_modes(density: Density, modes: Modes, usual: State, generator: Generator) -> State:
+    """A chain near each weighty mode in turn. The density's axes become those of the first."""
+    weighty = modes.weighty()
+    peaks = weighty.repeat(len(usual.point))[: len(usual.point)]
+    state = _with_matchings(density, modes.placed(usual.point, peaks), generator)
+    mode = _ConditionalMode(density)
+    mode.whiten(state.point[0], state.matching[:1], torch.ones_like(state.matching[:1], dtype=state.point.dtype))
+    if mode.axes is not None:
+        density.axes = mode.axes / state.matching.shape[1] ** 0.5
+        state = State(_spread(density, state, mode.free, generator), state.matching)
+    log_prob, gradient = density.gradient(state)
+    is_sound = (log_prob.isfinite() & gradient.isfinite().all(1))[:, None]
+    return State(*(torch.where(is_sound, new, old) for new, old in zip(state, usual, strict=True)))
 
 
 def require_finite_start(density: Density, state: State) -> None:

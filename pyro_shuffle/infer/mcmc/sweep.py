@@ -11,7 +11,10 @@ from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.kernel import Info, Kernel, merged
 from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
+from pyro_shuffle.infer.mcmc.kernels.modes import ModeJumps, WithinModes
+from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.search.modes import Modes
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density, State
 
@@ -19,10 +22,20 @@ from pyro_shuffle.program.density import Density, State
 class Sweep:
     """Runs `kernels` in turn, or the ones that suit the model. Call `setup` first.
 
+    If a search has found several `modes`, jumps between them are added.
+
     On paired rows no kernel moves the matching, so each chain keeps the one that it starts with, whichever that is.
     """
 
-    def __init__(self, density: Density, engine: Engine, state: State, kernels: Sequence[Kernel] | None) -> None:
+    def __init__(
+        self,
+        density: Density,
+        engine: Engine,
+        state: State,
+        kernels: Sequence[Kernel] | None,
+        modes: Modes | None = None,
+    ) -> None:
+        self._modes = modes
         self._density = density
         self._matching = matching_site(density.target.name)
         self._is_paired = density.target.rows.groups.largest == 1
@@ -39,16 +52,26 @@ class Sweep:
         return any(kernel.warms_up_quickly() for kernel in self.kernels)
 
     def setup(self, state: State, warmup: int) -> None:
+        self.kernels = [self._within_modes(kernel) for kernel in self.kernels]
         for kernel in self.kernels:
             # A user's `setup` need not call that of `Kernel`.
             kernel.density = self._density
             kernel.warmup = warmup
             kernel.setup(self._density, state, warmup)
         if self._is_default:  # a kernel may find out only in its set-up that it has to leave some sites
-            for kernel in self._kernels_for_the_rest():
+            for kernel in map(self._within_modes, self._kernels_for_the_rest()):
                 kernel.setup(self._density, state, warmup)
                 self.kernels.append(kernel)
         self._require_every_site()
+        if self._modes is not None:
+            self.kernels.append(ModeJumps(self._modes))
+            self.kernels[-1].setup(self._density, state, warmup)
+
+    def _within_modes(self, kernel: Kernel) -> Kernel:
+        """One step size and mass do not suit modes of different shapes. A user's subclass may not be reversible."""
+        if self._modes is None or self._modes.count == 1 or type(kernel) not in (HMC, SummedHMC):
+            return kernel
+        return WithinModes(kernel, self._modes)
 
     def _kernels_for_the_rest(self) -> list[Kernel]:
         taken = {name for kernel in self.kernels for name in kernel.sites}

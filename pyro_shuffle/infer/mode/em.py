@@ -17,6 +17,7 @@ from pyro_shuffle.infer.guards import require_counts, require_finite
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.mode.outcome import collapsed, require_global_and_continuous, unfinished
 from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.infer.search.searcher import NO_SEARCH, at_modes
 from pyro_shuffle.infer.starts import first_points
 from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.candidates import CandidateRule, candidate_log_probs, stack_tables
@@ -92,7 +93,8 @@ class EM:
         iterations: the most iterations for each start.
         tolerance: stop once the gain still to come, in log density, is estimated to be below this. For a factor
             model, once 25 iterations gain less than this for each cell of y.
-        starts: how many starts to run; the best is kept. By default 1, or 8 if there are few groups.
+        starts: how many starts to run; the best is kept. By default 1, or 8 if there are few groups; and
+            at least one in each mode that a search from the prior finds.
         use_priors: if False, maximise the likelihood alone.
 
     Example:
@@ -118,12 +120,22 @@ class EM:
 
     def run(self, job: Job) -> Mode:
         """Called by `ps.fit`."""
-        return self.search(job.target, job.generator, job.engine.is_identified, job.progress)
+        return self.search(
+            job.target, job.generator, job.engine.is_identified, job.progress, job.engine.may_have_modes(job.target)
+        )
 
     def search(
-        self, target: Target, generator: torch.Generator, identified: bool = True, progress: bool = False
+        self,
+        target: Target,
+        generator: torch.Generator,
+        identified: bool = True,
+        progress: bool = False,
+        widely: bool = False,
     ) -> Mode:
-        """The best mode that the starts reach. The density's curvature helps only if the sites are `identified`."""
+        """The best mode that the starts reach. The density's curvature helps only if the sites are `identified`.
+
+        To search `widely` is to start from the modes that climbs from the prior find.
+        """
         require_global_and_continuous(target, "EM")
         rows = target.rows
         groups = rows.groups
@@ -134,6 +146,9 @@ class EM:
         m_step = MStep(target, self.use_priors, use_curvature=identified)
         count = self.starts or (1 if well_grouped(rows) or groups.largest == 1 else 8)
         points, matchings = first_points(target, group_mean_matchings(rows, count, generator), shrink_jitter=identified)
+        found = NO_SEARCH
+        if widely:
+            points, matchings, found = at_modes(target, points, matchings, self.starts, generator)
         with tqdm(desc="EM", unit=" iterations", disable=not progress) as bar:
             climbs = [self._climb(target, e_step, m_step, *start, bar) for start in zip(points, matchings, strict=True)]
         point, expectation, objectives, converged = max(climbs, key=lambda climb: climb.objectives[-1])
@@ -146,10 +161,10 @@ class EM:
             Step((matching_site(run.name),), f"E-step over {update}", exact),
             Step(tuple(target.sites), "M-step by L-BFGS", True),
         ]
-        plan.notes = [f"{len(objectives)} iterations; best of {count} start(s)", back_end(m_step.compiled)]
+        plan.notes = [f"{len(objectives)} iterations; best of {len(climbs)} start(s)", back_end(m_step.compiled)]
         notes, findings = ([], []) if exact else judge_candidates(run.pairs, expectation.table)
-        plan.notes += notes
-        findings += collapsed(target, point)
+        plan.notes += notes + found.notes()
+        findings += collapsed(target, point) + found.point_findings(point)
         if not converged:
             findings += unfinished(self.iterations)
         heights = point.new_tensor([climb.objectives[-1] for climb in climbs])

@@ -21,6 +21,7 @@ from pyro_shuffle.infer.mode.epochs import AdamState, BestEpochs, CandidateRefre
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.mode.outcome import best_start, collapsed, require_global_and_continuous
 from pyro_shuffle.infer.plan import Plan, Step, back_end
+from pyro_shuffle.infer.search.searcher import NO_SEARCH, at_modes
 from pyro_shuffle.infer.starts import first_points
 from pyro_shuffle.matching.candidates import CandidateRule, stack_tables
 from pyro_shuffle.matching.evidence import judge_candidates
@@ -166,6 +167,9 @@ class StochasticFit:
         rows = target.rows
         self.shuffled = rows.groups.largest > 1
         points, matchings = first_points(target, self._first_matchings(generator), shrink_jitter=engine.is_identified)
+        self._search = NO_SEARCH
+        if engine.may_have_modes(target) and not settings.plain and not (self.rule is not None and self.rule.is_fixed):
+            points, matchings, self._search = at_modes(target, points, matchings, settings.starts, generator)
         tables = matchings[:, None]
         axes = None
         if engine.is_identified and not settings.plain:
@@ -292,7 +296,7 @@ class StochasticFit:
             notes.append(f"predict averages {len(points)} networks; posterior and matches use the best of them")
 
         update = "Metropolis swaps"
-        findings = collapsed(target, point)
+        findings = collapsed(target, point) + self._search.point_findings(point)
         if self.rule is not None and self.shuffled:
             run = target.run(point)
             update = f"draws from {self.rule.describe(run.pairs)}, refreshed every {settings.refresh} epoch(s)"
@@ -310,7 +314,7 @@ class StochasticFit:
             ),
             Step(tuple(target.sites), "Adam on mini-batches", False),
         ]
-        plan.notes = [*notes, back_end(self.trainer.compiled, self.refresh.compiled)]
+        plan.notes = [*notes, *self._search.notes(), back_end(self.trainer.compiled, self.refresh.compiled)]
         history = pd.DataFrame({"objective": objectives[:, best].cpu().numpy()}).rename_axis("epoch")
         if state.scores:
             scores = torch.stack(list(state.scores.values()))[:, best].cpu().numpy()

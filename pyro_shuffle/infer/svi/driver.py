@@ -98,7 +98,8 @@ class SVI:
         states, gradients, pairs = _matchings(model, points[:_LINKED], particles)
         plan = Plan(f"SVI: {len(points)} draws from the fitted guide", notes=[back_end(*model.density.compiled)])
         plan.steps = [*(step._replace(exact=model.exact) for step in model.kernel.plan_steps()), step]
-        findings = _unconverged(states.point, gradients)
+        plan.notes += model.search.notes()
+        findings = _unconverged(states.point, gradients) + model.search.point_findings(points.mean(0))
         if not model.exact:
             narrow = f"SVI's intervals are too narrow with groups of more than {limits.IN_SVI} rows."
             findings.insert(0, Finding("approximate", f"{narrow} Use ps.MCMC() for them."))

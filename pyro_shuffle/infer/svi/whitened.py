@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
+from pyro_shuffle.infer.mcmc.starts import chain_starts
 from pyro_shuffle.matching import limits
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
@@ -21,8 +22,10 @@ class Whitened:
     def __init__(self, target: Target, engine: Engine, particles: int, generator: Generator) -> None:
         self.density = Density(target)
         self._generator = generator
-        first = engine.first_state(self.density, max(particles, 4) if engine.is_identified else 1, generator)
-        best = int(self.density.log_prob(first).argmax())
+        count = max(particles, 4) if engine.is_identified else 1
+        first, self.search = chain_starts(engine, self.density, count, generator)
+        # If there are several modes, the first start is in the heaviest.
+        best = int(self.density.log_prob(first).argmax()) if self.search.modes is None else 0
         self.centre = first.point[best]
         self._state = State(*(part[best].repeat(particles, 1) for part in first))
         self.exact = target.rows.groups.largest <= limits.IN_SVI

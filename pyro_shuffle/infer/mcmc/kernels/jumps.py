@@ -18,7 +18,7 @@ from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.density import Density, State
-from pyro_shuffle.program.target import Run
+from pyro_shuffle.program.target import Run, Target
 
 # A move sorts the rows, which costs many sweeps. With k times this many rows, it is made in one sweep of k.
 _ROWS = 5000
@@ -57,20 +57,8 @@ class Jumps(Kernel):
         self._period = min(math.ceil(state.matching.shape[1] / _ROWS), _RAREST)
         self.kernel_state = JumpsState(random.Random())
 
-    def _order(self, run: Run) -> Tensor:
-        """The input at each position, by rising prediction. Any fixed rule would be valid."""
-        outputs = run.rows.outputs
-        assert outputs is not None
-        # The log-odds of a high output against a low one rise with the prediction, and need no `mean`.
-        flat = outputs.values.reshape(len(outputs.values), -1)[:, 0]
-        fn = of_true_pairs(run.fn)
-        high, low = (fn.log_prob(outputs.values[end.reshape(1)]) for end in (flat.argmax(), flat.argmin()))
-        key = fn.loc if isinstance(fn, torch.distributions.StudentT) else high - low
-        return run.rows.groups.sort_inputs(key.nan_to_num())
-
     def _carried(self, proposal: Tensor, point: Tensor, matching: Tensor) -> tuple[Tensor]:
-        before, after = (self._order(self.density.target.run(at)) for at in (point, proposal))
-        return (matching[before][invert(after)],)
+        return (carried_by_rank(self.density.target, proposal, point, matching),)
 
     def _propose(self, point: Tensor, kind: str, generator: Generator) -> Tensor:
         """A symmetric proposal. All but a "step" move one site that can take either sign."""
@@ -117,6 +105,24 @@ class Jumps(Kernel):
 
     def plan_steps(self) -> list[Step]:
         return [Step(self.sites, "flips, rotations and long steps that carry the matching along", True)]
+
+
+def carried_by_rank(target: Target, proposal: Tensor, point: Tensor, matching: Tensor) -> Tensor:
+    """The matching that gives each output the rank of prediction under `proposal` that it has under `point`."""
+    before, after = (_order(target.run(at)) for at in (point, proposal))
+    return matching[before][invert(after)]
+
+
+def _order(run: Run) -> Tensor:
+    """The input at each position, by rising prediction. Any fixed rule would be valid."""
+    outputs = run.rows.outputs
+    assert outputs is not None
+    # The log-odds of a high output against a low one rise with the prediction, and need no `mean`.
+    flat = outputs.values.reshape(len(outputs.values), -1)[:, 0]
+    fn = of_true_pairs(run.fn)
+    high, low = (fn.log_prob(outputs.values[end.reshape(1)]) for end in (flat.argmax(), flat.argmin()))
+    key = fn.loc if isinstance(fn, torch.distributions.StudentT) else high - low
+    return run.rows.groups.sort_inputs(key.nan_to_num())
 
 
 def _log_uniform(point: Tensor, generator: Generator) -> Tensor:

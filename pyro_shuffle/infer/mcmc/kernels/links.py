@@ -16,6 +16,7 @@ from pyro_shuffle.data import Data
 from pyro_shuffle.infer.engine import Lengths
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.search.searcher import NO_SEARCH
 from pyro_shuffle.matching.links import Calibration, Offer, graph_of
 from pyro_shuffle.models.completion import is_completion_model
 from pyro_shuffle.models.completion_design import completion_design
@@ -85,6 +86,9 @@ class LinkKernel(Kernel):
     """
 
     kernel_state: LinksState
+
+    search = NO_SEARCH
+    """For the modes of the model given the first links. `first_state` may make one."""
 
     def __init__(self, density: Density, given: Target) -> None:
         """`given` is the model without the sites of the calibration."""

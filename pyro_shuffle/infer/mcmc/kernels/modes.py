@@ -1,0 +1,242 @@
+"""Kernels for a posterior whose modes a search has found: jumps between them, and trajectories that suit each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import Counter
+from pyro_shuffle.infer.mcmc.kernels.jumps import carried_by_rank
+from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.search.landscapes import can_sum
+from pyro_shuffle.infer.search.modes import Modes
+from pyro_shuffle.infer.search.shapes import root
+from pyro_shuffle.infer.swaps import suited_matchings
+from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.ops.noise import gumbel, uniform
+from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.density import Density, State
+
+_RESCUES = (0.1, 0.3)  # the shares of warm-up after which a chain that is lost is moved
+_FAR = 10.0  # in squared deviations for each number, and in nats
+
+
+def _drawn(log_chances: Tensor, generator: Generator) -> Tensor:
+    return (log_chances + gumbel(log_chances, generator)).argmax(1)
+
+
+def _at(values: Tensor, peaks: Tensor) -> Tensor:
+    """Each chain's entry of `values` (chains, K)."""
+    return values.gather(1, peaks[:, None])[:, 0]
+
+
+def _chosen(accept: Tensor, proposal: State, state: State) -> State:
+    def merged(new: Tensor, old: Tensor) -> Tensor:
+        return old if new is old else torch.where(accept[:, None], new, old)
+
+    return State(*map(merged, proposal, state))
+
+
+class ModeJumps(Kernel):
+    """Metropolis jumps, by the affine map from one peak's Normal approximation to another's.
+
+    The matching of small groups is summed out, and drawn afresh after a jump. In large ones, each output stays with
+    the same rank of prediction. The approximations decide only how often a jump is accepted.
+    """
+
+    kernel_state: Counter
+
+    is_supplement = True
+
+    def __init__(self, modes: Modes) -> None:
+        super().__init__()
+        self._modes = modes
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        target = density.target
+        space = self._modes.space
+        own = torch.cat([space.moved, space.switched])
+        self.sites = tuple(name for name in target.sites if torch.isin(target.indices([name]), own).any())
+        self._is_shuffled = target.rows.groups.largest > 1
+        self._is_summed = can_sum(target)
+        self._pairs = density.compile(self._all_pairs, (0,))
+        self._carry = density.compile(lambda *arguments: (carried_by_rank(target, *arguments),), (0, 0, 0))
+        self.kernel_state = Counter()
+
+    def _all_pairs(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        run = self.density.target.run(point)
+        return self.density.log_prior(run), run.pairs(self.density.groups.all_pairs())
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        modes = self._modes
+        self.kernel_state.calls += 1
+        if any(self.kernel_state.calls == math.ceil(share * self.warmup) for share in _RESCUES):
+            state = self._rescued(state, generator)
+        if len(modes) == 1:
+            return state, Info()
+        here = modes.log_belonging(state.point)
+        source = _drawn(here, generator)
+        goal = _drawn(modes.log_chances.expand_as(here), generator)
+        point = self._mapped(state.point, source, goal)
+        there = modes.log_belonging(point)
+        proposal, log_ratio = self._proposal(state, point, generator)
+        # With r the belonging, w the chances and |A| the volumes, a jump from x in peak k to x' in peak j has the ratio
+        # p(x') r(j | x') w(k) |A(j)| / (p(x) r(k | x) w(j) |A(k)|).
+        worth = modes.log_volumes - modes.log_chances
+        log_ratio = log_ratio + _at(there + worth, goal) - _at(here + worth, source)
+        accept = (uniform(log_ratio, generator).log() < log_ratio) & (log_ratio < math.inf) & (goal != source)
+        peaks = torch.where(accept, there.argmax(1), here.argmax(1))
+        return _chosen(accept, proposal, state), Info(mode=modes.numbers[peaks]) if modes.count > 1 else Info()
+
+    def _mapped(self, points: Tensor, source: Tensor, goal: Tensor) -> Tensor:
+        """The map from the `goal` back to the `source` undoes this one."""
+        modes = self._modes
+        moved = modes.space.moved
+        old = modes.centres[source]
+        new = modes.centres[goal]
+        offsets = modes.axes[goal] @ (modes.inverses[source] @ (points - old)[:, moved, None].double())
+        if len(modes.space.switched):  # the two peaks' discrete values trade places
+            traded = torch.where(points == old, new, torch.where(points == new, old, points))
+            points = points.index_copy(1, modes.space.switched, traded[:, modes.space.switched])
+        return points.index_copy(1, moved, new[:, moved] + offsets[..., 0].to(points.dtype))
+
+    def _proposal(self, state: State, point: Tensor, generator: Generator) -> tuple[State, Tensor]:
+        """A state at `point`, and the log ratio of its density to that of `state`."""
+        if self._is_summed:
+            log_priors, tables = self._pairs(torch.cat([state.point, point]))
+            groups = self.density.groups
+            before, after = (Matrices.cut(groups, tables).log_sums().sum(1, dtype=torch.float64) + log_priors).chunk(2)
+            return State(point, Matrices.cut(groups, tables[len(point) :]).draw(generator)), after - before
+        proposal = State(point, self._carry(point, *state)[0] if self._is_shuffled else state.matching)
+        return proposal, self.density.log_prob(proposal) - self.density.log_prob(state)
+
+    def _rescued(self, state: State, generator: Generator) -> State:
+        """A chain that is far from every peak, and far below the first, is in a mode that holds nothing."""
+        modes = self._modes
+        moved = modes.space.moved
+        heights = modes.landscape(torch.cat([modes.centres[:1], modes.space.held(state.point)]))[0]
+        is_far = modes.whitened(state.point).square().sum(2).amin(1) > _FAR * (len(moved) + 2)
+        is_lost = is_far & (heights[1:] < heights[0] - _FAR - len(moved))
+        if not is_lost.any():
+            return state
+        point = modes.placed(state.point, torch.zeros_like(is_lost, dtype=torch.long))
+        matching = suited_matchings(self.density.target, point, generator) if self._is_shuffled else state.matching
+        return _chosen(is_lost, State(point, matching), state)
+
+    def plan_steps(self) -> list[Step]:
+        if len(self._modes) == 1:
+            return []
+        text = f"Metropolis jumps between {len(self._modes)} peaks"
+        if self._is_shuffled:
+            text += ", with the matching summed out" if self._is_summed else ", which carry the matching along"
+        return [Step(self.sites, text, True)]
+
+
+@dataclass
+class WithinModesState:
+    inner: Any
+
+
+class WithinModes(Kernel):
+    """Runs a kernel that tunes a step size and a mass in coordinates in which every peak looks like the first.
+
+    The `kernel` must be reversible, as HMC and NUTS are.
+    """
+
+    kernel_state: WithinModesState
+
+    def __init__(self, kernel: Kernel, modes: Modes) -> None:
+        super().__init__(kernel.sites)
+        self._kernel = kernel
+        self._modes = modes
+
+    def warms_up_quickly(self) -> bool:
+        return self._kernel.warms_up_quickly()
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        modes = self._modes
+        self._view = _MappedDensity(density)
+        self._kernel.setup(self._view, state, warmup)
+        self.sites = self._kernel.sites
+        self.kernel_state = WithinModesState(self._kernel.kernel_state)
+
+        is_own = torch.isin(modes.space.moved, density.target.indices(self.sites))
+        self._index = modes.space.moved[is_own]
+        axes = modes.axes
+        if not is_own.all():
+            axes = root(axes[:, is_own] @ axes[:, is_own].mT)
+        maps = axes @ torch.linalg.inv(axes[0])
+        self._maps = maps.to(state.point)
+        self._inverses = torch.linalg.inv(maps).to(state.point)
+        self._centres = modes.centres[:, self._index]
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        before = self._modes.log_belonging(state.point)
+        peaks = _drawn(before, generator)
+        centres = self._centres[peaks]
+        self._view.map = _Affine(self._index, self._centres[0], centres, self._maps[peaks])
+        inner = _Affine(self._index, centres, self._centres[0], self._inverses[peaks]).forward(state.point)
+        moved, info = self._kernel(State(inner, state.matching), generator)
+        point = self._view.map.forward(moved.point)
+        # The kernel was chosen with the chance r(k | x), and the way back would choose it with r(k | x').
+        log_ratio = _at(self._modes.log_belonging(point) - before, peaks)
+        return _chosen(uniform(log_ratio, generator).log() < log_ratio, State(point, moved.matching), state), info
+
+    def plan_steps(self) -> list[Step]:
+        first, *others = self._kernel.plan_steps()
+        return [first._replace(update=f"{first.update}, scaled to each mode"), *others]
+
+
+@dataclass
+class _Affine:
+    """For each chain, `goal + matrix (x - source)` on the entries at `index` of its point."""
+
+    index: Tensor
+    source: Tensor
+    goal: Tensor
+    matrices: Tensor
+
+    def forward(self, points: Tensor) -> Tensor:
+        offsets = self.matrices.bmm((points[:, self.index] - self.source)[..., None])
+        return points.index_copy(1, self.index, self.goal + offsets[..., 0])
+
+    def backward(self, gradients: Tensor) -> Tensor:
+        return gradients.index_copy(1, self.index, gradients[:, None, self.index].bmm(self.matrices)[:, 0])
+
+
+class _MappedDensity(Density):
+    """A density at the images of its points under `map`, whose Jacobian is a constant for each chain."""
+
+    def __init__(self, density: Density) -> None:
+        vars(self).update(vars(density))
+        self._density = density
+        self.map: _Affine | None = None
+
+    def _through(self, function: Callable[..., tuple[Tensor, ...]], gradient: bool, *arguments: Tensor) -> Any:
+        if self.map is None:
+            return function(*arguments)
+        results = function(self.map.forward(arguments[0]), *arguments[1:])
+        return (*results[:-1], self.map.backward(results[-1])) if gradient else results
+
+    def log_prob(self, state: State) -> Tensor:
+        return self._through(lambda *parts: (self._density.log_prob(State(*parts)),), False, *state)[0]
+
+    def gradient(self, state: State) -> tuple[Tensor, Tensor]:
+        return self._through(lambda *parts: self._density.gradient(State(*parts)), True, *state)
+
+    def gradient_alone(self, state: State) -> Tensor:
+        return self._through(lambda *parts: (self._density.gradient_alone(State(*parts)),), True, *state)[0]
+
+    def compile(
+        self, function: Callable[..., tuple[Tensor, ...]], in_dims: tuple[int | None, ...], gradient: bool = False
+    ) -> Compiled:
+        compiled = self._density.compile(function, in_dims, gradient)
+        return cast(Compiled, lambda *arguments: self._through(compiled, gradient, *arguments))

@@ -1,0 +1,234 @@
+"""The search itself: many rough climbs from the prior, and a closer look at the hills that they find."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.errors import Finding
+from pyro_shuffle.infer.search import shapes
+from pyro_shuffle.infer.search.climbing import Ends, climb, hills
+from pyro_shuffle.infer.search.landscapes import Bethe, Landscape, Mixture, Summed, can_sum
+from pyro_shuffle.infer.search.modes import WEIGHTY, Modes
+from pyro_shuffle.infer.search.space import Space
+from pyro_shuffle.infer.swaps import suited_matchings
+from pyro_shuffle.matching import limits
+from pyro_shuffle.program.target import Target
+
+_LANES = 47  # searches in a round
+_FEW_LANES = 8  # for a model that runs eagerly, and for the closer look
+_ROUGH_CELLS = 2_500  # pairs that the rough climbs score
+_CLOSE_CELLS = 60_000
+_BETHE_CELLS = 400_000  # for all the peaks together
+_SMALL = 12  # numbers, up to which a search affords more rounds and more modes
+_SETTLED = 0.85  # the share of a round's searches that must have settled for it to end early
+_NEGLIGIBLE = 10.0  # in log mass, below the heaviest mode
+_DEEP = 4.0  # a valley, below the lower of its two peaks
+_HELD_DOUBT = 2.0  # of a log mass that is conditional on held sites
+_NEARLY_NORMAL = 1.0  # the roughness up to which jumps to a peak are worth their cost, though no valley parts it
+
+
+class Search(NamedTuple):
+    """What a search found."""
+
+    count: int  # of climbs
+    modes: Modes | None  # None if the method's own starts all lead to the only mode that matters
+
+    def notes(self, visits: Tensor | None = None) -> list[str]:
+        """For the plan. `visits` (chain, draw) are the numbers of the draws' modes."""
+        if self.modes is not None:
+            return [self.modes.note(visits)]
+        return [f"{self.count} searches from the prior found no other mode of any weight"] if self.count else []
+
+    def chain_findings(self, visits: Tensor | None) -> list[Finding]:
+        """Whether chains with those `visits` have weighed the modes. Without several modes, there are no visits."""
+        return [] if self.modes is None or visits is None else self.modes.chain_findings(visits)
+
+    def point_findings(self, point: Tensor) -> list[Finding]:
+        """For a method whose answer covers only the mode that `point` (P,) is in."""
+        return [] if self.modes is None else self.modes.point_findings(point)
+
+
+NO_SEARCH = Search(0, None)
+
+
+def find_modes(target: Target, starts: Tensor) -> Search:
+    """Climb from the prior, and from a method's own `starts` (L, P). It leaves the random streams as they were."""
+    with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
+        space = Space.of(target)
+        if not len(space.moved):
+            return NO_SEARCH
+        return _Searcher(target, space, starts[:_FEW_LANES]).search()
+
+
+def at_modes(
+    target: Target, points: Tensor, matchings: Tensor, count: int | None, generator: Generator
+) -> tuple[Tensor, Tensor, Search]:
+    """For a method that seeks one mode: its own starts, or if there are other modes, `count` starts at those.
+
+    By default there are as many as before, and at least one for each mode that may matter. The heaviest comes last.
+    """
+    search = find_modes(target, points)
+    if search.modes is None:
+        return points, matchings, search
+    weighty = search.modes.weighty()
+    count = count or max(len(points), min(len(weighty), _FEW_LANES))
+    points = search.modes.placed(points[:1].expand(count, -1), weighty.repeat(count)[:count].flip(0))
+    return points, suited_matchings(target, points, generator), search
+
+
+class _Searcher:
+    def __init__(self, target: Target, space: Space, starts: Tensor) -> None:
+        self._target = target
+        self._space = space
+        self._starts = space.held(starts)
+        self._tame = starts[0]
+        self._is_small = len(space.moved) <= _SMALL
+        self._steps = min(80 + 10 * len(space.moved), 200)
+        # Below this many nats from the top, no width makes up for a peak's height.
+        self._margin = _NEGLIGIBLE + 10 + 3 * len(space.moved)
+        largest = target.rows.groups.largest
+        self._mixture = Mixture(target, self._tame, _LANES, _ROUGH_CELLS)
+        self._rough: Landscape = self._mixture
+        if 1 < largest <= limits.IN_SWEEPS and largest * len(target.rows) <= _ROUGH_CELLS:
+            self._rough = Summed(target, self._tame, _LANES)
+        self._most = 24 if self._is_small and not self._rough.is_slow else 8
+
+    def search(self) -> Search:
+        ends, tops, numbers = self._rounds()
+        count = len(ends.points)
+        homes = numbers[: len(self._starts)]
+        if not len(tops) or (len(tops) == 1 and (homes == 0).all()):
+            return Search(count, None)
+        hits = numbers[numbers >= 0].bincount()
+        modes = self._closer_look(ends.take(tops), hits, count)
+        if modes is not None and len(modes) == 1:
+            # A start that is high enough is on the mode's own slope, however winding the way.
+            own = modes.landscape(torch.cat([modes.centres, ends.points[: len(homes)]]))[0]
+            if (own[1:] > own[0] - _NEGLIGIBLE).all():
+                return Search(count, None)
+        return Search(count, modes)
+
+    def _rounds(self) -> tuple[Ends, Tensor, Tensor]:
+        """All the ends, and their `hills`. More rounds follow as long as hills turn up that few searches reach."""
+        ends = self._round(self._starts)
+        rounds = 2 if self._rough.is_slow or not self._is_small else 8
+        for done in range(1, rounds + 1):
+            gaps = ends.heights.max() - ends.heights
+            is_high = gaps - 2 * _sampling_error(self._rough, gaps) < self._margin
+            tops, numbers = hills(self._rough, ends, self._space.switched, is_high, self._most + 1)
+            hits = numbers[numbers >= 0].bincount()
+            is_rare = (hits < 2) & (gaps[tops] < _NEGLIGIBLE) & ends.settled[tops]
+            if done == rounds or not (is_rare.any() or _is_rugged(ends)):
+                break
+            ends = Ends(*map(torch.cat, zip(ends, self._round(self._starts[:0]), strict=True)))
+        return ends, tops, numbers
+
+    def _round(self, given: Tensor) -> Ends:
+        landscape = self._rough
+        space = self._space
+        was_slow = landscape.is_slow
+        points, spreads = space.origins(self._target, len(given) + _FEW_LANES if was_slow else _LANES)
+        points[: len(given)] = given
+        spreads[: len(given)] = spreads.amin(0) / 100  # so that they stay on their own hills
+        for _ in range(4):
+            is_lost = landscape(points)[0].isinf()[:, None]
+            if not is_lost.any():
+                break
+            nearer = points[:, space.moved].lerp(self._tame[space.moved], 0.8)
+            points = torch.where(is_lost, points.index_copy(1, space.moved, nearer), points)
+            spreads = torch.where(is_lost, spreads / 5, spreads)
+
+        def enough(settled: Tensor) -> bool:
+            is_done = settled.double().mean() >= _SETTLED and settled[: len(given)].all()
+            return bool(is_done) or landscape.is_slow != was_slow
+
+        steps = self._steps // 2 if was_slow else self._steps
+        ends = climb(landscape, points, space.moved, spreads.diag_embed() / 2, steps, enough)
+        return ends if landscape.is_slow == was_slow else self._round(given)
+
+    def _close_landscape(self) -> Landscape:
+        if self._rough.is_exact:
+            return self._rough
+        if can_sum(self._target):
+            return Summed(self._target, self._tame, _FEW_LANES)
+        return Mixture(self._target, self._tame, _FEW_LANES, _CLOSE_CELLS)
+
+    def _closer_look(self, tops: Ends, hits: Tensor, searches: int) -> Modes | None:
+        """The modes that the rough `tops` lead to. So many `hits` of all the `searches` reached each."""
+        space = self._space
+        moved = space.moved
+        landscape = self._close_landscape()
+        is_crowded = len(tops.points) > self._most
+        first = shapes.widths(self._rough, tops.points, moved)[0]
+        ends = climb(landscape, tops.points, moved, first, self._steps)
+        is_high = ends.settled & (ends.heights > ends.heights.max() - self._margin)
+        kept, numbers = hills(landscape, ends, space.switched, is_high, self._most)
+        if not len(kept):
+            return None
+        hits = hits.new_zeros(len(kept)).index_add(0, numbers[numbers >= 0], hits[numbers >= 0])
+        centres, heights, _ = ends.take(kept)
+        axes, is_peak = shapes.widths(landscape, centres, moved)
+        if not is_peak.any():
+            return None
+        centres, heights, axes, hits = (part[is_peak] for part in (centres, heights, axes, hits))
+
+        rough = shapes.roughness(landscape, centres, heights, moved, axes)
+        summits, true_heights, errors = self._summits(landscape, centres, heights, axes)
+        log_masses = true_heights + torch.linalg.slogdet(axes).logabsdet
+        doubts = rough + errors + space.holds_some * _HELD_DOUBT / 2
+        order = log_masses.argsort(descending=True, stable=True)
+        order = order[(log_masses + doubts)[order] > (log_masses - doubts)[order[0]] - _NEGLIGIBLE]
+        apart = self._apart(landscape, centres[order], heights[order], axes[order])
+        is_useful = apart | (rough[order] + rough[order[0]] < _NEARLY_NORMAL)
+        is_useful[0] = True
+        order = order[is_useful]
+        apart = apart[is_useful]
+
+        is_weighty = log_masses[order].softmax(0) > WEIGHTY
+        is_rare = (hits[order] < 2) | (is_crowded and len(order) >= self._most - 1)
+        return Modes(
+            target=self._target,
+            space=space,
+            landscape=landscape,
+            centres=summits[order],
+            axes=shapes.aligned(self._mixture, centres[order], moved, axes[order]) if len(order) > 1 else axes[order],
+            log_masses=log_masses[order],
+            doubts=doubts[order],
+            apart=apart,
+            searches=searches,
+            is_complete=not (is_rare & is_weighty & apart).any(),
+        )
+
+    def _summits(
+        self, landscape: Landscape, centres: Tensor, heights: Tensor, axes: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The peaks and their heights with the matchings summed out as well as can be afforded, and those errors."""
+        rows = self._target.rows
+        largest = rows.groups.largest
+        if landscape.is_exact or largest == 1 or len(centres) * largest * len(rows) > _BETHE_CELLS:
+            return centres, heights, _sampling_error(landscape, heights.max() - heights)
+        ends = climb(Bethe(self._target), centres, self._space.moved, axes, 10)
+        return ends.points, ends.heights, torch.ones_like(heights)
+
+    def _apart(self, landscape: Landscape, centres: Tensor, heights: Tensor, axes: Tensor) -> Tensor:
+        """(K,): whether a deep valley, or a discrete site, parts each peak from the first."""
+        apart = (centres != centres[0])[:, self._space.switched].any(1)
+        if len(centres) > 1:
+            floors = shapes.valleys(landscape, centres, self._space.moved, axes)
+            apart[1:] |= floors < heights[1:].minimum(heights[0]) - _DEEP
+        return apart
+
+
+def _sampling_error(landscape: Landscape, gaps: Tensor) -> Tensor:
+    """That of the `gaps` between heights on a landscape that loses information. A log ratio's variance is twice it."""
+    return torch.zeros_like(gaps) if landscape.is_exact else (2 * gaps * landscape.weight).sqrt()
+
+
+def _is_rugged(ends: Ends) -> bool:
+    """Whether many searches settled at a height that no other did. By Good and Turing, as many new ones would."""
+    heights = ends.heights[ends.settled & ends.heights.isfinite()]
+    is_alone = ((heights[:, None] - heights).abs() < 0.05).sum(1) == 1
+    return bool(is_alone.sum() > 0.1 * len(ends.heights))
