@@ -21,6 +21,9 @@ from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
 
+_SCATTERED = 4  # chains
+_AS_HIGH = 5.0  # in log density
+
 
 class _ConditionalMode(MStep):
     """The mode of the sites that the likelihood sees. Those above them stay put, since their joint mode can be zero."""
@@ -125,6 +128,8 @@ def chain_starts(
     if search.modes is not None:
         at_modes = _at_modes(density, search.modes, state, generator)
         state = at_modes if init is None else state
+    if search.held and init is None and (search.modes is None or search.modes.count == 1):
+        state = _scattered(density, state, generator)
     return state, search
 
 
@@ -157,6 +162,37 @@ def _at_modes(density: Density, modes: Modes, usual: State, generator: Generator
     if mode.axes is not None:
         density.axes = mode.axes / state.matching.shape[1] ** 0.5
         state = State(_spread(density, state, mode.free, generator), state.matching)
+    return _if_sound(density, state, usual)
+
+
+def _scattered(density: Density, usual: State, generator: Generator) -> State:
+    """For a model too large to search: the later chains climb from elsewhere, and stay there if it is as high.
+
+    The odd ones set out from the mirror image of the chain before, so that a free sign takes both values.
+    """
+    target = density.target
+    mode = _ConditionalMode(density)
+    if density.axes is not None:
+        mode.axes = density.axes * usual.matching.shape[1] ** 0.5
+    signed = target.indices([name for name, site in target.sites.items() if not site.bounded and site.discrete is None])
+    middle = target.first_point(0.0)
+    weights = torch.ones_like(usual.matching[:1], dtype=middle.dtype)
+    points = usual.point.clone()
+    for chain in range(1, min(len(points), _SCATTERED)):
+        matching = usual.matching[chain]
+        elsewhere = 2 * middle - points[chain - 1] if chain % 2 else target.first_point(1.0)
+        origins = (points[chain], points[chain].index_copy(0, signed, elsewhere[signed]))
+        near, far = (mode.improve(origin, matching[None], weights, 100)[0] for origin in origins)
+        if density.joint(far, matching)[0] > density.joint(near, matching)[0] - _AS_HIGH:
+            points[chain] = far
+    if density.axes is not None:
+        spread = _spread(density, State(points, usual.matching), mode.free, generator)
+        points = torch.where((points == usual.point).all(1, keepdim=True), points, spread)
+    return _if_sound(density, State(points, usual.matching), usual)
+
+
+def _if_sound(density: Density, state: State, usual: State) -> State:
+    """Each chain's `state` if it can start there, and otherwise its `usual` one."""
     log_prob, gradient = density.gradient(state)
     is_sound = (log_prob.isfinite() & gradient.isfinite().all(1))[:, None]
     return State(*(torch.where(is_sound, new, old) for new, old in zip(state, usual, strict=True)))

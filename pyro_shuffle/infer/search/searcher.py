@@ -35,12 +35,16 @@ class Search(NamedTuple):
 
     count: int  # of climbs
     modes: Modes | None  # None if the method's own starts all lead to the only mode that matters
+    held: tuple[str, ...] = ()  # continuous sites that are too large to search
 
     def notes(self, visits: Tensor | None = None) -> list[str]:
         """For the plan. `visits` (chain, draw) are the numbers of the draws' modes."""
+        notes = [f"{self.count} searches from the prior found no other mode of any weight"] if self.count else []
         if self.modes is not None:
-            return [self.modes.note(visits)]
-        return [f"{self.count} searches from the prior found no other mode of any weight"] if self.count else []
+            notes = [self.modes.note(visits)]
+        if self.held:
+            notes.append(f"the search for modes left out {', '.join(self.held)}, for having too many entries")
+        return notes
 
     def chain_findings(self, visits: Tensor | None) -> list[Finding]:
         """Whether chains with those `visits` have weighed the modes. Without several modes, there are no visits."""
@@ -58,9 +62,8 @@ def find_modes(target: Target, starts: Tensor) -> Search:
     """Climb from the prior, and from a method's own `starts` (L, P). It leaves the random streams as they were."""
     with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
         space = Space.of(target)
-        if not len(space.moved):
-            return NO_SEARCH
-        return _Searcher(target, space, starts[:_FEW_LANES]).search()
+        search = _Searcher(target, space, starts[:_FEW_LANES]).search() if len(space.moved) else NO_SEARCH
+    return search._replace(held=space.too_large)
 
 
 def at_modes(

@@ -12,7 +12,7 @@ from pyro_shuffle.infer.starts import seen_sites
 from pyro_shuffle.models.mismatch import SITES
 from pyro_shuffle.program.target import Run, Target
 
-MOST_MOVED = 128  # numbers. Larger sites are held
+_MOST_MOVED = 128  # numbers. Larger sites are held
 _MOST_SETTINGS = 8  # of the discrete sites together, for each to be searched
 _DRAWS = 64  # that measure a prior's spread
 _MODERATE = 1.5  # the spread to which a vague prior is narrowed for some of the starts
@@ -30,6 +30,7 @@ class Space(NamedTuple):
     middle: Tensor  # (P,)
     moved: Tensor  # places in a point
     switched: Tensor
+    too_large: tuple[str, ...]  # the continuous sites that are held for their size, or for being per-row
 
     @classmethod
     def of(cls, target: Target) -> Space:
@@ -38,12 +39,15 @@ class Space(NamedTuple):
         seen = seen_sites(target)
         shared = {name: site for name, site in target.sites.items() if name not in (*target.per_row, *SITES)}
         moved = []
+        too_large = [name for name, site in target.sites.items() if name in target.per_row and site.discrete is None]
         size = 0
         for name in sorted(shared, key=lambda name: shared[name].shape.numel()):
             site = shared[name]
-            if site.discrete is not None or size + site.shape.numel() > MOST_MOVED:
+            if site.discrete is not None:
                 continue
-            if name in seen or not (site.bounded or _is_a_scale(some, middle, name)):
+            if size + site.shape.numel() > _MOST_MOVED:
+                too_large.append(name)
+            elif name in seen or not (site.bounded or _is_a_scale(some, middle, name)):
                 moved.append(name)
                 size += site.shape.numel()
         discrete = [name for name, site in shared.items() if site.discrete is not None]
@@ -52,7 +56,7 @@ class Space(NamedTuple):
             draws = torch.cat([_prior_draws(target, run, middle, name, _DRAWS) for name in discrete], 1)
             if len(draws.unique(dim=0)) > _MOST_SETTINGS:
                 discrete = []
-        return cls(middle, target.indices(moved), target.indices(discrete))
+        return cls(middle, target.indices(moved), target.indices(discrete), tuple(too_large))
 
     @property
     def holds_some(self) -> bool:
