@@ -81,7 +81,7 @@ def test_bad_values_are_refused(device, init, error, words):
 
 def test_what_has_a_start_of_its_own_refuses_one(device):
     x, y, _ = simulate([1] * 40)
-    with pytest.raises(ValueError, match="cannot start ps.NCFR"):
+    with pytest.raises(ValueError, match="init cannot start"):
         fit(ps.NCFR(), ps.Data.paired(x, np.c_[y, x[:, 0] * y]), ps.MCMC(init=init_to_sample), device)
     linked = ps.Data.from_linked(pd.DataFrame({"x": x[:, 0], "y": y}), target="y")
     with pytest.raises(ValueError, match="drawn with the pairs"):
