@@ -8,7 +8,7 @@ from pyro_shuffle.errors import DataError, FitError, FitWarning
 if TYPE_CHECKING:
     from pyro_shuffle import distributions, guides, kernels, plots
     from pyro_shuffle.data import Data
-    from pyro_shuffle.fitting import fit, load
+    from pyro_shuffle.fitting import fit, load, prior_predictive
     from pyro_shuffle.infer.mcmc.driver import MCMC
     from pyro_shuffle.infer.mode.em import EM
     from pyro_shuffle.infer.mode.ssem import SSEM
@@ -52,6 +52,7 @@ __all__ = [
     "load",
     "marginalize",
     "plots",
+    "prior_predictive",
     "read_table",
     "shuffled",
 ]
@@ -61,6 +62,7 @@ _HOMES = {
     "Data": "data",
     "fit": "fitting",
     "load": "fitting",
+    "prior_predictive": "fitting",
     "EM": "infer.mode.em",
     "MCMC": "infer.mcmc.driver",
     "SSEM": "infer.mode.ssem",

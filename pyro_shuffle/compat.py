@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 __all__ = [
+    "IS_ALL_TRUE",
     "UNSAFE_VIEW",
     "DispatchMode",
     "all_arguments",
@@ -24,18 +25,26 @@ __all__ = [
     "default_store",
     "is_batched",
     "is_deterministic",
+    "is_masked_out",
+    "is_rehearsal",
     "largest_in_batch",
     "set_batch_shape",
+    "shares_memory",
     "standard_gamma",
+    "stop_validating",
     "stored_constraint",
     "tree_map",
     "tree_map_only",
+    "validates",
     "without_autograd",
     "writes_in_place",
 ]
 
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
 """The reshape that torch uses inside a matrix product."""
+
+IS_ALL_TRUE = torch._is_all_true
+"""The test by which torch's distributions check their arguments."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -59,6 +68,12 @@ def largest_in_batch(count: Tensor) -> int:
 def base_of_view(tensor: Tensor) -> Tensor | None:
     """The tensor of which this one is a view, if it is one."""
     return tensor._base
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors, which may stand for batches, lie in the same storage."""
+    plain = [torch._C._functorch.get_unwrapped(part) if is_batched(part) else part for part in (first, second)]
+    return torch._C._is_alias_of(*plain)
 
 
 def writes_in_place(operation: Any) -> bool:
@@ -88,6 +103,32 @@ def set_batch_shape(distribution: Distribution, shape: tuple[int, ...]) -> None:
 def copy_validation(source: Distribution, copy: Distribution) -> None:
     """Make `copy` check its values if `source` does, without checking its arguments again."""
     copy._validate_args = source._validate_args
+
+
+def validates(distribution: Distribution) -> bool:
+    """Whether it checks its values, whatever the global setting."""
+    return vars(distribution).get("_validate_args") is True
+
+
+def stop_validating(distribution: Distribution) -> None:
+    distribution._validate_args = False
+
+
+def is_masked_out(distribution: Distribution) -> bool:
+    """Whether it comes from `.mask(False)`, and so has a flat density."""
+    return getattr(distribution, "_mask", None) is False
+
+
+def is_rehearsal() -> bool:
+    """Whether Pyro is running the model only to learn its sites' shapes, as `Predictive` does at first."""
+    from pyro.infer.autoguide.initialization import InitMessenger
+    from pyro.poutine.condition_messenger import ConditionMessenger
+    from pyro.poutine.mask_messenger import MaskMessenger
+    from pyro.poutine.runtime import _PYRO_STACK
+
+    kinds = {type(handler) for handler in _PYRO_STACK}
+    # Pyro 1.9.1 shows it only by a mask, without the handler that sets the posterior's values.
+    return InitMessenger in kinds or (MaskMessenger in kinds and ConditionMessenger not in kinds)
 
 
 def default_store() -> Any:

@@ -1,4 +1,4 @@
-"""The two ways to a `Result`: fit a model, or load a saved fit."""
+"""What can be done with a model and data: simulate from the prior, fit, or load a saved fit."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from pyro_shuffle.data import Data
+from pyro_shuffle.data.completions import what_is_unknown
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.engine import Job, Method
 from pyro_shuffle.infer.estimate import Mode
+from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode import background
 from pyro_shuffle.infer.mode.em import EM
@@ -29,7 +31,8 @@ from pyro_shuffle.pooling.completed_fit import fit_completed
 from pyro_shuffle.pooling.stages import fit_in_one_model, fit_in_two_stages
 from pyro_shuffle.pooling.weighted import check_can_weigh
 from pyro_shuffle.posterior import owners
-from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.presentation import export
+from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.program.validation import checked_target
 from pyro_shuffle.result import Result
@@ -37,6 +40,7 @@ from pyro_shuffle.runtime.checkpoint import Checkpoint, Loop
 from pyro_shuffle.runtime.identity import identity
 from pyro_shuffle.runtime.ranks import ALONE, meet
 from pyro_shuffle.saved import fit as saved
+from pyro_shuffle.tables.limits import check_size
 from pyro_shuffle.threads import TURN
 
 
@@ -85,17 +89,12 @@ def fit(
         >>> mode = ps.fit(ps.ShuffledRegression(), data, ps.EM("exact"), seed=0)
         >>> mode.summary()
     """
-    if not isinstance(data, Data):
-        raise TypeError(f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels).")
-    if not callable(model) or isinstance(model, type):
-        raise TypeError(f"model must be a program such as ps.ShuffledRegression(), not {model!r}.")
+    _check_call(model, data, seed)
     method = MCMC() if method is None else method
     if not isinstance(method, MCMC | SSEM | EM | SVI):
         raise TypeError(f"method must be ps.MCMC(), ps.SVI(), ps.SSEM() or ps.EM(), not {method!r}.")
     if data.rows.y is None:
         raise DataError("y is None, so there is nothing to fit. Pass the outputs to ps.Data.")
-    if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
-        raise ValueError(f"seed is {seed!r}. Give a whole number from 0, or None.")
     if not isinstance(method, MCMC | SSEM) and (checkpoint is not None or distributed):
         option = "distributed=True" if checkpoint is None else "checkpoint"
         raise ValueError(f"{option} is for ps.MCMC() and ps.SSEM(), not {type(method).__name__}. Leave it out.")
@@ -154,6 +153,51 @@ def fit(
         for finding in result.diagnose():
             warnings.warn(finding.warning(), stacklevel=2)
     return result
+
+
+def prior_predictive(model: Model, data: Data, draws: int = 500, seed: int | None = None) -> Any:
+    """Draw the sites from the priors that `fit` would use on these data, and simulate outputs from each draw.
+
+    Args:
+        model: any model that `fit` takes. A `pyro.factor` counts as part of its prior, and an observed site does not.
+        data: the data to be fitted. The built-in models scale their default priors by the outputs, so they need them.
+            For a model of your own, `y` may be None.
+        draws: how many.
+        seed: one seed gives one result. By default it is drawn afresh.
+
+    Returns:
+        An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x, with the groups `prior`, `prior_predictive`,
+        `observed_data` and `constant_data`.
+
+    Raises:
+        ValueError: if the prior cannot be drawn from, as a flat one cannot.
+
+    Example:
+        >>> simulated = ps.prior_predictive(ps.ShuffledRegression(), data, draws=100, seed=0)
+        >>> simulated.prior_predictive["y"].quantile([0.05, 0.95])
+    """
+    _check_call(model, data, seed)
+    require_counts(draws=0 if draws is None else draws)
+    rows = data.rows.to(data.rows.x.device)
+    if (unknown := what_is_unknown(rows)) is not None:
+        raise ValueError(
+            f"In these data {unknown}, so the inputs and the scales of the priors are known only once a fit has drawn "
+            "them. Use result.to_arviz('prior')."
+        )
+    check_size("The simulation", draws, len(rows) * rows.scaling.y.mean.numel(), "Lower `draws`.")
+    seed = secrets.randbits(32) if seed is None else int(seed)
+    with isolated(rows, seed):
+        target = Target.unchecked(model, rows) if rows.y is None else checked_target(model, rows)
+        return export.prior_tree(target, draws, own_stream(rows, seed))
+
+
+def _check_call(model: Model, data: Data, seed: int | None) -> None:
+    if not isinstance(data, Data):
+        raise TypeError(f"data must be a ps.Data, not {type(data).__name__}. Wrap it: ps.Data(x, y, groups=labels).")
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a program such as ps.ShuffledRegression(), not {model!r}.")
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+        raise ValueError(f"seed is {seed!r}. Give a whole number from 0, or None.")
 
 
 def _prepared(model: Model, rows: Rows, notes: list[str]) -> Target:

@@ -28,7 +28,7 @@ from pyro_shuffle.pooling.linked_tables import linked_tables
 from pyro_shuffle.posterior import effects, linkages, outcomes, outputs, ratios, rubin, summary
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import match_table
-from pyro_shuffle.presentation import export, factor_tables, report
+from pyro_shuffle.presentation import export, factor_tables, report, units
 from pyro_shuffle.program.validation import check_support
 from pyro_shuffle.saved import fit as saved
 
@@ -429,21 +429,37 @@ class Result:
         spread = None if self.fit.is_mode else self.diagnosis.spread.copy()
         return cost.ShuffleCost(spread, *cost.reidentification(self.fit.rows, self.fit.pairs))
 
-    def to_arviz(self, groups: Sequence[str] = export.GROUPS) -> Any:
+    def to_arviz(
+        self,
+        groups: Sequence[str] | None = None,
+        *,
+        statistic: str | None = None,
+        joined: bool = False,
+        thin: int | None = None,
+    ) -> Any:
         """The fit as an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
 
-        The log-likelihood is by group, with the matching and any per-row sites summed out. It and the predictive
-        draws take evenly spaced draws if all would take too long or too much memory.
+        The log-likelihood is by group, with the matching and any per-row sites summed out.
 
         Args:
-            groups: which of the costly ones to add: "log_likelihood", "posterior_predictive", and "prior", which
-                brings "prior_predictive". The posterior, the sample statistics and the data are always there.
+            groups: which of the costly ones to add: "log_likelihood", "log_prior", "posterior_predictive", and "prior",
+                which brings "prior_predictive". By default, all that the fit can have. The posterior, the sample
+                statistics and the data are always there.
+            statistic: "mean", "median", "sd", "min" or "max". The observed and simulated outputs are replaced by that
+                statistic of each group, as ArviZ's `loo_pit` needs for shuffled data.
+            joined: make the log-likelihoods of all the observed sites one variable, for one LOO over all the data.
+            thin: keep one draw in so many, in every group. By default all are kept, unless the log-likelihood would
+                take too long.
         """
         groups = [groups] if isinstance(groups, str) else groups
-        if unknown := [name for name in groups if name not in export.GROUPS]:
+        if unknown := [name for name in groups or () if name not in export.GROUPS]:
             raise ValueError(f"groups names {unknown[0]!r}. Choose among {export.GROUPS}.")
+        if statistic is not None and statistic not in units.STATISTICS:
+            raise ValueError(f"statistic is {statistic!r}. Choose among {tuple(units.STATISTICS)}.")
+        require_counts(thin=thin)
+        findings = self.diagnosis.findings
         with self.fit.isolated():
-            return export.Export(self.fit).tree(self.posterior, groups, self.diagnosis.findings)
+            return export.Export(self.fit).tree(self.posterior, groups, findings, thin, statistic, joined)
 
     def report(self, path: str | os.PathLike[str], rows: bool = False, prob: float = 0.9) -> Path:
         """Write one self-contained HTML page: findings, estimates, effects, the shuffle's cost, pictures and priors.

@@ -44,6 +44,7 @@ class PairScores:
     rows: Rows
     log_weight: LogWeight | None = None  # None if all of a group's matchings are equally likely
     own_background: Tensor | None = None  # (..., N) by output, in place of the data's estimate
+    name: str = "y"  # of the observed site, for messages
 
     def __call__(self, table: Tensor) -> Tensor:
         """The whole score: the log-likelihood, and the log prior weight."""

@@ -35,7 +35,10 @@ class Plan:
 
 def back_end(*functions: Compiled | None) -> str:
     """A note on how the model was run."""
-    for function in functions:
-        if function is not None and function.refusal is not None:
-            return f"the model ran eagerly, which is slower, because it could not be compiled: {function.refusal}"
-    return "the model ran as a compiled graph, checked against the eager model"
+    used = [function for function in functions if function is not None]
+    refusal = next((function.refusal for function in used if function.refusal is not None), None)
+    rejection = next((function.rejection for function in used if function.rejection is not None), None)
+    note = "the model ran as a compiled graph, checked against the eager model"
+    if refusal is not None:
+        note = f"the model ran eagerly, which is slower, because it could not be compiled: {refusal}"
+    return note if rejection is None else f"{note}; points at which it raised were rejected ({rejection})"

@@ -7,6 +7,7 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor
 
+from pyro_shuffle.data.completions import refuse_unknown_features
 from pyro_shuffle.distributions.grouped import GroupedDistribution
 from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.matching.exact import Matrices
@@ -29,6 +30,7 @@ class ShuffledOutputs(GroupedDistribution):
         return self.fn.support
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        refuse_unknown_features(self.scores.rows)
         draws = self.fn.expand(self._rows_shape(())).sample(torch.Size(sample_shape))
         return self._reorder(draws, invert(self.matching))
 

@@ -419,5 +419,7 @@ def _require_matrices(data: Data) -> None:
         "pass y[:, None]."
     )
     if rows.y is None:
-        message += " To simulate, pass any y of the right shape and use poutine.uncondition."
+        message += (
+            " Its priors are scaled by y, so to simulate from them, pass data with outputs to ps.prior_predictive."
+        )
     raise DataError(message)

@@ -95,7 +95,7 @@ def shuffled(
         return values if carry else values[0]
     if not isinstance(fn, PhantomOutputs):  # else the model has dealt with false pairs itself
         fn = mismatch.mismatched(over_rows(fn, data.rows), data, check_priors(priors, mismatch.DEFAULTS))
-    return _shuffled(name, PairScores(fn, data.rows, log_weight), data)
+    return _shuffled(name, PairScores(fn, data.rows, log_weight, name=name), data)
 
 
 def _check_log_weight(log_weight: Any, rows: Rows) -> None:

@@ -20,8 +20,9 @@ from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 from torch.distributions.utils import lazy_property
 
-from pyro_shuffle.compat import is_batched
+from pyro_shuffle.compat import is_batched, is_rehearsal
 from pyro_shuffle.data import Data
+from pyro_shuffle.errors import DataError
 
 COORDINATES = "pyro_shuffle_coordinates"
 """The key under which a site's `infer` dictionary holds its `Coordinates`."""
@@ -121,6 +122,8 @@ class Sites:
         infer = {} if coordinates is None else {COORDINATES: coordinates}
         if name not in self._priors:
             assert default is not None
+            if self._data.rows.scaling.fitted_y is None:
+                default = _Unscaled(default, 0)
             return _sample(name, default, shape, infer)
         positive = default is not None and _has_lower_bound(default.support)
         prior = self._priors[name]
@@ -145,6 +148,21 @@ class Sites:
     def _record(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         value = torch.as_tensor(value, dtype=self._like.dtype, device=self._like.device)
         return pyro.deterministic(name, _broadcast(name, value, shape), event_dim=len(shape))
+
+
+class _Unscaled(dist.Independent):
+    """A default prior on data with no outputs. It can score a given value, but a draw would be from another prior."""
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        if not is_rehearsal():
+            raise DataError(
+                "The built-in models scale their default priors by the outputs, but y is None, so these would not be "
+                "the priors of a fit. Use ps.prior_predictive(model, data) on data with outputs, or give every site "
+                "a prior or a value."
+            )
+        return self.base_dist.sample(sample_shape)
+
+    rsample = sample
 
 
 class _Watch(Messenger):
@@ -224,14 +242,16 @@ def _independent(prior: Distribution, shape: tuple[int, ...]) -> Distribution:
     return dist.Independent(prior, len(batch)) if batch or not callable(prior) else prior
 
 
-def moved_to(value: Any, like: Tensor) -> Any:
+def moved_to(value: Any, like: Tensor, copies: dict[int, Any] | None = None) -> Any:
     """A copy of a distribution with its tensors in the dtype and on the device of `like`."""
+    copies = {} if copies is None else copies  # by the original's id, since a transform and its inverse hold each other
     if isinstance(value, Tensor):
         return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)
     if isinstance(value, Distribution | Transform | Constraint):
-        moved = copy.copy(value)
-        vars(moved).update({key: moved_to(item, like) for key, item in vars(value).items()})
-        return moved
+        if id(value) not in copies:
+            copies[id(value)] = moved = copy.copy(value)
+            vars(moved).update({key: moved_to(item, like, copies) for key, item in vars(value).items()})
+        return copies[id(value)]
     if type(value) in (list, tuple):
-        return type(value)(moved_to(item, like) for item in value)
+        return type(value)(moved_to(item, like, copies) for item in value)
     return None if isinstance(value, weakref.ref) else value

@@ -1,4 +1,4 @@
-"""Each group's log-likelihood, with its matching and its rows' own sites summed out.
+"""Each group's log-likelihood, with its matching and its rows' own sites summed out; and the model's other terms.
 
 The group is the exchangeable unit. Conditioning on a matching, or on a row's factors, would let a left-out group
 explain itself, which makes leave-one-out meaningless.
@@ -7,10 +7,11 @@ explain itself, which makes leave-one-out meaningless.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Generator, Tensor
+from torch.distributions import Normal
 
 from pyro_shuffle.data.weighting import effective_weights
 from pyro_shuffle.infer.engine import Engine
@@ -19,7 +20,7 @@ from pyro_shuffle.matching.limits import ONCE
 from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.posterior.values import over_points
-from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.target import Run, Target
 
 PRIOR_DRAWS = 200  # of a model's own per-row sites
 
@@ -80,3 +81,61 @@ def pair_tables(target: Target, points: Tensor) -> Iterator[Tensor]:
     for point in points:
         total = torch.stack([part.logsumexp(0) for part in stacks(point.expand(PRIOR_DRAWS, -1))]).logsumexp(0)
         yield total[None] - math.log(PRIOR_DRAWS)
+
+
+def observed_values(target: Target) -> dict[str, Tensor]:
+    """The data at the model's other observed sites."""
+    if not target.observed:
+        return {}
+    some = target.sample()[0]
+    return {name: observation.value for name, observation in some.run(some.first_point(0.0)).observed.items()}
+
+
+def other_log_likelihoods(target: Target, points: Tensor) -> dict[str, Tensor]:
+    """(E, ...) for each of those sites, at the shared `points` (E, P)."""
+    return _without_rows(
+        target, points, lambda run: {name: one.log_likelihoods() for name, one in run.observed.items()}
+    )
+
+
+def other_simulations(target: Target, points: Tensor) -> dict[str, Tensor]:
+    """(E, ...): a draw of each of those sites that can be sampled."""
+    return _without_rows(target, points, Run.simulated_observations) if target.observed else {}
+
+
+def log_priors(target: Target, points: Tensor) -> dict[str, Tensor]:
+    """(E,): the log density of each shared site in the data's units, and of each factor.
+
+    Per-row sites and the matching are summed out in the log-likelihood, so they have no term here.
+    """
+
+    def terms(run: Run) -> dict[str, Tensor]:
+        found = {name: term for name, term in run.terms.items() if name not in target.observed}
+        found |= {name: Normal(0.0, 1.0).log_prob(run.values[name]) for name in target.modules}
+        return {name: term.sum(dtype=torch.float64) for name, term in found.items()}
+
+    return _without_rows(target, points, terms)
+
+
+def centred_within(terms: Tensor, pairings: Tensor) -> Tensor:
+    """A log prior (chains, draws) whose weights give the sensitivity of a fit in two stages, to the first order.
+
+    The draws follow `mean_m p(θ | pairing m)`, in which each part is normalised by itself. Raising the prior to the
+    power α moves a mean by `(α - 1) mean_m Cov(θ, log p | m)`, with no covariance between pairings. A site that is
+    constant given a pairing was drawn with it by the linking model, so that covariance is all that counts.
+    """
+    codes = pairings.unique(return_inverse=True)[1]
+    counts = torch.bincount(codes).to(terms)
+    means = (terms.new_zeros(len(terms), len(counts)).index_add(1, codes, terms) / counts)[:, codes]
+    if torch.allclose(terms, means, rtol=1e-12, atol=1e-12):
+        return terms
+    return terms.mean() + (terms - means) * (counts / (counts - 1))[codes]
+
+
+def _without_rows(target: Target, points: Tensor, read: Callable[[Run], dict[str, Tensor]]) -> dict[str, Tensor]:
+    """What `read` finds at each of the shared `points`, where that does not depend on the rows."""
+    shared = target.for_new_rows()
+    view = target.rows.take(torch.arange(min(len(target.rows), 2), device=points.device))
+    cells = sum(shared.sizes) + sum(value.numel() for value in observed_values(target).values())
+    parts = list(over_points(lambda point: read(shared.run(point, view)), points, cells))
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_shuffle.program.batching import batched
 from pyro_shuffle.program.target import Target
 
 _CELLS = 200_000  # points times rows in one call of the model
@@ -19,17 +20,18 @@ def over_points(function: Callable[..., Any], points: Tensor, rows: int, *more: 
 
     Each of `more` has an entry for each point, which the function gets after it.
     """
-    batched = len(points) > 1
+    ways: list[Any] = [torch.vmap, batched] if len(points) > 1 else []  # the second takes more models
     size = max(1, _CELLS // max(rows, 1))
     for parts in zip(*(argument.split(size) for argument in (points, *more)), strict=True):
-        if batched:
+        results = None
+        while ways and results is None:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    results = torch.vmap(function, randomness="different")(*parts)
-            except (RuntimeError, ValueError, NotImplementedError):  # the model cannot be batched
-                batched = False
-        if not batched:
+                    results = ways[0](function, randomness="different")(*parts)
+            except (RuntimeError, ValueError, TypeError, IndexError):  # the model cannot be batched in this way
+                del ways[0]
+        if results is None:
             each = [function(*arguments) for arguments in zip(*parts, strict=True)]
             results = {key: torch.stack([one[key] for one in each]) for key in each[0]}
         yield results

@@ -1,55 +1,46 @@
-"""A fit as ArviZ takes it. Only this file knows that ArviZ 0.23 and 1.x differ."""
+"""A fit, or a model's prior, as the groups that ArviZ takes. Use all inside `isolated`."""
 
 from __future__ import annotations
 
-import tempfile
+import math
 import warnings
-from collections.abc import Collection, Sequence
-from importlib import import_module
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from pyro import poutine
-from torch import Tensor
+from torch import Generator, Tensor
 
-from pyro_shuffle.compat import is_deterministic
-from pyro_shuffle.data import Data
 from pyro_shuffle.data.completions import what_is_unknown
+from pyro_shuffle.diagnostics.prior import NoPrior, prior_draws
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode, Pooled
 from pyro_shuffle.matching.limits import BETHE, ON_REQUEST, ONCE
 from pyro_shuffle.matching.prior import MatchingPrior
 from pyro_shuffle.matching.starts import likeliest_links, random_matchings
-from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.groups import invert
-from pyro_shuffle.posterior import names, pointwise
+from pyro_shuffle.posterior import pointwise
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.predictions import simulations
+from pyro_shuffle.presentation import units
+from pyro_shuffle.presentation.datasets import Datasets, dataset, draw_axes, tree, variable
+from pyro_shuffle.program.target import Target
 
-GROUPS = ("log_likelihood", "posterior_predictive", "prior")
+GROUPS = ("log_likelihood", "log_prior", "posterior_predictive", "prior")
 _STATISTICS = {"divergent": "diverging", "accept": "acceptance_rate", "log_likelihood": "conditional_log_likelihood"}
 _CELLS, _NANOSECONDS, _PRIOR_DRAWS, _FEWEST = 20_000_000, 20e9, 200, 400
 _TWO_STAGES = (
     "The draws are pooled over a linking model's pairings. LOO then scores the fitted model's predictions of a group "
     "that is left out, roughly, since the linking model has seen every group."
 )
-
-
-def _import_arviz() -> Any:
-    """As it is imported, ArviZ 0.23 writes the date to the user's cache folder, and fails if it cannot."""
-    try:
-        return import_module("arviz")
-    except OSError:
-        from unittest.mock import patch
-
-        with tempfile.TemporaryDirectory() as folder, patch("platformdirs.user_cache_dir", return_value=folder):
-            return import_module("arviz")
+_GIVEN_PAIRINGS = (
+    "Each term is centred within the draws of each pairing, so that scaling it moves the fit to each pairing, and not "
+    "the pairings' shares. The linking model's own priors are in result.linking.to_arviz()."
+)
 
 
 class Export:
-    """Builds the groups of one fit. Use it inside `isolated`."""
+    """Builds the groups of one fit."""
 
     def __init__(self, fit: Fit) -> None:
         self._target = target = fit.target
@@ -57,40 +48,76 @@ class Export:
         self._rows = fit.rows
         self._engine = fit.engine
         self._generator = fit.generator()
-        self._name = target.run(estimate.states.point[0]).name
-        self._lead = estimate.points.shape[:2]
+        self._datasets = Datasets(target)
+        self._chains, self._draws = lead = estimate.points.shape[:2]
         is_mode = isinstance(estimate, Mode)
-        self._points = (estimate.points.flatten(0, 1) if is_mode else estimate.predictors).unflatten(0, self._lead)
+        self._points = (estimate.points.flatten(0, 1) if is_mode else estimate.predictors).unflatten(0, lead)
         if is_mode:
             self._points = self._points[..., target.shared_indices]
-        rows, labels = self._rows, self._rows.names.y.rows
-        self._output_axes = {"output": range(rows.num_outputs) if labels is None else labels}
-        self._output_axes |= names.axes(target, "intercept", rows.scaling.y.mean.shape)
-        # Each row of a linked table is a group of its own.
-        self._group_names = rows.names.groups if rows.names.blocks is None else self._output_axes["output"]
 
-    def tree(self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]) -> Any:
-        import xarray
-
-        arviz = _import_arviz()
-        groups = self.groups(posterior, wanted, findings)
-        if arviz.__version__.startswith("0."):
-            return arviz.InferenceData(**groups)
-        return xarray.DataTree.from_dict(groups)
+    def tree(
+        self,
+        posterior: dict[str, np.ndarray],
+        wanted: Collection[str] | None,
+        findings: list[Finding],
+        thin: int | None = None,
+        statistic: str | None = None,
+        joined: bool = False,
+    ) -> Any:
+        """The arguments after `findings` are those of `Result.to_arviz`."""
+        reason = self._why_no_log_prior()
+        if reason is not None and "log_prior" in (wanted or ()):
+            raise ValueError(f"This fit has no log_prior: {reason}")
+        if wanted is None:
+            wanted = [name for name in GROUPS if name != "log_prior" or reason is None]
+        if statistic is not None and thin is None:  # LOO-PIT needs a prediction at every draw
+            thin = max(self._likelihood_step(), self._predictive_step())
+        groups = self.groups(posterior, wanted, findings, thin, by_output=statistic is None)
+        if reason is not None:
+            groups["posterior"].attrs["no_log_prior"] = reason
+        if statistic is not None:
+            labels = self._datasets.group_of_output, self._datasets.group_labels
+            if lost := units.summarise_groups(groups, variable(self._target.name), statistic, *labels):
+                _tell(
+                    f"{lost:,} group(s) are left out of the data and the log-likelihood, since they have too few "
+                    f"outputs for their {statistic}, or more outputs than inputs. For LOO, leave out statistic=."
+                )
+        if joined and "log_likelihood" in groups:
+            units.join_likelihoods(groups)
+        return tree(groups)
 
     def groups(
-        self, posterior: dict[str, np.ndarray], wanted: Collection[str], findings: list[Finding]
+        self,
+        posterior: dict[str, np.ndarray],
+        wanted: Collection[str],
+        findings: list[Finding],
+        thin: int | None = None,
+        by_output: bool = True,
     ) -> dict[str, Any]:
         """An `xarray.Dataset` for each of ArviZ's groups."""
-        groups = {"posterior": self._sites(posterior), **self._given()}
+        datasets = self._datasets
+        target = self._target
+        has_likelihood = "log_likelihood" in wanted and self._has_log_likelihood()
+        # ArviZ takes LOO's relative efficiency from the posterior, so the two must have the same draws.
+        step = thin or (self._likelihood_step() if has_likelihood else 1)
+        if thin is None and step > 1:
+            _tell(f"Every group keeps one draw in {step}, since the log-likelihood is costly. For all, pass thin=1.")
+        draws = draw_axes(self._chains, self._draws, step)
+        groups = {
+            "posterior": datasets.of({name: value[:, ::step] for name, value in posterior.items()}, draws),
+            **datasets.observed(pointwise.observed_values(target)),
+            "constant_data": datasets.constants(),
+        }
         history = self._estimate.history
         if history.index.names == ["chain", "draw"]:
-            columns = {_STATISTICS.get(key, key): history[key].to_numpy().reshape(self._lead) for key in history}
-            groups["sample_stats"] = self._sites(columns)
-        if "log_likelihood" in wanted:
-            groups |= self._log_likelihood()
+            columns = {key: history[key].to_numpy().reshape(self._chains, -1)[:, ::step] for key in history}
+            groups["sample_stats"] = dataset({_STATISTICS.get(key, key): (columns[key], draws) for key in columns})
+        if has_likelihood:
+            groups["log_likelihood"] = self._log_likelihood(step, by_output)
+        if "log_prior" in wanted:
+            groups["log_prior"] = self._log_prior(step)
         if "posterior_predictive" in wanted:
-            groups |= self._predictive()
+            groups |= self._predictive(thin or step * math.ceil(self._predictive_step() / step))
         if "prior" in wanted:
             groups |= self._prior()
         groups["posterior"].attrs |= {
@@ -100,155 +127,162 @@ class Export:
         }
         return groups
 
-    def _sites(self, values: dict[str, np.ndarray]) -> Any:
-        axes = {name: names.axes(self._target, name, value.shape[2:]) for name, value in values.items()}
-        return _dataset(
-            {name: (value, _draws(*map(range, value.shape[:2])) | axes[name]) for name, value in values.items()}
-        )
+    def _step(self, affordable: float) -> int:
+        """The step between draws that leaves about so many."""
+        return min(max(int(self._chains * self._draws / max(affordable, 1)), 1), self._draws)
 
-    def _given(self) -> dict[str, Any]:
-        rows, target = self._rows, self._target
-        assert rows.y is not None
-        count, given, links = rows.num_inputs, rows.names.x.rows, rows.mismatch
-        axis, labels = {"input": range(count) if given is None else given}, _coordinate(self._group_names)
-        arrays = {"x": (rows.x, axis | names.axes(target, "x" if rows.x.dim() > 2 else "coef", rows.x.shape[1:]))}
-        for name, value in rows.extras.items():
-            arrays[f"extra_{name}"] = value, axis | names.axes(target, f"extra_{name}", value.shape[1:])
-        if links is not None and links.blocks is not None:
-            arrays["certain"] = ~links.doubtful, axis
-            arrays |= {"scores": (links.scores, axis | {"score": rows.names.scores})} if rows.names.scores else {}
-        constant: dict = {name: (value[:count].cpu().numpy(), axes) for name, (value, axes) in arrays.items()}
-        constant["input_group"] = labels[rows.groups.of_input[:count].cpu().numpy()], axis
-        if links is not None and links.blocks is not None and rows.names.blocks is not None:
-            constant["block"] = _coordinate(rows.names.blocks)[links.blocks.cpu().numpy()], axis
-        of_output = rows.groups.of_output[: rows.num_outputs].cpu().numpy()
-        constant["output_group"] = labels[of_output], {"output": self._output_axes["output"]}
-        observed = {self._name: (rows.y[: rows.num_outputs].cpu().numpy(), self._output_axes)}
-        given = _dataset(constant)
-        if (unknown := what_is_unknown(rows)) is not None:
-            given.attrs["note"] = f"x is one drawn table, since {unknown}. The predictive draws take that one."
-        return {"observed_data": _dataset(observed), "constant_data": given}
+    def _likelihood_step(self) -> int:
+        in_time = max(_NANOSECONDS / pointwise.cost(self._target, self._engine), _FEWEST)
+        return self._step(min(in_time, 10 * _CELLS / self._rows.groups.count))
 
-    def _thinned(self, affordable: float) -> tuple[Tensor, dict[str, Sequence[int]]]:
-        """About that many of the draws, evenly spaced, and their coordinates."""
-        chains, draws = self._lead
-        step = min(max(int(chains * draws / max(affordable, 1)), 1), draws)
-        return self._points[:, ::step].flatten(0, 1), _draws(range(chains), range(0, draws, step))
+    def _predictive_step(self) -> int:
+        return self._step(_CELLS / (len(self._rows) * self._rows.scaling.y.mean.numel()))
 
-    def _log_likelihood(self) -> dict[str, Any]:
-        groups = self._rows.groups
+    def _by_chain(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: value.unflatten(0, (self._chains, -1)) for name, value in values.items()}
+
+    def _has_log_likelihood(self) -> bool:
+        largest = self._rows.groups.largest
         if (unknown := what_is_unknown(self._rows)) is not None:
-            _tell(
-                f"There is no log_likelihood group, so no LOO: {unknown}, and the model says nothing of those columns. "
-                "Compare models on new, complete rows, by predict_log_density."
+            reason = (
+                f"{unknown}, and the model says nothing of those columns. Compare models on new, complete rows, by "
+                "predict_log_density."
             )
-            return {}
-        if self._rows.candidates is not None:
-            _tell("There is no log_likelihood group, so no LOO: a linker's pairs have no groups to leave out.")
-            return {}
-        if groups.largest > BETHE:
-            _tell(
-                f"There is no log_likelihood group, so no LOO: a group of {groups.largest:,} rows is too large to sum "
-                f"its matchings out (the limit is {BETHE}). Compare models by their findings instead."
+        elif self._rows.candidates is not None:
+            reason = "a linker's pairs have no groups to leave out."
+        elif largest > BETHE:
+            reason = (
+                f"a group of {largest:,} rows is too large to sum its matchings out (the limit is {BETHE}). Compare "
+                "models by their findings instead."
             )
-            return {}
-        affordable = min(
-            max(_NANOSECONDS / pointwise.cost(self._target, self._engine), _FEWEST), 10 * _CELLS / groups.count
-        )
-        points, draws = self._thinned(affordable)
-        values = pointwise.group_log_likelihoods(self._target, self._engine, points, self._generator).unflatten(
-            0, (self._lead[0], -1)
-        )
-        found = _dataset({self._name: (values.cpu().numpy(), draws | {"group": self._group_names})})
-        limits = pointwise.limits(self._target, self._engine)
+        else:
+            return True
+        _tell(f"There is no log_likelihood group, so no LOO: {reason}")
+        return False
+
+    def _log_likelihood(self, step: int, by_output: bool) -> Any:
+        target = self._target
+        datasets = self._datasets
+        groups = self._rows.groups
+        points = self._points[:, ::step].flatten(0, 1)
+        draws = draw_axes(self._chains, self._draws, step)
+        values = pointwise.group_log_likelihoods(target, self._engine, points, self._generator)
+        values = values.unflatten(0, (self._chains, -1)).cpu().numpy()
+        if by_output and groups.largest == 1 and groups.count == self._rows.num_outputs:
+            # Each group is one output, and under that name ArviZ can lay the two side by side.
+            found = datasets.of({target.name: values[..., datasets.group_of_output]}, draws)
+            found = found.assign_coords(group=("output", datasets.group_labels[datasets.group_of_output]))
+        else:
+            found = dataset({target.name: (values, draws | {"group": datasets.group_labels})})
+        if target.observed:
+            others = datasets.of(self._by_chain(pointwise.other_log_likelihoods(target, points)), draws)
+            found = found.assign(others.data_vars)
+        limits = pointwise.limits(target, self._engine)
         found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
         if isinstance(self._estimate, Pooled):
             found.attrs["stages"] = _TWO_STAGES
         if limits and (groups.largest > ONCE or not self._engine.sums_row_sites_closely):
             _tell(f"The log-likelihood is approximate: {'; '.join(limits)}. Trust only large differences in LOO.")
-        return {"log_likelihood": found}
+        return found
 
-    def _dealt(self, by_input: Tensor) -> np.ndarray:
-        """Simulated outputs (E, N, ...), shuffled afresh as the model says, with NaN where they have no input."""
-        rows = self._rows
-        if rows.real is not None:
-            by_input = by_input.masked_fill(~rows.real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
-        if rows.candidates is not None:
-            matchings = likeliest_links(rows).expand(len(by_input), -1)
-        elif self._target.weighs_pairs:
-            prior = MatchingPrior(self._target.run(self._target.first_point(0.0)).pairs)
-            matchings = prior.sample((len(by_input),), self._generator)
-        else:
-            matchings = random_matchings(rows, len(by_input), self._generator)
-        held = invert(matchings)[:, : rows.num_outputs]
-        return by_input[torch.arange(len(held), device=held.device)[:, None], held].cpu().numpy()
+    def _pairings(self) -> Tensor | None:
+        """(draws,) the pairing to which each draw of a chain was fitted, if the fit has two stages."""
+        if not isinstance(self._estimate, Pooled):
+            return None
+        return torch.tensor(self._estimate.history["pairing"].to_numpy()[: self._draws], device=self._points.device)
 
-    def _can_deal(self, group: str) -> bool:
-        if self._target.weighs_pairs and self._rows.groups.largest > ON_REQUEST:
-            _tell(f"There is no {group} group, since a prior with log_weight is drawn in groups of up to {ON_REQUEST}.")
-            return False
-        return True
+    def _why_no_log_prior(self) -> str | None:
+        """Power-scaling reweights the draws, which is right only if they follow the prior times a likelihood."""
+        pairings = self._pairings()
+        if isinstance(self._estimate, Mode):
+            return "a point estimate has no draws to reweight. Fit by ps.MCMC()."
+        if not self._points.shape[-1]:
+            return "the model has no site that its rows share."
+        if self._rows.weights is not None:
+            return "with survey weights, the draws are spread by the design. Fit again under another prior instead."
+        if pairings is not None and pairings.unique(return_counts=True)[1].min() < 2:
+            return "it has too few draws for each pairing. Keep the default draws, or fit with linking='joint'."
+        return None
 
-    def _predictive(self) -> dict[str, Any]:
-        if not self._can_deal("posterior_predictive"):
+    def _log_prior(self, step: int) -> Any:
+        terms = self._by_chain(pointwise.log_priors(self._target, self._points.flatten(0, 1)))
+        pairings = self._pairings()
+        if pairings is not None:
+            terms = {name: pointwise.centred_within(term, pairings) for name, term in terms.items()}
+        draws = draw_axes(self._chains, self._draws, step)
+        found = dataset({name: (term[:, ::step].cpu().numpy(), draws) for name, term in terms.items()})
+        return found if pairings is None else found.assign_attrs(stages=_GIVEN_PAIRINGS)
+
+    def _predictive(self, step: int) -> dict[str, Any]:
+        target = self._target
+        if (reason := _why_not_dealt(target)) is not None:
+            _tell(f"There is no posterior_predictive group. {reason}")
             return {}
-        rows = self._rows
-        points, draws = self._thinned(_CELLS / (len(rows) * rows.scaling.y.mean.numel()))
-        view = rows.take(torch.arange(len(rows), device=points.device))
+        points = self._points[:, ::step].flatten(0, 1)
+        view = self._rows.take(torch.arange(len(self._rows), device=points.device))
         try:
-            values = self._dealt(simulations(self._target.for_new_rows(), points, view))
+            outputs = _dealt(target, simulations(target.for_new_rows(), points, view), self._generator)
         except NotImplementedError:
             _tell("There is no posterior_predictive group, since the likelihood has no `sample` method.")
             return {}
-        values = values.reshape(self._lead[0], -1, *values.shape[1:])
-        return {"posterior_predictive": _dataset({self._name: (values, draws | self._output_axes)})}
+        values = self._by_chain({target.name: outputs} | pointwise.other_simulations(target, points))
+        return {"posterior_predictive": self._datasets.of(values, draw_axes(self._chains, self._draws, step))}
 
     def _prior(self) -> dict[str, Any]:
-        if not self._can_deal("prior"):
-            return {}
-        target, rows, sites, outputs = self._target, self._rows, [], []
-        if any(site.parameter for site in target.sites.values()):
-            _tell("There is no prior group, since the model has parameters that it does not sample.")
-            return {}
-        size = len(rows) * rows.scaling.y.mean.numel() + sum(target.for_new_rows().sizes)
-        data = Data.from_rows(rows)
-        for _ in range(max(min(_PRIOR_DRAWS, _CELLS // size), 1)):
-            try:
-                with poutine.trace() as tracer, Capture() as capture:
-                    target.model(data)
-                outputs.append(capture.call(data)[1].fn.sample().to(rows.x.dtype))
-            except (NotImplementedError, RuntimeError) as error:
-                _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
-                return {}
-            nodes = {name: node for name, node in tracer.trace.nodes.items() if node["type"] == "sample"}
-            kept = (n for n, node in nodes.items() if n in target.sites or is_deterministic(node))
-            sites.append({name: nodes[name]["value"] for name in kept if name not in target.per_row})
-        values = {name: torch.stack([one[name] for one in sites]).cpu().numpy()[None] for name in sites[0]}
-        simulated = self._dealt(torch.stack(outputs))[None], _draws(range(1), range(len(outputs))) | self._output_axes
-        return {"prior": self._sites(values), "prior_predictive": _dataset({self._name: simulated})}
+        size = len(self._rows) * self._rows.scaling.y.mean.numel() + sum(self._target.for_new_rows().sizes)
+        count = max(min(_PRIOR_DRAWS, _CELLS // size), 1)
+        try:
+            return _prior_groups(self._target, self._datasets, count, self._generator)
+        except NoPrior as error:
+            _tell(f"There is no prior group. {error}")
+        except RuntimeError as error:
+            _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
+        return {}
+
+
+def prior_tree(target: Target, count: int, generator: Generator) -> Any:
+    """What `prior_predictive` returns."""
+    datasets = Datasets(target)
+    groups = _prior_groups(target, datasets, count, generator)
+    return tree(groups | datasets.observed(pointwise.observed_values(target)) | {"constant_data": datasets.constants()})
+
+
+def _prior_groups(target: Target, datasets: Datasets, count: int, generator: Generator) -> dict[str, Any]:
+    if (reason := _why_not_dealt(target)) is not None:
+        raise NoPrior(reason)
+    drawn = prior_draws(target, count, generator)
+    for finding in drawn.findings:
+        _tell(finding.message)
+    draws = draw_axes(1, count)
+    prior = datasets.of({name: value[None] for name, value in drawn.values.items()}, draws)
+    groups = {"prior": prior.assign_attrs(inference_library="pyro-shuffle", method=drawn.method)}
+    if drawn.outputs is None:
+        _tell("There is no prior_predictive group, since the likelihood has no `sample` method.")
+        return groups
+    simulated = {target.name: _dealt(target, drawn.outputs, generator)} | drawn.observed
+    return groups | {"prior_predictive": datasets.of({name: value[None] for name, value in simulated.items()}, draws)}
+
+
+def _why_not_dealt(target: Target) -> str | None:
+    if target.weighs_pairs and target.rows.groups.largest > ON_REQUEST:
+        return f"A prior with log_weight is drawn in groups of up to {ON_REQUEST}."
+    return None
+
+
+def _dealt(target: Target, by_input: Tensor, generator: Generator) -> Tensor:
+    """Simulated outputs (E, N, ...), shuffled afresh as the model says, with NaN where they have no input."""
+    rows = target.rows
+    if rows.real is not None:
+        by_input = by_input.masked_fill(~rows.real.view(-1, *(1,) * (by_input.dim() - 2)), torch.nan)
+    if rows.candidates is not None:
+        matchings = likeliest_links(rows).expand(len(by_input), -1)
+    elif target.weighs_pairs:
+        matchings = MatchingPrior(target.run(target.first_point(0.0)).pairs).sample((len(by_input),), generator)
+    else:
+        matchings = random_matchings(rows, len(by_input), generator)
+    held = invert(matchings)[:, : rows.num_outputs]
+    return by_input[torch.arange(len(held), device=held.device)[:, None], held]
 
 
 def _tell(message: str) -> None:
-    warnings.warn(Finding("approximate", message).warning(), stacklevel=6)
-
-
-def _draws(chains: Sequence[int], draws: Sequence[int]) -> dict[str, Sequence[int]]:
-    return {"chain": chains, "draw": draws}
-
-
-def _coordinate(labels: Any) -> np.ndarray:
-    """Numbers stay numbers, and all else becomes text, which netCDF can hold. Repeated labels give way to positions."""
-    index = pd.Index(labels, tupleize_cols=False).to_flat_index()
-    if not index.is_unique:
-        return np.arange(len(index))
-    return index.to_numpy() if index.dtype.kind in "iuf" else np.array(list(map(str, index)), dtype=object)
-
-
-def _dataset(arrays: dict[str, tuple[np.ndarray, dict[str, Any]]]) -> Any:
-    import xarray
-
-    coordinates = {dim: _coordinate(labels) for _, axes in arrays.values() for dim, labels in axes.items()}
-    # A site may have the name of a dimension, which then gives way. To netCDF, "/" would mean a group.
-    dims = {dim: (f"{dim}_" if dim in arrays else dim).replace("/", "|") for dim in coordinates}
-    variables = {name.replace("/", "|"): ([dims[dim] for dim in axes], value) for name, (value, axes) in arrays.items()}
-    return xarray.Dataset(variables, {dims[dim]: labels for dim, labels in coordinates.items()})
+    warnings.warn(Finding("approximate", message).warning(), stacklevel=5)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from pyro_shuffle.program.fast_paths import disqualify, is_supervised, why_avoided
+from pyro_shuffle.program.batching import batched
+from pyro_shuffle.program.failures import first_line, is_rejection, why_not_compiled
+from pyro_shuffle.program.fast_paths import disqualify, is_supervised, warn_of_slowness, why_avoided
 from pyro_shuffle.program.replay import replayable
 
 Tensors = tuple[Tensor, ...]
@@ -29,8 +32,9 @@ class Compiled:
         gradient: append the gradient of the first result, a scalar, with respect to the point.
         value: with `gradient`, keep that first result. Leaving it out saves the work that only it needs.
 
-    A model that cannot be traced, or whose graph disagrees with it, runs chain by chain, and `refusal` says why. If a
-    graph disagrees after a fit has used its results, the fit begins again with no graphs.
+    A model that cannot be traced, or whose graph disagrees with it, runs eagerly, and `refusal` says why. If a graph
+    disagrees after a fit has used its results, the fit begins again with no graphs. A chain at whose point the model
+    has no density gets NaN, which every kernel rejects.
     """
 
     def __init__(
@@ -46,8 +50,11 @@ class Compiled:
         self._first = 0 if value else 1
         self._graphs: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
         self._calls: dict[tuple[torch.Size, ...], int] = {}
+        self._shapes: dict[tuple[torch.Size, ...], list[tuple[torch.Size, torch.dtype]]] = {}  # of a chain's results
         self._has_served = False  # whether a graph's results have been handed out
         self.refusal = why_avoided(_PATH)
+        self.is_batched = False  # whether, with no graph, it still runs all the chains at once
+        self.rejection: str | None = None  # the first error that was taken as a density of zero
 
     def __call__(self, *arguments: Tensor) -> Tensors:
         pairs = list(zip(arguments, self._in_dims, strict=True))
@@ -55,37 +62,88 @@ class Compiled:
         if count > 1 and arguments[0].is_cpu and any(dim == 0 and a.numel() > _LARGE for a, dim in pairs):
             each = [self(*(a if dim is None else a[chain, None] for a, dim in pairs)) for chain in range(count)]
             return tuple(torch.cat(parts) for parts in zip(*each, strict=True))
-        if self.refusal is None:
+        if self.refusal is not None and not (self.is_batched and count > 1):
+            return self._chain_by_chain(arguments)[0]
+        failure = None
+        try:
+            if (results := self._from_graph(arguments)) is not None:
+                self._has_served = True
+                return results
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # an error of the model's own is raised again below
+            failure = error
+        results, has_rejected = self._chain_by_chain(arguments)
+        # What goes wrong at a wild point says nothing of the graph, which is checked again at the next call.
+        if not has_rejected and (failure is not None or not any(result.isnan().any() for result in results)):
+            self._fall_back(failure, arguments)
+        return results
+
+    def _fall_back(self, failure: Exception | None, arguments: Tensors) -> None:
+        """Give up the present way of running, which has raised `failure`, or else has given wrong values."""
+        had_graph = self.refusal is None
+        self.refusal = self.refusal or (_DIFFERS if failure is None else why_not_compiled(failure))
+        self._graphs.clear()
+        self.is_batched = had_graph and failure is not None and self._can_batch(arguments)
+        if failure is None and self._has_served and is_supervised():
+            disqualify(_PATH, _DIFFERS)
+        how = "for all the chains at once" if self.is_batched else "one chain at a time"
+        warn_of_slowness(f"The model cannot be compiled: {self.refusal}. It runs eagerly, {how}, which is much slower.")
+
+    def _can_batch(self, arguments: Tensors) -> bool:
+        try:
+            return self._matches(self._batched(*arguments), arguments)
+        except Exception:  # the model has just run without `vmap`, so that is the cause
+            return False
+
+    def _batched(self, *arguments: Tensor) -> Tensors:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return self._apply(batched(self._function, self._in_dims), *arguments)
+
+    def _chain_by_chain(self, arguments: Tensors) -> tuple[Tensors, bool]:
+        """The eager model's results, and whether it had no density at some chain's point."""
+        found: dict[int, Tensors] = {}
+        errors = []
+        for chain, point in enumerate(arguments[0]):
             try:
-                results = self._from_graph(arguments)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # an error of the model's own is raised again below
-                self.refusal = str(error).strip().split("\n")[0][:160] or type(error).__name__
-            else:
-                if results is not None:
-                    self._has_served = True
-                    return results
-                self.refusal = _DIFFERS
-                if self._has_served and is_supervised():
-                    disqualify(_PATH, _DIFFERS)
-        chains = [self._eager(arguments, chain) for chain in range(count)]
-        return tuple(torch.stack(parts) for parts in zip(*chains, strict=True))
+                found[chain] = self._eager(arguments, chain)
+            except Exception as error:
+                if not is_rejection(error, point):
+                    raise
+                errors.append(error)
+        rejected: Tensors = ()
+        if errors:
+            self.rejection = self.rejection or first_line(errors[0])
+            rejected = self._rejected(arguments, errors[0])
+        chains = [found.get(chain, rejected) for chain in range(len(arguments[0]))]
+        return tuple(torch.stack(parts) for parts in zip(*chains, strict=True)), bool(errors)
+
+    def _rejected(self, arguments: Tensors, error: Exception) -> Tensors:
+        """NaN in the shapes of one chain's results. If the model fails even at the origin, `error` is a bug."""
+        key = tuple(argument.shape for argument in arguments)
+        if key not in self._shapes:
+            with suppress(Exception):
+                self._eager((torch.zeros_like(arguments[0]), *arguments[1:]), 0)
+        if key not in self._shapes or not all(dtype.is_floating_point for _, dtype in self._shapes[key]):
+            raise error
+        return tuple(arguments[0].new_full(shape, torch.nan, dtype=dtype) for shape, dtype in self._shapes[key])
 
     def _from_graph(self, arguments: Tensors) -> Tensors | None:
         """The graph's results, or None if it was checked at this call and failed."""
         key = tuple(argument.shape for argument in arguments)
         if key not in self._graphs:
             # Tracing elsewhere makes the first check one at a fresh point.
-            self._graphs[key] = self._trace((arguments[0] + 0.01, *arguments[1:]))
+            elsewhere = (arguments[0] + 0.01, *arguments[1:])
+            self._graphs[key] = self._batched if self.is_batched else self._trace(elsewhere)
             self._calls[key] = 0
         results = self._graphs[key](*arguments)
-        self._calls[key] += 1
-        if self._calls[key] in _CHECKED_CALLS and not self._matches(results, arguments):
+        if self._calls[key] + 1 in _CHECKED_CALLS and not self._matches(results, arguments):
             # A mode often lies on a kink, where rounding decides the gradient. Zeros stay zeros in this nudge.
             nudged = (arguments[0] * (1 + torch.finfo(arguments[0].dtype).eps ** 0.5), *arguments[1:])
             if not self._matches(self._graphs[key](*nudged), nudged):
                 return None
+        self._calls[key] += 1
         return results
 
     def _matches(self, results: Tensors, arguments: Tensors) -> bool:
@@ -94,7 +152,9 @@ class Compiled:
 
     def _eager(self, arguments: Tensors, chain: int) -> Tensors:
         own = [a if dim is None else a[chain] for a, dim in zip(arguments, self._in_dims, strict=True)]
-        return self._apply(self._function, *own)
+        results = self._apply(self._function, *own)
+        self._shapes[tuple(argument.shape for argument in arguments)] = [(part.shape, part.dtype) for part in results]
+        return results
 
     def _apply(self, function: Callable[..., Tensors], point: Tensor, *rest: Tensor) -> Tensors:
         if not self._gradient:
@@ -110,7 +170,7 @@ class Compiled:
     def _trace(self, arguments: Tensors) -> Callable[..., Tensors]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch's notes on tracing; the model's own came in its eager runs
-            return replayable(partial(self._apply, torch.vmap(self._function, self._in_dims)), arguments)
+            return replayable(partial(self._apply, batched(self._function, self._in_dims)), arguments)
 
 
 def _agree(result: Tensor, expected: Tensor) -> bool:

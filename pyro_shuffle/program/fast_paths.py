@@ -7,6 +7,7 @@ falls back by itself, since all that it has given may be wrong. `infer/fallback.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,6 +35,7 @@ class Attempt:
     avoided: Failures  # in the earlier tries
     stops_at_once: bool = True  # False among several ranks, which must all stop at the same step
     failed: Failures = field(default_factory=dict)
+    has_warned: bool = False  # that the model runs slowly
 
 
 _attempt: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
@@ -70,6 +72,14 @@ def disqualify(path: str, reason: str) -> None:
         attempt.failed.setdefault(path, reason)
     if attempt is None or attempt.stops_at_once:
         raise Disqualified({path: reason})
+
+
+def warn_of_slowness(message: str) -> None:
+    """Say at once, but only once in a try, that the work will be slow."""
+    attempt = _attempt.get() or Attempt({})
+    if not attempt.has_warned:
+        attempt.has_warned = True
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def failures() -> Failures:

@@ -6,18 +6,22 @@ from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyro
 import torch
+from pyro.distributions import Delta
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, biject_to, constraints, transform_to
+from torch.distributions import Distribution, constraints, transform_to
 from torch.overrides import TorchFunctionMode
 
 from pyro_shuffle.compat import is_deterministic, stored_constraint, tree_map_only
+from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.spiked import Spiked
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel
+from pyro_shuffle.program.supports import base_of, is_half_line, require_support, support_of, transform_onto
 
 _MARKS = ("labels", "unlabelled", "linear", "factor_model", "linking", "helper", "entries")  # which a `Site` copies
 
@@ -39,6 +43,27 @@ class Site(NamedTuple):
     linking: bool = False  # on the coefficients of the built-in linking model
     helper: bool = False  # whether it only serves to build another value
     entries: tuple[Any, ...] = ()  # the names along a dimension whose label is "entry"
+
+
+class Observation(NamedTuple):
+    """An observed site other than that of `shuffled`: a second likelihood."""
+
+    fn: Distribution
+    value: Tensor
+    scale: Tensor | float
+    mask: Tensor | bool | None
+
+    def log_likelihoods(self) -> Tensor:
+        """A term for each value that is independent of the others, whether by a plate or by `to_event`."""
+        fn = cells(self.fn)
+        events = (..., *(None,) * (len(self.fn.event_shape) - len(fn.event_shape)))
+        scale, mask = (part[events] if isinstance(part, Tensor) else part for part in (self.scale, self.mask))
+        return scale_and_mask(fn.log_prob(self.value), scale, mask)
+
+    def simulated(self) -> Tensor:
+        """A draw in place of the observed value."""
+        batch = self.value.shape[: self.value.dim() - len(self.fn.event_shape)]
+        return self.fn.expand(torch.Size(np.broadcast_shapes(batch, self.fn.batch_shape))).sample()
 
 
 class Substitute(Messenger):
@@ -66,6 +91,8 @@ class Substitute(Messenger):
         self.values: dict[str, Tensor] = {}
         self.fns: dict[str, Distribution] = {}
         self.terms: dict[str, Tensor] = {}
+        self.observed: dict[str, Observation] = {}
+        self.site: str | None = None  # the latest that the model has reached
         self.log_spread: Tensor | float = 0.0
         self.log_jacobian: Tensor | float = 0.0
         self._stand_ins = _StandIns({id(tensor): raws[name] for name, tensor in modules.items() if name in raws})
@@ -93,10 +120,16 @@ class Substitute(Messenger):
             if fn.subsample_size not in (None, fn.size):
                 raise ValueError(f"The plate {name!r} subsamples. Remove that: fit makes its own mini-batches.")
             return
-        if name in self.values:
+        self.site = name
+        if name in self.values or name in self.fns:
             raise ValueError(f"The model has two sites named {name!r}. Rename one.")
         if is_deterministic(msg):
             self.values[name] = msg["value"]
+            return
+        if msg["value"] is None and isinstance(cells(fn), Delta):  # a derived value, which may bring a factor
+            msg["value"] = self.values[name] = cells(fn).v
+            self.terms[name] = scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"])
+            self.fns[name] = fn
             return
         if name in self.from_prior:
             if self.means and msg["infer"].get(COORDINATES, Coordinates()).linear:
@@ -104,8 +137,13 @@ class Substitute(Messenger):
             return
         if msg["value"] is None:
             msg["value"] = self.values[name] = self._constrain(self.raw(msg), msg)
-        elif msg["is_observed"] and msg["value"].shape == fn.shape() and not msg["infer"].get("is_auxiliary"):
-            self.values[name] = msg["value"]
+        elif msg["is_observed"] and not msg["infer"].get("is_auxiliary"):
+            msg["value"] = torch.as_tensor(msg["value"])
+            if msg["value"].shape == (*fn.batch_shape, *fn.event_shape):
+                self.values[name] = msg["value"]
+            # A built-in model's site is a parameter even if it is held fixed, and a reparameterised one is derived.
+            if COORDINATES not in msg["infer"] and not isinstance(getattr(fn, "base_dist", fn), Delta):
+                self.observed[name] = Observation(fn, msg["value"], msg["scale"], msg["mask"])
         self.fns[name] = fn
         self.terms[name] = scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"])
 
@@ -117,22 +155,24 @@ class Substitute(Messenger):
     def _constrain(self, raw: Tensor, msg: dict[str, Any]) -> Tensor:
         """A site's value in the data's units."""
         name = msg["name"]
-        support = _support(msg["fn"])
+        support = support_of(msg["fn"])
         coordinates = msg["infer"].get(COORDINATES)
         if (dtype := self.sites[name].discrete) is not None:
             return raw.detach() if self.sites[name].spiked else raw.detach().round().to(dtype)
         if coordinates is not None and coordinates.spread is not None:
             self.log_spread = self.log_spread + coordinates.spread.log().mean() * raw.numel()
         loc, scale = (0.0, 1.0) if coordinates is None else coordinates[:2]
-        if _base(support) is constraints.real:
+        if base_of(support) is constraints.real:
             self.inverses[name] = lambda value: (value - loc) / scale
             return raw if coordinates is None else loc + scale * raw
-        if _is_half_line(support) or (coordinates is not None and isinstance(_base(support), constraints.greater_than)):
-            bound = _base(support).lower_bound
+        if is_half_line(support) or (
+            coordinates is not None and isinstance(base_of(support), constraints.greater_than)
+        ):
+            bound = base_of(support).lower_bound
             self.log_jacobian = self.log_jacobian + raw.sum()
             self.inverses[name] = lambda value: ((value - bound) / scale).clamp(min=1e-30).log()
             return raw.exp() if coordinates is None else bound + scale * raw.exp()
-        transform = biject_to(support)
+        transform = transform_onto(support)
         self.inverses[name] = transform.inv
         value = transform(raw)
         self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(raw, value).sum()
@@ -159,15 +199,22 @@ class Start(Substitute):
 
     def _latent(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
         fn = msg["fn"]
+        require_support(msg["name"], fn)
         coordinates = msg["infer"].get(COORDINATES)
         given = coordinates or Coordinates()
         marks = {mark: getattr(given, mark) for mark in _MARKS}
         if fn.support.is_discrete:
-            value = fn.sample()
-            return value, Site(value.shape, discrete=value.dtype, spiked=isinstance(_base(fn.support), Spiked), **marks)
-        transform = biject_to(_support(fn))
+            try:
+                value = fn.sample()
+            except NotImplementedError:
+                message = f"The discrete site {msg['name']!r} cannot start, since its distribution has no `sample`."
+                raise ValueError(f"{message} Use a subclass that has one.") from None
+            return value, Site(
+                value.shape, discrete=value.dtype, spiked=isinstance(base_of(fn.support), Spiked), **marks
+            )
+        transform = transform_onto(support_of(fn))
         # Asking torch's transforms for a shape imports SymPy, which takes longer than a small fit.
-        shape = torch.Size(transform.inverse_shape(fn.shape()) if _base(_support(fn)).event_dim else fn.shape())
+        shape = torch.Size(transform.inverse_shape(fn.shape()) if base_of(support_of(fn)).event_dim else fn.shape())
         network = coordinates is not None and coordinates.start is not None
         if network:
             raw = coordinates.start()
@@ -175,9 +222,9 @@ class Start(Substitute):
             raw = self._jitter * torch.randn(shape)
         else:
             raw = transform.inv(_middle(fn)).nan_to_num(0.0, 0.0, 0.0) + self._jitter * torch.randn(shape)
-        support = _support(fn)
+        support = support_of(fn)
         return raw, Site(
-            shape, _is_half_line(support), network, bounded=_base(support) is not constraints.real, **marks
+            shape, is_half_line(support), network, bounded=base_of(support) is not constraints.real, **marks
         )
 
     def _parameter(self, msg: dict[str, Any]) -> tuple[Tensor, Site]:
@@ -216,28 +263,6 @@ class _StandIns(TorchFunctionMode):
             is_leaf=lambda value: isinstance(value, torch.Size),  # `Tensor.new` reads a plain tuple as data
         )
         return func(*args, **kwargs)
-
-
-def _support(fn: Distribution) -> constraints.Constraint:
-    """The support of `fn`. A mixture's has no transform, so that of its components stands in if they share it."""
-    support: Any = fn.support
-    if isinstance(support, constraints.MixtureSameFamilyConstraint):
-        shared = support.base_constraint
-        if not any(isinstance(bound, Tensor) for bound in vars(_base(shared)).values()):
-            return shared
-    return support
-
-
-def _base(support: constraints.Constraint) -> Any:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support
-
-
-def _is_half_line(support: constraints.Constraint) -> bool:
-    support = _base(support)
-    bound = getattr(support, "lower_bound", None)
-    return isinstance(bound, int | float) and bound == 0 and not hasattr(support, "upper_bound")
 
 
 def _middle(fn: Distribution) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.latent import by_input
 from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.batches import CHUNK, spread_rows
-from pyro_shuffle.program.handlers import Site, Start, Substitute
+from pyro_shuffle.program.constants import WithOwnConstants
+from pyro_shuffle.program.handlers import Observation, Site, Start, Substitute
 from pyro_shuffle.program.isolation import isolated
 
 Model = Callable[[Data], Any]
@@ -36,6 +38,7 @@ class Run(NamedTuple):
     fns: dict[str, Distribution]  # the distribution at each other site
     terms: dict[str, Tensor]  # and its log density, not summed over plates
     inverses: dict[str, Callable[[Tensor], Tensor]]  # from a continuous site's value to its part of the point
+    observed: dict[str, Observation]  # the further likelihoods
 
     @property
     def rows(self) -> Rows:
@@ -54,6 +57,14 @@ class Run(NamedTuple):
         shrink weights and variances to zero together, and leave a linear model.
         """
         return self.log_prior + self.log_spread
+
+    def simulated_observations(self) -> dict[str, Tensor]:
+        """A draw of each further observed site, if its distribution can give one."""
+        found = {}
+        for name, observation in self.observed.items():
+            with suppress(NotImplementedError):
+                found[name] = observation.simulated()
+        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,19 +87,21 @@ class Target:
     weighs_pairs: bool = False  # whether the model gives `shuffled` a prior weight on pairs
     from_prior: dict[str, Site] = field(default_factory=dict)  # sites that are sampled, and not in a point
     means: bool = False  # whether those take their means, where they enter linearly
+    observed: tuple[str, ...] = ()  # the sites, beside that of `shuffled`, that hold data
 
     @classmethod
     def unchecked(
         cls, program: Model, rows: Rows, per_row: Mapping[str, int] | None = None, over_rows: Sequence[str] = ()
     ) -> Target:
         """For a model that is known to be sound on these rows, such as that of a saved fit."""
-        model = with_usage(by_input(program))
+        model = WithOwnConstants(with_usage(by_input(program)))
         blank = cls(program, model, rows, "", {}, {}, per_row or {}, tuple(over_rows), is_large=False)
         blank = replace(blank, is_large=len(rows) > 4 * CHUNK and blank._ignores_rows())
         start = Start(rows.x, 0.0)
         run = blank.execute(start, blank.sample()[0].rows)
         weighs_pairs = run.pairs.log_weight is not None
-        return replace(blank, name=run.name, sites=start.sites, modules=start.modules, weighs_pairs=weighs_pairs)
+        target = replace(blank, name=run.name, sites=start.sites, modules=start.modules, weighs_pairs=weighs_pairs)
+        return replace(target, model=model if model.is_needed else model.model, observed=_with_data(target, start))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all but `model`, which is a closure, and `modules`, which are known by their identity."""
@@ -215,14 +228,24 @@ class Target:
         return Run(
             name,
             pairs,
-            handler.values,
+            {name: value for name, value in handler.values.items() if name not in self.observed},
             sum(sums[1:], sums[0]),
             handler.log_spread,
             handler.log_jacobian,
             handler.fns,
             handler.terms,
             handler.inverses,
+            {name: handler.observed[name] for name in self.observed},
         )
+
+
+def _with_data(target: Target, start: Start) -> tuple[str, ...]:
+    """The observed sites of `start`, less those whose density no site moves: they are parameters, held fixed."""
+    if not start.observed or any(site.discrete is not None for site in target.sites.values()):
+        return tuple(start.observed)
+    point = torch.cat([target.rows.x.new_zeros(0), *(start.raws[name].reshape(-1) for name in target.sites)])
+    moved = target.sample()[0].run(point + 0.01 * torch.arange(1, len(point) + 1).to(point).sin())
+    return tuple(name for name in start.observed if not torch.equal(moved.terms[name], start.terms[name]))
 
 
 def _unpickled(kept: dict[str, Any]) -> Target:

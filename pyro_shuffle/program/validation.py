@@ -73,7 +73,10 @@ def check_support(run: Run, argument: str) -> None:
     fn = cells(of_true_pairs(run.fn))
     rows = run.rows
     assert rows.outputs is not None
-    support = fn.support
+    try:
+        support = fn.support
+    except NotImplementedError:  # a distribution need not declare one
+        return
     if not isinstance(fn, FamilyDistribution | WithBackground | Categorical):  # which take codes, or have checked
         refuse_words(rows, most=2 if support is constraints.boolean else 0)
     if constraints.is_dependent(support) or (constraints.is_dependent(type(fn).support) and has_tensor_bounds(support)):

@@ -1,0 +1,244 @@
+"""Programs as people write them: ready-made constants, writes in place, errors at wild points and fall-backs."""
+
+import warnings
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer.reparam import LocScaleReparam
+from pyro.nn import PyroModule, PyroSample
+from reference import fit, on_device, simulate
+from scipy import stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
+from pyro_shuffle.infer.plan import back_end
+from pyro_shuffle.program.batching import batched
+from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.supports import transform_onto
+from pyro_shuffle.program.validation import checked_target
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+X, Y, GROUPS = simulate([4, 1, 3, 2])
+MASK = torch.tensor([True, False, True])
+
+
+def filled(w):
+    out = torch.zeros(3, 2)
+    column = out[:, 1]  # a view from before the writes
+    out[:, 0] = w
+    out[1] += w[:2]
+    out[MASK, 1] = w[MASK].exp()
+    return out * column[:, None] + out.T.sum(0)[:, None]
+
+
+def recursion(w):
+    level = torch.empty_like(w)
+    level[0] = w[0]
+    for step in (1, 2):
+        level[step] = 0.5 * level[step - 1].clone() + w[step]
+    return level
+
+
+def accumulated(w):
+    total = torch.ones(3)
+    same = total
+    total += w
+    total.index_add_(0, torch.tensor([0, 0]), w[1:])
+    return same
+
+
+def through_a_view(w):
+    square = w[:, None] * w
+    square.view(-1)[::4] += 1
+    square[0].copy_(w)
+    return square
+
+
+def by_a_moving_mask(w):
+    out = w * 2
+    out[w < 0] = 0.5
+    return out
+
+
+@pytest.mark.usefixtures("defaults")
+@pytest.mark.parametrize("function", [filled, recursion, accumulated, through_a_view, by_a_moving_mask])
+def test_writes_and_masks_are_batched_and_compiled(function):
+    compiled = Compiled(lambda w: (function(w).sin().sum(),), (0,), gradient=True)
+    for points in torch.randn(3, 4, 3):
+        torch.testing.assert_close(batched(function)(points), torch.stack([function(point) for point in points]))
+        gradients = compiled(points)[1]
+    point = points[0].clone().requires_grad_()
+    torch.testing.assert_close(gradients[0], torch.autograd.grad(function(point).sin().sum(), point)[0])
+    assert compiled.refusal is None
+
+
+def density_of(model, device):
+    """The compiled log joint at two points, which must agree with the eager model's; the points' values; the target."""
+    data = on_device(device, X, Y, GROUPS)
+    with isolated(data.rows, 0):
+        density = Density(target := checked_target(model, data.rows))
+        points = torch.stack([target.first_point(0.3) for _ in range(2)])
+        matchings = data.rows.groups.any_matching.expand(2, -1)
+        found = density.gradient(State(points, matchings))[0]
+        run = target.run(points[0])
+        values = {name: value.cpu().numpy() for name, value in run.values.items()}
+    assert "compiled graph" in back_end(*density.compiled)
+    return float(found[0] - run.log_jacobian), values, Y[matchings[0].cpu()]
+
+
+def test_float32_modules_priors_and_constants_are_fitted_in_float64(device):
+    class Model(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.linear = PyroModule[torch.nn.Linear](2, 1)  # its bias stays a parameter
+            self.linear.weight = PyroSample(dist.Gumbel(0.0, 2.0).expand([1, 2]).to_event(2))
+            self.mixing = torch.tensor([[1.0, 0.5], [0.0, 2.0]], device=device)
+
+        def forward(self, data):
+            ps.shuffled("y", dist.Normal(self.linear(data.x @ self.mixing)[:, 0], 1.0, validate_args=True), data)
+
+    model = Model()
+    found, values, y = density_of(model, device)
+    weight, bias = values["linear.weight"][0], values["linear.bias"]
+    mean = X @ [[1, 0.5], [0, 2]] @ weight + bias
+    expected = stats.norm.logpdf(y, mean).sum() + stats.gumbel_r.logpdf(weight, 0, 2).sum() - bias[0] ** 2 / 2
+    assert found == pytest.approx(expected, abs=1e-10)
+    assert model.mixing.dtype == model.linear.bias.dtype == torch.float32
+
+
+def test_a_built_in_model_compiles_with_a_prior_that_was_expanded_outside(device):
+    priors = {"coef": dist.Gumbel(0.0, 1.0).expand([2]), "intercept": 0.0, "sigma": 1.0}
+    found, values, y = density_of(ps.ShuffledRegression(priors=priors), device)
+    coef = values["coef"]
+    assert found == pytest.approx(stats.norm.logpdf(y, X @ coef).sum() + stats.gumbel_r.logpdf(coef).sum())
+
+
+def test_derived_sites_stay_in_the_posterior_and_data_do_not(device):
+    @poutine.reparam(config={"w": LocScaleReparam(0.0)})
+    def model(data):
+        w = pyro.sample("w", dist.Normal(1.0, 2.0))
+        twice = pyro.sample("twice", dist.Delta(2 * w))
+        pyro.sample("audit", dist.Normal(w, 1.0), obs=torch.tensor(3.0))
+        ps.shuffled("y", dist.Normal(twice * data.x[:, 0], 1.0), data)
+
+    found, values, y = density_of(model, device)
+    assert set(values) == {"w_decentered", "w", "twice"}
+    unit, w = values["w_decentered"], values["w"]
+    expected = stats.norm.logpdf(y, 2 * w * X[:, 0]).sum() + stats.norm.logpdf([unit, 3 - w]).sum()
+    assert found == pytest.approx(expected) and w == pytest.approx(1 + 2 * unit)
+
+
+@pytest.mark.usefixtures("defaults")
+def test_the_jacobian_onto_positive_definite_matrices():
+    transform = transform_onto(dist.constraints.positive_definite)
+    raw = torch.randn(6)
+    rows, columns = torch.tril_indices(3, 3)
+    jacobian = torch.autograd.functional.jacobian(lambda vector: transform(vector)[rows, columns], raw)
+    torch.testing.assert_close(transform.log_abs_det_jacobian(raw, transform(raw)), jacobian.slogdet()[1])
+    torch.testing.assert_close(transform.inv(transform(raw)), raw)
+
+
+def assert_mean(draws, expected):
+    error = draws.std() / rhat_and_ess(draws[..., None])[1][0] ** 0.5
+    assert abs(draws.mean() - expected) < 4.5 * error < draws.std() / 2
+
+
+def test_a_direction_is_sampled_on_its_sphere(device):
+    def model(data):
+        pyro.sample("direction", dist.VonMises3D(torch.tensor([0.0, 0.0, 2.0])))
+        ps.shuffled("y", dist.Laplace(data.x[:, 0], 1.0), data)
+
+    draws = fit(model, ps.Data.paired(X, Y), ps.MCMC(300, 100, thin=1), device).posterior["direction"]
+    assert_mean(draws[..., 2], 1 / np.tanh(2) - 1 / 2)
+
+
+def no_root(w):
+    return torch.linalg.cholesky((1 - w).reshape(1, 1)).sum()
+
+
+def invalid(w):
+    return dist.Bernoulli(w.sum().clamp(min=0), validate_args=True).mean
+
+
+def out_of_range(w):
+    return torch.zeros(2)[w.abs().long().reshape(1) * 2].sum() + w.sum()
+
+
+def eagerly(w):
+    return no_root(w) if w > 0 else w.sum()
+
+
+@pytest.mark.usefixtures("defaults")
+@pytest.mark.filterwarnings("ignore:The model cannot be compiled")
+@pytest.mark.parametrize("function", [no_root, invalid, out_of_range, eagerly])
+@pytest.mark.parametrize("first", [[0.2, 0.4], [0.2, 5.0], [5.0, 5.0], [torch.nan, torch.nan]])
+def test_an_error_at_a_wild_point_is_nan_for_that_chain_alone(function, first):
+    compiled = Compiled(lambda w: (function(w),), (0,), gradient=True)
+    for values in (first, [0.3, 0.5], [0.5, 7.0], [7.0, 0.5], [0.1, 0.6]):
+        points = torch.tensor(values)[:, None]
+        for found, point in zip(compiled(points)[0], points, strict=True):
+            assert found.isnan() if not point < 1 else torch.isclose(found, function(point))
+    assert (compiled.refusal is None) == (function is not eagerly)
+
+
+def test_the_posterior_ends_where_the_model_has_no_density(device):
+    def model(data):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0))
+        ps.shuffled("y", dist.Laplace(data.x[:, 0] + no_root(w).gt(1e9), 1.0), data)
+
+    draws = fit(model, ps.Data.paired(X, Y), ps.MCMC(400, 100, thin=1), device).posterior["w"]
+    assert draws.max() < 1
+    assert_mean(draws, stats.truncnorm(-np.inf, 1).mean())
+
+
+@pytest.mark.filterwarnings("ignore:The model cannot be compiled")
+def test_a_bug_in_a_rare_branch_still_surfaces(device):
+    def model(data):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0))
+        ps.shuffled("y", dist.Laplace(data.x @ torch.ones(3 if w > 1.3 else 2), 1.0), data)
+
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        fit(model, ps.Data.paired(X, Y), ps.MCMC(300, 100, thin=1), device)
+
+
+@pytest.mark.parametrize(
+    ("prior", "likelihood", "place"),
+    [
+        (dist.NanMaskedNormal, dist.Normal, r"at the site 'w' \(NanMaskedNormal\), in line \d+ of test_programs.py"),
+        (dist.Normal, dist.NanMaskedNormal, r"at the site 'response' \(NanMaskedNormal\)"),
+        (dist.Normal, lambda eta, s: dist.Normal(eta if eta[0] > 0 else -eta, s), r"after the site 'w', in line \d+"),
+    ],
+)
+def test_a_fall_back_is_announced_before_sampling_with_its_site(prior, likelihood, place, device, monkeypatch):
+    def model(data):
+        w = pyro.sample("w", prior(0.5, 1.0))
+        ps.shuffled("response", likelihood(w * data.x[:, 0].abs(), 1.0), data)
+
+    monkeypatch.setattr("pyro_shuffle.infer.mcmc.sampler.Sampler.advance", lambda *_: pytest.fail("it sampled"))
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning, match=f"cannot be compiled.*{place}"):
+        warnings.filterwarnings("error", "The model cannot", RuntimeWarning)
+        fit(model, ps.Data(X, Y, GROUPS), ps.MCMC(5, 5), device)
+
+
+@pytest.mark.usefixtures("defaults")
+def test_what_cannot_be_recorded_still_runs_as_one_batch():
+    calls = []
+
+    def function(point, limits):
+        calls.append(1)
+        return ((point[limits > 0] ** 2).sum(),)
+
+    compiled = Compiled(function, (0, None), gradient=True)
+    points, limits = torch.randn(8, 3), torch.tensor([1.0, -1.0, 1.0])
+    with pytest.warns(RuntimeWarning, match="all the chains at once"):
+        for _ in range(3):
+            compiled(points, limits)
+    calls.clear()
+    torch.testing.assert_close(compiled(points, -limits)[1], 2 * points * (limits < 0))
+    assert len(calls) == 1
