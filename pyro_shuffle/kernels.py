@@ -9,6 +9,7 @@ from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps
 from pyro_shuffle.infer.mcmc.kernels.matchings import CandidateMoves, ExactMatchings, Swaps
+from pyro_shuffle.infer.mcmc.kernels.nuts import NUTS
 from pyro_shuffle.ncfr.kernel import Factors
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.program.density import Density, State
@@ -16,6 +17,7 @@ from pyro_shuffle.pyro_kernel import PyroKernel
 
 __all__ = [
     "HMC",
+    "NUTS",
     "Buffet",
     "CandidateMoves",
     "CarriedSwaps",

@@ -88,6 +88,7 @@ CASES = {
     "fused": (LINEAR, DATA, ps.MCMC(10, 100, 2)),
     "jumps": (LINEAR, FEW, chains()),
     "general": (ps.ShuffledRegression(likelihood="student_t"), LINKED, chains([ps.kernels.HMC(max_steps=4)])),
+    "nuts": (LINEAR, DATA, chains([ps.kernels.NUTS(max_depth=3), ps.kernels.Swaps()])),
     "summed": (ps.ShuffledRegression(likelihood="student_t"), MANY, chains()),
     "network": (ps.ShuffledRegression(ps.MLP(2)), DATA, chains()),
     "discrete": (mixture, DATA, chains()),

@@ -22,6 +22,10 @@ class Info(TypedDict, total=False):
 
     accept: Tensor  # the chance with which a proposal for the continuous sites was accepted
     divergent: Tensor  # whether a trajectory's energy blew up; a draw has it if any of its moves does
+    energy: Tensor  # at the new state of a Hamiltonian move: the momentum's, less the log density
+    step_size: Tensor  # of its leapfrog steps, in whitened coordinates
+    n_steps: Tensor  # their number
+    tree_depth: Tensor  # how often a trajectory of NUTS doubled
     log_likelihood: Tensor  # of the new state; the record takes it only from a kernel that `is_fused`
     right: Tensor  # (chains, N), with it: the chance that each pair is a true one, which is no column of the history
     rematched: Tensor  # the share of the inputs that now hold another output

@@ -9,6 +9,7 @@ from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.infer.engine import Method
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
+from pyro_shuffle.infer.mcmc.kernels.nuts import NUTS
 from pyro_shuffle.models.completion import CompletionModel
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.program.target import Target
@@ -33,8 +34,8 @@ def _obstacle(linking: Any, target: Target, method: Method) -> str | None:
         return "Another linking model cannot draw them, so leave out linking=."
     if not isinstance(method, MCMC):
         return f"ps.{type(method).__name__}() cannot do that, so fit by ps.MCMC()."
-    if any(type(kernel) is not HMC for kernel in method.kernels or ()):
-        return "Only ps.kernels.HMC can do that, so leave the others out of kernels=."
+    if any(type(kernel) not in (HMC, NUTS) for kernel in method.kernels or ()):
+        return "Only ps.kernels.HMC and NUTS can do that, so leave the others out of kernels=."
     if target.has_row_sites or not choose_engine(target).is_identified:
         return "That cannot serve a network, or a latent value for each row, so use a model with neither."
     if discrete := [name for name, site in target.sites.items() if site.discrete is not None]:

@@ -123,7 +123,7 @@ class SecondStage(NamedTuple):
         chains, draws = points.shape[:2]
         columns = {
             "pairing": self.schedule.pairing_of(points.device).repeat(chains),
-            "divergent": self.schedule.by_chain(self.refits.divergent),
+            **{name: self.schedule.by_chain(values) for name, values in self.refits.statistics.items()},
             "log_likelihood": log_likelihoods,
         }
         if self.refits.modes is not None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.errors import DataError, Finding, FitError
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.guards import require_finite
-from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.kernel import Info, Kernel, merged
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.init import Init, init_note
 from pyro_shuffle.infer.mcmc.kernels.hmc import has_many_rows
@@ -41,6 +41,7 @@ _FORGETTING = 3  # autocorrelation times, which leave e⁻⁶ of the distance fr
 _FEWEST_SWEEPS = 8
 _MOST_SWEEPS = 100
 _MOST_THIN = 8
+_STATISTICS = ("divergent", "accept", "energy", "step_size", "n_steps", "tree_depth")
 _IMPOSSIBLE = (
     "The linking model drew a pair that the fitted model holds to be impossible, such as a count above its row's "
     "number of trials. Pass linking='joint', or a linking model that knows that limit."
@@ -56,7 +57,7 @@ class Refits(NamedTuple):
 
     density: Density
     points: Tensor  # (M, D, P)
-    divergent: Tensor  # (M, D)
+    statistics: dict[str, Tensor]  # each (M, D): `divergent`, and what else a Hamiltonian kernel tells of its moves
     steps: list[Step]
     notes: list[str]  # for the plan
     findings: list[Finding]
@@ -102,17 +103,16 @@ def refit(
     state, pace = _warm_up(sweep, density, engine, state, generator)
 
     points = state.point.new_empty(len(tables), each, state.point.shape[1])
-    divergent = points.new_zeros(len(tables), each, dtype=torch.bool)
+    statistics = {"divergent": points.new_zeros(len(tables), each, dtype=torch.bool)}
     for done in range(0, len(tables), lanes):
         first = min(done, len(tables) - lanes)  # the last round may repeat a few
         taken = slice(first, first + lanes)
         state = settled(sweep, density, State(state.point, tables[taken].contiguous()), pace.settling, generator)
         if not sweep.is_fused:  # whose Normal noise allows any pair
             _require_possible(density, state)
-        for step in range(each * pace.thin):
-            state, info = sweep(state, generator)
-            points[taken, step // pace.thin] = state.point
-            divergent[taken, step // pace.thin] |= info.get("divergent", False)
+        state, points[taken], latest = _draws(sweep, density, state, each, pace.thin, generator)
+        for name, values in latest.items():
+            statistics.setdefault(name, values.new_zeros(len(tables), each))[taken] = values
         advance(min(lanes, len(tables) - done))
     require_finite("given the pairings", points)
     steps = [step for step in sweep.steps() if step.sites != (matching_site(target.name),)]
@@ -123,7 +123,27 @@ def refit(
         modes = torch.stack([search.modes.of(own) for own in points])
         visits = modes[: len(tables) // lanes * lanes].unflatten(0, (-1, lanes)).transpose(0, 1).flatten(1)  # by lane
     notes = [note, *init_note(init), *search.notes(visits)]
-    return Refits(density, points, divergent, steps, notes, search.chain_findings(visits), modes)
+    return Refits(density, points, statistics, steps, notes, search.chain_findings(visits), modes)
+
+
+def _draws(
+    sweep: Sweep, density: Density, state: State, count: int, thin: int, generator: Generator
+) -> tuple[State, Tensor, dict[str, Tensor]]:
+    """The last state, `count` draws (lanes, count, P) given each lane's pairing, and their statistics."""
+    drawn = []
+    infos = []
+    for _ in range(count):
+        info = Info()
+        for _ in range(thin):
+            state, latest = sweep(state, generator)
+            info = merged(info, latest)
+        drawn.append(state.point)
+        infos.append(cast(dict[str, Tensor], info))
+    points = torch.stack(drawn, 1)
+    statistics = {name: torch.stack([info[name] for info in infos], 1) for name in _STATISTICS if name in infos[0]}
+    if "energy" in statistics:  # each pairing's density has its own level, so count from that at the draws' mean
+        statistics["energy"] += density.gradient(State(points.mean(1), state.matching))[0][:, None]
+    return state, points, statistics
 
 
 def _for_starts(density: Density, table: Tensor) -> Density:

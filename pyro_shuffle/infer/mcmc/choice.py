@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pyro_shuffle.infer.kernel import Kernel
+from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.infer.mcmc.kernels.buffet import Buffet, buffets
 from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps, latent_site
 from pyro_shuffle.infer.mcmc.kernels.conjugate import Conjugate, conjugate_blocks
@@ -42,7 +43,8 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     if rest and SummedHMC.suits(target):
         return [SummedHMC()]
     # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
-    if identified and (len(rest) > 1 or (rest and len(rows) >= 100 * max(sum(target.sizes), 5))):
+    is_long = len(rows) >= 100 * max(sum(target.sizes), 5)
+    if identified and rest and blocks and (len(rest) > 1 or is_long or _scales_effects(target, state, rest[0])):
         blocks = []
         rest = continuous
     if blocks:
@@ -50,6 +52,20 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     if rest:
         kernels.append(HMC(rest))
     return kernels + matching_kernels(density, state, identified)
+
+
+def _scales_effects(target: Target, state: State, name: str) -> bool:
+    """Whether a site is the scale of other sites, or of their part in the mean, and so more than the noise's."""
+    if not target.sites[name].positive:
+        return False
+    point = state.point[0]
+    sample = target.sample()[0]
+    before = sample.run(point)
+    after = sample.run(point.index_fill(0, target.indices([name]), 0.1))
+    others = before.terms.keys() & target.sites.keys() - {name}
+    if any(not before.terms[other].equal(after.terms[other]) for other in others):
+        return True
+    return is_normal(before.fn) and not before.fn.mean.equal(after.fn.mean)
 
 
 def matching_kernels(density: Density, state: State, identified: bool = True) -> list[Kernel]:

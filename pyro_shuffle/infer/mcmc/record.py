@@ -36,7 +36,8 @@ def divergences(history: pd.DataFrame) -> list[Finding]:
         return []
     message = (
         f"{count} of {len(history)} draws met a divergent trajectory, so the chains may miss part of "
-        "the posterior. Pass kernels with a higher HMC(target_accept=...), or reparametrise the model."
+        "the posterior. Reparametrise the model, as by writing a hierarchical effect as its scale times a standard "
+        "Normal, or pass kernels with HMC(target_accept=0.99) or NUTS(target_accept=0.99)."
     )
     return [Finding("divergences", message)]
 

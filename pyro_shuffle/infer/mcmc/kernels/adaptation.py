@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 MAX_DENSE = 64  # the most parameters for a dense mass matrix
 
@@ -40,6 +41,11 @@ class StepSize:
     def settle(self) -> None:
         self.value = self.average.exp()
 
+    def finish(self) -> None:
+        """A chain that met no narrow place late in warm-up has too long a step, so none keeps more than the median."""
+        self.settle()
+        self.value = self.value.minimum(self.value.median())
+
 
 @dataclass
 class Metric:
@@ -50,6 +56,7 @@ class Metric:
     """
 
     axes: Tensor  # (chains, P) if diagonal, else (chains, P, P)
+    dense: Tensor | None = field(init=False)  # (P, P): the axes that all chains then share
     # Welford's running moments since the last update. The first dimension holds the draws', then the gradients'.
     mean: Tensor = field(init=False)
     squares: Tensor = field(init=False)
@@ -59,17 +66,18 @@ class Metric:
         self._restart()
 
     def _restart(self) -> None:
+        self.dense = self.axes[0].contiguous() if self.axes.ndim == 3 else None
         self.mean = self.axes.new_zeros(2, *self.axes.shape[:2])
         self.squares = self.axes.new_zeros(2, *self.axes.shape)
         self.count = 0
 
     def forward(self, whitened: Tensor) -> Tensor:
         """A step in whitened coordinates, as a step of the point."""
-        return (self.axes @ whitened[..., None])[..., 0] if self.axes.ndim == 3 else self.axes * whitened
+        return self.axes * whitened if self.dense is None else linear(whitened, self.dense)
 
     def backward(self, gradient: Tensor) -> Tensor:
         """A gradient with respect to the point, as one with respect to the whitened coordinates."""
-        return (gradient[:, None] @ self.axes)[:, 0] if self.axes.ndim == 3 else self.axes * gradient
+        return self.axes * gradient if self.dense is None else gradient.mm(self.dense)
 
     def observe(self, point: Tensor, gradient: Tensor) -> None:
         values = torch.stack([point, gradient.nan_to_num(0.0, 0.0, 0.0)])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.ops.noise import normal, uniform
 
 _GOOD = 0.7  # the acceptance rate from which these steps are used
@@ -64,8 +65,8 @@ class NewtonSteps:
 
     def step(
         self, evaluate: Callable[[Tensor], tuple[Tensor, ...]], start: Place, relaxation: float, generator: Generator
-    ) -> tuple[Place, Tensor]:
-        """The new places, and each proposal's chance of acceptance.
+    ) -> tuple[Place, Info]:
+        """The new places, and the statistics that a trajectory of one step would have.
 
         Along the axes, with g the gradient and r the `relaxation`, x' = x + (1 - r) g(x) + √(1 - r²) ε. So for r below
         0 a proposal lies across the centre from the present point.
@@ -78,8 +79,16 @@ class NewtonSteps:
         proposal = Place(position, *evaluate(position))
         # log ratio = log p(x') - log p(x) + (|ε|² - |ε'|²) / 2, where ε' is the noise that would lead back.
         reverse = torch.addmm(move, proposal.gradient, self.axes.T, beta=1 / spread, alpha=pull / spread)
-        log_ratio = proposal.log_prob - start.log_prob + (noise.square() - reverse.square()).sum(1) / 2
-        chance = log_ratio.exp().nan_to_num(0.0).clamp(max=1).to(position.dtype)
+        energy = noise.square().sum(1) / 2 - start.log_prob
+        new_energy = reverse.square().sum(1) / 2 - proposal.log_prob
+        chance = (energy - new_energy).exp().nan_to_num(0.0).clamp(max=1).to(position.dtype)
         self.accepted = self.accepted + chance.mean()
         self.tried += 1
-        return start.moved_to(proposal, uniform(chance, generator) < chance), chance
+        accept = uniform(chance, generator) < chance
+        return start.moved_to(proposal, accept), Info(
+            accept=chance,
+            divergent=torch.zeros_like(accept),
+            energy=torch.where(accept, new_energy, energy),
+            step_size=torch.full_like(chance, spread),
+            n_steps=torch.ones_like(accept, dtype=torch.long),
+        )

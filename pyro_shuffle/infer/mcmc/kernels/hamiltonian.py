@@ -1,0 +1,144 @@
+"""What HMC and NUTS share: their view of the density, and the tuning of the step size and the mass."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Generator, Tensor
+
+from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
+from pyro_shuffle.infer.mcmc.kernels.base import continuous_sites
+from pyro_shuffle.infer.mcmc.kernels.newton import Place
+from pyro_shuffle.program.density import Density, State
+
+_ROWS_FOR_NO_TAILS = 500  # for each number
+
+
+class Evaluate(Protocol):
+    def __call__(self, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        """The log density at `position` (chains, P), which may be left out without `value`; and its gradient."""
+
+
+class Mass(Protocol):
+    def forward(self, whitened: Tensor) -> Tensor:
+        """A step in whitened coordinates, as a step of the position."""
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """A gradient with respect to the position, as one with respect to the whitened coordinates."""
+
+
+@dataclass(kw_only=True)
+class Tuning:
+    step_size: StepSize
+    metric: Metric
+    calls: int = 0
+
+
+class Hamiltonian(Kernel):
+    """A kernel that follows trajectories for continuous sites, given all the others. Momenta are whitened."""
+
+    kernel_state: Tuning
+
+    def __init__(self, sites: str | Sequence[str] | None, target_accept: float | None) -> None:
+        super().__init__(sites)
+        if target_accept is not None and not 0 < target_accept < 1:
+            raise ValueError(f"target_accept is {target_accept!r}. Give a number between 0 and 1.")
+        self.target_accept = target_accept
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        self.sites = continuous_sites(self, density)
+        self._index = density.indices(self.sites)
+        self._moves_weights = any(density.target.sites[name].network for name in self.sites)
+        self._aim = self.target_accept or self._usual_acceptance(state)
+        self._windows = window_ends(warmup)
+        self._last: tuple[State, Place] | None = None  # saves an evaluation if no other kernel has moved the state
+        step_size = StepSize(state.point.new_full(state.point.shape[:1], 0.25))
+        self.kernel_state = self._first_state(state, step_size, self._first_metric(state))
+
+    @abstractmethod
+    def _first_state(self, state: State, step_size: StepSize, metric: Metric) -> Tuning:
+        """The rest of the set-up."""
+
+    @abstractmethod
+    def _transition(self, evaluate: Evaluate, start: Place, mass: Mass, generator: Generator) -> tuple[Place, Info]:
+        """One update of all the chains. In warm-up it calls `_adapt`."""
+
+    def _usual_acceptance(self, state: State) -> float:
+        """With few numbers, a rate of 0.8 allows steps near the integrator's limit of stability.
+
+        They then diverge wherever the curvature is a few times its mean, as in the tail of a scale. Very many rows
+        leave no such tails, and many numbers keep the step short by themselves.
+        """
+        if self._moves_weights:
+            return 0.8
+        size = len(self._index)
+        return 0.95 if size <= MAX_DENSE and state.matching.shape[1] < _ROWS_FOR_NO_TAILS * size else 0.9
+
+    def _first_metric(self, state: State) -> Metric:
+        chains = len(state.point)
+        size = len(self._index)
+        known = self.density.axes
+        if known is None:
+            scales = state.point.new_full((chains, size), state.matching.shape[1] ** -0.5)
+            return Metric(scales if self._moves_weights or size > MAX_DENSE else scales.diag_embed())
+        inverse = torch.linalg.inv(known.double())[:, self._index]
+        if size > MAX_DENSE:
+            return Metric((1 / inverse.norm(dim=0)).to(state.point).expand(chains, size))
+        # The triangular factor of a QR decomposition is that of the precision, without squaring its condition.
+        return Metric(torch.linalg.inv(torch.linalg.qr(inverse).R).to(state.point).expand(chains, size, size))
+
+    def given_the_rest(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        """An `Evaluate`, once it is given the state of the other sites."""
+        whole = position.shape == state.point.shape
+        moved = State(position if whole else state.point.index_copy(1, self._index, position), state.matching)
+        *found, gradient = self.density.gradient(moved) if value else (self.density.gradient_alone(moved),)
+        return (*found, gradient if whole else gradient[:, self._index])
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        return self.move(state, partial(self.given_the_rest, state), generator)
+
+    def move(
+        self,
+        state: State,
+        evaluate: Evaluate,
+        generator: Generator,
+        reads_matching: bool = True,
+        mass: Mass | None = None,
+    ) -> tuple[State, Info]:
+        """One update under the density `evaluate`. A kernel that wraps this one may give that, and a `mass`."""
+        if not len(self._index):
+            return state, Info()
+        own = self.kernel_state
+        own.calls += 1
+        start = self._place(state, evaluate, reads_matching)
+        end, info = self._transition(evaluate, start, mass or own.metric, generator)
+        moved = State(state.point.index_copy(1, self._index, end.position), state.matching)
+        self._last = (moved, end)
+        return moved, info
+
+    def _place(self, state: State, evaluate: Evaluate, reads_matching: bool) -> Place:
+        if self._last is not None:
+            left, place = self._last
+            if left.point is state.point and (left.matching is state.matching or not reads_matching):
+                return place
+        position = state.point[:, self._index]
+        return Place(position, *evaluate(position))
+
+    def _adapt(self, end: Place, chance: Tensor) -> None:
+        """Learn from a trajectory of warm-up, which ended at `end` and had that `chance` of acceptance."""
+        own = self.kernel_state
+        own.step_size.update(chance, self._aim)
+        own.metric.observe(end.position, end.gradient)
+        if own.calls in self._windows:
+            own.metric.update(gradients_only=self._moves_weights)
+            own.step_size.settle()
+            own.step_size.restart()
+        if own.calls == self.warmup:
+            own.step_size.finish()
