@@ -43,7 +43,7 @@ def walled(position, value=True):
 
 
 def by_recursion(position, momentum, size, turns):
-    """The steps that Hoffman and Gelman's recursion makes under `walled`, with Stan's tests; and whether it diverges."""
+    """The steps that Hoffman and Gelman's recursion makes under `walled`, with Stan's tests; and if it diverges."""
     made = []
 
     def has_turned(older, newer):

@@ -64,7 +64,11 @@ class HMC(Hamiltonian):
     """That of the Newton steps, if the rows are shuffled."""
 
     def __init__(
-        self, sites: str | Sequence[str] | None = None, *, target_accept: float | None = None, max_steps: int | None = None
+        self,
+        sites: str | Sequence[str] | None = None,
+        *,
+        target_accept: float | None = None,
+        max_steps: int | None = None,
     ) -> None:
         super().__init__(sites, target_accept)
         require_counts(max_steps=max_steps)
