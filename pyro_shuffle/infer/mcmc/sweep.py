@@ -12,6 +12,7 @@ from pyro_shuffle.infer.kernel import Info, Kernel, merged
 from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.mcmc.kernels.modes import ModeJumps, WithinModes
+from pyro_shuffle.infer.mcmc.kernels.nuts import NUTS
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.search.modes import Modes
@@ -69,7 +70,7 @@ class Sweep:
 
     def _within_modes(self, kernel: Kernel) -> Kernel:
         """One step size and mass do not suit modes of different shapes. A user's subclass may not be reversible."""
-        if self._modes is None or self._modes.count == 1 or type(kernel) not in (HMC, SummedHMC):
+        if self._modes is None or self._modes.count == 1 or type(kernel) not in (HMC, NUTS, SummedHMC):
             return kernel
         return WithinModes(kernel, self._modes)
 
