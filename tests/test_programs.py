@@ -12,6 +12,7 @@ from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 from reference import fit, on_device, simulate
 from scipy import stats
+from torch.nn.functional import linear
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
@@ -110,6 +111,27 @@ def test_float32_modules_priors_and_constants_are_fitted_in_float64(device):
     expected = stats.norm.logpdf(y, mean).sum() + stats.gumbel_r.logpdf(weight, 0, 2).sum() - bias[0] ** 2 / 2
     assert found == pytest.approx(expected, abs=1e-10)
     assert model.mixing.dtype == model.linear.bias.dtype == torch.float32
+
+
+def site(name, *shape):
+    return pyro.sample(name, dist.Normal(0.0, 1.0).expand(shape).to_event())
+
+
+@pytest.mark.parametrize(
+    ("mean", "weights"),
+    [
+        (lambda x: (x @ site("a", 2, 3) + site("b", 3)).tanh() @ site("c", 3) + site("d"), "abc"),
+        (lambda x: linear(linear(x, site("a", 3, 2), site("b", 3)).relu_(), site("c", 1, 3))[:, 0], "abc"),
+        (lambda x: x @ site("a", 2, 3) @ site("c", 3), ""),
+        (lambda x: (x @ site("a", 2, 3)).sigmoid().sum(1) * site("c"), ""),
+        (lambda x: (x @ site("a", 2, 1)).tanh() @ site("c", 1), ""),
+    ],
+)
+def test_only_a_hidden_layer_makes_sites_a_network(mean, weights, device):
+    rows = on_device(device, X, Y, GROUPS).rows
+    with isolated(rows, 0):
+        target = checked_target(lambda data: ps.shuffled("y", dist.Normal(mean(data.x), 1.0), data), rows)
+    assert {name for name, one in target.sites.items() if one.network} == set(weights)
 
 
 def test_a_built_in_model_compiles_with_a_prior_that_was_expanded_outside(device):

@@ -22,6 +22,7 @@ from pyro_shuffle.ops.batches import CHUNK, spread_rows
 from pyro_shuffle.program.constants import WithOwnConstants
 from pyro_shuffle.program.handlers import Observation, Site, Start, Substitute
 from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.layers import Layers
 
 Model = Callable[[Data], Any]
 
@@ -101,7 +102,8 @@ class Target:
         run = blank.execute(start, blank.sample()[0].rows)
         weighs_pairs = run.pairs.log_weight is not None
         target = replace(blank, name=run.name, sites=start.sites, modules=start.modules, weighs_pairs=weighs_pairs)
-        return replace(target, model=model if model.is_needed else model.model, observed=_with_data(target, start))
+        target = replace(target, model=model if model.is_needed else model.model)
+        return replace(target, sites=_with_networks(target, start), observed=_with_data(target, start))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all but `model`, which is a closure, and `modules`, which are known by their identity."""
@@ -197,7 +199,7 @@ class Target:
         """Fresh weights for a network, and the middle of each other prior, moved at random by `jitter`."""
         start = Start(self.rows.x, jitter)
         self.execute(start, self.sample()[0].rows)
-        return torch.cat([self.rows.x.new_zeros(0), *(start.raws[name].reshape(-1) for name in self.sites)])
+        return _point_of(self, start)
 
     def split(self, point: Tensor) -> dict[str, Tensor]:
         """The unconstrained value of each site."""
@@ -239,11 +241,27 @@ class Target:
         )
 
 
+def _point_of(target: Target, start: Start) -> Tensor:
+    return torch.cat([target.rows.x.new_zeros(0), *(start.raws[name].reshape(-1) for name in target.sites)])
+
+
+def _with_networks(target: Target, start: Start) -> dict[str, Site]:
+    """The sites, with a mark on those that the model uses as the weights of a network."""
+    sites = target.sites
+    if target.is_unlabelled or not any(len(site.shape) > 1 and not site.labels for site in sites.values()):
+        return sites
+    handler = target.substitute(_point_of(target, start))
+    with Layers(handler.values) as layers:
+        target.execute(handler, target.sample()[0].rows)
+    weights = {name for name in layers.weights & sites.keys() if not sites[name].parameter}
+    return {name: site._replace(network=True) if name in weights else site for name, site in sites.items()}
+
+
 def _with_data(target: Target, start: Start) -> tuple[str, ...]:
     """The observed sites of `start`, less those whose density no site moves: they are parameters, held fixed."""
     if not start.observed or any(site.discrete is not None for site in target.sites.values()):
         return tuple(start.observed)
-    point = torch.cat([target.rows.x.new_zeros(0), *(start.raws[name].reshape(-1) for name in target.sites)])
+    point = _point_of(target, start)
     moved = target.sample()[0].run(point + 0.01 * torch.arange(1, len(point) + 1).to(point).sin())
     return tuple(name for name in start.observed if not torch.equal(moved.terms[name], start.terms[name]))
 
