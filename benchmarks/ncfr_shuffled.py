@@ -18,10 +18,10 @@ TARGETS = [f"y{column}" for column in range(50)]
 SHORT = ps.MCMC(draws=150, warmup=150, thin=1)
 
 
-def fit(data: ps.Data, method: ps.MCMC, device: str, gates: str = "constant") -> ps.Result:
+def fit(data: ps.Data, method: ps.MCMC, device: str) -> ps.Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
-        return ps.fit(ps.NCFR(gates=gates), data, method, 0, device, progress=False)
+        return ps.fit(ps.NCFR(), data, method, 0, device, progress=False)
 
 
 def shuffle(rows: int, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +110,7 @@ def digits(size: int, seed: int, method: ps.MCMC, device: str) -> dict:
     for name, whiten in (("plain", False), ("whitened", True)):
         inputs, model = alternate(split.x, split.y[owners], groups, whiten)
         found[name] = np.mean(inputs == owners), split.error(model.predict(split.test_x)) / unit
-    result = fit(ps.Data(split.x, split.y[owners], groups), method, device, "input")
+    result = fit(ps.Data(split.x, split.y[owners], groups), method, device)
     inputs, chances = likeliest(result)
     found["NCFR"] = np.mean(inputs == owners), split.error(result.predict(split.test_x)) / unit
     table = {name: "{:.3f} / {:.3f}".format(*pair) for name, pair in found.items()}
@@ -118,9 +118,9 @@ def digits(size: int, seed: int, method: ps.MCMC, device: str) -> dict:
 
 
 PARTS = {
-    "groups": (grouped, "size", [4, 16, 64]),
+    "groups": (grouped, "size", [4, 16, 64, 128]),
     "swapped": (swapped, "percent", [5]),
-    "digits": (digits, "size", [4, 8]),
+    "digits": (digits, "size", [4, 8, 32]),
     "strangers": (strangers, "percent", [10]),
 }
 
@@ -129,10 +129,12 @@ def main() -> None:
     parser = options(__doc__, data=False)
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--values", nargs="+", type=int, help="sizes or percentages, in place of each part's own")
     arguments = parser.parse_args()
     journal, method = Journal("ncfr-shuffled", arguments), ps.MCMC(10, 20, 1, thin=1) if arguments.quick else SHORT
     for part in arguments.parts:
         work, name, values = PARTS[part]
+        values = arguments.values or values
         records = [
             journal.run(partial(work, value, seed, method, arguments.device), part=part, **{name: value}, seed=seed)
             for value, seed in product(values[: 1 if arguments.quick else None], arguments.seeds)

@@ -16,10 +16,10 @@ from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.svi.driver import SVI
-from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.models.ncfr import with_constant_gates
 from pyro_shuffle.ncfr.em import fit_dense
 from pyro_shuffle.ncfr.false_pairs import PHANTOMS, owner_log_ratios, with_false_pairs
+from pyro_shuffle.ncfr.first_matchings import first_matchings
 from pyro_shuffle.ncfr.kernel import Factors
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_densities import row_log_densities
@@ -76,7 +76,7 @@ class FactorEngine(GeneralEngine):
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         """With no factors yet, since the kernel builds them in warm-up."""
         points = torch.stack([density.target.first_point(0.0) for _ in range(chains)])
-        return State(points, group_mean_matchings(density.target.rows, chains, generator))
+        return State(points, first_matchings(density.target, chains, generator))
 
     def kernels(self, density: Density, state: State) -> list[Kernel]:
         return [Factors()]

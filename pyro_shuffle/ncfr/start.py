@@ -45,10 +45,15 @@ def first_sigma(model: Reader, y: Tensor) -> Tensor:
     return sigma / model.y_unit
 
 
+def noise_edge(rows: int, outputs: int) -> float:
+    """The singular value from which a direction of the outputs, over their noise, stands out from that noise."""
+    return _NOISE_EDGE * (outputs**0.5 + rows**0.5)
+
+
 def restart(model: Reader, params: Parameters, y: Tensor, generator: Generator) -> None:
     """Rebuild the factors from the directions of `y / sigma` that stand out from noise."""
     outputs, rows = y.shape[1:]
-    edge = _NOISE_EDGE * (outputs**0.5 + rows**0.5) if model.sparse else 1e-6
+    edge = noise_edge(rows, outputs) if model.sparse else 1e-6
     factors = torch.zeros_like(params.factors)
     for chain, whitened in enumerate((y - y.mean(2, keepdim=True)) / params.sigma[..., None]):
         eigenvalues, directions = (part.flip(-1) for part in torch.linalg.eigh(whitened @ whitened.T))

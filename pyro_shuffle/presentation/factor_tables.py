@@ -110,7 +110,7 @@ def _leading(factors: Dataset, name: str, sizes: Any, labels: pd.Index | None, s
         places = [place for place in np.argsort(-np.abs(values)) if clear[place]][:_NAMED]
         words = [f"{side}[{entries[place]}]" if labels is None else entries[place] for place in places]
         signs = ["+" if values[place] > 0 else "−" for place in places]
-        texts.append(", ".join(f"{word} ({sign})" for word, sign in zip(words, signs, strict=True)))
+        texts.append(", ".join(f"{word}\N{NO-BREAK SPACE}({sign})" for word, sign in zip(words, signs, strict=True)))
     return texts
 
 

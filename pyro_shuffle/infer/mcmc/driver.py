@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from tqdm.auto import tqdm
@@ -19,6 +19,7 @@ from pyro_shuffle.infer.mcmc.sampler import Sampler
 from pyro_shuffle.infer.mcmc.sweep import check_kernels
 from pyro_shuffle.infer.mcmc.truncation import truncation
 from pyro_shuffle.infer.plan import Plan, back_end
+from pyro_shuffle.matching import agreement
 from pyro_shuffle.models.mismatch import SITES
 
 _BETWEEN_CONTACTS = 10  # steps, among several ranks
@@ -98,4 +99,17 @@ class MCMC:
             visits = visits.view(self.chains, -1)
         estimate.plan.notes += [*init_note(self.init), *sampler.search.notes(visits)]
         estimate.findings.extend(sampler.search.chain_findings(visits))
+        return _with_reproduced_pairs(estimate)
+
+
+def _with_reproduced_pairs(estimate: Chains) -> Chains:
+    """If each chain kept to matchings of its own, the pairs' frequencies overstate their probabilities."""
+    target = estimate.target
+    groups = target.rows.groups
+    matchings = estimate.states.matching.unflatten(0, (-1, len(estimate.points)))
+    if target.rows.candidates is not None or not agreement.are_stuck(matchings, groups):
         return estimate
+    estimate.plan.notes.append(
+        "each chain kept to matchings of its own, so the pairs' probabilities count only what other chains reproduce"
+    )
+    return replace(estimate, pairs=agreement.reproduced(estimate.pairs, matchings, groups, not target.weighs_pairs))
