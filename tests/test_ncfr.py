@@ -388,7 +388,6 @@ BAD_SETTINGS = {
 REFUSED = {
     "For one output": (ps.NCFR(), ps.Data.paired(X, Y[:, 0]), FEW),
     "for shuffled or linked ones": (ps.NCFR(), Problem(doubtful=(1,) * 5).data("cpu"), ps.SVI()),
-    "SVI cannot fit gates": (ps.NCFR(gates="input"), PAIRED, ps.SVI()),
     "needs constant gates": (ps.NCFR(gates="input"), PAIRED, ps.MCMC(kernels=[Factors("prior")])),
     "every pair in these data": (ps.NCFR(priors={"mismatch_rate": 0.1}), PAIRED, FEW),
     "above the 14 slots": (ps.NCFR(), PAIRED, ps.MCMC(kernels=[Factors(start=15)])),

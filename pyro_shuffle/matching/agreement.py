@@ -55,16 +55,19 @@ def reproduced(pairs: PairProbabilities, matchings: Tensor, groups: Groups, all_
     holders = invert(_some(matchings)).cpu().numpy()
 
     chances = frequencies.copy()
-    unseen = np.zeros(rows)  # the probability of each pair that no chain visited
     classes = np.ceil(np.log2(sizes))
     for size_class in np.unique(classes[sizes > 1]):
         members = classes == size_class
         seen, true = _calibration(holders[..., members], int(sizes[members].sum()), rows)
         chosen = is_pair & members[outputs]
-        chances[chosen] = np.interp(frequencies[chosen], seen, true) + _TIE_BREAK * frequencies[chosen]
-        unseen[members] = true[0]
+        chances[chosen] = (1 - _TIE_BREAK) * np.interp(frequencies[chosen], seen, true)
+        chances[chosen] += _TIE_BREAK * frequencies[chosen]
+    listed = np.bincount(outputs, chances * is_pair, rows)
     left_out = sizes - np.bincount(outputs, is_pair, rows)
-    scales = partnered / (np.bincount(outputs, chances * is_pair, rows) + left_out * unseen).clip(min=1e-300)
+    least = np.ones(rows)
+    np.minimum.at(least, outputs[is_pair], chances[is_pair])
+    unseen = ((1 - listed) / left_out.clip(min=1)).clip(0, (1 - _TIE_BREAK) * least)  # for each pair that no chain had
+    scales = partnered / (listed + left_out * unseen).clip(min=1e-300)
     parts = [(outputs, inputs, np.where(is_pair, chances * scales[outputs], chances))]
     if all_possible and rows * groups.largest <= _LISTED:
         every = groups.all_pairs().cpu().numpy() * rows + np.arange(rows)

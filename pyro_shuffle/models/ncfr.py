@@ -329,7 +329,7 @@ class NCFR:
 
         inputs = data.rows.scaling.x.like(data.x)
         gates, gains = self._gate_weights(sites, inputs, slots)
-        switches = GatedSwitches(usage, gains, u @ gates.T, nonempty=data.rows.whole)
+        switches = GatedSwitches(usage, gains, u @ gates.T, nonempty=data.rows.whole and not _sticks())
         # A factor's mean is p μ, with p its chance of being on. Its gradient, p slopes + p (1 − p) μ gates, is
         # averaged over some of the fitted rows.
         stride = math.ceil(data.rows.num_inputs / _AVERAGED)

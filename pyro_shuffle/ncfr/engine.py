@@ -35,8 +35,6 @@ _AT_ONCE = 10  # points
 
 
 def _needs_constant_gates(method: Method) -> bool:
-    if isinstance(method, SVI):
-        return True
     kernels = method.kernels if isinstance(method, MCMC) else None
     return any(isinstance(kernel, Factors) and kernel.has_single_row_births for kernel in kernels or ())
 

@@ -374,7 +374,7 @@ class Reader:
         sticks = not self.target.sites["usage"].spiked
         switches = Switches(usage, self.num_rows, nonempty=not sticks)
         if params.gated:
-            switches = GatedSwitches(usage, params.gate_gains[0], x @ params.gate_slopes[0].T, nonempty=True)
+            switches = GatedSwitches(usage, params.gate_gains[0], x @ params.gate_slopes[0].T, nonempty=not sticks)
         assumed = {"factors": SpikeAndSlab(switches, loc, scale).log_prob(factors).sum()}
         if not sticks:
             buffet = BuffetUsage(params.alpha[0], self.num_rows, self.slots, params.concentration[0])

@@ -30,6 +30,7 @@ from pyro_shuffle.program.validation import checked_target
 START_ROWS = 2000
 _START_SWEEPS = 120
 _BOUNDED_DEVIATION = 0.2  # a guess at the posterior's, for rates and variances on their unbounded scale
+_LEAST_INFORMATION = 0.01  # that a row is taken to have about a gate's log odds
 _STICK_RATIO = 0.998  # the sticks must fall strictly, so each first rate is shrunk by this more than the last
 _IMPUTED = 32  # draws that are averaged for the missing cells
 
@@ -77,8 +78,6 @@ class Batched:
     def __init__(self, target: Target, engine: Engine, particles: int, batch_size: int, generator: Generator) -> None:
         if target.rows.groups.largest > 1 or "phantom" in target.sites:
             raise DataError("SVI fits a factor model only to paired rows. Use ps.MCMC() for shuffled or linked ones.")
-        if any(site.factor_model and site.factor_model.gated for site in target.sites.values()):
-            raise ValueError("SVI cannot fit gates='input'. Use ps.MCMC(), or constant gates.")
         self._particles = particles
         self._generator = generator
         self._size = min(batch_size, len(target.rows))
@@ -94,7 +93,16 @@ class Batched:
         bounded = [name for name, site in sites.items() if site.bounded and name != "sigma"]
         self._unit = torch.full_like(self.centre, min(len(target.rows), START_ROWS) ** -0.5)
         self._unit[self._shared.indices(bounded)] = _BOUNDED_DEVIATION
+        if "gate_slopes" in sites:
+            self._unit[self._shared.indices(["gate_slopes"])] *= self._gate_deviations()
         self.compiled = Compiled(self._joint, (0, 0, None), gradient=True)
+
+    def _gate_deviations(self) -> Tensor:
+        """Those of the gates' slopes, times √N. Only rows in doubt inform a gate, and a steep one leaves few."""
+        params = self.reader.read_shared(self.centre[None])
+        chances = params.log_odds(self.reader.x[:START_ROWS]).sigmoid()[0]
+        information = (chances * (1 - chances)).mean(1).clamp(min=_LEAST_INFORMATION)
+        return information.rsqrt().repeat_interleave(self.reader.x.shape[1]).to(self.centre)
 
     def point(self, z: Tensor) -> Tensor:
         return self.centre + z * self._unit
