@@ -199,10 +199,21 @@ def test_each_kind_of_target_is_fitted_and_predicted(no_report, flags):
     assert "grade" not in flags or set(pd.read_csv("p.csv")["grade"]) == {"low", "mid", "high"}
 
 
-def test_ncfr_takes_a_binary_target_only_if_asked(capsys):
-    tables()[0].assign(old=lambda table: 1 * (table["âge"] > 40)).to_csv("people.csv", index=False)
-    assert run("fit people.csv --paired --target old --features région --model ncfr --out out") == 2
-    assert "pass --likelihood normal" in capsys.readouterr().err
+def test_ncfr_takes_a_likelihood_for_each_target(no_report, capsys):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=40), "kg": rng.normal(size=40), "visits": rng.poisson(3, 40)})
+    table.assign(old=rng.choice(["no", "yes"], 40)).to_csv("all.csv", index=False)
+    command = "fit all.csv --paired --target kg visits old --model ncfr --draws 5 --warmup 5 --chains 1 --out out"
+    assert run(f"{command} --column-likelihood visit=poisson") == 2
+    assert "--column-likelihood names 'visit'" in capsys.readouterr().err
+    assert run(f"{command} --likelihood gamma") == 2
+    assert "NCFR does not take" in capsys.readouterr().err
+    assert run(f"{command} --column-likelihood visits=poisson --loadings sparse") == 0
+    assert "The likelihood of 'old' is bernoulli" in capsys.readouterr().out
+    model = ps.load("out/fit.nc").fit.target.program
+    assert model.likelihood == {"kg": "normal", "visits": "poisson", "old": "bernoulli"} and model.loadings == "sparse"
+    assert run("predict out all.csv --out p.csv") == 0
+    assert pd.read_csv("p.csv")["old"].between(0, 1).all()
 
 
 def test_a_table_that_fails_costs_the_status_and_not_the_fit(no_report, monkeypatch, capsys):

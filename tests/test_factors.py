@@ -5,16 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import pytest
 import xarray
 from matplotlib.figure import Figure
-from reference import fit
+from reference import fit, placed
 from scipy import special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.cli.output import write_csv
+from pyro_shuffle.ncfr.aligned import is_free_to_rotate
 from pyro_shuffle.ncfr.alignment import Consensus, Slots, cosines
+from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.presentation import answers, factor_tables, privacy
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.validation import checked_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 
@@ -208,6 +213,20 @@ def test_dense_factors_are_the_principal_components_of_the_signal(model, method,
     np.testing.assert_allclose(found["variance_explained_by_target"].sum("factor"), found["variance_explained_total"])
     assert found["loading_lower"].isnull().all() == isinstance(method, ps.EM)
     assert found["stability_across"].isnull().all() == (method is not SHORT)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_rotated"),
+    [
+        ({"loadings": "sparse"}, False),
+        ({"priors": {"loadings": dist.Laplace(0.0, 1.0)}}, False),
+        ({"priors": {"loadings": dist.Normal(0.0, 1.0)}}, True),
+    ],
+)
+def test_factors_that_their_prior_identifies_are_not_rotated(options, is_rotated, truth, device):
+    rows = placed(ps.Data.paired(truth.x, truth.y), device).rows
+    with isolated(rows, 0):
+        assert is_free_to_rotate(Reader(checked_target(ps.NCFR(2, **options), rows))) == is_rotated
 
 
 def test_a_shared_report_hides_a_factor_that_describes_one_row(device):

@@ -206,6 +206,12 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     )
     text = "ncfr: whether inputs also act on the targets directly (default: yes)"
     group.add_argument("--direct", type=yes_or_no, metavar="yes|no", help=text)
+    text = "ncfr: with sparse, a factor moves only some targets (default: normal)"
+    group.add_argument("--loadings", choices=("normal", "sparse"), help=text)
+    text = "ncfr: the likelihoods of single targets, as in visits=poisson"
+    group.add_argument(
+        "--column-likelihood", nargs="+", action="extend", type=column_and_name, metavar="COL=NAME", help=text
+    )
 
     group = parser.add_argument_group("method")
     group.add_argument("--method", choices=("mcmc", "ssem", "em", "svi"), default="mcmc", help="default: mcmc")
@@ -290,6 +296,13 @@ def baseline(value: str) -> tuple[str, str]:
     if not (column and level):
         raise argparse.ArgumentTypeError("give a column and its baseline, such as region=North")
     return column, level
+
+
+def column_and_name(value: str) -> tuple[str, str]:
+    column, _, name = value.rpartition("=")
+    if not column or name not in LIKELIHOODS:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a column and a likelihood, such as visits=poisson")
+    return column, name
 
 
 def count(value: str) -> int | None:

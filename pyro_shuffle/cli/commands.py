@@ -16,7 +16,7 @@ from pyro_shuffle.models.families.base import refuse_words
 from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import report
 from pyro_shuffle.tables.encoding import Encoding
-from pyro_shuffle.tables.notes import counted
+from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.options import Values
 from pyro_shuffle.tables.reading import note_totals, open_new
 
@@ -103,7 +103,7 @@ def _check_flags(options: Namespace) -> None:
         (("overlap", "repeats"), not (options.linked or options.paired), "only without --linked and --paired"),
         (("by", "mismatch_rate", "linking"), not options.paired, "only without --paired"),
         (("mismatch_rate",), options.overlap != "full", "only without --overlap full"),
-        (("factors", "gates", "noise", "direct"), ncfr, "only with --model ncfr"),
+        (("factors", "gates", "noise", "direct", "loadings", "column_likelihood"), ncfr, "only with --model ncfr"),
         (("hidden", "activation"), options.model == "mlp", "only with --model mlp"),
         (("offset", "trials"), not ncfr, "only without --model ncfr"),
         (("target", "features"), options.formula is None, "only without --formula, which names those columns"),
@@ -119,8 +119,6 @@ def _check_flags(options: Namespace) -> None:
     ):
         if not applies and (given := _given(options, *sorted(names))):
             raise ValueError(f"--{next(iter(given)).replace('_', '-')} applies {where}. Leave it out.")
-    if ncfr and options.likelihood not in (None, "normal"):
-        raise ValueError("--model ncfr has a normal likelihood. Leave out --likelihood, or choose another --model.")
     if options.factors is not None and options.gates == "input":
         raise ValueError("--factors gives dense factors, which are always on. Leave it out, or leave out --gates.")
     if options.pairs is not None and options.outputs is None:
@@ -168,22 +166,16 @@ def _trials(options: Namespace) -> int | str | None:
     return int(options.trials) if options.trials and options.trials.isdecimal() else options.trials
 
 
-def _likelihood(options: Namespace, rows: Rows) -> tuple[str, list[str]]:
+def _likelihood(options: Namespace, rows: Rows) -> tuple[Any, list[str]]:
     """The one that was asked for, or else the one that the target calls for, with a note that says so."""
+    if options.model == "ncfr":
+        return _likelihoods_by_column(options, rows)
     if options.likelihood is not None:
         return options.likelihood, []
     names = outcomes.output_names(rows)
     if rows.names.design is not None and rows.names.design.is_survival:
         raise ValueError("A censored time needs its likelihood. Pass --likelihood weibull or --likelihood cox.")
     binary = [name for place, name in enumerate(names) if outcomes.is_binary(rows, place)]
-    if options.model == "ncfr":
-        refuse_words(rows)
-        if binary:
-            raise ValueError(
-                f"The target {binary[0]!r} is 0 or 1, and --model ncfr takes its targets as measurements. To allow "
-                "that, pass --likelihood normal."
-            )
-        return "normal", []
     if options.trials is not None:
         chosen, reason = "binomial", "--trials is given"
     elif rows.names.design is not None and rows.names.design.is_binomial:
@@ -202,14 +194,42 @@ def _likelihood(options: Namespace, rows: Rows) -> tuple[str, list[str]]:
     return chosen, [f"The likelihood is {chosen}, since {reason}. For another, pass --likelihood."]
 
 
-def _model(options: Namespace, likelihood: str, rows: Rows) -> Any:
+def _likelihoods_by_column(options: Namespace, rows: Rows) -> tuple[str | dict[Any, str], list[str]]:
+    """NCFR's. A target has the one named for it, or else --likelihood, or else the one that it calls for."""
+    names = outcomes.output_names(rows)
+    named = dict(options.column_likelihood or ())
+    if len(named) < len(options.column_likelihood or ()):
+        raise ValueError("--column-likelihood names a column twice. Give each one likelihood.")
+    if unknown := [name for name in named if name not in map(str, names)]:
+        raise ValueError(f"--column-likelihood names {unknown[0]!r}, but the targets are {listed(names, 8)}.")
+    chosen = {}
+    guessed: dict[str, list[Any]] = {"bernoulli": [], "ordinal": [], "normal": []}
+    for place, name in enumerate(names):
+        chosen[name] = named.get(str(name), options.likelihood)
+        if chosen[name] is None:
+            is_ordered = options.levels is not None
+            chosen[name] = "bernoulli" if outcomes.is_binary(rows, place) else "ordinal" if is_ordered else "normal"
+            guessed[chosen[name]].append(name)
+    notes = [
+        f"The likelihood of {listed(guessed[likelihood], 8)} is {likelihood}, since {reason}. For another, pass "
+        "--likelihood or --column-likelihood."
+        for likelihood, reason in (("bernoulli", "the values are 0 or 1"), ("ordinal", "--levels is given"))
+        if guessed[likelihood]
+    ]
+    first, *others = set(chosen.values())
+    if first == "normal" and not others:
+        refuse_words(rows)
+    return chosen if others else first, notes
+
+
+def _model(options: Namespace, likelihood: Any, rows: Rows) -> Any:
     given = priors.parse(options.prior)
     if options.mismatch_rate is not None and "mismatch_rate" in given:
         raise ValueError("--mismatch-rate fixes the rate that --prior gives a prior. Keep one.")
     given |= _given(options, "mismatch_rate")
     if options.model == "ncfr":
-        refuse_words(rows)
-        return ps.NCFR(priors=given, **_given(options, "factors", "gates", "noise", "direct"))
+        settings = _given(options, "factors", "gates", "noise", "direct", "loadings")
+        return ps.NCFR(priors=given, likelihood=likelihood, **settings)
     regressor = ps.MLP(**_given(options, "hidden", "activation")) if options.model == "mlp" else options.model
     model = ps.ShuffledRegression(regressor, likelihood, given, options.offset, trials=_trials(options))
     model.likelihood.check_targets(rows)

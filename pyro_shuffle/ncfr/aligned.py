@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 from torch.nn.functional import logsigmoid
 
+from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.ncfr.alignment import Consensus, Slots, cosines
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
@@ -93,6 +95,15 @@ def moments(model: Reader, params: Parameters) -> Moments:
     return Moments(Slots(*(part.cpu().numpy() for part in slots)), *(part.cpu().numpy() for part in rest))
 
 
+def is_free_to_rotate(model: Reader) -> bool:
+    """Whether the loadings' prior prefers no direction. A sparse one does, and so identifies even dense factors."""
+    if "loadings" in model.updated:
+        return not model.has("loading_share")
+    fn = model.target.run(model.target.first_point(0.5)).fns.get("loadings")
+    prior = None if fn is None else cells(fn)
+    return isinstance(prior, Normal) and not prior.loc.any() and bool((prior.scale == prior.scale[:1]).all())
+
+
 def _stacked(parts: list[np.ndarray]) -> np.ndarray:
     """One after another, with empty slots added to those that have fewer than the rest."""
     shape = np.max([part.shape for part in parts], 0)
@@ -134,7 +145,7 @@ class Aligned:
         slots = Slots(*map(_stacked, map(list, zip(*(part.slots for part in parts), strict=True))))
         draws = Moments(slots, *map(_stacked, map(list, zip(*(part[1:] for part in parts), strict=True))))
 
-        consensus = Consensus.of(slots, int(np.quantile(counts, 0.5, method="lower")))
+        consensus = Consensus.of(slots, int(np.quantile(counts, 0.5, method="lower")), is_free_to_rotate(model))
         explained = np.square(consensus.maps(slots).loadings @ slots.loadings) / draws.output_variances[:, None]
         consensus = consensus.take(np.argsort(-explained.mean((0, 2)), kind="stable"))
         maps = consensus.maps(slots)

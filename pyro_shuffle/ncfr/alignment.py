@@ -51,10 +51,13 @@ class Consensus(NamedTuple):
     rotated: np.ndarray  # (K,)
 
     @classmethod
-    def of(cls, draws: Slots, count: int) -> Consensus:
-        """The `count` factors that most draws have, in no order. Each one's largest loading is positive."""
+    def of(cls, draws: Slots, count: int, rotate: bool = True) -> Consensus:
+        """The `count` factors that most draws have, in no order. Each one's largest loading is positive.
+
+        Without `rotate`, something other than the switches is taken to fix the rotation.
+        """
         dense = min(int(np.quantile((draws.usage >= NEARLY_ALL).sum(1), 0.5, method="lower")), count)
-        if dense == 1:
+        if dense == 1 or not rotate:
             dense = 0
         loadings, _, in_block = _whitened(draws, dense)
         block = _principal(loadings * in_block[..., None], dense)
