@@ -1,5 +1,6 @@
 """Each operation of the interpreter must give what torch gives, whatever the strides, dtypes and values."""
 
+import itertools
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 0.1, 30.0, -800.0, 800.0, math.
 CROSSINGS = {aten.copy_, aten.clone, aten.to}  # into the arena and out of it
 
 UNARY = "neg abs sign sgn reciprocal sqrt rsqrt floor ceil trunc round exp expm1 log log1p tanh sigmoid relu sin cos"
-UNARY += " atan erf erfc lgamma digamma isnan isinf logical_not nan_to_num"
+UNARY += " atan erf erfc lgamma digamma logit isnan isinf logical_not nan_to_num"
 BINARY = "add sub rsub mul div pow remainder maximum minimum clamp_min clamp_max logaddexp xlogy"
 BINARY += " eq ne lt le gt ge logical_and logical_or logical_xor"
 
@@ -58,6 +59,7 @@ CASES = {
     "many dimensions": lambda a, b, i: a.reshape(3, 1, 2, 1, 2, 1, 11) * a[:2, :3, :2].reshape(2, 1, 3, 1, 2, 1),
     "sums": lambda a, b, i: (a.sum(), a.sum(0), a.sum((0, -1), True), a.mean(1), a.mean(), b.expand(5, 11).sum(0)),
     "extremes": lambda a, b, i: (a.amax(-1), a.amin((0, 1)), a.max(), a.min(), (a > 0).any(0), a.all(1), a.any()),
+    "positions": lambda a, b, i: (*a.max(1), *a.min(-1, True), a.argmax(0), i.argmin(1, True), a.norm(dim=(0, 2))),
     "logsumexp": lambda a, b, i: (a.logsumexp(0), a.logsumexp(-1, True), a.softmax(0), a.log_softmax(1)),
     "scans": lambda a, b, i: (a.cumsum(0), a.cumsum(-1), a[..., :3].cumprod(1), (i > 0).cumsum(1), a[:1].cumsum(0)),
     "products": lambda a, b, i: (a[0] @ a[1].T, a @ a.mT, a.mT @ a, a[0] @ b, b @ b),
@@ -88,6 +90,7 @@ CASES = {
     "softplus": with_gradient(lambda a: functional.softplus(a, 2)),
     "logsigmoid": with_gradient(functional.logsigmoid),
     "gradient of activations": with_gradient(lambda a: a.tanh() + a.sigmoid() + a.relu()),
+    "gradient of logit": with_gradient(torch.logit),
     "gradient of softmax": with_gradient(lambda a: a.softmax(0) + a.log_softmax(0)),
     "gradient of views": with_gradient(lambda a: a[1, 1:].diagonal()),
 }
@@ -131,9 +134,30 @@ def test_an_operation_runs_in_the_interpreter_and_equals_torchs(name):
             torch.testing.assert_close(found, function(*given), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def linear_algebra(a, b, i):
+    root = torch.linalg.cholesky_ex(a @ a.mT).L
+    full = root + root.mT / 3  # the other triangle must not be read
+    return root, *(
+        torch.linalg.solve_triangular(full, a[0] if left else a.mT, upper=upper, left=left, unitriangular=unit)
+        for upper, left, unit in itertools.product([False, True], repeat=3)
+    )
+
+
+def test_small_matrices_run_in_the_interpreter_unless_they_have_no_root():
+    quick = replayable(linear_algebra, arguments(0))
+    a, b, i = arguments(1)
+    with Seen() as seen:
+        found = quick(a, b, i)
+    assert seen.operations <= CROSSINGS
+    torch.testing.assert_close(found, linear_algebra(a, b, i), rtol=1e-10, atol=1e-10)
+    for bad in 0, math.nan:
+        a[1, 2] = bad
+        torch.testing.assert_close(quick(a, b, i), linear_algebra(a, b, i), equal_nan=True)
+
+
 def test_every_rule_has_a_case():
     with Seen() as seen:
-        for function in CASES.values():
+        for function in (*CASES.values(), linear_algebra):
             function(*arguments(0))
     tested = {operation.__name__.removesuffix("_") for operation in seen.operations}
     assert {name for name in rules.RULES if hasattr(aten, name)} - tested <= {"isinf"}  # torch spells that one out
@@ -153,7 +177,7 @@ def test_a_function_is_accurate_over_the_whole_range(name):
 def test_torch_does_the_rest_between_stretches_of_the_interpreter():
     def function(a, b, i):
         values, order = (a * b).sort(1)
-        root = torch.linalg.cholesky((a @ a.mT).exp().diagonal(0, 1, 2).log().diag_embed())
+        root = torch.linalg.inv(a @ a.mT)
         empty = torch.cat([a[:, :0].exp(), a], 1) + a[:, :0].sum(1, keepdim=True)
         large = b.exp().expand(30_000, 11).mT @ b.expand(30_000, 11)
         odd = torch.fft.fft(a + 1).real + i.int().bitwise_xor(1)

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 
 from pyro_shuffle.compat import all_arguments, without_autograd, writes_in_place
 from pyro_shuffle.ops.interpreter import loop
-from pyro_shuffle.ops.interpreter.assembler import DTYPES, Assembler, Slot, Unsupported, constant, empty
+from pyro_shuffle.ops.interpreter.assembler import Assembler, Slot, Unsupported, constant, empty
 from pyro_shuffle.ops.interpreter.rules import RULES
 from pyro_shuffle.program.graph import described, quick_tanh
 
@@ -27,14 +27,15 @@ aten = torch.ops.aten
 Values = dict[fx.Node, Any]
 Step = Callable[[Values], Any]
 
-_LARGEST = 2**18  # numbers in a tensor of the arena
+# The most numbers in a tensor of the arena. Float32 is twice as wide there as in torch, which so wins sooner.
+_LARGEST = {torch.float64: 2**18, torch.int64: 2**18, torch.bool: 2**18, torch.float32: 2**15}
 _RESHAPES = {"reshape", "squeeze", "unsqueeze", "clone"}  # nothing in the arena is overwritten, so nothing is cloned
 _VIEWS = {"t", "transpose", "permute", "select", "slice", "expand", "diagonal", "unfold", "unbind", "split"}
 _VIEWS |= {"split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
 
 
 class _Stopped(Exception):
-    """The interpreter met an index out of range, or an integer that it cannot hold."""
+    """The interpreter met an index out of range, an integer that it cannot hold, or a matrix with no root."""
 
 
 def lowered(module: fx.GraphModule) -> Callable[..., tuple[Tensor, ...]]:
@@ -198,7 +199,7 @@ def _is_aten(operation: Any) -> bool:
 
 def _fits(node: fx.Node) -> bool:
     meta = node.meta
-    return meta.get("is_plain", False) and meta["dtype"] in DTYPES and 0 < meta["shape"].numel() <= _LARGEST
+    return meta.get("is_plain", False) and 0 < meta["shape"].numel() <= _LARGEST.get(meta["dtype"], 0)
 
 
 def _reader(slot: Slot, arena: Tensor, copies: bool) -> Callable[[], Tensor]:

@@ -20,7 +20,6 @@ from torch import Tensor
 from pyro_shuffle.ops import _lanes
 from pyro_shuffle.ops.interpreter import loop
 
-DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool)
 Shape = tuple[int, ...]
 
 
@@ -66,6 +65,10 @@ class Slot(NamedTuple):
     def unsqueeze(self, dim: int) -> Slot:
         dim %= len(self.shape) + 1
         return self.strided((*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], 0, *self.strides[dim:]))
+
+    def transposed(self) -> Slot:
+        """With its last two dimensions swapped."""
+        return self.strided(*((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides)))
 
     def without(self, dims: Collection[int]) -> Slot:
         """Its first entries along `dims`, with those dimensions dropped."""
@@ -197,7 +200,7 @@ class Assembler:
         return slot._replace(dtype=dtype)
 
     def check(self, buffer: Buffer) -> None:
-        """Stop the run unless the buffer holds integers that are exact."""
+        """Stop the run if the buffer holds a NaN, or a number too large for an exact integer."""
         self._emit("check", (buffer.size,), Slot(buffer, 0, (buffer.size,), (1,)))
 
     def view(self, slot: Slot, function: Callable[..., Any], *arguments: Any) -> Any:

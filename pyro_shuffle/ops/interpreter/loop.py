@@ -79,6 +79,7 @@ FORMULAS: dict[str, Callable[..., Vector]] = PREDICATES | {
     "softplus": lambda x, beta, limit: where(x * beta > limit, x, log1p(exp(x * beta)) / beta),
     "logaddexp": lambda x, y: maximum(x, y) + log1p(exp(where(x == y, 0, -abs(x - y)))),
     "times_log": lambda x, y, log_y: where((x == 0) & (y == y), 0, x * log_y),
+    "over_variance": lambda x, p: where((p < 0) | (p > 1), math.nan, x / (p * (1 - p))),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "threshold_backward": lambda grad, x, limit: where(x <= limit, 0, grad),

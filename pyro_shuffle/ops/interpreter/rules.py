@@ -29,7 +29,8 @@ from pyro_shuffle.ops.interpreter.assembler import (
 aten = torch.ops.aten
 Dims = Sequence[int] | int | None
 
-_MOST_PRODUCTS = 200_000  # in a matrix product; BLAS is quicker beyond
+_MOST_PRODUCTS = 200_000  # in a matrix product; beyond, BLAS is quicker unless the matrices are thin
+_LARGEST_MATRIX = 12  # rows, for linear algebra, which takes a few instructions a row
 _MOST_CALLS = 500  # of a function that takes one number at a time; torch's take vectors
 
 
@@ -95,6 +96,16 @@ def _nan_to_num(code: Assembler, x: Slot, nan: float | None, top: float | None, 
     return code.map("nan_to_num", x, nan or 0.0, most if top is None else top, -most if bottom is None else bottom)
 
 
+def _logit(code: Assembler, x: Slot, margin: float | None) -> Slot:
+    _require(margin is None)
+    return code.map("log", code.map("div", x, code.map("sub", 1.0, x)))
+
+
+def _logit_backward(code: Assembler, grad: Slot, x: Slot, margin: float | None) -> Slot:
+    _require(margin is None)
+    return code.map("over_variance", grad, x)
+
+
 def _log_sigmoid(code: Assembler, x: Slot) -> list[Slot]:
     tail = code.map("exp", code.map("neg", code.map("abs", x)))
     return [code.map("sub", code.map("minimum", x, 0.0), code.map("log1p", tail)), tail]
@@ -121,6 +132,23 @@ def _mean(code: Assembler, x: Slot, dims: Dims = None, keep: bool = False, dtype
 def _extreme(sign: float, code: Assembler, x: Slot, dims: Dims = None, keep: bool = False) -> Slot:
     dims = _dims(x, dims)
     return code.slot(_scaled(code, code.reduce("largest", dims, x, sign), sign)).without(() if keep else dims)
+
+
+def _best(sign: float, code: Assembler, x: Slot, dim: int | None, keep: bool) -> list[Slot]:
+    """The extreme and its first position. A NaN counts as the extreme."""
+    _require(dim is not None)
+    (dim,) = _dims(x, dim)
+    top = _extreme(sign, code, x, dim, True)
+    positions = constant(np.arange(x.shape[dim]).reshape(-1, *[1] * (len(x.shape) - 1 - dim)), torch.int64)
+    is_top = code.map("logical_or", code.map("eq", x, top), code.map("isnan", x))
+    first = _extreme(-1, code, code.map("where", is_top, positions, math.inf), dim, keep)
+    return [top.without(() if keep else [dim]), first]
+
+
+def _norm(code: Assembler, x: Slot, order: float, dims: Dims, keep: bool, _dtype: torch.dtype | None) -> Slot:
+    _require(order == 2)
+    dims = _dims(x, dims)
+    return code.map("sqrt", code.reduce("total", dims, x, x)).without(() if keep else dims)
 
 
 def _truth(sign: float, code: Assembler, x: Slot, dims: Dims = None, keep: bool = False) -> Slot:
@@ -160,13 +188,53 @@ def _matmul(code: Assembler, x: Slot, y: Slot) -> Slot:
     else:
         x, y = broadcast([x.unsqueeze(-1), y.unsqueeze(-3)])
         dim = len(x.shape) - 2
-    _require(math.prod(x.shape) <= _MOST_PRODUCTS)
+    products = math.prod(x.shape)
+    crossing = products // x.shape[dim] + sum(each.buffer.size for each in (x, y) if each.buffer.contents is None)
+    _require(products <= max(_MOST_PRODUCTS, 8 * crossing))  # BLAS would have to pay for copies to the arena and back
     return code.reduce("total", [dim], x, y).without([dim])
 
 
 def _add_matmul(code: Assembler, start: Slot, x: Slot, y: Slot, beta: float, alpha: float) -> Slot:
     _require(beta == 1 and alpha != 0)
     return code.map("add", start, _scaled(code, _matmul(code, x, y), alpha))
+
+
+def _solve_triangular(code: Assembler, matrix: Slot, x: Slot, upper: bool, left: bool, has_unit_diagonal: bool) -> Slot:
+    """By substitution, a row of the solution at a time."""
+    if not left:
+        return _solve_triangular(
+            code, matrix.transposed(), x.transposed(), not upper, True, has_unit_diagonal
+        ).transposed()
+    side = matrix.shape[-1]
+    _require(side <= _LARGEST_MATRIX)
+    result = empty((*np.broadcast_shapes(matrix.shape[:-2], x.shape[:-2]), *x.shape[-2:]))
+    _require(side * result.buffer.size <= _MOST_PRODUCTS)
+    for done, k in enumerate(reversed(range(side)) if upper else range(side)):
+        weights = matrix.narrow(-2, k, 1)
+        row = x.narrow(-2, k, 1)
+        if done:
+            known = (k + 1 if upper else 0, done)
+            row = code.map("sub", row, _matmul(code, weights.narrow(-1, *known), result.narrow(-2, *known)))
+        if not has_unit_diagonal:
+            row = code.map("div", row, weights.narrow(-1, k, 1))
+        code.copy(result.narrow(-2, k, 1), row)
+    return result
+
+
+def _cholesky(code: Assembler, matrix: Slot, upper: bool, _checks: bool) -> list[Operand]:
+    """A column at a time. If a matrix is not positive definite the run stops, so torch's error code is always 0."""
+    side = matrix.shape[-1]
+    _require(side <= _LARGEST_MATRIX and not upper)
+    result = code.filled(matrix.shape, 0.0)
+    for k in range(side):
+        column = matrix.narrow(-2, k, side - k).narrow(-1, k, 1)
+        if k:
+            known = result.narrow(-2, k, side - k).narrow(-1, 0, k)
+            column = code.map("sub", column, code.reduce("total", _dims(known, -1), known, known.narrow(-2, 0, 1)))
+        column = code.map("div", column, code.map("sqrt", column.narrow(-2, 0, 1)))
+        code.copy(result.narrow(-2, k, side - k).narrow(-1, k, 1), column)
+    code.check(code.map("mul", result, 0.0).buffer)  # a pivot that is not positive has left a NaN
+    return [result, 0]
 
 
 # Moving elements
@@ -302,6 +370,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "xlogy": lambda code, x, y: code.map("times_log", x, y, code.map("log", y)),
     "special_xlog1py": lambda code, x, y: code.map("times_log", x, y, code.map("log1p", y)),
     "log_sigmoid_forward": _log_sigmoid,
+    "logit": _logit,
+    "logit_backward": _logit_backward,
     "_to_copy": lambda code, x, *options: x,
     "copy": lambda code, x, source, non_blocking: source.without(range(len(source.shape) - len(x.shape))),
     "fill": lambda code, x, value: value,
@@ -315,6 +385,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "min.default": partial(_extreme, -1),
     "amax": partial(_extreme, 1),
     "amin": partial(_extreme, -1),
+    "max.dim": partial(_best, 1),
+    "min.dim": partial(_best, -1),
+    "argmax": lambda code, x, dim, keep: _best(1, code, x, dim, keep)[1],
+    "argmin": lambda code, x, dim, keep: _best(-1, code, x, dim, keep)[1],
+    "linalg_vector_norm": _norm,
     "any": partial(_truth, 1),
     "all": partial(_truth, -1),
     "logsumexp": _logsumexp,
@@ -326,6 +401,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "cumprod": partial(_scan, "running_product"),
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_matmul),
+    "linalg_solve_triangular": _solve_triangular,
+    "linalg_cholesky_ex": _cholesky,
     "cat": _cat,
     "stack": lambda code, parts, dim: _cat(code, [part.unsqueeze(dim) for part in parts], dim),
     "constant_pad_nd": _pad,
