@@ -213,7 +213,13 @@ def test_large_arguments_go_one_chain_at_a_time(monkeypatch):
     points, weights = torch.arange(15.0).view(3, 5), torch.linspace(1, 2, 5)
     compiled = Compiled(lambda point, weight: ((weight * point**2).sum(),), (0, None), gradient=True)
     torch.testing.assert_close(compiled(points, weights), (points**2 @ weights, 2 * weights * points))
-    assert [shapes[0] for shapes in compiled._graphs] == [(1, 5)]
+    assert [key[0][0] for key in compiled._graphs] == [(1, 5)]
+
+
+def test_another_dtype_gets_a_graph_of_its_own():
+    compiled = Compiled(lambda point, factor: (point * factor,), (0, None))
+    for factor in torch.tensor(2), torch.tensor(2.5):
+        assert compiled(torch.ones(1, 1), factor)[0].item() == factor and compiled.refusal is None
 
 
 def test_a_graph_is_kept_if_only_rounding_at_a_kink_separates_it_from_the_model():

@@ -51,6 +51,7 @@ CASES = {
     "xlog1py": lambda a, b, i: torch.special.xlog1py(a, b),
     "masks": lambda a, b, i: (~(a > 0), (a > 0) & (b > 0), (a > 0) | (b > 0), (a > 0) ^ (b > 0), (a > 0) + (b > 0)),
     "integers": lambda a, b, i: (i * 7 - 5, (i - 2) // 2, (i - 5) % 3, i / 2, 1 / (i * -1), i.sum(0), (i > 0).sum()),
+    "remainders": lambda a, b, i: (i % -2, (i + 2**51) % 1000, (i - 2**51) // 7, 7 % (i + 1)),
     "casts": lambda a, b, i: (a.float(), a.double(), a.bool(), a.nan_to_num(0, 9, -9).long(), i.to(a.dtype)),
     "in place": in_place,
     "broadcast": lambda a, b, i: (b.expand(3, 4, 11).exp(), a[:, :1] * a[:1, :, :1], a[0, 0, 0] + a[1, 1, 1]),

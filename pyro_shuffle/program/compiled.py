@@ -13,9 +13,9 @@ from torch import Tensor
 from pyro_shuffle.program.batching import batched
 from pyro_shuffle.program.failures import first_line, is_rejection, why_not_compiled
 from pyro_shuffle.program.fast_paths import disqualify, is_supervised, warn_of_slowness, why_avoided
-from pyro_shuffle.program.replay import replayable
+from pyro_shuffle.program.replay import Tensors, replayable
 
-Tensors = tuple[Tensor, ...]
+_Key = tuple[tuple[torch.Size, torch.dtype], ...]  # a graph serves arguments of one shape and dtype each
 
 _PATH = "compiled graphs"  # they all run one model, so if one goes wrong then none is trusted
 _DIFFERS = "a traced graph gave different values from the model"
@@ -48,8 +48,8 @@ class Compiled:
         self._in_dims = in_dims
         self._gradient = gradient
         self._first = 0 if value else 1
-        self._graphs: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
-        self._calls: dict[tuple[torch.Size, ...], int] = {}
+        self._graphs: dict[_Key, Callable[..., Tensors]] = {}
+        self._calls: dict[_Key, int] = {}
         self._shapes: dict[tuple[torch.Size, ...], list[tuple[torch.Size, torch.dtype]]] = {}  # of a chain's results
         self._has_served = False  # whether a graph's results have been handed out
         self.refusal = why_avoided(_PATH)
@@ -57,16 +57,18 @@ class Compiled:
         self.rejection: str | None = None  # the first error that was taken as a density of zero
 
     def __call__(self, *arguments: Tensor) -> Tensors:
-        pairs = list(zip(arguments, self._in_dims, strict=True))
+        key = tuple([(argument.shape, argument.dtype) for argument in arguments])
         count = arguments[0].shape[0]
-        if count > 1 and arguments[0].is_cpu and any(dim == 0 and a.numel() > _LARGE for a, dim in pairs):
-            each = [self(*(a if dim is None else a[chain, None] for a, dim in pairs)) for chain in range(count)]
-            return tuple(torch.cat(parts) for parts in zip(*each, strict=True))
+        if key not in self._graphs and count > 1 and arguments[0].is_cpu:
+            pairs = list(zip(arguments, self._in_dims, strict=True))
+            if any(dim == 0 and a.numel() > _LARGE for a, dim in pairs):
+                each = [self(*(a if dim is None else a[chain, None] for a, dim in pairs)) for chain in range(count)]
+                return tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         if self.refusal is not None and not (self.is_batched and count > 1):
             return self._chain_by_chain(arguments)[0]
         failure = None
         try:
-            if (results := self._from_graph(arguments)) is not None:
+            if (results := self._from_graph(key, arguments)) is not None:
                 self._has_served = True
                 return results
         except torch.OutOfMemoryError:
@@ -129,9 +131,8 @@ class Compiled:
             raise error
         return tuple(arguments[0].new_full(shape, torch.nan, dtype=dtype) for shape, dtype in self._shapes[key])
 
-    def _from_graph(self, arguments: Tensors) -> Tensors | None:
+    def _from_graph(self, key: _Key, arguments: Tensors) -> Tensors | None:
         """The graph's results, or None if it was checked at this call and failed."""
-        key = tuple(argument.shape for argument in arguments)
         if key not in self._graphs:
             # Tracing elsewhere makes the first check one at a fresh point.
             elsewhere = (arguments[0] + 0.01, *arguments[1:])

@@ -75,6 +75,12 @@ def _divide(code: Assembler, x: Operand, y: Operand, rounding: str | None = None
     return code.map(rounding, code.map("div", x, y))
 
 
+def _remainder(code: Assembler, x: Operand, y: Operand) -> Slot:
+    if any(code.slot(operand).dtype != torch.int64 for operand in (x, y)):
+        return _elementwise("remainder", code, x, y)
+    return code.map("addcmul", x, _divide(code, x, y, "floor"), y, -1.0)
+
+
 def _power(code: Assembler, x: Operand, y: Operand) -> Slot:
     if isinstance(y, Slot) or y not in (0, 1, 2, 3, 0.5, -0.5, -1, -2):
         _require(any(code.slot(operand).dtype.is_floating_point for operand in (x, y)))
@@ -359,6 +365,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "rsub": lambda code, x, y, alpha: code.map("sub", y, _scaled(code, x, alpha)),
     "div": _divide,
     "floor_divide": partial(_divide, rounding="floor"),
+    "remainder": _remainder,
     "pow": _power,
     "sgn": partial(_elementwise, "sign"),
     "clamp": _clamp,
