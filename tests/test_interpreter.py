@@ -136,11 +136,16 @@ def test_an_operation_runs_in_the_interpreter_and_equals_torchs(name):
 
 
 def linear_algebra(a, b, i):
-    root = torch.linalg.cholesky_ex(a @ a.mT).L
+    root, failures = torch.linalg.cholesky_ex(a @ a.mT)
     full = root + root.mT / 3  # the other triangle must not be read
-    return root, *(
-        torch.linalg.solve_triangular(full, a[0] if left else a.mT, upper=upper, left=left, unitriangular=unit)
-        for upper, left, unit in itertools.product([False, True], repeat=3)
+    return (
+        root,
+        failures,
+        failures == 0,
+        *(
+            torch.linalg.solve_triangular(full, a[0] if left else a.mT, upper=upper, left=left, unitriangular=unit)
+            for upper, left, unit in itertools.product([False, True], repeat=3)
+        ),
     )
 
 
@@ -181,7 +186,7 @@ def test_torch_does_the_rest_between_stretches_of_the_interpreter():
         root = torch.linalg.inv(a @ a.mT)
         empty = torch.cat([a[:, :0].exp(), a], 1) + a[:, :0].sum(1, keepdim=True)
         large = b.exp().expand(30_000, 11).mT @ b.expand(30_000, 11)
-        odd = torch.fft.fft(a + 1).real + i.int().bitwise_xor(1)
+        odd = torch.fft.fft(a + 1).real + (i.int() * 2**30 * 2).bitwise_xor(1)
         return (values + 1).asinh_() * order, values, root.mT * 2, empty, large + 1, odd, a[:0], torch.ones(2), b
 
     quick = replayable(function, arguments(0))

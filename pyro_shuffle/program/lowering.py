@@ -28,7 +28,7 @@ Values = dict[fx.Node, Any]
 Step = Callable[[Values], Any]
 
 # The most numbers in a tensor of the arena. Float32 is twice as wide there as in torch, which so wins sooner.
-_LARGEST = {torch.float64: 2**18, torch.int64: 2**18, torch.bool: 2**18, torch.float32: 2**15}
+_LARGEST = dict.fromkeys((torch.float64, torch.int64, torch.int32, torch.bool), 2**18) | {torch.float32: 2**15}
 _RESHAPES = {"reshape", "squeeze", "unsqueeze", "clone"}  # nothing in the arena is overwritten, so nothing is cloned
 _VIEWS = {"t", "transpose", "permute", "select", "slice", "expand", "diagonal", "unfold", "unbind", "split"}
 _VIEWS |= {"split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}

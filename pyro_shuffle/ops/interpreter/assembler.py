@@ -193,6 +193,8 @@ class Assembler:
             return slot
         if dtype == torch.bool:
             return self.map("ne", slot, 0.0)
+        if dtype == torch.int32:  # it can be read and moved, but nothing here wraps around as its arithmetic does
+            raise Unsupported
         if dtype != torch.float64 and slot.dtype != torch.bool:
             slot = self.map("to_float32" if dtype == torch.float32 else "to_integer", slot)
             if dtype == torch.int64:

@@ -227,7 +227,7 @@ def _solve_triangular(code: Assembler, matrix: Slot, x: Slot, upper: bool, left:
     return result
 
 
-def _cholesky(code: Assembler, matrix: Slot, upper: bool, _checks: bool) -> list[Operand]:
+def _cholesky(code: Assembler, matrix: Slot, upper: bool, _checks: bool) -> list[Slot]:
     """A column at a time. If a matrix is not positive definite the run stops, so torch's error code is always 0."""
     side = matrix.shape[-1]
     _require(side <= _LARGEST_MATRIX and not upper)
@@ -240,7 +240,7 @@ def _cholesky(code: Assembler, matrix: Slot, upper: bool, _checks: bool) -> list
         column = code.map("div", column, code.map("sqrt", column.narrow(-2, 0, 1)))
         code.copy(result.narrow(-2, k, side - k).narrow(-1, k, 1), column)
     code.check(code.map("mul", result, 0.0).buffer)  # a pivot that is not positive has left a NaN
-    return [result, 0]
+    return [result, constant(np.array(0), torch.int32)]
 
 
 # Moving elements
