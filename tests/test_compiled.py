@@ -196,6 +196,7 @@ def test_a_graph_that_goes_stale_is_dropped():
     [(ps.EM("exact"), 1e-5), (ps.SSEM(epochs=10, starts=1), 1e-5)],
     ids=["EM", "SSEM"],
 )
+@pytest.mark.filterwarnings(r"ignore:\[modes\]")  # w and -w fit alike
 def test_an_untraceable_model_runs_eagerly_to_the_same_result(method, tolerance, device):
     def model(data, absolute):
         w = pyro.sample("w", dist.Normal(0.5, 1.0))

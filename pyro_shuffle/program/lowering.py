@@ -133,7 +133,7 @@ class _Lowering:
     def _as_recorded(self, found: Any, node: fx.Node) -> Slot:
         return self._code.cast(found, node.meta["dtype"]).expand(tuple(node.meta["shape"]))
 
-    def _slot(self, node: fx.Node) -> Slot:
+    def _slot(self, node: fx.Node) -> Any:
         if node in self._slots:
             return self._slots[node]
         if node in self._constants:

@@ -68,7 +68,8 @@ class Slot(NamedTuple):
 
     def transposed(self) -> Slot:
         """With its last two dimensions swapped."""
-        return self.strided(*((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides)))
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return self.strided(shape, strides)
 
     def without(self, dims: Collection[int]) -> Slot:
         """Its first entries along `dims`, with those dimensions dropped."""
