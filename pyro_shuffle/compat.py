@@ -33,6 +33,7 @@ __all__ = [
     "standard_gamma",
     "stop_validating",
     "stored_constraint",
+    "transform_depth",
     "tree_map",
     "tree_map_only",
     "validates",
@@ -72,8 +73,14 @@ def base_of_view(tensor: Tensor) -> Tensor | None:
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors, which may stand for batches, lie in the same storage."""
-    plain = [torch._C._functorch.get_unwrapped(part) if is_batched(part) else part for part in (first, second)]
-    return torch._C._is_alias_of(*plain)
+    if is_batched(first):
+        return shares_memory(torch._C._functorch.get_unwrapped(first), second)
+    return shares_memory(second, first) if is_batched(second) else torch._C._is_alias_of(first, second)
+
+
+def transform_depth() -> int | None:
+    """How many calls of `torch.vmap` and its kin the running code is inside."""
+    return torch._C._functorch.maybe_current_level()
 
 
 def writes_in_place(operation: Any) -> bool:

@@ -313,6 +313,16 @@ def test_a_prior_that_has_no_draws_is_refused(site, message):
         prior_predictive(lambda data: ps.shuffled("y", dist.Normal(site(), 1.0), data), ps.Data(*simulate([2] * 3)))
 
 
+@pytest.mark.parametrize("validate", [False, True])
+def test_prior_draws_at_which_the_model_is_undefined_are_rejected(validate):
+    def model(data):
+        ps.shuffled("y", dist.Normal(data.x[:, 0], pyro.sample("s", dist.Normal(0.5, 1.0)), validate), data)
+
+    prior = prior_predictive(model, ps.Data(*simulate([2] * 3)), 100).prior
+    assert_draws_follow(prior["s"], stats.truncnorm(-0.5, np.inf, 0.5).cdf)
+    assert "undefined" in prior.attrs["method"]
+
+
 def test_a_second_observed_site_is_a_likelihood(device, tmp_path):
     audit = np.linspace(0, 2, 5)
 

@@ -61,6 +61,14 @@ def through_a_view(w):
     return square
 
 
+def multiplied(w):
+    return torch.cat([w, w[:2]]).cumprod(0)
+
+
+def nested(w):
+    return batched(through_a_view)(torch.stack([w, 2 * w]))
+
+
 def by_a_moving_mask(w):
     out = w * 2
     out[w < 0] = 0.5
@@ -68,7 +76,9 @@ def by_a_moving_mask(w):
 
 
 @pytest.mark.usefixtures("defaults")
-@pytest.mark.parametrize("function", [filled, recursion, accumulated, through_a_view, by_a_moving_mask])
+@pytest.mark.parametrize(
+    "function", [filled, recursion, accumulated, through_a_view, multiplied, nested, by_a_moving_mask]
+)
 def test_writes_and_masks_are_batched_and_compiled(function):
     compiled = Compiled(lambda w: (function(w).sin().sum(),), (0,), gradient=True)
     for points in torch.randn(3, 4, 3):

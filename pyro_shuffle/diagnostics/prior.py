@@ -8,7 +8,7 @@ for MCMC.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -28,6 +28,7 @@ from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models.primitive import Capture, shuffled
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.program.failures import is_bad_value
 from pyro_shuffle.program.handlers import Substitute
 from pyro_shuffle.program.supports import base_of
 from pyro_shuffle.program.target import Target
@@ -36,6 +37,7 @@ from pyro_shuffle.runtime.checkpoint import Loop
 _LEAST_SHARE = 0.1  # of effective draws among the weighted ones, below which MCMC takes over
 _SPARE = 4  # effective weighted draws for each one kept, so that few are kept twice
 _PILOT = 500  # draws that show that share
+_MOST_TRIES = 50  # for each draw at which the model is defined
 _CHAINS = 4
 _HOPELESS = 1.2  # an R-hat
 
@@ -60,15 +62,14 @@ def prior_draws(target: Target, count: int, generator: Generator) -> PriorDraws:
         given = _resampled(target, count, generator)
         if given is not None:
             method = "weighted by the model's factors, and resampled" if given else "independent draws"
-            return PriorDraws(*_simulated(target, given, count), method, [])
+            return _simulated(target, given, count, method)
     except _NotForwards as error:
         if error.is_flat and not _factors(target):
-            raise NoPrior(
-                f"The site {error.site!r} has a flat prior, so there are no draws. Give it a proper one."
-            ) from None
+            message = f"The site {error.site!r} has a flat prior, so there are no draws. Give it a proper one."
+            raise NoPrior(message) from None
     given, findings = _by_mcmc(target, count, generator)
     try:
-        return PriorDraws(*_simulated(target, given, count), "MCMC on the prior", findings)
+        return _simulated(target, given, count, "MCMC on the prior")._replace(findings=findings)
     except _NotForwards as error:
         raise NoPrior(
             f"The site {error.site!r} has a value for each row, and its distribution does not draw from its own "
@@ -151,7 +152,12 @@ def _resampled(target: Target, count: int, generator: Generator) -> dict[str, Te
         return _shared(target, run.values) | {"": sum(run.terms[name].sum() for name in factors)}
 
     def weighted(number: int) -> tuple[dict[str, Tensor], Tensor]:
-        parts = list(over_points(draw, rows.x.new_zeros(number), size))
+        try:
+            parts = list(over_points(draw, rows.x.new_zeros(number), size))
+        except (RuntimeError, ValueError, IndexError, ArithmeticError) as error:
+            if is_bad_value(error):  # MCMC rejects such points
+                raise _NotForwards(factors[0]) from error
+            raise
         values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         return values, values.pop("").double().nan_to_num(-math.inf, neginf=-math.inf).softmax(0)
 
@@ -202,21 +208,49 @@ def _by_mcmc(target: Target, count: int, generator: Generator) -> tuple[dict[str
     return {name: evenly(value.flatten(0, 1), count) for name, value in values.items()}, findings
 
 
-def _simulated(
-    target: Target, given: Mapping[str, Tensor], count: int
-) -> tuple[dict[str, Tensor], Tensor | None, dict[str, Tensor]]:
-    """The first three parts of `PriorDraws`. A site that is not `given` is drawn."""
-    values, outputs, observed = [], [], []
-    for draw in range(count):
-        run = target.execute(_Forwards(target, {name: value[draw] for name, value in given.items()}), target.rows)
-        values.append({name: value for name, value in run.values.items() if name not in target.per_row})
-        observed.append(run.simulated_observations())
-        try:
-            outputs.append(run.fn.sample().to(target.rows.x.dtype))
-        except NotImplementedError:
-            continue
-    return _stacked(values), torch.stack(outputs) if outputs else None, _stacked(observed)
+def _simulated(target: Target, given: Mapping[str, Tensor], count: int, method: str) -> PriorDraws:
+    """A site that is not `given` is drawn. A draw at which the model has no density is rejected, as in a fit."""
+    draws: list[_Draw] = []
+    tries = 0
+    while len(draws) < count:
+        if tries == (count if given else _MOST_TRIES * (len(draws) + 10)):
+            raise NoPrior(
+                f"The model is undefined at {tries - len(draws)} of {tries} draws from its prior. Give its sites "
+                "priors under which it always is, such as a positive one for a scale."
+            )
+        draws += filter(None, [_one_draw(target, {name: value[tries] for name, value in given.items()})])
+        tries += 1
+    if tries > count:
+        method += f", less the {1 - count / tries:.0%} at which the model is undefined"
+    values, outputs, observed = zip(*draws, strict=True)
+    stacked = None if outputs[0] is None else torch.stack(outputs)
+    return PriorDraws(_stacked(values), stacked, _stacked(observed), method, [])
 
 
-def _stacked(draws: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+class _Draw(NamedTuple):
+    values: dict[str, Tensor]
+    outputs: Tensor | None
+    observed: dict[str, Tensor]
+
+
+def _one_draw(target: Target, given: Mapping[str, Tensor]) -> _Draw | None:
+    """None if the model has no density there."""
+    rows = target.rows
+    try:
+        run = target.execute(_Forwards(target, given), rows)
+    except (RuntimeError, ValueError, IndexError, ArithmeticError) as error:
+        if is_bad_value(error):
+            return None
+        raise
+    if run.log_prior.isnan() or (rows.y is not None and run.pairs(rows.groups.any_matching).isnan().any()):
+        return None
+    try:
+        outputs = run.fn.sample().to(rows.x.dtype)
+    except NotImplementedError:
+        outputs = None
+    values = {name: value for name, value in run.values.items() if name not in target.per_row}
+    return _Draw(values, outputs, run.simulated_observations())
+
+
+def _stacked(draws: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}

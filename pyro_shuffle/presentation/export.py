@@ -235,7 +235,7 @@ class Export:
             return _prior_groups(self._target, self._datasets, count, self._generator)
         except NoPrior as error:
             _tell(f"There is no prior group. {error}")
-        except RuntimeError as error:
+        except (RuntimeError, ValueError, IndexError) as error:
             _tell(f"There is no prior group, since the model could not be simulated from its priors ({error!r}).")
         return {}
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_shuffle.compat import IS_ALL_TRUE, base_of_view, is_batched, shares_memory, tree_map_only
+from pyro_shuffle.compat import IS_ALL_TRUE, base_of_view, is_batched, shares_memory, transform_depth, tree_map_only
 
 _NEW = {"new", "new_empty", "new_full", "new_ones", "new_zeros"}
 _LIKE = {"empty_like", "full_like", "ones_like", "zeros_like"}
@@ -64,6 +64,7 @@ class _Rewriter(TorchFunctionMode):
     def __init__(self, anchor: Tensor) -> None:
         super().__init__()
         self._anchor = anchor  # any tensor that has the batch
+        self._depth = transform_depth()
         self._contents: dict[int, tuple[Tensor, Tensor]] = {}  # each buffer and what it holds, by the buffer's id
         self._views: dict[int, _View] = {}  # by id, those of batched tensors, which torch does not keep track of
         self._checks: list[Tensor] = []  # where one is False, the function would have raised
@@ -77,6 +78,9 @@ class _Rewriter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if transform_depth() != self._depth:  # the tensors of an inner `vmap` must not be kept beyond it
+            args, kwargs = self._read_all((args, kwargs)) if self._contents else (args, kwargs)
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if args and isinstance(args[0], Tensor):
             first = args[0]
@@ -97,6 +101,8 @@ class _Rewriter(TorchFunctionMode):
             args, kwargs = self._read_all((args, kwargs))
         if name == "__getitem__" and is_batched(args[0]):
             return func(args[0], _without_masks(args[1]))
+        if name == "cumprod" and args and is_batched(args[0]) and kwargs.keys() <= {"dim"}:
+            return _running_product(*args, **kwargs)
         if func is torch.linalg.cholesky and args and is_batched(args[0]):
             factor, failures = torch.linalg.cholesky_ex(*args, **kwargs)
             self._checks.append((failures == 0).all())
@@ -177,6 +183,17 @@ class _Rewriter(TorchFunctionMode):
         if tensor is whole:
             return places.view(whole.shape)
         return places.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - whole.storage_offset())
+
+
+def _running_product(values: Tensor, dim: int) -> Tensor:
+    """`cumprod`, by doubling. The gradient of torch's own writes in place, which takes seconds to record."""
+    step = 1
+    while values.dim() and step < values.shape[dim]:
+        rest = values.shape[dim] - step
+        products = values.narrow(dim, step, rest) * values.narrow(dim, 0, rest)
+        values = torch.cat([values.narrow(dim, 0, step), products], dim)
+        step *= 2
+    return values
 
 
 def _is_mask(index: Any) -> bool:

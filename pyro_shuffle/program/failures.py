@@ -27,9 +27,12 @@ def is_rejection(error: Exception, point: Tensor) -> bool:
     """Whether `error` says only that the model has no density at `point`. Any other is a bug, and must be seen."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return False
-    if isinstance(error, torch.linalg.LinAlgError | ArithmeticError) or _BAD_VALUE.search(str(error)):
-        return True
-    return not point.isfinite().all()
+    return is_bad_value(error) or not point.isfinite().all()
+
+
+def is_bad_value(error: Exception) -> bool:
+    """Whether it is one that sound code raises when its numbers are out of range."""
+    return isinstance(error, torch.linalg.LinAlgError | ArithmeticError) or bool(_BAD_VALUE.search(str(error)))
 
 
 def first_line(error: Exception) -> str:

@@ -17,6 +17,7 @@ from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, continuou
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC, HMCState
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gamma, normal
+from pyro_shuffle.program.batching import batched
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import Disqualified, disqualify, is_allowed
 from pyro_shuffle.program.isolation import side_stream
@@ -75,7 +76,7 @@ class _NormalBlock:
         # The residuals are linear in these sites, so a unit step in each gives its column of the design.
         steps = torch.nn.functional.one_hot(self.index, len(point)).to(point.dtype)
         probes = point + torch.cat([torch.zeros_like(steps[:1]), steps])
-        residuals = torch.vmap(self._residuals, (0, None))(probes, matching).double()
+        residuals = batched(self._residuals, (0, None))(probes, matching).double()
         design = residuals[1:] - residuals[0]
         return design @ design.T, -(design @ residuals[0])
 
