@@ -15,6 +15,7 @@ from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ncfr import start
 from pyro_shuffle.ncfr.false_pairs import Links
+from pyro_shuffle.ncfr.fused import FusedSweep
 from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.moves import births, buffet, regressions, rotations, scales, singletons, splits
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
@@ -91,6 +92,7 @@ class Factors(Kernel):
         if model.has("gate_slopes") and self.has_single_row_births:
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
         self._model = model
+        self._fused = FusedSweep.qualifying(model, model.read(state.point))
         self._subgroups = Subgroups(target.rows.groups)
         self._links = Links(target) if "phantom" in target.sites else None
         self._likelihoods = None if model.columns is None else Likelihoods(model)
@@ -158,7 +160,7 @@ class Factors(Kernel):
         most, *order = torch.cat([counts.amax(0, keepdim=True), turns]).tolist()  # the sweep's one wait for the device
         if self.has_single_row_births:  # they may need every slot
             return slots, order
-        width = most + _SPARE_SLOTS
+        width = most + _SPARE_SLOTS if self._fused is None else self._model.slots
         return slots[:, :width], [slot for slot in order if slot < width]
 
     def _sweep(
@@ -168,6 +170,11 @@ class Factors(Kernel):
         info = Info()
         y, observed = model.outputs(params, matching, generator)
         rows = Observations.of(params, model.x, y, observed)
+        if self._fused is not None:
+            info = self._move_factors(params, rows, generator)
+            missing = None if model.missing is None else model.missing[:, matching].transpose(0, 1)
+            self._fused(params, y, missing, 2, self.births == "data", generator)
+            return info
         if params.gated:
             info["gates_moved"] = draw_gates(model, params, generator)
         elif model.sparse:

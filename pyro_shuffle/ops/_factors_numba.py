@@ -10,7 +10,7 @@ import numpy as np
 from pyro_shuffle.ops._jit import cached_njit
 
 _TILE = 384  # rows at a time: four vectors of a matrix then stay in the first cache while the chains take turns
-_LOWEST = -40.0  # a log probability below which `_exp` gives no smaller result
+_LOWEST = -40.0  # a log probability below which `exp_negative` gives no smaller result
 _FAST = {"nogil": True, "fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
 
 
@@ -111,7 +111,7 @@ def draw_column(
             estimate[n] = (estimate[n] + projections[chain, k, n]) / precision
             log_odds = (precision * estimate[n] ** 2 - (estimate[n] - mean[n]) ** 2 / on_variance - penalty) / 2
             log_odds += prior_odds[n] if gated else constant_odds
-            small = _exp(-abs(log_odds))  # the sigmoid is 1 / (1 + small), or small / (1 + small)
+            small = exp_negative(-abs(log_odds))  # the sigmoid is 1 / (1 + small), or small / (1 + small)
             on[n] = (uniforms[chain, n] * (1 + small) < (1.0 if log_odds > 0 else small)) & (log_odds > _LOWEST)
             users += on[n]
         if not users:
@@ -146,7 +146,7 @@ def draw_column(
 
 
 @cached_njit(inline="always", **_FAST)
-def _exp(x: float) -> float:
+def exp_negative(x: float) -> float:
     """exp(max(x, -40)) for x <= 0, to 13 digits, in a form that the compiler can vectorise.
 
     It is the Taylor series of exp(x / 128), squared seven times.
@@ -195,7 +195,7 @@ def pair_log_likelihood(
             second = level_2 + (information_2 * information_2 / precision_2 - mean_2 * mean_2 / variance_2) / 2
             both = first + level_21 + (information_21**2 / precision_21 - mean_2 * mean_2 / variance_2) / 2
             top = max(max(first, second), max(both, 0.0))
-            sums[n] = _exp(-top) + _exp(first - top) + _exp(second - top) + _exp(both - top)
+            sums[n] = exp_negative(-top) + exp_negative(first - top) + exp_negative(second - top) + exp_negative(both - top)
             total += top
         for start in range(0, rows, _TILE):  # each sum is from 1 to 4, so a tile's product cannot overflow
             product = 1.0

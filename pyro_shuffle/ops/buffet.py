@@ -9,7 +9,9 @@ from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.ops.noise import beta, uniform
 
-_LOGISTIC_NORMAL = 0.39  # about π / 8: the mean of sigmoid(Normal(m, v)) is close to sigmoid(m / √(1 + 0.39 v))
+LOGISTIC_NORMAL = 0.39  # about π / 8: the mean of sigmoid(Normal(m, v)) is close to sigmoid(m / √(1 + 0.39 v))
+LOWEST_USAGE = 1e-30
+HIGHEST_USAGE = 1 - 2.0**-23
 _NEGLIGIBLE = 1e-12  # a probability below which 1 − P(no row) has too few digits
 
 
@@ -53,7 +55,7 @@ def log_used(usage: Tensor, rows: int) -> Tensor:
 
 def gate_gain(variance: Tensor) -> Tensor:
     """By how much to multiply a rate's log odds, for it to stay about the mean rate once they vary by `variance`."""
-    return (1 + _LOGISTIC_NORMAL * variance).sqrt()
+    return (1 + LOGISTIC_NORMAL * variance).sqrt()
 
 
 def log_placements(count: Tensor, slots: int) -> Tensor:
@@ -88,4 +90,4 @@ def draw_new_usage(rows: int, concentration: Tensor, generator: Generator | None
 
 def inside(usage: Tensor) -> Tensor:
     """Keep a rate off the ends of (0, 1), even once it is rounded to float32."""
-    return usage.clamp(1e-30, 1 - 2.0**-23)
+    return usage.clamp(LOWEST_USAGE, HIGHEST_USAGE)
