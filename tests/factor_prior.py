@@ -161,7 +161,7 @@ class Problem:
         p.factor_mean, p.baseline = rng.normal(size=(n, slots)), 0.6 * rng.normal(size=(n, q))
         p.sigma = rng.lognormal(np.log(self.noise), 0.3, (n, 1 if self.isotropic else q)) / units.y
         if self.floor:  # one of the pairs of rows is tied
-            p.sigma = 0.7 * np.sqrt(2 / (rows * (rows - 1))) + rng.exponential(size=(n, q))
+            p.sigma = 0.7 * np.sqrt(2 / (rows * (rows - 1))) + rng.gamma(4, 1 / 6, (n, q))
         p.gate_median, learned = rng.lognormal(0, 0.6, n), self.gated and "gate_slopes" not in self.swapped
         p.gate_variance = learned * p.gate_median[:, None] * rng.lognormal(0, 1.5, (n, slots))
         p.gate_slopes = np.sqrt(p.gate_variance)[..., None] * rng.normal(size=(n, slots, d * self.gated))

@@ -96,7 +96,9 @@ def test_chains_are_judged_on_every_site_that_no_order_of_units_changes(model, y
     with result.fit.isolated():
         watched = {name.partition("[")[0] for name in chains.watched(result.fit.estimate, result.fit.engine)[0]}
     always = {"mine", "sigma", "mismatch_rate", "prediction", "the log-likelihood"}
-    assert watched - {"num_factors"} == always | set(expected.split())
+    readings = {"num_factors", "coef", "the outputs' covariance", "the main factors' loading"}
+    assert watched - readings == always | set(expected.split())
+    assert ({"coef", "the outputs' covariance"} <= watched) == isinstance(model, ps.NCFR)
 
 
 @pytest.mark.parametrize("prior", [dist.Uniform(-1.0, 5.0), lambda: dist.Uniform(torch.tensor(-0.1), 5.0)])

@@ -17,10 +17,11 @@ from reference import array, seeded
 
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.kernels import Density, Factors, State
-from pyro_shuffle.ncfr import kernel
+from pyro_shuffle.ncfr import fused, kernel
 from pyro_shuffle.ncfr.moves import births, gates, regressions, rematch, rotations, singletons, splits
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
+from pyro_shuffle.ops.factors import sweep
 from pyro_shuffle.ops.noise import beta
 from pyro_shuffle.ops.ridge import Basis
 from pyro_shuffle.program.isolation import isolated
@@ -59,12 +60,13 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
         kernel = OwnOutputs(births, **options)
         kernel.setup(Density(target), state, 5)
         kernel.kernel_state.calls = 5  # warm-up is over
+        kernel.kernel_state.passes = 2
         model = kernel._model
         first = Parameters(**{field.name: torch.as_tensor(getattr(p, field.name)) for field in fields(Parameters)})
         state = State(model.write(state.point, first, set(target.sites)), state.matching)
         rate = target.indices(["mismatch_rate"])
         state.point[:, rate] = torch.as_tensor(p.mismatch_rate).logit()[:, None]
-        for sweep in range(sweeps):
+        for number in range(sweeps):
             y = simulate(p)
             model.y = torch.as_tensor(y)
             for cached in ("fixed_y", "summary"):
@@ -74,7 +76,7 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
             p = SimpleNamespace(
                 **{name: array(value) for name, value in (vars(model.read(state.point)) | values).items()}
             )
-            if sweep % 2 == 0:
+            if number % 2 == 0:
                 found.append(features(p, y)[1])
             moves = {name: moves.get(name, 0) + float(value.double().mean()) / sweeps for name, value in info.items()}
     prior = problem.draw(chains * 8, rng)
@@ -89,6 +91,10 @@ def switch_off(monkeypatch, *names):
     modules = {"birth_or_death": births, "split_or_merge": splits, "rotate": rotations}
     for name in names:
         monkeypatch.setattr(modules[name], name, lambda model, params, rows, generator: params.alpha < 0)
+
+
+def in_torch(monkeypatch):
+    monkeypatch.setattr(fused, "_MOST_CELLS", 0)
 
 
 def repeat_splits(monkeypatch):
@@ -115,6 +121,9 @@ PROBLEMS = {
     "shuffled and missing": Problem(groups=(0, 1, 0, 0, 1), missing=HOLES),
     "gates": Problem(gated=True),
     "gates, with more inputs than rows": Problem(gated=True, rows=4, inputs=6, concentration=None),
+    "gates, with more inputs than rows and a floor": Problem(gated=True, rows=4, inputs=6, outputs=3, floor=True),
+    "gates, with more factors than one block holds": Problem(gated=True, rows=4, slots=24, alpha=7.0, noise=1.5),
+    "gates, in torch": Problem(gated=True),
     "gates, shuffled and missing": Problem(gated=True, groups=(0, 1, 0, 0, 1), missing=HOLES),
     "gates, and most outputs missing": Problem(gated=True, groups=(0,) * 5, missing=MOSTLY),
     "sparse loadings": Problem(sparse=True, outputs=3),
@@ -130,12 +139,17 @@ def test_the_whole_sweep(case, device, monkeypatch):
     if case in ("everything", "wrong links"):  # as in large data
         monkeypatch.setattr(rematch, "_POOL", 2)
         monkeypatch.setattr(rematch, "_SUBGROUP_SIZE", 3)
+    if case == "gates, in torch":
+        in_torch(monkeypatch)
     kernel, moves = geweke(PROBLEMS[case], device)
+    if device.type == "cpu" and case in ("gates", "gates, with more inputs than rows and a floor"):
+        assert "compiled" in kernel.plan_steps()[0].update
     assert set(kernel.density.target.sites) <= set(kernel.sites)
     assert all(rate > 0.01 for rate in moves.values()), moves
 
 
-def test_gates_in_one_slot(device):
+def test_gates_in_one_slot(device, monkeypatch):
+    in_torch(monkeypatch)
     # Single-row births, which assume constant gates, would leave a bias that takes this many chains to see.
     _, moves = geweke(Problem(gated=True, slots=1, alpha=0.5), device, chains=6000, sweeps=25)
     assert moves["born_or_died"] > 0.05
@@ -188,6 +202,7 @@ def test_the_papers_births(births, case, device):
 
 def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkeypatch):
     # Births inherit those gates. Moving them would be a bias too small for the tests above.
+    in_torch(monkeypatch)
     draw = kernel.draw_gates
     kept = []
 
@@ -245,9 +260,27 @@ def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
 
         monkeypatch.setattr(rematch, "_draw_phantoms", forgetful)
     else:
+        in_torch(monkeypatch)
         monkeypatch.setattr(gates, "log_any", lambda odds, none: 0 * none)
     with pytest.raises(Mismatch):
         geweke(PROBLEMS["gates" if "gates" in fault else "wrong links"], device, sweeps=7)
+
+
+# Each spoils a number that only some of the compiled moves read.
+COMPILED_FAULTS = {
+    "a birth's turn of its gate": lambda design, priors: (design._replace(lengths=design.lengths / 4), priors),
+    "the gates' gain": lambda design, priors: (design._replace(inputs=0.0), priors),
+    "the baseline's prior": lambda design, priors: (design, priors._replace(baseline_variance=0.5)),
+    "sigma's Jacobian": lambda design, priors: (design, priors._replace(sigma=priors.sigma + np.eye(3)[0])),
+}
+
+
+@pytest.mark.parametrize("fault", COMPILED_FAULTS)
+def test_faults_of_the_compiled_sweep_are_noticed(fault, monkeypatch):
+    run = sweep.run
+    monkeypatch.setattr(sweep, "run", lambda design, priors, *rest: run(*COMPILED_FAULTS[fault](design, priors), *rest))
+    with pytest.raises(Mismatch):
+        geweke(PROBLEMS["gates"], torch.device("cpu"), sweeps=7)
 
 
 @pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])

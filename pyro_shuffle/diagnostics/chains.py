@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from itertools import compress
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -44,22 +47,50 @@ def watched(estimate: Chains, engine: Engine) -> tuple[list[str], np.ndarray]:
     """Names and draws (chain, draw, M). Predictions stand in for a network's weights and for latent factors."""
     target = estimate.target
     lead = estimate.points.shape[:2]
-    values = site_values(target, estimate.predictors.unflatten(0, lead), with_rows=False)
-    values = engine.watched(target, values, torch.Generator(estimate.points.device).manual_seed(0))
+    points = estimate.predictors.unflatten(0, lead)
+    sites = site_values(target, points, with_rows=False)
+    values = engine.watched(target, sites, torch.Generator(estimate.points.device).manual_seed(0))
+    values |= engine.readings(target, points, sites)
     if target.rows.candidates is not None:  # these matter only through the links, which the rest and the traces follow
         values = {name: value for name, value in values.items() if name not in CALIBRATION_SITES}
     if target.is_unlabelled:
         values["prediction"] = predictions(target, estimate.predictors, 20).unflatten(0, lead)
     values |= estimate.traces
-    flat = [value.reshape(*lead, -1)[..., :_WATCHED].double() for value in values.values()]
+    flat = [value[..., None].flatten(2)[..., :_WATCHED].double() for value in values.values()]
     names = [entry for name, value in values.items() for entry in entries(target, name, value.shape[2:], _WATCHED)]
     return names, torch.cat([estimate.points[..., :0].double(), *flat], 2).cpu().numpy()
 
 
-def chain_findings(names: list[str], draws: np.ndarray) -> list[Finding]:
-    """What the chains' agreement and autocorrelation say against `draws` (chain, draw, len(names))."""
+def chain_findings(names: list[str], draws: np.ndarray, details: Collection[str] = ()) -> list[Finding]:
+    """What the chains' agreement and autocorrelation say against `draws` (chain, draw, len(names)).
+
+    The entries of the values named in `details` are judged apart, and raise only `ess`.
+    """
     if draws.shape[1] < 4:
         return [Finding("ess", "There are too few draws to judge convergence. Raise `draws`.")]
+    is_detail = np.array([name.partition("[")[0] in details for name in names], bool)
+    found = _convergence_findings(list(compress(names, ~is_detail)), draws[..., ~is_detail])
+    if is_detail.any() and all(finding.code != "ess" for finding in found):
+        found += _detail_findings(list(compress(names, is_detail)), draws[..., is_detail])
+    return found
+
+
+def _detail_findings(names: list[str], draws: np.ndarray) -> list[Finding]:
+    rhat, ess = rhat_and_ess(draws)
+    doubtful = (rhat > MAX_RHAT) | (ess < MIN_ESS)
+    if not doubtful.any():
+        return []
+    worst = int(np.argmax(np.where(doubtful, rhat, 0)))
+    sites = ", ".join(dict.fromkeys(name.partition("[")[0] for name in compress(names, doubtful)))
+    message = (
+        f"The chains have not settled {sites}: for {names[worst]} the effective sample size is {ess[worst]:.0f}, and "
+        f"R-hat is {min(rhat[worst], 99):.2f}. Do not rely on those, nor on minor factors. Predictions, coef, the "
+        "outputs' covariance and the main factors are judged apart. Raise `draws` or `thin` in ps.MCMC."
+    )
+    return [Finding("ess", message)]
+
+
+def _convergence_findings(names: list[str], draws: np.ndarray) -> list[Finding]:
     rhat, ess = rhat_and_ess(draws)
     found = []
     if (apart := _settled_apart(draws)) is not None:

@@ -118,7 +118,7 @@ def _convergence(diagnosis: Diagnosis) -> list[Finding]:
     fit = diagnosis.fit
     found = []
     if isinstance(fit.estimate, Chains):
-        found = chains.chain_findings(*chains.watched(fit.estimate, fit.engine))
+        found = chains.chain_findings(*chains.watched(fit.estimate, fit.engine), fit.engine.details)
     if isinstance(fit.estimate, Mode):
         found = chains.start_findings(fit.estimate, fit.engine)
     if any(finding.code == "modes" for finding in fit.estimate.findings):  # the search has said more of them

@@ -22,14 +22,16 @@ class BatchableNormal(dist.Normal):
 
 
 class AboveFloor(dist.TransformedDistribution):
-    """`floor` plus an exponential draw whose mean is `size`."""
+    """`floor` plus a gamma draw whose mean is `size`. With the default `shape` that is exponential."""
 
-    def __init__(self, floor: Tensor, size: Tensor) -> None:
+    def __init__(self, floor: Tensor, size: Tensor, shape: float = 1.0) -> None:
+        self.gamma_shape = shape
         self.floor, self.size = torch.broadcast_tensors(floor, size)
-        super().__init__(dist.Exponential(1 / self.size), [dist.transforms.AffineTransform(self.floor, 1.0)])
+        height = dist.Gamma(torch.full_like(self.size, shape), shape / self.size)
+        super().__init__(height, [dist.transforms.AffineTransform(self.floor, 1.0)])
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> AboveFloor:
-        return AboveFloor(self.floor.expand(batch_shape), self.size)
+        return AboveFloor(self.floor.expand(batch_shape), self.size, self.gamma_shape)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:

@@ -67,6 +67,9 @@ class Engine(ABC):
     check_points = 100
     """At how many points the predictive checks simulate."""
 
+    details: tuple[str, ...] = ()
+    """Watched values on which chains may differ while their `readings` agree. They raise `ess`, and not `rhat`."""
+
     def fit(self, method: Method, job: Job) -> Estimate:
         """Run a method. An engine may have a form of it of its own, or add a last step."""
         return method.run(job)
@@ -134,6 +137,10 @@ class Engine(ABC):
     @abstractmethod
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
         """Those of the shared `values` (chain, draw, ...) on which chains must agree."""
+
+    def readings(self, target: Target, points: Tensor, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What users read in place of unlabelled sites, beside predictions, at the shared `points` (chain, draw, P)."""
+        return {}
 
     @abstractmethod
     def comparable(self, target: Target, names: list[str]) -> list[str]:

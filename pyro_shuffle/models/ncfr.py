@@ -31,6 +31,7 @@ from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel, Si
 from pyro_shuffle.models.terms import require_plain_formula
 from pyro_shuffle.ops.buffet import gate_gain
 
+_FLOOR = "where the floor rises with the share of tied values"
 _DEFAULTS = {
     "alpha": "~ Gamma(1, 50)",
     "concentration": "",
@@ -47,7 +48,7 @@ _DEFAULTS = {
     "direct_variance": "~ LogNormal(log(0.1 / inputs), 4)",
     "direct": "~ Normal(0, sqrt(direct_variance) sd(y) / sd(x))",
     "baseline": "~ Normal(mean(y), 2.5 sd(y))",
-    "sigma": "~ floor + Exponential(mean = sd(y)), where the floor rises with the share of tied values",
+    "sigma": f"~ floor + Gamma(4, 6 / sd(y)), {_FLOOR}",
     **likelihoods.DEFAULTS,
 }
 _SPARSE = " with the chance loading_share, and otherwise 30 times as narrow"
@@ -62,6 +63,9 @@ VARIANCES = {
 _HYPERPARAMETERS = (*VARIANCES.items(), ("gate_slopes", "gate_median"), ("gate_variance", "gate_median"))
 _LINKS = {name: mismatch.DEFAULTS[name] for name in (mismatch.RATE, mismatch.COEF)}
 GATES = ("gate_slopes", "gate_variance", "gate_median")
+# Of sigma's prior. It vanishes at the floor, since a factor that takes all of one output's noise holds a chain fast.
+_NOISE_SHAPE = 4.0
+_NOISE_MEAN = 2 / 3
 _MOST_SLOTS = 64  # by default
 _AVERAGED = 500  # fitted rows over which a gated model's slope is averaged
 _UNLABELLED = Coordinates(unlabelled=True)
@@ -379,7 +383,8 @@ class NCFR:
         if self.noise == "isotropic":
             size = size.square().mean().sqrt()
             floor = floor.square().mean().sqrt()
-        return sites("sigma", tuple(size.shape), AboveFloor(floor, size), Coordinates(scale=size, labels=("y",)))
+        prior = AboveFloor(floor, _NOISE_MEAN * size, _NOISE_SHAPE)
+        return sites("sigma", tuple(size.shape), prior, Coordinates(scale=size, labels=("y",)))
 
     def __repr__(self) -> str:
         names = self._site_names()
@@ -401,7 +406,8 @@ class NCFR:
             gain = "sqrt(1 + 0.39 inputs gate_variance) " if "gate_variance" in names else ""
             lines["gates"] = f"make the switches' log odds {gain}logit(usage) + u @ gate_slopes.T"
         lines |= {name: _DEFAULTS[name] for name in names} | _LINKS
-        if "sigma" in lines:
+        if "sigma" in lines and likelihoods.named_in(self.likelihood) != ["normal"]:
+            lines["sigma"] = f"~ floor + Exponential(mean = sd(y)), {_FLOOR}"
             lines["sigma"] += likelihoods.sigma_floor_note(self.likelihood)
         if self.loadings == "sparse":
             lines["loadings"] += _SPARSE

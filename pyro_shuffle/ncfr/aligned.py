@@ -58,6 +58,7 @@ class Moments(NamedTuple):
     spreads: np.ndarray  # a factor's standard deviation where it is on
     predictable: np.ndarray  # (draws, slots, slots): the covariance of the factors' means
     output_variances: np.ndarray  # (draws, q)
+    sigma: np.ndarray  # (draws, q)
 
 
 def chances(params: Parameters, x: Tensor, rows: int) -> Tensor:
@@ -91,6 +92,7 @@ def moments(model: Reader, params: Parameters) -> Moments:
         (means.var(2, correction=0) + params.factor_variance).sqrt(),
         predictable,
         signal + noise,
+        params.sigma,
     )
     return Moments(Slots(*(part.cpu().numpy() for part in slots)), *(part.cpu().numpy() for part in rest))
 
@@ -109,6 +111,13 @@ def _stacked(parts: list[np.ndarray]) -> np.ndarray:
     shape = np.max([part.shape for part in parts], 0)
     padded = [np.pad(part, [(0, 0), *((0, more) for more in (shape - part.shape)[1:])]) for part in parts]
     return np.concatenate(padded)
+
+
+def moments_at(model: Reader, points: Tensor) -> Moments:
+    """Those of the shared `points` (draws, P)."""
+    parts = [moments(model, used_slots(model.read_shared(part))) for part in points.split(_AT_ONCE)]
+    slots = Slots(*map(_stacked, map(list, zip(*(part.slots for part in parts), strict=True))))
+    return Moments(slots, *map(_stacked, map(list, zip(*(part[1:] for part in parts), strict=True))))
 
 
 @dataclass(frozen=True)
@@ -141,10 +150,12 @@ class Aligned:
         points = torch.cat([evenly(own, max(_DRAWS // chains, _FEWEST_DRAWS)) for own in by_chain])
         with fit.isolated():
             model = Reader(fit.target)
-            parts = [moments(model, used_slots(model.read_shared(part))) for part in points.split(_AT_ONCE)]
-        slots = Slots(*map(_stacked, map(list, zip(*(part.slots for part in parts), strict=True))))
-        draws = Moments(slots, *map(_stacked, map(list, zip(*(part[1:] for part in parts), strict=True))))
+            return cls.of_moments(model, moments_at(model, points), chains, counts)
 
+    @classmethod
+    def of_moments(cls, model: Reader, draws: Moments, chains: int, counts: np.ndarray) -> Aligned:
+        """The same, from as many `draws` of each chain, one chain after another."""
+        slots = draws.slots
         consensus = Consensus.of(slots, int(np.quantile(counts, 0.5, method="lower")), is_free_to_rotate(model))
         explained = np.square(consensus.maps(slots).loadings @ slots.loadings) / draws.output_variances[:, None]
         consensus = consensus.take(np.argsort(-explained.mean((0, 2)), kind="stable"))

@@ -22,6 +22,7 @@ from pyro_shuffle.ncfr.false_pairs import PHANTOMS, owner_log_ratios, with_false
 from pyro_shuffle.ncfr.first_matchings import first_matchings
 from pyro_shuffle.ncfr.kernel import Factors
 from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ncfr.readings import readings
 from pyro_shuffle.ncfr.row_densities import row_log_densities
 from pyro_shuffle.ncfr.svi import fit_guide
 from pyro_shuffle.ops.noise import uniform
@@ -56,6 +57,8 @@ class FactorEngine(GeneralEngine):
     keeps_few_states = True
     sums_row_sites_closely = True
     predictive_draws = 1000
+    # How the outputs' variance is shared between the noise and the minor factors.
+    details = ("sigma", "num_factors", "alpha", "concentration", "the log-likelihood")
 
     def fit(self, method: Method, job: Job) -> Estimate:
         if isinstance(method, EM | SVI):
@@ -125,6 +128,9 @@ class FactorEngine(GeneralEngine):
         count = values["num_factors"]
         blurred = count + uniform(count.double(), generator)
         return super().watched(target, values, generator) | {"num_factors": blurred}
+
+    def readings(self, target: Target, points: Tensor, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"coef": values["coef"]} | readings(Reader(target), points, values["num_factors"])
 
     def comparable(self, target: Target, names: list[str]) -> list[str]:
         return [name for name in names if name in ("sigma", "coef", "intercept")]

@@ -17,11 +17,12 @@ _SCALARS = ("slope_variance", "direct_variance", "gate_median", "alpha")  # in t
 _BY_SLOT = ("usage", "factor_variance", "loading_variance", "gate_variance", "loadings", "factors")
 _ALWAYS_DRAWN = {
     *_SCALARS[:3],
+    "sigma",
     *("factor_variance", "loading_variance", "gate_variance"),
     *("loadings", "slopes", "gate_slopes", "direct", "factor_mean", "baseline"),
 }
 _MOST_CELLS = 1_000_000  # of x and y, beyond which torch's batched products are quicker
-_JUMPS = 2  # births or deaths offered in a sweep
+_JUMPS = 2  # births or deaths offered in a pass
 _SHEARS = 2
 
 
@@ -44,17 +45,17 @@ class FusedSweep:
             return None
         if not model.updated >= _ALWAYS_DRAWN or "concentration" in model.target.sites:
             return None
-        if model.is_shared("factor_variance") or not len(model.basis.eigenvalues):
+        if model.has("loading_share") or model.is_shared("factor_variance") or not len(model.basis.eigenvalues):
             return None
         priors = _priors(model, params)
         return None if priors is None else FusedSweep(model, priors)
 
     def __call__(
-        self, params: Parameters, y: Tensor, missing: Tensor | None, sweeps: int, jumps: bool, generator: Generator
+        self, params: Parameters, y: Tensor, missing: Tensor | None, passes: int, jumps: bool, generator: Generator
     ) -> Tensor:
         """Update `params`, which hold all the slots. Gives each chain's number of births and deaths.
 
-        `y` is (B or 1, q, N), and its `missing` cells (B, q, N) are drawn afresh in each sweep. The factors end in the
+        `y` is (B or 1, q, N), and its `missing` cells (B, q, N) are drawn afresh in each pass. The factors end in the
         first slots, and the empty ones are left to `refresh_empty`.
         """
         from pyro_shuffle.ops.factors.sweep import run
@@ -77,7 +78,7 @@ class FusedSweep:
             cells = np.flatnonzero([] if missing is None else missing[number].numpy())
             own = {name: value[number] for name, value in arrays.items()}
             chain = Chain(**own, means=means, shifts=shifts, missing=cells)
-            accepted.append(run(self.design, self.priors, chain, sweeps, _JUMPS * jumps, _SHEARS, random))
+            accepted.append(run(self.design, self.priors, chain, passes, _JUMPS * jumps, _SHEARS, random))
 
         new = {name: torch.from_numpy(value) for name, value in arrays.items()}
         for name in (*_BY_SLOT, "sigma"):
@@ -92,11 +93,11 @@ class FusedSweep:
 
 def _priors(model: Reader, params: Parameters) -> Priors | None:
     """None if a traced prior is not of a form that the sweep takes."""
-    if any(name in model.target.sites and name not in model.updated for name in ("alpha", "sigma")):
+    if "alpha" in model.target.sites and "alpha" not in model.updated:
         return None
     one = model.y_unit.new_ones(1)
     curves = [_curves(model, name, one) for name in _SCALARS[:3]]
-    sigma = _curves(model, "sigma", model.y_unit) if "sigma" in model.updated else (np.zeros((0, 3)), np.zeros(0))
+    sigma = _curves(model, "sigma", model.y_unit)
     scalars = [found[0] for found in curves if found is not None and not found[1].any()]
     if sigma is None or len(scalars) < len(curves):
         return None

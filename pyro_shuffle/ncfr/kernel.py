@@ -9,11 +9,11 @@ from pyro_shuffle.compat import without_autograd
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Info, Kernel
-from pyro_shuffle.infer.mcmc.kernels.base import Counter, checking
+from pyro_shuffle.infer.mcmc.kernels.base import checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ncfr import start
+from pyro_shuffle.ncfr import growth, start
 from pyro_shuffle.ncfr.false_pairs import Links
 from pyro_shuffle.ncfr.fused import FusedSweep
 from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
@@ -21,6 +21,7 @@ from pyro_shuffle.ncfr.moves import births, buffet, regressions, rotations, scal
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.moves.gates import draw_gate_median, draw_gates
 from pyro_shuffle.ncfr.moves.rematch import Subgroups, rematch
+from pyro_shuffle.ncfr.pace import Pace
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_usage
@@ -35,6 +36,7 @@ _BIRTHS = {
     "none": "no births or deaths, so the number of factors is that of the start",
 }
 _BETWEEN_RESTARTS = 10
+_GROWTHS = 3  # times that factors of single outputs are added, after the restarts
 _SPARE_SLOTS = 2  # one for a split, and one for a birth
 _LAST_PENALTY = 10  # on the log acceptance ratio of an annealed birth, as warm-up ends
 _PATH = "the kernel for NCFR"
@@ -45,6 +47,9 @@ class Factors(Kernel):
 
     A site whose prior was swapped for one that is not is left out of `sites`, and needs a kernel of its own.
     `ps.MCMC()` gives it HMC. The arithmetic is in float64.
+
+    For Normal outputs with gates and the usual priors, a sweep on a CPU is several passes of compiled code. A warm-up
+    of 120 sweeps or more raises their number while the chains disagree.
 
     Args:
         births: how factors come and go. "data" proposes whole factors that look at the residuals, and splits and
@@ -57,7 +62,7 @@ class Factors(Kernel):
         rotations: proposals in each sweep to rotate two factors.
     """
 
-    kernel_state: Counter
+    kernel_state: Pace
 
     def __init__(
         self, births: str = "data", *, start: int | None = None, restarts: int = 5, rotations: int = 1
@@ -109,12 +114,14 @@ class Factors(Kernel):
         self.sites = (*self._factor_sites, *self._shared_sites, *self._matching_sites, *link_sites)
         if self._likelihoods is not None:
             self.sites += self._likelihoods.sites
-        self.kernel_state = Counter()
+        self.kernel_state = Pace()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         model = self._model
         if self._restart_is_due():
             state = self._restart(state, generator)
+        elif self._growth_is_due():
+            state = self._grow(state, generator)
         all_slots = model.read(state.point)
         slots, order = self._choose_slots(all_slots, generator)
         params = all_slots.take(slots)
@@ -171,10 +178,7 @@ class Factors(Kernel):
         y, observed = model.outputs(params, matching, generator)
         rows = Observations.of(params, model.x, y, observed)
         if self._fused is not None:
-            info = self._move_factors(params, rows, generator)
-            missing = None if model.missing is None else model.missing[:, matching].transpose(0, 1)
-            self._fused(params, y, missing, 2, self.births == "data", generator)
-            return info
+            return self._fused_sweep(self._fused, params, rows, matching, generator)
         if params.gated:
             info["gates_moved"] = draw_gates(model, params, generator)
         elif model.sparse:
@@ -193,6 +197,21 @@ class Factors(Kernel):
             buffet.draw_parameters(model, params, generator)
         if "gate_median" in model.updated:
             draw_gate_median(model, params, generator)
+        return info
+
+    def _fused_sweep(
+        self, fused: FusedSweep, params: Parameters, rows: Observations, matching: Tensor, generator: Generator
+    ) -> Info:
+        """The moves of two factors, and then passes of the compiled sweep."""
+        model = self._model
+        pace = self.kernel_state
+        info = self._move_factors(params, rows, generator)
+        missing = None if model.missing is None else model.missing[:, matching].transpose(0, 1)
+        jumps = fused(params, rows.y, missing, pace.passes, self.births == "data", generator)
+        if "born_or_died" in info:
+            info["born_or_died"] = info["born_or_died"] | (jumps > 0)
+        if pace.calls < self.warmup:
+            pace.adapt(params, model.x, len(model.basis.eigenvalues))
         return info
 
     def _move_factors(self, params: Parameters, rows: Observations, generator: Generator) -> Info:
@@ -223,6 +242,21 @@ class Factors(Kernel):
         done, since_last = divmod(calls, _BETWEEN_RESTARTS)
         wanted = self.restarts if self.start is None else 1
         return since_last == 0 and done < wanted and calls < self.warmup / 2
+
+    def _growth_is_due(self) -> bool:
+        if self._fused is None or self.start is not None or not self.restarts or self.births == "none":
+            return False
+        calls = self.kernel_state.calls
+        done, since_last = divmod(calls, _BETWEEN_RESTARTS)
+        return since_last == 0 and done < self.restarts + _GROWTHS and calls < self.warmup / 2
+
+    def _grow(self, state: State, generator: Generator) -> State:
+        assert self._fused is not None
+        model = self._model
+        params = model.read(state.point.clone())
+        y, _ = model.outputs(params, state.matching, generator)
+        growth.add_factors(params, model.x, y, torch.from_numpy(self._fused.priors.floor))
+        return State(model.write(state.point, params, model.updated), state.matching)
 
     def _restart(self, state: State, generator: Generator) -> State:
         model = self._model
@@ -260,11 +294,18 @@ class Factors(Kernel):
     def plan_steps(self) -> list[Step]:
         gates = tuple(name for name in self._shared_sites if name in GATES)
         rest = tuple(name for name in self._shared_sites if name not in GATES)
-        steps = [Step(self._factor_sites, "Gibbs, one factor at a time for all rows at once", True)]
+        of_factors = "Gibbs, one factor at a time for all rows at once"
+        of_gates = "HMC given the switches, all factors at once"
+        if self._fused is not None:
+            of_factors = (
+                f"Gibbs with the values integrated out, in {self.kernel_state.passes} compiled pass(es) a sweep"
+            )
+            of_gates = "HMC with the switches summed out"
+        steps = [Step(self._factor_sites, of_factors, True)]
         if self._model.sparse:
             steps.append(Step(("usage",), _BIRTHS[self.births], self.births != "none"))
         if self._model.has("gate_slopes"):
-            steps.append(Step(("usage", *gates), "HMC given the switches, all factors at once", True))
+            steps.append(Step(("usage", *gates), of_gates, True))
         steps.append(Step(rest, "Gibbs, with the wide regressions integrated out", True))
         steps.append(Step(self._matching_sites, "Gibbs for up to 8 rows at a time, which carry their factors", True))
         if self._likelihoods is not None:

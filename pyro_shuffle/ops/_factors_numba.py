@@ -195,7 +195,8 @@ def pair_log_likelihood(
             second = level_2 + (information_2 * information_2 / precision_2 - mean_2 * mean_2 / variance_2) / 2
             both = first + level_21 + (information_21**2 / precision_21 - mean_2 * mean_2 / variance_2) / 2
             top = max(max(first, second), max(both, 0.0))
-            sums[n] = exp_negative(-top) + exp_negative(first - top) + exp_negative(second - top) + exp_negative(both - top)
+            sums[n] = exp_negative(-top) + exp_negative(first - top)
+            sums[n] += exp_negative(second - top) + exp_negative(both - top)
             total += top
         for start in range(0, rows, _TILE):  # each sum is from 1 to 4, so a tile's product cannot overflow
             product = 1.0

@@ -25,7 +25,7 @@ class Priors(NamedTuple):
     """The priors' parameters. A *curve* (a, b, c) is the log density `a u + b u² + c exp(u)` of a logarithm u."""
 
     scalars: np.ndarray  # (3, 3): the curve of each variance in `Chain.scalars`
-    sigma: np.ndarray  # (q, 3): the curve of each sigma's height above its floor; (0, 3) if sigma is to stay as it is
+    sigma: np.ndarray  # (q, 3): the curve of each sigma's height above its floor
     floor: np.ndarray  # (q,)
     alpha_shape: float  # 0 if alpha is fixed
     alpha_rate: float

@@ -1,7 +1,7 @@
 """Reversible jumps that add a whole factor or remove one, with its switches and values summed out.
 
 A birth draws the factor from its prior. Half of the time it is then aimed at a row n, in proportion to `‖r_n‖⁴`, where
-r_n is the row's residual over sigma without the factor. The loadings over sigma are drawn from `Normal(0, I + r_n r_nᵀ)`.
+r_n is the row's residual over sigma without the factor. The loadings over sigma are then `Normal(0, I + r_n r_nᵀ)`.
 A steep gate from the prior would nearly always shut that row out, so in half of these the gate is also turned towards
 it, by `c = √(2 log N)` of its prior deviations there. With g that whole proposal, a birth is accepted with the ratio
 
@@ -169,7 +169,9 @@ def birth_or_death(design: Design, priors: Priors, chain: Chain, residuals: np.n
         on = draw_switches(evidence, random)
         for n in range(rows):
             if on[n]:
-                values[n] = (dots[n] + means[n] / variance + math.sqrt(precision) * random.standard_normal()) / precision
+                values[n] = (
+                    dots[n] + means[n] / variance + math.sqrt(precision) * random.standard_normal()
+                ) / precision
         chain.count[0] += 1
     for i in range(outputs):
         add_scaled(residuals[i], -white[i] if birth else white[i], values)

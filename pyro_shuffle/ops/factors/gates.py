@@ -17,6 +17,7 @@ from pyro_shuffle.ops.factors.arrays import GATE_MEDIAN, Chain, Design, Priors
 from pyro_shuffle.ops.factors.numerics import compiled, log_odds_of_any, product, set_scaled, sigmoid
 from pyro_shuffle.ops.linking.draws import dot, slice_step
 
+_HMC, _WHOLE, _FREE = range(3)  # the moves
 _LEAPFROG_STEPS = 4
 # Each size is log-uniform, from its largest down to this share of that.
 _SMALLEST_LEAPFROG = 0.2
@@ -140,8 +141,8 @@ def _leapfrog(
 def draw_gate(design: Design, priors: Priors, chain: Chain, k: int, evidence: np.ndarray, random: Generator) -> float:
     """Update the rate, the gate and its variance τ_k. Gives the new intercept.
 
-    One step of HMC is followed by two random steps of log τ_k. The first scales the whole point, and the second the
-    coordinates that the data leave free. The opposite step undoes each, so the ratio needs only the Jacobian.
+    One step of HMC is followed by a random step of log τ_k, which scales either the whole point or the
+    coordinates that the data leave free. The opposite step undoes it, so the ratio needs only the Jacobian.
     """
     rank, rows = design.rounded.shape
     constants = (rows, design.inputs, priors.concentration, math.log(chain.scalars[GATE_MEDIAN]), priors.gate_spread)
@@ -155,13 +156,13 @@ def draw_gate(design: Design, priors: Priors, chain: Chain, k: int, evidence: np
     balance = _balance(evidence)
 
     new = np.empty(rank + 1)
-    for move in range(3):
+    for move in (_HMC, _WHOLE if random.random() < 0.5 else _FREE):
         scales = _scales(design, math.exp(log_variance), balance)
-        step = 2 * random.standard_normal() * _SMALLEST_STRETCH ** random.random() if move else 0.0
-        set_scaled(new, math.exp(step / 2) if move == 1 else 1.0, point)
-        if move == 0:
+        step = 2 * random.standard_normal() * _SMALLEST_STRETCH ** random.random() if move != _HMC else 0.0
+        set_scaled(new, math.exp(step / 2) if move == _WHOLE else 1.0, point)
+        if move == _HMC:
             log_ratio = _leapfrog(design, new, math.exp(log_variance), scales, evidence, random)
-        elif move == 1:
+        elif move == _WHOLE:
             log_ratio = (rank + 1) * step / 2
         else:
             new_scales = _scales(design, math.exp(log_variance + step), balance)
@@ -169,7 +170,7 @@ def draw_gate(design: Design, priors: Priors, chain: Chain, k: int, evidence: np
             for j in range(rank):
                 new[j] *= new_scales[j] / scales[j]
                 log_ratio += math.log(new_scales[j] / scales[j])
-        if move == 1:
+        if move == _WHOLE:
             new_shifts = np.empty(rows)
             set_scaled(new_shifts, math.exp(step / 2), shifts)
         else:

@@ -53,9 +53,7 @@ def _variance_density(log_variance: float, given: tuple) -> float:
 
 
 @compiled
-def _draw_ridge(
-    variance: float, of_constant: float, given: tuple, coordinates: np.ndarray, random: Generator
-) -> float:
+def _draw_ridge(variance: float, of_constant: float, given: tuple, coordinates: np.ndarray, random: Generator) -> float:
     """A regression's prior variance with its `coordinates` integrated out, and then those, in place."""
     _, targets, eigenvalues, noise = given
     variance = math.exp(slice_step(_variance_density, given, math.log(variance), _VARIANCE_WIDTH, random))
@@ -146,11 +144,10 @@ def draw_outputs(design: Design, priors: Priors, chain: Chain, y_coordinates: np
             chain.loadings[k, i] = loadings[k]
             add_scaled(residual, -loadings[k], coordinates[k])
             squares += loadings[k] * (dot(gram[k], loadings) - 2 * cross[i, k])
-        if len(priors.sigma):
-            floor = priors.floor[i]
-            given = (priors.sigma[i], floor, residual, prior, rows - size, max(squares - dot(residual, residual), 0.0))
-            log_height = math.log(max(chain.sigma[i] - floor, 1e-12))
-            chain.sigma[i] = floor + math.exp(slice_step(_sigma_density, given, log_height, _SCALE_WIDTH, random))
+        floor = priors.floor[i]
+        given = (priors.sigma[i], floor, residual, prior, rows - size, max(squares - dot(residual, residual), 0.0))
+        log_height = math.log(max(chain.sigma[i] - floor, 1e-12))
+        chain.sigma[i] = floor + math.exp(slice_step(_sigma_density, given, log_height, _SCALE_WIDTH, random))
         noises[i] = chain.sigma[i] ** 2
 
     for k in range(count):

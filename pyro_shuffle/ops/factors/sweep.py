@@ -1,4 +1,4 @@
-"""Whole sweeps of one chain."""
+"""Whole passes over one chain's sites."""
 
 import numpy as np
 from numpy.random import Generator
@@ -40,12 +40,12 @@ def _residuals(design: Design, chain: Chain, random: Generator) -> np.ndarray:
 
 
 @entry
-def run(design: Design, priors: Priors, chain: Chain, sweeps: int, jumps: int, shears: int, random: Generator) -> int:
-    """Make so many `sweeps`, each with so many `jumps` and `shears`. Gives the number of births and deaths."""
+def run(design: Design, priors: Priors, chain: Chain, passes: int, jumps: int, shears: int, random: Generator) -> int:
+    """Make so many `passes`, each with so many `jumps` and `shears`. Gives the number of births and deaths."""
     accepted = 0
     _at_rows(chain.gates[: chain.count[0]], design.vectors[:-1], chain.shifts)
     y_coordinates = product(chain.y, design.vectors.T)
-    for _ in range(sweeps):
+    for _ in range(passes):
         _at_rows(chain.slopes[: chain.count[0]], design.vectors, chain.means)
         residuals = _residuals(design, chain, random)
         if len(chain.missing):
