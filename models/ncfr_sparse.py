@@ -1,8 +1,7 @@
 """Hidden factors that are each used by few rows, and that each move only a few of the outputs.
 
-This is NCFR with two of its priors swapped. The two-parameter buffet, with a concentration above 1, expects more
-and rarer factors. A Laplace prior expects most loadings to be near zero. It is not conjugate, so `ps.fit` leaves the
-loadings to HMC, which is slower. Its scale is in the outputs' own units, so standardise outputs of unlike sizes.
+The two-parameter buffet, with a concentration above 1, expects more and rarer factors. Sparse loadings have a
+spike-and-slab prior, which holds most of them near zero and learns the share that are not, `loading_share`.
 At the default length, `fit` may warn of `rhat` or `ess`. Pass `method=ps.MCMC(draws=1000)` for longer chains.
 
     python models/ncfr_sparse.py [--device cuda]
@@ -12,14 +11,13 @@ import argparse
 
 import numpy as np
 import pandas as pd
-import pyro.distributions as dist
 
 import pyro_shuffle as ps
 
 INPUTS, USAGE, SIGMA = 4, 0.12, 0.3
 LOADINGS = np.kron(np.eye(4), [1.5, -1.0, 1.0])  # four factors, each with three of the twelve outputs
 
-model = ps.NCFR(ps.IBP(concentration=3.0, max_factors=10), priors={"loadings": dist.Laplace(0.0, 0.2)})
+model = ps.NCFR(ps.IBP(concentration=3.0, max_factors=10), loadings="sparse")
 
 
 def simulate(rows=200, seed=0):

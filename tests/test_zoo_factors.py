@@ -65,12 +65,23 @@ def test_ncfr_finds_the_factors_and_imputes(run_script):
 
 def test_sparse_ncfr_finds_which_outputs_each_factor_moves(run_script):
     program, result = run_script("ncfr_sparse", ps.MCMC(draws=60, warmup=100, chains=2, thin=1))
-    assert any("HMC" in step.update and "loadings" in step.sites for step in result.plan.steps)
+    assert_near(result.posterior["loading_share"], np.mean(program.LOADINGS != 0))
     assert (result.posterior["concentration"] == 3).all()
     assert np.median(result.posterior["num_factors"]) - len(program.LOADINGS) in (0, 0.5, 1)
     np.testing.assert_allclose(program.like_the_truth(result), program.LOADINGS, atol=0.25)
     assert_usage(result.loadings().usage[: len(program.LOADINGS)], program.USAGE, len(program.simulate()))
     assert_near(result.posterior["sigma"], program.SIGMA, sds=5)
+
+
+def test_ncfr_finds_the_factors_behind_outputs_of_several_kinds(run_script):
+    program, result = run_script("ncfr_likelihoods", ps.MCMC(draws=40, warmup=80, chains=2, thin=1))
+    data, whole = program.simulate()
+    assert np.median(result.posterior["num_factors"]) - len(program.LOADINGS) in (0, 0.5, 1)
+    assert program.cosines(result).min() > 0.96
+    assert_near(np.log(result.posterior["df"]), np.log(program.DF), sds=5)
+    assert_near(result.posterior["category_width"], np.tile(np.diff(program.CUTPOINTS), 3), sds=5)
+    errors = ((result.impute() - whole) / whole.std()).to_numpy()[data.y.isnan().numpy()]
+    assert np.mean(errors**2) < 0.8
 
 
 def test_shuffled_ncfr_rematches_as_many_rows_as_it_expects(run_script):

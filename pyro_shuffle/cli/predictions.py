@@ -49,6 +49,13 @@ def draws(result: Result, table: Table, kept: Columns, count: int, of_mean: bool
     for place, name in enumerate(names):
         values = pd.Series(drawn.reshape(len(rows), -1)[:, place])
         labels = None if of_mean else outcomes.categories(fit, place) or outcomes.binary_categories(fit, place)
+        if (
+            labels is None
+            and not of_mean
+            and not outcomes.is_censored(fit)
+            and (words := outcomes.words(fit.rows, place))
+        ):
+            labels = {float(code): word for code, word in enumerate(words)}
         is_named = labels is not None and values.isin(labels).all()
         found.append((name, values.map(labels) if is_named else values))
     return _frame(found)

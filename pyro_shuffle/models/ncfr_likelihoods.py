@@ -84,7 +84,7 @@ def describe(choice: Choice, eta: str) -> dict[str, str]:
         lines["any other y"] = f"~ {FORMULAS['normal']}"
     lines["eta"] = f"= {eta}"
     if linked := [name for name in names if name in (*CATEGORIES, *COUNTS)]:
-        lines["eta"] += f". For {' and '.join(linked)}, read 1 for sd(y) below, and the link of the mean for mean(y)"
+        lines["eta"] += f". For {', '.join(linked)}, read 1 for sd(y) below, and the link of the mean for mean(y)"
     return lines
 
 
