@@ -57,7 +57,7 @@ def cosines(result):
 def main(device="cpu"):
     result = fit(simulate()[0], device)
     truth = [len(LOADINGS), *[DF] * 3, *np.tile(np.diff(CUTPOINTS), 3)]
-    print(result.summary(sites=["num_factors", "df", "category_width"]).assign(truth=truth).round(2))
+    print(result.summary(sites=["num_factors", "df", "category_width"]).assign(truth=truth).round(2).to_string())
     print("Cosines between the true and the fitted loadings:", cosines(result).round(3))
 
 

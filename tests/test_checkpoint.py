@@ -93,6 +93,7 @@ CASES = {
     "network": (ps.ShuffledRegression(ps.MLP(2)), DATA, chains()),
     "discrete": (mixture, DATA, chains()),
     "factors": (ps.NCFR(ps.IBP(max_factors=3)), WIDE, ps.MCMC(4, 24, 2, thin=1)),
+    "likelihoods": (ps.NCFR(1, likelihood={0: "student_t"}, loadings="sparse"), WIDE, ps.MCMC(4, 24, 2, thin=1)),
     "gated": (ps.NCFR(ps.IBP(max_factors=2), gates="input"), SEVERAL, ps.MCMC(4, 24, 2, thin=1)),
     "own": (LINEAR, DATA, chains([Walk(), ps.kernels.Swaps()])),
     "swaps": (ps.ShuffledRegression(ps.MLP(3)), DATA, ps.SSEM(epochs=30, starts=2)),

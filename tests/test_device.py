@@ -176,7 +176,7 @@ FACTOR_FITS = {
         ps.Data(X, HOLES, GROUPS),
         ps.MCMC(3, 4, 2, [ps.kernels.Factors("spike_and_slab", start=2)]),
     ),
-    "likelihoods": (ps.NCFR(likelihood="student_t", loadings="sparse"), ps.Data(X, HOLES, GROUPS), SHORT),
+    "likelihoods": (ps.NCFR(likelihood="student_t", loadings="sparse"), ps.Data.paired(X, HOLES), SHORT),
     "SVI": (ps.NCFR(), ps.Data.paired(X, HOLES), ps.SVI(steps=3, draws=8, batch_size=16)),
     "EM": (ps.NCFR(1), ps.Data.paired(X, WIDE), ps.EM(tolerance=10)),
 }

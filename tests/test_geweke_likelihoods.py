@@ -177,6 +177,12 @@ def geweke(problem, device, chains=1200, sweeps=11):
             p.log_rates = np.take_along_axis(by_input, p.matching.argsort(1)[..., None], 1)
             if sweep % 2 == 0:
                 found.append(problem.joint_features(p, y)[1])
+        # The sweep does not fit their deviations, so it would hardly show working outputs with the wrong ones.
+        params = model.read(state.point)
+        outputs = array(kernel._likelihoods.as_normal(state, params, generator).y)
+        residuals = ((outputs - problem.output_means(p)) / array(params.sigma)[..., None])[:, ~np.isnan(problem.y.T)]
+        moments = np.c_[residuals.mean(1), np.square(residuals).mean(1)]
+        assert_agree(["working residuals", "their squares"], moments, (np.array([0, 1]), 0.0), precision=0.025)
     prior = problem.draw(chains * 8, rng)
     names, expected = problem.joint_features(prior, problem.simulate(prior, rng))
     assert_agree(names, np.mean(found, 0), independent(expected), precision=0.025)
@@ -220,4 +226,4 @@ FAULTS = {
 def test_planted_faults_are_noticed(case, device, monkeypatch):
     FAULTS[case](monkeypatch)
     with pytest.raises(Mismatch):
-        geweke(PROBLEMS[case], device, sweeps=5)
+        geweke(PROBLEMS[case], device, sweeps=3 if case == "student_t" else 5)

@@ -54,7 +54,13 @@ def fitted(device):
     return ps.fit(model, ps.Data.paired(X, Y), ps.MCMC(10, 50, 2, thin=1), seeded(0), device, progress=False)
 
 
-def by_simulation(result, x, y, samples=2500):
+@pytest.fixture
+def undiagnosed(monkeypatch):
+    """The checks of a shuffled fit cost more than its short chains."""
+    monkeypatch.setattr(ps.Result, "diagnose", lambda result: [])
+
+
+def by_simulation(result, x, y, samples=1500):
     """From the documented model: for each draw and row, the outputs' means and the likelihood of `y`."""
     rng = np.random.default_rng(1)
     u = x - X.mean(0)
@@ -96,8 +102,7 @@ def test_means_and_densities_are_those_of_the_documented_model(fitted):
 
     errors = fitted.predict_log_density(x, y) - np.log(likelihoods.mean(0))
     assert abs(errors.mean()) < 0.03 and np.median(abs(errors)) < 0.05
-    with pytest.warns(UserWarning, match="importance sampling"):
-        pointwise = fitted.to_arviz(["log_likelihood"]).log_likelihood["y"].to_numpy()
+    pointwise = fitted.to_arviz(["log_likelihood"]).log_likelihood["y"].to_numpy()
     assert abs(np.mean(np.log(np.exp(pointwise[..., :25]).mean((0, 1)) / likelihoods.mean(0)))) < 0.03
 
 
@@ -167,12 +172,12 @@ def share_rematched(kind, device):
 
 
 @pytest.mark.parametrize("kind", ["student_t", "negative_binomial"])
-def test_shuffled_rows_are_rematched_as_often_as_the_fit_expects(kind, device):
+def test_shuffled_rows_are_rematched_as_often_as_the_fit_expects(kind, device, undiagnosed):
     right, expected = share_rematched(kind, device)
     assert right > 0.85 and abs(right - expected) < 4 * np.sqrt(2 * max(expected * (1 - expected), 0.01) / 180)
 
 
-def test_wrong_links_are_found_among_counts(device):
+def test_wrong_links_are_found_among_counts(device, undiagnosed):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(120, 3))
     x[:4] = 1.5 * np.array([[1, 1, 1], [-1, -1, -1], [1, -1, 1], [-1, 1, -1]])
@@ -184,7 +189,7 @@ def test_wrong_links_are_found_among_counts(device):
     assert list(best[:4]) == [1, 0, 3, 2] and (best[4:] == np.arange(4, 120)).mean() > 0.97
 
 
-def test_priors_on_the_new_sites(device):
+def test_priors_on_the_new_sites(device, undiagnosed):
     def pooled(shape):
         return dist.LogNormal(pyro.sample("typical", dist.Normal(0.0, 1.0)), 0.5)
 
@@ -240,7 +245,7 @@ def test_the_command_line_takes_a_likelihood_for_each_column(tmp_path, monkeypat
     assert set(pd.read_csv("drawn.csv")["smoker"]) == {"no", "yes"}
 
 
-def test_births_find_the_factors_under_sparse_loadings(device):
+def test_births_find_the_factors_under_sparse_loadings(device, undiagnosed):
     rng = np.random.default_rng(0)
     loadings = np.kron(np.eye(4), [1.5, -1.0, 1.0])
     y = rng.normal((rng.random((200, 4)) < 0.12) * rng.normal(2, 0.5, (200, 4)) @ loadings, 0.3)

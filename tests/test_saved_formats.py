@@ -54,10 +54,24 @@ def with_formulas():
     }
 
 
+def with_likelihoods():
+    table = survey()[:40]
+    table = table.assign(visits=table.y.round(), events=table.clinic)
+    kinds = {
+        "y": "student_t",
+        "died": "bernoulli",
+        "grade": "ordinal",
+        "visits": "negative_binomial",
+        "events": "poisson",
+    }
+    data = ps.Data.from_tables(table[["site", "age"]], table[["site", *kinds]], by="site", target=list(kinds))
+    return ps.NCFR(ps.IBP(max_factors=2), likelihood=kinds, loadings="sparse"), data
+
+
 def answers(result):
     x = (TABLE if result.fit.rows.names.encoding else X)[:3]
     extras = {name: value[:3] for name, value in EXTRAS.items()}
-    if result.fit.rows.names.design is not None:
+    if result.fit.rows.names.design is not None or "df" in result.posterior:
         x = survey()[:3]
         extras = None
     matches = result.matches()
@@ -99,6 +113,7 @@ if __name__ == "__main__":
     cases = {case: CASES[case][:3] for case in ("mcmc", "linked", "networks", "gated")}
     for case, (likelihood, data) in with_formulas().items():
         cases[case] = (ps.ShuffledRegression(likelihood=likelihood), data, ps.MCMC(20, 30, chains=2))
+    cases["likelihoods"] = (*with_likelihoods(), ps.MCMC(4, 10, chains=1))
     for case, arguments in cases.items():
         if (FOLDER / f"v{VERSION}-{case}.nc").exists():
             continue

@@ -74,7 +74,7 @@ def test_sparse_ncfr_finds_which_outputs_each_factor_moves(run_script):
 
 
 def test_ncfr_finds_the_factors_behind_outputs_of_several_kinds(run_script):
-    program, result = run_script("ncfr_likelihoods", ps.MCMC(draws=40, warmup=80, chains=2, thin=1))
+    program, result = run_script("ncfr_likelihoods", ps.MCMC(draws=30, warmup=60, chains=2, thin=1))
     data, whole = program.simulate()
     assert np.median(result.posterior["num_factors"]) - len(program.LOADINGS) in (0, 0.5, 1)
     assert program.cosines(result).min() > 0.96

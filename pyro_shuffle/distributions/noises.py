@@ -250,4 +250,9 @@ class _SummedCounts(Noise):
         mode, curvature = self._counts.laplace(centre, y)
         variance = self.sigma.square()
         slope = (mode - centre) / variance
-        return Expansion(self._log_joint(mode, centre, y), slope, curvature / (1 + variance * curvature))
+        widening = 1 + variance * curvature
+        return Expansion(self._log_joint(mode, centre, y) - widening.log() / 2, slope, curvature / widening)
+
+    def kernel(self, centre: Tensor, y: Tensor) -> Tensor:
+        """By Laplace's approximation too, which is quicker than `log_prob`."""
+        return self.expansion(centre, y).value

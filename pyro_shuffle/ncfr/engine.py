@@ -21,6 +21,7 @@ from pyro_shuffle.ncfr.em import fit_dense
 from pyro_shuffle.ncfr.false_pairs import PHANTOMS, owner_log_ratios, with_false_pairs
 from pyro_shuffle.ncfr.first_matchings import first_matchings
 from pyro_shuffle.ncfr.kernel import Factors
+from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.readings import readings
 from pyro_shuffle.ncfr.row_densities import row_log_densities
@@ -121,7 +122,8 @@ class FactorEngine(GeneralEngine):
         return limits
 
     def owner_scores(self, target: Target) -> OwnerScores:
-        return partial(owner_log_ratios, Reader(target))
+        model = Reader(target)
+        return partial(owner_log_ratios, model) if model.columns is None else Likelihoods(model).owner_log_ratios
 
     def watched(self, target: Target, values: Mapping[str, Tensor], generator: Generator) -> dict[str, Tensor]:
         # A count that seldom moves would be judged by its rare excursions alone, so it is blurred.

@@ -11,7 +11,6 @@ from torch.linalg import vecdot
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.models import mismatch
-from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.pair_densities import draw_among, pair_vectors
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_densities import row_log_densities
@@ -19,7 +18,6 @@ from pyro_shuffle.ncfr.row_likelihood import used_slots, with_factors
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.compiled import Compiled
-from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Run, Target
 
 _STEPS = 3  # for each number, in a sweep
@@ -104,12 +102,9 @@ def owner_log_ratios(model: Reader, point: Tensor, inputs: Tensor, table: Tensor
     The outputs must be among `inputs`, which rise. Each keeps the factors that it has at `point`.
     """
     params = model.read(point[None])
-    if model.columns is not None:
-        state = State(point[None], model.target.rows.groups.any_matching[None])
-        model = Likelihoods(model).as_normal(state, params, generator)
     params = replace(params, factors=params.factors[..., inputs])
     missing = None if model.missing is None else model.missing[:, inputs]
-    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[..., inputs], missing)
+    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[:, inputs], missing)
     (log_total,), _ = draw_among(output_vectors, input_vectors, generator)
     log_g = log_total - math.log(model.num_rows)
     places = torch.searchsorted(inputs, table)

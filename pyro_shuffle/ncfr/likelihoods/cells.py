@@ -24,7 +24,7 @@ def rows_at(values: Tensor, rows: Tensor) -> Tensor:
 
 def predictors(model: Reader, params: Parameters, x: Tensor) -> Tensor:
     """(B, N, q), at the inputs `x`."""
-    return model.in_units(params.linear_part(x).add_(params.factor_part()).mT)
+    return model.in_units((params.linear_part(x) + params.factor_part()).mT)
 
 
 def accepted(log_ratio: Tensor, generator: Generator) -> Tensor:

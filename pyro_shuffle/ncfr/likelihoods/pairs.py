@@ -6,6 +6,8 @@ drawn at, and where that term is large they would hold a wrong pair for ever.
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,6 +19,9 @@ from pyro_shuffle.ncfr.likelihoods.cells import Cells, accepted, rows_at
 from pyro_shuffle.ops.buffet import log_any
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import uniform
+
+_REFERENCE = 1024  # inputs over which the density of an output with no partner is averaged, to name its owner
+_ENTRIES = 500_000  # that are held at once
 
 
 def _log_densities(cells: Cells, x: Tensor, etas: list[Tensor]) -> Tensor:
@@ -86,3 +91,27 @@ def move_phantoms(cells: Cells, logits: Tensor, generator: Generator) -> None:
         accept &= accepted(log_ratio, generator)[:, None]
     _take_predictors(cells, etas, accept)
     params.phantom = torch.where(accept, phantom, params.phantom)
+
+
+def owner_log_ratios(cells: Cells, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
+    """In one chain of a linked table: `log(f / g)` for output `table[j, k]` and its factors, at input `inputs[k]`.
+
+    g is the mean of f over the inputs, or over a random part of many. Any log rates are summed out.
+    """
+    model = cells.model
+    count = model.num_inputs
+    size = max(1, _ENTRIES // (len(model.y_unit) + cells.params.usage.shape[1]))
+
+    def log_f(outputs: Tensor, x: Tensor) -> Tensor:
+        blocks = [replace(block, noise=block.noise.given_predictor(), offsets=None) for block in cells.blocks]
+        for block in blocks:
+            block.map_rows(lambda values: values[:, outputs])
+        some = replace(cells, params=replace(cells.params, factors=cells.params.factors[..., outputs]), blocks=blocks)
+        return _log_densities(some, x, some.predictors(x))
+
+    reference = model.x[torch.randperm(count, generator=generator, device=inputs.device)[:_REFERENCE], None]
+    totals = [log_f(inputs, part).logsumexp(0) for part in reference.split(max(1, size // len(inputs)))]
+    log_g = torch.stack(totals).logsumexp(0) - math.log(len(reference))
+    parts = zip(table.flatten().split(size), inputs.repeat(len(table)).split(size), strict=True)
+    found = torch.cat([log_f(outputs, model.x[own])[0] for outputs, own in parts]).view(table.shape)
+    return (found - log_g[torch.searchsorted(inputs, table)]).clamp(max=math.log(count))  # g has f as one term

@@ -96,6 +96,13 @@ class Likelihoods:
         """The model with working outputs that are drawn at this state. Their deviations replace `params.sigma`."""
         return self._working(self._cells(state, params), generator).model
 
+    def owner_log_ratios(self, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
+        """The `OwnerScores` of a linked table."""
+        state = State(point[None], self._model.target.rows.groups.any_matching[None])
+        params = self._model.read(state.point)
+        params = params.take((params.usage[0] > 0).nonzero().T)
+        return pairs.owner_log_ratios(self._cells(state, params), inputs, table, generator)
+
     def _working(self, cells: Cells, generator: Generator) -> Working:
         parts = [working.draw_working_outputs(cells, block, generator) for block in cells.blocks]
         y, cells.params.sigma = self._joined(parts)
