@@ -214,6 +214,8 @@ def test_ncfr_takes_a_likelihood_for_each_target(no_report, capsys):
     assert model.likelihood == {"kg": "normal", "visits": "poisson", "old": "bernoulli"} and model.loadings == "sparse"
     assert run("predict out all.csv --out p.csv") == 0
     assert pd.read_csv("p.csv")["old"].between(0, 1).all()
+    assert run("predict out all.csv --draws 3 --out p.csv") == 0
+    assert set(pd.read_csv("p.csv")["old"]) == {"no", "yes"}
 
 
 def test_a_table_that_fails_costs_the_status_and_not_the_fit(no_report, monkeypatch, capsys):

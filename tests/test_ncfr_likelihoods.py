@@ -10,7 +10,6 @@ from reference import array, seeded
 from scipy import integrate, special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.cli import main
 from pyro_shuffle.distributions.noises import Counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the chains are short
@@ -228,21 +227,6 @@ def attempt(likelihood, method=TINY, data=None, **options):
 def test_what_cannot_be_fitted_is_refused(message):
     with pytest.raises(ValueError, match=message):
         REFUSED[message]()
-
-
-def test_the_command_line_takes_a_likelihood_for_each_column(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pyro_shuffle.presentation.report.write", lambda _, path, *options: path.touch())  # it is slow
-    Y.assign(age=X[:, 0], smoker=Y["smoker"].map({0: "no", 1: "yes"}))[:40].to_csv("in.csv", index=False)
-    fit = "fit in.csv --paired --features age --target visits events smoker --draws 3 --warmup 3 --chains 1 --out out"
-    chosen = "--likelihood poisson visits=negative_binomial --likelihood smoker=bernoulli"
-    assert main(f"{fit} {chosen}".split()) == 2 and "only with --model ncfr" in capsys.readouterr().err
-    assert main(f"{fit} {chosen} --model ncfr --loadings sparse --prior dispersion=0.5".split()) == 0
-    model = ps.load("out/fit.nc").fit.target.program
-    assert model.likelihood == {name: KINDS[name] for name in ("visits", "events", "smoker")}
-    assert model.loadings == "sparse"
-    assert main(["predict", "out", "in.csv", "--draws", "3", "--out", "drawn.csv"]) == 0
-    assert set(pd.read_csv("drawn.csv")["smoker"]) == {"no", "yes"}
 
 
 def test_births_find_the_factors_under_sparse_loadings(device, undiagnosed):
