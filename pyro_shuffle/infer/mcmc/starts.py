@@ -125,10 +125,11 @@ def chain_starts(
     if not engine.may_have_modes(target) or FusedSweep.qualifying(density, state, Line):
         return state, NO_SEARCH
     search = find_modes(target, state.point)
-    if search.modes is not None:
+    if search.modes is not None and not search.is_home:
         at_modes = _at_modes(density, search.modes, state, generator)
         state = at_modes if init is None else state
-    if search.held and init is None and (search.modes is None or search.modes.count == 1):
+    may_hide_modes = search.held or not search.is_conclusive
+    if may_hide_modes and init is None and (search.modes is None or search.modes.count == 1):
         state = _scattered(density, state, generator)
     return state, search
 
@@ -166,7 +167,7 @@ def _at_modes(density: Density, modes: Modes, usual: State, generator: Generator
 
 
 def _scattered(density: Density, usual: State, generator: Generator) -> State:
-    """For a model too large to search: the later chains climb from elsewhere, and stay there if it is as high.
+    """Where a search cannot tell: the later chains climb from elsewhere, and stay there if it is as high.
 
     The odd ones set out from the mirror image of the chain before, so that a free sign takes both values.
     """

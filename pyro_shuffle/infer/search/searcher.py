@@ -21,10 +21,12 @@ _LANES = 47  # searches in a round
 _FEW_LANES = 8  # for a model that runs eagerly, and for the closer look
 _ROUGH_CELLS = 2_500  # pairs that the rough climbs score
 _CLOSE_CELLS = 60_000
+_CLOSE_CELLS_IF_PAIRED = 500_000
 _BETHE_CELLS = 400_000  # for all the peaks together
 _SMALL = 12  # numbers, up to which a search affords more rounds and more modes
 _SETTLED = 0.85  # the share of a round's searches that must have settled for it to end early
 _NEGLIGIBLE = 10.0  # in log mass, below the heaviest mode
+_WILD = 1e3  # in log density for each row, below the top: a search that stops there has met an overflow
 _DEEP = 4.0  # a valley, below the lower of its two peaks
 _HELD_DOUBT = 2.0  # of a log mass that is conditional on held sites
 _NEARLY_NORMAL = 1.0  # the roughness up to which jumps to a peak are worth their cost, though no valley parts it
@@ -35,6 +37,8 @@ class Search(NamedTuple):
 
     count: int  # of climbs
     modes: Modes | None  # None if the method's own starts all lead to the only mode that matters
+    is_home: bool = True  # whether the method's own starts are as good as any
+    is_conclusive: bool = True  # False if the highest hills had no peak that could be measured
     held: tuple[str, ...] = ()  # continuous sites that are too large to search
 
     def notes(self, visits: Tensor | None = None) -> list[str]:
@@ -42,6 +46,8 @@ class Search(NamedTuple):
         notes = [f"{self.count} searches from the prior found no other mode of any weight"] if self.count else []
         if self.modes is not None:
             notes = [self.modes.note(visits)]
+        elif not self.is_conclusive:
+            notes = [f"{self.count} searches from the prior for other modes came to no conclusion"]
         if self.held:
             notes.append(f"the search for modes left out {', '.join(self.held)}, for having too many entries")
         return notes
@@ -74,7 +80,7 @@ def at_modes(
     By default there are as many as before, and at least one for each mode that may matter. The heaviest comes last.
     """
     search = find_modes(target, points)
-    if search.modes is None:
+    if search.modes is None or search.is_home:
         return points, matchings, search
     weighty = search.modes.weighty()
     count = count or max(len(points), min(len(weighty), _FEW_LANES))
@@ -104,27 +110,29 @@ class _Searcher:
         count = len(ends.points)
         homes = numbers[: len(self._starts)]
         if not len(tops) or (len(tops) == 1 and (homes == 0).all()):
-            return Search(count, None)
+            return Search(count, None, is_conclusive=bool(len(tops)))
         hits = numbers[numbers >= 0].bincount()
         modes = self._closer_look(ends.take(tops), hits, count)
-        if modes is not None and len(modes) == 1:
-            # A start that is high enough is on the mode's own slope, however winding the way.
-            own = modes.landscape(torch.cat([modes.centres, ends.points[: len(homes)]]))[0]
-            if (own[1:] > own[0] - _NEGLIGIBLE).all():
-                return Search(count, None)
-        return Search(count, modes)
+        if modes is None:
+            return Search(count, None, is_conclusive=False)
+        # With one mode, a start that has climbed high enough is on its slope, however winding the way.
+        own = self._rough(torch.cat([modes.centres[:1], ends.points[: len(homes)]]))[0]
+        is_home = modes.count == 1 and bool((own[1:] > own[0] - _NEGLIGIBLE).all())
+        return Search(count, None if is_home and len(modes) == 1 else modes, is_home)
 
     def _rounds(self) -> tuple[Ends, Tensor, Tensor]:
         """All the ends, and their `hills`. More rounds follow as long as hills turn up that few searches reach."""
         ends = self._round(self._starts)
-        rounds = 2 if self._rough.is_slow or not self._is_small else 8
+        rounds = 8 if self._rough.is_exact else 4
+        if self._rough.is_slow or not self._is_small:
+            rounds = 2
         for done in range(1, rounds + 1):
             gaps = ends.heights.max() - ends.heights
             is_high = gaps - 2 * _sampling_error(self._rough, gaps) < self._margin
             tops, numbers = hills(self._rough, ends, self._space.switched, is_high, self._most + 1)
             hits = numbers[numbers >= 0].bincount()
             is_rare = (hits < 2) & (gaps[tops] < _NEGLIGIBLE) & ends.settled[tops]
-            if done == rounds or not (is_rare.any() or _is_rugged(ends)):
+            if done == rounds or not (is_rare.any() or _is_rugged(ends, len(self._target.rows))):
                 break
             ends = Ends(*map(torch.cat, zip(ends, self._round(self._starts[:0]), strict=True)))
         return ends, tops, numbers
@@ -157,10 +165,14 @@ class _Searcher:
             return self._rough
         if can_sum(self._target):
             return Summed(self._target, self._tame, _FEW_LANES)
-        return Mixture(self._target, self._tame, _FEW_LANES, _CLOSE_CELLS)
+        cells = _CLOSE_CELLS if self._target.rows.groups.largest > 1 else _CLOSE_CELLS_IF_PAIRED
+        return Mixture(self._target, self._tame, _FEW_LANES, cells)
 
     def _closer_look(self, tops: Ends, hits: Tensor, searches: int) -> Modes | None:
-        """The modes that the rough `tops` lead to. So many `hits` of all the `searches` reached each."""
+        """The modes that the rough `tops` lead to. So many `hits` of all the `searches` reached each.
+
+        None if no peak is near the highest point reached, as where the density has no bound.
+        """
         space = self._space
         moved = space.moved
         landscape = self._close_landscape()
@@ -174,7 +186,7 @@ class _Searcher:
         hits = hits.new_zeros(len(kept)).index_add(0, numbers[numbers >= 0], hits[numbers >= 0])
         centres, heights, _ = ends.take(kept)
         axes, is_peak = shapes.widths(landscape, centres, moved)
-        if not is_peak.any():
+        if not (is_peak & (heights > ends.heights.max() - _NEGLIGIBLE)).any():
             return None
         centres, heights, axes, hits = (part[is_peak] for part in (centres, heights, axes, hits))
 
@@ -230,8 +242,8 @@ def _sampling_error(landscape: Landscape, gaps: Tensor) -> Tensor:
     return torch.zeros_like(gaps) if landscape.is_exact else (2 * gaps * landscape.weight).sqrt()
 
 
-def _is_rugged(ends: Ends) -> bool:
+def _is_rugged(ends: Ends, rows: int) -> bool:
     """Whether many searches settled at a height that no other did. By Good and Turing, as many new ones would."""
-    heights = ends.heights[ends.settled & ends.heights.isfinite()]
+    heights = ends.heights[ends.settled & (ends.heights > ends.heights.max() - _WILD * rows)]
     is_alone = ((heights[:, None] - heights).abs() < 0.05).sum(1) == 1
     return bool(is_alone.sum() > 0.1 * len(ends.heights))

@@ -9,6 +9,7 @@ from pyro_shuffle.infer.search.climbing import Evaluate, climb
 from pyro_shuffle.infer.search.landscapes import Mixture
 
 _REACH = 0.5  # in deviations, over which a difference is taken
+_SHORT_REACH = 0.01
 _FIRST_WIDTH = 1e-2
 _PASSES = 8
 _UNDAMPED = 3
@@ -34,18 +35,27 @@ def root(covariance: Tensor) -> Tensor:
 def widths(evaluate: Evaluate, points: Tensor, moved: Tensor) -> tuple[Tensor, Tensor]:
     """Laplace's approximation at each of `points`: a root (K, M, M) of its covariance, and whether it is a peak.
 
-    The curvature is the change in the gradient over a deviation, so a kink or a flat top is no obstacle. Each pass
-    takes that deviation from the last.
+    The curvature is the change in the gradient over a deviation, so a kink or a flat top is no obstacle. On a ridge
+    that bends within that distance, it is measured far closer in.
     """
+    axes, is_peak = _widths_over(_REACH, evaluate, points, moved)
+    if not is_peak.all():
+        again = ~is_peak
+        axes[again], is_peak[again] = _widths_over(_SHORT_REACH, evaluate, points[again], moved)
+    return axes, is_peak
+
+
+def _widths_over(reach: float, evaluate: Evaluate, points: Tensor, moved: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pass takes the deviations from the last."""
     size = len(moved)
     axes = torch.full_like(points[:, moved], _FIRST_WIDTH, dtype=torch.float64).diag_embed()
     is_peak = torch.zeros_like(points[:, 0], dtype=torch.bool)
     left = torch.arange(len(points), device=points.device)
     for count in range(_PASSES):
         own = axes[left]
-        heights, gradients = evaluate(along(points[left], moved, _REACH * torch.cat([own.mT, -own.mT], 1)))
+        heights, gradients = evaluate(along(points[left], moved, reach * torch.cat([own.mT, -own.mT], 1)))
         ahead, behind = gradients[:, moved].double().view(len(left), 2, size, size).unbind(1)
-        bends = ((behind - ahead) @ own / (2 * _REACH)).nan_to_num(0.0).clamp(-1e12, 1e12)
+        bends = ((behind - ahead) @ own / (2 * reach)).nan_to_num(0.0).clamp(-1e12, 1e12)
         is_inside = heights.view(len(left), 2, size).isfinite().all(1)
         bends = (bends + bends.mT) / 2 * (is_inside[:, None] & is_inside[..., None])
         values, vectors = torch.linalg.eigh(bends + (_MOST_BEND * ~is_inside).diag_embed())

@@ -25,7 +25,7 @@ class Whitened:
         count = max(particles, 4) if engine.is_identified else 1
         first, self.search = chain_starts(engine, self.density, count, generator)
         # If there are several modes, the first start is in the heaviest.
-        best = int(self.density.log_prob(first).argmax()) if self.search.modes is None else 0
+        best = int(self.density.log_prob(first).argmax()) if self.search.is_home else 0
         self.centre = first.point[best]
         self._state = State(*(part[best].repeat(particles, 1) for part in first))
         self.exact = target.rows.groups.largest <= limits.IN_SVI
