@@ -203,6 +203,17 @@ def test_chains_start_apart_where_the_sites_are_too_large_to_search(device):
     assert set(np.sign(result.posterior["w"].mean(1))) == {-1, 1} and {"modes", "rhat"} & codes(result)
 
 
+def test_modes_beyond_counting_raise_a_finding_and_get_no_jumps(device):
+    def network(data):
+        a, b, c = (pyro.sample(name, dist.Normal(0.0, 1.0).expand([5]).to_event(1)) for name in "abc")
+        ps.shuffled("y", dist.Normal((data.x * a + b).tanh() @ c, 0.1), data)
+
+    x = np.linspace(-2, 2, 60)
+    result = quietly(network, grouped(x, np.sin(2 * x), 1), ps.MCMC(4, 4), device)
+    assert "jumps" not in str(result.plan)
+    assert any("too many to weigh" in found.message for found in result.diagnose() if found.code == "modes")
+
+
 def test_the_second_stage_weighs_them(device):
     result = quietly(with_slope(torch.square, 0.3), line(60, 2), ps.MCMC(400), device, linking="flexible")
     w = result.posterior["w"]

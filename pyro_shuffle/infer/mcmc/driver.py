@@ -41,7 +41,8 @@ class MCMC:
             a network or a buffet, and 2 for `NCFR`.
         init: where the chains start. Either values by site name, in the data's units, each with the site's shape or
             with a first dimension for the chains; or a strategy of Pyro's, such as `init_to_median`. Sites that it
-            leaves out start as usual. The search for modes also sets out from there.
+            leaves out start as usual. The search for modes also sets out from there. In a fit with a linking
+            model, it starts the fitted model.
 
     In a fit with a linking model, `warmup` and `thin` are that model's, and its chains grow in proportion to `draws`.
     """

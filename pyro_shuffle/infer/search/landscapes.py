@@ -14,6 +14,8 @@ from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Run, Target
 
+FEW_LANES = 8
+_MOST_FAILURES = 60
 _FEWEST_GROUPS = 8  # in a sample, if there are as many
 _CELLS_OF_A_ROW = 5  # what it costs to run the model on an input, in scores of pairs
 
@@ -43,15 +45,20 @@ class Landscape(ABC):
         self._tame = tame
         self._compiled = Compiled(self._log_density, (0,), gradient=True)
         self._is_traced = False
+        self._failures = 0  # batches in which the model may have raised
 
     @abstractmethod
     def _log_density(self, point: Tensor) -> tuple[Tensor, ...]: ...
 
     @property
     def is_slow(self) -> bool:
-        """Whether the model runs eagerly, so that each point costs as much as a batch should."""
+        """Whether the model runs one point at a time, as it does if it cannot be batched, or where it raises."""
         self._trace()
-        return self._compiled.refusal is not None
+        return self._is_unbatched or self._failures > _MOST_FAILURES
+
+    @property
+    def _is_unbatched(self) -> bool:
+        return self._compiled.refusal is not None and not self._compiled.is_batched
 
     def _trace(self) -> None:
         if not self._is_traced:
@@ -70,15 +77,19 @@ class Landscape(ABC):
 
     def _batch(self, points: Tensor) -> tuple[Tensor, ...]:
         count = len(points)
-        padding = 0 if self._compiled.refusal is not None else self.lanes + 1 - count
+        padding = 0 if self._is_unbatched else max(self.lanes - count, 0) + 1
         try:
             results = self._compiled(torch.cat([points, self._tame.expand(padding, -1)]))
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError):  # such as a Cholesky factor that does not exist
+        except (RuntimeError, ValueError, IndexError, ArithmeticError):  # no chain may ever go where this point is
+            self._failures += 1
             if count > 1:
                 return tuple(map(torch.cat, zip(*map(self._batch, points.split(1)), strict=True)))
             return tuple(torch.full_like(result, math.nan) for result in self._compiled(self._tame[None]))
+        if self._compiled.rejection is not None and results[0].isnan().any():
+            self._failures += 1
+            self.lanes = min(self.lanes, FEW_LANES)  # since the whole of such a batch runs eagerly
         return tuple(result[:count] for result in results)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -73,6 +73,11 @@ class Modes:
             masses = (masses.log() + self.doubts + self.doubts[0]).exp().clamp(max=1)
         return masses.new_zeros(self.count).index_add(0, self.numbers, masses)
 
+    def first(self) -> Modes:
+        """The heaviest peak alone."""
+        each = ("centres", "axes", "log_masses", "doubts", "apart")
+        return replace(self, is_complete=True, **{name: getattr(self, name)[:1] for name in each})
+
     def weighty(self) -> Tensor:
         """The main peak of each mode that may matter, the heaviest first."""
         is_first = self.apart.clone()
@@ -142,6 +147,15 @@ class Modes:
             f"describes only number {own + 1}. Fit by ps.MCMC(), which weighs them. {_REMEDY}"
         )
         return [Finding("modes", message)]
+
+    def countless_finding(self) -> Finding:
+        """For a fit that has made no attempt to visit them."""
+        message = (
+            f"The posterior has at least {self._places()}: too many to weigh, so the fit describes only a few. If "
+            "they differ only in the order or signs of like parts, as a network's units do, predictions are sound and "
+            f"the sites' own summaries are not. {_REMEDY}"
+        )
+        return Finding("modes", message)
 
     def _incomplete(self) -> list[Finding]:
         if self.is_complete:

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.search import shapes
 from pyro_shuffle.infer.search.climbing import Ends, climb, hills
-from pyro_shuffle.infer.search.landscapes import Bethe, Landscape, Mixture, Summed, can_sum
+from pyro_shuffle.infer.search.landscapes import FEW_LANES, Bethe, Landscape, Mixture, Summed, can_sum
 from pyro_shuffle.infer.search.modes import WEIGHTY, Modes
 from pyro_shuffle.infer.search.space import Space
 from pyro_shuffle.infer.swaps import suited_matchings
@@ -18,7 +18,6 @@ from pyro_shuffle.matching import limits
 from pyro_shuffle.program.target import Target
 
 _LANES = 47  # searches in a round
-_FEW_LANES = 8  # for a model that runs eagerly, and for the closer look
 _ROUGH_CELLS = 2_500  # pairs that the rough climbs score
 _CLOSE_CELLS = 60_000
 _CLOSE_CELLS_IF_PAIRED = 500_000
@@ -39,6 +38,7 @@ class Search(NamedTuple):
     modes: Modes | None  # None if the method's own starts all lead to the only mode that matters
     is_home: bool = True  # whether the method's own starts are as good as any
     is_conclusive: bool = True  # False if the highest hills had no peak that could be measured
+    countless: Modes | None = None  # some of the modes, if they are too many and too rough to jump between
     held: tuple[str, ...] = ()  # continuous sites that are too large to search
 
     def notes(self, visits: Tensor | None = None) -> list[str]:
@@ -46,6 +46,8 @@ class Search(NamedTuple):
         notes = [f"{self.count} searches from the prior found no other mode of any weight"] if self.count else []
         if self.modes is not None:
             notes = [self.modes.note(visits)]
+        if self.countless is not None:
+            notes = [f"{self.count} searches from the prior found too many modes to weigh"]
         elif not self.is_conclusive:
             notes = [f"{self.count} searches from the prior for other modes came to no conclusion"]
         if self.held:
@@ -54,10 +56,14 @@ class Search(NamedTuple):
 
     def chain_findings(self, visits: Tensor | None) -> list[Finding]:
         """Whether chains with those `visits` have weighed the modes. Without several modes, there are no visits."""
+        if self.countless is not None:
+            return [self.countless.countless_finding()]
         return [] if self.modes is None or visits is None else self.modes.chain_findings(visits)
 
     def point_findings(self, point: Tensor) -> list[Finding]:
         """For a method whose answer covers only the mode that `point` (P,) is in."""
+        if self.countless is not None:
+            return [self.countless.countless_finding()]
         return [] if self.modes is None else self.modes.point_findings(point)
 
 
@@ -68,7 +74,7 @@ def find_modes(target: Target, starts: Tensor) -> Search:
     """Climb from the prior, and from a method's own `starts` (L, P). It leaves the random streams as they were."""
     with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
         space = Space.of(target)
-        search = _Searcher(target, space, starts[:_FEW_LANES]).search() if len(space.moved) else NO_SEARCH
+        search = _Searcher(target, space, starts[:FEW_LANES]).search() if len(space.moved) else NO_SEARCH
     return search._replace(held=space.too_large)
 
 
@@ -83,7 +89,7 @@ def at_modes(
     if search.modes is None or search.is_home:
         return points, matchings, search
     weighty = search.modes.weighty()
-    count = count or max(len(points), min(len(weighty), _FEW_LANES))
+    count = count or max(len(points), min(len(weighty), FEW_LANES))
     points = search.modes.placed(points[:1].expand(count, -1), weighty.repeat(count)[:count].flip(0))
     return points, suited_matchings(target, points, generator), search
 
@@ -115,10 +121,14 @@ class _Searcher:
         modes = self._closer_look(ends.take(tops), hits, count)
         if modes is None:
             return Search(count, None, is_conclusive=False)
-        # With one mode, a start that has climbed high enough is on its slope, however winding the way.
+        # If there is one mode, a start that has climbed high enough is on its slope, however winding the way.
         own = self._rough(torch.cat([modes.centres[:1], ends.points[: len(homes)]]))[0]
+        countless = None
+        if not modes.is_complete and modes.doubts[0] > _DEEP:  # as a network's are
+            countless = modes
+            modes = modes.first()
         is_home = modes.count == 1 and bool((own[1:] > own[0] - _NEGLIGIBLE).all())
-        return Search(count, None if is_home and len(modes) == 1 else modes, is_home)
+        return Search(count, None if is_home and len(modes) == 1 else modes, is_home, countless=countless)
 
     def _rounds(self) -> tuple[Ends, Tensor, Tensor]:
         """All the ends, and their `hills`. More rounds follow as long as hills turn up that few searches reach."""
@@ -141,7 +151,7 @@ class _Searcher:
         landscape = self._rough
         space = self._space
         was_slow = landscape.is_slow
-        points, spreads = space.origins(self._target, len(given) + _FEW_LANES if was_slow else _LANES)
+        points, spreads = space.origins(self._target, len(given) + FEW_LANES if was_slow else _LANES)
         points[: len(given)] = given
         spreads[: len(given)] = spreads.amin(0) / 100  # so that they stay on their own hills
         for _ in range(4):
@@ -164,9 +174,9 @@ class _Searcher:
         if self._rough.is_exact:
             return self._rough
         if can_sum(self._target):
-            return Summed(self._target, self._tame, _FEW_LANES)
+            return Summed(self._target, self._tame, FEW_LANES)
         cells = _CLOSE_CELLS if self._target.rows.groups.largest > 1 else _CLOSE_CELLS_IF_PAIRED
-        return Mixture(self._target, self._tame, _FEW_LANES, cells)
+        return Mixture(self._target, self._tame, FEW_LANES, cells)
 
     def _closer_look(self, tops: Ends, hits: Tensor, searches: int) -> Modes | None:
         """The modes that the rough `tops` lead to. So many `hits` of all the `searches` reached each.

@@ -181,14 +181,21 @@ class WithinModes(Kernel):
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         before = self._modes.log_belonging(state.point)
         peaks = _drawn(before, generator)
+        if peaks.is_cpu and not peaks.any():  # the map is the identity
+            self._view.map = None
+            moved, info = self._kernel(state, generator)
+        else:
+            moved, info = self._mapped_move(state, peaks, generator)
+        # The kernel was chosen with the chance r(k | x), and the way back would choose it with r(k | x').
+        log_ratio = _at(self._modes.log_belonging(moved.point) - before, peaks)
+        return _chosen(uniform(log_ratio, generator).log() < log_ratio, moved, state), info
+
+    def _mapped_move(self, state: State, peaks: Tensor, generator: Generator) -> tuple[State, Info]:
         centres = self._centres[peaks]
         self._view.map = _Affine(self._index, self._centres[0], centres, self._maps[peaks])
         inner = _Affine(self._index, centres, self._centres[0], self._inverses[peaks]).forward(state.point)
         moved, info = self._kernel(State(inner, state.matching), generator)
-        point = self._view.map.forward(moved.point)
-        # The kernel was chosen with the chance r(k | x), and the way back would choose it with r(k | x').
-        log_ratio = _at(self._modes.log_belonging(point) - before, peaks)
-        return _chosen(uniform(log_ratio, generator).log() < log_ratio, State(point, moved.matching), state), info
+        return State(self._view.map.forward(moved.point), moved.matching), info
 
     def plan_steps(self) -> list[Step]:
         first, *others = self._kernel.plan_steps()
@@ -205,11 +212,16 @@ class _Affine:
     matrices: Tensor
 
     def forward(self, points: Tensor) -> Tensor:
-        offsets = self.matrices.bmm((points[:, self.index] - self.source)[..., None])
-        return points.index_copy(1, self.index, self.goal + offsets[..., 0])
+        is_whole = len(self.index) == points.shape[1]
+        own = points if is_whole else points.index_select(1, self.index)
+        mapped = self.goal + self.matrices.bmm((own - self.source).unsqueeze(2)).squeeze(2)
+        return mapped if is_whole else points.index_copy(1, self.index, mapped)
 
     def backward(self, gradients: Tensor) -> Tensor:
-        return gradients.index_copy(1, self.index, gradients[:, None, self.index].bmm(self.matrices)[:, 0])
+        is_whole = len(self.index) == gradients.shape[1]
+        own = gradients if is_whole else gradients.index_select(1, self.index)
+        pulled = own.unsqueeze(1).bmm(self.matrices).squeeze(1)
+        return pulled if is_whole else gradients.index_copy(1, self.index, pulled)
 
 
 class _MappedDensity(Density):
