@@ -17,7 +17,6 @@ _SCALARS = ("slope_variance", "direct_variance", "gate_median", "alpha")  # in t
 _BY_SLOT = ("usage", "factor_variance", "loading_variance", "gate_variance", "loadings", "factors")
 _ALWAYS_DRAWN = {
     *_SCALARS[:3],
-    "sigma",
     *("factor_variance", "loading_variance", "gate_variance"),
     *("loadings", "slopes", "gate_slopes", "direct", "factor_mean", "baseline"),
 }
@@ -44,6 +43,8 @@ class FusedSweep:
         if not model.x.is_cpu or model.x.numel() + model.y.numel() > _MOST_CELLS or model.has("phantom"):
             return None
         if not model.updated >= _ALWAYS_DRAWN or "concentration" in model.target.sites:
+            return None
+        if model.columns is None and "sigma" not in model.updated:
             return None
         if model.has("loading_share") or model.is_shared("factor_variance") or not len(model.basis.eigenvalues):
             return None
@@ -97,7 +98,8 @@ def _priors(model: Reader, params: Parameters) -> Priors | None:
         return None
     one = model.y_unit.new_ones(1)
     curves = [_curves(model, name, one) for name in _SCALARS[:3]]
-    sigma = _curves(model, "sigma", model.y_unit)
+    # The deviations of working outputs are given.
+    sigma = _curves(model, "sigma", model.y_unit) if model.columns is None else (np.zeros((0, 3)), np.zeros(0))
     scalars = [found[0] for found in curves if found is not None and not found[1].any()]
     if sigma is None or len(scalars) < len(curves):
         return None

@@ -37,6 +37,7 @@ _BIRTHS = {
 }
 _BETWEEN_RESTARTS = 10
 _GROWTHS = 3  # times that factors of single outputs are added, after the restarts
+_WORKING_PASSES = 2  # of the compiled sweep, for each draw of working outputs
 _SPARE_SLOTS = 2  # one for a split, and one for a birth
 _LAST_PENALTY = 10  # on the log acceptance ratio of an annealed birth, as warm-up ends
 _PATH = "the kernel for NCFR"
@@ -48,7 +49,7 @@ class Factors(Kernel):
     A site whose prior was swapped for one that is not is left out of `sites`, and needs a kernel of its own.
     `ps.MCMC()` gives it HMC. The arithmetic is in float64.
 
-    For Normal outputs with gates and the usual priors, a sweep on a CPU is several passes of compiled code. A warm-up
+    With gates and the usual priors, a sweep on a CPU is several passes of compiled code. For Normal outputs, a warm-up
     of 120 sweeps or more raises their number while the chains disagree.
 
     Args:
@@ -114,7 +115,7 @@ class Factors(Kernel):
         self.sites = (*self._factor_sites, *self._shared_sites, *self._matching_sites, *link_sites)
         if self._likelihoods is not None:
             self.sites += self._likelihoods.sites
-        self.kernel_state = Pace()
+        self.kernel_state = Pace() if self._likelihoods is None else Pace(passes=_WORKING_PASSES)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         model = self._model
@@ -210,7 +211,7 @@ class Factors(Kernel):
         jumps = fused(params, rows.y, missing, pace.passes, self.births == "data", generator)
         if "born_or_died" in info:
             info["born_or_died"] = info["born_or_died"] | (jumps > 0)
-        if pace.calls < self.warmup:
+        if pace.calls < self.warmup and self._likelihoods is None:  # more passes would see the same working outputs
             pace.adapt(params, model.x, len(model.basis.eigenvalues))
         return info
 
@@ -245,6 +246,8 @@ class Factors(Kernel):
 
     def _growth_is_due(self) -> bool:
         if self._fused is None or self.start is not None or not self.restarts or self.births == "none":
+            return False
+        if self._likelihoods is not None:  # a residual that is not Normal is then no sign of a factor
             return False
         calls = self.kernel_state.calls
         done, since_last = divmod(calls, _BETWEEN_RESTARTS)

@@ -26,7 +26,7 @@ class Priors(NamedTuple):
 
     scalars: np.ndarray  # (3, 3): the curve of each variance in `Chain.scalars`
     sigma: np.ndarray  # (q, 3): the curve of each sigma's height above its floor
-    floor: np.ndarray  # (q,)
+    floor: np.ndarray  # (q,). Both are empty if sigma stays as it is.
     alpha_shape: float  # 0 if alpha is fixed
     alpha_rate: float
     concentration: float  # β

@@ -144,10 +144,11 @@ def draw_outputs(design: Design, priors: Priors, chain: Chain, y_coordinates: np
             chain.loadings[k, i] = loadings[k]
             add_scaled(residual, -loadings[k], coordinates[k])
             squares += loadings[k] * (dot(gram[k], loadings) - 2 * cross[i, k])
-        floor = priors.floor[i]
-        given = (priors.sigma[i], floor, residual, prior, rows - size, max(squares - dot(residual, residual), 0.0))
-        log_height = math.log(max(chain.sigma[i] - floor, 1e-12))
-        chain.sigma[i] = floor + math.exp(slice_step(_sigma_density, given, log_height, _SCALE_WIDTH, random))
+        if len(priors.floor):
+            floor = priors.floor[i]
+            given = (priors.sigma[i], floor, residual, prior, rows - size, max(squares - dot(residual, residual), 0.0))
+            log_height = math.log(max(chain.sigma[i] - floor, 1e-12))
+            chain.sigma[i] = floor + math.exp(slice_step(_sigma_density, given, log_height, _SCALE_WIDTH, random))
         noises[i] = chain.sigma[i] ** 2
 
     for k in range(count):

@@ -1,4 +1,4 @@
-"""Whole passes over one chain's sites."""
+"""Whole passes over one chain's sites, given Normal outputs."""
 
 import numpy as np
 from numpy.random import Generator
