@@ -166,6 +166,16 @@ def test_derived_sites_stay_in_the_posterior_and_data_do_not(device):
     assert found == pytest.approx(expected) and w == pytest.approx(1 + 2 * unit)
 
 
+def test_an_impossible_value_at_a_second_site_is_refused(device):
+    def model(data):
+        rate = pyro.sample("rate", dist.Exponential(1.0))
+        pyro.sample("audit", dist.Poisson(rate), obs=torch.tensor([1.0, 2.5]))
+        ps.shuffled("y", dist.Normal(rate * data.x[:, 0], 1.0), data)
+
+    with pytest.raises(ps.DataError, match=r"'audit' has values that Poisson cannot give.*whole numbers"):
+        density_of(model, device)
+
+
 @pytest.mark.usefixtures("defaults")
 def test_the_jacobian_onto_positive_definite_matrices():
     transform = transform_onto(dist.constraints.positive_definite)

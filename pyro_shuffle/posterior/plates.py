@@ -25,7 +25,7 @@ def plates_of(target: Target) -> Plates:
     rows = target.sample()[0].rows
     found = _traced(target, rows)
     labels: dict[str, Sequence[Any]] = {}
-    for column, levels, grown in _candidates(rows):
+    for column, levels, grown in _candidates(rows) if found.sizes else ():
         alike = [plate for plate, size in found.sizes.items() if size == len(levels)]
         if not alike:
             continue

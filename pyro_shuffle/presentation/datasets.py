@@ -19,7 +19,8 @@ from pyro_shuffle.program.target import Target
 Axes = dict[str, Sequence[Any]]
 """Each dimension's name, and its entries' labels."""
 
-_TAKEN = {"chain", "draw", "input", "output", "target", "feature", "factor", "score", "category", "cut"}
+_TAKEN = {"chain", "draw", "input", "output", "target", "feature"}
+_OF_BUILT_IN_SITES = {"factor", "score", "category", "cut"}
 
 
 def tree(groups: dict[str, Any]) -> Any:
@@ -65,15 +66,19 @@ class Datasets:
         found: Axes = {}
         for place, (dim, labels) in enumerate(names.axes(self._target, name, shape).items()):
             if place in plates and dim == f"{name}_dim_{place}":
-                dim, labels = self._plate_axis(plates[place], len(labels))
+                dim, labels = self._plate_axis(name, plates[place], len(labels))
             found[dim] = labels
         return found
 
-    def _plate_axis(self, plate: str, size: int) -> tuple[str, Sequence[Any]]:
+    def _plate_axis(self, name: str, plate: str, size: int) -> tuple[str, Sequence[Any]]:
+        """A plate keeps its name, unless another dimension in the same dataset may have that."""
         features = names.axes(self._target, "coef", [size]).get("feature")
         if plate in ("feature", "features") and features is not None:
             return plate, features
-        return f"{plate}_plate" if plate in _TAKEN else plate, self._plates.labels.get(plate, range(size))
+        taken = _TAKEN | ({"group"} if name in self._target.observed else set())
+        if any(site.labels for site in self._target.sites.values()):
+            taken |= _OF_BUILT_IN_SITES
+        return f"{plate}_plate" if plate in taken else plate, self._plates.labels.get(plate, range(size))
 
     def of(self, values: Mapping[str, Any], draws: Axes | None = None) -> Any:
         """Of sites' values. With `draws`, each begins with those dimensions."""

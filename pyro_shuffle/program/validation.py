@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.distributions import MaskedDistribution
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Categorical, constraints
@@ -53,6 +54,7 @@ def checked_target(program: Model, rows: Rows) -> Target:
             f"{len(some.rows)} rows. Squeeze any dimension of size 1 from its parameters."
         )
     check_support(run, "y")
+    _check_observed(run)
     _check_sites(some, point, run.name)
     per_row, over_rows = _check_rows(some, general_point(some, table), table)
     if target.weighs_pairs:
@@ -90,6 +92,23 @@ def check_support(run: Run, argument: str) -> None:
         allowed = support.text if isinstance(support, Allowed) else _SUPPORTS.get(repr(support), f"in {support}")
         advice = f"{name} outputs must be {allowed}. Correct it, mark it as missing, or change likelihood."
         convert.refuse(outside, argument, rows.names.y, f"the impossible value {value}", advice)
+
+
+def _check_observed(run: Run) -> None:
+    """Distributions do not check their values in a fit, and many give a finite density to impossible ones."""
+    for name, (fn, value, _, mask) in run.observed.items():
+        try:
+            support = fn.support
+        except NotImplementedError:
+            continue
+        is_masked = mask is not None or isinstance(cells(fn), MaskedDistribution) or value.isnan().any()
+        if is_masked or constraints.is_dependent(support) or has_tensor_bounds(support):
+            continue
+        if not support.check(value).all():
+            raise DataError(
+                f"The observed site {name!r} has values that {type(cells(fn)).__name__} cannot give: they must be "
+                f"{_SUPPORTS.get(repr(cells(fn).support), f'in {support}')}. Correct them, or change its distribution."
+            )
 
 
 def has_tensor_bounds(support: constraints.Constraint) -> bool:
