@@ -19,6 +19,7 @@ __all__ = [
     "IS_ALL_TRUE",
     "UNSAFE_VIEW",
     "DispatchMode",
+    "active_handlers",
     "all_arguments",
     "base_of_view",
     "copy_validation",
@@ -26,7 +27,6 @@ __all__ = [
     "is_batched",
     "is_deterministic",
     "is_masked_out",
-    "is_rehearsal",
     "largest_in_batch",
     "set_batch_shape",
     "shares_memory",
@@ -46,6 +46,8 @@ UNSAFE_VIEW = torch.ops.aten._unsafe_view
 
 IS_ALL_TRUE = torch._is_all_true
 """The test by which torch's distributions check their arguments."""
+
+_IS_ALIAS = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class DispatchMode(TorchDispatchMode):
@@ -75,7 +77,7 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors, which may stand for batches, lie in the same storage."""
     if is_batched(first):
         return shares_memory(torch._C._functorch.get_unwrapped(first), second)
-    return shares_memory(second, first) if is_batched(second) else torch._C._is_alias_of(first, second)
+    return shares_memory(second, first) if is_batched(second) else _IS_ALIAS(first, second)
 
 
 def transform_depth() -> int | None:
@@ -126,16 +128,9 @@ def is_masked_out(distribution: Distribution) -> bool:
     return getattr(distribution, "_mask", None) is False
 
 
-def is_rehearsal() -> bool:
-    """Whether Pyro is running the model only to learn its sites' shapes, as `Predictive` does at first."""
-    from pyro.infer.autoguide.initialization import InitMessenger
-    from pyro.poutine.condition_messenger import ConditionMessenger
-    from pyro.poutine.mask_messenger import MaskMessenger
-    from pyro.poutine.runtime import _PYRO_STACK
-
-    kinds = {type(handler) for handler in _PYRO_STACK}
-    # Pyro 1.9.1 shows it only by a mask, without the handler that sets the posterior's values.
-    return InitMessenger in kinds or (MaskMessenger in kinds and ConditionMessenger not in kinds)
+def active_handlers(runtime: Any) -> list[Any]:
+    """The handlers that are in force, from the module `pyro.poutine.runtime`."""
+    return list(runtime._PYRO_STACK)
 
 
 def default_store() -> Any:

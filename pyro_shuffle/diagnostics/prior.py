@@ -149,7 +149,7 @@ def _resampled(target: Target, count: int, generator: Generator) -> dict[str, Te
 
     def draw(_: Tensor) -> dict[str, Tensor]:
         run = target.execute(_Forwards(target, {}, checks_bounds=False), rows)
-        return _shared(target, run.values) | {"": sum(run.terms[name].sum() for name in factors)}
+        return _shared(target, run.values) | {"": torch.stack([run.terms[name].sum() for name in factors]).sum()}
 
     def weighted(number: int) -> tuple[dict[str, Tensor], Tensor]:
         try:

@@ -14,13 +14,16 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 from torch.distributions.utils import lazy_property
 
-from pyro_shuffle.compat import is_batched, is_rehearsal
+from pyro_shuffle.compat import active_handlers, is_batched
 from pyro_shuffle.data import Data
 from pyro_shuffle.errors import DataError
 
@@ -154,7 +157,7 @@ class _Unscaled(dist.Independent):
     """A default prior on data with no outputs. It can score a given value, but a draw would be from another prior."""
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        if not is_rehearsal():
+        if not _is_rehearsal():
             raise DataError(
                 "The built-in models scale their default priors by the outputs, but y is None, so these would not be "
                 "the priors of a fit. Use ps.prior_predictive(model, data) on data with outputs, or give every site "
@@ -163,6 +166,13 @@ class _Unscaled(dist.Independent):
         return self.base_dist.sample(sample_shape)
 
     rsample = sample
+
+
+def _is_rehearsal() -> bool:
+    """Whether Pyro is running the model only to learn its sites' shapes, as `Predictive` does at first."""
+    kinds = {type(handler) for handler in active_handlers(pyro.poutine.runtime)}
+    # Pyro 1.9.1 shows it only by a mask, without the handler that sets the posterior's values.
+    return InitMessenger in kinds or (MaskMessenger in kinds and ConditionMessenger not in kinds)
 
 
 class _Watch(Messenger):

@@ -13,7 +13,7 @@ import numpy as np
 from pyro_shuffle.posterior.names import entry
 from pyro_shuffle.presentation.datasets import dataset
 
-STATISTICS: dict[str, Callable[..., np.ndarray]] = {
+STATISTICS: dict[str, Callable[..., Any]] = {
     "mean": np.nanmean,
     "median": np.nanmedian,
     "sd": partial(np.nanstd, ddof=1),

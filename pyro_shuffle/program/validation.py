@@ -98,7 +98,7 @@ def _check_observed(run: Run) -> None:
     """Distributions do not check their values in a fit, and many give a finite density to impossible ones."""
     for name, (fn, value, _, mask) in run.observed.items():
         try:
-            support = fn.support
+            support: Any = fn.support
         except NotImplementedError:
             continue
         is_masked = mask is not None or isinstance(cells(fn), MaskedDistribution) or value.isnan().any()
