@@ -230,7 +230,7 @@ class Result:
         filled = y.masked_scatter(y.isnan(), filling)[:, : rows.num_outputs].cpu().numpy()
         return filled[0] if n is None else filled
 
-    def factors(self, prob: float = 0.9, *, rows: bool = True) -> Dataset:
+    def factors(self, prob: float = 0.9, *, rows: bool = True, rotation: str = "principal") -> Dataset:
         """The factors of `NCFR`, aligned over all the chains, as a Dataset by `factor`, `target`, `feature` and `row`.
 
         The factor that explains most comes first. Each one's scores have variance 1 over the rows, and its largest
@@ -240,6 +240,8 @@ class Result:
             prob: the share of the posterior between the ends of each interval, such as `loading_lower` and
                 `loading_upper`. A point estimate has NaN there.
             rows: with False, leave out each input row's `score`, `score_sd` and `chance`, which take the most time.
+            rotation: for factors that nearly every row uses, whose rotation the data do not fix. "principal" gives
+                their principal axes, as `loadings()` and the pictures do. "varimax" gives each a few large loadings.
 
         Returns:
             `loading` by factor and target; `slope`, `gate` and their joint `effect` by factor and feature;
@@ -247,7 +249,12 @@ class Result:
             by factor, `usage`, `predictable`, `rotated`, `presence`, `stability`, `stability_within` and
             `stability_across`. Read only those factors whose `stability_across` is near 1.
         """
-        return factor_tables.dataset(self.fit, self._aligned, prob, rows)
+        if rotation not in ("principal", "varimax"):
+            raise ValueError(f"rotation is {rotation!r}. Choose 'principal' or 'varimax'.")
+        aligned = self._aligned
+        if rotation == "varimax" and aligned.consensus.rotated.any():
+            aligned = Aligned.of(self.fit, self.posterior["num_factors"], varimax=True)
+        return factor_tables.dataset(self.fit, aligned, prob, rows)
 
     def loadings(self) -> Loadings:
         """The means of `factors()` as plain arrays: `.response`, `.input`, `.usage`, `.gate` and `.stability`.

@@ -59,6 +59,18 @@ def test_order_sign_and_scale_are_undone_and_only_dense_factors_are_rotated():
     np.testing.assert_allclose(found.loadings.T @ aligned.values @ maps - LOADINGS.T, 0, atol=1e-5)
 
 
+def test_varimax_finds_dense_factors_that_move_separate_outputs():
+    rng = np.random.default_rng(1)
+    blocks = np.kron(np.diag([1.06, 1.03, 1.0]), np.ones(4)) + 0.02 * rng.normal(size=(3, 12))
+    blocks[:, 0] = 0.4  # an output that they share, which turns the principal axes away from them
+    draws = disguised(blocks, np.ones(3), rng.normal(size=(20, 3, 3)))
+    principal = Consensus.of(draws, 3)
+    assert abs(cosines(principal.loadings, blocks)).max(1).min() < 0.97
+    found = principal.by_varimax()
+    np.testing.assert_allclose(signed(found.loadings), signed(blocks), atol=0.03)
+    np.testing.assert_allclose(found.maps(draws).loadings @ draws.loadings - found.loadings, 0, atol=1e-5)
+
+
 def test_the_consensus_has_what_most_chains_share_though_no_draw_has_it_all():
     rng = np.random.default_rng(2)
     chains = []
@@ -250,3 +262,5 @@ def test_a_fit_with_no_factors_has_an_empty_dataset(device):
     assert len(factor_tables.long_table(found)) == 4 and factor_tables.score_table(found).empty
     with pytest.raises(ValueError, match="prob is 90"):
         result.factors(90)
+    with pytest.raises(ValueError, match="rotation is 'oblique'"):
+        result.factors(rotation="oblique")

@@ -143,20 +143,22 @@ class Aligned:
     total_explained: np.ndarray  # (draws, q): the share of those from all of a draw's factors, aligned or not
 
     @classmethod
-    def of(cls, fit: Fit, counts: np.ndarray) -> Aligned:
+    def of(cls, fit: Fit, counts: np.ndarray, varimax: bool = False) -> Aligned:
         """K is the median of the `counts` of factors in the draws."""
         chains = len(fit.estimate.points)
         by_chain = fit.estimate.predictors.unflatten(0, (chains, -1))
         points = torch.cat([evenly(own, max(_DRAWS // chains, _FEWEST_DRAWS)) for own in by_chain])
         with fit.isolated():
             model = Reader(fit.target)
-            return cls.of_moments(model, moments_at(model, points), chains, counts)
+            return cls.of_moments(model, moments_at(model, points), chains, counts, varimax)
 
     @classmethod
-    def of_moments(cls, model: Reader, draws: Moments, chains: int, counts: np.ndarray) -> Aligned:
+    def of_moments(cls, model: Reader, draws: Moments, chains: int, counts: np.ndarray, varimax: bool = False) -> Aligned:
         """The same, from as many `draws` of each chain, one chain after another."""
         slots = draws.slots
         consensus = Consensus.of(slots, int(np.quantile(counts, 0.5, method="lower")), is_free_to_rotate(model))
+        if varimax:
+            consensus = consensus.by_varimax()
         explained = np.square(consensus.maps(slots).loadings @ slots.loadings) / draws.output_variances[:, None]
         consensus = consensus.take(np.argsort(-explained.mean((0, 2)), kind="stable"))
         maps = consensus.maps(slots)

@@ -16,6 +16,7 @@ _MOST = 0.75  # the share from which it can stand in for such a factor, in a dra
 _SAME = 0.5  # the cosine between two factors' loadings from which they can be matched
 _SEEDS = 1500  # factors, about, among which the clusters are first sought
 _ROUNDS = 5  # of matching the draws to the consensus, and taking their mean as the next
+_VARIMAX_STEPS = 500
 _TINY = 1e-24  # a variance
 
 
@@ -72,8 +73,14 @@ class Consensus(NamedTuple):
 
         kept = np.argsort(-np.where(rotated, np.inf, times_found), kind="stable")[:count]
         kept = kept[times_found[kept] > 0]
-        largest = np.take_along_axis(centres, np.abs(centres).argmax(1)[:, None], 1)
-        return cls(np.where(largest < 0, -centres, centres)[kept], rotated[kept])
+        return cls(_signed(centres[kept]), rotated[kept])
+
+    def by_varimax(self) -> Consensus:
+        """With the rotated factors turned so that each has a few large loadings, and the rest near 0."""
+        loadings = self.loadings.copy()
+        if self.rotated.any():
+            loadings[self.rotated] = _signed(_varimax(loadings[self.rotated]))
+        return Consensus(loadings, self.rotated)
 
     def take(self, order: np.ndarray) -> Consensus:
         return Consensus(self.loadings[order], self.rotated[order])
@@ -180,6 +187,20 @@ def _principal(loadings: np.ndarray, count: int) -> np.ndarray:
     _, lengths, directions = np.linalg.svd(flat / math.sqrt(len(loadings)), full_matrices=False)
     axes = (lengths[:, None] * directions)[:count]
     return np.pad(axes, ((0, count - len(axes)), (0, 0)))
+
+
+def _varimax(loadings: np.ndarray) -> np.ndarray:
+    """The rotation of `loadings` (K, q) whose squares vary most within the factors, by Kaiser's criterion."""
+    rotated = loadings
+    for _ in range(_VARIMAX_STEPS):
+        gradient = rotated**3 - rotated * np.square(rotated).mean(1, keepdims=True)
+        rotated = _rotation(gradient, loadings) @ loadings
+    return rotated
+
+
+def _signed(loadings: np.ndarray) -> np.ndarray:
+    largest = np.take_along_axis(loadings, np.abs(loadings).argmax(1)[:, None], 1)
+    return np.where(largest < 0, -loadings, loadings)
 
 
 def _rotation(reference: np.ndarray, loadings: np.ndarray) -> np.ndarray:

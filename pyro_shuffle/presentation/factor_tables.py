@@ -23,7 +23,7 @@ _MEANINGS = {
     "variance_explained_total": "share of the target's variance from all the factors together",
     "usage": "share of the rows that use the factor",
     "predictable": "share of the factor's variance that the features explain",
-    "rotated": "whether nearly every row uses the factor, so that it was turned onto a principal axis",
+    "rotated": "whether nearly every row uses the factor, so that a rule chose its rotation",
     "presence": "share of the draws that have the factor",
     "stability": "share of the draws that have it within a cosine of 0.9 of its mean loadings",
     "stability_within": "the same within each chain, among the draws that have it",
