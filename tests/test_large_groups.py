@@ -1,15 +1,20 @@
 """Matching in groups so large that a chain keeps the matching that it first fits."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from reference import fit, placed, seeded
+from torch.nn.functional import one_hot
 
 import pyro_shuffle as ps
 from pyro_shuffle.matching import agreement
 from pyro_shuffle.matching.counts import PairCounts
 from pyro_shuffle.ncfr.first_matchings import first_matchings
+from pyro_shuffle.ops import cycles
 from pyro_shuffle.ops.groups import Groups
+from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.ops.permanent import sample_matchings
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.validation import checked_target
@@ -59,6 +64,32 @@ def test_frozen_chains_give_calibrated_probabilities(chains, device):
 def test_chains_that_mix_are_left_alone(draws, device):
     groups, drawn = posterior_draws(2.0, 4 * draws, device)
     assert not agreement.are_stuck(drawn.view(draws, 4, -1), groups)
+
+
+def cycle_errors(device):
+    """How far the pairs' frequencies after the move lie from the exact ones, in standard errors."""
+    generator = torch.Generator(device).manual_seed(seeded(0))
+    logits = 1.5 * torch.randn(5, 5, generator=generator, dtype=torch.float64, device=device)
+    logits[0, 1] = -torch.inf
+    orders = torch.tensor(list(itertools.permutations(range(5))), device=device)
+    chances = logits[torch.arange(5, device=device), orders].sum(1).softmax(0)
+    exact = torch.einsum("p,pij->ij", chances, one_hot(orders).double())
+    starts = orders[torch.multinomial(chances, 20_000, True, generator=generator)]
+    tables = logits.expand(len(starts), 5, 5).gather(2, starts[:, None].expand(-1, 5, -1))
+    ends = starts.gather(1, cycles.flip_cycles(tables, 10, generator))
+    assert (ends != starts).any(1).double().mean() > 0.1
+    return ((one_hot(ends, 5).double().mean(0) - exact) / (exact * (1 - exact) / len(ends) + 1e-8).sqrt()).abs().max()
+
+
+def test_moves_along_cycles_keep_the_exact_distribution(device, monkeypatch):
+    assert cycle_errors(device) < 4.5
+    monkeypatch.setattr(cycles, "uniform", lambda *arguments: uniform(*arguments) ** 1.5)  # a planted fault
+    assert cycle_errors(device) > 4.5
+
+
+def test_one_move_undoes_a_wrong_cycle_of_any_length(device):
+    logits = 30 * torch.eye(50, dtype=torch.float64, device=device).roll(1, 1)
+    assert cycles.flip_cycles(logits, 1, torch.Generator(device).manual_seed(0)).tolist() == [*range(1, 50), 0]
 
 
 def shuffled(signal):

@@ -13,7 +13,7 @@ from pyro_shuffle.matching.starts import group_mean_matchings, well_grouped
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.start import guess_noise, noise_edge
 from pyro_shuffle.ops.assignment import best_matching
-from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.ops.propagation import propagate
 from pyro_shuffle.program.target import Target
 
@@ -49,8 +49,7 @@ def first_matchings(target: Target, chains: int, generator: Generator) -> Tensor
 
     matchings = []
     for _ in range(chains):  # the best matching under Gumbel noise is close to a draw
-        gumbel = -uniform(pairs, generator).clamp(1e-12, 1 - 1e-12).log().neg().log()
-        drawn = outputs.gather(1, best_matching(pairs.log() + gumbel))
+        drawn = outputs.gather(1, best_matching(pairs.log() + gumbel(pairs, generator)))
         matchings.append(groups.pair(inputs[real], drawn[real]))
     return torch.stack(matchings)
 

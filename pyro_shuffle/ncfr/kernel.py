@@ -310,7 +310,9 @@ class Factors(Kernel):
         if self._model.has("gate_slopes"):
             steps.append(Step(("usage", *gates), of_gates, True))
         steps.append(Step(rest, "Gibbs, with the wide regressions integrated out", True))
-        steps.append(Step(self._matching_sites, "Gibbs for up to 8 rows at a time, which carry their factors", True))
+        cycles = "" if self._subgroups.large is None else ", and moves along cycles"
+        moves = f"Gibbs for up to 8 rows at a time, which carry their factors{cycles}"
+        steps.append(Step(self._matching_sites, moves, True))
         if self._likelihoods is not None:
             steps += self._likelihoods.plan_steps()
         phantoms = () if self._links is None else ("phantom",)

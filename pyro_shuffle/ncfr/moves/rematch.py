@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -21,6 +22,7 @@ from pyro_shuffle.ncfr.pair_densities import draw_among, pair_vectors
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_nonempty, log_any
+from pyro_shuffle.ops.cycles import flip_cycles
 from pyro_shuffle.ops.groups import Groups, invert
 from pyro_shuffle.ops.noise import bulk_normal, uniform
 from pyro_shuffle.ops.permanent import sample_matchings
@@ -28,27 +30,49 @@ from pyro_shuffle.ops.permanent import sample_matchings
 _POOL = 256  # inputs that one sweep offers to all rows as phantoms
 _SUBGROUP_SIZE = 8
 _MOST_ROUNDS = 6
+_CYCLE_SIZE = 256
+_CYCLE_PAIRS = 2_000_000  # of one chain that are scored for cycles
+_CYCLE_ROUNDS = 16
+
+
+class Cut(NamedTuple):
+    """Groups cut into subgroups of at most one size."""
+
+    positions: Tensor  # (subgroups, size). A short subgroup repeats its first position.
+    real: Tensor  # (subgroups, size): False for those repeats
+
+    @classmethod
+    def of(cls, groups: Groups, size: int, above: int) -> Cut:
+        """Only the subgroups of more than `above` positions."""
+        ranks = groups.ranks
+        group_sizes = groups.sizes[groups.of_position]
+        firsts = ((ranks % size == 0) & (group_sizes > ranks + above)).nonzero()
+        steps = torch.arange(size, device=ranks.device)
+        real = ranks[firsts] + steps < group_sizes[firsts]
+        return cls(torch.where(real, firsts + steps, firsts), real)
 
 
 class Subgroups:
-    """Each group cut into subgroups of a few positions, whose matchings can be drawn exactly.
+    """The sets of positions within which outputs move.
 
     Attributes:
-        positions: (subgroups, size). A short subgroup repeats its first position.
-        real: (subgroups, size): False for those repeats.
-        rounds: how many times a sweep shares the inputs out among the subgroups.
+        small: subgroups whose matchings can be drawn exactly.
+        rounds: how many times a sweep shares the inputs out among those.
+        large: subgroups in which outputs move along cycles, if any group is too large to be drawn exactly.
     """
 
     def __init__(self, groups: Groups) -> None:
         size = min(groups.largest, _SUBGROUP_SIZE)
-        ranks = groups.ranks
-        group_sizes = groups.sizes[groups.of_position]
-        firsts = ((ranks % size == 0) & (group_sizes > ranks + 1)).nonzero()
-        steps = torch.arange(size, device=ranks.device)
         self.groups = groups
-        self.real = ranks[firsts] + steps < group_sizes[firsts]
-        self.positions = torch.where(self.real, firsts + steps, firsts)
+        self.small = Cut.of(groups, size, 1)
         self.rounds = min(2 * ((groups.largest - 1) // size) + 1, _MOST_ROUNDS)
+        self.large: Cut | None = None
+        size = min(groups.largest, _CYCLE_SIZE)
+        while self.large is None and size > _SUBGROUP_SIZE:
+            cut = Cut.of(groups, size, _SUBGROUP_SIZE)
+            if cut.positions.numel() * size <= _CYCLE_PAIRS:
+                self.large = cut
+            size //= 2
 
 
 def rematch(
@@ -84,7 +108,7 @@ def rematch(
         return as_true.logaddexp(as_false)
 
     moved = matching
-    if len(subgroups.positions):
+    if len(subgroups.small.positions):
         moved = _draw_matchings(subgroups, score_pairs, matching, output_vectors, generator)
     params.factors = by_output.factors.gather(2, moved[:, None].expand_as(params.factors))
     if logits is not None:
@@ -134,20 +158,27 @@ def _draw_matchings(
 ) -> Tensor:
     """Put each group's inputs into its subgroups at random, and draw each subgroup's matching exactly.
 
-    Many outputs make the density so sharp that swaps alone would stay caught in wrong cycles of three. The scores
-    have the dtype and device of `like`.
+    Many outputs make the density so sharp that swaps alone would stay caught in wrong cycles of three. A long wrong
+    cycle seldom falls into one small subgroup, so large groups also move along cycles. The scores have the dtype and
+    device of `like`.
     """
     groups = subgroups.groups
-    real = subgroups.real
-    both_real = real[..., None] & real[:, None]
-    stay_put = torch.eye(real.shape[1], dtype=like.dtype, device=like.device).log()
-    for _ in range(subgroups.rounds):
-        inputs = groups.sort_inputs(uniform(like, generator, groups.rows))[subgroups.positions]
+
+    def moved(matching: Tensor, cut: Cut, draw: Callable[[Tensor], Tensor]) -> Tensor:
+        real = cut.real
+        stay_put = torch.eye(real.shape[1], dtype=like.dtype, device=like.device).log()
+        inputs = groups.sort_inputs(uniform(like, generator, groups.rows))[cut.positions]
         outputs = matching[:, inputs]
-        scores = torch.where(both_real, score_pairs(inputs, outputs), stay_put)
-        drawn = outputs.gather(2, sample_matchings(scores, (), generator))
+        scores = torch.where(real[..., None] & real[:, None], score_pairs(inputs, outputs), stay_put)
+        drawn = outputs.gather(2, draw(scores))
         matching = matching.clone()
         matching[:, inputs] = torch.where(real, drawn, drawn[..., :1])
+        return matching
+
+    if subgroups.large is not None:
+        matching = moved(matching, subgroups.large, lambda scores: flip_cycles(scores, _CYCLE_ROUNDS, generator))
+    for _ in range(subgroups.rounds):
+        matching = moved(matching, subgroups.small, lambda scores: sample_matchings(scores, (), generator))
     return matching
 
 
