@@ -18,10 +18,10 @@ TARGETS = [f"y{column}" for column in range(50)]
 SHORT = ps.MCMC(draws=150, warmup=150, thin=1)
 
 
-def fit(data: ps.Data, method: ps.MCMC, device: str) -> ps.Result:
+def fit(data: ps.Data, method: ps.MCMC, device: str, gates: str) -> ps.Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
-        return ps.fit(ps.NCFR(), data, method, 0, device, progress=False)
+        return ps.fit(ps.NCFR(gates=gates), data, method, 0, device, progress=False)
 
 
 def shuffle(rows: int, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -50,19 +50,19 @@ def scores(result: ps.Result, owners: np.ndarray, split: multi_output.Split, coe
     }
 
 
-def grouped(size: int, seed: int, method: ps.MCMC, device: str) -> dict:
+def grouped(size: int, seed: int, method: ps.MCMC, device: str, gates: str) -> dict:
     split, _, coef = multi_output.recipe(seed)
     groups, owners = shuffle(len(split.x), size, seed)
-    return scores(fit(ps.Data(split.x, split.y[owners], groups), method, device), owners, split, coef)
+    return scores(fit(ps.Data(split.x, split.y[owners], groups), method, device, gates), owners, split, coef)
 
 
-def swapped(percent: int, seed: int, method: ps.MCMC, device: str) -> dict:
+def swapped(percent: int, seed: int, method: ps.MCMC, device: str, gates: str) -> dict:
     split, _, coef = multi_output.recipe(seed)
     rows = np.arange(len(split.x))
     wrong, owners = np.random.default_rng([seed, 1]).choice(rows, len(rows) * percent // 100, False), rows.copy()
     owners[wrong] = np.roll(wrong, 1)
     table = pd.DataFrame(split.x).add_prefix("x").join(pd.DataFrame(split.y[owners], columns=TARGETS))
-    result = fit(ps.Data.from_linked(table, TARGETS), method, device)
+    result = fit(ps.Data.from_linked(table, TARGETS), method, device, gates)
     inputs = likeliest(result)[0]
     found = {"Owners named": f"{np.sum((inputs == owners)[wrong])} of {len(wrong)}"}
     found["Others accused"] = f"{np.sum((inputs != rows)[owners == rows])} of {len(rows) - len(wrong)}"
@@ -70,7 +70,7 @@ def swapped(percent: int, seed: int, method: ps.MCMC, device: str) -> dict:
     return found | scores(result, owners, split, coef)
 
 
-def strangers(percent: int, seed: int, method: ps.MCMC, device: str) -> dict:
+def strangers(percent: int, seed: int, method: ps.MCMC, device: str, gates: str) -> dict:
     """In groups of 4, some outputs are those of people who are not among the inputs."""
     split, _, coef = multi_output.recipe(seed, tests=900)
     groups, owners = shuffle(len(split.x), 4, seed)
@@ -78,7 +78,7 @@ def strangers(percent: int, seed: int, method: ps.MCMC, device: str) -> dict:
     inputs = pd.DataFrame(split.x).add_prefix("x").assign(plate=groups)
     outputs = pd.DataFrame(np.where(strange[:, None], split.test_y, split.y[owners]), columns=TARGETS)
     data = ps.Data.from_tables(inputs, outputs.assign(plate=groups), "plate", TARGETS, overlap="partial")
-    result = fit(data, method, device)
+    result = fit(data, method, device, gates)
     found = {"Share": round(strange.mean(), 3), "Rate": round(float(result.posterior["mismatch_rate"].mean()), 3)}
     return found | scores(result, np.where(strange, -1, owners), split, coef)
 
@@ -104,13 +104,13 @@ def alternate(x: np.ndarray, y: np.ndarray, groups: np.ndarray, whiten: bool) ->
     return inputs, model
 
 
-def digits(size: int, seed: int, method: ps.MCMC, device: str) -> dict:
+def digits(size: int, seed: int, method: ps.MCMC, device: str, gates: str) -> dict:
     split = multi_output.real(Path(), "digits", seed)
     (groups, owners), unit, found = shuffle(len(split.x), size, seed), split.error(multi_output.ridge(split)), {}
     for name, whiten in (("plain", False), ("whitened", True)):
         inputs, model = alternate(split.x, split.y[owners], groups, whiten)
         found[name] = np.mean(inputs == owners), split.error(model.predict(split.test_x)) / unit
-    result = fit(ps.Data(split.x, split.y[owners], groups), method, device)
+    result = fit(ps.Data(split.x, split.y[owners], groups), method, device, gates)
     inputs, chances = likeliest(result)
     found["NCFR"] = np.mean(inputs == owners), split.error(result.predict(split.test_x)) / unit
     table = {name: "{:.3f} / {:.3f}".format(*pair) for name, pair in found.items()}
@@ -130,17 +130,25 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--values", nargs="+", type=int, help="sizes or percentages, in place of each part's own")
+    parser.add_argument("--gates", default="input", choices=["input", "constant"])
     arguments = parser.parse_args()
     journal, method = Journal("ncfr-shuffled", arguments), ps.MCMC(10, 20, 1, thin=1) if arguments.quick else SHORT
+    gates = arguments.gates
     for part in arguments.parts:
         work, name, values = PARTS[part]
         values = arguments.values or values
         records = [
-            journal.run(partial(work, value, seed, method, arguments.device), part=part, **{name: value}, seed=seed)
+            journal.run(
+                partial(work, value, seed, method, arguments.device, gates),
+                part=part,
+                gates=gates,
+                **{name: value},
+                seed=seed,
+            )
             for value, seed in product(values[: 1 if arguments.quick else None], arguments.seeds)
         ]
         rows = [record["key"] | record | {"seconds": round(record["seconds"])} for record in records]
-        print(markdown(pd.DataFrame(rows, dtype=object).drop(columns=["key", "part"])))
+        print(markdown(pd.DataFrame(rows, dtype=object).drop(columns=["key", "part", "gates"])))
 
 
 if __name__ == "__main__":

@@ -153,7 +153,9 @@ class Aligned:
             return cls.of_moments(model, moments_at(model, points), chains, counts, varimax)
 
     @classmethod
-    def of_moments(cls, model: Reader, draws: Moments, chains: int, counts: np.ndarray, varimax: bool = False) -> Aligned:
+    def of_moments(
+        cls, model: Reader, draws: Moments, chains: int, counts: np.ndarray, varimax: bool = False
+    ) -> Aligned:
         """The same, from as many `draws` of each chain, one chain after another."""
         slots = draws.slots
         consensus = Consensus.of(slots, int(np.quantile(counts, 0.5, method="lower")), is_free_to_rotate(model))
