@@ -126,6 +126,17 @@ def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.parametrize("size", [1, 4, 25])
+def test_modes_are_found_and_weighed_on_the_datas_device(size):
+    def model(data):
+        ps.shuffled("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) ** 2 * data.x[:, 0], 0.5), data)
+
+    data = ps.Data(X, 2 * X[:, 0] + X[:, 1] / 2, np.arange(len(X)) // size)
+    with watched():
+        result = sample(model, data, "cpu", chains=2, draws=5, warmup=5)
+    assert "jumps between 2 peaks" in str(result.plan)
+
+
 def with_discrete_sites(data):
     w = pyro.sample("w", dist.Normal(torch.zeros(2), 1.0).to_event(1))
     precision, on = (

@@ -14,7 +14,7 @@ from scipy import stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.engines.general import GeneralEngine
-from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, newton, summed
+from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, jumps, newton, summed
 from pyro_shuffle.infer.mcmc.kernels import matchings as matching_kernels
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
@@ -222,7 +222,7 @@ def test_jumps_as_the_only_move_of_the_parameters(device):
 def test_jumps_that_forget_the_old_matching_are_noticed(device, monkeypatch):
     def sort(self, proposal, point, matching):
         run = self.density.target.run(proposal)
-        return (run.rows.groups.pair(self._order(run)),)
+        return (run.rows.groups.pair(jumps._order(run)),)
 
     monkeypatch.setattr(Jumps, "_carried", sort)
     with pytest.raises(Mismatch):

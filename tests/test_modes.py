@@ -1,9 +1,11 @@
 """Posteriors with several modes, against quadrature."""
 
 import itertools
+import signal
 import warnings
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -13,6 +15,7 @@ from reference import fit, members, shuffle
 from scipy import special, stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.infer.mcmc.sampler import Sampler
 from pyro_shuffle.infer.search.modes import Modes
 
 NOISE = 0.5
@@ -219,6 +222,35 @@ def test_the_second_stage_weighs_them(device):
     w = result.posterior["w"]
     assert abs((w > 0).mean() - special.expit(2 * 0.3 * abs(w)).mean()) < 0.07
     assert abs(w).std() < 0.06 and "modes" not in codes(result)
+
+
+def test_the_sweep_on_a_linkers_pairs_weighs_them(device):
+    data = line(40, 1)
+    people, answers = pd.DataFrame({"x": np.asarray(data.x)[:, 0]}), pd.DataFrame({"y": np.asarray(data.y)})
+    pairs = pd.Series(0.95, pd.MultiIndex.from_arrays([people.index, answers.index]))
+    data = ps.Data.from_pairs(people, answers, pairs, target="y", features="x")
+    w = quietly(with_slope(torch.square, 0.3), data, SHORT, device, linking="joint").posterior["w"]
+    assert abs((w > 0).mean() - special.expit(2 * 0.3 * abs(w)).mean()) < 0.12
+
+
+def test_jumps_resume_from_a_checkpoint_and_are_saved(device, tmp_path, monkeypatch):
+    model = with_slope(torch.square)
+
+    def run(**options):
+        return quietly(model, line(30, 3), ps.MCMC(30, 30, thin=1), device, **options)
+
+    def until_stopped(sampler, step, advance=Sampler.advance):
+        if step == 20:
+            signal.raise_signal(signal.SIGINT)
+        advance(sampler, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Sampler, "advance", until_stopped)
+        run(checkpoint=tmp_path / "run")
+    resumed = run(checkpoint=tmp_path / "run")
+    assert "resumed" in str(resumed.plan) and np.array_equal(resumed.posterior["w"], run().posterior["w"])
+    resumed.save(tmp_path / "fit.nc")
+    assert set(ps.load(tmp_path / "fit.nc", model).history["mode"]) == {0, 1}
 
 
 def test_the_built_in_line_and_its_kin_are_not_searched(device):

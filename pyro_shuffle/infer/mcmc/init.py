@@ -113,7 +113,7 @@ def _unconstrained(name: str, value: Tensor, run: Run) -> Tensor:
         raise ValueError(f"init gives {name!r} the value {shown}. Give finite numbers.")
     if name not in run.fns:
         return value
-    support = run.fns[name].support
+    support: Any = run.fns[name].support
     if not support.check(value).all():
         raise ValueError(f"init gives {name!r} the value {shown}, outside the support of its prior, {support}.")
     if name not in run.inverses:

@@ -34,7 +34,7 @@ _NEARLY_NORMAL = 1.0  # the roughness up to which jumps to a peak are worth thei
 class Search(NamedTuple):
     """What a search found."""
 
-    count: int  # of climbs
+    climbs: int
     modes: Modes | None  # None if the method's own starts all lead to the only mode that matters
     is_home: bool = True  # whether the method's own starts are as good as any
     is_conclusive: bool = True  # False if the highest hills had no peak that could be measured
@@ -43,13 +43,13 @@ class Search(NamedTuple):
 
     def notes(self, visits: Tensor | None = None) -> list[str]:
         """For the plan. `visits` (chain, draw) are the numbers of the draws' modes."""
-        notes = [f"{self.count} searches from the prior found no other mode of any weight"] if self.count else []
+        notes = [f"{self.climbs} searches from the prior found no other mode of any weight"] if self.climbs else []
         if self.modes is not None:
             notes = [self.modes.note(visits)]
         if self.countless is not None:
-            notes = [f"{self.count} searches from the prior found too many modes to weigh"]
+            notes = [f"{self.climbs} searches from the prior found too many modes to weigh"]
         elif not self.is_conclusive:
-            notes = [f"{self.count} searches from the prior for other modes came to no conclusion"]
+            notes = [f"{self.climbs} searches from the prior for other modes came to no conclusion"]
         if self.held:
             notes.append(f"the search for modes left out {', '.join(self.held)}, for having too many entries")
         return notes
