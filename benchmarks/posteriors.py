@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--peer-only", action="store_true", help="only make NumPyro's runs")
     arguments = parser.parse_args()
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-    for module in ("peers", "pyro_shuffle.fitting", "pyro_shuffle.kernels", "numba"):
+    for module in ("peers", "pyro_shuffle.fitting", "pyro_shuffle.kernels", "numba"):  # imports are not timed
         importlib.import_module(module)
     own_runs = Journal(f"posteriors-{arguments.kernel or 'default'}", arguments)
     peer_runs = Journal("posteriors-numpyro", arguments)
