@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -46,17 +47,25 @@ def codes(model: object, data: ps.Data, seed: int, device: str) -> dict:
 
 
 def main() -> None:
-    parser = options(__doc__)
+    parser = options(__doc__, data=False)
     parser.add_argument("--fits", type=int, default=120)
+    kinds = [*dict.fromkeys(KINDS), "MPG"]
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds, help="only these of the fits")
+    parser.add_argument("--data", type=Path, help="the folder with the data sets' CSV files, for MPG")
     arguments = parser.parse_args()
+    if "MPG" in arguments.kinds and arguments.data is None:
+        parser.error("MPG needs --data. Give that, or leave MPG out by --kinds.")
     journal, device = Journal("findings", arguments), arguments.device
-    for seed, regressor in product(range(1 if arguments.quick else 5), ["linear", "mlp"]):
+    regressors = ["linear", "mlp"] if "MPG" in arguments.kinds else []
+    for seed, regressor in product(range(1 if arguments.quick else 5), regressors):
         split = uci.split(*uci.load(arguments.data, "mpg_1d"), 16, seed)
         work = partial(codes, ps.ShuffledRegression(regressor), ps.Data.from_sets(*split.train[:2]), seed, device)
         journal.run(work, case=f"MPG-1D at K = 16, {regressor}", seed=seed)
     for seed in range(1 if arguments.quick else arguments.fits):
         kind = KINDS[seed % len(KINDS)]
-        journal.run(partial(codes, *well_specified(kind, seed), seed, device), case=f"simulated, {kind}", seed=seed)
+        if kind in arguments.kinds:
+            work = partial(codes, *well_specified(kind, seed), seed, device)
+            journal.run(work, case=f"simulated, {kind}", seed=seed)
     rows = [
         {
             "Case": case,

@@ -29,8 +29,7 @@ def test_the_posterior_of_a_line(paired, device):
 
 
 def test_a_draw_that_ignores_the_weights_is_noticed(device, monkeypatch):
-    noise = nuts.gumbel
-    monkeypatch.setattr(nuts, "gumbel", lambda *arguments: 100 * noise(*arguments))
+    monkeypatch.setattr(nuts, "_chosen", lambda log_weights, coins: coins.argmax(0))
     with pytest.raises(Mismatch):
         check_line(True, device)
 
@@ -62,12 +61,12 @@ def by_recursion(position, momentum, size, turns):
 
     points = [(position, momentum)]
     for depth, turn in enumerate(turns):
-        if turn:
-            points, size = points[::-1], -size
         newer = build(*points[-1], size, depth)
         if newer is None or has_turned(points, newer):
             break
         points += newer
+        if turn:
+            points, size = points[::-1], -size
     return len(made), any(made)
 
 
@@ -76,16 +75,14 @@ def test_trajectories_end_where_the_recursion_ends_them(device, monkeypatch):
     chains, depth = 300, 6
     position, momentum = rng.normal(size=(2, chains, 2))
     position = position.clip(max=1.4) * [1, 0.2]
-    size, coins = rng.uniform(0.03, 0.35, chains), rng.random((depth, 2, chains))
+    size, turns = rng.uniform(0.03, 0.35, chains), rng.random((depth, chains))
     start, *rest = (torch.tensor(value, device=device) for value in (position, momentum, size))
-    thrown = iter(torch.tensor(coins, device=device))
-    monkeypatch.setattr(nuts, "uniform", lambda *_: next(thrown))
-    trajectory = nuts.Trajectory(Place(start, *walled(start)), *rest)
-    for level in range(depth):
-        trajectory.double(walled, Metric(torch.ones_like(start)), nuts.Spans.of(level, device), None)
-    end, info = trajectory.outcome()
+    thrown = iter(torch.tensor(turns, device=device))
+    monkeypatch.setattr(nuts, "uniform", lambda like, generator, *shape: next(thrown).repeat(shape[0], 1))
+    trajectory = nuts.Trajectory.starting(Place(start, *walled(start)), *rest)
+    end, info = nuts.Doublings().grown(trajectory, walled, Metric(torch.ones_like(start)), depth, None).outcome()
 
-    expected = [by_recursion(position[c], momentum[c], size[c], coins[:, 0, c] < 0.5) for c in range(chains)]
+    expected = [by_recursion(position[c], momentum[c], size[c], turns[:, c] < 0.5) for c in range(chains)]
     assert list(zip(info["n_steps"].tolist(), info["divergent"].tolist(), strict=True)) == expected
     assert 10 < info["divergent"].sum() < chains / 2 and len(set(info["n_steps"].tolist())) > 10
     assert end.gradient.isfinite().all() and info["energy"].isfinite().all()

@@ -21,11 +21,10 @@ from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.density import State
 
-# The share of trajectories that should end on their way back. Longer ones land across the mean from where they began,
-# which offsets the drag of a matching.
-_TURNING = 0.1
-_TURNING_IF_SHUFFLED = 0.25
-_TURNING_IF_ALONE = 0.3  # of one number, which turns back that often within a quarter of its period
+# The share of trajectories that should end on their way back. Shorter ones leave the widest directions behind, and
+# do not offset the drag of a matching.
+_TURNING = 0.25
+_TURNING_IF_UNLABELLED = 0.1
 _TURNS_COUNTED = 10  # trajectories, between changes of their length
 _ROWS_EACH = 20  # for each number, below which a Normal shape in warm-up says too little about the tails
 
@@ -79,8 +78,7 @@ class HMC(Hamiltonian):
         self._most_steps = self.max_steps or (48 if self._moves_weights else 128)
         shuffled = target.rows.groups.largest > 2
         self._relaxation = self.relaxation if shuffled else 0.0
-        self._turning = _TURNING_IF_SHUFFLED if shuffled and not target.is_unlabelled else _TURNING
-        self._turning = max(self._turning, _TURNING_IF_ALONE / max(len(self._index), 1))
+        self._turning = _TURNING_IF_UNLABELLED if target.is_unlabelled else _TURNING
         newton = None
         if not self._moves_weights and has_many_rows(len(self._index), state.matching.shape[1]):
             newton = NewtonSteps.untrained(state.point, len(self._index))

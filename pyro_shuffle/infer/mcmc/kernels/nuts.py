@@ -11,8 +11,9 @@ whose trajectory has ended stands still until the others' have.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,8 +26,9 @@ from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT
 from pyro_shuffle.infer.mcmc.kernels.hamiltonian import Evaluate, Hamiltonian, Mass, Tuning
 from pyro_shuffle.infer.mcmc.kernels.newton import Place
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.ops.noise import gumbel, normal, uniform
+from pyro_shuffle.ops.noise import normal, uniform
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.replay import replayable
 
 _EARLY_DEPTH = 6  # until the mass has been estimated twice, before which a long trajectory gains little
 _MOST_ENTRIES = 2**23  # steps times chains times numbers in one doubling, which is held in memory
@@ -85,72 +87,110 @@ def leapfrog(evaluate: Evaluate, mass: Mass, phase: Tensor, size: Tensor, steps:
     return Leaves(torch.stack(parts).unflatten(0, (steps, 3)), torch.stack(log_probs))
 
 
-class Trajectory:
-    """Each chain's, as it grows from `start`."""
+class Trajectory(NamedTuple):
+    """Each chain's. A phase is (3, chains, P), as in `Leaves`."""
 
-    def __init__(self, start: Place, momentum: Tensor, size: Tensor) -> None:
-        self._size = size[:, None]  # negative where the near end is the earlier one
-        self._first_energy = momentum.square().sum(1) / 2 - start.log_prob
-        self._total = momentum  # of all the points' momenta
-        self._log_weight = torch.zeros_like(self._first_energy)  # of all the points, relative to the first
-        self._chains = torch.arange(len(size), device=size.device)
-        self._near = self._far = self._drawn = torch.stack([start.position, start.gradient, momentum])
-        self._drawn_log_prob = start.log_prob
-        self._tallies: list[Tensor] = []  # for each doubling (3, chains): steps, their summed chances, and divergences
-        self.growing = torch.ones_like(size, dtype=torch.bool)
+    near: Tensor  # the phase at the end that grows next
+    far: Tensor
+    drawn: Tensor  # the phase that is the draw so far
+    drawn_log_prob: Tensor
+    size: Tensor  # (chains, 1): negative where the near end is the earlier one, and 0 once the trajectory has ended
+    total: Tensor  # of all the points' momenta
+    first_energy: Tensor
+    log_weight: Tensor  # of all the points, relative to the first
+    tallies: Tensor  # (4, chains): the doublings, the steps, their summed chances of acceptance, and the divergences
+    growing: Tensor
 
-    def double(self, evaluate: Evaluate, mass: Mass, spans: Spans, generator: Generator) -> None:
-        coins = uniform(self._log_weight, generator, 2, len(self._chains))
-        self._turn_round(coins[0, :, None] < 0.5)
-        size = self._size * self.growing[:, None]
-        leaves = leapfrog(evaluate, mass, self._near, size, 2 ** len(self._tallies))
+    @classmethod
+    def starting(cls, start: Place, momentum: Tensor, size: Tensor) -> Trajectory:
+        """It first grows forwards, since a fresh momentum is as likely as its reverse."""
+        phase = torch.stack([start.position, start.gradient, momentum])
+        energy = momentum.square().sum(1) / 2 - start.log_prob
+        tallies = energy.new_zeros(4, len(energy))
+        growing = torch.ones_like(size, dtype=torch.bool)
+        return cls(phase, phase, phase, start.log_prob, size[:, None], momentum, energy, tallies[0], tallies, growing)
+
+    def doubled(self, leaves: Leaves, spans: Spans, coins: Tensor) -> Trajectory:
+        """With the `leaves` beyond its near end. The `coins` (steps + 2, chains) are uniform draws."""
         momenta = leaves.phases[:, 2]
         # A point's weight is exp(H₀ - H), where the energy H is |momentum|² / 2 - log p(position).
-        log_weights = leaves.log_probs + self._first_energy - momenta.square().sum(2) / 2
+        log_weights = leaves.log_probs + self.first_energy - momenta.square().sum(2) / 2
         log_weights = log_weights.nan_to_num(-math.inf, -math.inf, -math.inf)
-        far = self._far[2]
-        near = self._near[2]
-        turned = spans.turned(torch.cat([torch.stack([far, self._total - far - near, near]), momenta]))
-        sound = self._tally(log_weights, spans.due, turned[3:])
+        old = torch.stack([self.far[2], self.total - self.far[2] - self.near[2], self.near[2]])
+        turned = spans.turned(torch.cat([old, momenta]))
+        tallies, is_sound = self._tallied(log_weights, spans.due, turned[3:])
+        growing = is_sound & ~turned[:3].any(0)
 
         # The draw moves to the new part with chance min(1, its weight / the old part's), which favours far points.
         log_weight = log_weights.logsumexp(0)
-        moves = sound & (coins[1].log() < log_weight - self._log_weight)
-        choice = (log_weights + gumbel(log_weights, generator)).argmax(0)
-        self._drawn = leaves.phases[choice, :, self._chains].transpose(0, 1).where(moves[:, None], self._drawn)
-        self._drawn_log_prob = leaves.log_probs[choice, self._chains].where(moves, self._drawn_log_prob)
+        moves = is_sound & (coins[0].log() < log_weight - self.log_weight)
+        choice = (_chosen(log_weights, coins[2:]), torch.arange(len(moves), device=moves.device))
 
-        self.growing = sound & ~turned[:3].any(0)
-        self._log_weight = self._log_weight.logaddexp(log_weight)
-        self._total = self._total + momenta.sum(0)
-        self._near = leaves.phases[-1].where(sound[:, None], self._near)
+        near = leaves.phases[-1].where(is_sound[:, None], self.near)
+        turns_round = coins[1, :, None] < 0.5
+        return self._replace(
+            near=self.far.where(turns_round, near),
+            far=near.where(turns_round, self.far),
+            drawn=leaves.phases.transpose(1, 2)[choice].transpose(0, 1).where(moves[:, None], self.drawn),
+            drawn_log_prob=leaves.log_probs[choice].where(moves, self.drawn_log_prob),
+            size=torch.where(turns_round, -self.size, self.size) * growing[:, None],
+            total=self.total + momenta.sum(0),
+            log_weight=self.log_weight.logaddexp(log_weight),
+            tallies=tallies,
+            growing=growing,
+        )
 
-    def _turn_round(self, where: Tensor) -> None:
-        self._near, self._far = self._far.where(where, self._near), self._near.where(where, self._far)
-        self._size = torch.where(where, -self._size, self._size)
-
-    def _tally(self, log_weights: Tensor, due: Tensor, turned: Tensor) -> Tensor:
+    def _tallied(self, log_weights: Tensor, due: Tensor, turned: Tensor) -> tuple[Tensor, Tensor]:
         """Count the new steps up to the first that diverges or ends a turn, and say which chains have no such step."""
-        diverged = log_weights < -DIVERGENT
-        stops = diverged.long().index_add(0, due, turned.long())
+        diverged = (log_weights < -DIVERGENT).to(log_weights.dtype)
+        stops = diverged.index_add(0, due, turned.to(diverged.dtype)) if len(due) else diverged
         so_far = stops.cumsum(0)
-        reached = (so_far == stops) & self.growing
+        reached = ((so_far == stops) & self.growing).to(diverged.dtype)
         chances = log_weights.clamp(max=0).exp()
-        self._tallies.append((torch.stack([torch.ones_like(chances), chances, diverged]) * reached).sum(1))
-        return (so_far[-1] == 0) & self.growing
+        new = [reached[0], reached.sum(0), (reached * chances).sum(0), (reached * diverged).sum(0)]
+        return self.tallies + torch.stack(new), (so_far[-1] == 0) & self.growing
 
     def outcome(self) -> tuple[Place, Info]:
-        position, gradient, momentum = self._drawn
-        tallies = torch.stack(self._tallies)
-        steps, chances, divergences = tallies.sum(0)
-        return Place(position, self._drawn_log_prob, gradient), Info(
+        position, gradient, momentum = self.drawn
+        doublings, steps, chances, divergences = self.tallies
+        return Place(position, self.drawn_log_prob, gradient), Info(
             accept=(chances / steps).to(position.dtype),
             divergent=divergences > 0,
-            energy=momentum.square().sum(1) / 2 - self._drawn_log_prob,
-            step_size=self._size[:, 0].abs(),
+            energy=momentum.square().sum(1) / 2 - self.drawn_log_prob,
             n_steps=steps.long(),
-            tree_depth=tallies[:, 0].count_nonzero(0),
+            tree_depth=doublings.long(),
         )
+
+
+def _chosen(log_weights: Tensor, coins: Tensor) -> Tensor:
+    """Each chain's point, in proportion to the weights, by Gumbel noise."""
+    return (log_weights - (-coins.clamp(min=1e-30).log()).log()).argmax(0)
+
+
+class Doublings:
+    """Grows trajectories. The arithmetic after the leapfrog steps is recorded once for each depth, and replayed."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[int, Callable[..., tuple[Tensor, ...]]] = {}
+
+    def grown(
+        self, trajectory: Trajectory, evaluate: Evaluate, mass: Mass, most: int, generator: Generator
+    ) -> Trajectory:
+        """After all chains' trajectories have ended, or have doubled `most` times."""
+        for depth in range(most):
+            leaves = leapfrog(evaluate, mass, trajectory.near, trajectory.size, 2**depth)
+            coins = uniform(leaves.log_probs, generator, 2**depth + 2, len(trajectory.size))
+            arguments = (coins, *leaves, *trajectory)
+            if depth not in self._graphs:
+                self._graphs[depth] = replayable(partial(_doubled, Spans.of(depth, coins.device)), arguments)
+            trajectory = Trajectory(*self._graphs[depth](*arguments))
+            if not trajectory.growing.any():  # the only wait for the device
+                break
+        return trajectory
+
+
+def _doubled(spans: Spans, coins: Tensor, phases: Tensor, log_probs: Tensor, *trajectory: Tensor) -> Trajectory:
+    return Trajectory(*trajectory).doubled(Leaves(phases, log_probs), spans, coins)
 
 
 @dataclass(kw_only=True)
@@ -183,19 +223,15 @@ class NUTS(Hamiltonian):
     def _first_state(self, state: State, step_size: StepSize, metric: Metric) -> NUTSState:
         affordable = _MOST_ENTRIES // max(len(state.point) * len(self._index), 1)
         self._depth = min(self.max_depth, max(affordable.bit_length(), 3))
-        self._spans: list[Spans] = []
+        self._doublings = Doublings()
         return NUTSState(step_size=step_size, metric=metric, steps=state.point.new_zeros(()))
 
     def _transition(self, evaluate: Evaluate, start: Place, mass: Mass, generator: Generator) -> tuple[Place, Info]:
         own = self.kernel_state
-        trajectory = Trajectory(start, normal(start.position, generator), own.step_size.value)
-        for depth in range(min(self._depth, _EARLY_DEPTH) if own.calls <= self._windows[1] else self._depth):
-            if depth == len(self._spans):
-                self._spans.append(Spans.of(depth, start.position.device))
-            trajectory.double(evaluate, mass, self._spans[depth], generator)
-            if not trajectory.growing.any():  # the only wait for the device
-                break
-        end, info = trajectory.outcome()
+        most = min(self._depth, _EARLY_DEPTH) if own.calls <= self._windows[1] else self._depth
+        trajectory = Trajectory.starting(start, normal(start.position, generator), own.step_size.value)
+        end, info = self._doublings.grown(trajectory, evaluate, mass, most, generator).outcome()
+        info["step_size"] = own.step_size.value
         if own.calls <= self.warmup:
             self._adapt(end, info["accept"])
         else:
