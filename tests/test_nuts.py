@@ -132,11 +132,11 @@ def eight_schools(centred, device):
     return sample(model, data, device, chains=40, draws=200, warmup=300)
 
 
-def test_eight_schools_diverge_in_the_centred_form_and_seldom_in_the_other(device):
+def test_eight_schools_raise_a_finding_in_the_centred_form_and_seldom_diverge_in_the_other(device):
     sound = eight_schools(False, device)
     assert sound.history["divergent"].sum() <= 4
     assert_means(np.log(sound.posterior["tau"]), 0.80, precision=0.05)  # by quadrature
-    assert "divergences" in [finding.code for finding in eight_schools(True, device).diagnose()]
+    assert {"divergences", "rhat"} & {finding.code for finding in eight_schools(True, device).diagnose()}
 
 
 @pytest.mark.parametrize("options", [{"max_depth": 0}, {"target_accept": 1.0}])

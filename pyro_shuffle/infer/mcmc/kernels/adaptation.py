@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 MAX_DENSE = 64  # the most parameters for a dense mass matrix
+
+Spread = Literal["draws", "gradients", "both"]  # whose spread a metric follows
 
 
 @dataclass
@@ -87,33 +90,37 @@ class Metric:
         after = values - self.mean
         self.squares += before[..., None] * after[..., None, :] if self.axes.ndim == 3 else before * after
 
-    def update(self, gradients_only: bool) -> None:
-        """Whiten by what was observed since the last update. A network's draws are still diffusing, so are no guide."""
+    def update(self, spread: Spread) -> None:
+        """Whiten by the `spread` of what was observed since the last update."""
         if self.count >= 10:
-            axes = self._dense_axes() if self.axes.ndim == 3 else self._diagonal_axes(gradients_only)
+            axes = self._dense_axes(spread) if self.axes.ndim == 3 else self._diagonal_axes(spread)
             if axes.isfinite().all():
                 self.axes = axes.to(self.axes.dtype)
         self._restart()
 
-    def _dense_axes(self) -> Tensor:
+    def _dense_axes(self, spread: Spread) -> Tensor:
         """The chains share a dense metric, and pool their spreads about their own means."""
         axes = self.axes.double()
         squares = self.squares.double()
         inverse = torch.linalg.inv(axes[0])
         weight = 1 / (1 + len(inverse) / (self.count * len(axes)))
         draws = _shrunk(inverse @ squares[0].mean(0) @ inverse.T / self.count, weight)
+        if spread == "draws":
+            return axes @ _power(draws, 0.5)
         gradients = _shrunk(axes[0].T @ squares[1].mean(0) @ axes[0] / self.count, weight)
         # The geometric mean of the covariances D and G⁻¹ is G^-½ (G^½ D G^½)^½ G^-½.
         root = _power(gradients, 0.5)
         inverse_root = _power(gradients, -0.5)
         return axes @ _power(inverse_root @ _power(root @ draws @ root, 0.5) @ inverse_root, 0.5)
 
-    def _diagonal_axes(self, gradients_only: bool) -> Tensor:
+    def _diagonal_axes(self, spread: Spread) -> Tensor:
         axes = self.axes.double()
         squares = self.squares.double()
         draws = squares[0] / axes.square() / self.count
         gradients = squares[1] * axes.square() / self.count
-        if gradients_only:
+        if spread == "draws":
+            return axes * (draws.mean(0) + 1e-8).sqrt()
+        if spread == "gradients":
             return axes * (gradients + 1e-8).rsqrt()
         return axes * ((draws.mean(0) + 1e-8) / (gradients.mean(0) + 1e-8)) ** 0.25
 

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info, Kernel
-from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, StepSize, window_ends
+from pyro_shuffle.infer.mcmc.kernels.adaptation import MAX_DENSE, Metric, Spread, StepSize, window_ends
 from pyro_shuffle.infer.mcmc.kernels.base import continuous_sites
 from pyro_shuffle.infer.mcmc.kernels.newton import Place
 from pyro_shuffle.program.density import Density, State
@@ -131,13 +131,17 @@ class Hamiltonian(Kernel):
         position = state.point[:, self._index]
         return Place(position, *evaluate(position))
 
+    def _spread(self) -> Spread:
+        """What the mass follows. A network's draws are still diffusing, so are no guide."""
+        return "gradients" if self._moves_weights else "both"
+
     def _adapt(self, end: Place, chance: Tensor) -> None:
         """Learn from a trajectory of warm-up, which ended at `end` and had that `chance` of acceptance."""
         own = self.kernel_state
         own.step_size.update(chance, self._aim)
         own.metric.observe(end.position, end.gradient)
         if own.calls in self._windows:
-            own.metric.update(gradients_only=self._moves_weights)
+            own.metric.update(self._spread())
             own.step_size.settle()
             own.step_size.restart()
         if own.calls == self.warmup:
