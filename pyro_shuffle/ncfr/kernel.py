@@ -50,7 +50,8 @@ class Factors(Kernel):
     `ps.MCMC()` gives it HMC. The arithmetic is in float64.
 
     With gates and the usual priors, a sweep on a CPU is several passes of compiled code. For Normal outputs, a warm-up
-    of 120 sweeps or more raises their number while the chains disagree.
+    of 120 sweeps or more raises their number while the chains disagree. If they agree, it leaves out the rotations,
+    splits and merges.
 
     Args:
         births: how factors come and go. "data" proposes whole factors that look at the residuals, and splits and
@@ -203,10 +204,14 @@ class Factors(Kernel):
     def _fused_sweep(
         self, fused: FusedSweep, params: Parameters, rows: Observations, matching: Tensor, generator: Generator
     ) -> Info:
-        """The moves of two factors, and then passes of the compiled sweep."""
+        """Passes of the compiled sweep, after the moves of two factors unless warm-up found no need of them."""
         model = self._model
         pace = self.kernel_state
-        info = self._move_factors(params, rows, generator)
+        info = Info()
+        if not pace.is_easy:
+            info = self._move_factors(params, rows, generator)
+        elif self.births == "data":
+            info["born_or_died"] = torch.zeros_like(params.alpha, dtype=torch.bool)
         missing = None if model.missing is None else model.missing[:, matching].transpose(0, 1)
         jumps = fused(params, rows.y, missing, pace.passes, self.births == "data", generator)
         if "born_or_died" in info:

@@ -36,6 +36,7 @@ class Pace:
 
     calls: int = 0
     passes: int = _FEWEST
+    is_easy: bool = False  # whether the chains agreed in the last window, with passes to spare
     window: list[Tensor] = field(default_factory=list)  # (B, M) for each sweep
 
     def adapt(self, params: Parameters, x: Tensor, rank: int) -> None:
@@ -44,13 +45,15 @@ class Pace:
             return
         if self.calls >= _FIRST_WATCHED:
             self.window.append(_watched(params, evenly(x, _WATCHED_ROWS)))
+        factors = float((params.usage > 0).sum(1).double().mean())
+        most = affordable_passes(factors, len(x), rank, params.sigma.shape[1])
         if len(self.window) == _WINDOW:
             rhat, _ = rhat_and_ess(torch.stack(self.window, 1).numpy())
             self.window = []
-            if (rhat > _AGREED).any():
+            disagree = bool((rhat > _AGREED).any())
+            self.is_easy = not disagree and 2 * self.passes < most
+            if disagree:
                 self.passes *= _GROWTH
-        factors = float((params.usage > 0).sum(1).double().mean())
-        most = affordable_passes(factors, len(x), rank, params.sigma.shape[1])
         self.passes = min(max(self.passes, _FEWEST), most)
 
 
