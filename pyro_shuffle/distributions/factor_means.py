@@ -36,8 +36,8 @@ class UsedFactors(NamedTuple):
             return UsedFactors(torch.ones_like(slab.loc), slab.loc, variances, loadings)
         usage = prior.switches.usage
         kept = usage.argsort(descending=True)[: largest_in_batch((usage > 0).sum())]
-        parts = (part.index_select(-1, kept) for part in (prior.switches.mean, slab.loc, variances))
-        return UsedFactors(*parts, loadings.index_select(0, kept))
+        chances, means, variances = (part.index_select(-1, kept) for part in (prior.switches.mean, slab.loc, variances))
+        return UsedFactors(chances, means, variances, loadings.index_select(0, kept))
 
     def moments(self, chances: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance of what the factors add to each predictor, if they are used with these chances."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -106,7 +107,8 @@ def _labels(rows: Rows) -> list[Hashable]:
     return list(range(len(rows.scaling.y.mean))) if names is None else names.tolist()
 
 
-class _Layout(NamedTuple):
+@dataclass(frozen=True)
+class _Layout:
     """From the fitted rows to their `Columns`. Equal choices are equal, so that `learned` keeps one result."""
 
     choice: str | tuple[tuple[Any, str], ...]

@@ -178,7 +178,7 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
     if entry["kind"] == "NCFR":
         factors = IBP(**entry["factors"]) if isinstance(entry["factors"], dict) else entry["factors"]
         chosen = entry.get("likelihoods", "normal")
-        options = {"likelihood": chosen if isinstance(chosen, str) else dict(chosen)}
+        options: dict[str, Any] = {"likelihood": chosen if isinstance(chosen, str) else dict(chosen)}
         options["loadings"] = entry.get("loadings", "normal")
         return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, **options)
     regressor = own.get("regressor", entry["regressor"])

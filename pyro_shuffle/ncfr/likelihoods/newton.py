@@ -52,7 +52,7 @@ def move_factors(cells: Cells, slots: Sequence[int], generator: Generator) -> No
     in_units = params.loadings[:, list(slots)] * cells.model.y_unit
     loadings = [in_units[..., block.places] for block in cells.blocks]
 
-    def along_factors(etas: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def along_factors(etas: list[Tensor]) -> tuple[Tensor, ...]:
         """Each row's ℓ (B, 1, N), and its slope and curvature along each of the factors."""
         parts = []
         for block, own, eta in zip(cells.blocks, loadings, etas, strict=True):
