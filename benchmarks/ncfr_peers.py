@@ -26,6 +26,7 @@ from pyro_shuffle.posterior.values import evenly
 HELD_OUT = 0.1  # of the cells of y
 MOFA_FACTORS = 25  # its prior on the weights switches off those that it does not need
 MOFA_FORMS = ("MOFA+, y alone", "MOFA+, x and y")
+NCFR_FORMS = {"NCFR": "normal", "NCFR, Student-t": "student_t"}
 TRAINING_ROWS, TEST_ROWS = 600, 200
 POINTS = 100  # of the posterior, as in predict_log_density
 
@@ -59,8 +60,8 @@ def imputation(split: multi_output.Split, name: str, method: ps.MCMC, device: st
     x, whole = x[:, np.ptp(x, axis=0) > 0], whole[:, np.ptp(whole, axis=0) > 0]
     hidden = np.random.default_rng(seed).random(whole.shape) < HELD_OUT
     y = np.where(hidden, np.nan, whole)
-    if name == "NCFR":
-        filled = fitted(ps.NCFR(), x, y, method, device, seed).impute()
+    if name in NCFR_FORMS:
+        filled = fitted(ps.NCFR(likelihood=NCFR_FORMS[name]), x, y, method, device, seed).impute()
     else:
         filled = by_mofa([y] if name == MOFA_FORMS[0] else [y, x], seed)
     return {"error": float(np.square(filled - whole)[hidden].mean())}
@@ -149,7 +150,8 @@ def held_out_density(table: Table, likelihood: str, method: ps.MCMC, device: str
 def imputation_table(runs: pd.DataFrame) -> pd.DataFrame:
     errors, seconds = (runs.pivot_table(name, "data", "method", sort=False) for name in ("error", "seconds"))
     table = errors.map("{:.3f}".format) + seconds.map(" ({:.0f} s)".format)
-    table["NCFR over the better MOFA+"] = (errors["NCFR"] / errors[list(MOFA_FORMS)].min(axis=1)).map("{:.2f}".format)
+    for name in NCFR_FORMS:
+        table[f"{name} over MOFA+"] = (errors[name] / errors[list(MOFA_FORMS)].min(axis=1)).map("{:.2f}".format)
     return table.reset_index(names="Data")
 
 
@@ -177,7 +179,7 @@ def main() -> None:
     arguments = parser.parse_args()
     journal = Journal("ncfr-peers", arguments)
     method = ps.MCMC(10, 20, 1) if arguments.quick else ps.MCMC(arguments.draws, arguments.warmup, arguments.chains)
-    imputers = [*MOFA_FORMS] * ("mofa" in arguments.tasks) + ["NCFR"] * ("impute" in arguments.tasks)
+    imputers = [*MOFA_FORMS] * ("mofa" in arguments.tasks) + [*NCFR_FORMS] * ("impute" in arguments.tasks)
     for seed in arguments.seeds:
         settings = {"method": method, "device": arguments.device, "seed": seed}
         for name in ["nutrimouse"] if arguments.quick else multi_output.REAL:
@@ -191,7 +193,7 @@ def main() -> None:
                 work = partial(held_out_density, table, likelihood, **settings)
                 journal.run(work, data=name, method=likelihood, seed=seed)
     runs = journal.frame()
-    if {"NCFR", *MOFA_FORMS} <= {*runs["method"]}:
+    if {*NCFR_FORMS, *MOFA_FORMS} <= {*runs["method"]}:
         print(markdown(imputation_table(runs.dropna(subset="error"))), end="\n\n")
     if "densities" in runs:
         print(markdown(density_table(runs.dropna(subset="densities"))))
