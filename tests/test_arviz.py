@@ -313,6 +313,18 @@ def test_a_prior_that_has_no_draws_is_refused(site, message):
         prior_predictive(lambda data: ps.shuffled("y", dist.Normal(site(), 1.0), data), ps.Data(*simulate([2] * 3)))
 
 
+def test_a_prior_that_is_cut_to_ordered_values_gives_ordered_draws():
+    class Ordered(dist.Independent):
+        support = dist.constraints.ordered_vector
+
+    def model(data):
+        cuts = pyro.sample("cuts", Ordered(dist.Normal(torch.tensor([0.0, 1e-3]), 1.0), 1))
+        ps.shuffled("y", dist.Normal(cuts[0], 1.0), data)
+
+    cuts = prior_predictive(model, ps.Data(*simulate([2] * 3)), 100).prior["cuts"].values
+    assert_draws_follow(np.diff(cuts), stats.halfnorm(scale=2**0.5).cdf)
+
+
 @pytest.mark.parametrize("validate", [False, True])
 def test_prior_draws_at_which_the_model_is_undefined_are_rejected(validate):
     def model(data):
@@ -343,6 +355,29 @@ def test_a_second_observed_site_is_a_likelihood(device, tmp_path):
     apart = [pointwise(az.loo(tree, var_name=name, pointwise=True)) for name in ("y", "audit")]
     together = az.loo(result.to_arviz("log_likelihood", joined=True), pointwise=True)
     np.testing.assert_allclose(pointwise(together), np.concatenate(apart))
+
+
+def test_only_real_data_are_exported_as_observed(device):
+    def model(data):
+        w = pyro.sample("w", dist.ImproperUniform(dist.constraints.real, (), ()))
+        pyro.sample("w_prior", dist.Normal(0.0, 2.0), obs=w)
+        with pyro.plate("labs", 2), pyro.poutine.mask(mask=torch.tensor([True, False])):
+            pyro.sample("audit", dist.Normal(w, 1.0), obs=torch.tensor([0.5, -99.0]))
+        ps.shuffled("y", dist.Normal(w * data.x[:, 0], 1.2), data)
+
+    result = fit(model, ps.Data.paired(*simulate([1] * 10)[:2]), QUICK, device)
+    tree = result.to_arviz(["log_likelihood", "log_prior"])
+    assert set(tree.observed_data.data_vars) == set(tree.log_likelihood.data_vars) == {"y", "audit"}
+    np.testing.assert_array_equal(tree.observed_data["audit"], [0.5, np.nan])
+    np.testing.assert_allclose(tree.log_prior["w_prior"], stats.norm.logpdf(result.posterior["w"], 0, 2))
+
+
+def test_the_log_likelihood_follows_the_outputs_if_each_group_has_one(device):
+    table = pd.DataFrame({"x": [0.0, 1, 2, 3, 4, 5], "key": list("aabbcc")})
+    data = ps.Data.from_tables(table, pd.DataFrame({"y": [4.5, 0.5, 30], "key": list("cab")}), "key", "y")
+    terms = fit(known_noise(0.1), data, QUICK, device, linking="joint").to_arviz("log_likelihood").log_likelihood["y"]
+    assert terms.dims[2] == "output" and list(terms["group"].values) == list("cab")
+    assert terms.mean(["chain", "draw"]).values.argmin() == 2
 
 
 def test_plates_keep_their_names_and_labels(device):

@@ -12,9 +12,11 @@ from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 from reference import fit, on_device, simulate
 from scipy import stats
+from torch.distributions import AffineTransform
 from torch.nn.functional import linear
 
 import pyro_shuffle as ps
+from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.plan import back_end
 from pyro_shuffle.program.batching import batched
@@ -61,6 +63,14 @@ def through_a_view(w):
     return square
 
 
+def through_rarer_views(w):
+    square = w[:, None] * w
+    square.movedim(0, 1)[0] = 2 * w
+    flat = square.ravel()
+    square[2, 2] = w[0]
+    return square + flat[-3:]
+
+
 def multiplied(w):
     return torch.cat([w, w[:2]]).cumprod(0)
 
@@ -77,7 +87,7 @@ def by_a_moving_mask(w):
 
 @pytest.mark.usefixtures("defaults")
 @pytest.mark.parametrize(
-    "function", [filled, recursion, accumulated, through_a_view, multiplied, nested, by_a_moving_mask]
+    "function", [filled, recursion, accumulated, through_a_view, through_rarer_views, multiplied, nested, by_a_moving_mask]
 )
 def test_writes_and_masks_are_batched_and_compiled(function):
     compiled = Compiled(lambda w: (function(w).sin().sum(),), (0,), gradient=True)
@@ -135,6 +145,9 @@ def site(name, *shape):
         (lambda x: x @ site("a", 2, 3) @ site("c", 3), ""),
         (lambda x: (x @ site("a", 2, 3)).sigmoid().sum(1) * site("c"), ""),
         (lambda x: (x @ site("a", 2, 1)).tanh() @ site("c", 1), ""),
+        (lambda x: torch.cat([(x @ site("a", 2, 3)).tanh(), x], 1) @ site("c", 5), "ac"),
+        (lambda x: ((x @ site("a", 2, 2)).sigmoid() * x) @ site("c", 2), ""),  # a gate for each feature
+        (lambda x: (site("a", 3, 2) @ torch.eye(2)).sigmoid()[(x[:, 0] > 0).long()] @ site("c", 2), ""),  # by group
     ],
 )
 def test_only_a_hidden_layer_makes_sites_a_network(mean, weights, device):
@@ -142,6 +155,92 @@ def test_only_a_hidden_layer_makes_sites_a_network(mean, weights, device):
     with isolated(rows, 0):
         target = checked_target(lambda data: ps.shuffled("y", dist.Normal(mean(data.x), 1.0), data), rows)
     assert {name for name, one in target.sites.items() if one.network} == set(weights)
+
+
+def test_a_users_other_sites_are_watched_beside_a_network(device):
+    def model(data):
+        bias = pyro.sample("bias", dist.Normal(0.0, site("log_scales", 2).exp()).to_event(1))
+        network = (data.x @ site("first", 2, 2) + bias).tanh() @ site("second", 2)
+        mean = site("gain") * network + data.x @ site("slopes", 2) + site("coef") * data.x[:, 0].square()
+        ps.shuffled("y", dist.Normal(mean, 1.0), data)
+
+    rows = on_device(device, X, Y, GROUPS).rows
+    with isolated(rows, 0):
+        target = checked_target(model, rows)
+        values = target.run(target.first_point(0.1)).values
+        assert set(choose_engine(target).watched(target, values, None)) == {"gain", "slopes", "coef"}
+
+
+def test_a_site_of_the_rows_can_be_reparameterised(device):
+    @poutine.reparam(config={"shift": LocScaleReparam(0.0)})
+    def model(data):
+        with pyro.plate("rows", len(data)):
+            shift = pyro.sample("shift", dist.Normal(1.0, 2.0))
+        ps.shuffled("y", dist.Normal(shift, 1.0), data)
+
+    found, values, y = density_of(model, device)
+    unit = values["shift_decentered"]
+    assert found == pytest.approx(stats.norm.logpdf([unit, y - 1 - 2 * unit]).sum())
+
+
+def shifted(start):
+    return dist.TransformedDistribution(dist.Exponential(torch.ones_like(start)), AffineTransform(start, 1.0))
+
+
+def bounded_by_its_prior(data, w):
+    pyro.sample("v", shifted(w.expand(2)).to_event(1))
+    return dist.Normal(0.0, 1.0)
+
+
+def bounded_by_the_outputs(data, w):
+    return shifted((w - 2 + Y.min()).expand(len(data)))
+
+
+def bounded_by_other_data(data, w):
+    pyro.sample("audit", dist.Pareto(w.exp(), 2.0), obs=torch.tensor([2.0, 3.0]).exp())
+    return dist.Normal(0.0, 1.0)
+
+
+@pytest.mark.parametrize("likelihood", [bounded_by_its_prior, bounded_by_the_outputs, bounded_by_other_data])
+def test_there_is_no_density_beyond_a_bound(likelihood, device):
+    rows = on_device(device, X, Y, GROUPS).rows
+    with isolated(rows, 0):
+        density = Density(checked_target(lambda data: ps.shuffled("y", likelihood(data, site("w")), data), rows))
+        points = torch.full((2, sum(density.target.sizes)), 2.0)
+        points[:, 0] = torch.tensor([1.9, 2.1])  # the bound on w is 2
+        inside, outside = density.gradient(State(points, rows.groups.any_matching.expand(2, -1)))[0]
+    assert inside.isfinite() and outside == -torch.inf and density.compiled[1].refusal is None
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_the_entries_that_obs_mask_discards_have_a_proper_density(scale, device):
+    def model(data):
+        with pyro.plate("labs", 3), poutine.scale(scale=scale):
+            pyro.sample("z", dist.Normal(0.0, 2.0), obs=torch.tensor([1.0, 0.0, 3.0]), obs_mask=MASK.to(device))
+        ps.shuffled("y", dist.Normal(0.0, 1.0), data)
+
+    found, values, y = density_of(model, device)
+    kept, discarded = stats.norm.logpdf(values["z"], 0, 2), stats.norm.logpdf(values["z_unobserved"][[0, 2]], 0, 2)
+    assert found == pytest.approx(stats.norm.logpdf(y).sum() + scale * kept.sum() + discarded.sum())
+
+
+def test_a_masked_value_that_would_spoil_the_gradient_is_refused(device):
+    def model(data):
+        with poutine.mask(mask=MASK.to(device)):
+            pyro.sample("audit", dist.Normal(site("w"), 1.0), obs=torch.tensor([1.0, torch.nan, 3.0]))
+        ps.shuffled("y", dist.Normal(0.0, 1.0), data)
+
+    with pytest.raises(ps.DataError, match=r"'audit' has NaN.*masked out"):
+        density_of(model, device)
+
+
+def test_a_table_that_is_too_short_for_a_discrete_site_is_refused(device):
+    def model(data):
+        choice = pyro.sample("choice", dist.Categorical(torch.tensor([0.5, 0.5, 1e-6])))
+        ps.shuffled("y", dist.Laplace(site("levels", 2).gather(0, choice[None]), 1.0), data)
+
+    with pytest.raises(ValueError, match="out of range where the site 'choice' is 2"):
+        fit(model, ps.Data.paired(X, Y), ps.MCMC(5, 5, 2), device)
 
 
 def test_a_built_in_model_compiles_with_a_prior_that_was_expanded_outside(device):

@@ -19,6 +19,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.compat import is_masked_out
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.distributions.bounds import base_of
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.engines.general import GeneralEngine
 from pyro_shuffle.errors import Finding, FitError
@@ -30,7 +31,6 @@ from pyro_shuffle.models.primitive import Capture, shuffled
 from pyro_shuffle.posterior.values import evenly, over_points, site_values
 from pyro_shuffle.program.failures import is_bad_value
 from pyro_shuffle.program.handlers import Substitute
-from pyro_shuffle.program.supports import base_of
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 
@@ -119,6 +119,8 @@ class _Forwards(Substitute):
 
 def _is_outside(value: Tensor, support: Any) -> bool:
     """A common way to truncate a distribution is to give a subclass of it a narrower support."""
+    if support in (dist.constraints.ordered_vector, dist.constraints.positive_ordered_vector):
+        return not support.check(value).all()
     below = value < getattr(support, "lower_bound", -math.inf)
     return bool((below | (value > getattr(support, "upper_bound", math.inf))).any())
 

@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid
 from pyro_shuffle.data.completions import refuse_unknown_features
 from pyro_shuffle.data.rows import Outputs, Rows
 from pyro_shuffle.distributions.background import WithBackground
+from pyro_shuffle.distributions.bounds import bounded_log_prob
 from pyro_shuffle.distributions.measures import is_plain
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
@@ -209,7 +210,7 @@ class PairScores:
         outputs = self.rows.outputs
         if values is None:
             values = self.rows.cast(self._outputs.values)[table]
-        log_prob = base.log_prob(values)
+        log_prob = bounded_log_prob(base, values)
         if constraints.is_dependent(type(base).support) and not constraints.is_dependent(base.support):
             # The support varies by row, and log_prob outside it can be finite.
             log_prob = torch.where(base.support.check(values), log_prob, -torch.inf)

@@ -137,6 +137,6 @@ def _like_hidden_sites(target: Target) -> set[str]:
     """The sites that seem to have an entry for each latent feature or each weight, and so change with their order."""
     features = {site.shape[-1] for site in target.sites.values() if site.spiked}
     features |= {site.shape[-1] for site in target.sites.values() if site.factor_model}
-    weights = {site.shape for site in target.sites.values() if site.network}
+    weights = {site.shape for site in target.sites.values() if site.network and target.has_built_in_network}
     unnamed = {name: site.shape for name, site in target.sites.items() if not site.labels and site.shape}
     return {name for name, shape in unnamed.items() if features & set(shape) or shape in weights}

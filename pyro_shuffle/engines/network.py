@@ -58,7 +58,9 @@ class NetworkEngine(GeneralEngine):
             "gain",
             *(name.replace("weight_", "variance_") for name, site in target.sites.items() if site.network),
         }
-        return {name: value for name, value in super().watched(target, values, generator).items() if name not in scales}
+        watched = super().watched(target, values, generator)
+        return {name: value for name, value in watched.items() if name not in scales or not target.has_built_in_network}
 
     def hidden(self, target: Target) -> set[str]:
-        return super().hidden(target) | {"coef", "intercept"}  # the linear part trades off against the rest
+        linear_part = {"coef", "intercept"} if target.has_built_in_network else set()  # it trades off against the rest
+        return super().hidden(target) | linear_part

@@ -88,7 +88,7 @@ def observed_values(target: Target) -> dict[str, Tensor]:
     if not target.observed:
         return {}
     some = target.sample()[0]
-    return {name: observation.value for name, observation in some.run(some.first_point(0.0)).observed.items()}
+    return {name: observation.seen() for name, observation in some.run(some.first_point(0.0)).observed.items()}
 
 
 def other_log_likelihoods(target: Target, points: Tensor) -> dict[str, Tensor]:
@@ -110,7 +110,7 @@ def log_priors(target: Target, points: Tensor) -> dict[str, Tensor]:
     """
 
     def terms(run: Run) -> dict[str, Tensor]:
-        found = {name: term for name, term in run.terms.items() if name not in target.observed}
+        found = {name: term for name, term in run.terms.items() if name not in (*target.observed, *target.per_row)}
         found |= {name: Normal(0.0, 1.0).log_prob(run.values[name]) for name in target.modules}
         return {name: term.sum(dtype=torch.float64) for name, term in found.items()}
 

@@ -168,8 +168,8 @@ class Export:
         draws = draw_axes(self._chains, self._draws, step)
         values = pointwise.group_log_likelihoods(target, self._engine, points, self._generator)
         values = values.unflatten(0, (self._chains, -1)).cpu().numpy()
-        if by_output and groups.largest == 1 and groups.count == self._rows.num_outputs:
-            # Each group is one output, and under that name ArviZ can lay the two side by side.
+        if by_output and (np.bincount(datasets.group_of_output, minlength=groups.count) == 1).all():
+            # Each group has one output, and under that name ArviZ can lay the two side by side.
             found = datasets.of({target.name: values[..., datasets.group_of_output]}, draws)
             found = found.assign_coords(group=("output", datasets.group_labels[datasets.group_of_output]))
         else:

@@ -21,6 +21,7 @@ _RANDOM_FILLS = {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_nor
 _OPERATORS = {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")}
 _MAY_SHARE_MEMORY = {"__get__", "__getitem__", "contiguous", "diagonal", "double", "flatten", "float", "narrow"}
 _MAY_SHARE_MEMORY |= {"permute", "reshape", "select", "squeeze", "t", "to", "transpose", "unsqueeze", "view"}
+_MAY_SHARE_MEMORY |= {"expand", "movedim", "ravel", "swapaxes", "unflatten"}
 
 
 def batched(function: Callable[..., Any], in_dims: Any = 0, randomness: str = "error") -> Callable[..., Any]:

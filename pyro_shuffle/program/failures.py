@@ -18,8 +18,8 @@ from pyro_shuffle.program.handlers import Substitute
 _BAD_VALUE = re.compile(
     r"Expected (parameter|value argument) "  # a distribution's own checks
     r"|math domain error|cannot convert float"
-    r"|index -?\d+ (is out of bounds|out of range) for|index out of range in self"
 )
+_BAD_INDEX = re.compile(r"index -?\d+ (is out of bounds|out of range) for|index out of range in self")
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parents[1]), str(Path(__file__).parents[1]))
 
 
@@ -32,7 +32,12 @@ def is_rejection(error: Exception, point: Tensor) -> bool:
 
 def is_bad_value(error: Exception) -> bool:
     """Whether it is one that sound code raises when its numbers are out of range."""
-    return isinstance(error, torch.linalg.LinAlgError | ArithmeticError) or bool(_BAD_VALUE.search(str(error)))
+    is_numerical = isinstance(error, torch.linalg.LinAlgError | ArithmeticError)
+    return is_numerical or is_bad_index(error) or bool(_BAD_VALUE.search(str(error)))
+
+
+def is_bad_index(error: Exception) -> bool:
+    return bool(_BAD_INDEX.search(str(error)))
 
 
 def first_line(error: Exception) -> str:

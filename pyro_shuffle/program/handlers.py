@@ -18,10 +18,11 @@ from torch.distributions import Distribution, constraints, transform_to
 from torch.overrides import TorchFunctionMode
 
 from pyro_shuffle.compat import is_deterministic, stored_constraint, tree_map_only
+from pyro_shuffle.distributions.bounds import base_of, bounded_log_prob
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.spiked import Spiked
 from pyro_shuffle.models.priors import COORDINATES, Coordinates, FactorModel
-from pyro_shuffle.program.supports import base_of, is_half_line, require_support, support_of, transform_onto
+from pyro_shuffle.program.supports import is_half_line, require_support, support_of, transform_onto
 
 _MARKS = ("labels", "unlabelled", "linear", "factor_model", "linking", "helper", "entries")  # which a `Site` copies
 
@@ -43,6 +44,7 @@ class Site(NamedTuple):
     linking: bool = False  # on the coefficients of the built-in linking model
     helper: bool = False  # whether it only serves to build another value
     entries: tuple[Any, ...] = ()  # the names along a dimension whose label is "entry"
+    own_layer: bool = False  # whether it holds weights of a network that the user wrote out
 
 
 class Observation(NamedTuple):
@@ -59,6 +61,12 @@ class Observation(NamedTuple):
         events = (..., *(None,) * (len(self.fn.event_shape) - len(fn.event_shape)))
         scale, mask = (part[events] if isinstance(part, Tensor) else part for part in (self.scale, self.mask))
         return scale_and_mask(fn.log_prob(self.value), scale, mask)
+
+    def seen(self) -> Tensor:
+        """The value, with NaN in place of whatever stands for the entries that are masked out."""
+        if not isinstance(self.mask, Tensor) or self.mask.all():
+            return self.value
+        return torch.where(self.mask[(..., *(None,) * len(self.fn.event_shape))], self.value, torch.nan)
 
     def simulated(self) -> Tensor:
         """A draw in place of the observed value."""
@@ -131,6 +139,8 @@ class Substitute(Messenger):
             self.terms[name] = scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"])
             self.fns[name] = fn
             return
+        if name.endswith("_unobserved") and f"{name.removesuffix('_unobserved')}_observed" in self.fns:
+            _unmask(msg)
         if name in self.from_prior:
             if self.means and msg["infer"].get(COORDINATES, Coordinates()).linear:
                 msg["value"] = fn.mean
@@ -145,7 +155,8 @@ class Substitute(Messenger):
             if COORDINATES not in msg["infer"] and not isinstance(getattr(fn, "base_dist", fn), Delta):
                 self.observed[name] = Observation(fn, msg["value"], msg["scale"], msg["mask"])
         self.fns[name] = fn
-        self.terms[name] = scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"])
+        log_prob = bounded_log_prob(fn, msg["value"], is_data=name in self.observed)
+        self.terms[name] = scale_and_mask(log_prob, msg["scale"], msg["mask"])
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
         if msg["value"] is None:
@@ -263,6 +274,16 @@ class _StandIns(TorchFunctionMode):
             is_leaf=lambda value: isinstance(value, torch.Size),  # `Tensor.new` reads a plain tuple as data
         )
         return func(*args, **kwargs)
+
+
+def _unmask(msg: dict[str, Any]) -> None:
+    """Give a density to the entries of the latent site of an `obs_mask` that Pyro will discard.
+
+    Masked, they are flat, and the posterior is improper. With their own distribution, unscaled, they integrate to 1.
+    """
+    if isinstance(msg["mask"], Tensor) and (isinstance(msg["scale"], Tensor) or msg["scale"] != 1):
+        msg["scale"] = torch.where(msg["mask"], msg["scale"], 1.0)
+    msg["mask"] = None
 
 
 def _middle(fn: Distribution) -> Tensor:

@@ -16,6 +16,7 @@ from pyro_shuffle.program.batching import tensors_among
 
 _LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "matmul", "mm"}
 _ACTIVATIONS = {"elu", "gelu", "leaky_relu", "relu", "selu", "sigmoid", "silu", "softplus", "tanh"}
+_PICKS = {"chunk", "gather", "getitem", "index_select", "narrow", "select"}
 
 
 class _Source(NamedTuple):
@@ -25,14 +26,18 @@ class _Source(NamedTuple):
 
 
 class Layers(TorchFunctionMode):
-    """Watches one run of a model, whose sites' `values` fill in as it goes.
+    """Watches one run of a model, whose sites' `values` fill in as it goes, on so many `rows`.
+
+    Units cannot change places once the model has picked some out, or has paired each with a column of the data. A layer
+    counts only if nothing of that kind comes between it and the next, since a network's weights escape R-hat.
 
     Attributes:
         weights: the sites of each layer whose output goes through an activation into another layer, and of that one.
     """
 
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
+    def __init__(self, values: Mapping[str, Tensor], rows: int) -> None:
         super().__init__()
+        self._rows = rows
         self._values = values
         self._sources: dict[int, _Source] = {}
         self.weights: set[str] = set()
@@ -42,16 +47,23 @@ class Layers(TorchFunctionMode):
         if not isinstance(result, Tensor):
             return result
         name = getattr(func, "__name__", "").strip("_")
-        given = {id(tensor) for tensor in tensors_among(args, kwargs or {})}
+        given = {id(tensor): tensor for tensor in tensors_among(args, kwargs or {})}
         own = {site: value for site, value in self._values.items() if id(value) in given}
         sources = [self._sources[key] for key in given if key in self._sources]
         sites = frozenset().union(*(source.sites for source in sources))
         is_hidden = any(source.is_hidden for source in sources)
-        if name in _LAYERS and own and is_hidden:
-            self.weights |= sites | own.keys()
-        if name in _LAYERS and own and result.dim() > 1 and result.shape[1] > 1:
-            self._sources[id(result)] = _Source(result, sites.union(own), False)
-        elif sources and name not in _LAYERS:
-            biases = own if name == "add" and not is_hidden else ()
-            self._sources[id(result)] = _Source(result, sites.union(biases), is_hidden or name in _ACTIVATIONS)
+        if name in _LAYERS:
+            if own and is_hidden:
+                self.weights |= sites | own.keys()
+            if own and self._has_columns(result):
+                self._sources[id(result)] = _Source(result, sites.union(own), False)
+        elif sources and name not in _PICKS:
+            others = [tensor for key, tensor in given.items() if key not in self._sources]
+            if name == "cat" or not any(map(self._has_columns, others)):
+                biases = own if name == "add" and not is_hidden else ()
+                self._sources[id(result)] = _Source(result, sites.union(biases), is_hidden or name in _ACTIVATIONS)
         return result
+
+    def _has_columns(self, tensor: Tensor) -> bool:
+        """Whether it has several values for each row."""
+        return tensor.dim() > 1 and len(tensor) == self._rows and tensor.shape[1] > 1

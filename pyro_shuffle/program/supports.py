@@ -12,6 +12,7 @@ from torch.distributions import Distribution, Transform, biject_to
 from torch.distributions.transforms import IndependentTransform
 from torch.distributions.utils import tril_matrix_to_vec, vec_to_tril_matrix
 
+from pyro_shuffle.distributions.bounds import base_of
 from pyro_shuffle.distributions.outputs import cells
 
 
@@ -24,12 +25,6 @@ def support_of(fn: Distribution) -> constraints.Constraint:
             return shared
     if isinstance(cells(fn), torch.distributions.GeneralizedPareto):  # its upper bound is usually infinite
         return constraints.greater_than(cells(fn).loc)
-    return support
-
-
-def base_of(support: constraints.Constraint) -> Any:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
     return support
 
 

@@ -153,6 +153,11 @@ class Target:
         return any(site.network or site.unlabelled for site in self.sites.values())
 
     @property
+    def has_built_in_network(self) -> bool:
+        """Whether a built-in regressor made its network, so that the sites beside it are known by their names."""
+        return any(site.network and not (site.parameter or site.own_layer) for site in self.sites.values())
+
+    @property
     def has_row_sites(self) -> bool:
         """Whether some latent site has a value for each row."""
         return any(name in self.per_row for name in self.sites)
@@ -245,25 +250,53 @@ def _point_of(target: Target, start: Start) -> Tensor:
     return torch.cat([target.rows.x.new_zeros(0), *(start.raws[name].reshape(-1) for name in target.sites)])
 
 
+def _nudged(target: Target, start: Start, names: Collection[str]) -> Substitute:
+    """The handler after a run at the point of `start`, in which the sites in `names` have moved a little."""
+    point = _point_of(target, start)
+    places = target.indices(names)
+    handler = target.substitute(point.index_add(0, places, 0.01 * (places + 1).to(point).sin()))
+    target.execute(handler, target.sample()[0].rows)
+    return handler
+
+
 def _with_networks(target: Target, start: Start) -> dict[str, Site]:
-    """The sites, with a mark on those that the model uses as the weights of a network."""
-    sites = target.sites
+    """The sites, with marks on those that the model uses as the weights of a network, and on their own scales."""
+    sites = dict(target.sites)
     if target.is_unlabelled or not any(len(site.shape) > 1 and not site.labels for site in sites.values()):
         return sites
+    rows = target.sample()[0].rows
     handler = target.substitute(_point_of(target, start))
-    with Layers(handler.values) as layers:
-        target.execute(handler, target.sample()[0].rows)
+    with Layers(handler.values, len(rows)) as layers:
+        target.execute(handler, rows)
     weights = {name for name in layers.weights & sites.keys() if not sites[name].parameter}
-    return {name: site._replace(network=True) if name in weights else site for name, site in sites.items()}
+    shapes = {sites[name].shape for name in weights if sites[name].shape}
+    for name, site in target.sites.items():
+        if name in weights:
+            sites[name] = site._replace(network=True, own_layer=True)
+        elif site.shape in shapes and site.discrete is None:
+            terms = _nudged(target, start, [name]).terms
+            if any(not torch.equal(terms[weight], start.terms[weight]) for weight in weights):
+                sites[name] = site._replace(unlabelled=True)
+    return sites
 
 
 def _with_data(target: Target, start: Start) -> tuple[str, ...]:
-    """The observed sites of `start`, less those whose density no site moves: they are parameters, held fixed."""
-    if not start.observed or any(site.discrete is not None for site in target.sites.values()):
-        return tuple(start.observed)
-    point = _point_of(target, start)
-    moved = target.sample()[0].run(point + 0.01 * torch.arange(1, len(point) + 1).to(point).sin())
-    return tuple(name for name in start.observed if not torch.equal(moved.terms[name], start.terms[name]))
+    """The observed sites of `start` that hold data.
+
+    One whose density no site moves is a parameter, held fixed. One whose value moves is a part of the prior, like a
+    factor: `obs=cuts` is how Pyro gives a density to a site that was declared flat.
+    """
+    if not start.observed:
+        return ()
+    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    moved = _nudged(target, start, continuous)
+    has_discrete = len(continuous) < len(target.sites)  # which may be all that moves a density
+    return tuple(
+        name
+        for name, observation in start.observed.items()
+        if torch.allclose(moved.observed[name].value, observation.value, 0, 0, equal_nan=True)
+        and (has_discrete or not torch.equal(moved.terms[name], start.terms[name]))
+    )
 
 
 def _unpickled(kept: dict[str, Any]) -> Target:

@@ -14,6 +14,7 @@ from torch.distributions import Categorical, constraints
 from pyro_shuffle.data import Data, convert
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.background import WithBackground
+from pyro_shuffle.distributions.bounds import has_tensor_bounds
 from pyro_shuffle.distributions.family import Allowed, FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
@@ -97,6 +98,11 @@ def check_support(run: Run, argument: str) -> None:
 def _check_observed(run: Run) -> None:
     """Distributions do not check their values in a fit, and many give a finite density to impossible ones."""
     for name, (fn, value, _, mask) in run.observed.items():
+        if isinstance(mask, Tensor) and (fn.log_prob(value).isnan() & ~mask).any():
+            raise DataError(
+                f"The observed site {name!r} has NaN, or an impossible value, where it is masked out. That would make "
+                "every gradient NaN. Put any value there that its distribution can give, as by torch.nan_to_num."
+            )
         try:
             support: Any = fn.support
         except NotImplementedError:
@@ -109,11 +115,6 @@ def _check_observed(run: Run) -> None:
                 f"The observed site {name!r} has values that {type(cells(fn)).__name__} cannot give: they must be "
                 f"{_SUPPORTS.get(repr(cells(fn).support), f'in {support}')}. Correct them, or change its distribution."
             )
-
-
-def has_tensor_bounds(support: constraints.Constraint) -> bool:
-    parts = vars(support).values()
-    return any(isinstance(p, Tensor) or (isinstance(p, constraints.Constraint) and has_tensor_bounds(p)) for p in parts)
 
 
 class _AnyMatching(Messenger):
@@ -197,7 +198,9 @@ def _check_rows(target: Target, point: Tensor, table: Tensor) -> tuple[dict[str,
     if not close(found, whole.pairs(table)[subset]):
         raise ValueError(f"A row's likelihood changes with the other rows that the model is given. {_PER_ROW}")
     for name, term in whole.terms.items():
-        if not (name in target.per_row and name in target.sites) and not close(part.terms[name], term):
+        # A derived value, such as that of a site under `poutine.reparam`, has a term of 0.
+        is_of_rows = name in target.per_row and (name in target.sites or not term.any())
+        if not is_of_rows and not close(part.terms[name], term):
             raise ValueError(
                 f"The model's other sites change with the rows that it is given, as {name!r} does. Make priors "
                 "constants, not statistics of data.x, and observe per-row values only through ps.shuffled."

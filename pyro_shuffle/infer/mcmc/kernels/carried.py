@@ -8,6 +8,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Generator, Tensor
 
+from pyro_shuffle.distributions.bounds import has_tensor_bounds
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.swaps import changed_share
@@ -17,7 +18,7 @@ from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.swaps import swap_noise
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Run
-from pyro_shuffle.program.validation import general_point, has_tensor_bounds
+from pyro_shuffle.program.validation import general_point
 
 _ROUNDS = 4
 

@@ -12,6 +12,7 @@ from pyro_shuffle.infer.mcmc.kernels.base import Counter, checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.failures import first_line, is_bad_index, is_bad_value
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
 from pyro_shuffle.program.isolation import side_stream
 from pyro_shuffle.program.target import Target
@@ -81,8 +82,23 @@ class _Update:
         self._counted = hasattr(fn, "total_count")  # its values, unlike a Categorical's, are set by a tensor's
         self._values = support.reshape(len(support), -1).to(state.point)  # (V, width)
         self._index = density.indices([name]).view(-1, self._values.shape[1])  # (B, width)
+        self._require_valid_indices(state.point[0])
         self._terms = density.compile(self._all_terms, (0, 0))
         self.owners = self._find_owners(state) if is_allowed(self.path) else None
+
+    def _require_valid_indices(self, point: Tensor) -> None:
+        """An index out of range counts as a rejection, so a table that is too short would silently lose a value."""
+        for value in self._values[[0, -1]]:
+            try:
+                self._density.target.run(point.index_copy(0, self._index.flatten(), value.repeat(len(self._index))))
+            except Exception as error:
+                if is_bad_index(error):
+                    raise ValueError(
+                        f"The model indexes out of range where the site {self.name!r} is {value.squeeze().tolist()} "
+                        f"({first_line(error)}). Give what it indexes an entry for each of the site's values."
+                    ) from error
+                if not is_bad_value(error):
+                    raise
 
     def require_same_values(self, state: State) -> None:
         """The values were listed once, so the list must not follow another site."""
