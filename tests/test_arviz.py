@@ -370,6 +370,7 @@ def test_only_real_data_are_exported_as_observed(device):
     assert set(tree.observed_data.data_vars) == set(tree.log_likelihood.data_vars) == {"y", "audit"}
     np.testing.assert_array_equal(tree.observed_data["audit"], [0.5, np.nan])
     np.testing.assert_allclose(tree.log_prior["w_prior"], stats.norm.logpdf(result.posterior["w"], 0, 2))
+    assert result.to_arviz("log_likelihood", joined=True).log_likelihood.sizes["observation"] == 10 + 1
 
 
 def test_the_log_likelihood_follows_the_outputs_if_each_group_has_one(device):

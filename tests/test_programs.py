@@ -87,7 +87,8 @@ def by_a_moving_mask(w):
 
 @pytest.mark.usefixtures("defaults")
 @pytest.mark.parametrize(
-    "function", [filled, recursion, accumulated, through_a_view, through_rarer_views, multiplied, nested, by_a_moving_mask]
+    "function",
+    [filled, recursion, accumulated, through_a_view, through_rarer_views, multiplied, nested, by_a_moving_mask],
 )
 def test_writes_and_masks_are_batched_and_compiled(function):
     compiled = Compiled(lambda w: (function(w).sin().sum(),), (0,), gradient=True)
@@ -187,11 +188,6 @@ def shifted(start):
     return dist.TransformedDistribution(dist.Exponential(torch.ones_like(start)), AffineTransform(start, 1.0))
 
 
-def bounded_by_its_prior(data, w):
-    pyro.sample("v", shifted(w.expand(2)).to_event(1))
-    return dist.Normal(0.0, 1.0)
-
-
 def bounded_by_the_outputs(data, w):
     return shifted((w - 2 + Y.min()).expand(len(data)))
 
@@ -201,15 +197,26 @@ def bounded_by_other_data(data, w):
     return dist.Normal(0.0, 1.0)
 
 
-@pytest.mark.parametrize("likelihood", [bounded_by_its_prior, bounded_by_the_outputs, bounded_by_other_data])
+@pytest.mark.parametrize("likelihood", [bounded_by_the_outputs, bounded_by_other_data])
 def test_there_is_no_density_beyond_a_bound(likelihood, device):
     rows = on_device(device, X, Y, GROUPS).rows
     with isolated(rows, 0):
         density = Density(checked_target(lambda data: ps.shuffled("y", likelihood(data, site("w")), data), rows))
-        points = torch.full((2, sum(density.target.sizes)), 2.0)
-        points[:, 0] = torch.tensor([1.9, 2.1])  # the bound on w is 2
+        points = torch.tensor([[1.9], [2.1]])  # the bound on w is 2
         inside, outside = density.gradient(State(points, rows.groups.any_matching.expand(2, -1)))[0]
     assert inside.isfinite() and outside == -torch.inf and density.compiled[1].refusal is None
+
+
+def test_a_transformed_prior_keeps_the_bounds_of_its_base(device):
+    def model(data):
+        pyro.sample("above", shifted(torch.tensor([2.0, 2.0])).to_event(1))
+        pyro.sample("within", dist.TransformedDistribution(dist.Beta(1.0, 3.0), AffineTransform(1.0, -2.0)))
+        ps.shuffled("y", dist.Laplace(data.x[:, 0], 1.0), data)
+
+    draws = fit(model, ps.Data.paired(X, Y), ps.MCMC(300, 100, thin=1), device).posterior
+    assert draws["above"].min() > 2
+    assert_mean(draws["above"][..., 0], 3.0)
+    assert_mean(draws["within"], 0.5)
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.5])
@@ -219,9 +226,11 @@ def test_the_entries_that_obs_mask_discards_have_a_proper_density(scale, device)
             pyro.sample("z", dist.Normal(0.0, 2.0), obs=torch.tensor([1.0, 0.0, 3.0]), obs_mask=MASK.to(device))
         ps.shuffled("y", dist.Normal(0.0, 1.0), data)
 
-    found, values, y = density_of(model, device)
-    kept, discarded = stats.norm.logpdf(values["z"], 0, 2), stats.norm.logpdf(values["z_unobserved"][[0, 2]], 0, 2)
-    assert found == pytest.approx(stats.norm.logpdf(y).sum() + scale * kept.sum() + discarded.sum())
+    rows = on_device(device, X, Y, GROUPS).rows
+    with isolated(rows, 0):
+        points = torch.tensor([[0.0, 0.0, 0.0], [2.0, 4.0, 6.0]])
+        found = Density(checked_target(model, rows)).log_prob(State(points, rows.groups.any_matching.expand(2, -1)))
+    assert float(found[0] - found[1]) == pytest.approx((1 + scale * 4 + 9) / 2)
 
 
 def test_a_masked_value_that_would_spoil_the_gradient_is_refused(device):

@@ -109,7 +109,8 @@ class _Forwards(Substitute):
         name = msg["name"]
         fn = cells(msg["fn"])
         is_scaled = isinstance(msg["scale"], Tensor) or msg["scale"] != 1
-        if is_scaled or msg["mask"] is not None or isinstance(fn, dist.MaskedDistribution):
+        is_masked = msg["mask"] is not None and not self.imputes(name)
+        if is_scaled or is_masked or isinstance(fn, dist.MaskedDistribution):
             raise _NotForwards(name, is_flat=msg["mask"] is False or is_masked_out(fn))
         try:
             return msg["fn"](*msg["args"], **msg["kwargs"])

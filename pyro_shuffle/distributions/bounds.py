@@ -37,45 +37,37 @@ def bounded_log_prob(fn: Distribution, value: Tensor, is_data: bool = False) -> 
     """
     log_prob = fn.log_prob(value)
     base = cells(fn)
-    is_at_risk = _hides_bounds(base) or (is_data and _has_moving_bounds(base))
-    outside = _outside(base, value) if is_at_risk else None
-    if outside is None:
-        return log_prob
-    if fn.event_shape:
-        outside = outside.flatten(-len(fn.event_shape)).any(-1)
-    return torch.where(outside, -torch.inf, log_prob)
+    if hides_bounds(base) or (is_data and _has_moving_bounds(base)):
+        return torch.where(_by_event(fn, _outside(base, value)), -torch.inf, log_prob)
+    return log_prob
 
 
-def _hides_bounds(fn: Distribution) -> bool:
-    """Its support is then that of its last transform, such as the whole line for a shift."""
-    return isinstance(fn, TransformedDistribution) and type(fn).support is TransformedDistribution.support
+def hides_bounds(fn: Distribution) -> bool:
+    """Whether it transforms a bounded distribution, and declares only the last transform's range as its support."""
+    if not isinstance(fn, TransformedDistribution) or type(fn).support is not TransformedDistribution.support:
+        return False
+    base = cells(fn.base_dist)
+    return hides_bounds(base) or bool(_ends(base))
 
 
 def _has_moving_bounds(fn: Distribution) -> bool:
-    if isinstance(fn, MaskedDistribution):  # whose masked values may be anything
-        return False
-    try:
-        support = fn.support
-    except NotImplementedError:
-        return False
-    return support is not None and has_tensor_bounds(support)
+    # A masked value may be anything.
+    return not isinstance(fn, MaskedDistribution) and any(isinstance(end, Tensor) for end in _ends(fn).values())
 
 
-def _outside(fn: Any, value: Tensor) -> Tensor | None:
-    """Which entries of `value` lie beyond the bounds. None if there are no bounds."""
-    if _hides_bounds(fn):
-        base = cells(fn.base_dist)
-        if not _hides_bounds(base) and not _ends(base):
-            return None
-        inner = value
-        for transform in reversed(fn.transforms):
-            inner = transform.inv(inner)
-        outside = _outside(base, inner)
-        if outside is None or not fn.base_dist.event_shape:
-            return outside
-        return outside.flatten(-len(fn.base_dist.event_shape)).any(-1)[(..., *(None,) * len(fn.event_shape))]
-    tests = [value < end if side == "lower_bound" else value > end for side, end in _ends(fn).items()]
-    return reduce(torch.logical_or, tests) if tests else None
+def _outside(fn: Any, value: Tensor) -> Tensor:
+    """Which entries of `value` lie beyond the bounds."""
+    if not hides_bounds(fn):
+        tests = [value < end if side == "lower_bound" else value > end for side, end in _ends(fn).items()]
+        return reduce(torch.logical_or, tests)
+    for transform in reversed(fn.transforms):
+        value = transform.inv(value)
+    outside = _by_event(fn.base_dist, _outside(cells(fn.base_dist), value))
+    return outside[(..., *(None,) * len(fn.event_shape))]
+
+
+def _by_event(fn: Distribution, entries: Tensor) -> Tensor:
+    return entries.flatten(-len(fn.event_shape)).any(-1) if fn.event_shape else entries
 
 
 def _ends(fn: Distribution) -> dict[str, Any]:

@@ -70,5 +70,7 @@ def join_likelihoods(groups: dict[str, Any]) -> None:
         for name, value in apart.data_vars.items()
         for place in itertools.product(*(value[dim].to_numpy() for dim in value.dims[2:]))
     ]
-    joined = dataset({"all": (np.concatenate(terms, 2), draws | {"observation": labels})})
+    values = np.concatenate(terms, 2)
+    joined = dataset({"all": (values, draws | {"observation": labels})})
+    joined = joined.isel(observation=values.any((0, 1)))  # a term that is always 0 is masked out, or missing
     groups["log_likelihood"] = joined.assign_attrs(apart.attrs)

@@ -139,8 +139,6 @@ class Substitute(Messenger):
             self.terms[name] = scale_and_mask(fn.log_prob(msg["value"]), msg["scale"], msg["mask"])
             self.fns[name] = fn
             return
-        if name.endswith("_unobserved") and f"{name.removesuffix('_unobserved')}_observed" in self.fns:
-            _unmask(msg)
         if name in self.from_prior:
             if self.means and msg["infer"].get(COORDINATES, Coordinates()).linear:
                 msg["value"] = fn.mean
@@ -157,6 +155,14 @@ class Substitute(Messenger):
         self.fns[name] = fn
         log_prob = bounded_log_prob(fn, msg["value"], is_data=name in self.observed)
         self.terms[name] = scale_and_mask(log_prob, msg["scale"], msg["mask"])
+        if msg["mask"] is not None and self.imputes(name) and self.sites[name].discrete is None:
+            # Pyro discards the masked entries, and leaves them flat. With a density, they integrate to 1.
+            self.log_jacobian = self.log_jacobian + log_prob.masked_fill(torch.as_tensor(msg["mask"]), 0.0).sum()
+
+    def imputes(self, name: str) -> bool:
+        """Whether it is the latent site that Pyro makes for an `obs_mask`."""
+        stem = name.removesuffix("_unobserved")
+        return stem != name and name in self.sites and f"{stem}_observed" in self.observed
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
         if msg["value"] is None:
@@ -274,16 +280,6 @@ class _StandIns(TorchFunctionMode):
             is_leaf=lambda value: isinstance(value, torch.Size),  # `Tensor.new` reads a plain tuple as data
         )
         return func(*args, **kwargs)
-
-
-def _unmask(msg: dict[str, Any]) -> None:
-    """Give a density to the entries of the latent site of an `obs_mask` that Pyro will discard.
-
-    Masked, they are flat, and the posterior is improper. With their own distribution, unscaled, they integrate to 1.
-    """
-    if isinstance(msg["mask"], Tensor) and (isinstance(msg["scale"], Tensor) or msg["scale"] != 1):
-        msg["scale"] = torch.where(msg["mask"], msg["scale"], 1.0)
-    msg["mask"] = None
 
 
 def _middle(fn: Distribution) -> Tensor:

@@ -9,22 +9,27 @@ import torch
 from pyro.distributions import Empirical, constraints
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to
-from torch.distributions.transforms import IndependentTransform
+from torch.distributions.transforms import ComposeTransform, IndependentTransform
 from torch.distributions.utils import tril_matrix_to_vec, vec_to_tril_matrix
 
-from pyro_shuffle.distributions.bounds import base_of
+from pyro_shuffle.distributions.bounds import base_of, hides_bounds
 from pyro_shuffle.distributions.outputs import cells
 
 
 def support_of(fn: Distribution) -> constraints.Constraint:
     """The support of `fn`, or a wider one where its own has no transform."""
+    scalar = cells(fn)
+    if hides_bounds(scalar) and all(step.bijective and step.event_dim == 0 for step in scalar.transforms):
+        inner = support_of(cells(scalar.base_dist))
+        if not inner.is_discrete and inner.event_dim == 0:
+            return _Image(ComposeTransform([transform_onto(inner), *scalar.transforms]))
     support: Any = fn.support
     if isinstance(support, torch.distributions.constraints.MixtureSameFamilyConstraint):
         shared = support.base_constraint
         if not any(isinstance(bound, Tensor) for bound in vars(base_of(shared)).values()):
             return shared
-    if isinstance(cells(fn), torch.distributions.GeneralizedPareto):  # its upper bound is usually infinite
-        return constraints.greater_than(cells(fn).loc)
+    if isinstance(scalar, torch.distributions.GeneralizedPareto):  # its upper bound is usually infinite
+        return constraints.greater_than(scalar.loc)
     return support
 
 
@@ -37,6 +42,8 @@ def is_half_line(support: constraints.Constraint) -> bool:
 def transform_onto(support: constraints.Constraint) -> Transform:
     """`biject_to`, which lacks some supports."""
     base = base_of(support)
+    if isinstance(base, _Image):
+        return base.transform
     for known, kind in ((constraints.positive_definite, _PositiveDefinite), (constraints.sphere, _Sphere)):
         if isinstance(base, type(known)):
             return IndependentTransform(kind(), support.event_dim - base.event_dim)
@@ -63,6 +70,13 @@ def require_support(name: str, fn: Distribution) -> None:
             f"The site {name!r} has the distribution {family}, and there is no transform onto its support, {support}. "
             "Build the value from sites with plain supports, or register one with torch.distributions.biject_to."
         ) from None
+
+
+class _Image(constraints.Constraint):
+    """The values that `transform` gives, entry by entry. A shifted Exponential has such a support."""
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
 
 
 class _PositiveDefinite(Transform):
