@@ -70,7 +70,7 @@ def _by_event(fn: Distribution, entries: Tensor) -> Tensor:
     return entries.flatten(-len(fn.event_shape)).any(-1) if fn.event_shape else entries
 
 
-def _ends(fn: Distribution) -> dict[str, Any]:
+def _ends(fn: Any) -> dict[str, Any]:
     try:
         support = base_of(fn.support)
     except NotImplementedError:
