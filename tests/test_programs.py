@@ -16,6 +16,7 @@ from torch.distributions import AffineTransform
 from torch.nn.functional import linear
 
 import pyro_shuffle as ps
+from pyro_shuffle.distributions.bounds import bounded_log_prob
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.plan import back_end
@@ -392,3 +393,23 @@ def test_what_cannot_be_recorded_still_runs_as_one_batch():
     calls.clear()
     torch.testing.assert_close(compiled(points, -limits)[1], 2 * points * (limits < 0))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_each_component_of_a_mixture_keeps_its_own_bounds(shifted):
+    starts = torch.tensor([1.0, 3.0], dtype=torch.float64)
+    values = np.array([0.5, 2.0, 4.0])
+    if shifted:
+        unit = dist.Exponential(torch.ones_like(starts))
+        components = dist.TransformedDistribution(unit, dist.transforms.AffineTransform(starts, 1.0))
+        densities = stats.expon.pdf(values[:, None], starts.numpy())
+    else:
+        components = dist.Pareto(starts, 2.0)
+        densities = stats.pareto.pdf(values[:, None], 2.0, scale=starts.numpy())
+    with pyro.validation_enabled(False):
+        components._validate_args = components.base_dist._validate_args = False
+        mixture = dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.3, 0.7], dtype=torch.float64)), components)
+        found = bounded_log_prob(mixture, torch.tensor(values)).exp()
+        together = bounded_log_prob(mixture.expand([2]).to_event(1), torch.tensor(values[1:])).exp()
+    np.testing.assert_allclose(found, densities @ [0.3, 0.7])
+    np.testing.assert_allclose(together, found[1:].prod())

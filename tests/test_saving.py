@@ -25,6 +25,7 @@ from pyro_shuffle.models import regressors
 from pyro_shuffle.saved.fit import VERSION
 from pyro_shuffle.saved.labels import index_entry, index_from
 from pyro_shuffle.saved.models import model_entry, model_from
+from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, Unbounded
 from pyro_shuffle.tables.encoding import Column, Encoding
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the runs are far too short
@@ -384,3 +385,25 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
         (inspect.signature(ps.MLP).parameters, "hidden activation skip standardize"),
     ]:
         assert set(found) == set(known.split())
+
+
+@pytest.mark.parametrize("bounded", ["prior", "second site", "likelihood"])
+def test_a_fit_beyond_bounds_that_were_ignored_opens_and_says_so(bounded, tmp_path):
+    def above(bound):
+        return dist.TransformedDistribution(dist.Exponential(1.0), dist.transforms.AffineTransform(bound, 1.0))
+
+    def model(data):
+        w = pyro.sample("w", above(2.0) if bounded == "prior" else dist.Normal(1.0, 0.1))
+        if bounded == "second site":
+            pyro.sample("audit", dist.Pareto(w.abs(), 1.0), obs=torch.tensor(0.1))
+        mean = w * data.x[:, 0]
+        ps.shuffled("y", above(mean) if bounded == "likelihood" else dist.Normal(mean, 0.5), data)
+
+    x = np.linspace(-2, 2, 20)[:, None]
+    data = ps.Data(x, x[:, 0] + np.resize([0.3, -0.3], 20), np.arange(20) // 2)
+    old = ps.fit(Unbounded(model), data, SHORT, seed=0, progress=False)
+    old.save(tmp_path / "fit.nc")
+    ps.load(tmp_path / "fit.nc", model=model).save(tmp_path / "again.nc")
+    loaded = ps.load(tmp_path / "again.nc", model=model)
+    assert loaded.diagnose() == [BEYOND_BOUNDS, *old.diagnose()]
+    np.testing.assert_array_equal(loaded.predict(x), old.predict(x))

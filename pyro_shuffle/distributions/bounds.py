@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, TransformedDistribution
+from torch.distributions import Distribution, MixtureSameFamily, TransformedDistribution
 from torch.distributions.constraints import Constraint, independent
 
 from pyro_shuffle.distributions.outputs import cells
@@ -30,16 +30,28 @@ def has_tensor_bounds(support: Constraint) -> bool:
 
 
 def bounded_log_prob(fn: Distribution, value: Tensor, is_data: bool = False) -> Tensor:
-    """`fn.log_prob(value)`, but -inf beyond the bounds that nothing else keeps `value` within.
+    """`fn.log_prob(value)`, but -inf beyond any unenforced bounds."""
+    if not has_unenforced_bounds(fn, is_data):
+        return fn.log_prob(value)
+    base = cells(fn)
+    if not isinstance(base, MixtureSameFamily):
+        return torch.where(_by_event(fn, _outside(base, value)), -torch.inf, fn.log_prob(value))
+    each = bounded_log_prob(base.component_distribution, value.unsqueeze(-1 - len(base.event_shape)), is_data=True)
+    log_prob = (each + base.mixture_distribution.logits.log_softmax(-1)).logsumexp(-1)
+    independent_dims = len(fn.event_shape) - len(base.event_shape)
+    return log_prob.flatten(-independent_dims).sum(-1) if independent_dims else log_prob
+
+
+def has_unenforced_bounds(fn: Distribution, is_data: bool = False) -> bool:
+    """Whether it has bounds that nothing else keeps its value within.
 
     Those are the bounds that a `TransformedDistribution` inherits and does not declare. If the value `is_data`, they
-    are also the bounds that follow a parameter, as a Pareto's does.
+    are also the bounds that follow a parameter, as a Pareto's does. A mixture's components may each have either.
     """
-    log_prob = fn.log_prob(value)
     base = cells(fn)
-    if hides_bounds(base) or (is_data and _has_moving_bounds(base)):
-        return torch.where(_by_event(fn, _outside(base, value)), -torch.inf, log_prob)
-    return log_prob
+    if isinstance(base, MixtureSameFamily):
+        return has_unenforced_bounds(base.component_distribution, is_data=True)
+    return hides_bounds(base) or (is_data and _has_moving_bounds(base))
 
 
 def hides_bounds(fn: Distribution) -> bool:

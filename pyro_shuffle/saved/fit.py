@@ -33,6 +33,7 @@ from pyro_shuffle.saved import points
 from pyro_shuffle.saved.data import data_entry, data_from, with_columns_read
 from pyro_shuffle.saved.labels import frame_entry, frame_from
 from pyro_shuffle.saved.models import WrongModel, linking_from, model_entry, model_from
+from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, Unbounded
 
 VERSION = 2
 _PAIRS = ("outputs", "inputs", "probabilities")
@@ -131,7 +132,7 @@ def read(path: storage.FilePath, model: Any, linking: Any, device: torch.device)
     tree = storage.read(path, "fit", VERSION)
     with _explained(path, "model", model):
         rows = data_from(tree["data"]).to(device)
-        parts = _stage(tree, model_from(tree["model"], model, tree["states"]["sites"]), rows, tree["seed"])
+        parts = _fitted_stage(tree, model_from(tree["model"], model, tree["states"]["sites"]), rows, tree["seed"])
     entry = tree.get("linking")  # version 1 has none
     if entry is None:
         if linking is not None:
@@ -164,6 +165,16 @@ def _explained(path: storage.FilePath, argument: str, given: Any) -> Iterator[No
         if given is not None:
             raise DataError(f"{name} holds a fit on which this {what} fails with {error!r}. {advice}") from error
         raise DataError(f"{name} is damaged ({error!r}). Copy it again from its source.") from error
+
+
+def _fitted_stage(tree: dict[str, Any], program: Model, rows: Rows, seed: int) -> Parts:
+    try:
+        return _stage(tree, program, rows, seed)
+    except WrongModel:
+        parts = _stage(tree, Unbounded(program), rows, seed)
+    if BEYOND_BOUNDS not in parts.diagnosis["findings"]:
+        parts.diagnosis["findings"].insert(0, BEYOND_BOUNDS)
+    return parts
 
 
 def _stage(tree: dict[str, Any], program: Model, rows: Rows, seed: int) -> Parts:

@@ -56,7 +56,10 @@ def points_from(entry: dict[str, Any], target: Target, moved: bool) -> Tensor:
 
     both = torch.cat([joined("coordinates"), joined("values")], 2).flatten(0, 1)
     parts = over_points(convert, both, len(rows) + sum(owner.sizes) // 4)
-    return torch.cat([part["point"] for part in parts]).unflatten(0, lead)
+    converted = torch.cat([part["point"] for part in parts])
+    if converted.isnan().any():
+        raise WrongModel("has draws that this model's priors do not allow")
+    return converted.unflatten(0, lead)
 
 
 def check_sites(entry: dict[str, Any], target: Target) -> None:
