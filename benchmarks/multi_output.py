@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.cross_decomposition import PLSRegression
 from sklearn.datasets import load_digits
-from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import RidgeCV
-from sklearn.model_selection import KFold, train_test_split
+from sklearn.model_selection import train_test_split
 
 REAL = ("yeast", "mice", "nutrimouse", "oes10", "atp1d", "wq", "digits")
 PENALTIES = np.logspace(-2, 5, 40)
@@ -63,47 +61,8 @@ def ridge(split: Split) -> np.ndarray:
     return RidgeCV(PENALTIES).fit(split.x, split.y).predict(split.test_x)
 
 
-def forest(split: Split) -> np.ndarray:
-    return RandomForestRegressor(300, max_features=1 / 3, random_state=0).fit(split.x, split.y).predict(split.test_x)
-
-
 def best_ridge_error(split: Split, coef: np.ndarray) -> float:
     """The distance of ridge's coefficients from the truth, at the penalty that makes it least."""
     x = split.x - split.x.mean(0)
     fits = (np.linalg.solve(x.T @ x + penalty * np.eye(x.shape[1]), x.T @ split.y) for penalty in PENALTIES)
     return min(float(np.linalg.norm(fit - coef)) for fit in fits)
-
-
-def _by_rank(predictions, split: Split) -> np.ndarray:
-    """`predictions(x, y, new, ranks)` at the rank that five-fold cross-validation prefers."""
-    ranks = np.arange(1, min(21, split.x.shape[1] + 1, len(split.x) * 4 // 5 - 1))
-    errors = sum(
-        np.array(
-            [
-                np.sum((one - split.y[test]) ** 2)
-                for one in predictions(split.x[fit], split.y[fit], split.x[test], ranks)
-            ]
-        )
-        for fit, test in KFold(5).split(split.x)
-    )
-    return predictions(split.x, split.y, split.test_x, ranks[[errors.argmin()]])[0]
-
-
-def pls(split: Split) -> np.ndarray:
-    def predictions(x, y, new, ranks):
-        model = PLSRegression(ranks[-1], scale=False).fit(x, y)
-        scores = model.transform(new)
-        return [y.mean(0) + scores[:, :rank] @ model.y_loadings_[:, :rank].T for rank in ranks]
-
-    return _by_rank(predictions, split)
-
-
-def reduced_rank(split: Split) -> np.ndarray:
-    """Ridge, projected onto the leading directions of its fitted values."""
-
-    def predictions(x, y, new, ranks):
-        model = RidgeCV(PENALTIES).fit(x, y)
-        axes = np.linalg.svd(model.predict(x) - y.mean(0), full_matrices=False)[2]
-        return [y.mean(0) + (model.predict(new) - y.mean(0)) @ axes[:rank].T @ axes[:rank] for rank in ranks]
-
-    return _by_rank(predictions, split)

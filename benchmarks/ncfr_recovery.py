@@ -10,15 +10,15 @@ from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
 
-RECOVERY = [*((20, seed) for seed in range(5)), (0, 0), (3, 0), (8, 0), (40, 0)]
+RECOVERY = [(20, 0), (3, 0), (40, 0), (0, 0), (8, 0), *((20, seed) for seed in range(1, 5))]
 STARTS = [(start, rotations) for start in (1, 60) for rotations in (1, 10)]
 
 
-def measure(factors: int, seed: int, method: ps.MCMC, device: str) -> dict:
+def measure(factors: int, seed: int, method: ps.MCMC, device: str, gates: str = "input") -> dict:
     split, loadings, coef = multi_output.recipe(seed, factors, tests=300)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ps.FitWarning)
-        result = ps.fit(ps.NCFR(), ps.Data.paired(split.x, split.y), method, seed, device, progress=False)
+        result = ps.fit(ps.NCFR(gates=gates), ps.Data.paired(split.x, split.y), method, seed, device, progress=False)
     found, (lower, upper) = result.loadings().response, result.predict_interval(split.test_x)
     cosines = loadings @ found / np.outer(np.linalg.norm(loadings, axis=1), np.linalg.norm(found, axis=0))
     error = np.linalg.norm(result.posterior["coef"].mean((0, 1)) - coef) / multi_output.best_ridge_error(split, coef)
@@ -49,7 +49,8 @@ def main() -> None:
         for start, rotations in STARTS[:1] if quick else STARTS:
             kernels = [ps.kernels.Factors(start=start, rotations=rotations)]
             method = ps.MCMC(10, 30, 1, kernels) if quick else ps.MCMC(250, 3500, 1, kernels)
-            records.append(journal.run(partial(measure, 20, 0, method, device), start=start, rotations=rotations))
+            work = partial(measure, 20, 0, method, device, "constant")
+            records.append(journal.run(work, start=start, rotations=rotations))
         print(table(records))
 
 

@@ -298,6 +298,7 @@ def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, 
         Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.bool)
     )  # skip a CPU's shortcuts
     monkeypatch.setattr(Observations, "fusable", False)
+    monkeypatch.setattr("pyro_shuffle.ncfr.fused._MOST_CELLS", 0)
     with isolated(data.rows, 0):
         target, kernel = checked_target(PROBLEMS[case].model(), data.rows), Factors()
         state = FactorEngine().first_state(density := Density(target), 2, generator)
@@ -324,6 +325,7 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
         return found
 
     monkeypatch.setattr(two_factors, "_log_likelihood", compared)
+    monkeypatch.setattr("pyro_shuffle.ncfr.fused._MOST_CELLS", 0)
     for fusable in (True, False):
         monkeypatch.setattr(Observations, "fusable", fusable)
         with isolated(data.rows, 0):

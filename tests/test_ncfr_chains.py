@@ -1,0 +1,89 @@
+"""What makes NCFR's chains agree, and how their agreement is judged."""
+
+import numpy as np
+import pyro.distributions as dist
+import pytest
+import torch
+from factor_prior import Problem
+from reference import fit
+from scipy import stats
+
+import pyro_shuffle as ps
+from pyro_shuffle.diagnostics.chains import chain_findings, watched
+from pyro_shuffle.ncfr.fused import FusedSweep
+from pyro_shuffle.ncfr.pace import Pace, affordable_passes
+from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.validation import checked_target
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
+CPU = torch.device("cpu")
+
+
+def reader_and_parameters(model, chains=1):
+    data = Problem().data(CPU)
+    with isolated(data.rows, 0):
+        target = checked_target(model, data.rows)
+        reader = Reader(target)
+        return reader, reader.read(target.first_point(0.5).repeat(chains, 1))
+
+
+def test_the_compiled_sweep_reads_its_priors_from_the_trace():
+    priors = {"slope_variance": dist.Gamma(2.0, 3.0), "gate_median": dist.LogNormal(1.0, 0.5)}
+    found = FusedSweep.qualifying(*reader_and_parameters(ps.NCFR(priors=priors))).priors
+    np.testing.assert_allclose(found.scalars[[0, 2]], [[2, 0, -3], [4, -2, 0]], atol=1e-5)
+    np.testing.assert_allclose(found.sigma, [[4, 0, -6]] * 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("prior", [dist.HalfCauchy(1.0), dist.Uniform(0.0, 1000.0), dist.InverseGamma(2.0, 1.0)])
+def test_the_compiled_sweep_leaves_other_priors_to_torch(prior):
+    assert FusedSweep.qualifying(*reader_and_parameters(ps.NCFR(priors={"direct_variance": prior}))) is None
+
+
+@pytest.mark.parametrize("apart", [0.0, 5.0])
+def test_warm_up_adds_passes_only_while_the_chains_disagree(apart):
+    reader, params = reader_and_parameters(ps.NCFR(), chains=4)
+    rng, pace = np.random.default_rng(0), Pace()
+    for calls in range(260):
+        pace.calls = calls
+        params.alpha = torch.tensor(rng.normal(size=4) + apart * np.arange(4))
+        pace.adapt(params, reader.x, 2)
+    most = affordable_passes(float((params.usage[0] > 0).sum()), 5, 2, 2)
+    assert (pace.passes, pace.is_easy) == ((most, False) if apart else (3, True))
+
+
+def test_every_chain_gives_a_factor_to_each_output_that_is_mostly_zero():
+    # The outputs are uncorrelated, so no direction stands out for a restart to find.
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(400, 2)), rng.normal(size=(400, 6))
+    y[:, :3] = 0.3 * y[:, :3] + rng.normal(3, 0.5, (400, 3)) * (rng.random((400, 3)) < 0.2)
+    method = ps.MCMC(10, 44, 3, [ps.kernels.Factors(restarts=1)], thin=1)
+    result = fit(ps.NCFR(), ps.Data.paired(x, y), method, CPU)
+    assert abs(result.posterior["sigma"].mean(1) - [0.3, 0.3, 0.3, 1, 1, 1]).max() < 0.15
+
+
+def test_the_watched_covariance_is_that_of_outputs_about_their_mean(device):
+    rng = np.random.default_rng(0)
+    x, loadings = rng.normal(size=(600, 2)), rng.normal(size=5)
+    factor = rng.normal(2 + x[:, 0], 0.5) * (rng.random(600) < 0.5)
+    y = rng.normal(factor[:, None] * loadings, 0.5)
+    result = fit(ps.NCFR(), ps.Data.paired(x, y), ps.MCMC(20, 30, 2, thin=1), device)
+    with result.fit.isolated():
+        names, draws = watched(result.fit.estimate, result.fit.engine)
+    means = {
+        start: draws[..., [name.startswith(start) for name in names]].mean((0, 1))
+        for start in ("the outputs' covariance", "the main factors")
+    }
+    expected = np.cov(((y - result.predict(x)) / y.std(0)).T)
+    np.testing.assert_allclose(means["the outputs' covariance"].reshape(5, 5), expected, atol=0.1)
+    assert abs(stats.pearsonr(means["the main factors"], loadings / y.std(0))[0]) > 0.99
+
+
+def test_chains_that_differ_only_in_a_detail_raise_ess_alone():
+    draws = np.random.default_rng(0).normal(size=(4, 250, 2))
+    names = ["coef[0]", "sigma[0]"]
+    assert chain_findings(names, draws, ["sigma"]) == []
+    draws[0, :, 1] += 10
+    (finding,) = chain_findings(names, draws, ["sigma"])
+    assert finding.code == "ess" and "sigma[0]" in finding.message
+    assert [finding.code for finding in chain_findings(names[::-1], draws, ["sigma"])] == ["modes", "rhat", "ess"]
