@@ -38,7 +38,7 @@ class Maps(NamedTuple):
     @property
     def found(self) -> np.ndarray:
         """(draws, K): whether each draw has each factor."""
-        return self.shares.any(2)
+        return self.shares.sum(2) > 0
 
 
 class Consensus(NamedTuple):
