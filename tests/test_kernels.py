@@ -348,7 +348,7 @@ def test_the_summed_density_and_its_gradient_against_enumeration(likelihood):
     every = torch.tensor([np.concatenate(order)[GROUPS.argsort(kind="stable").argsort()].tolist() for order in orders])
     with isolated(data.rows, 0):
         density = ps.kernels.Density(target := Target.unchecked(ps.ShuffledRegression("linear", likelihood), data.rows))
-        point, kernel = target.first_point(0.5)[None], summed.SummedHMC()
+        point, kernel = target.first_point(0.5)[None], summed.SummedHMC(target)
         kernel.setup(density, ps.kernels.State(point, every[:1]), 10)
         found = kernel._summed(point)
         values, gradients = density.gradient(ps.kernels.State(point.repeat(len(every), 1), every))

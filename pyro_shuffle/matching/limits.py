@@ -24,6 +24,7 @@ SWAP_TABLE = 64
 BETHE = 256  # for the pointwise likelihood
 
 # The most entries of such a table
+TRAJECTORY_ENTRIES = 10_000
 GRADIENT_ENTRIES = 400_000
 EVIDENCE_ENTRIES = 4_000_000
 SWAP_ENTRIES = 20_000_000  # over all chains
@@ -52,6 +53,12 @@ def can_sum_in_gradients(rows: Rows) -> bool:
     """Whether HMC can afford to sum the matchings out."""
     largest = rows.groups.largest
     return rows.x.is_cpu and largest <= IN_GRADIENTS and largest * len(rows) <= GRADIENT_ENTRIES
+
+
+def can_sum_in_trajectories(rows: Rows) -> bool:
+    """Whether it can even if every sweep takes many gradients. Such a sum about doubles their cost."""
+    largest = rows.groups.largest
+    return rows.x.is_cpu and largest <= IN_SWEEPS and largest * len(rows) <= TRAJECTORY_ENTRIES
 
 
 def can_sum(rows: Rows) -> bool:

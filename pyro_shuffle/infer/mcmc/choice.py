@@ -41,7 +41,7 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     blocks = conjugate_blocks(density, state, offered)
     rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
     if rest and SummedHMC.suits(target):
-        return [SummedHMC()]
+        return [SummedHMC(target)]
     # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
     is_long = len(rows) >= 100 * max(sum(target.sizes), 5)
     if identified and rest and blocks and (len(rest) > 1 or is_long or _scales_effects(target, state, rest[0])):

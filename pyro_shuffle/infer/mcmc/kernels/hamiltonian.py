@@ -18,6 +18,9 @@ from pyro_shuffle.infer.mcmc.kernels.newton import Place
 from pyro_shuffle.program.density import Density, State
 
 _ROWS_FOR_NO_TAILS = 500  # for each number
+# The draws alone set the mass if there are so many, and so many more for each number.
+_FEWEST_DRAWS = 200
+_DRAWS_EACH = 5
 
 
 class Evaluate(Protocol):
@@ -44,6 +47,9 @@ class Hamiltonian(Kernel):
     """A kernel that follows trajectories for continuous sites, given all the others. Momenta are whitened."""
 
     kernel_state: Tuning
+
+    reads_matching = True
+    """Whether the density that `move` is given depends on the matching."""
 
     def __init__(self, sites: str | Sequence[str] | None, target_accept: float | None) -> None:
         super().__init__(sites)
@@ -109,7 +115,6 @@ class Hamiltonian(Kernel):
         state: State,
         evaluate: Evaluate,
         generator: Generator,
-        reads_matching: bool = True,
         mass: Mass | None = None,
     ) -> tuple[State, Info]:
         """One update under the density `evaluate`. A kernel that wraps this one may give that, and a `mass`."""
@@ -117,23 +122,36 @@ class Hamiltonian(Kernel):
             return state, Info()
         own = self.kernel_state
         own.calls += 1
-        start = self._place(state, evaluate, reads_matching)
+        start = self._place(state, evaluate)
         end, info = self._transition(evaluate, start, mass or own.metric, generator)
         moved = State(state.point.index_copy(1, self._index, end.position), state.matching)
         self._last = (moved, end)
         return moved, info
 
-    def _place(self, state: State, evaluate: Evaluate, reads_matching: bool) -> Place:
+    def _place(self, state: State, evaluate: Evaluate) -> Place:
         if self._last is not None:
             left, place = self._last
-            if left.point is state.point and (left.matching is state.matching or not reads_matching):
+            if left.point is state.point and (left.matching is state.matching or not self.reads_matching):
                 return place
         position = state.point[:, self._index]
         return Place(position, *evaluate(position))
 
     def _spread(self) -> Spread:
-        """What the mass follows. A network's draws are still diffusing, so are no guide."""
-        return "gradients" if self._moves_weights else "both"
+        """What the mass is to follow, at the end of a window of warm-up.
+
+        A network's draws are still diffusing, so are no guide. Otherwise the gradients help while the draws are few,
+        and where other updates make the draws wider than the density that a trajectory feels. But they shrink the
+        directions that have heavy tails, which trajectories then fail to cross.
+        """
+        if self._moves_weights:
+            return "gradients"
+        own = self.kernel_state
+        target = self.density.target
+        size = len(self._index)
+        is_dragged = size < sum(target.sizes) or (self.reads_matching and target.rows.groups.largest > 2)
+        has_enough = own.metric.count * len(own.step_size.value) >= _DRAWS_EACH * min(size, MAX_DENSE) + _FEWEST_DRAWS
+        is_last = own.calls == self._windows[-1]
+        return "draws" if is_last and has_enough and not (is_dragged or target.is_unlabelled) else "both"
 
     def _adapt(self, end: Place, chance: Tensor) -> None:
         """Learn from a trajectory of warm-up, which ended at `end` and had that `chance` of acceptance."""

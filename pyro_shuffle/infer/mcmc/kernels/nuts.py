@@ -21,7 +21,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Info
-from pyro_shuffle.infer.mcmc.kernels.adaptation import Metric, Spread, StepSize
+from pyro_shuffle.infer.mcmc.kernels.adaptation import Metric, StepSize
 from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT
 from pyro_shuffle.infer.mcmc.kernels.hamiltonian import Evaluate, Hamiltonian, Mass, Tuning
 from pyro_shuffle.infer.mcmc.kernels.newton import Place
@@ -225,11 +225,6 @@ class NUTS(Hamiltonian):
         self._depth = min(self.max_depth, max(affordable.bit_length(), 3))
         self._doublings = Doublings()
         return NUTSState(step_size=step_size, metric=metric, steps=state.point.new_zeros(()))
-
-    def _spread(self) -> Spread:
-        """A trajectory ends when most directions have turned, so the last mass must leave none wider than the rest."""
-        is_last = self.kernel_state.calls == self._windows[-1]
-        return "draws" if is_last and not self._moves_weights else super()._spread()
 
     def _transition(self, evaluate: Evaluate, start: Place, mass: Mass, generator: Generator) -> tuple[Place, Info]:
         own = self.kernel_state

@@ -28,16 +28,23 @@ class SummedHMC(Kernel):
         if target.is_unlabelled or target.has_row_sites or any(site.discrete for site in target.sites.values()):
             return False
         drags = rows.groups.largest > (2 if rows.mismatch is None else 1)
-        cheap = limits.can_sum_in_gradients(rows)
-        return drags and cheap and well_grouped(rows) and has_many_rows(sum(target.sizes), len(rows))
+        # Newton steps need few gradients, so those may be dear.
+        is_normal = has_many_rows(sum(target.sizes), len(rows))
+        cheap = limits.can_sum_in_gradients(rows) if is_normal else limits.can_sum_in_trajectories(rows)
+        return drags and cheap and well_grouped(rows)
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._is_quick = has_many_rows(sum(target.sizes), len(target.rows))
 
     def warms_up_quickly(self) -> bool:
-        return True
+        return self._is_quick
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         self._hmc = HMC()
         self._hmc.relaxation = _RELAXATION
+        self._hmc.reads_matching = False
         self._hmc.setup(density, state, warmup)
         self.sites = (*self._hmc.sites, matching_site(density.target.name))
         self._groups = density.target.rows.groups
@@ -57,7 +64,7 @@ class SummedHMC(Kernel):
         return self._summed(position)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        state, info = self._hmc.move(state, self._evaluate, generator, reads_matching=False)
+        state, info = self._hmc.move(state, self._evaluate, generator)
         if self.kernel_state.calls < self.warmup:  # nothing reads the matching yet
             return state, info
         by_size = dict(zip(self._groups.blocks, self._tables(state.point), strict=True))
