@@ -2,9 +2,12 @@
 
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from reference import seeded
+from sklearn.datasets import load_wine
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.sensitivity import sensitivity
@@ -74,6 +77,31 @@ def test_the_largest_residuals_of_normal_noise_are_ordinary():
     x = rng.normal(size=(120, 2))
     y = rng.permuted(rng.normal(x @ [1.0, -0.5], 0.5).reshape(-1, 4), axis=1).ravel()
     assert not found(fit(ps.Data(x, y, np.arange(120) // 4), method=ps.EM("exact")), "influence")
+
+
+def shrunken(shape):
+    return pyro.sample("spread", dist.HalfNormal(0.25)) * pyro.sample(
+        "unit", dist.Normal(0.0, 1.0).expand(shape).to_event(1)
+    )
+
+
+def test_a_scale_times_a_unit_makes_no_row_look_decisive():
+    wines = load_wine(as_frame=True).data.sample(96, random_state=0)
+    colour = np.log(wines.pop("color_intensity"))
+    result = fit(ps.Data.paired((wines - wines.mean()) / wines.std(), colour), coef=shrunken)
+    assert not found(result, "influence")
+    states = result.fit.estimate.states
+    with result.fit.isolated(), torch.no_grad():
+        for point, matching in list(zip(*states, strict=True))[::6]:
+            assert sensitivity(result.fit.target, result.fit.engine, point, matching).shares.max() < 0.7
+
+
+def test_a_slip_is_named_under_a_prior_with_a_learned_scale():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 3))
+    y = rng.normal(x @ [0.3, -0.2, 0.0], 0.5)
+    y[7] = 400.0
+    assert "400 in output row 7" in found(fit(ps.Data.paired(x, y), coef=shrunken), "influence")
 
 
 def test_pulls_and_shares_are_those_of_least_squares():

@@ -30,6 +30,7 @@ _SMALL_SITE = 10  # entries
 _CELLS, _FEWEST_ROWS = 200_000, 2_000  # estimates times rows; above it, a sample stands for the ordinary rows
 _EXTREME_ROWS = 200
 _STEP = 0.1  # standard errors
+_VAGUE = 0.5  # a standard error on the log scale, beyond which a line does not describe a positive estimate
 
 Terms = Callable[[Tensor], dict[str, Tensor]]
 
@@ -75,9 +76,8 @@ def sensitivity(target: Target, engine: Engine, point: Tensor, matching: Tensor)
         return None
     if not hessian.isfinite().all():
         return None
-    covariance = _inverse(-hessian.double())
-    errors = covariance.diagonal().sqrt()
-    lines = covariance / errors[:, None]
+    is_positive = [target.sites[name].positive for name in sites for _ in range(target.sites[name].shape.numel())]
+    errors, lines = _lines(-hessian.double(), torch.tensor(is_positive, device=point.device))
     steps = _STEP * torch.cat([lines, -lines, torch.zeros_like(lines[:1])]).to(point.dtype)
     ahead, behind, here = _evaluate(terms, point[index] + steps, len(inputs))["rows"].double().split(len(index))
     shares = (2 * here - ahead - behind) / _STEP**2
@@ -85,7 +85,6 @@ def sensitivity(target: Target, engine: Engine, point: Tensor, matching: Tensor)
     pulls = (ahead - behind) / (2 * _STEP) - shares * (lines @ gradient.double())[:, None]
 
     names = [entry for name in sites for entry in entries(target, name, target.sites[name].shape)]
-    is_positive = [target.sites[name].positive for name in sites for _ in range(target.sites[name].shape.numel())]
     arrays = (part.nan_to_num(0, 0, 0).cpu().numpy() for part in (errors, inputs, weights, pulls, shares))
     return Sensitivity(names, is_positive, *arrays)
 
@@ -132,6 +131,20 @@ def _derivatives(terms: Terms, estimates: Tensor, weights: Tensor) -> tuple[Tens
         (gradients,) = torch.autograd.grad(total, copies, create_graph=True)
         (hessian,) = torch.autograd.grad(gradients.trace(), copies)
     return gradients[0].detach(), hessian
+
+
+def _lines(curvature: Tensor, is_positive: Tensor) -> tuple[Tensor, Tensor]:
+    """Each estimate's standard error, and how all of them move as it moves by that.
+
+    Positive estimates follow only each other, and so do the rest. A product such as `scale * unit` has a bent ridge,
+    which a straight line would leave. A vague scale, such as most of a horseshoe's, stays where it is.
+    """
+    is_known = ~is_positive | (curvature.diagonal() > _VAGUE**-2)
+    together = (is_positive == is_positive[:, None]) & is_known & is_known[:, None]
+    covariance = _inverse(torch.where(together, curvature, curvature.diagonal().diag_embed()))
+    errors = covariance.diagonal().sqrt()
+    is_known &= ~is_positive | (errors < _VAGUE)
+    return errors, covariance / errors[:, None] * is_known[:, None]
 
 
 def _inverse(curvature: Tensor) -> Tensor:
