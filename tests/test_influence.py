@@ -104,6 +104,17 @@ def test_a_slip_is_named_under_a_prior_with_a_learned_scale():
     assert "400 in output row 7" in found(fit(ps.Data.paired(x, y), coef=shrunken), "influence")
 
 
+def test_a_row_beside_a_threshold_is_ordinary():
+    def model(data):
+        threshold = pyro.sample("threshold", dist.Uniform(0.0, 10.0))
+        ps.shuffled("y", dist.Normal(1.5 * (data.x[:, 0] > threshold), 1.0), data)
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 100)
+    data = ps.Data.paired(x[:, None], rng.normal(1.5 * (x > 3.5)))
+    assert not found(ps.fit(model, data, SHORT, seeded(0), progress=False), "influence")
+
+
 def test_pulls_and_shares_are_those_of_least_squares():
     table = patients(60)
     result = fit(as_data(table, "paired"), sigma=100.0)

@@ -30,6 +30,7 @@ _SMALL_SITE = 10  # entries
 _CELLS, _FEWEST_ROWS = 200_000, 2_000  # estimates times rows; above it, a sample stands for the ordinary rows
 _EXTREME_ROWS = 200
 _STEP = 0.1  # standard errors
+_MOST_SHARE = 5.0  # a row that seems to hold so many times all the information lies at a jump, such as a threshold
 _VAGUE = 0.5  # a standard error on the log scale, beyond which a line does not describe a positive estimate
 
 Terms = Callable[[Tensor], dict[str, Tensor]]
@@ -83,6 +84,9 @@ def sensitivity(target: Target, engine: Engine, point: Tensor, matching: Tensor)
     shares = (2 * here - ahead - behind) / _STEP**2
     # The point is a draw. This is the slope at the top of each line, where the pulls balance.
     pulls = (ahead - behind) / (2 * _STEP) - shares * (lines @ gradient.double())[:, None]
+    is_smooth = shares.abs().amax(1, keepdim=True) < _MOST_SHARE
+    pulls = pulls * is_smooth
+    shares = shares * is_smooth
 
     names = [entry for name in sites for entry in entries(target, name, target.sites[name].shape)]
     arrays = (part.nan_to_num(0, 0, 0).cpu().numpy() for part in (errors, inputs, weights, pulls, shares))
