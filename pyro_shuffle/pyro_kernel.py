@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ class PyroKernel(MCMCKernel):
     """One sweep of `kernels`, as a kernel for `pyro.infer.MCMC(kernel, ...).run(data)`.
 
     The samples hold every latent site in the data's units, and the matching, which Pyro may return as floats.
-    Each chain chooses its own start, and takes its seed from the global random state.
+    Each chain chooses its own start, and takes its seed from the global random state. If the posterior has modes
+    that a chain has not weighed, it ends with a `FitWarning`.
 
     Args:
         model: a program `model(data)` that calls `ps.shuffled`.
@@ -50,6 +52,7 @@ class PyroKernel(MCMCKernel):
         self._generator = torch.Generator(self._rows.x.device).manual_seed(self._seed + 1)
         self._warmup = warmup_steps
         self._calls = 0
+        self._visits: list[Tensor] = []  # the mode of each draw, if there are several
         self._avoided: Failures = {}
         with isolated(self._rows, self._seed):
             self._target = with_background(checked_target(self.model, self._rows))
@@ -63,8 +66,8 @@ class PyroKernel(MCMCKernel):
         def work() -> None:
             engine = choose_engine(self._target)
             density = Density(self._target)
-            self._state, search = chain_starts(engine, density, 1, self._generator)
-            self._sweep = Sweep(density, engine, self._state, self._kernels, search.modes)
+            self._state, self._search = chain_starts(engine, density, 1, self._generator)
+            self._sweep = Sweep(density, engine, self._state, self._kernels, self._search.modes)
             self._sweep.setup(self._state, self._warmup)
             for _ in range(sweeps):
                 self._state = self._sweep(self._state, self._generator)[0]
@@ -84,7 +87,9 @@ class PyroKernel(MCMCKernel):
         with isolated(self._rows, self._seed):
             try:
                 with attempting(Attempt(self._avoided)):
-                    self._state = self._sweep(self._state, self._generator)[0]
+                    self._state, info = self._sweep(self._state, self._generator)
+                if "mode" in info and self._calls > self._warmup:
+                    self._visits.append(info["mode"])
             except Disqualified as error:
                 if self._calls > self._warmup:  # Pyro has the draws so far, and they cannot be taken back
                     raise FitError(f"{error} Use ps.fit, which then begins again without it.") from error
@@ -93,6 +98,11 @@ class PyroKernel(MCMCKernel):
             return self._values()
 
     def diagnostics(self) -> dict[str, Any]:
+        """Pyro calls it as a chain ends. All chains start in one mode, so R-hat cannot show one that jumps miss."""
+        with isolated(self._rows, self._seed):
+            findings = self._search.chain_findings(torch.stack(self._visits, 1) if self._visits else None)
+        for finding in findings:
+            warnings.warn(finding.warning(), stacklevel=2)
         return {"fast paths that failed": dict(self._avoided)} if self._avoided else {}
 
     def _values(self) -> dict[str, Tensor]:

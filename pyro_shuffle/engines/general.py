@@ -15,6 +15,7 @@ from pyro_shuffle.infer.mcmc.choice import general_kernels, jump_kernels
 from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mcmc.starts import near_modes
+from pyro_shuffle.infer.starts import has_tight_prior
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.families.amounts import StudentT
@@ -26,17 +27,21 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 _BATCHES = 12  # in an epoch, above which Adam's step shrinks
-_ONE_PEAK = (  # priors that are log-concave on the sampler's scale
+_COEFFICIENTS = ("coef", "intercept")
+_LOG_CONCAVE = (
     distributions.Normal,
     distributions.MultivariateNormal,
     distributions.Laplace,
     distributions.HalfNormal,
+    distributions.Exponential,
+    distributions.Uniform,
+)
+_LOG_CONCAVE_IF_A_SCALE = (  # which the sampler and the likelihood both see on the log scale
+    *_LOG_CONCAVE,
     distributions.HalfCauchy,
     distributions.LogNormal,
-    distributions.Exponential,
     distributions.Gamma,
     distributions.InverseGamma,
-    distributions.Uniform,
     distributions.Beta,
 )
 
@@ -115,7 +120,7 @@ class GeneralEngine(Engine):
 
 
 def _is_plain_regression(target: Target) -> bool:
-    """Whether it is a built-in generalised linear model with light-tailed priors, which has one mode given the pairs.
+    """Whether it is a built-in generalised linear model with mild, light-tailed priors, which has one mode given the pairs.
 
     The modes that a shuffle adds are those of `group_mean_matchings` and of `Jumps`.
     """
@@ -125,8 +130,11 @@ def _is_plain_regression(target: Target) -> bool:
     family = type(model.likelihood)
     if family is StudentT or all(family is not type(known) for known in BUILT_IN.values()):
         return False
-    priors = [prior for name, prior in model.priors.items() if name not in mismatch.SITES]
-    return all(isinstance(cells(prior), _ONE_PEAK) if _is_random(prior) else True for prior in priors)
+    priors = {name: prior for name, prior in model.priors.items() if name not in mismatch.SITES and _is_random(prior)}
+    for name, prior in priors.items():
+        if not isinstance(cells(prior), _LOG_CONCAVE if name in _COEFFICIENTS else _LOG_CONCAVE_IF_A_SCALE):
+            return False
+    return not (priors.keys() & _COEFFICIENTS and has_tight_prior(target))
 
 
 def _is_random(prior: object) -> bool:

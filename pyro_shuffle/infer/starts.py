@@ -45,6 +45,19 @@ def seen_sites(target: Target) -> list[str]:
     return [name for name, part in target.split(gradient).items() if (part != 0).any()]
 
 
+def has_tight_prior(target: Target) -> bool:
+    """Whether a built-in line's prior can hold its coefficients away from the data, while the noise grows to suit.
+
+    That gives one mode near the prior and one near the data. It takes a prior that loses about a nat for each row,
+    within the range of the standardised coefficients.
+    """
+    some = target.sample()[0]
+    middle = target.first_point(0.0)
+    places = target.indices(["coef", "intercept"])
+    log_priors = torch.stack([some.run(middle.index_fill(0, places, value)).log_prior for value in (-1.0, 0.0, 1.0)])
+    return bool(log_priors.max() - log_priors.min() > len(target.rows) / 2)
+
+
 def require_possible(run: Run, matching: Tensor) -> None:
     """Raise if the best matching of some group has no finite likelihood."""
     bad = (~run.pairs(matching).isfinite())[invert(matching)]

@@ -24,10 +24,11 @@ def support_of(fn: Distribution) -> constraints.Constraint:
         if not inner.is_discrete and inner.event_dim == 0:
             return _Image(ComposeTransform([transform_onto(inner), *scalar.transforms]))
     support: Any = fn.support
-    if isinstance(support, torch.distributions.constraints.MixtureSameFamilyConstraint):
-        shared = support.base_constraint
+    if isinstance(base_of(support), torch.distributions.constraints.MixtureSameFamilyConstraint):
+        shared = base_of(support).base_constraint
         if not any(isinstance(bound, Tensor) for bound in vars(base_of(shared)).values()):
-            return shared
+            events = support.event_dim - shared.event_dim
+            return constraints.independent(shared, events) if events else shared
     if isinstance(scalar, torch.distributions.GeneralizedPareto):  # its upper bound is usually infinite
         return constraints.greater_than(scalar.loc)
     return support

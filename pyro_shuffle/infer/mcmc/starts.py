@@ -13,7 +13,7 @@ from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.search.modes import Modes
 from pyro_shuffle.infer.search.searcher import NO_SEARCH, Search, find_modes
-from pyro_shuffle.infer.starts import first_points, seen_sites
+from pyro_shuffle.infer.starts import first_points, has_tight_prior, seen_sites
 from pyro_shuffle.infer.swaps import suited_matchings
 from pyro_shuffle.matching.starts import group_mean_matchings
 from pyro_shuffle.models.mismatch import SITES
@@ -122,13 +122,16 @@ def chain_starts(
         state = engine.first_state(density, chains, generator, fused)
     else:
         state = _from_init(engine, density, chains, generator, fused, init)
-    if not engine.may_have_modes(target) or FusedSweep.qualifying(density, state, Line):
+    if not engine.may_have_modes(target):
+        return state, NO_SEARCH
+    if FusedSweep.qualifying(density, state, Line) and not has_tight_prior(target):
         return state, NO_SEARCH
     search = find_modes(target, state.point)
     if search.modes is not None and not search.is_home:
         at_modes = _at_modes(density, search.modes, state, generator)
         state = at_modes if init is None else state
-    may_hide_modes = search.held or not search.is_conclusive
+    # A held discrete site starts from a draw of its prior in each chain, so it is apart already.
+    may_hide_modes = any(target.sites[name].discrete is None for name in search.held) or not search.is_conclusive
     if may_hide_modes and init is None and (search.modes is None or search.modes.count == 1):
         state = _scattered(density, state, generator)
     return state, search

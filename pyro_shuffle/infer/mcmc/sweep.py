@@ -65,8 +65,10 @@ class Sweep:
                 self.kernels.append(kernel)
         self._require_every_site()
         if self._modes is not None:
-            self.kernels.append(ModeJumps(self._modes))
-            self.kernels[-1].setup(self._density, state, warmup)
+            jumps = ModeJumps(self._modes)
+            jumps.setup(self._density, state, warmup)
+            # A fused kernel stays last, since it gives the log-likelihood of the draw.
+            self.kernels.insert(0 if self.is_fused else len(self.kernels), jumps)
 
     def _within_modes(self, kernel: Kernel) -> Kernel:
         """One step size and mass do not suit modes of different shapes. A user's subclass may not be reversible."""

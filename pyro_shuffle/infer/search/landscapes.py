@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,22 @@ def _log_prior(run: Run) -> Tensor:
     return run.log_prior + run.log_jacobian
 
 
+class Blur(NamedTuple):
+    """Averages the log prior over a `step` (P,) to either side, of about a posterior deviation of each scaled entry.
+
+    A scale then gains nothing by shrinking below what the data can tell apart. So a funnel has no neck, and the peak
+    lies near the scale's marginal mode.
+    """
+
+    target: Target
+    step: Tensor
+
+    def change(self, point: Tensor) -> Tensor:
+        """What it adds to the log density at one `point`."""
+        below, here, above = (_log_prior(self.target.run(point + sign * self.step)) for sign in (-1, 0, 1))
+        return (below + above) / 2 - here
+
+
 class Landscape(ABC):
     """Called on any number of points (L, P), it gives their log densities in float64, and their gradients.
 
@@ -34,21 +51,30 @@ class Landscape(ABC):
         tame: a point (P,) at which the model is well behaved. It ends each batch, where a graph is checked against the
             model, so that rounding at a wild point cannot discredit the graph.
         lanes: how many points a batch has beside that.
+        blur: is needed if the points' scales are to move.
     """
 
     is_exact = True
     weight = 1.0  # how many rows each one that it sees stands for
 
-    def __init__(self, target: Target, tame: Tensor, lanes: int) -> None:
+    def __init__(self, target: Target, tame: Tensor, lanes: int, blur: Blur | None) -> None:
         self.target = target
         self.lanes = lanes
         self._tame = tame
-        self._compiled = Compiled(self._log_density, (0,), gradient=True)
+        self._blur = blur
+        self._compiled = Compiled(self._height, (0, None), gradient=True)
         self._is_traced = False
         self._failures = 0  # batches in which the model may have raised
 
     @abstractmethod
-    def _log_density(self, point: Tensor) -> tuple[Tensor, ...]: ...
+    def _terms(self, point: Tensor) -> tuple[Tensor, ...]:
+        """The log prior and the log-likelihood at one point, and anything else that a subclass wants."""
+
+    def _height(self, point: Tensor, prior_weight: Tensor) -> tuple[Tensor, ...]:
+        """The blurred log density, the plain one, and the rest of the `_terms`."""
+        log_prior, log_likelihood, *others = self._terms(point)
+        blurred = log_prior if self._blur is None else log_prior + self._blur.change(point)
+        return log_likelihood + prior_weight * blurred, log_likelihood + log_prior, *others
 
     @property
     def is_slow(self) -> bool:
@@ -63,30 +89,35 @@ class Landscape(ABC):
     def _trace(self) -> None:
         if not self._is_traced:
             self._is_traced = True
-            self._compiled(self._tame.repeat(self.lanes + 1, 1))
+            self._compiled(self._tame.repeat(self.lanes + 1, 1), self._tame.new_ones(()))
 
-    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        heights, *_, gradients = self._results(points)
+    def __call__(self, points: Tensor, prior_weight: float = 1.0) -> tuple[Tensor, Tensor]:
+        heights, *_, gradients = self._results(points, prior_weight)
         is_finite = heights.isfinite() & gradients.isfinite().all(1)
         return torch.where(is_finite, heights.double(), -math.inf), torch.where(is_finite[:, None], gradients, 0.0)
 
-    def _results(self, points: Tensor) -> tuple[Tensor, ...]:
+    def unblurred(self, points: Tensor) -> Tensor:
+        """(L,): the log densities alone, and without any blur."""
+        return self._results(points)[1].double().nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def _results(self, points: Tensor, prior_weight: float = 1.0) -> tuple[Tensor, ...]:
         self._trace()
-        batches = [self._batch(some) for some in points.split(self.lanes)]
+        batches = [self._batch(some, points.new_full((), prior_weight)) for some in points.split(self.lanes)]
         return batches[0] if len(batches) == 1 else tuple(map(torch.cat, zip(*batches, strict=True)))
 
-    def _batch(self, points: Tensor) -> tuple[Tensor, ...]:
+    def _batch(self, points: Tensor, prior_weight: Tensor) -> tuple[Tensor, ...]:
         count = len(points)
         padding = 0 if self._is_unbatched else max(self.lanes - count, 0) + 1
         try:
-            results = self._compiled(torch.cat([points, self._tame.expand(padding, -1)]))
+            results = self._compiled(torch.cat([points, self._tame.expand(padding, -1)]), prior_weight)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, IndexError, ArithmeticError):  # no chain may ever go where this point is
             self._failures += 1
             if count > 1:
-                return tuple(map(torch.cat, zip(*map(self._batch, points.split(1)), strict=True)))
-            return tuple(torch.full_like(result, math.nan) for result in self._compiled(self._tame[None]))
+                each = [self._batch(point, prior_weight) for point in points.split(1)]
+                return tuple(map(torch.cat, zip(*each, strict=True)))
+            return tuple(torch.full_like(result, math.nan) for result in self._compiled(self._tame[None], prior_weight))
         if self._compiled.rejection is not None and results[0].isnan().any():
             self._failures += 1
             self.lanes = min(self.lanes, FEW_LANES)  # since the whole of such a batch runs eagerly
@@ -96,10 +127,10 @@ class Landscape(ABC):
 class Summed(Landscape):
     """The exact sum over the matchings of small groups."""
 
-    def _log_density(self, point: Tensor) -> tuple[Tensor, ...]:
+    def _terms(self, point: Tensor) -> tuple[Tensor, ...]:
         run = self.target.run(point)
         matrices, remainder = Matrices.with_remainder(run.pairs)
-        return (matrices.log_total(_log_prior(run) + remainder),)
+        return _log_prior(run), matrices.log_total(remainder)
 
 
 class Mixture(Landscape):
@@ -110,8 +141,8 @@ class Mixture(Landscape):
     takes a sample of the groups, and of a large group's rows, if there are more.
     """
 
-    def __init__(self, target: Target, tame: Tensor, lanes: int, cells: int) -> None:
-        super().__init__(target, tame, lanes)
+    def __init__(self, target: Target, tame: Tensor, lanes: int, blur: Blur | None, cells: int) -> None:
+        super().__init__(target, tame, lanes, blur)
         groups = target.rows.groups
         sizes = groups.sizes
         # Groups that are far larger than most rows' would fill the table with padding.
@@ -134,16 +165,16 @@ class Mixture(Landscape):
         self.is_exact = groups.largest == 1 and count == groups.count
         self.weight = len(target.rows) / int(taken.sum())
 
-    def _log_density(self, point: Tensor) -> tuple[Tensor, ...]:
+    def _terms(self, point: Tensor) -> tuple[Tensor, ...]:
         run = self.target.run_rows(point, self._inputs)
         scores = run.pairs(self._table)
         if len(scores) > 1:
             scores = scores.unflatten(1, self._is_used.shape).masked_fill(~self._is_used, -math.inf).logsumexp(-1)
-        return (scores * self._weights).sum(dtype=torch.float64) + _log_prior(run), scores
+        return _log_prior(run), (scores * self._weights).sum(dtype=torch.float64), scores
 
     def by_output(self, points: Tensor) -> Tensor:
         """(L, ...): each output's log density, scaled so that the products of its slopes add up to the information."""
-        return (self._results(points)[1] * self._weights.sqrt()).flatten(1)
+        return (self._results(points)[2] * self._weights.sqrt()).flatten(1)
 
 
 class Bethe:

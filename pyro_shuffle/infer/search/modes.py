@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.infer.search.climbing import Evaluate
+from pyro_shuffle.infer.search.landscapes import Landscape
 from pyro_shuffle.infer.search.space import Space
 from pyro_shuffle.program.target import Target
 
@@ -31,7 +31,7 @@ class Modes:
 
     target: Target
     space: Space
-    landscape: Evaluate  # on which they lie
+    landscape: Landscape  # on which they lie
     centres: Tensor  # (K, P)
     axes: Tensor  # (K, M, M): roots of the covariances, whose columns correspond
     log_masses: Tensor  # (K,), up to a constant

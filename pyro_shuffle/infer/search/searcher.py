@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.search import shapes
 from pyro_shuffle.infer.search.climbing import Ends, climb, hills
-from pyro_shuffle.infer.search.landscapes import FEW_LANES, Bethe, Landscape, Mixture, Summed, can_sum
+from pyro_shuffle.infer.search.landscapes import FEW_LANES, Bethe, Blur, Landscape, Mixture, Summed, can_sum
 from pyro_shuffle.infer.search.modes import WEIGHTY, Modes
 from pyro_shuffle.infer.search.space import Space
 from pyro_shuffle.infer.swaps import suited_matchings
@@ -18,6 +19,7 @@ from pyro_shuffle.matching import limits
 from pyro_shuffle.program.target import Target
 
 _LANES = 47  # searches in a round
+_FROM_THE_DATA = 8  # one search in so many first climbs the likelihood alone
 _ROUGH_CELLS = 2_500  # pairs that the rough climbs score
 _CLOSE_CELLS = 60_000
 _CLOSE_CELLS_IF_PAIRED = 500_000
@@ -39,7 +41,7 @@ class Search(NamedTuple):
     is_home: bool = True  # whether the method's own starts are as good as any
     is_conclusive: bool = True  # False if the highest hills had no peak that could be measured
     countless: Modes | None = None  # some of the modes, if they are too many and too rough to jump between
-    held: tuple[str, ...] = ()  # continuous sites that are too large to search
+    held: tuple[str, ...] = ()  # sites that it did not search
 
     def notes(self, visits: Tensor | None = None) -> list[str]:
         """For the plan. `visits` (chain, draw) are the numbers of the draws' modes."""
@@ -51,7 +53,7 @@ class Search(NamedTuple):
         elif not self.is_conclusive:
             notes = [f"{self.climbs} searches from the prior for other modes came to no conclusion"]
         if self.held:
-            notes.append(f"the search for modes left out {', '.join(self.held)}, for having too many entries")
+            notes.append(f"the search held {', '.join(self.held)} fixed, so only R-hat can show modes that differ there")
         return notes
 
     def chain_findings(self, visits: Tensor | None) -> list[Finding]:
@@ -74,8 +76,14 @@ def find_modes(target: Target, starts: Tensor) -> Search:
     """Climb from the prior, and from a method's own `starts` (L, P). It leaves the random streams as they were."""
     with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
         space = Space.of(target)
-        search = _Searcher(target, space, starts[:FEW_LANES]).search() if len(space.moved) else NO_SEARCH
-    return search._replace(held=space.too_large)
+        if not len(space.moved):
+            return NO_SEARCH._replace(held=space.held_sites(target))
+        searcher = _Searcher(target, space, starts[:FEW_LANES])
+        if len(space.scales):  # each mode must be weighed at scales of its own
+            search = _Searcher(target, space.with_scales(), starts[:FEW_LANES], searcher.blur()).search()
+            if search.is_conclusive:
+                return search
+        return searcher.search()
 
 
 def at_modes(
@@ -95,23 +103,38 @@ def at_modes(
 
 
 class _Searcher:
-    def __init__(self, target: Target, space: Space, starts: Tensor) -> None:
+    def __init__(self, target: Target, space: Space, starts: Tensor, blur: Blur | None = None) -> None:
         self._target = target
         self._space = space
         self._starts = space.held(starts)
         self._tame = starts[0]
+        self._blur = blur
         self._is_small = len(space.moved) <= _SMALL
         self._steps = min(80 + 10 * len(space.moved), 200)
         # Below this many nats from the top, no width makes up for a peak's height.
         self._margin = _NEGLIGIBLE + 10 + 3 * len(space.moved)
         largest = target.rows.groups.largest
-        self._mixture = Mixture(target, self._tame, _LANES, _ROUGH_CELLS)
+        self._mixture = Mixture(target, self._tame, _LANES, blur, _ROUGH_CELLS)
         self._rough: Landscape = self._mixture
         if 1 < largest <= limits.IN_SWEEPS and largest * len(target.rows) <= _ROUGH_CELLS:
-            self._rough = Summed(target, self._tame, _LANES)
+            self._rough = Summed(target, self._tame, _LANES, blur)
         self._most = 24 if self._is_small and not self._rough.is_slow else 8
 
+    def blur(self) -> Blur | None:
+        """For a search in which the scales move. It takes each scaled entry's deviation at the highest hill."""
+        scaled = self._space.scaled
+        if not len(scaled):
+            return None
+        ends = self._round(self._starts)
+        axes = shapes.widths(self._rough, ends.points[ends.heights.argmax(), None], scaled)[0][0]
+        deviations = 1 / torch.linalg.inv(axes).norm(dim=0)  # given all the other entries
+        steps = deviations * torch.randn_like(deviations).sign()
+        return Blur(self._target.sample()[0], torch.zeros_like(self._tame).index_copy(0, scaled, steps.to(self._tame)))
+
     def search(self) -> Search:
+        return self._search()._replace(held=self._space.held_sites(self._target))
+
+    def _search(self) -> Search:
         ends, tops, numbers = self._rounds()
         count = len(ends.points)
         homes = numbers[: len(self._starts)]
@@ -167,21 +190,26 @@ class _Searcher:
             return bool(is_done) or landscape.is_slow != was_slow
 
         steps = self._steps // 2 if was_slow else self._steps
-        ends = climb(landscape, points, space.moved, spreads.diag_embed() / 2, steps, enough)
+        axes = spreads.diag_embed() / 2
+        if len(given):  # a prior that conflicts with the data hides their mode from all its own draws
+            last = slice(-(len(points) // _FROM_THE_DATA), None)
+            likelihood = partial(landscape, prior_weight=0.0)
+            points[last] = climb(likelihood, points[last], space.moved, axes[last], steps // 2).points
+        ends = climb(landscape, points, space.moved, axes, steps, enough)
         return ends if landscape.is_slow == was_slow else self._round(given)
 
     def _close_landscape(self) -> Landscape:
         if self._rough.is_exact:
             return self._rough
         if can_sum(self._target):
-            return Summed(self._target, self._tame, FEW_LANES)
+            return Summed(self._target, self._tame, FEW_LANES, self._blur)
         cells = _CLOSE_CELLS if self._target.rows.groups.largest > 1 else _CLOSE_CELLS_IF_PAIRED
-        return Mixture(self._target, self._tame, FEW_LANES, cells)
+        return Mixture(self._target, self._tame, FEW_LANES, self._blur, cells)
 
     def _closer_look(self, tops: Ends, hits: Tensor, searches: int) -> Modes | None:
         """The modes that the rough `tops` lead to. So many `hits` of all the `searches` reached each.
 
-        None if no peak is near the highest point reached, as where the density has no bound.
+        None if the highest hill is no peak, or is far below a point reached, as where the density has no bound.
         """
         space = self._space
         moved = space.moved
@@ -196,7 +224,7 @@ class _Searcher:
         hits = hits.new_zeros(len(kept)).index_add(0, numbers[numbers >= 0], hits[numbers >= 0])
         centres, heights, _ = ends.take(kept)
         axes, is_peak = shapes.widths(landscape, centres, moved)
-        if not (is_peak & (heights > ends.heights.max() - _NEGLIGIBLE)).any():
+        if not (is_peak & (heights > ends.heights.max() - _NEGLIGIBLE) & (heights > heights.max() - 1)).any():
             return None
         centres, heights, axes, hits = (part[is_peak] for part in (centres, heights, axes, hits))
 
@@ -234,8 +262,9 @@ class _Searcher:
         rows = self._target.rows
         largest = rows.groups.largest
         if landscape.is_exact or largest == 1 or len(centres) * largest * len(rows) > _BETHE_CELLS:
-            return centres, heights, _sampling_error(landscape, heights.max() - heights)
-        ends = climb(Bethe(self._target), centres, self._space.moved, axes, 10)
+            return centres, landscape.unblurred(centres), _sampling_error(landscape, heights.max() - heights)
+        is_free = ~torch.isin(self._space.moved, self._space.scales)  # since Bethe's landscape has no blur
+        ends = climb(Bethe(self._target), centres, self._space.moved, axes * is_free[:, None], 10)
         return ends.points, ends.heights, torch.ones_like(heights)
 
     def _apart(self, landscape: Landscape, centres: Tensor, heights: Tensor, axes: Tensor) -> Tensor:

@@ -14,6 +14,9 @@ _FIRST_WIDTH = 1e-2
 _PASSES = 8
 _UNDAMPED = 3
 _MOST_BEND = 1e4  # by which one pass changes a variance
+_HALVINGS = 8
+_LOG_RANGE = 8.0  # either way, within which they look for the length of an axis
+_MOST_RISE = 2.0  # in log density, within a deviation of a peak
 _PROBES = 16
 _STATIONS = 7  # on the way between two peaks
 _UNTURNED = 0.01  # the information below which a direction is not turned to match another peak's
@@ -36,13 +39,34 @@ def widths(evaluate: Evaluate, points: Tensor, moved: Tensor) -> tuple[Tensor, T
     """Laplace's approximation at each of `points`: a root (K, M, M) of its covariance, and whether it is a peak.
 
     The curvature is the change in the gradient over a deviation, so a kink or a flat top is no obstacle. On a ridge
-    that bends within that distance, it is measured far closer in.
+    that bends within that distance, it is measured far closer in. Where the gradient says nothing, as on the steps
+    that a threshold makes, the fall in height serves instead.
     """
     axes, is_peak = _widths_over(_REACH, evaluate, points, moved)
     if not is_peak.all():
         again = ~is_peak
         axes[again], is_peak[again] = _widths_over(_SHORT_REACH, evaluate, points[again], moved)
+    if not is_peak.all():
+        again = ~is_peak
+        axes[again], is_peak[again] = _widths_by_fall(evaluate, points[again], moved, axes[again])
     return axes, is_peak
+
+
+def _widths_by_fall(evaluate: Evaluate, points: Tensor, moved: Tensor, axes: Tensor) -> tuple[Tensor, Tensor]:
+    """Stretch each of the `axes`, by bisection, until the log density falls by a half along it, as a Normal one does.
+
+    The gentler side counts, since a climb often ends at the edge of a cliff.
+    """
+    heights = evaluate(points)[0][:, None, None]
+    logs = torch.zeros_like(axes[:, 0])
+    for count in range(1, _HALVINGS + 1):
+        steps = (axes * logs.exp()[:, None]).mT
+        found = evaluate(along(points, moved, torch.cat([steps, -steps], 1)))[0]
+        falls = heights - found.view(len(points), 2, len(moved))
+        logs = logs + torch.where(falls.amin(1) < 0.5, 1, -1) * _LOG_RANGE / 2**count
+    is_peak = (logs.abs() < _LOG_RANGE - 1).all(1) & (falls > -_MOST_RISE).all(2).all(1)
+    stretched = axes * logs.exp()[:, None]
+    return root(stretched @ stretched.mT), is_peak
 
 
 def _widths_over(reach: float, evaluate: Evaluate, points: Tensor, moved: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from pyro_shuffle.models.mismatch import SITES
 from pyro_shuffle.program.target import Run, Target
 
 _MOST_MOVED = 128  # numbers. Larger sites are held
+_MOST_SCALES = 8  # numbers. More, such as a scale for each coefficient, make too many peaks
 _MOST_SETTINGS = 8  # of the discrete sites together, for each to be searched
 _DRAWS = 64  # that measure a prior's spread
 _MODERATE = 1.5  # the spread to which a vague prior is narrowed for some of the starts
@@ -23,40 +25,45 @@ _FURTHEST = 6.0  # from its middle, for the logarithm or logit of a bounded site
 class Space(NamedTuple):
     """A point's entries are moved by the search, switched between its starts, or held at the prior's middle.
 
-    Held are the per-row sites, the rates of false pairs, discrete sites with many values, and the scales of other
-    sites. A scale's joint optimum is the neck of a funnel, which is high but holds no mass.
+    Held are the per-row sites, the rates of false pairs, and discrete sites with many values. So are the scales of
+    other sites at first, since a scale's joint optimum is the neck of a funnel, which is high but holds no mass.
     """
 
     middle: Tensor  # (P,)
     moved: Tensor  # places in a point
     switched: Tensor
-    too_large: tuple[str, ...]  # the continuous sites that are held for their size, or for being per-row
+    scales: Tensor  # those that a search can move once it has a `Blur` of the entries that they scale
+    scaled: Tensor
 
     @classmethod
     def of(cls, target: Target) -> Space:
         middle = target.first_point(0.0)
-        some = target.sample()[0]
+        shared = [name for name in target.sites if name not in (*target.per_row, *SITES)]
+        continuous = [name for name in shared if target.sites[name].discrete is None]
         seen = seen_sites(target)
-        shared = {name: site for name, site in target.sites.items() if name not in (*target.per_row, *SITES)}
-        moved = []
-        too_large = [name for name, site in target.sites.items() if name in target.per_row and site.discrete is None]
-        size = 0
-        for name in sorted(shared, key=lambda name: shared[name].shape.numel()):
-            site = shared[name]
-            if site.discrete is not None:
-                continue
-            if size + site.shape.numel() > _MOST_MOVED:
-                too_large.append(name)
-            elif name in seen or not (site.bounded or _is_a_scale(some, middle, name)):
-                moved.append(name)
-                size += site.shape.numel()
-        discrete = [name for name, site in shared.items() if site.discrete is not None]
-        if discrete:
-            run = some.run(middle)
-            draws = torch.cat([_prior_draws(target, run, middle, name, _DRAWS) for name in discrete], 1)
-            if len(draws.unique(dim=0)) > _MOST_SETTINGS:
-                discrete = []
-        return cls(middle, target.indices(moved), target.indices(discrete), tuple(too_large))
+        scales = [name for name in continuous if name not in seen and _may_be_a_scale(target, middle, name)]
+        moved = _smallest(target, [name for name in continuous if name not in scales])
+        scaled = _scaled_by(target, middle, scales)
+        if len(target.indices(scales)) > _MOST_SCALES or not set(scaled) <= set(moved):
+            scales = []
+        discrete = [name for name in shared if name not in continuous and not target.sites[name].spiked]
+        if discrete and _count_settings(target, middle, discrete) > _MOST_SETTINGS:
+            discrete = []
+        return cls(middle, *map(target.indices, (moved, discrete, scales, scaled)))
+
+    def with_scales(self) -> Space:
+        """The space in which the scales move too."""
+        return self._replace(moved=torch.cat([self.moved, self.scales]).sort().values)
+
+    def searched_sites(self, target: Target) -> tuple[str, ...]:
+        """Those that are moved or switched."""
+        own = torch.cat([self.moved, self.switched])
+        return tuple(name for name in target.sites if torch.isin(target.indices([name]), own).any())
+
+    def held_sites(self, target: Target) -> tuple[str, ...]:
+        """The others, but for the rates of false pairs."""
+        searched = self.searched_sites(target)
+        return tuple(name for name in target.sites if name not in (*searched, *SITES))
 
     @property
     def holds_some(self) -> bool:
@@ -104,14 +111,45 @@ def _prior_draws(target: Target, run: Run, middle: Tensor, name: str, count: int
     return raws.reshape(count, -1).to(middle)
 
 
-def _is_a_scale(target: Target, middle: Tensor, name: str) -> bool:
-    """Whether the site changes the curvature of the other sites' prior."""
-    own = target.indices([name])
+def _smallest(target: Target, names: list[str]) -> list[str]:
+    """As many of those sites as a search can move."""
+    by_size = sorted(names, key=lambda name: target.sites[name].shape.numel())
+    totals = itertools.accumulate(target.sites[name].shape.numel() for name in by_size)
+    return [name for name, total in zip(by_size, totals, strict=True) if total <= _MOST_MOVED]
+
+
+def _count_settings(target: Target, middle: Tensor, names: list[str]) -> int:
+    """How many different ones some draws of those discrete sites have."""
+    run = target.sample()[0].run(middle)
+    draws = torch.cat([_prior_draws(target, run, middle, name, _DRAWS) for name in names], 1)
+    return len(draws.unique(dim=0))
+
+
+def _may_be_a_scale(target: Target, middle: Tensor, name: str) -> bool:
+    """Whether the site is bounded, or changes the curvature of the other sites' prior."""
+    if target.sites[name].bounded:
+        return True
+    some = target.sample()[0]
     others = [other for other, site in target.sites.items() if site.discrete is None and other != name]
     step = torch.zeros_like(middle).index_fill(0, target.indices(others), 0.5) * torch.randn_like(middle)
 
     def bend(point: Tensor) -> Tensor:
-        below, here, above = (target.run(point + sign * step).log_prior for sign in (-1, 0, 1))
+        below, here, above = (some.run(point + sign * step).log_prior for sign in (-1, 0, 1))
         return below + above - 2 * here
 
-    return not torch.isclose(bend(middle), bend(middle.index_add(0, own, torch.ones_like(middle[own]))), 1e-2, 1e-3)
+    return not torch.isclose(bend(middle), bend(_raised(middle, target.indices([name]))), 1e-2, 1e-3)
+
+
+def _scaled_by(target: Target, middle: Tensor, scales: list[str]) -> list[str]:
+    """The other continuous sites whose priors those `scales` change."""
+    if not scales:
+        return []
+    some = target.sample()[0]
+    before = some.run(middle).terms
+    after = some.run(_raised(middle, target.indices(scales))).terms
+    others = [name for name, site in target.sites.items() if site.discrete is None and name not in scales]
+    return [name for name in others if name in before and not before[name].equal(after[name])]
+
+
+def _raised(point: Tensor, places: Tensor) -> Tensor:
+    return point.index_add(0, places, torch.ones_like(point[places]))

@@ -61,11 +61,12 @@ class ModeJumps(Kernel):
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target
-        space = self._modes.space
-        own = torch.cat([space.moved, space.switched])
-        self.sites = tuple(name for name in target.sites if torch.isin(target.indices([name]), own).any())
+        self.sites = self._modes.space.searched_sites(target)
         self._is_shuffled = target.rows.groups.largest > 1
         self._is_summed = can_sum(target)
+        # With other values of the sites that the search held, a chain may be far from its peaks and yet be right.
+        shares = () if self._modes.space.held_sites(target) else _RESCUES
+        self._rescues = [math.ceil(share * warmup) for share in shares]
         self._pairs = density.compile(self._all_pairs, (0,))
         self._carry = density.compile(lambda *arguments: (carried_by_rank(target, *arguments),), (0, 0, 0))
         self.kernel_state = Counter()
@@ -77,7 +78,7 @@ class ModeJumps(Kernel):
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         modes = self._modes
         self.kernel_state.calls += 1
-        if any(self.kernel_state.calls == math.ceil(share * self.warmup) for share in _RESCUES):
+        if self.kernel_state.calls in self._rescues:
             state = self._rescued(state, generator)
         if len(modes) == 1:
             return state, Info()
@@ -121,7 +122,7 @@ class ModeJumps(Kernel):
         """A chain that is far from every peak, and far below the first, is in a mode that holds nothing."""
         modes = self._modes
         moved = modes.space.moved
-        heights = modes.landscape(torch.cat([modes.centres[:1], modes.space.held(state.point)]))[0]
+        heights = modes.landscape.unblurred(torch.cat([modes.centres[:1], modes.space.held(state.point)]))
         is_far = modes.whitened(state.point).square().sum(2).amin(1) > _FAR * (len(moved) + 2)
         is_lost = is_far & (heights[1:] < heights[0] - _FAR - len(moved))
         if not is_lost.any():
