@@ -94,7 +94,7 @@ def refit(
     lanes = math.ceil(len(tables) / rounds)
     try:
         searched = _for_starts(plain, density.given(tables[0])[1])
-        (starts, _), search = chain_starts(engine, searched, chains, generator, kernels is None, init)
+        (starts, _), search = chain_starts(engine, searched, chains, generator, kernels is None, init, pairs_vary=True)
         density.axes = searched.axes
     except DataError as error:  # which blames the output, though another pairing may suit it
         raise ImpossiblePair(_IMPOSSIBLE) from error

@@ -15,12 +15,14 @@ Group effects have a prior, so Π holds what their levels add to the variance, a
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.infer.search.modes import WEIGHTY
 from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
 from pyro_shuffle.pooling.pairings import Tables
 from pyro_shuffle.posterior.values import evenly, over_points
@@ -38,6 +40,7 @@ _FEWER_PROBES = 12  # along lines, each of which costs more
 _NARROWEST = 0.5  # share of a variance that is always kept: at a prior's bound, say, the scores are all but 0
 _MOST_INFORMATION = 2.0  # along a line it is at most 1 under a Normal posterior
 _MOST_LEVERAGE = 0.5
+_TOO_FEW = "there are too few draws to allow for more"
 
 
 class Adjusted(NamedTuple):
@@ -67,10 +70,48 @@ def adjusted(
 ) -> Adjusted:
     """`points` (M, D, P) hold D draws for each of the pairings `tables` (M, N). `clusters` (N,) are codes by input.
 
-    `modes` are the numbers of the draws' modes, if a search found several.
+    `modes` (M, D) are the numbers of the draws' modes, if a search found several. Each then gets a sandwich of its own.
     """
-    if modes is not None and len(modes.unique()) > 1:
-        return Adjusted.not_at_all(points, "the draws lie in several modes")
+    if modes is None or len(modes.unique()) == 1:
+        return _adjusted(density, points, tables, clusters, points.shape[1])
+    spread = points.clone()
+    parts = []
+    for mode in modes.unique():
+        is_in = modes == mode
+        if is_in.double().mean() >= WEIGHTY:
+            parts.append(_within_a_mode(density, points, tables, clusters, is_in))
+            spread[is_in] = parts[-1].points
+    worst = next((part for part in parts if part.obstacle is not None), parts[0])
+    note = f"in each mode by itself, {worst.note}" if worst.obstacle is None else f"in some modes {worst.note}"
+    return Adjusted(spread, note, worst.obstacle, min(part.least_design_effect for part in parts))
+
+
+@dataclass
+class _SomeTables:
+    tables: Tables
+    places: Tensor
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Any, /) -> Tensor:
+        places = self.places[index]
+        return self.tables[places if places.dim() else int(places)]
+
+
+def _within_a_mode(density: Density, points: Tensor, tables: Tables, clusters: Tensor, is_in: Tensor) -> Adjusted:
+    """For `points[is_in]`. A pairing that has fewer of them than another repeats its own, to fill its row."""
+    pairings = is_in.any(1).nonzero()[:, 0]
+    counts = is_in[pairings].sum(1, keepdim=True)
+    places = torch.arange(int(counts.max()), device=points.device)
+    own_first = is_in[pairings].int().argsort(dim=1, descending=True, stable=True)
+    filled = points[pairings[:, None], own_first.gather(1, places % counts)]
+    part = _adjusted(density, filled, _SomeTables(tables, pairings), clusters, float(counts.double().mean()))
+    return part._replace(points=part.points[places < counts])
+
+
+def _adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor, distinct: float) -> Adjusted:
+    """For draws in one mode, of which a pairing has so many `distinct` ones on average."""
     target = density.target
     continuous = [name for name, site in target.sites.items() if site.discrete is None]
     of_groups = [name for name in group_sites(target) if name in continuous]
@@ -82,8 +123,8 @@ def adjusted(
         blocks = points[0, : points.shape[1] // _BLOCK * _BLOCK].unflatten(0, (_BLOCK, -1)).transpose(0, 1)
         tables = tables[0].expand(len(blocks), *tables[0].shape)
     count, each = blocks.shape[:2]
-    if count < 2 or each < 2 or count * (each - 1) < _DRAWS_EACH * len(free):
-        return Adjusted.not_at_all(points, "there are too few draws to allow for more")
+    if count < 2 or each < 2 or count * (min(each, distinct) - 1) < _DRAWS_EACH * len(free):
+        return Adjusted.not_at_all(points, _TOO_FEW)
 
     wanted = max(_FEWEST_DRAWS, _DRAWS_EACH * len(free))
     some = evenly(torch.arange(count, device=points.device), -(-wanted // (each - 1)))
@@ -107,7 +148,7 @@ def adjusted(
     least = 1.0 if weights is None else _least_design_effect(scores, directions.steps[:, free])
     excess = kept.T @ (_meat(scores, clusters, target.rows) - scores.information) @ kept
     # A mean of D draws keeps 1 / D of their variance out of the stretch.
-    values, vectors = torch.linalg.eigh(excess * points.shape[1] / (points.shape[1] - 1))
+    values, vectors = torch.linalg.eigh(excess * distinct / (distinct - 1))
     vectors = kept @ vectors
     growth = (1 + values).clamp(min=_NARROWEST * min(least, 1.0)).sqrt() - 1
     moves = centred(points) @ (directions.coordinates @ (vectors * growth @ vectors.T)) @ directions.steps

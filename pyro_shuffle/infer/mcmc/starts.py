@@ -111,11 +111,18 @@ def _spread(density: Density, state: State, free: Tensor, generator: Generator) 
 
 
 def chain_starts(
-    engine: Engine, density: Density, chains: int, generator: Generator, fused: bool = False, init: Init | None = None
+    engine: Engine,
+    density: Density,
+    chains: int,
+    generator: Generator,
+    fused: bool = False,
+    init: Init | None = None,
+    pairs_vary: bool = False,
 ) -> tuple[State, Search]:
-    """Where the chains start, and what a search for other modes found. `fused` is that of `Engine.first_state`.
+    """Where the chains start, and what a search for other modes found.
 
-    They take the values of `init`. Without it they are shared out among the modes that may matter.
+    They take the values of `init`. Without it they are shared out among the modes that may matter. `fused` is that of
+    `Engine.first_state`, and `pairs_vary` that of `find_modes`.
     """
     target = density.target
     if init is None:
@@ -126,7 +133,7 @@ def chain_starts(
         return state, NO_SEARCH
     if FusedSweep.qualifying(density, state, Line) and not has_tight_prior(target):
         return state, NO_SEARCH
-    search = find_modes(target, state.point)
+    search = find_modes(target, state.point, pairs_vary)
     if search.modes is not None and not search.is_home:
         at_modes = _at_modes(density, search.modes, state, generator)
         state = at_modes if init is None else state

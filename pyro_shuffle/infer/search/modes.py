@@ -36,6 +36,7 @@ class Modes:
     axes: Tensor  # (K, M, M): roots of the covariances, whose columns correspond
     log_masses: Tensor  # (K,), up to a constant
     doubts: Tensor  # (K,): by how much each of those may be wrong
+    sway: float  # by how much they may differ under other pairs, where those vary
     apart: Tensor  # (K,): whether a deep valley parts it from the first. If not, it counts as a part of that mode
     searches: int
     is_complete: bool  # False if the searches suggest that there are more
@@ -56,7 +57,8 @@ class Modes:
     @cached_property
     def log_chances(self) -> Tensor:
         """(K,): those with which to propose each peak."""
-        return ((1 - _EVEN) * self.log_masses.softmax(0) + _EVEN / len(self)).log()
+        masses = (self.log_masses / (1 + self.sway)).softmax(0)
+        return ((1 - _EVEN) * masses + _EVEN / len(self)).log()
 
     @cached_property
     def log_volumes(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ _NEGLIGIBLE = 10.0  # in log mass, below the heaviest mode
 _WILD = 1e3  # in log density for each row, below the top: a search that stops there has met an overflow
 _DEEP = 4.0  # a valley, below the lower of its two peaks
 _HELD_DOUBT = 2.0  # of a log mass that is conditional on held sites
+_SWAY = 3.0  # times the root of the number of rows: how far other pairs may move a log ratio of masses
 _NEARLY_NORMAL = 1.0  # the roughness up to which jumps to a peak are worth their cost, though no valley parts it
 
 
@@ -72,15 +74,20 @@ class Search(NamedTuple):
 NO_SEARCH = Search(0, None)
 
 
-def find_modes(target: Target, starts: Tensor) -> Search:
-    """Climb from the prior, and from a method's own `starts` (L, P). It leaves the random streams as they were."""
+def find_modes(target: Target, starts: Tensor, pairs_vary: bool = False) -> Search:
+    """Climb from the prior, and from a method's own `starts` (L, P). It leaves the random streams as they were.
+
+    If the `pairs_vary`, the target has only the first of many pairings, so modes that are light here may matter later.
+    """
+    sway = _SWAY * math.sqrt(len(target.rows)) if pairs_vary else 0.0
+    starts = starts[:FEW_LANES]
     with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
         space = Space.of(target)
         if not len(space.moved):
             return NO_SEARCH._replace(held=space.held_sites(target))
-        searcher = _Searcher(target, space, starts[:FEW_LANES])
+        searcher = _Searcher(target, space, starts, sway)
         if len(space.scales):  # each mode must be weighed at scales of its own
-            search = _Searcher(target, space.with_scales(), starts[:FEW_LANES], searcher.blur()).search()
+            search = _Searcher(target, space.with_scales(), starts, sway, searcher.blur()).search()
             if search.is_conclusive:
                 return search
         return searcher.search()
@@ -103,16 +110,17 @@ def at_modes(
 
 
 class _Searcher:
-    def __init__(self, target: Target, space: Space, starts: Tensor, blur: Blur | None = None) -> None:
+    def __init__(self, target: Target, space: Space, starts: Tensor, sway: float, blur: Blur | None = None) -> None:
         self._target = target
         self._space = space
         self._starts = space.held(starts)
         self._tame = starts[0]
+        self._sway = sway
         self._blur = blur
         self._is_small = len(space.moved) <= _SMALL
         self._steps = min(80 + 10 * len(space.moved), 200)
         # Below this many nats from the top, no width makes up for a peak's height.
-        self._margin = _NEGLIGIBLE + 10 + 3 * len(space.moved)
+        self._margin = _NEGLIGIBLE + 10 + 3 * len(space.moved) + sway
         largest = target.rows.groups.largest
         self._mixture = Mixture(target, self._tame, _LANES, blur, _ROUGH_CELLS)
         self._rough: Landscape = self._mixture
@@ -233,7 +241,7 @@ class _Searcher:
         log_masses = true_heights + torch.linalg.slogdet(axes).logabsdet
         doubts = rough + errors + space.holds_some * _HELD_DOUBT / 2
         order = log_masses.argsort(descending=True, stable=True)
-        order = order[(log_masses + doubts)[order] > (log_masses - doubts)[order[0]] - _NEGLIGIBLE]
+        order = order[(log_masses + doubts)[order] > (log_masses - doubts)[order[0]] - _NEGLIGIBLE - self._sway]
         apart = self._apart(landscape, centres[order], heights[order], axes[order])
         is_useful = apart | (rough[order] + rough[order[0]] < _NEARLY_NORMAL)
         is_useful[0] = True
@@ -250,6 +258,7 @@ class _Searcher:
             axes=shapes.aligned(self._mixture, centres[order], moved, axes[order]) if len(order) > 1 else axes[order],
             log_masses=log_masses[order],
             doubts=doubts[order],
+            sway=self._sway,
             apart=apart,
             searches=searches,
             is_complete=not (is_rare & is_weighty & apart).any(),
