@@ -157,6 +157,85 @@ def test_a_funnel_is_no_mode_and_hides_none(device):
     assert_means(w > 0, special.expit(2 * 0.2 * abs(w)).mean())  # the two signs differ only in their prior
 
 
+@pytest.mark.parametrize(("level", "centre"), [(4.0, -1.5), (-1.3, -1.0)])
+def test_each_mode_is_weighed_at_a_scale_of_its_own(device, level, centre):
+    """The effects are far larger in one mode than in the other, so at any one `tau` a mode seems to be empty."""
+    rng = np.random.default_rng(0)
+    group = np.arange(48) % 8
+    x, side = rng.normal(size=48), 2.0 * (group % 2) - 1
+    y = rng.normal(2 * x + (level + 2**0.5) * side, NOISE)
+    prior = stats.halfcauchy(scale=1.0 if level > 0 else 0.1)
+
+    def model(data):
+        tau = pyro.sample("tau", dist.HalfCauchy(prior.kwds["scale"]))
+        effects = pyro.sample("effects", dist.Normal(0.0, tau).expand([8]).to_event(1))
+        w = pyro.sample("w", dist.Normal(centre, 1.0))
+        ps.shuffled(
+            "y", dist.Normal(w**2 * data.x[:, 0] + w * data.x[:, 1] + effects[data.x[:, 2].long()], NOISE), data
+        )
+
+    residuals = y - GRID[:, None] ** 2 * x - GRID[:, None] * side
+    scores = [
+        stats.multivariate_normal(cov=NOISE**2 * np.eye(48) + tau**2 * (group[:, None] == group)).logpdf(residuals)
+        + np.log(tau * prior.pdf(tau))
+        for tau in np.exp(np.linspace(-6, 4, 60))
+    ]
+    exact = special.softmax(scores + stats.norm.logpdf(GRID, centre))[:, GRID < 0].sum()
+    assert 0.1 < exact < 0.9
+    result = sample(model, grouped(np.c_[x, side, group], y, 1), device, chains=16, draws=150)
+    assert_means(result.posterior["w"] < 0, exact, precision=0.05)
+
+
+def test_peaks_that_no_valley_parts_are_one_mode(device):
+    """The slope wavers about 2, so each sign has two peaks."""
+    model = with_slope(lambda w: 2 + (w**2 - 2) ** 3 - 0.3 * (w**2 - 2) + 0.2 * (w**2 - 2).abs())
+    result = quietly(model, line(30, 1), ps.MCMC(60, 60, thin=1), device)
+    assert "found 2 modes" in str(result.plan) and "modes" not in codes(result)
+
+
+def test_a_change_point_that_has_no_gradient(device):
+    """Chains that start in the middle settle on the later step, which holds a thousandth of the posterior."""
+
+    def model(data):
+        before, after = pyro.sample("levels", dist.Normal(0.0, 2.0).expand([2]).to_event(1))
+        is_after = data.x[:, 0] > pyro.sample("change", dist.Uniform(0.0, 1.0))
+        ps.shuffled("y", dist.Normal(torch.where(is_after, after, before), 0.3), data)
+
+    x = np.linspace(0, 1, 60)
+    y = np.random.default_rng(0).normal(1.0 * (x > 0.25) + (x > 0.76), 0.3)
+    change = quietly(model, grouped(x, y, 1), SHORT, device).posterior["change"]
+    assert (change < 0.5).mean() > 0.4 and (change < 0.3).mean(1).max() > 0.9
+
+
+@pytest.mark.parametrize(("prior", "size"), [(dist.Normal(0.0, 0.7), 1), (dist.Laplace(0.0, 0.1), 2)])
+def test_a_line_whose_prior_conflicts_with_its_data(device, prior, size):
+    """The mode near the prior, where the noise explains all, is over 100 nats lighter than the one near the data."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(50, 3))
+    data = grouped(x, rng.normal(x @ [8, -9, 5], 0.01), size)
+    result = quietly(ps.ShuffledRegression(priors={"coef": prior}), data, SHORT, device, linking="joint")
+    assert np.allclose(result.posterior["coef"], [8, -9, 5], atol=0.05)
+
+
+def test_a_mixture_as_the_built_in_lines_prior(device):
+    spreads = np.array([0.01, 2.0])
+    prior = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(0.0, torch.tensor(spreads)))
+    data = line(30, 1, slope=0.35)
+    grid = np.linspace(-1, 1.5, 2501)
+    fits = stats.norm.logpdf(np.asarray(data.y), grid[:, None] * np.asarray(data.x)[:, 0], NOISE).sum(1)
+    weights = special.softmax(fits + np.log(stats.norm.pdf(grid[:, None], 0, spreads).sum(1)))
+    model = ps.ShuffledRegression(priors={"coef": prior, "intercept": 0.0, "sigma": NOISE})
+    coef = sample(model, data, device, chains=16, draws=200).posterior["coef"]
+    assert_means(abs(coef) < 0.04, weights[abs(grid) < 0.04].sum(), precision=0.05)
+
+
+def test_nuts_across_the_border_of_two_modes(device):
+    data = line(3, 1, slope=3.0)
+    result = sample(with_slope(lopsided, 1.5), data, device, [ps.kernels.NUTS()], chains=16, draws=120)
+    assert "scaled to each mode" in str(result.plan)
+    check(result, exact_weights(data, lopsided, 1.5), 0.5)
+
+
 def wave(data):
     frequency = pyro.sample("frequency", dist.Uniform(0.0, 10.0))
     height = pyro.sample("height", dist.Normal(0.0, 1000.0)).exp()
@@ -195,6 +274,19 @@ def test_modes_that_no_jump_joins_raise_a_finding(device, monkeypatch):
         assert ["never moved" in found.message for found in result.diagnose() if found.code == "modes"] == [True]
 
 
+def test_pyros_driver_jumps_and_warns_if_it_cannot(monkeypatch):
+    def signs():
+        driver = pyro.infer.MCMC(ps.kernels.PyroKernel(with_slope(torch.square)), 60, 30, disable_progbar=True)
+        driver.run(line(30, 1))
+        return set(driver.get_samples()["w"].sign().tolist())
+
+    with warnings.catch_warnings(action="error", category=ps.FitWarning):
+        assert signs() == {-1, 1}
+    monkeypatch.setattr("pyro_shuffle.infer.mcmc.kernels.modes.ModeJumps._mapped", lambda self, points, *peaks: points)
+    with pytest.warns(ps.FitWarning, match="never moved"):
+        signs()
+
+
 def test_chains_start_apart_where_the_sites_are_too_large_to_search(device):
     def model(data):
         v = pyro.sample("v", dist.Normal(0.0, 1.0))
@@ -222,6 +314,34 @@ def test_the_second_stage_weighs_them(device):
     w = result.posterior["w"]
     assert abs((w > 0).mean() - special.expit(2 * 0.3 * abs(w)).mean()) < 0.07
     assert abs(w).std() < 0.06 and "modes" not in codes(result)
+
+
+def test_the_second_stage_keeps_a_mode_that_its_first_pairing_rules_out(device):
+    """Either input may matter. Each group has a twin in which they trade places, so the odds are even."""
+
+    def model(data):
+        w = pyro.sample("w", dist.Normal(0.0, 2.0))
+        ps.shuffled("y", dist.Normal(w.relu() * data.x[:, 0] + (-w).relu() * data.x[:, 1], 0.5), data)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 2))
+    data = grouped(np.r_[x, x[:, ::-1]], np.tile(rng.normal(x.sum(1)), 2), 4)
+    result = quietly(model, data, ps.MCMC(400), device, linking="flexible")
+    assert abs((result.posterior["w"] > 0).mean() - 0.5) < 0.15
+
+
+def test_each_mode_is_spread_as_survey_weights_require(device):
+    """The rows are noisier than the model says, so its own spread is half of the sandwich's."""
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=400), rng.uniform(1, 3, 400)
+    y = rng.normal(2 * x, 2 * NOISE)
+    table = pd.DataFrame({"x": x, "y": y, "weight": weights})
+    data = ps.Data.from_tables(table, target="y", features="x", weights="weight", paired=True)
+    w = quietly(with_slope(torch.square, 0.1), data, ps.MCMC(400, 80, thin=1), device).posterior["w"]
+    information = weights @ x**2
+    slope = weights @ (x * y) / information
+    spread = np.linalg.norm(weights * x * (y - slope * x)) / information
+    assert np.allclose([(w[w > 0] ** 2).std(), (w[w < 0] ** 2).std()], spread, rtol=0.2)
 
 
 def test_the_sweep_on_a_linkers_pairs_weighs_them(device):

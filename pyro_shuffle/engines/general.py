@@ -120,7 +120,7 @@ class GeneralEngine(Engine):
 
 
 def _is_plain_regression(target: Target) -> bool:
-    """Whether it is a built-in generalised linear model with mild, light-tailed priors, which has one mode given the pairs.
+    """Whether it is a built-in generalised linear model with mild priors, which has one mode given the pairs.
 
     The modes that a shuffle adds are those of `group_mean_matchings` and of `Jumps`.
     """

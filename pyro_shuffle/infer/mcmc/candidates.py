@@ -67,7 +67,9 @@ class LinksInTurn(LinkKernel):
         state = self.starts(chains, is_possible.cpu().numpy(), np.random.default_rng(host_seed(generator)))
         self._given = self._kind(target, target.rows, state.matching[0])
         self._inner = Density(self._given.target)
-        start, self.search = chain_starts(self._engine, self._inner, chains, generator, init=self._init, pairs_vary=True)
+        start, self.search = chain_starts(
+            self._engine, self._inner, chains, generator, init=self._init, pairs_vary=True
+        )
         return State(state.point.index_copy(1, self.others, start.point), state.matching)
 
     def setup(self, density: Density, state: State, warmup: int) -> None:

@@ -36,8 +36,8 @@ class Modes:
     axes: Tensor  # (K, M, M): roots of the covariances, whose columns correspond
     log_masses: Tensor  # (K,), up to a constant
     doubts: Tensor  # (K,): by how much each of those may be wrong
-    sway: float  # by how much they may differ under other pairs, where those vary
-    apart: Tensor  # (K,): whether a deep valley parts it from the first. If not, it counts as a part of that mode
+    sways: Tensor  # (K,): their standard deviations about the first, where the pairs vary; else 0
+    numbers: Tensor  # (K,): that of the mode that each peak belongs to. Deep valleys part the modes
     searches: int
     is_complete: bool  # False if the searches suggest that there are more
 
@@ -45,19 +45,19 @@ class Modes:
         return len(self.centres)
 
     @cached_property
-    def numbers(self) -> Tensor:
-        """(K,): the number of the mode that each peak belongs to."""
-        return self.apart.cumsum(0) * self.apart
+    def count(self) -> int:
+        """That of the modes."""
+        return int(self.numbers.max()) + 1
 
     @cached_property
-    def count(self) -> int:
-        """That of the modes that are apart."""
-        return int(self.apart.sum()) + 1
+    def heads(self) -> Tensor:
+        """(count,): the heaviest peak of each mode."""
+        return (self.numbers == self.numbers.unique()[:, None]).int().argmax(1)
 
     @cached_property
     def log_chances(self) -> Tensor:
         """(K,): those with which to propose each peak."""
-        masses = (self.log_masses / (1 + self.sway)).softmax(0)
+        masses = ((self.log_masses - self.log_masses[0]) / (1 + self.sways)).softmax(0)
         return ((1 - _EVEN) * masses + _EVEN / len(self)).log()
 
     @cached_property
@@ -77,14 +77,12 @@ class Modes:
 
     def first(self) -> Modes:
         """The heaviest peak alone."""
-        each = ("centres", "axes", "log_masses", "doubts", "apart")
+        each = ("centres", "axes", "log_masses", "doubts", "sways", "numbers")
         return replace(self, is_complete=True, **{name: getattr(self, name)[:1] for name in each})
 
     def weighty(self) -> Tensor:
         """The main peak of each mode that may matter, the heaviest first."""
-        is_first = self.apart.clone()
-        is_first[0] = True
-        return is_first.nonzero()[:, 0][self.shares(generous=True) >= WEIGHTY]
+        return self.heads[self.shares(generous=True) >= WEIGHTY]
 
     def placed(self, points: Tensor, peaks: Tensor) -> Tensor:
         """`points` (L, P), each moved to the centre of one of the `peaks` (L,). They keep their held entries."""
@@ -116,6 +114,8 @@ class Modes:
         if self.count == 1:
             return f"{opening} one mode of any weight"
         note = f"{opening} {self._places()}. Laplace's approximation gives them {_percentages(self.shares())}"
+        if self.sways.any():
+            note += " under the first pairs"
         if visits is None:
             return note
         drawn = visits.flatten().bincount(minlength=self.count) / visits.numel()
@@ -171,9 +171,8 @@ class Modes:
 
     def _places(self) -> str:
         """The modes, by the entry on which the first and the next differ most."""
-        peaks = [0, *self.apart.nonzero()[:, 0].tolist()]
-        centres = self.centres[peaks[:_LISTED]]
-        deviations = self.axes[peaks[:2]].norm(dim=2).sum(0).to(centres)
+        centres = self.centres[self.heads[:_LISTED]]
+        deviations = self.axes[self.heads[:2]].norm(dim=2).sum(0).to(centres)
         gaps = (centres[1] - centres[0]).abs() / torch.full_like(centres[0], 1e-9).index_copy(
             0, self.space.moved, deviations
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ _NEGLIGIBLE = 10.0  # in log mass, below the heaviest mode
 _WILD = 1e3  # in log density for each row, below the top: a search that stops there has met an overflow
 _DEEP = 4.0  # a valley, below the lower of its two peaks
 _HELD_DOUBT = 2.0  # of a log mass that is conditional on held sites
-_SWAY = 3.0  # times the root of the number of rows: how far other pairs may move a log ratio of masses
+_SWAYS = 3.0  # standard deviations, by which other pairs may raise a mode
 _NEARLY_NORMAL = 1.0  # the roughness up to which jumps to a peak are worth their cost, though no valley parts it
 
 
@@ -55,7 +54,9 @@ class Search(NamedTuple):
         elif not self.is_conclusive:
             notes = [f"{self.climbs} searches from the prior for other modes came to no conclusion"]
         if self.held:
-            notes.append(f"the search held {', '.join(self.held)} fixed, so only R-hat can show modes that differ there")
+            notes.append(
+                f"the search held {', '.join(self.held)} fixed, so only R-hat can show modes that differ there"
+            )
         return notes
 
     def chain_findings(self, visits: Tensor | None) -> list[Finding]:
@@ -79,15 +80,14 @@ def find_modes(target: Target, starts: Tensor, pairs_vary: bool = False) -> Sear
 
     If the `pairs_vary`, the target has only the first of many pairings, so modes that are light here may matter later.
     """
-    sway = _SWAY * math.sqrt(len(target.rows)) if pairs_vary else 0.0
     starts = starts[:FEW_LANES]
     with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
         space = Space.of(target)
         if not len(space.moved):
             return NO_SEARCH._replace(held=space.held_sites(target))
-        searcher = _Searcher(target, space, starts, sway)
+        searcher = _Searcher(target, space, starts, pairs_vary)
         if len(space.scales):  # each mode must be weighed at scales of its own
-            search = _Searcher(target, space.with_scales(), starts, sway, searcher.blur()).search()
+            search = _Searcher(target, space.with_scales(), starts, pairs_vary, searcher.blur()).search()
             if search.is_conclusive:
                 return search
         return searcher.search()
@@ -110,17 +110,19 @@ def at_modes(
 
 
 class _Searcher:
-    def __init__(self, target: Target, space: Space, starts: Tensor, sway: float, blur: Blur | None = None) -> None:
+    def __init__(
+        self, target: Target, space: Space, starts: Tensor, pairs_vary: bool, blur: Blur | None = None
+    ) -> None:
         self._target = target
         self._space = space
         self._starts = space.held(starts)
         self._tame = starts[0]
-        self._sway = sway
+        self._pairs_vary = pairs_vary
         self._blur = blur
         self._is_small = len(space.moved) <= _SMALL
         self._steps = min(80 + 10 * len(space.moved), 200)
         # Below this many nats from the top, no width makes up for a peak's height.
-        self._margin = _NEGLIGIBLE + 10 + 3 * len(space.moved) + sway
+        self._margin = _NEGLIGIBLE + 10 + 3 * len(space.moved)
         largest = target.rows.groups.largest
         self._mixture = Mixture(target, self._tame, _LANES, blur, _ROUGH_CELLS)
         self._rough: Landscape = self._mixture
@@ -169,7 +171,7 @@ class _Searcher:
             rounds = 2
         for done in range(1, rounds + 1):
             gaps = ends.heights.max() - ends.heights
-            is_high = gaps - 2 * _sampling_error(self._rough, gaps) < self._margin
+            is_high = self._least_gaps(ends) - 2 * _sampling_error(self._rough, gaps) < self._margin
             tops, numbers = hills(self._rough, ends, self._space.switched, is_high, self._most + 1)
             hits = numbers[numbers >= 0].bincount()
             is_rare = (hits < 2) & (gaps[tops] < _NEGLIGIBLE) & ends.settled[tops]
@@ -206,6 +208,20 @@ class _Searcher:
         ends = climb(landscape, points, space.moved, axes, steps, enough)
         return ends if landscape.is_slow == was_slow else self._round(given)
 
+    def _sways(self, points: Tensor, top: Tensor) -> Tensor:
+        """(L,): about the standard deviation over pairings of each point's log density, less that of number `top`.
+
+        It is at most that over fresh samples of the rows, which their own differences give.
+        """
+        if not self._pairs_vary:
+            return torch.zeros_like(points[:, 0], dtype=torch.float64)
+        scores = self._mixture.by_output(points).double()
+        return (scores - scores[top]).norm(dim=1).nan_to_num(0.0, 0.0)
+
+    def _least_gaps(self, ends: Ends) -> Tensor:
+        """How far each of the `ends` is below the highest, under the pairs that suit it best."""
+        return ends.heights.max() - ends.heights - _SWAYS * self._sways(ends.points, ends.heights.argmax())
+
     def _close_landscape(self) -> Landscape:
         if self._rough.is_exact:
             return self._rough
@@ -225,7 +241,7 @@ class _Searcher:
         is_crowded = len(tops.points) > self._most
         first = shapes.widths(self._rough, tops.points, moved)[0]
         ends = climb(landscape, tops.points, moved, first, self._steps)
-        is_high = ends.settled & (ends.heights > ends.heights.max() - self._margin)
+        is_high = ends.settled & (self._least_gaps(ends) < self._margin)
         kept, numbers = hills(landscape, ends, space.switched, is_high, self._most)
         if not len(kept):
             return None
@@ -241,15 +257,19 @@ class _Searcher:
         log_masses = true_heights + torch.linalg.slogdet(axes).logabsdet
         doubts = rough + errors + space.holds_some * _HELD_DOUBT / 2
         order = log_masses.argsort(descending=True, stable=True)
-        order = order[(log_masses + doubts)[order] > (log_masses - doubts)[order[0]] - _NEGLIGIBLE - self._sway]
-        apart = self._apart(landscape, centres[order], heights[order], axes[order])
-        is_useful = apart | (rough[order] + rough[order[0]] < _NEARLY_NORMAL)
-        is_useful[0] = True
-        order = order[is_useful]
-        apart = apart[is_useful]
+        sways = self._sways(centres, order[0])
+        most = log_masses + doubts + _SWAYS * sways
+        order = order[most[order] > (log_masses - doubts)[order[0]] - _NEGLIGIBLE]
+        heads = self._heads(landscape, centres[order], heights[order], axes[order])
+        is_head = heads == torch.arange(len(order), device=order.device)
+        is_useful = is_head | (rough[order] + rough[order[heads]] < _NEARLY_NORMAL)
+        numbers = heads.unique(return_inverse=True)[1]
 
-        is_weighty = log_masses[order].softmax(0) > WEIGHTY
-        is_rare = (hits[order] < 2) | (is_crowded and len(order) >= self._most - 1)
+        # More modes are likely if a weighty one was reached only once, or if there was no room for them all.
+        hits = hits.new_zeros(int(is_head.sum())).index_add(0, numbers, hits[order])
+        is_rare = (hits < 2) | (is_crowded and int(is_useful.sum()) >= self._most - 1)
+        is_weighty = log_masses[order[is_head]].softmax(0) > WEIGHTY
+        order = order[is_useful]
         return Modes(
             target=self._target,
             space=space,
@@ -258,10 +278,10 @@ class _Searcher:
             axes=shapes.aligned(self._mixture, centres[order], moved, axes[order]) if len(order) > 1 else axes[order],
             log_masses=log_masses[order],
             doubts=doubts[order],
-            sway=self._sway,
-            apart=apart,
+            sways=sways[order],
+            numbers=numbers[is_useful],
             searches=searches,
-            is_complete=not (is_rare & is_weighty & apart).any(),
+            is_complete=not (is_rare & is_weighty)[1:].any(),
         )
 
     def _summits(
@@ -276,13 +296,20 @@ class _Searcher:
         ends = climb(Bethe(self._target), centres, self._space.moved, axes * is_free[:, None], 10)
         return ends.points, ends.heights, torch.ones_like(heights)
 
-    def _apart(self, landscape: Landscape, centres: Tensor, heights: Tensor, axes: Tensor) -> Tensor:
-        """(K,): whether a deep valley, or a discrete site, parts each peak from the first."""
-        apart = (centres != centres[0])[:, self._space.switched].any(1)
-        if len(centres) > 1:
-            floors = shapes.valleys(landscape, centres, self._space.moved, axes)
-            apart[1:] |= floors < heights[1:].minimum(heights[0]) - _DEEP
-        return apart
+    def _heads(self, landscape: Landscape, centres: Tensor, heights: Tensor, axes: Tensor) -> Tensor:
+        """(K,): the heaviest peak of each one's mode. Neither a deep valley nor a discrete site parts the two."""
+        moved = self._space.moved
+        heads = torch.zeros_like(heights, dtype=torch.long)
+        left = torch.arange(len(centres), device=heights.device)
+        while len(left) > 1:
+            head, others = left[0], left[1:]
+            # The first mode has the most at stake. For the others, which may be many, the straight way is enough.
+            floors = shapes.valleys(landscape, centres[left], moved, axes[left], is_straight=bool(head > 0))
+            is_apart = floors < heights[others].minimum(heights[head]) - _DEEP
+            is_apart |= (centres[others] != centres[head])[:, self._space.switched].any(1)
+            left = others[is_apart]
+            heads[left] = left[:1]
+        return heads
 
 
 def _sampling_error(landscape: Landscape, gaps: Tensor) -> Tensor:

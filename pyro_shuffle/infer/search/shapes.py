@@ -101,10 +101,10 @@ def roughness(evaluate: Evaluate, points: Tensor, heights: Tensor, moved: Tensor
     return errors.abs().median(1).values.clamp(max=len(moved))
 
 
-def valleys(evaluate: Evaluate, points: Tensor, moved: Tensor, axes: Tensor) -> Tensor:
+def valleys(evaluate: Evaluate, points: Tensor, moved: Tensor, axes: Tensor, is_straight: bool) -> Tensor:
     """(K - 1,): the lowest log density on a good way from the first peak to each other.
 
-    Each station on the straight way climbs as far as it can across that way.
+    Unless it `is_straight`, each station on the straight way climbs as far as it can across that way.
     """
     chords = (points[1:] - points[0])[:, moved].double()
     inverses = torch.linalg.inv(axes)
@@ -114,7 +114,7 @@ def valleys(evaluate: Evaluate, points: Tensor, moved: Tensor, axes: Tensor) -> 
     across = (between - between @ ahead @ ahead.mT).repeat_interleave(_STATIONS, 0)
     shares = torch.linspace(0, 1, _STATIONS + 2, dtype=chords.dtype, device=chords.device)[1:-1, None]
     stations = along(points[:1].expand_as(points[1:]), moved, shares * chords[:, None])
-    return climb(evaluate, stations, moved, across, 30).heights.view(-1, _STATIONS).amin(1)
+    return climb(evaluate, stations, moved, across, 0 if is_straight else 30).heights.view(-1, _STATIONS).amin(1)
 
 
 def aligned(mixture: Mixture, points: Tensor, moved: Tensor, axes: Tensor) -> Tensor:
