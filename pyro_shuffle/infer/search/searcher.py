@@ -28,6 +28,8 @@ _SMALL = 12  # numbers, up to which a search affords more rounds and more modes
 _SETTLED = 0.85  # the share of a round's searches that must have settled for it to end early
 _NEGLIGIBLE = 10.0  # in log mass, below the heaviest mode
 _WILD = 1e3  # in log density for each row, below the top: a search that stops there has met an overflow
+_OVERFLOW = -1e20  # a log density from which no climb recovers
+_RETRIES = 4
 _DEEP = 4.0  # a valley, below the lower of its two peaks
 _HELD_DOUBT = 2.0  # of a log mass that is conditional on held sites
 _SWAYS = 3.0  # standard deviations, by which other pairs may raise a mode
@@ -164,19 +166,22 @@ class _Searcher:
         return Search(count, None if is_home and len(modes) == 1 else modes, is_home, countless=countless)
 
     def _rounds(self) -> tuple[Ends, Tensor, Tensor]:
-        """All the ends, and their `hills`. More rounds follow as long as hills turn up that few searches reach."""
+        """All the ends, and their `hills`. More rounds follow as long as new hills turn up, or few searches reach one."""
         ends = self._round(self._starts)
         rounds = 8 if self._rough.is_exact else 4
         if self._rough.is_slow or not self._is_small:
             rounds = 2
+        known = 1
         for done in range(1, rounds + 1):
             gaps = ends.heights.max() - ends.heights
             is_high = self._least_gaps(ends) - 2 * _sampling_error(self._rough, gaps) < self._margin
             tops, numbers = hills(self._rough, ends, self._space.switched, is_high, self._most + 1)
             hits = numbers[numbers >= 0].bincount()
             is_rare = (hits < 2) & (gaps[tops] < _NEGLIGIBLE) & ends.settled[tops]
-            if done == rounds or not (is_rare.any() or _is_rugged(ends, len(self._target.rows))):
+            found = int(ends.settled[tops].sum())
+            if done == rounds or not (found > known or is_rare.any() or _is_rugged(ends, len(self._target.rows))):
                 break
+            known = max(known, found)
             ends = Ends(*map(torch.cat, zip(ends, self._round(self._starts[:0]), strict=True)))
         return ends, tops, numbers
 
@@ -187,13 +192,7 @@ class _Searcher:
         points, spreads = space.origins(self._target, len(given) + FEW_LANES if was_slow else _LANES)
         points[: len(given)] = given
         spreads[: len(given)] = spreads.amin(0) / 100  # so that they stay on their own hills
-        for _ in range(4):
-            is_lost = landscape(points)[0].isinf()[:, None]
-            if not is_lost.any():
-                break
-            nearer = points[:, space.moved].lerp(self._tame[space.moved], 0.8)
-            points = torch.where(is_lost, points.index_copy(1, space.moved, nearer), points)
-            spreads = torch.where(is_lost, spreads / 5, spreads)
+        points, spreads = self._tamed(points, spreads)
 
         def enough(settled: Tensor) -> bool:
             is_done = settled.double().mean() >= _SETTLED and settled[: len(given)].all()
@@ -207,6 +206,21 @@ class _Searcher:
             points[last] = climb(likelihood, points[last], space.moved, axes[last], steps // 2).points
         ends = climb(landscape, points, space.moved, axes, steps, enough)
         return ends if landscape.is_slow == was_slow else self._round(given)
+
+    def _tamed(self, points: Tensor, spreads: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw in the starts that overflow: first in their vaguest entries, so that the others stay spread out."""
+        moved = self._space.moved
+        for count in range(2 * _RETRIES):
+            heights = self._rough(points)[0][:, None]
+            is_lost = heights.isinf()
+            if count < _RETRIES:
+                is_lost = (heights < _OVERFLOW) & (spreads > spreads.amax(1, keepdim=True) / 2)
+            if not is_lost.any():
+                break
+            own = points[:, moved]
+            points = points.index_copy(1, moved, torch.where(is_lost, own.lerp(self._tame[moved], 0.8), own))
+            spreads = torch.where(is_lost, spreads / 5, spreads)
+        return points, spreads
 
     def _sways(self, points: Tensor, top: Tensor) -> Tensor:
         """(L,): about the standard deviation over pairings of each point's log density, less that of number `top`.
