@@ -166,7 +166,7 @@ class _Searcher:
         return Search(count, None if is_home and len(modes) == 1 else modes, is_home, countless=countless)
 
     def _rounds(self) -> tuple[Ends, Tensor, Tensor]:
-        """All the ends, and their `hills`. More rounds follow as long as new hills turn up, or few searches reach one."""
+        """All the ends, and their `hills`. More rounds follow while new hills turn up, or few searches reach one."""
         ends = self._round(self._starts)
         rounds = 8 if self._rough.is_exact else 4
         if self._rough.is_slow or not self._is_small:
