@@ -64,7 +64,7 @@ class FusedSweep:
         basis = self._model.basis
         packed = params.take((params.usage == 0).byte().argsort(dim=1, stable=True))
         fields = {name: getattr(packed, name) for name in (*_BY_SLOT, "sigma")} | {
-            "count": (packed.usage > 0).sum(1, keepdim=True),
+            "num_factors": (packed.usage > 0).sum(1, keepdim=True),
             "scalars": torch.stack([getattr(packed, name) for name in _SCALARS], 1),
             "slopes": basis.coordinates(packed.slopes, packed.factor_mean),
             "gates": basis.coordinates(packed.gate_slopes, packed.usage)[..., :-1],

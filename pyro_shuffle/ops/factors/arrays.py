@@ -43,7 +43,7 @@ class Priors(NamedTuple):
 class Chain(NamedTuple):
     """One chain's state. Its K factors fill the first slots, and the others have no rate and no values."""
 
-    count: np.ndarray  # (1,): K
+    num_factors: np.ndarray  # (1,): K
     scalars: np.ndarray  # (4,)
     usage: np.ndarray  # (C,), like the next three
     factor_variance: np.ndarray

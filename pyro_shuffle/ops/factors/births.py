@@ -42,7 +42,7 @@ def _propose(
     design: Design, priors: Priors, chain: Chain, residuals: np.ndarray, squares: np.ndarray, random: Generator
 ) -> None:
     """Fill the first empty slot, but for its values. `squares` (N,) are the rows' squared residuals."""
-    k = chain.count[0]
+    k = chain.num_factors[0]
     rank, rows = design.rounded.shape
     # The number i of rows before the first user has weight 1 / (β + i), and then π ~ Beta(1, β + i).
     weights = np.empty(rows)
@@ -110,20 +110,20 @@ def _log_proposal_over_prior(design: Design, chain: Chain, k: int, dots: np.ndar
 @compiled
 def _remove(chain: Chain, k: int) -> None:
     """Empty slot k, and move the last factor there."""
-    last = chain.count[0] - 1
+    last = chain.num_factors[0] - 1
     for numbers in (chain.usage, chain.factor_variance, chain.loading_variance, chain.gate_variance):
         numbers[k] = numbers[last]
     for vectors in (chain.loadings, chain.slopes, chain.gates, chain.factors, chain.means, chain.shifts):
         set_scaled(vectors[k], 1.0, vectors[last])
     chain.usage[last] = 0.0
     set_scaled(chain.factors[last], 0.0, chain.factors[last])
-    chain.count[0] = last
+    chain.num_factors[0] = last
 
 
 @compiled
 def birth_or_death(design: Design, priors: Priors, chain: Chain, residuals: np.ndarray, random: Generator) -> bool:
     """Offer one of the two, and say whether it was accepted. `residuals` are kept current."""
-    count = chain.count[0]
+    count = chain.num_factors[0]
     outputs, rows = residuals.shape
     birth = random.random() < 0.5
     larger_count = count + birth
@@ -172,7 +172,7 @@ def birth_or_death(design: Design, priors: Priors, chain: Chain, residuals: np.n
                 values[n] = (
                     dots[n] + means[n] / variance + math.sqrt(precision) * random.standard_normal()
                 ) / precision
-        chain.count[0] += 1
+        chain.num_factors[0] += 1
     for i in range(outputs):
         add_scaled(residuals[i], -white[i] if birth else white[i], values)
     if not birth:

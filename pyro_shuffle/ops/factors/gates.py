@@ -187,4 +187,4 @@ def draw_gate(design: Design, priors: Priors, chain: Chain, k: int, evidence: np
     chain.gate_variance[k] = math.exp(slice_step(_log_prior, given, log_variance, 8 / math.sqrt(rank + 1), random))
     chain.usage[k] = 1 / (1 + math.exp(-point[rank] / gain(chain.gate_variance[k], design.inputs)))
     set_scaled(chain.gates[k], 1.0, point[:rank])
-    return point[rank]
+    return float(point[rank])

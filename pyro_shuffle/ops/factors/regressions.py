@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from pyro_shuffle.ops.factors.arrays import ALPHA, DIRECT_VARIANCE, GATE_MEDIAN, SLOPE_VARIANCE, Chain, Design, Priors
 from pyro_shuffle.ops.factors.numerics import add_scaled, compiled, curve, log, prior_variances, product, set_scaled
-from pyro_shuffle.ops.linking.draws import dot, slice_step, solve_lower, solve_upper
+from pyro_shuffle.ops.linking.draws import cholesky, dot, slice_step, solve_lower, solve_upper
 
 # Of the slice sampler's windows, for a logarithm.
 _VARIANCE_WIDTH = 3.0
@@ -16,20 +16,12 @@ _SCALE_WIDTH = 1.0
 
 @compiled
 def draw_normal(precision: np.ndarray, vector: np.ndarray, random: Generator) -> None:
-    """Replace `vector`, h, with a draw of Normal(P⁻¹ h, P⁻¹). P is the leading lower triangle of `precision`.
-
-    That becomes its Cholesky factor.
-    """
-    for i in range(len(vector)):
-        for j in range(i + 1):
-            rest = precision[i, j]
-            for k in range(j):
-                rest -= precision[i, k] * precision[j, k]
-            precision[i, j] = math.sqrt(rest) if i == j else rest / precision[j, j]
-    solve_lower(precision, vector)
+    """Replace `vector`, h, with a draw of Normal(P⁻¹ h, P⁻¹). P is the leading lower triangle of `precision`."""
+    root = cholesky(precision[: len(vector)])
+    solve_lower(root, vector)
     for i in range(len(vector)):
         vector[i] += random.standard_normal()
-    solve_upper(precision, vector)
+    solve_upper(root, vector)
 
 
 @compiled
@@ -68,7 +60,7 @@ def _draw_ridge(variance: float, of_constant: float, given: tuple, coordinates: 
 @compiled
 def draw_slopes(design: Design, priors: Priors, chain: Chain, random: Generator) -> None:
     """The factors' variances and regressions. `chain.means` is out of date afterwards."""
-    count = chain.count[0]
+    count = chain.num_factors[0]
     rows = chain.factors.shape[1]
     targets = np.zeros((max(count, 1), rows))
     for k in range(count):
@@ -101,7 +93,7 @@ def _sigma_density(log_height: float, given: tuple) -> float:
 @compiled
 def draw_outputs(design: Design, priors: Priors, chain: Chain, y_coordinates: np.ndarray, random: Generator) -> None:
     """The loadings and sigma with the direct term integrated out, and then that term."""
-    count = max(chain.count[0], 1)  # an empty slot's loadings are then drawn from their prior
+    count = max(chain.num_factors[0], 1)  # an empty slot's loadings are then drawn from their prior
     outputs, size = y_coordinates.shape
     rows = chain.factors.shape[1]
     prior = prior_variances(chain.scalars[DIRECT_VARIANCE], design.eigenvalues, priors.baseline_variance * rows)
@@ -172,7 +164,7 @@ def rescale(design: Design, priors: Priors, chain: Chain, random: Generator) -> 
     rows = chain.factors.shape[1]
     prior = prior_variances(chain.scalars[SLOPE_VARIANCE], design.eigenvalues, priors.mean_variance * rows)
     power = len(prior) + 2 * (priors.loading_shape - priors.factor_shape)
-    for k in range(chain.count[0]):
+    for k in range(chain.num_factors[0]):
         against_growth = priors.loading_rate / chain.loading_variance[k]
         for j in range(len(prior)):
             against_growth += chain.slopes[k, j] ** 2 / (2 * prior[j])
@@ -194,7 +186,7 @@ def _median_density(log_median: float, given: tuple) -> float:
 @compiled
 def draw_buffet(priors: Priors, chain: Chain, random: Generator) -> None:
     """α, and the median of the gates' variances."""
-    count = chain.count[0]
+    count = chain.num_factors[0]
     if priors.alpha_shape:
         drawn = random.standard_gamma(priors.alpha_shape + count) / (priors.alpha_rate + priors.harmonic)
         chain.scalars[ALPHA] = max(drawn, 1e-30)

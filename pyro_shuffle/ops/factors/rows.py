@@ -125,7 +125,7 @@ def _draw_values(lines: np.ndarray, block: np.ndarray, factors: np.ndarray, rand
 @compiled
 def draw_rows(design: Design, priors: Priors, chain: Chain, residuals: np.ndarray, random: Generator) -> None:
     """Update the factors in random blocks. `residuals` (q, N) are over sigma, and are out of date afterwards."""
-    count = chain.count[0]
+    count = chain.num_factors[0]
     rows = residuals.shape[1]
     order = np.empty(count, np.int64)
     loadings = np.empty((count, len(residuals)))

@@ -36,7 +36,7 @@ def _directions(rank: int, random: Generator) -> np.ndarray:
 @compiled
 def shear(design: Design, priors: Priors, chain: Chain, k: int, residuals: np.ndarray, random: Generator) -> None:
     """Draw (t, δ, m) for factor k, and then its values. `residuals` are kept current."""
-    count = chain.count[0]
+    count = chain.num_factors[0]
     outputs, rows = residuals.shape
     chosen = _directions(len(design.eigenvalues), random)
     size = count + 2 * len(chosen)

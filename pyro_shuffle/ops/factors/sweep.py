@@ -23,7 +23,7 @@ def _at_rows(coordinates: np.ndarray, vectors: np.ndarray, values: np.ndarray) -
 @compiled
 def _residuals(design: Design, chain: Chain, random: Generator) -> np.ndarray:
     """(q, N), over sigma. The missing cells are drawn first."""
-    count = max(chain.count[0], 1)
+    count = max(chain.num_factors[0], 1)
     residuals = product(chain.direct, design.vectors)
     factor_part = product(chain.loadings[:count].T, chain.factors[:count])
     outputs, rows = residuals.shape
@@ -43,18 +43,18 @@ def _residuals(design: Design, chain: Chain, random: Generator) -> np.ndarray:
 def run(design: Design, priors: Priors, chain: Chain, passes: int, jumps: int, shears: int, random: Generator) -> int:
     """Make so many `passes`, each with so many `jumps` and `shears`. Gives the number of births and deaths."""
     accepted = 0
-    _at_rows(chain.gates[: chain.count[0]], design.vectors[:-1], chain.shifts)
+    _at_rows(chain.gates[: chain.num_factors[0]], design.vectors[:-1], chain.shifts)
     y_coordinates = product(chain.y, design.vectors.T)
     for _ in range(passes):
-        _at_rows(chain.slopes[: chain.count[0]], design.vectors, chain.means)
+        _at_rows(chain.slopes[: chain.num_factors[0]], design.vectors, chain.means)
         residuals = _residuals(design, chain, random)
         if len(chain.missing):
             y_coordinates = product(chain.y, design.vectors.T)
         for _ in range(jumps):
             accepted += birth_or_death(design, priors, chain, residuals, random)
-        if chain.count[0]:
+        if chain.num_factors[0]:
             for _ in range(shears):
-                shear(design, priors, chain, int(random.random() * chain.count[0]), residuals, random)
+                shear(design, priors, chain, int(random.random() * chain.num_factors[0]), residuals, random)
             draw_rows(design, priors, chain, residuals, random)
         draw_slopes(design, priors, chain, random)
         draw_outputs(design, priors, chain, y_coordinates, random)
