@@ -74,7 +74,7 @@ def leapfrog(evaluate: Evaluate, mass: Mass, phase: Tensor, size: Tensor, steps:
     position, gradient, momentum = phase
     half = size / 2
     pull = mass.backward(gradient)
-    parts = []
+    parts: list[Tensor] = []
     log_probs = []
     for _ in range(steps):
         momentum = momentum.addcmul(half, pull)
