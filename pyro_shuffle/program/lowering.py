@@ -184,20 +184,12 @@ class _Lowering:
                 values[each] = read()
             if is_output:
                 return tuple([values[each] if isinstance(each, fx.Node) else each for each in args[0]])
-            if is_flat:  # the usual case, which spares a search of the arguments
-                given = [values[each] if isinstance(each, fx.Node) else each for each in args]
-                values[node] = operation(*given, **options)
-                return None
-            found, named = fx.node.map_arg((args, kwargs), values.__getitem__)
-            values[node] = operation(*found, **named)
+            given, options = fx.node.map_arg((args, kwargs), values.__getitem__)
+            values[node] = operation(*given, **options)
 
         args: Any = node.args
         kwargs = node.kwargs
-        options = dict(kwargs)
         is_output = node.op == "output"
-        nested: list[fx.Node] = []
-        fx.node.map_arg(([each for each in args if not isinstance(each, fx.Node)], options), nested.append)
-        is_flat = not nested
         return step
 
 
