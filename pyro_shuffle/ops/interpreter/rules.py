@@ -30,7 +30,7 @@ aten = torch.ops.aten
 Dims = Sequence[int] | int | None
 
 _MOST_PRODUCTS = 200_000  # in a matrix product; beyond, BLAS is quicker unless the matrices are thin
-_LARGEST_MATRIX = 12  # rows, for linear algebra, which takes a few instructions a row
+_LARGEST_MATRIX = 20  # rows, for linear algebra, which takes a few instructions a row
 _MOST_CALLS = 500  # of a function that takes one number at a time; torch's take vectors
 
 
