@@ -266,6 +266,13 @@ def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
         geweke(PROBLEMS["gates" if "gates" in fault else "wrong links"], device, sweeps=7)
 
 
+def test_the_shears_of_the_compiled_sweep(monkeypatch):
+    # The other moves would hide a fault in these, unless they are many and act on common factors with little noise.
+    monkeypatch.setattr(fused, "_SHEARS", 10)
+    problem = Problem(gated=True, slots=6, alpha=2.0, concentration=0.3, noise=0.15)
+    geweke(problem, torch.device("cpu"), sweeps=9, rotations=0)
+
+
 # Each spoils a number that only some of the compiled moves read.
 COMPILED_FAULTS = {
     "a birth's turn of its gate": lambda design, priors: (design._replace(lengths=design.lengths / 4), priors),
