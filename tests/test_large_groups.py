@@ -66,6 +66,13 @@ def test_chains_that_mix_are_left_alone(draws, device):
     assert not agreement.are_stuck(drawn.view(draws, 4, -1), groups)
 
 
+@pytest.mark.parametrize("modes", [[0, 0, 0, 1], [0, 0, 1, 1], [0, 0, 1, 2]])
+def test_chains_that_share_a_mode_keep_their_frequencies(modes, device):
+    # A calibration would spread the second mode over all the pairs, or bring a shared one down to the level of the rest.
+    groups, drawn = posterior_draws(0.5, 3, device)
+    assert not agreement.are_stuck(drawn[modes].expand(6, -1, -1), groups)
+
+
 def cycle_errors(device):
     """How far the pairs' frequencies after the move lie from the exact ones, in standard errors."""
     generator = torch.Generator(device).manual_seed(seeded(0))

@@ -20,21 +20,29 @@ _ENTRIES = 2_000_000  # of those matchings together
 _ERRORS = 5  # standard errors by which a chain must agree with itself more than with the others
 _MATERIAL = 0.1  # of the right pairs, or of the wrong ones, that the pooled counts must then overstate or hide
 _LEAST = 0.002  # the same, as a share of all the pairs
+_SHARED = 0.25  # of the chains' mean disagreement, below which two of them are in the same mode
 _LISTED = 16_000_000  # pairs, up to which those that no chain visited are listed too
 _TIE_BREAK = 1e-3  # the weight that the counts keep, so that the likeliest input stays the likeliest
 
 
 def are_stuck(matchings: Tensor, groups: Groups) -> bool:
-    """Whether the chains, (draws, chains, N), keep to matchings of their own enough to distort the pooled counts."""
+    """Whether the chains, (draws, chains, N), keep to matchings of their own enough to distort the pooled counts.
+
+    Two chains that agree far better than the rest have found one mode of a few. All the pairs then go with the mode, so
+    they are no sample to calibrate by.
+    """
     draws, chains, _ = matchings.shape
     if draws < 2 or chains < 2 or groups.largest == 1:
         return False
     held = _some(matchings)[..., groups.sizes[groups.of_input] > 1]
     early, late = held[: len(held) // 2], held[-(len(held) // 2) :]
-    within = (early == late).double().mean((0, 1))
-    others = [(early == late.roll(shift, 1)).double().mean((0, 1)) for shift in range(1, held.shape[1])]
-    between = torch.stack(others).mean(0)
-    excess = within - between
+    # (shift, chain, input): how often a chain has the pair that the chain so many places before it has later.
+    same = torch.stack([(early == late.roll(shift, 1)).double().mean(0) for shift in range(held.shape[1])])
+    by_chains = same[0].mean(1) - same[1:].mean(2)
+    if by_chains.min() < _SHARED * by_chains.mean():
+        return False
+    between = same[1:].mean((0, 1))
+    excess = same[0].mean(0) - between
     reproduced = float(between.mean())
     is_material = float(excess.mean()) / chains > max(_MATERIAL * min(reproduced, 1 - reproduced), _LEAST)
     return is_material and float(excess.mean()) > _ERRORS * float(excess.std()) / len(excess) ** 0.5
