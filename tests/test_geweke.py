@@ -18,7 +18,7 @@ from reference import array, seeded
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ncfr import fused, kernel
-from pyro_shuffle.ncfr.moves import births, gates, regressions, rematch, rotations, singletons, splits
+from pyro_shuffle.ncfr.moves import births, gates, missing, regressions, rematch, rotations, singletons, splits
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.factors import sweep
@@ -184,6 +184,17 @@ def test_each_move_of_whole_factors_alone(move, device, monkeypatch):
     switch_off(monkeypatch, *MOVES.keys() - {move})
     _, moves = geweke(Problem(concentration=2.0, alpha=0.7), device, rotations=3 if move == "rotate" else 0)
     assert moves[MOVES[move]] > 0.05
+
+
+@pytest.mark.parametrize("case", ["everything", "dense and missing", "a fault"])
+def test_the_moves_with_missing_cells_summed_out_alone(case, device, monkeypatch):
+    monkeypatch.setattr(Factors, "_sweep", lambda *arguments: {})
+    if case != "a fault":
+        geweke(PROBLEMS[case], device, sweeps=7)
+        return
+    monkeypatch.setattr(missing, "normal", lambda like, generator: 0 * like)
+    with pytest.raises(Mismatch):
+        geweke(PROBLEMS["missing"], device, sweeps=3)
 
 
 SINGLE_ROWS = [

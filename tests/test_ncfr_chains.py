@@ -11,6 +11,7 @@ from scipy import stats
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings, watched
 from pyro_shuffle.ncfr.fused import FusedSweep
+from pyro_shuffle.ncfr.moves.missing import draw_given_observed
 from pyro_shuffle.ncfr.pace import Pace, affordable_passes
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.program.isolation import isolated
@@ -20,8 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 CPU = torch.device("cpu")
 
 
-def reader_and_parameters(model, chains=1):
-    data = Problem().data(CPU)
+def reader_and_parameters(model, chains=1, **problem):
+    data = Problem(**problem).data(CPU)
     with isolated(data.rows, 0):
         target = checked_target(model, data.rows)
         reader = Reader(target)
@@ -87,3 +88,26 @@ def test_chains_that_differ_only_in_a_detail_raise_ess_alone():
     (finding,) = chain_findings(names, draws, ["sigma"])
     assert finding.code == "ess" and "sigma[0]" in finding.message
     assert [finding.code for finding in chain_findings(names[::-1], draws, ["sigma"])] == ["modes", "rhat", "ess"]
+
+
+def test_a_missing_cell_does_not_hold_the_switch_of_a_factor_that_only_it_would_show(device):
+    # The two values of the first output lie 15 deviations apart, so a draw in the cell would keep its side for ever.
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(300, 1)), rng.normal(size=(300, 3))
+    y[:, 0] = 0.2 * y[:, 0] + 3 * (rng.random(300) < 0.3)
+    y[:30, 0] = np.nan
+    result = fit(ps.NCFR(ps.IBP(max_factors=4)), ps.Data.paired(x, y), ps.MCMC(60, 44, 1, thin=1), device)
+    assert np.std(result.impute()[:30, 0]) < 0.5  # cells that are stuck at 0 or 3 would give 1.4
+    assert result.impute()[:30, 0].mean() == pytest.approx(np.nanmean(y[:, 0]), abs=0.25)
+
+
+def test_a_missing_cell_does_not_hold_a_loading_that_only_it_would_show():
+    reader, params = reader_and_parameters(ps.NCFR(ps.IBP(max_factors=1), gates="constant"), 500, missing=((0, 1),))
+    params.usage.fill_(0.2)
+    params.factors = torch.eye(5, dtype=torch.float64)[:1].repeat(500, 1, 1)  # only the row that lacks output 1
+    params.loadings = torch.tensor([1.0, 5.0], dtype=torch.float64).repeat(500, 1, 1)
+    params.loading_variance.fill_(1.0)
+    params.sigma.fill_(0.01)
+    reader.y = (params.linear_part(reader.x) + params.factor_part())[0]
+    draw_given_observed(reader, params, torch.arange(5).repeat(500, 1), 1, torch.Generator().manual_seed(0))
+    assert stats.kstest(params.loadings[:, 0, 1], "norm").pvalue > 1e-4  # its prior

@@ -20,6 +20,7 @@ from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.moves import births, buffet, regressions, rotations, scales, singletons, splits
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.moves.gates import draw_gate_median, draw_gates
+from pyro_shuffle.ncfr.moves.missing import draw_given_observed
 from pyro_shuffle.ncfr.moves.rematch import Subgroups, rematch
 from pyro_shuffle.ncfr.pace import Pace
 from pyro_shuffle.ncfr.parameters import Parameters
@@ -125,7 +126,7 @@ class Factors(Kernel):
         elif self._growth_is_due():
             state = self._grow(state, generator)
         all_slots = model.read(state.point)
-        slots, order = self._choose_slots(all_slots, generator)
+        slots, order, most = self._choose_slots(all_slots, generator)
         params = all_slots.take(slots)
         params.factors = params.factors.contiguous()
         logits = None if self._links is None else self._links.compiled(state.point)[1]
@@ -135,7 +136,10 @@ class Factors(Kernel):
             model = working.model
             matching = working.matching
         with without_autograd():  # a sweep is thousands of small operations
-            info = self._sweep(model.with_phantoms(params.phantom), params, matching, order, generator)
+            seen = model.with_phantoms(params.phantom)
+            if model.missing is not None:
+                draw_given_observed(seen, params, matching, most, generator)
+            info = self._sweep(seen, params, matching, order, generator)
 
         if self._matching_sites or self._links is not None:
             matching = rematch(model, self._subgroups, params, matching, logits, generator)
@@ -157,8 +161,8 @@ class Factors(Kernel):
         self.kernel_state.calls += 1
         return new, info
 
-    def _choose_slots(self, params: Parameters, generator: Generator) -> tuple[Tensor, list[int]]:
-        """Each chain's slots that take part in the sweep (B, W), with its factors first; and the order of their turns.
+    def _choose_slots(self, params: Parameters, generator: Generator) -> tuple[Tensor, list[int], int]:
+        """Each chain's slots for the sweep (B, W), with its factors first; the order of their turns; and the largest K.
 
         Births fill the last slots, and a scan whose order depends on the state does not keep the posterior, so the
         order is random.
@@ -168,9 +172,9 @@ class Factors(Kernel):
         counts = (params.usage > 0).sum(1)
         most, *order = torch.cat([counts.amax(0, keepdim=True), turns]).tolist()  # the sweep's one wait for the device
         if self.has_single_row_births:  # they may need every slot
-            return slots, order
+            return slots, order, most
         width = most + _SPARE_SLOTS if self._fused is None else self._model.slots
-        return slots[:, :width], [slot for slot in order if slot < width]
+        return slots[:, :width], [slot for slot in order if slot < width], most
 
     def _sweep(
         self, model: Reader, params: Parameters, matching: Tensor, order: list[int], generator: Generator
@@ -212,7 +216,7 @@ class Factors(Kernel):
             info = self._move_factors(params, rows, generator)
         elif self.births == "data":
             info["born_or_died"] = torch.zeros_like(params.alpha, dtype=torch.bool)
-        missing = None if model.missing is None else model.missing[:, matching].transpose(0, 1)
+        missing = None if model.missing is None else model.by_input(model.missing, matching)
         jumps = fused(params, rows.y, missing, pace.passes, self.births == "data", generator)
         if "born_or_died" in info:
             info["born_or_died"] = info["born_or_died"] | (jumps > 0)

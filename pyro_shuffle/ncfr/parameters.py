@@ -99,6 +99,10 @@ class Parameters:
         chains = torch.arange(len(slots), device=slots.device)[:, None]
         return replace(self, **{name: getattr(self, name)[chains, slots] for name in _SLOTTED})
 
+    def first(self, count: int) -> Parameters:
+        """A view of the first slots, through which they can be written."""
+        return replace(self, **{name: getattr(self, name)[:, :count] for name in _SLOTTED})
+
     def within(self, whole: Parameters, slots: Tensor) -> Parameters:
         """These fields, with the slots put back at `slots` (B, W) among those of `whole`; but for the factors."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]

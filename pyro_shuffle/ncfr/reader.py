@@ -148,13 +148,18 @@ class Reader:
         """Each input's outputs, with draws in the missing cells, and `Observations.observed`."""
         if self.fixed_y is not None:
             return self.fixed_y, None
-        index = matching[:, None].expand(-1, self.y.shape[-2], -1)
-        y = self.y.expand_as(index).gather(2, index)
+        y = self.by_input(self.y, matching)
         if self.missing is None:
             return y, None
-        missing = self.missing.expand_as(index).gather(2, index)
+        missing = self.by_input(self.missing, matching)
         observed = None if self.unobserved is None else (~self.unobserved[matching]).double()
         return torch.where(missing, params.draw_outputs(self.x, generator), y), observed
+
+    @staticmethod
+    def by_input(values: Tensor, matching: Tensor) -> Tensor:
+        """(B, q, N): each input's part of `values`, which are (q, N) or (B, q, N) by output."""
+        index = matching[:, None].expand(-1, values.shape[-2], -1)
+        return values.expand_as(index).gather(2, index)
 
     def sources(self, phantom: Tensor) -> Tensor:
         """(B, N): the input from which each row's output comes."""

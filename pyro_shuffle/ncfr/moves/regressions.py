@@ -44,6 +44,10 @@ def _prior(model: Reader, params: Parameters, sites: _Sites) -> Tensor:
     return model.basis.prior(variance, model.mean_variance(sites.mean))
 
 
+def direct_prior(model: Reader, params: Parameters) -> Tensor:
+    return _prior(model, params, _DIRECT)
+
+
 def _regression(model: Reader, params: Parameters, sites: _Sites) -> Regression:
     """The prior of `slopes @ x + mean`. A part that this kernel does not update stays as it is, in the offset."""
     basis = model.basis
@@ -181,17 +185,21 @@ def _draw_loadings(
 
         P = (Z Zᵀ − Z V A Vᵀ Zᵀ) / σ² + diag(1 / variances),    h = (Z y − Z V A Vᵀ y) / σ²
     """
-    slots = gram.shape[1]
     noise = params.sigma.square()[..., None]
     absorbed = prior / (prior + noise)  # (B, q, r + 1)
-    products = (factor_coordinates[:, :, None] * factor_coordinates[:, None]).flatten(1, 2)
-    precision = ((gram.flatten(1)[:, None] - absorbed @ products.mT) / noise).unflatten(2, (slots, slots))
-    precision.diagonal(0, 2, 3).add_(1 / variances.mT)
     information = (cross - (absorbed * y_coordinates) @ factor_coordinates.mT) / noise
-    root = torch.linalg.cholesky_ex(precision).L
+    root = loadings_root(gram, factor_coordinates, absorbed, noise, variances.mT)
     whitened = torch.linalg.solve_triangular(root, information[..., None], upper=False)
     drawn = torch.linalg.solve_triangular(root.mT, whitened + bulk_normal(whitened, generator), upper=True)
     params.loadings = drawn[..., 0].mT.contiguous()
+
+
+def loadings_root(gram: Tensor, coordinates: Tensor, absorbed: Tensor, noise: Tensor, variances: Tensor) -> Tensor:
+    """(B, q, W, W): the Cholesky factor of that P, from the factors' `coordinates` and the `variances` (B, q, W)."""
+    products = (coordinates[:, :, None] * coordinates[:, None]).flatten(1, 2)
+    precision = ((gram.flatten(1)[:, None] - absorbed @ products.mT) / noise).unflatten(2, gram.shape[1:])
+    precision.diagonal(0, 2, 3).add_(1 / variances)
+    return torch.linalg.cholesky_ex(precision).L
 
 
 def _draw_sigma(
