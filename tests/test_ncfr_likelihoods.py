@@ -188,6 +188,23 @@ def test_wrong_links_are_found_among_counts(device, undiagnosed):
     assert list(best[:4]) == [1, 0, 3, 2] and (best[4:] == np.arange(4, 120)).mean() > 0.97
 
 
+@pytest.mark.parametrize("kind", ["normal", "poisson"])
+def test_any_output_can_be_scored_at_any_input_of_a_linked_table(kind, device, undiagnosed):
+    # linked_tables() asks for that, where an input has to borrow an output.
+    table = pd.DataFrame(np.random.default_rng(0).poisson(3, (12, 4)), columns=list("abcd"))
+    data = ps.Data.from_linked(table, ["c", "d"])
+    fit = ps.fit(ps.NCFR(1, likelihood=kind), data, TINY, seeded(0), device, progress=False).fit
+
+    def scores(inputs, outputs):
+        inputs, outputs = (torch.tensor(rows, device=device) for rows in (inputs, outputs))
+        pairs = outputs[:, None].expand(-1, len(inputs))
+        return array(fit.engine.owner_scores(fit.target)(fit.estimate.states.point[0], inputs, pairs, fit.generator()))
+
+    with fit.isolated():
+        every = scores([*range(12)], [*range(12)])
+        np.testing.assert_allclose(scores([5, 2], [11, 0, 3]), every[np.ix_([11, 0, 3], [5, 2])], atol=1e-6)
+
+
 def test_priors_on_the_new_sites(device, undiagnosed):
     def pooled(shape):
         return dist.LogNormal(pyro.sample("typical", dist.Normal(0.0, 1.0)), 0.5)

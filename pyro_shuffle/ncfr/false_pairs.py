@@ -99,14 +99,14 @@ def _log_false(model: Reader, point: Tensor, generator: Generator) -> Tensor:
 def owner_log_ratios(model: Reader, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
     """In a linked table: `log(f / g)` for output `table[j, k]`, at input `inputs[k]` against at a phantom.
 
-    The outputs must be among `inputs`, which rise. Each keeps the factors that it has at `point`.
+    Each output keeps the factors that it has at `point`.
     """
+    outputs, places = table.unique(return_inverse=True)
     params = model.read(point[None])
-    params = replace(params, factors=params.factors[..., inputs])
-    missing = None if model.missing is None else model.missing[:, inputs]
-    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[:, inputs], missing)
+    params = replace(params, factors=params.factors[..., outputs])
+    missing = None if model.missing is None else model.missing[:, outputs]
+    output_vectors, input_vectors = pair_vectors(params, model.x, model.y[:, outputs], missing)
     (log_total,), _ = draw_among(output_vectors, input_vectors, generator)
     log_g = log_total - math.log(model.num_rows)
-    places = torch.searchsorted(inputs, table)
     log_f = torch.stack([vecdot(output_vectors[0, row], input_vectors[0, inputs]) for row in places])
     return log_f - log_g[places]

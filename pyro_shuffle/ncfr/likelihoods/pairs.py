@@ -110,8 +110,9 @@ def owner_log_ratios(cells: Cells, inputs: Tensor, table: Tensor, generator: Gen
         return _log_densities(some, x, some.predictors(x))
 
     reference = model.x[torch.randperm(count, generator=generator, device=inputs.device)[:_REFERENCE], None]
-    totals = [log_f(inputs, part).logsumexp(0) for part in reference.split(max(1, size // len(inputs)))]
+    distinct, places = table.unique(return_inverse=True)
+    totals = [log_f(distinct, part).logsumexp(0) for part in reference.split(max(1, size // len(distinct)))]
     log_g = torch.stack(totals).logsumexp(0) - math.log(len(reference))
     parts = zip(table.flatten().split(size), inputs.repeat(len(table)).split(size), strict=True)
     found = torch.cat([log_f(outputs, model.x[own])[0] for outputs, own in parts]).view(table.shape)
-    return (found - log_g[torch.searchsorted(inputs, table)]).clamp(max=math.log(count))  # g has f as one term
+    return (found - log_g[places]).clamp(max=math.log(count))  # g has f as one term
