@@ -68,7 +68,7 @@ def test_chains_that_mix_are_left_alone(draws, device):
 
 @pytest.mark.parametrize("modes", [[0, 0, 0, 1], [0, 0, 1, 1], [0, 0, 1, 2]])
 def test_chains_that_share_a_mode_keep_their_frequencies(modes, device):
-    # A calibration would spread the second mode over all the pairs, or bring a shared one down to the level of the rest.
+    # A calibration would spread the second mode over all the pairs, or bring a shared one down to the rest.
     groups, drawn = posterior_draws(0.5, 3, device)
     assert not agreement.are_stuck(drawn[modes].expand(6, -1, -1), groups)
 

@@ -137,7 +137,8 @@ class Factors(Kernel):
             matching = working.matching
         with without_autograd():  # a sweep is thousands of small operations
             seen = model.with_phantoms(params.phantom)
-            if model.missing is not None:
+            # The other likelihoods' own moves already sum their missing cells out.
+            if model.missing is not None and (model.columns is None or "normal" in model.columns.places):
                 draw_given_observed(seen, params, matching, most, generator)
             info = self._sweep(seen, params, matching, order, generator)
 
