@@ -218,6 +218,21 @@ def test_ncfr_takes_a_likelihood_for_each_target(no_report, capsys):
     assert set(pd.read_csv("p.csv")["old"]) == {"no", "yes"}
 
 
+def test_ncfr_takes_ratings_in_words_beside_other_targets(no_report, capsys):
+    table = pd.DataFrame({"x": np.cos(np.arange(12)), "kg": np.sin(np.arange(12)), "old": ["no", "yes"] * 6})
+    table = table.assign(pain=["mild", "none", "severe", "bad"] * 3, sleep=["severe", "none", "mild"] * 4)
+    table.to_csv("all.csv", index=False)
+    command = "fit all.csv --paired --target kg pain old sleep --model ncfr --draws 5 --warmup 5 --chains 1 --out out"
+    assert run(f"{command} --levels none mild bad severe wrose") == 2
+    assert "names 'wrose', but none of the targets" in capsys.readouterr().err
+    assert run(f"{command} --levels none mild severe") == 2
+    assert "each category of 'pain' once" in capsys.readouterr().err
+    assert run(f"{command} --levels none mild bad severe") == 0
+    fit = ps.load("out/fit.nc").fit
+    assert fit.target.program.likelihood == {"kg": "normal", "pain": "ordinal", "old": "bernoulli", "sleep": "ordinal"}
+    assert fit.rows.y[:3, [1, 3]].T.tolist() == [[1, 0, 3], [2, 0, 1]]
+
+
 def test_a_table_that_fails_costs_the_status_and_not_the_fit(no_report, monkeypatch, capsys):
     monkeypatch.setattr(ps.Result, "linked_tables", lambda *_: 1 / 0)
     assert run(f"{FIT} --method em --linked-tables 2") == 1

@@ -36,7 +36,7 @@ _PHRASES: dict[str, Any] = {
     r"(?<=[Pp]ass )rows=True": "--report-rows",
     r"^priors names": "--prior names",
     r"give \{column: name\}": "pass --column-likelihood",
-    r"^likelihood (?=has)": "--likelihood ",
+    r"^likelihood has": "The likelihoods include",
     r"(?<=leave out )(likelihood|loadings)(?=\.)": r"--\1",
     r"\b(noise|loadings)='(\w+)'": r"--\1 \2",
     r"Repeat that call": "Repeat that command",
@@ -153,7 +153,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--weights", metavar="COL", help="the column of INPUTS that holds survey weights")
     text = "a column's baseline category (default: the first)"
     group.add_argument("--reference", nargs="+", action="extend", type=baseline, metavar="COL=LEVEL", help=text)
-    text = "the target's categories, from lowest to highest"
+    text = "the targets' categories, from lowest to highest"
     group.add_argument("--levels", nargs="+", action="extend", metavar="LEVEL", help=text)
     group.add_argument(
         "--drop-incomplete", action="store_true", help="leave out inputs that lack a value, and rows that lack a key"

@@ -12,7 +12,7 @@ import pyro_shuffle as ps
 from pyro_shuffle.cli import output, predictions, priors, results
 from pyro_shuffle.cli.arguments import READING
 from pyro_shuffle.data.rows import Rows
-from pyro_shuffle.models.families.base import refuse_words
+from pyro_shuffle.models.families.base import refuse_words, target_columns
 from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import report
 from pyro_shuffle.tables.encoding import Encoding
@@ -204,16 +204,15 @@ def _likelihoods_by_column(options: Namespace, rows: Rows) -> tuple[str | dict[A
         raise ValueError(f"--column-likelihood names {unknown[0]!r}, but the targets are {listed(names, 8)}.")
     chosen = {}
     guessed: dict[str, list[Any]] = {"bernoulli": [], "ordinal": [], "normal": []}
-    for place, name in enumerate(names):
+    for place, (name, column) in enumerate(zip(names, target_columns(rows), strict=True)):
         chosen[name] = named.get(str(name), options.likelihood)
         if chosen[name] is None:
-            is_ordered = options.levels is not None
-            chosen[name] = "bernoulli" if outcomes.is_binary(rows, place) else "ordinal" if is_ordered else "normal"
+            chosen[name] = "bernoulli" if outcomes.is_binary(rows, place) else "ordinal" if column.ordered else "normal"
             guessed[chosen[name]].append(name)
     notes = [
         f"The likelihood of {listed(guessed[likelihood], 8)} is {likelihood}, since {reason}. For another, pass "
         "--likelihood or --column-likelihood."
-        for likelihood, reason in (("bernoulli", "the values are 0 or 1"), ("ordinal", "--levels is given"))
+        for likelihood, reason in (("bernoulli", "the values are 0 or 1"), ("ordinal", "the words have an order"))
         if guessed[likelihood]
     ]
     first, *others = set(chosen.values())

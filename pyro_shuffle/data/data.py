@@ -171,7 +171,8 @@ class Data:
             formula: in place of `target` and `features`, such as "log(income) ~ age + sex * region + (1 | clinic)".
             weights: the column of `inputs` that holds survey weights.
             reference: the baseline category of some columns, such as {"region": "North"}.
-            levels: the target's categories from lowest to highest, for an ordinal likelihood.
+            levels: the target's categories from lowest to highest, for an ordinal likelihood. Of several targets, each
+                that holds words takes the order of those that it has.
             impute: draw the features' missing values with the rest of the fit, taking them as missing at random.
             output_columns: if one table holds both sides, its columns that came with the target, and travel with it.
             extras: columns of `inputs` for `data.extras`. Text, and columns named in `categorical`, become codes

@@ -174,6 +174,23 @@ def _in_order(column: Column, order: Sequence[object]) -> Column:
     return column._replace(levels=levels, ordered=True)
 
 
+def orders(table: Table, targets: Sequence[Hashable], order: Sequence[object]) -> dict[Hashable, Sequence[object]]:
+    """Each target's part of `order`. Of several, a target of words takes those that it has, and one of numbers none."""
+    if len(targets) == 1 or not order:
+        return dict.fromkeys(targets, order)
+    labels = [cells.label(cells.tidy(str(level))) for level in order]
+    found: dict[Hashable, Sequence[object]] = {}
+    for name in targets:
+        words = categories(table, name, markers=True) if table.kind(name) == "text" else []
+        found[name] = [level for level, place in zip(order, spellings.places(labels, words), strict=True) if place >= 0]
+    if unused := [level for level in order if not any(level in own for own in found.values())]:
+        raise DataError(
+            f"levels names {unused[0]!r}, but none of the targets {listed(targets, 8)} has that word. Correct it or "
+            "leave it out. Among several targets, numbers are ordered by value."
+        )
+    return found
+
+
 def learn_target(table: Table, name: Hashable, order: Sequence[object] = (), baseline: object = None) -> Column:
     """Numbers, or categories that stand for 0, 1 and so on. The user may give their `order`, or the first."""
     numeric = pd.api.types.is_numeric_dtype(getattr(table.column(name).dtype, "categories", object))

@@ -73,7 +73,7 @@ def learn_features(
 
 
 def learn_targets(
-    table: Table, formula: Formula, order: Sequence[object], reference: Mapping[Hashable, object]
+    table: Table, formula: Formula, orders: Mapping[Hashable, Sequence[object]], reference: Mapping[Hashable, object]
 ) -> list[Column]:
     """A column that is a target as it stands is read as a target. One that is computed with may hold any text."""
     whole = [target.column for target in formula.targets]
@@ -86,7 +86,7 @@ def learn_targets(
     for name in formula.outputs:
         own = table.find(name)
         if name in whole:
-            column = encoding.learn_target(table, own, order, reference.get(own))
+            column = encoding.learn_target(table, own, orders[own], reference.get(own))
         else:
             column = encoding.learn(table, own, quiet=True)
         columns.append(column._replace(name=name))

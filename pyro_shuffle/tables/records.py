@@ -192,13 +192,13 @@ def _recipe(
             raise DataError(f"reference names {name!r}, but the features are {listed(feature_names, 20)}.")
     baselines = roles.baselines(inputs)
     of_targets = roles.baselines(outputs)
-    order = names(roles.levels)
+    orders = encoding.orders(outputs, chosen.targets, names(roles.levels))
     if formula is None:
         columns = [encoding.learn(inputs, name, chosen.categorical, baselines.get(name)) for name in feature_names]
-        targets = [encoding.learn_target(outputs, name, order, of_targets.get(name)) for name in chosen.targets]
+        targets = [encoding.learn_target(outputs, name, orders[name], of_targets.get(name)) for name in chosen.targets]
     else:
         columns = formula_columns.learn_features(inputs, formula, chosen.categorical, baselines)
-        targets = formula_columns.learn_targets(outputs, formula, order, of_targets)
+        targets = formula_columns.learn_targets(outputs, formula, orders, of_targets)
     extras = [encoding.learn(inputs, name, chosen.categorical, quiet=True) for name in chosen.extras]
     for column in extras:
         if column.levels:

@@ -24,7 +24,7 @@ class Roles(NamedTuple):
     drop_incomplete: bool
     weights: Any = None
     reference: Any = None  # the baseline category of some columns, by name
-    levels: Any = None  # the order of the target's categories
+    levels: Any = None  # the order of the targets' categories
     repeats: Any = None  # how many outputs an input has, or the column that says
     formula: Formula | None = None
     impute: bool = False
@@ -58,8 +58,6 @@ def open_for(roles: Roles, sources: Mapping[str, Any], values: Values, options: 
         raise DataError("reference maps columns to their baselines, such as reference={'region': 'North'}.")
     if roles.weights is not None and not isinstance(roles.weights, str | int):
         raise DataError("weights names a column of the inputs' table, such as weights='w'. Add the values to it.")
-    if roles.levels is not None and len(names(roles.target)) != 1:
-        raise DataError("levels gives the order of one target's categories. For several, pass ordered categoricals.")
     if not isinstance(roles.impute, bool):
         raise DataError(f"impute is {roles.impute!r}. Give True to draw every missing feature, or False.")
     if roles.output_columns is not None and len(sources) == 2:
