@@ -100,10 +100,11 @@ def main() -> None:
     parser.add_argument("--splits", nargs="+", type=int, default=[0])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="of the sampler")
     parser.add_argument("--gates", choices=("input", "constant"), default="input")
+    parser.add_argument("--likelihood", choices=("normal", "student_t"), default="normal")
     arguments = parser.parse_args()
-    journal = Journal(f"ncfr-real-{arguments.gates}", arguments)
+    journal = Journal(f"ncfr-real-{arguments.gates}-{arguments.likelihood}", arguments)
     method = ps.MCMC(10, 20, 2, thin=1) if arguments.quick else ps.MCMC()
-    model = ps.NCFR(gates=arguments.gates)
+    model = ps.NCFR(gates=arguments.gates, likelihood=arguments.likelihood)
     sets = ["steep gates"] if arguments.quick else list(arguments.sets)
     # So that no time includes the loading of compiled code.
     ncfr(multi_output.gated_recipe(0, 0.0), model, ps.MCMC(4, 4, 2), 0, arguments.device)
