@@ -139,6 +139,19 @@ def test_copies_and_sums_of_columns_are_named():
     assert "collinear" not in found(fit(as_data(table.assign(close=close))), "unidentified")
 
 
+@pytest.mark.parametrize("has_intercept", [False, True])
+def test_indicators_of_every_level_are_collinear_only_beside_an_intercept(has_intercept):
+    def model(data):
+        levels = pyro.sample("levels", dist.Normal(0.0, 3.0).expand([3]).to_event(1))
+        intercept = pyro.sample("intercept", dist.Normal(0.0, 3.0)) if has_intercept else 0.0
+        ps.shuffled("y", dist.Normal(intercept + data.x @ levels, 1.0), data)
+
+    x = np.eye(3)[np.arange(60) % 3]
+    data = ps.Data.paired(x, np.random.default_rng(0).normal(x @ [0.0, 1.0, 2.0]))
+    result = ps.fit(model, data, ps.EM("exact"), seeded(0), progress=False)
+    assert ("collinear" in found(result, "unidentified")) == has_intercept
+
+
 @pytest.mark.parametrize("layout", ["paired", "shuffled"])
 def test_separation_is_named(layout):
     table = patients(120)

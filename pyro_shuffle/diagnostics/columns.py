@@ -26,6 +26,7 @@ _SAMPLE = 5_000  # rows
 _MATCHINGS = 8
 _BATCH, _ROUNDS = 200, 30  # rows that join the linear program at a time, and how often
 _SLACK = 1e-6
+_INTERCEPTS = ("intercept", "bias")
 
 
 def _has_coefficients(fit: Fit) -> bool:
@@ -66,11 +67,27 @@ def collinearity_findings(fit: Fit) -> list[Finding]:
         return []
     if not (columns := _collinear(rows, x)):
         return []
+    if not _may_have_intercept(fit) and _only_sum_to_a_constant(x[:, columns]):
+        return []
     message = (
         f"The columns {_names(rows, columns)} are collinear: one is a copy of another, or a weighted sum of others. "
         "The data determine their joint effect, and the priors alone share it out. Leave one of them out."
     )
     return [Finding("unidentified", message)]
+
+
+def _may_have_intercept(fit: Fit) -> bool:
+    """A built-in model labels its coefficients. In another, only a constant column or a site's name can tell."""
+    x = fit.rows.x[: fit.rows.num_inputs]
+    has_constant = bool(((x.amax(0) == x.amin(0)) & (x[0] != 0)).any())
+    sites = fit.target.sites
+    return has_constant or any("x" in site.labels or name.endswith(_INTERCEPTS) for name, site in sites.items())
+
+
+def _only_sum_to_a_constant(x: Tensor) -> bool:
+    """As the indicators of all of a category's levels do, which then serve as the intercept."""
+    scaled = x.double() / x.double().std(0)
+    return bool(torch.linalg.eigvalsh(scaled.T @ scaled / len(x))[0] > _COLLINEAR)
 
 
 def _collinear(rows: Rows, x: Tensor) -> list[int]:
