@@ -176,7 +176,9 @@ class Result:
             ValueError: if the likelihood is not one over categories.
         """
         if outcomes.categories(self.fit) is None:
-            raise ValueError("The likelihood is not one over categories. Use predict().")
+            raise ValueError(
+                "The likelihood is not one over categories. Use predict(), or for NCFR count those of predict_draws()."
+            )
         means = np.concatenate([part.mean(0) for part in outcomes.category_draws(self.fit, x, extras)])
         return pd.DataFrame(means, x.index if isinstance(x, pd.DataFrame) else None, outcomes.response_names(self.fit))
 

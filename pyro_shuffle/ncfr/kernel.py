@@ -137,8 +137,7 @@ class Factors(Kernel):
             matching = working.matching
         with without_autograd():  # a sweep is thousands of small operations
             seen = model.with_phantoms(params.phantom)
-            # The other likelihoods' own moves already sum their missing cells out.
-            if model.missing is not None and (model.columns is None or "normal" in model.columns.places):
+            if self._frees_missing_cells():
                 draw_given_observed(seen, params, matching, most, generator)
             info = self._sweep(seen, params, matching, order, generator)
 
@@ -247,6 +246,17 @@ class Factors(Kernel):
                 penalty = _LAST_PENALTY * self.kernel_state.calls / self.warmup
             info["born_or_died"] = singletons.replace_singletons(params, rows, spike, penalty, generator) > 0
         return info
+
+    def _frees_missing_cells(self) -> bool:
+        """Whether the moves with the missing cells summed out are due. The other likelihoods have their own.
+
+        They wait until the start is over. It takes the draws in those cells as data, and would build factors on the
+        wild ones that an outlying row gets while little is fitted.
+        """
+        model = self._model
+        if model.missing is None or (model.columns is not None and "normal" not in model.columns.places):
+            return False
+        return self.kernel_state.calls >= min(self.warmup / 2, (self.restarts + _GROWTHS) * _BETWEEN_RESTARTS)
 
     def _restart_is_due(self) -> bool:
         calls = self.kernel_state.calls
