@@ -160,6 +160,10 @@ class Rows:
         view = self._map_inputs(lambda value: value[inputs], self.x[inputs], whole=False, mapped=False)
         return replace(view, fitted_rows=inputs) if self.whole else view
 
+    def head(self, count: int) -> Rows:
+        """A view of the first input rows, at most `count` of them."""
+        return self.take(torch.arange(min(len(self), count), device=self.x.device))
+
     def paired_by(self, matching: Tensor) -> Rows:
         """The same rows, in groups of one that `matching` makes."""
         inputs = torch.arange(len(self), device=matching.device)

@@ -129,7 +129,7 @@ def _is_outside(value: Tensor, support: Any) -> bool:
 def _few(target: Target) -> Rows:
     """Enough rows to draw the shared sites. Without outputs, it is not known which those are."""
     rows = target.rows
-    return rows if rows.y is None else rows.take(torch.arange(min(len(rows), 2), device=rows.x.device))
+    return rows if rows.y is None else rows.head(2)
 
 
 def _shared(target: Target, values: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -74,7 +74,7 @@ def is_binary(rows: Rows, output: int) -> bool:
 
 def _some_cells(fit: Fit) -> Distribution:
     """The distribution of the cells of a few rows, at one point."""
-    some = fit.rows.take(torch.arange(min(len(fit.rows), 2), device=fit.rows.x.device))
+    some = fit.rows.head(2)
     with fit.isolated():
         return cells(of_true_pairs(fit.target.for_new_rows().run(fit.estimate.predictors[0], some).fn))
 

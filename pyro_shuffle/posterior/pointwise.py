@@ -135,7 +135,7 @@ def centred_within(terms: Tensor, pairings: Tensor) -> Tensor:
 def _without_rows(target: Target, points: Tensor, read: Callable[[Run], dict[str, Tensor]]) -> dict[str, Tensor]:
     """What `read` finds at each of the shared `points`, where that does not depend on the rows."""
     shared = target.for_new_rows()
-    view = target.rows.take(torch.arange(min(len(target.rows), 2), device=points.device))
+    view = target.rows.head(2)
     cells = sum(shared.sizes) + sum(value.numel() for value in observed_values(target).values())
     parts = list(over_points(lambda point: read(shared.run(point, view)), points, cells))
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -43,7 +43,7 @@ def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Te
     of_rows = {*target.per_row, *target.over_rows}
     if not (with_rows and of_rows):
         target = target.for_new_rows()
-        rows = rows.take(torch.arange(min(len(rows), 2), device=points.device))
+        rows = rows.head(2)
 
     def values(point: Tensor) -> dict[str, Tensor]:
         found = target.run(point, rows).values

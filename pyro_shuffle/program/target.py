@@ -115,7 +115,7 @@ class Target:
         starts = [Start(self.rows.x, 0.0) for _ in range(2)]
         try:
             for size, start in enumerate(starts, 100):
-                self.execute(start, self.rows.take(torch.arange(size, device=self.rows.x.device)))
+                self.execute(start, self.rows.head(size))
         except (RuntimeError, ValueError, IndexError):  # the checks on the whole will say why
             return False
         return starts[0].sites == starts[1].sites

@@ -45,7 +45,7 @@ def points_from(entry: dict[str, Any], target: Target, moved: bool) -> Tensor:
     if not moved:
         return joined("coordinates")
     shapes = {name: torch.Size(entry["sites"][name]["values"].shape[2:]) for name in owner.sites}
-    rows = target.rows if entry["with_rows"] else target.rows.take(torch.arange(min(len(target.rows), 2)))
+    rows = target.rows if entry["with_rows"] else target.rows.head(2)
 
     def convert(both: Tensor) -> dict[str, Tensor]:
         point, *values = both.split([sum(owner.sizes), *(shape.numel() for shape in shapes.values())])
