@@ -113,7 +113,7 @@ def _within_a_mode(density: Density, points: Tensor, tables: Tables, clusters: T
 def _adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor, distinct: float) -> Adjusted:
     """For draws in one mode, of which a pairing has so many `distinct` ones on average."""
     target = density.target
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    continuous = target.continuous
     of_groups = [name for name in group_sites(target) if name in continuous]
     free = target.indices([name for name in continuous if name not in of_groups])
     if not len(free):

@@ -21,7 +21,7 @@ _FIRST_STEP = 0.05  # in the standardised coordinates
 def settled(sweep: Sweep, density: Density, state: State, sweeps: int, generator: Generator) -> State:
     """The state after so many `sweeps`. A chain that was stuck in them is led uphill, and they are made again."""
     target = density.target
-    continuous = target.indices([name for name, site in target.sites.items() if site.discrete is None])
+    continuous = target.indices(target.continuous)
     for rescue in range(_RESCUES + 1):
         for step in range(sweeps):
             if step == max(sweeps - _WATCHED, 0):

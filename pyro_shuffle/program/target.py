@@ -148,6 +148,11 @@ class Target:
         return [site.shape.numel() for site in self.sites.values()]
 
     @property
+    def continuous(self) -> list[str]:
+        """The names of the continuous sites."""
+        return [name for name, site in self.sites.items() if site.discrete is None]
+
+    @property
     def is_unlabelled(self) -> bool:
         """Whether many values of the sites give one function, so that convergence is judged on predictions."""
         return any(site.network or site.unlabelled for site in self.sites.values())
@@ -288,7 +293,7 @@ def _with_data(target: Target, start: Start) -> tuple[str, ...]:
     """
     if not start.observed:
         return ()
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    continuous = target.continuous
     moved = _nudged(target, start, continuous)
     has_discrete = len(continuous) < len(target.sites)  # which may be all that moves a density
     return tuple(

@@ -59,7 +59,7 @@ def _probe(target: Target) -> list[float]:
     """Sums of the log densities at two fixed points, which do not depend on a module's first weights."""
     some, rows = target.sample()
     sums = []
-    continuous = target.indices([name for name, site in target.sites.items() if site.discrete is None])
+    continuous = target.indices(target.continuous)
     for spread in (0.3, 1e-4):
         point = some.first_point(0.0)
         point[continuous] = spread * torch.arange(1, len(continuous) + 1).square().to(point).sin()

@@ -20,7 +20,7 @@ from pyro_shuffle.program.target import Target
 
 def jump_kernels(target: Target) -> list[Kernel]:
     """Moves between modes, if the groups are too few to rule all but one out."""
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    continuous = target.continuous
     if target.rows.groups.largest == 1 or not continuous or well_grouped(target.rows):
         return []
     return [Jumps([name for name in continuous if name not in target.per_row])]
@@ -30,7 +30,7 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     """Kernels that see the model only through its trace. A network's sites are not `identified`."""
     target = density.target
     rows = target.rows
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    continuous = target.continuous
     kernels: list[Kernel] = []
     if buffets(target):
         kernels.append(Buffet())

@@ -89,7 +89,7 @@ class _Search(MStep):
         super().__init__(target, use_priors=False)
         self.compiled.refusal = "so short a search would not repay a graph"
         self._objective = objective
-        continuous = target.indices([name for name, site in target.sites.items() if site.discrete is None])
+        continuous = target.indices(target.continuous)
         self._is_free = continuous.new_zeros(sum(target.sizes), dtype=torch.bool).index_fill(0, continuous, True)
 
     def _loss(self, point: Tensor, table: Tensor, weights: Tensor, barrier: Tensor) -> tuple[Tensor]:

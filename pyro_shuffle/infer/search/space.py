@@ -130,7 +130,7 @@ def _may_be_a_scale(target: Target, middle: Tensor, name: str) -> bool:
     if target.sites[name].bounded:
         return True
     some = target.sample()[0]
-    others = [other for other, site in target.sites.items() if site.discrete is None and other != name]
+    others = [other for other in target.continuous if other != name]
     step = torch.zeros_like(middle).index_fill(0, target.indices(others), 0.5) * torch.randn_like(middle)
 
     def bend(point: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ def _scaled_by(target: Target, middle: Tensor, scales: list[str]) -> list[str]:
     some = target.sample()[0]
     before = some.run(middle).terms
     after = some.run(_raised(middle, target.indices(scales))).terms
-    others = [name for name, site in target.sites.items() if site.discrete is None and name not in scales]
+    others = [name for name in target.continuous if name not in scales]
     return [name for name in others if name in before and not before[name].equal(after[name])]
 
 

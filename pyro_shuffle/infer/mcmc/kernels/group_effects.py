@@ -63,7 +63,7 @@ class GroupEffects(Kernel):
     def qualifying(cls, density: Density) -> GroupEffects | None:
         """The kernel, unless its mass would be too large."""
         target = density.target
-        continuous = [name for name, site in target.sites.items() if site.discrete is None]
+        continuous = target.continuous
         variances = variance_sites(target)
         of_groups = {*variances, *(grouping.names.z for grouping in groupings(target))}
         layout = Layout(target, [name for name in continuous if name not in of_groups])

@@ -49,7 +49,7 @@ def variance_sites(target: Target) -> list[str]:
     found = groupings(target)
     if not found:
         return []
-    continuous = [name for name, site in target.sites.items() if site.discrete is None]
+    continuous = target.continuous
     one_row = target.rows.take(target.rows.groups.inputs[:1])
     start = target.first_point(0.0).index_fill(0, target.indices(continuous), 0.25)  # at 0, a factor would hide others
 
