@@ -20,6 +20,7 @@ from pyro_shuffle.matching.limits import ONCE
 from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.posterior.values import over_points
+from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Run, Target
 
 PRIOR_DRAWS = 200  # of a model's own per-row sites
@@ -47,7 +48,7 @@ def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, genera
     groups = target.rows.groups
     tables = engine.pair_tables(target, points, generator)
     log_sums = torch.cat([Matrices.cut(groups, table).log_sums(ONCE) for table in tables])
-    with torch.random.fork_rng([points.device] if points.is_cuda else []):  # it leaves later draws as they were
+    with forked_streams(points.device):
         scores = target.run(target.first_point(0.0)).pairs
     # A group with no output scores 0 but for rounding, to which LOO cannot fit a tail.
     observed = torch.as_tensor(observed_rows(target.rows), device=points.device)

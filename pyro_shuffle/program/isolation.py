@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import pyro
 import torch
@@ -20,7 +20,7 @@ def isolated(rows: Rows, seed: int) -> Iterator[None]:
     """
     device = rows.x.device
     with TURN, ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(forked_streams(device))
         stack.enter_context(pyro.get_param_store().scope())
         stack.enter_context(pyro.validation_enabled(False))
         stack.enter_context(torch.no_grad())
@@ -33,6 +33,11 @@ def isolated(rows: Rows, seed: int) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.manual_seed(seed)
         yield
+
+
+def forked_streams(device: torch.device) -> AbstractContextManager[None]:
+    """What is drawn inside from torch's global streams leaves their later draws as they were."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def own_stream(rows: Rows, seed: int) -> torch.Generator:

@@ -23,6 +23,7 @@ from pyro_shuffle.matching.sites import SummedOutputs
 from pyro_shuffle.models.families.base import refuse_words
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.handlers import Start
+from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Model, Run, Target
 from pyro_shuffle.program.weights import check_weights
 
@@ -181,7 +182,7 @@ def _check_rows(target: Target, point: Tensor, table: Tensor) -> tuple[dict[str,
     whole = target.run(point)
     try:
         target = replace(target, per_row=_row_dimensions(target, whole, point, rows.take(subset)))
-        with torch.random.fork_rng([table.device] if table.is_cuda else []):
+        with forked_streams(table.device):
             for few in _telling_rows(rows):
                 _row_dimensions(target, whole, point, rows.take(few))
         part = target.run_rows(point, subset)

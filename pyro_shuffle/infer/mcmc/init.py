@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.infer.engine import Engine
+from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Run, Target
 
 Init = Mapping[str, Any] | Callable[..., Any]
@@ -34,7 +35,7 @@ def check_init(init: Init, target: Target, engine: Engine, chains: int, borrowed
     for name in _named(init):
         if name in borrowed and name in target.sites:
             raise ValueError(f"init names {name!r}, which is drawn with the pairs and has its own start. Leave it out.")
-    with torch.random.fork_rng([target.rows.x.device] if target.rows.x.is_cuda else []):
+    with forked_streams(target.rows.x.device):
         with_init(init, target, target.first_point(0.0).repeat(chains, 1))
 
 

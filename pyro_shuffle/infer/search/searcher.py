@@ -16,6 +16,7 @@ from pyro_shuffle.infer.search.modes import WEIGHTY, Modes
 from pyro_shuffle.infer.search.space import Space
 from pyro_shuffle.infer.swaps import suited_matchings
 from pyro_shuffle.matching import limits
+from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Target
 
 _LANES = 47  # searches in a round
@@ -83,7 +84,7 @@ def find_modes(target: Target, starts: Tensor, pairs_vary: bool = False) -> Sear
     If the `pairs_vary`, the target has only the first of many pairings, so modes that are light here may matter later.
     """
     starts = starts[:FEW_LANES]
-    with torch.random.fork_rng([starts.device] if starts.is_cuda else []):
+    with forked_streams(starts.device):
         space = Space.of(target)
         if not len(space.moved):
             return NO_SEARCH._replace(held=space.held_sites(target))
