@@ -28,7 +28,7 @@ from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models.primitive import Capture, shuffled
-from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.posterior.values import concatenated, evenly, over_points, site_values
 from pyro_shuffle.program.failures import is_bad_value
 from pyro_shuffle.program.handlers import Substitute
 from pyro_shuffle.program.target import Target
@@ -156,12 +156,11 @@ def _resampled(target: Target, count: int, generator: Generator) -> dict[str, Te
 
     def weighted(number: int) -> tuple[dict[str, Tensor], Tensor]:
         try:
-            parts = list(over_points(draw, rows.x.new_zeros(number), size))
+            values = concatenated(over_points(draw, rows.x.new_zeros(number), size))
         except (RuntimeError, ValueError, IndexError, ArithmeticError) as error:
             if is_bad_value(error):  # MCMC rejects such points
                 raise _NotForwards(factors[0]) from error
             raise
-        values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         return values, values.pop("").double().nan_to_num(-math.inf, neginf=-math.inf).softmax(0)
 
     weights = weighted(_PILOT)[1]

@@ -22,7 +22,7 @@ from pyro_shuffle.models import mismatch
 from pyro_shuffle.ops.batches import spread_rows
 from pyro_shuffle.pooling.directions import group_sites
 from pyro_shuffle.posterior.names import entries
-from pyro_shuffle.posterior.values import over_points
+from pyro_shuffle.posterior.values import concatenated, over_points
 from pyro_shuffle.program.target import Run, Target
 
 MOST_ESTIMATES = 200
@@ -122,8 +122,7 @@ def _weighted_rows(target: Target, matching: Tensor, most: int) -> tuple[Tensor,
 
 
 def _evaluate(terms: Terms, points: Tensor, rows: int) -> dict[str, Tensor]:
-    parts = list(over_points(terms, points, rows))
-    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    return concatenated(over_points(terms, points, rows))
 
 
 def _derivatives(terms: Terms, estimates: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.limits import ONCE
 from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.posterior.matches import observed_rows
-from pyro_shuffle.posterior.values import over_points
+from pyro_shuffle.posterior.values import concatenated, over_points
 from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Run, Target
 
@@ -138,5 +138,4 @@ def _without_rows(target: Target, points: Tensor, read: Callable[[Run], dict[str
     shared = target.for_new_rows()
     view = target.rows.head(2)
     cells = sum(shared.sizes) + sum(value.numel() for value in observed_values(target).values())
-    parts = list(over_points(lambda point: read(shared.run(point, view)), points, cells))
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return concatenated(over_points(lambda point: read(shared.run(point, view)), points, cells))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,6 +37,12 @@ def over_points(function: Callable[..., Any], points: Tensor, rows: int, *more: 
         yield results
 
 
+def concatenated(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The batches of `over_points` as one."""
+    batches = list(parts)
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
 def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Tensor]:
     """Each site's values at `points` (chain, draw, P). Without rows, they are points of `target.for_new_rows()`."""
     rows = target.rows
@@ -49,8 +55,8 @@ def site_values(target: Target, points: Tensor, with_rows: bool) -> dict[str, Te
         found = target.run(point, rows).values
         return {name: value for name, value in found.items() if with_rows or name not in of_rows}
 
-    parts = list(over_points(values, points.flatten(0, 1), len(rows) + sum(target.sizes) // 4))
-    return {name: torch.cat([part[name] for part in parts]).unflatten(0, points.shape[:2]) for name in parts[0]}
+    found = concatenated(over_points(values, points.flatten(0, 1), len(rows) + sum(target.sizes) // 4))
+    return {name: value.unflatten(0, points.shape[:2]) for name, value in found.items()}
 
 
 def evenly(points: Tensor, count: int) -> Tensor:
