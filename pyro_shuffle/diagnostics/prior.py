@@ -19,6 +19,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.compat import is_masked_out
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.diagnostics.chains import MAX_RHAT, MIN_ESS
 from pyro_shuffle.distributions.bounds import base_of
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.engines.general import GeneralEngine
@@ -203,7 +204,7 @@ def _by_mcmc(target: Target, count: int, generator: Generator) -> tuple[dict[str
     if rhat > _HOPELESS or flat.abs().max() > 1e30:
         raise NoPrior(f"MCMC on the prior did not settle: R-hat is {rhat:.2f}. {advice}")
     findings = []
-    if rhat > 1.05 or ess < 100 or chains.findings:
+    if rhat > MAX_RHAT or ess < MIN_ESS or chains.findings:
         seen = ", ".join([f"R-hat {rhat:.2f}", f"{ess:.0f} effective draws", *(one.code for one in chains.findings)])
         message = f"The prior had to be drawn by MCMC, which mixed poorly ({seen}). Its tails may be missing."
         findings.append(Finding("approximate", message))

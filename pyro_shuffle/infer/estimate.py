@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyro_shuffle.errors import Finding
@@ -57,6 +58,13 @@ class Chains(Draws):
 
     traces: dict[str, Tensor]  # more quantities (chain, draw, ...) on which to judge it
     derived: dict[str, Tensor]  # draws of the values that `points` are not enough to rebuild
+
+    @property
+    def visits(self) -> Tensor | None:
+        """(chain, draw): the number of each draw's mode, if a search found several."""
+        if "mode" not in self.history:
+            return None
+        return self.points.new_tensor(self.history["mode"].to_numpy(), dtype=torch.long).view(len(self.points), -1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -40,7 +40,6 @@ _FEWER_PROBES = 12  # along lines, each of which costs more
 _NARROWEST = 0.5  # share of a variance that is always kept: at a prior's bound, say, the scores are all but 0
 _MOST_INFORMATION = 2.0  # along a line it is at most 1 under a Normal posterior
 _MOST_LEVERAGE = 0.5
-_TOO_FEW = "there are too few draws to allow for more"
 
 
 class Adjusted(NamedTuple):
@@ -124,7 +123,7 @@ def _adjusted(density: Density, points: Tensor, tables: Tables, clusters: Tensor
         tables = tables[0].expand(len(blocks), *tables[0].shape)
     count, each = blocks.shape[:2]
     if count < 2 or each < 2 or count * (min(each, distinct) - 1) < _DRAWS_EACH * len(free):
-        return Adjusted.not_at_all(points, _TOO_FEW)
+        return Adjusted.not_at_all(points, "there are too few draws to allow for more")
 
     wanted = max(_FEWEST_DRAWS, _DRAWS_EACH * len(free))
     some = evenly(torch.arange(count, device=points.device), -(-wanted // (each - 1)))

@@ -101,7 +101,7 @@ def fit_paired(method: MCMC, job: Job) -> Chains:
         points = chains.points.flatten(0, 1)[None]
         if not job.engine.is_identified:
             return chains, Adjusted.not_at_all(points, NETWORK)
-        modes = points.new_tensor(chains.history["mode"].to_numpy())[None] if "mode" in chains.history else None
+        modes = None if chains.visits is None else chains.visits.view(1, -1)
         return chains, adjusted(Density(weighted), points, matching[None], clusters(rows), modes)
 
     def log_likelihood(point: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-import torch
 from tqdm.auto import tqdm
 
 from pyro_shuffle.errors import Finding
@@ -94,10 +93,7 @@ class MCMC:
         if loop.ranks.size > 1:
             estimate = joined(estimate, loop.ranks, self.chains)
         estimate.findings.extend(truncation(target, estimate))
-        visits = None
-        if "mode" in estimate.history:
-            visits = estimate.points.new_tensor(estimate.history["mode"].to_numpy(), dtype=torch.long)
-            visits = visits.view(self.chains, -1)
+        visits = estimate.visits
         estimate.plan.notes += [*init_note(self.init), *sampler.search.notes(visits)]
         estimate.findings.extend(sampler.search.chain_findings(visits))
         return _with_reproduced_pairs(estimate)

@@ -151,7 +151,7 @@ def _from_init(engine: Engine, density: Density, chains: int, generator: Generat
     except (DataError, FitError):  # the given values may be the way out
         points = target.first_point(0.0).repeat(chains, 1)
     state = _with_matchings(density, with_init(init, target, points), generator)
-    if not all(part.isfinite().all() for part in density.gradient(state)):
+    if not _can_start(density, state).all():
         raise FitError(
             "The log density or its gradient is NaN or infinite at the values of init, so the chains cannot start "
             "there. Give values under which the outputs are possible, or leave init out."
@@ -204,13 +204,18 @@ def _scattered(density: Density, usual: State, generator: Generator) -> State:
 
 def _if_sound(density: Density, state: State, usual: State) -> State:
     """Each chain's `state` if it can start there, and otherwise its `usual` one."""
-    log_prob, gradient = density.gradient(state)
-    is_sound = (log_prob.isfinite() & gradient.isfinite().all(1))[:, None]
+    is_sound = _can_start(density, state)[:, None]
     return State(*(torch.where(is_sound, new, old) for new, old in zip(state, usual, strict=True)))
 
 
+def _can_start(density: Density, state: State) -> Tensor:
+    """(chains,): whether the log density and its gradient are finite."""
+    log_prob, gradient = density.gradient(state)
+    return log_prob.isfinite() & gradient.isfinite().all(1)
+
+
 def require_finite_start(density: Density, state: State) -> None:
-    if not all(part.isfinite().all() for part in density.gradient(state)):
+    if not _can_start(density, state).all():
         raise FitError(
             "The log density or its gradient is NaN or infinite where the chains start, so there is no result. "
             "Rescale inputs that are far from 1 in size, and check that the model is defined for all values of "
