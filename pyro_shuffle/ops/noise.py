@@ -18,6 +18,11 @@ def gumbel(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     return -(-uniform(like, generator, *shape).clamp(min=1e-30).log()).log()
 
 
+def draw_category(logits: Tensor, generator: Generator) -> Tensor:
+    """An index along the last dimension, with chances in proportion to exp(`logits`)."""
+    return (logits + gumbel(logits, generator)).argmax(-1)
+
+
 def gamma(concentration: Tensor, generator: Generator | None) -> Tensor:
     return standard_gamma(concentration, generator)
 

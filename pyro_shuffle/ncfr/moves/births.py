@@ -10,12 +10,12 @@ from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
 from pyro_shuffle.ncfr.moves.columns import Observations
-from pyro_shuffle.ncfr.moves.proposals import draw_category, log_aimed, with_second, with_second_from_prior
+from pyro_shuffle.ncfr.moves.proposals import log_aimed, with_second, with_second_from_prior
 from pyro_shuffle.ncfr.moves.two_factors import PairMove
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_new_usage, harmonic
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import draw_category, normal, uniform
 
 _AIMS = 1000  # rows at whose residuals one birth may aim
 _RARE = 3.0  # rows; a factor with more is less often offered a death

@@ -6,7 +6,6 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.ncfr.weight_prior import WeightPrior
-from pyro_shuffle.ops.noise import gumbel
 
 
 def log_normal(values: Tensor, variance: Tensor) -> Tensor:
@@ -23,10 +22,6 @@ def log_aimed(values: Tensor, dots: Tensor, lengths: Tensor, width: Tensor) -> T
     variance = width.square()
     squares = (values.square().sum(1, keepdim=True) - dots.square() / (variance + lengths)) / variance
     return -(squares + values.shape[1] * variance.log() + torch.log1p(lengths / variance)) / 2
-
-
-def draw_category(logits: Tensor, generator: Generator) -> Tensor:
-    return (logits + gumbel(logits, generator)).argmax(-1)
 
 
 def with_second(weights: Tensor, chains: Tensor, value: Tensor) -> Tensor:

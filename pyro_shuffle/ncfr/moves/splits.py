@@ -11,13 +11,13 @@ from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
 from pyro_shuffle.ncfr.moves.columns import Observations
-from pyro_shuffle.ncfr.moves.proposals import draw_category, log_aimed, with_second, with_second_from_prior
+from pyro_shuffle.ncfr.moves.proposals import log_aimed, with_second, with_second_from_prior
 from pyro_shuffle.ncfr.moves.two_factors import PairMove
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.weight_prior import WeightPrior
 from pyro_shuffle.ops.buffet import inside, log_intensity
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import draw_category, normal, uniform
 
 _WIDTHS = 4  # from 1 to 0.03 prior deviations, of a split's new weights around the line through the old ones
 _LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings

@@ -19,16 +19,12 @@ from pyro_shuffle.infer.search.modes import Modes
 from pyro_shuffle.infer.search.shapes import root
 from pyro_shuffle.infer.swaps import suited_matchings
 from pyro_shuffle.matching.exact import Matrices
-from pyro_shuffle.ops.noise import gumbel, uniform
+from pyro_shuffle.ops.noise import draw_category, uniform
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
 
 _RESCUES = (0.1, 0.3)  # the shares of warm-up after which a chain that is lost is moved
 _FAR = 10.0  # in squared deviations for each number, and in nats
-
-
-def _drawn(log_chances: Tensor, generator: Generator) -> Tensor:
-    return (log_chances + gumbel(log_chances, generator)).argmax(1)
 
 
 def _at(values: Tensor, peaks: Tensor) -> Tensor:
@@ -83,8 +79,8 @@ class ModeJumps(Kernel):
         if len(modes) == 1:
             return state, Info()
         here = modes.log_belonging(state.point)
-        source = _drawn(here, generator)
-        goal = _drawn(modes.log_chances.expand_as(here), generator)
+        source = draw_category(here, generator)
+        goal = draw_category(modes.log_chances.expand_as(here), generator)
         point = self._mapped(state.point, source, goal)
         there = modes.log_belonging(point)
         proposal, log_ratio = self._proposal(state, point, generator)
@@ -181,7 +177,7 @@ class WithinModes(Kernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         before = self._modes.log_belonging(state.point)
-        peaks = _drawn(before, generator)
+        peaks = draw_category(before, generator)
         if peaks.is_cpu and not peaks.any():  # the map is the identity
             self._view.map = None
             moved, info = self._kernel(state, generator)
