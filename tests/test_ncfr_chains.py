@@ -96,7 +96,9 @@ def test_a_missing_cell_does_not_hold_the_switch_of_a_factor_that_only_it_would_
     x, y = rng.normal(size=(300, 1)), rng.normal(size=(300, 3))
     y[:, 0] = 0.2 * y[:, 0] + 3 * (rng.random(300) < 0.3)
     y[:30, 0] = np.nan
-    result = fit(ps.NCFR(ps.IBP(max_factors=4)), ps.Data.paired(x, y), ps.MCMC(60, 44, 1, thin=1), device)
+    method = ps.MCMC(60, 44, 1, [ps.kernels.Factors(restarts=1)], thin=1)
+    result = fit(ps.NCFR(ps.IBP(max_factors=4)), ps.Data.paired(x, y), method, device)
+    assert result.posterior["sigma"][..., 0].mean() < 0.4  # the factor was found
     assert np.std(result.impute()[:30, 0]) < 0.5  # cells that are stuck at 0 or 3 would give 1.4
     assert result.impute()[:30, 0].mean() == pytest.approx(np.nanmean(y[:, 0]), abs=0.25)
 

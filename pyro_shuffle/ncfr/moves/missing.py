@@ -97,8 +97,10 @@ class _Cells:
                 (of_loadings, 1 / variances, -slots.loadings.mT),
                 (of_direct, inverse_prior, -model.basis.coordinates(params.direct, params.baseline)),
             )
-            precision = sum((line.square() * weights).sum(2, keepdim=True) for line, weights, _ in terms)
-            pull = sum((line * weights * gap).sum(2, keepdim=True) for line, weights, gap in terms)
+            precision = pull = torch.zeros_like(noise)
+            for line, weights, gap in terms:
+                precision = precision + (line.square() * weights).sum(2, keepdim=True)
+                pull = pull + (line * weights * gap).sum(2, keepdim=True)
             steps = (pull + precision.sqrt() * normal(pull, generator)) / precision
             steps = torch.where(precision > 0, steps, 0.0)
 
