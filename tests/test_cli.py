@@ -208,7 +208,7 @@ def test_ncfr_takes_a_likelihood_for_each_target(no_report, capsys):
     assert "--column-likelihood names 'visit'" in capsys.readouterr().err
     assert run(f"{command} --likelihood gamma") == 2
     assert "NCFR does not take" in capsys.readouterr().err
-    assert run(f"{command} --column-likelihood visits=poisson --loadings sparse") == 0
+    assert run(f"{command} --column-likelihood Visits=poisson --loadings sparse") == 0
     assert "The likelihood of 'old' is bernoulli" in capsys.readouterr().out
     model = ps.load("out/fit.nc").fit.target.program
     assert model.likelihood == {"kg": "normal", "visits": "poisson", "old": "bernoulli"} and model.loadings == "sparse"

@@ -15,6 +15,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.models.families.base import refuse_words, target_columns
 from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import report
+from pyro_shuffle.tables import spellings
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.options import Values
@@ -197,15 +198,18 @@ def _likelihood(options: Namespace, rows: Rows) -> tuple[Any, list[str]]:
 def _likelihoods_by_column(options: Namespace, rows: Rows) -> tuple[str | dict[Any, str], list[str]]:
     """NCFR's. A target has the one named for it, or else --likelihood, or else the one that it calls for."""
     names = outcomes.output_names(rows)
-    named = dict(options.column_likelihood or ())
-    if len(named) < len(options.column_likelihood or ()):
-        raise ValueError("--column-likelihood names a column twice. Give each one likelihood.")
-    if unknown := [name for name in named if name not in map(str, names)]:
-        raise ValueError(f"--column-likelihood names {unknown[0]!r}, but the targets are {listed(names, 8)}.")
+    named: dict[int, str] = {}
+    for given, likelihood in options.column_likelihood or ():
+        (place,) = spellings.places([given], list(map(str, names)))
+        if place < 0:
+            raise ValueError(f"--column-likelihood names {given!r}, but the targets are {listed(names, 8)}.")
+        if place in named:
+            raise ValueError("--column-likelihood names a column twice. Give each one likelihood.")
+        named[place] = likelihood
     chosen = {}
     guessed: dict[str, list[Any]] = {"bernoulli": [], "ordinal": [], "normal": []}
     for place, (name, column) in enumerate(zip(names, target_columns(rows), strict=True)):
-        chosen[name] = named.get(str(name), options.likelihood)
+        chosen[name] = named.get(place, options.likelihood)
         if chosen[name] is None:
             chosen[name] = "bernoulli" if outcomes.is_binary(rows, place) else "ordinal" if column.ordered else "normal"
             guessed[chosen[name]].append(name)
