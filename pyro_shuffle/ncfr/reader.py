@@ -204,13 +204,6 @@ class Reader:
     def in_units(self, y: Tensor) -> Tensor:
         return self._y_centre + y * self.y_unit
 
-    def standardised(self, coef: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
-        """Slopes (B, q, d) and means (B, q), from a regression in the data's units."""
-        coef = coef.double()
-        slopes = (coef * self.x_unit[:, None] / self.y_unit).mT
-        means = self.in_standard_units(intercept + self._x_centre @ coef)
-        return slopes, means
-
     def is_shared(self, name: str) -> bool:
         """Whether a variance is one number for all outputs or all factors."""
         return not self._shapes[name]
