@@ -62,7 +62,7 @@ class FusedSweep:
         from pyro_shuffle.ops.factors.sweep import run
 
         basis = self._model.basis
-        packed = params.take((params.usage == 0).byte().argsort(dim=1, stable=True))
+        packed = params.packed()
         fields = {name: getattr(packed, name) for name in (*_BY_SLOT, "sigma")} | {
             "num_factors": (packed.usage > 0).sum(1, keepdim=True),
             "scalars": torch.stack([getattr(packed, name) for name in _SCALARS], 1),

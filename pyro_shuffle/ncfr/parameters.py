@@ -99,6 +99,18 @@ class Parameters:
         chains = torch.arange(len(slots), device=slots.device)[:, None]
         return replace(self, **{name: getattr(self, name)[chains, slots] for name in _SLOTTED})
 
+    def packed(self) -> Parameters:
+        """A copy in which each chain's factors, in their order, come before its empty slots."""
+        return self.take(self._used_first())
+
+    def trimmed(self) -> Parameters:
+        """The same, with as few empty slots as the batch allows, and at least one slot."""
+        width = max(int((self.usage > 0).sum(1).max()), 1)
+        return self.take(self._used_first()[:, :width])
+
+    def _used_first(self) -> Tensor:
+        return (self.usage == 0).byte().argsort(dim=1, stable=True)
+
     def first(self, count: int) -> Parameters:
         """A view of the first slots, through which they can be written."""
         return replace(self, **{name: getattr(self, name)[:, :count] for name in _SLOTTED})

@@ -99,9 +99,7 @@ def log_likelihood(params: Parameters, x: Tensor, y: Tensor, sparse: bool, gener
 
 def used_slots(params: Parameters) -> Parameters:
     """The shared fields, with as few empty slots as the batch allows."""
-    width = max(int((params.usage > 0).sum(1).max()), 1)
-    used_first = (params.usage == 0).byte().argsort(dim=1, stable=True)
-    return replace(params, factors=params.usage[..., None]).take(used_first[:, :width])
+    return replace(params, factors=params.usage[..., None]).trimmed()
 
 
 def rows_log_likelihood(params: Parameters, x: Tensor, y: Tensor, sparse: bool, generator: Generator) -> Tensor:

@@ -87,9 +87,7 @@ def _states(
         places = evenly(places.view(-1, chains), max(wanted // chains, 1)).flatten()
     passes = 1 if fit.is_mode else max(wanted // len(places), 1)  # a mode holds the factors' posterior means
     for part in places.split(size):
-        params = model.read(estimate.states.point[part])
-        width = max(int((params.usage > 0).sum(1).max()), 1)
-        params = params.take((params.usage == 0).byte().argsort(dim=1, stable=True)[:, :width])
+        params = model.read(estimate.states.point[part]).trimmed()
         params.factors = params.factors.contiguous()
         state = State(estimate.states.point[part], estimate.states.matching[part])
         normal = model if model.columns is None else Likelihoods(model).as_normal(state, params, generator)
