@@ -16,7 +16,7 @@ from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_densities import row_log_densities
 from pyro_shuffle.ncfr.row_likelihood import used_slots, with_factors
 from pyro_shuffle.ops.groups import invert
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import accepted, normal, uniform
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Run, Target
 
@@ -55,7 +55,7 @@ class Links:
                 points[:, place] += _LARGEST_STEP * normal(old, generator) * finest ** uniform(old, generator)
                 proposed, _ = self.compiled(points)
                 # The proposal is symmetric, so the acceptance ratio is density(new) / density(old).
-                accept = uniform(current, generator).log() < proposed - current
+                accept = accepted(proposed - current, generator)
                 points[:, place] = torch.where(accept, points[:, place], old)
                 current = torch.where(accept, proposed, current)
 

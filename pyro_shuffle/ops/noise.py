@@ -23,6 +23,11 @@ def draw_category(logits: Tensor, generator: Generator) -> Tensor:
     return (logits + gumbel(logits, generator)).argmax(-1)
 
 
+def accepted(log_ratio: Tensor, generator: Generator) -> Tensor:
+    """The Metropolis-Hastings decisions. A ratio that is NaN is rejected."""
+    return uniform(log_ratio, generator).log() < log_ratio
+
+
 def gamma(concentration: Tensor, generator: Generator | None) -> Tensor:
     return standard_gamma(concentration, generator)
 

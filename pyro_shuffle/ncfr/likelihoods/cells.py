@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from pyro_shuffle.distributions.mixed import Columns
 from pyro_shuffle.distributions.noises import Expansion, Noise
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ops.noise import uniform
 
 
 def rows_at(values: Tensor, rows: Tensor) -> Tensor:
@@ -25,11 +24,6 @@ def rows_at(values: Tensor, rows: Tensor) -> Tensor:
 def predictors(model: Reader, params: Parameters, x: Tensor) -> Tensor:
     """(B, N, q), at the inputs `x`."""
     return model.in_units((params.linear_part(x) + params.factor_part()).mT)
-
-
-def accepted(log_ratio: Tensor, generator: Generator) -> Tensor:
-    """The Metropolis-Hastings decisions. A ratio that is NaN is rejected."""
-    return uniform(log_ratio, generator).log() < log_ratio
 
 
 @dataclass

@@ -11,8 +11,8 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
-from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells, accepted
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells
+from pyro_shuffle.ops.noise import accepted, normal, uniform
 
 _WIDTH = "category_width"
 

@@ -13,8 +13,8 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
-from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells, accepted
-from pyro_shuffle.ops.noise import bulk_normal, normal, uniform
+from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells
+from pyro_shuffle.ops.noise import accepted, bulk_normal, normal, uniform
 
 _SLOTS = 8  # whose loadings move at once
 _INPUTS = 4  # whose direct weights move with them

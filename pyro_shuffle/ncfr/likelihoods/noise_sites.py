@@ -6,9 +6,9 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.mixed import NOISE_SITES
-from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells, accepted
+from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells
 from pyro_shuffle.ops.lattice import lattice_draw
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import accepted, normal, uniform
 
 _TRIES = 2  # of a random walk, in each sweep
 _FINEST = {"sigma": 1.5, "dispersion": 3.0, "df": 6.0}  # over √N: the shortest steps of the sites' logarithms

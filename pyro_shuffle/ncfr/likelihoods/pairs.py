@@ -15,10 +15,10 @@ from torch import Generator, Tensor
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
-from pyro_shuffle.ncfr.likelihoods.cells import Cells, accepted, rows_at
+from pyro_shuffle.ncfr.likelihoods.cells import Cells, rows_at
 from pyro_shuffle.ops.buffet import log_any
 from pyro_shuffle.ops.groups import Groups
-from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.ops.noise import accepted, uniform
 
 _REFERENCE = 1024  # inputs over which the density of an output with no partner is averaged, to name its owner
 _ENTRIES = 500_000  # that are held at once

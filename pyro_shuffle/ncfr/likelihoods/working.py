@@ -7,9 +7,9 @@ from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
 from pyro_shuffle.distributions.noises import Counts, StudentNoise, Thresholds, normal_cdf
-from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells, accepted
+from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells
 from pyro_shuffle.ncfr.likelihoods.noise_sites import draw_sigma
-from pyro_shuffle.ops.noise import bulk_normal, gamma, uniform
+from pyro_shuffle.ops.noise import accepted, bulk_normal, gamma, uniform
 
 _LOGISTIC_SCALE = 0.6  # at which a logistic distribution is most like the standard Normal
 

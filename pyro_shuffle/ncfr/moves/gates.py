@@ -19,7 +19,7 @@ from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import gate_gain, inside, log_any, log_used
 from pyro_shuffle.ops.lattice import lattice_draw
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import accepted, normal, uniform
 from pyro_shuffle.ops.ridge import log_evidence
 
 _LEAPFROG_STEPS = 5
@@ -97,7 +97,7 @@ class _Gates:
     def _accept(self, point: Tensor, log_variance: Tensor, log_ratio: Tensor, generator: Generator) -> Tensor:
         """Accept each gate with the ratio `exp(log_ratio) · density(new) / density(old)`."""
         proposed = self._log_likelihood(point) + self._log_prior(point, log_variance)
-        accept = self._used & (uniform(proposed, generator).log() < log_ratio + proposed - self._log_density)
+        accept = self._used & accepted(log_ratio + proposed - self._log_density, generator)
         self.point = torch.where(accept[..., None], point, self.point)
         self.log_variance = torch.where(accept, log_variance, self.log_variance)
         self._log_density = torch.where(accept, proposed, self._log_density)

@@ -24,7 +24,7 @@ from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_nonempty, log_any
 from pyro_shuffle.ops.cycles import flip_cycles
 from pyro_shuffle.ops.groups import Groups, invert
-from pyro_shuffle.ops.noise import bulk_normal, uniform
+from pyro_shuffle.ops.noise import accepted, bulk_normal, uniform
 from pyro_shuffle.ops.permanent import sample_matchings
 
 _POOL = 256  # inputs that one sweep offers to all rows as phantoms
@@ -216,7 +216,7 @@ def _correct_for_nonempty_columns(
         on = torch.where(needs_row[..., None], nonempty, independent)
         noise = params.factor_variance.sqrt()[..., None] * bulk_normal(params.factors, generator)
         params.factors = torch.where(unobserved, (params.factor_means(x) + noise) * on, params.factors)
-    accept = uniform(params.alpha, generator).log() < log_ratio
+    accept = accepted(log_ratio, generator)
     params.factors = torch.where(accept[:, None, None], params.factors, old.factors)
     params.phantom = torch.where(accept[:, None], params.phantom, old.phantom)
     return accept

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.ncfr.moves.columns import Observations
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import draw_usage
-from pyro_shuffle.ops.noise import normal, uniform
+from pyro_shuffle.ops.noise import accepted, normal, uniform
 
 SPIKES = 2.0  # how many rows, on average, the spike-and-slab proposal offers exactly one factor
 
@@ -53,7 +53,7 @@ def replace_singletons(
         log_excess = torch.log1p(spike / (1 - spike) / (rate * (-rate).exp()))
         log_ratio += log_excess * ((held == 1).long() - (offered == 1).long())
     fits = offered_so_far[:, -1:] <= empty.sum(1, keepdim=True)
-    accept = fits & (uniform(rate, generator).log() < log_ratio - penalty * offered)
+    accept = fits & accepted(log_ratio - penalty * offered, generator)
 
     accepted_slots = accept.gather(1, owner)
     born = new & accepted_slots

@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 from pyro_shuffle.ncfr.moves.columns import Observations
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import draw_nonempty, log_any, log_used
-from pyro_shuffle.ops.noise import bulk_normal, uniform
+from pyro_shuffle.ops.noise import accepted, bulk_normal, uniform
 
 
 class PairPosterior:
@@ -159,7 +159,7 @@ class PairMove:
         before, after = residual_projections.split(2, 1)
         log_ratio = log_ratio + _log_likelihood(new, rows, means, after)
         log_ratio = log_ratio - _log_likelihood(self.old, rows, self.means, before)
-        accept = possible & (uniform(log_ratio, generator).log() < log_ratio)
+        accept = possible & accepted(log_ratio, generator)
         if accept.is_cuda or accept.any():  # to ask a GPU would cost a wait
             new.factors, nonempty = PairPosterior(new, rows, means, after).draw(generator)
             accept &= nonempty
