@@ -14,6 +14,7 @@ from pyro_shuffle.compat import largest_in_batch
 from pyro_shuffle.distributions.noises import Counts, Noise, Thresholds
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.distributions.spiked import SpikeAndSlab
+from pyro_shuffle.ops.buffet import spiked_variance
 
 CEILING = 5  # times one more than a column's largest count: the most that one factor raises a mean to
 _SETTINGS = 16  # of the switches, over which a category's chance is averaged
@@ -41,7 +42,7 @@ class UsedFactors(NamedTuple):
 
     def moments(self, chances: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance of what the factors add to each predictor, if they are used with these chances."""
-        variances = chances * (self.variances + (1 - chances) * self.means.square())
+        variances = spiked_variance(chances, self.means, self.variances)
         return (chances * self.means) @ self.loadings, variances @ self.loadings.square()
 
 

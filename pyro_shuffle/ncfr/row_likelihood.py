@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.parameters import Parameters
+from pyro_shuffle.ops.buffet import spiked_variance
 from pyro_shuffle.ops.noise import uniform
 
 _PASSES = 3  # Gibbs passes for a draw of the factors
@@ -26,7 +27,7 @@ def dense_means(params: Parameters, x: Tensor, y: Tensor) -> Tensor:
     rates = params.log_odds(x).sigmoid()
     means_if_on = params.factor_means(x)
     means = rates * means_if_on
-    variances = (rates * (params.factor_variance[..., None] + (1 - rates) * means_if_on.square())).mean(2)
+    variances = spiked_variance(rates, means_if_on, params.factor_variance[..., None]).mean(2)
     residuals = ((y - params.linear_part(x)) / params.sigma[..., None] - loadings.mT @ means).nan_to_num()
     precision = loadings @ loadings.mT + variances.clamp(min=1e-12).reciprocal().diag_embed()
     return means + torch.linalg.solve_ex(precision, loadings @ residuals).result

@@ -18,6 +18,7 @@ from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_likelihood import with_factors
+from pyro_shuffle.ops.buffet import spiked_variance
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import State
@@ -112,5 +113,5 @@ def _of_inputs(model: Reader, params: Parameters) -> tuple[Tensor, Tensor, Tenso
     is_false = (params.phantom != NO_PHANTOM)[:, None]
     prior = chances(params, model.x, model.num_rows)
     means = params.factor_means(model.x)
-    variances = prior * (params.factor_variance[..., None] + (1 - prior) * means.square())
+    variances = spiked_variance(prior, means, params.factor_variance[..., None])
     return torch.where(is_false, prior * means, params.factors), variances * is_false, torch.where(is_false, prior, on)

@@ -34,6 +34,29 @@ def log_any(log_odds: Tensor, log_none: Tensor) -> Tensor:
     return torch.where(log_none < -_NEGLIGIBLE, complement, log_odds.logsumexp(-1))
 
 
+def log_nonempty(log_odds: Tensor, which: Tensor) -> Tensor:
+    """The log probability that each of the features `which` (..., K) has some row, from `log_odds` (..., K, N)."""
+    return torch.where(which, log_any(log_odds, logsigmoid(-log_odds).sum(-1)), 0.0).sum(-1)
+
+
+def spiked_variance(chance: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """That of a value which has this `mean` and `variance` with some `chance`, and is otherwise 0."""
+    return chance * (variance + (1 - chance) * mean.square())
+
+
+def slab_posterior(
+    information: Tensor, precision: Tensor, mean: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A Normal value's posterior mean and precision, and the log of how much likelier the data are than if it were 0.
+
+    The value z has the prior `mean` and `variance`, and the log-likelihood `information z − precision z² / 2`.
+    """
+    precision = precision + 1 / variance
+    centre = (information + mean / variance) / precision
+    log_gain = (centre.square() * precision - mean.square() / variance - (precision * variance).log()) / 2
+    return centre, precision, log_gain
+
+
 def draw_nonempty(log_odds: Tensor, generator: Generator | None) -> Tensor:
     """Switches with `log_odds` (..., N), given that some row's is on. None is on if all their odds are 0.
 

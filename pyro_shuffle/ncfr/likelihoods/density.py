@@ -16,6 +16,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.distributions.mixed import Columns
 from pyro_shuffle.distributions.noises import Noise
 from pyro_shuffle.ncfr.parameters import Parameters
+from pyro_shuffle.ops.buffet import spiked_variance
 from pyro_shuffle.ops.noise import normal, uniform
 
 _NEWTON_STEPS = 5
@@ -77,7 +78,7 @@ def _approximate(outputs: _Outputs, linear: Tensor, loadings: Tensor, prior: _Pr
     slots = loadings.shape[1]
     products = (loadings[:, :, None] * loadings[:, None]).flatten(1, 2)
     means = prior.chances * prior.means
-    precisions = (prior.chances * (prior.variances + (1 - prior.chances) * prior.means.square())).clamp(min=1e-12) ** -1
+    precisions = spiked_variance(*prior).clamp(min=1e-12) ** -1
     eta = outputs.rough.expand_as(linear)
     for _ in range(_NEWTON_STEPS):
         slope, curvature = outputs.derivatives(eta)

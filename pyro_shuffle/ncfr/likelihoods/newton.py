@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import softplus
 
 from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells
+from pyro_shuffle.ops.buffet import slab_posterior
 from pyro_shuffle.ops.noise import accepted, bulk_normal, normal, uniform
 
 _SLOTS = 8  # whose loadings move at once
@@ -28,13 +29,6 @@ class _Quadratic(NamedTuple):
 
     def at(self, values: Tensor) -> Tensor:
         return (self.information - self.precision * values / 2) * values
-
-    def slab(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The value's posterior mean and precision if it is on, and the log of how much likelier that makes the row."""
-        precision = self.precision + 1 / variance
-        centre = (self.information + mean / variance) / precision
-        log_gain = (centre.square() * precision - mean.square() / variance - (precision * variance).log()) / 2
-        return centre, precision, log_gain
 
 
 def move_factors(cells: Cells, slots: Sequence[int], generator: Generator) -> None:
@@ -70,14 +64,14 @@ def move_factors(cells: Cells, slots: Sequence[int], generator: Generator) -> No
         old = params.factors[:, k]
         variance = params.factor_variance[:, k, None]
         forward = _Quadratic(current[1][:, turn] + current[2][:, turn] * old, current[2][:, turn])
-        centre, precision, log_total = forward.slab(means[:, k], variance)
+        centre, precision, log_total = slab_posterior(*forward, means[:, k], variance)
         new = centre + bulk_normal(centre, generator) * precision.rsqrt()
         if sparse:
             new = new * (uniform(new, generator) < (log_odds[:, k] + log_total).sigmoid())
 
         proposed = along_factors(moved(turn, (new - old)[..., None]))
         backward = _Quadratic(proposed[1][:, turn] + proposed[2][:, turn] * new, proposed[2][:, turn])
-        _, _, log_total_back = backward.slab(means[:, k], variance)
+        _, _, log_total_back = slab_posterior(*backward, means[:, k], variance)
         if sparse:
             log_total, log_total_back = (
                 softplus(log_odds[:, k] + one, threshold=40) for one in (log_total, log_total_back)

@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.ncfr.likelihoods.cells import Cells, rows_at
-from pyro_shuffle.ops.buffet import log_any
+from pyro_shuffle.ops.buffet import log_nonempty
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import accepted, uniform
 
@@ -80,14 +80,13 @@ def move_phantoms(cells: Cells, logits: Tensor, generator: Generator) -> None:
     def log_prior(phantom: Tensor) -> Tensor:
         return logsigmoid(torch.where(phantom == NO_PHANTOM, -logits, logits))
 
-    def log_nonempty(phantom: Tensor) -> Tensor:
-        log_odds = params.log_odds(model.inputs_at(phantom))
-        return torch.where(params.usage > 0, log_any(log_odds, logsigmoid(-log_odds).sum(2)), 0.0).sum(1)
+    def log_divisor(phantom: Tensor) -> Tensor:
+        return log_nonempty(params.log_odds(model.inputs_at(phantom)), params.usage > 0)
 
     log_ratios, etas = _log_ratios(cells, model.inputs_at(phantom))
     accept = accepted(log_ratios + log_prior(phantom) - log_prior(params.phantom), generator)
     if params.gated:
-        log_ratio = log_nonempty(params.phantom) - log_nonempty(torch.where(accept, phantom, params.phantom))
+        log_ratio = log_divisor(params.phantom) - log_divisor(torch.where(accept, phantom, params.phantom))
         accept &= accepted(log_ratio, generator)[:, None]
     _take_predictors(cells, etas, accept)
     params.phantom = torch.where(accept, phantom, params.phantom)

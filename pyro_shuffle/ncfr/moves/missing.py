@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.ncfr.moves.regressions import direct_prior, loadings_root
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ops.buffet import slab_posterior
 from pyro_shuffle.ops.noise import bulk_normal, normal, uniform
 
 _ROUNDS = 2  # of each move
@@ -50,11 +51,9 @@ class _Cells:
             pulls = slots.loadings @ (self.weights * self.residuals)
             parts = (slots.factors, means, variances, observed, log_odds, pulls)
             old, mean, variance, from_cells, prior_odds, pull = (part.gather(1, chosen) for part in parts)
-            precision = from_cells + 1 / variance
-            centre = (pull + from_cells * old + mean / variance) / precision
+            centre, precision, evidence = slab_posterior(pull + from_cells * old, from_cells, mean, variance)
             new = centre + bulk_normal(centre, generator) * precision.rsqrt()
             if self.model.sparse:
-                evidence = (precision * centre.square() - mean.square() / variance - (precision * variance).log()) / 2
                 new = new * (uniform(new, generator) < (prior_odds + evidence).sigmoid())
             proposed = slots.factors.scatter(1, chosen, new)
             proposed = torch.where(used & proposed.any(2, keepdim=True), proposed, slots.factors)

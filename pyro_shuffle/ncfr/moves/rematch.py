@@ -21,7 +21,7 @@ from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.ncfr.pair_densities import draw_among, pair_vectors
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ops.buffet import draw_nonempty, log_any
+from pyro_shuffle.ops.buffet import draw_nonempty, log_nonempty
 from pyro_shuffle.ops.cycles import flip_cycles
 from pyro_shuffle.ops.groups import Groups, invert
 from pyro_shuffle.ops.noise import accepted, bulk_normal, uniform
@@ -182,11 +182,6 @@ def _draw_matchings(
     return matching
 
 
-def _log_nonempty(log_odds: Tensor, which: Tensor) -> Tensor:
-    """(B,): the log probability that each of the factors `which` has some row."""
-    return torch.where(which, log_any(log_odds, logsigmoid(-log_odds).sum(2)), 0.0).sum(1)
-
-
 def _correct_for_nonempty_columns(
     model: Reader, old: Parameters, old_matching: Tensor, params: Parameters, matching: Tensor, generator: Generator
 ) -> Tensor:
@@ -202,14 +197,14 @@ def _correct_for_nonempty_columns(
     used = params.usage > 0
     log_odds = params.log_odds(x).expand_as(params.factors)
     old_log_odds = old.log_odds(model.inputs_at(old.phantom)).expand_as(params.factors)
-    log_ratio = _log_nonempty(old_log_odds, used) - _log_nonempty(log_odds, used)
+    log_ratio = log_nonempty(old_log_odds, used) - log_nonempty(log_odds, used)
     if model.unobserved is not None:
         unobserved = model.unobserved[matching][:, None]
         was_unobserved = model.unobserved[old_matching][:, None]
         needs_row = used & ~((params.factors != 0) & ~unobserved).any(2)
         log_odds = log_odds.masked_fill(~unobserved, -torch.inf)
         old_log_odds = old_log_odds.masked_fill(~was_unobserved, -torch.inf)
-        log_ratio += _log_nonempty(log_odds, needs_row) - _log_nonempty(old_log_odds, needs_row)
+        log_ratio += log_nonempty(log_odds, needs_row) - log_nonempty(old_log_odds, needs_row)
 
         nonempty = draw_nonempty(log_odds, generator)
         independent = uniform(log_odds, generator) < log_odds.sigmoid()
