@@ -56,6 +56,12 @@ def with_factors(params: Parameters, x: Tensor, y: Tensor, sparse: bool, generat
     return params
 
 
+def switch_proposal(posterior: Tensor, prior: Tensor, usage: Tensor) -> Tensor:
+    """(B, n, W): the switches' chances for importance sampling, from an estimate of their `posterior` ones."""
+    defensive = torch.where(usage[:, None] > 0, (prior + 0.5) / 2, 0.0)  # it keeps the weights bounded
+    return posterior.lerp(defensive.expand_as(posterior), min(1 / usage.shape[1], _MOST_DEFENSIVE))
+
+
 def log_likelihood(params: Parameters, x: Tensor, y: Tensor, sparse: bool, generator: Generator) -> Tensor:
     """(B, n): each row's log density in standardised units. The switches are summed by importance sampling.
 
@@ -88,8 +94,7 @@ def log_likelihood(params: Parameters, x: Tensor, y: Tensor, sparse: bool, gener
     prior = params.log_odds(x).sigmoid().mT
     started = with_factors(params, x, y, sparse, generator)
     posterior = draw_factors(started, x, y, sparse, _PROPOSAL_PASSES, generator).mT
-    defensive = torch.where(params.usage[:, None] > 0, (prior + 0.5) / 2, 0.0)  # it keeps the weights bounded
-    proposal = posterior.lerp(defensive.expand_as(posterior), min(1 / slots, _MOST_DEFENSIVE))
+    proposal = switch_proposal(posterior, prior, params.usage)
     terms = []
     for _ in range(_SAMPLES):
         on = uniform(proposal, generator) < proposal

@@ -16,6 +16,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.distributions.mixed import Columns
 from pyro_shuffle.distributions.noises import Noise
 from pyro_shuffle.ncfr.parameters import Parameters
+from pyro_shuffle.ncfr.row_likelihood import switch_proposal
 from pyro_shuffle.ops.buffet import spiked_variance
 from pyro_shuffle.ops.noise import normal, uniform
 
@@ -24,7 +25,6 @@ _TEMPER = 0.8  # the power of the Normal cells, which keeps the proposal wider t
 _BURN_IN = 3
 _PASSES = 12  # that estimate how often each switch is on
 _SAMPLES = 32
-_MOST_DEFENSIVE = 0.2  # the largest share of the switches' proposal that ignores that estimate
 _ENTRIES = 500_000  # that are held at once
 
 
@@ -120,8 +120,7 @@ def _log_likelihood(params: Parameters, x: Tensor, outputs: _Outputs, sparse: bo
     cells, mode = _approximate(outputs, linear, params.loadings, prior)
     proposal = chances
     if sparse:
-        defensive = torch.where(params.usage[:, None] > 0, (chances + 0.5) / 2, 0.0)  # it keeps the weights bounded
-        proposal = _chances_on(cells, prior, mode, generator).lerp(defensive, min(1 / means.shape[2], _MOST_DEFENSIVE))
+        proposal = switch_proposal(_chances_on(cells, prior, mode, generator), chances, params.usage)
 
     information = cells.information + means / prior.variances
     terms = []
