@@ -9,6 +9,7 @@ import pandas as pd
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
+from pyro_shuffle.ncfr import alignment
 
 RECOVERY = [(20, 0), (3, 0), (40, 0), (0, 0), (8, 0), *((20, seed) for seed in range(1, 5))]
 STARTS = [(start, rotations) for start in (1, 60) for rotations in (1, 10)]
@@ -20,7 +21,7 @@ def measure(factors: int, seed: int, method: ps.MCMC, device: str, gates: str = 
         warnings.simplefilter("always", ps.FitWarning)
         result = ps.fit(ps.NCFR(gates=gates), ps.Data.paired(split.x, split.y), method, seed, device, progress=False)
     found, (lower, upper) = result.loadings().response, result.predict_interval(split.test_x)
-    cosines = loadings @ found / np.outer(np.linalg.norm(loadings, axis=1), np.linalg.norm(found, axis=0))
+    cosines = alignment.cosines(loadings, found.T)
     error = np.linalg.norm(result.posterior["coef"].mean((0, 1)) - coef) / multi_output.best_ridge_error(split, coef)
     return {
         "Median K": int(np.median(result.posterior["num_factors"])),

@@ -72,23 +72,30 @@ _UNLABELLED = Coordinates(unlabelled=True)
 _BY_FACTOR = Coordinates(labels=("factor",), unlabelled=True)
 
 
+class _Handled(Messenger):
+    """`model`, which runs under this handler."""
+
+    def __init__(self, model: Callable[[Data], Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def __call__(self, data: Data) -> Any:
+        with self:
+            return self.model(data)
+
+
 @effectful(type="sticks")
 def _sticks() -> int:
     """The number of sticks to which `StickBreaking` has cut the buffet, or 0."""
     return 0
 
 
-class StickBreaking(Messenger):
+class StickBreaking(_Handled):
     """`model`, whose `NCFR` has a stick-breaking buffet of `slots` factors. Its shared sites are then continuous."""
 
     def __init__(self, model: Callable[[Data], Any], slots: int) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         self.slots = slots
-
-    def __call__(self, data: Data) -> Any:
-        with self:
-            return self.model(data)
 
     def _pyro_sticks(self, msg: dict[str, Any]) -> None:
         msg.update(value=self.slots, done=True)
@@ -99,15 +106,7 @@ def _defaults_to_constant_gates() -> bool:
     return False
 
 
-class _ConstantGates(Messenger):
-    def __init__(self, model: Callable[[Data], Any]) -> None:
-        super().__init__()
-        self.model = model
-
-    def __call__(self, data: Data) -> Any:
-        with self:
-            return self.model(data)
-
+class _ConstantGates(_Handled):
     def _pyro_constant_gates(self, msg: dict[str, Any]) -> None:
         msg.update(value=True, done=True)
 
@@ -127,7 +126,7 @@ def _constant_copy(model: NCFR) -> NCFR:
 
 def as_given(model: Callable[[Data], Any]) -> Callable[[Data], Any]:
     """The user's model, without the handlers that a method put around it."""
-    return as_given(model.model) if isinstance(model, StickBreaking | _ConstantGates) else model
+    return as_given(model.model) if isinstance(model, _Handled) else model
 
 
 class _Factors(NamedTuple):

@@ -259,19 +259,20 @@ class Factors(Kernel):
         return self.kernel_state.calls >= min(self.warmup / 2, (self.restarts + _GROWTHS) * _BETWEEN_RESTARTS)
 
     def _restart_is_due(self) -> bool:
-        calls = self.kernel_state.calls
-        done, since_last = divmod(calls, _BETWEEN_RESTARTS)
-        wanted = self.restarts if self.start is None else 1
-        return since_last == 0 and done < wanted and calls < self.warmup / 2
+        return self._is_among_first_turns(self.restarts if self.start is None else 1)
 
     def _growth_is_due(self) -> bool:
         if self._fused is None or self.start is not None or not self.restarts or self.births == "none":
             return False
         if self._likelihoods is not None:  # a residual that is not Normal is then no sign of a factor
             return False
+        return self._is_among_first_turns(self.restarts + _GROWTHS)
+
+    def _is_among_first_turns(self, count: int) -> bool:
+        """A turn to rebuild the factors comes every few sweeps, in the first half of warm-up."""
         calls = self.kernel_state.calls
         done, since_last = divmod(calls, _BETWEEN_RESTARTS)
-        return since_last == 0 and done < self.restarts + _GROWTHS and calls < self.warmup / 2
+        return since_last == 0 and done < count and calls < self.warmup / 2
 
     def _grow(self, state: State, generator: Generator) -> State:
         assert self._fused is not None
