@@ -71,7 +71,7 @@ class Engine(ABC):
     """Watched values on which chains may differ while their `readings` agree. They raise `ess`, and not `rhat`."""
 
     def fit(self, method: Method, job: Job) -> Estimate:
-        """Run a method. An engine may have a form of it of its own, or add a last step."""
+        """Run a method. An engine may have a form of it of its own."""
         return method.run(job)
 
     def may_have_modes(self, target: Target) -> bool:
