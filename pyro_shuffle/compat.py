@@ -13,12 +13,13 @@ from torch import Generator, Tensor
 from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "IS_ALL_TRUE",
     "UNSAFE_VIEW",
     "DispatchMode",
+    "abandon_pool",
     "active_handlers",
     "all_arguments",
     "base_of_view",
@@ -34,11 +35,15 @@ __all__ = [
     "stop_validating",
     "stored_constraint",
     "transform_depth",
+    "tree_flatten",
+    "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
     "validates",
     "without_autograd",
     "writes_in_place",
+    "written_arguments",
 ]
 
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
@@ -93,6 +98,18 @@ def writes_in_place(operation: Any) -> bool:
 def all_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Every argument of an operation of `torch.ops.aten`, in order, with the defaults filled in."""
     return [*args, *(kwargs.get(each.name, each.default_value) for each in operation._schema.arguments[len(args) :])]
+
+
+def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation of `torch.ops` changes."""
+    pairs = zip(operation._schema.arguments, all_arguments(operation, args, kwargs), strict=True)
+    return [value for each, value in pairs if each.alias_info is not None and each.alias_info.is_write]
+
+
+def abandon_pool(device: torch.device, pool: Any) -> None:
+    """Stop allocating from the pool of a CUDA graph whose capture never ended. It raises if the capture did end."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
 
 
 def without_autograd() -> AbstractContextManager[Any]:

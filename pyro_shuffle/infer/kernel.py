@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.program.capture import Captured
 from pyro_shuffle.program.density import Density, State
 
 
@@ -67,6 +68,9 @@ class Kernel(ABC):
 
     is_supplement = False
     """Whether it mixes too slowly to count as the update of its sites."""
+
+    captured: Captured | None = None
+    """The step that it replays as a CUDA graph on a GPU, if it does that itself. The plan reports its fate."""
 
     def __init__(self, sites: str | Sequence[str] | None = None) -> None:
         self.sites: tuple[str, ...] = (sites,) if isinstance(sites, str) else tuple(sites or ())

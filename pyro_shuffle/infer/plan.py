@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pyro_shuffle.program.capture import Captured
 from pyro_shuffle.program.compiled import Compiled
 
 
@@ -41,4 +42,13 @@ def back_end(*functions: Compiled | None) -> str:
     note = "the model ran as a compiled graph, checked against the eager model"
     if refusal is not None:
         note = f"the model ran eagerly, which is slower, because it could not be compiled: {refusal}"
+    elif graphs := [graph for function in used for graph in function.captured]:
+        note += _on_a_gpu(graphs)
     return note if rejection is None else f"{note}; points at which it raised were rejected ({rejection})"
+
+
+def _on_a_gpu(graphs: list[Captured]) -> str:
+    refusal = next((graph.refusal for graph in graphs if graph.refusal is not None), None)
+    if refusal is not None:
+        return f", but not as a CUDA graph, which is slower, since {refusal}"
+    return ", and replayed as a CUDA graph" if any(graph.replays for graph in graphs) else ""

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.program.batching import batched
+from pyro_shuffle.program.capture import CHECKED_CALLS, Captured, enclosure
+from pyro_shuffle.program.cuda_graphs import NotCapturable
 from pyro_shuffle.program.failures import first_line, is_rejection, why_not_compiled
 from pyro_shuffle.program.fast_paths import disqualify, is_supervised, warn_of_slowness, why_avoided
 from pyro_shuffle.program.replay import Tensors, replayable
@@ -19,7 +21,6 @@ _Key = tuple[tuple[torch.Size, torch.dtype], ...]  # a graph serves arguments of
 
 _PATH = "compiled graphs"  # they all run one model, so if one goes wrong then none is trusted
 _DIFFERS = "a traced graph gave different values from the model"
-_CHECKED_CALLS = frozenset({1, 2, *(4**power for power in range(3, 16))})
 _LARGE = 2_000_000  # numbers in an argument, above which a CPU takes one chain at a time, to save memory
 
 
@@ -58,6 +59,10 @@ class Compiled:
 
     def __call__(self, *arguments: Tensor) -> Tensors:
         key = tuple([(argument.shape, argument.dtype) for argument in arguments])
+        if (step := enclosure()) is not None and step.is_recording:
+            if self.refusal is not None or key not in self._graphs:
+                raise NotCapturable("the model is not compiled")
+            return self._graphs[key](*arguments)
         count = arguments[0].shape[0]
         if key not in self._graphs and count > 1 and arguments[0].is_cpu:
             pairs = list(zip(arguments, self._in_dims, strict=True))
@@ -80,6 +85,11 @@ class Compiled:
         if not has_rejected and (failure is not None or not any(result.isnan().any() for result in results)):
             self._fall_back(failure, arguments)
         return results
+
+    @property
+    def captured(self) -> list[Captured[Tensors]]:
+        """Its graphs for a GPU."""
+        return [graph for graph in self._graphs.values() if isinstance(graph, Captured)]
 
     def _fall_back(self, failure: Exception | None, arguments: Tensors) -> None:
         """Give up the present way of running, which has raised `failure`, or else has given wrong values."""
@@ -139,13 +149,20 @@ class Compiled:
             self._graphs[key] = self._batched if self.is_batched else self._trace(elsewhere)
             self._calls[key] = 0
         results = self._graphs[key](*arguments)
-        if self._calls[key] + 1 in _CHECKED_CALLS and not self._matches(results, arguments):
+        if self._is_check_due(key) and not self._matches(results, arguments):
             # A mode often lies on a kink, where rounding decides the gradient. Zeros stay zeros in this nudge.
             nudged = (arguments[0] * (1 + torch.finfo(arguments[0].dtype).eps ** 0.5), *arguments[1:])
             if not self._matches(self._graphs[key](*nudged), nudged):
                 return None
         self._calls[key] += 1
         return results
+
+    def _is_check_due(self, key: _Key) -> bool:
+        """Calls inside a CUDA graph are not counted, so it is also due whenever that graph is checked."""
+        if (step := enclosure()) is not None and self not in step.checked:
+            step.checked.add(self)
+            return True
+        return self._calls[key] + 1 in CHECKED_CALLS
 
     def _matches(self, results: Tensors, arguments: Tensors) -> bool:
         expected = self._eager(arguments, -1)

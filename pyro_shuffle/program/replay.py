@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyro_shuffle.program.capture import Captured
 from pyro_shuffle.program.graph import record
 
 Tensors = tuple[Tensor, ...]
@@ -30,38 +30,10 @@ def replayable(function: Callable[..., Sequence[Tensor]], examples: Sequence[Ten
     arguments = tuple(example.detach().clone(memory_format=torch.contiguous_format) for example in examples)
     module = record(function, arguments)
     if arguments[0].is_cuda:
-        return _cuda_graph(module, arguments)
+        return Captured(module, "the model")
     from pyro_shuffle.program.lowering import lowered  # it imports numba
 
     # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
     # each call, and faulting their pages in again costs more than the arithmetic.
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
     return lowered(module)
-
-
-def _cuda_graph(module: Callable[..., Any], arguments: Tensors) -> Callable[..., Tensors]:
-    """Replay all of the module's kernels with one launch, unless one of them needs the host."""
-    stream = torch.cuda.Stream()
-    debug_mode = torch.cuda.get_sync_debug_mode()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            module(*arguments)
-            torch.cuda.set_sync_debug_mode("error")
-            module(*arguments)
-    except RuntimeError:
-        return lambda *inputs: tuple(module(*inputs))
-    finally:
-        torch.cuda.set_sync_debug_mode(debug_mode)
-        torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        results = module(*arguments)
-
-    def replay(*inputs: Tensor, _constants: Any = module) -> Tensors:
-        for slot, value in zip(arguments, inputs, strict=True):
-            slot.copy_(value)
-        graph.replay()
-        return tuple(result.clone() for result in results)
-
-    return replay

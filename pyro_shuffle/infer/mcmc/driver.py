@@ -87,6 +87,7 @@ class MCMC:
         plan = Plan(f"MCMC: {self.chains} chain(s) of {kept.count} draws", sampler.sweep.steps())
         plan.notes.append(f"{sampler.warmup} sweeps of warm-up, then {sampler.state.thin} for each draw")
         plan.notes.append(back_end(*sampler.density.compiled))
+        plan.notes += sampler.sweep.notes()
         if target.modules:
             plan.notes.append("the parameters of the model's modules have Normal(0, 1) priors")
         estimate = sampler.record.estimate(plan, findings)

@@ -114,6 +114,11 @@ class Sweep:
             steps.insert(0, Step((self._matching,), "known", True))
         return steps
 
+    def notes(self) -> list[str]:
+        """For the plan: what was captured as CUDA graphs."""
+        notes = [kernel.captured.note() for kernel in self.kernels if kernel.captured is not None]
+        return [note for note in notes if note is not None]
+
 
 def check_kernels(kernels: Sequence[Kernel] | None) -> None:
     if kernels is not None and not (isinstance(kernels, Sequence) and all(isinstance(k, Kernel) for k in kernels)):
