@@ -131,6 +131,20 @@ class Groups:
         steps = torch.arange(width, device=self.starts.device)[:, None]
         return self.outputs[self.starts[self.of_input] + steps.minimum(self.sizes[self.of_input] - 1)]
 
+    @cached_property
+    def value_counts(self) -> Tensor:
+        """(G, D): how many of a group's outputs have each of its distinct values, then zeros. D is at least 2."""
+        codes = self.ties[self.outputs]
+        width = max(self.most_distinct, 2)
+        cells = self.of_position * width + codes - codes[self.starts][self.of_position]
+        return torch.bincount(cells, minlength=self.count * width).view(self.count, width)
+
+    def distinct_pairs(self) -> Tensor:
+        """(D, N): row j holds an output with the j-th distinct value of each input's group, or else its last output."""
+        counts = self.value_counts
+        steps = (counts.cumsum(1) - counts).minimum(self.sizes[:, None] - 1)
+        return self.outputs[self.starts + steps.T][:, self.of_input]
+
     def check_table(self, width: int) -> None:
         if width * self.rows > MAX_TABLE:
             raise ValueError(

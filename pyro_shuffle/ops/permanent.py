@@ -8,7 +8,7 @@ of 0. One that holds NaN or +inf gives NaN. Neither affects the rest of its batc
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyro_shuffle.ops import _subsets_torch
 from pyro_shuffle.ops._backends import accelerated
+from pyro_shuffle.ops._operators import define_operator
 
 MAX_EXACT = 20
 
@@ -91,21 +92,10 @@ def _run_sample(logits: Tensor, uniforms: Tensor) -> Tensor:
     return accelerated(logits.device).sample_matchings(logits, uniforms)
 
 
-def _operator(name: str, function: Callable, fake: Callable) -> Callable:
-    """A custom operator, because a tracer would freeze the result of a bare numba call.
-
-    ``torch.library.custom_op`` does the same, but its first call takes seconds to import torch's compiler.
-    """
-    torch.library.define(f"pyro_shuffle::{name}", torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(f"pyro_shuffle::{name}", "default", function)
-    torch.library.register_fake(f"pyro_shuffle::{name}", fake)
-    return getattr(torch.ops.pyro_shuffle, name).default
-
-
-_solve = _operator(
+_solve = define_operator(
     "log_permanent_and_marginals", _run_solve, lambda x: (x.new_empty(x.shape[:-2]), x.new_empty(x.shape))
 )
-_sample = _operator("sample_matchings", _run_sample, lambda _, u: u.new_empty(u.shape, dtype=torch.long))
+_sample = define_operator("sample_matchings", _run_sample, lambda _, u: u.new_empty(u.shape, dtype=torch.long))
 
 
 def _hessian_product(logits: Tensor, direction: Tensor) -> Tensor:
