@@ -14,7 +14,7 @@ from scipy import stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.engines.general import GeneralEngine
-from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, jumps, newton, summed
+from pyro_shuffle.infer.mcmc.kernels import conjugate, discrete, jumps, newton, summation
 from pyro_shuffle.infer.mcmc.kernels import matchings as matching_kernels
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.kernels import HMC, CandidateMoves, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Swaps
@@ -348,9 +348,8 @@ def test_the_summed_density_and_its_gradient_against_enumeration(likelihood):
     every = torch.tensor([np.concatenate(order)[GROUPS.argsort(kind="stable").argsort()].tolist() for order in orders])
     with isolated(data.rows, 0):
         density = ps.kernels.Density(target := Target.unchecked(ps.ShuffledRegression("linear", likelihood), data.rows))
-        point, kernel = target.first_point(0.5)[None], summed.SummedHMC(target)
-        kernel.setup(density, ps.kernels.State(point, every[:1]), 10)
-        found = kernel._summed(point)
+        point = target.first_point(0.5)[None]
+        found = summation.Summation(density).gradient(point)
         values, gradients = density.gradient(ps.kernels.State(point.repeat(len(every), 1), every))
         assert (density.pair_scores(point[0]).as_product() is None) == (likelihood == "student_t")
     torch.testing.assert_close([part[0] for part in found], [values.logsumexp(0), values.softmax(0) @ gradients])

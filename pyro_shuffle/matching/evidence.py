@@ -9,6 +9,7 @@ from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.candidates import candidate_log_probs
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.prior import log_normalisers
+from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.ops.permanent import log_permanent
 
 _ENOUGH = 0.5  # the share of a group's posterior that its candidates should hold
@@ -16,8 +17,11 @@ _MEASURED_GROUPS = 100  # about
 
 
 def log_evidence(scores: PairScores) -> Tensor:
-    """The log-likelihood, for comparing fits. It is exact for small groups, and Bethe's bound for the others."""
-    log_sums = Matrices.of(scores).log_sums(limits.REPEATEDLY)
+    """The log-likelihood, for comparing fits. It is exact for small groups or few values, and else Bethe's bound."""
+    if limits.can_sum_ties(scores.groups, limits.TIES_REPEATEDLY):
+        log_sums = Tied.of(scores).log_sums()
+    else:
+        log_sums = Matrices.of(scores).log_sums(limits.REPEATEDLY)
     return (log_sums - log_normalisers(scores, limits.REPEATEDLY)).sum()
 
 

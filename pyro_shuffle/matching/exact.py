@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.permanent import log_permanent, log_permanent_and_marginals, sample_matchings
@@ -95,3 +96,10 @@ class Matrices(NamedTuple):
             else:
                 matchings[..., block.inputs] = block.outputs
         return matchings
+
+
+def cheapest_sums(scores: PairScores) -> tuple[Matrices | Tied, Tensor | float]:
+    """The cheaper way to sum over all the groups, and what it leaves out of the total score of every matching."""
+    if limits.can_sum_ties(scores.groups):
+        return Tied.of(scores), 0.0
+    return Matrices.with_remainder(scores)

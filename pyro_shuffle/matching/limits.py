@@ -1,15 +1,19 @@
 """The sizes at which one way of handling matchings gives way to another, and the choices that follow from them.
 
 An exact sum over a group of K rows costs K 2^K, so the more often it is needed, the smaller the groups must be.
+Tied outputs make it cheaper, and then the limit is on its cost.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.permanent import MAX_EXACT
+from pyro_shuffle.ops.ties import sums
 
 # The largest group that is handled exactly
 ON_REQUEST = MAX_EXACT  # where the user asks: ExactMatchings, EM("exact") and marginalize
@@ -18,6 +22,11 @@ REPEATEDLY = 12  # comparing starts and epochs, and drawing linkages
 IN_SVI = 10  # at each step of SVI
 IN_GRADIENTS = 8  # at each gradient of HMC
 IN_SWEEPS = 5  # at each sweep of MCMC; beyond this, swaps give more for their cost
+
+# The most that a sum through tied outputs may cost, in nanoseconds for each row. Two values cost 30, at any size.
+TIES_ONCE = 10_000
+TIES_REPEATEDLY = 1000  # wherever a step needs one or two, as do SVI, jumps and Newton steps
+TIES_IN_TRAJECTORIES = 200
 
 # The largest group that is handled through a table of all its pairs
 SWAP_TABLE = 64
@@ -49,6 +58,19 @@ def prefers_exact_draws(scores: PairScores) -> bool:
     return scores.groups.largest <= IN_SWEEPS and scores.rows.x.is_cpu and scores.as_product() is None
 
 
+def can_sum_ties(groups: Groups, budget: float = math.inf) -> bool:
+    """Whether a sum through tied outputs is cheaper than one over matrices, and within the `budget` for each row.
+
+    It runs on the host, so a GPU leaves to it only what matrices cannot do.
+    """
+    if groups.largest <= (IN_SWEEPS if groups.sizes.is_cpu else ONCE):
+        return False
+    cost = sums.cost(groups)
+    sizes = groups.sizes.double()
+    by_matrices = (sizes * (0.15 * 2**sizes + 3 * sizes)).sum() if groups.largest <= ON_REQUEST else math.inf
+    return bool(cost < by_matrices) and cost <= budget * groups.rows
+
+
 def can_sum_in_gradients(rows: Rows) -> bool:
     """Whether HMC can afford to sum the matchings out."""
     largest = rows.groups.largest
@@ -61,14 +83,19 @@ def can_sum_in_trajectories(rows: Rows) -> bool:
     return rows.x.is_cpu and largest <= IN_SWEEPS and largest * len(rows) <= TRAJECTORY_ENTRIES
 
 
-def can_sum(rows: Rows) -> bool:
+def can_sum(rows: Rows, weighs_pairs: bool) -> bool:
     """Whether `log_evidence` is cheap enough to compare starts and epochs by."""
     largest = rows.groups.largest
-    return largest * len(rows) <= EVIDENCE_ENTRIES or largest <= REPEATEDLY
+    if largest * len(rows) <= EVIDENCE_ENTRIES or largest <= REPEATEDLY:
+        return True
+    return not weighs_pairs and can_sum_ties(rows.groups, TIES_REPEATEDLY)
 
 
 def require_exact(rows: Rows, what: str, advice: str) -> None:
-    """Raise if the user has asked for exact sums over groups that are too large."""
+    """Raise if the user has asked for exact sums over groups that are too large, and ties cannot give them."""
     largest = rows.groups.largest
     if largest > ON_REQUEST:
-        raise ValueError(f"{what} takes groups of up to {ON_REQUEST} rows, and the largest has {largest}. {advice}")
+        raise ValueError(
+            f"{what} takes groups of up to {ON_REQUEST} rows, and the largest has {largest}. Larger ones need outputs "
+            f"with very few distinct values, and no prior on pairs. {advice}"
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -15,6 +16,7 @@ from torch.distributions import Distribution
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching import limits
 from pyro_shuffle.models.buffets import with_usage
 from pyro_shuffle.models.latent import by_input
 from pyro_shuffle.models.primitive import Capture
@@ -174,6 +176,10 @@ class Target:
             site.shape[1:].numel() for name, site in (self.sites | self.from_prior).items() if name in self.per_row
         )
         return max(self.rows.scaling.y.mean.numel(), per_row)
+
+    def can_sum_ties(self, budget: float = math.inf) -> bool:
+        """As `limits.can_sum_ties`. A prior on pairs tells equal outputs apart."""
+        return not self.weighs_pairs and limits.can_sum_ties(self.rows.groups, budget)
 
     def indices(self, names: Collection[str]) -> Tensor:
         """The places of some sites in a point, in the model's order."""

@@ -9,7 +9,7 @@ from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps, latent_site
 from pyro_shuffle.infer.mcmc.kernels.conjugate import Conjugate, conjugate_blocks
 from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs, enumerable
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
-from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps
+from pyro_shuffle.infer.mcmc.kernels.jumps import Jumps, SummedJumps
 from pyro_shuffle.infer.mcmc.kernels.matchings import ExactMatchings, Swaps
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.matching import limits
@@ -18,12 +18,12 @@ from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
 
-def jump_kernels(target: Target) -> list[Kernel]:
+def jump_kernels(target: Target, kind: type[Jumps] = Jumps) -> list[Kernel]:
     """Moves between modes, if the groups are too few to rule all but one out."""
     continuous = target.continuous
     if target.rows.groups.largest == 1 or not continuous or well_grouped(target.rows):
         return []
-    return [Jumps([name for name in continuous if name not in target.per_row])]
+    return [kind([name for name in continuous if name not in target.per_row])]
 
 
 def general_kernels(density: Density, state: State, identified: bool = True) -> list[Kernel]:
@@ -41,7 +41,7 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     blocks = conjugate_blocks(density, state, offered)
     rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
     if rest and SummedHMC.suits(target):
-        return [SummedHMC(target)]
+        return [*kernels, SummedHMC(target), *(jump_kernels(target, SummedJumps) if identified else [])]
     # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
     is_long = len(rows) >= 100 * max(sum(target.sizes), 5)
     if identified and rest and blocks and (len(rest) > 1 or is_long or _scales_effects(target, state, rest[0])):

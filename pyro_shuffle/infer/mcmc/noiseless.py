@@ -15,7 +15,7 @@ from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.errors import FitError
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.infer.mcmc.starts import conditional_mode
-from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.exact import cheapest_sums
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.isolation import side_stream
 from pyro_shuffle.program.target import Target
@@ -40,8 +40,7 @@ def require_noise(density: Density, state: State, is_fused: bool) -> None:
     point = state.point[chain]
     matching = state.matching[chain]
     if not is_fused and SummedHMC.suits(target):  # its warm-up leaves the matching as it began
-        matrices = Matrices.with_remainder(density.pair_scores(point))[0]
-        matching = matrices.draw(side_stream(point.device))
+        matching = cheapest_sums(density.pair_scores(point))[0].draw(side_stream(point.device))
     least = max(_NONE, 10 * torch.finfo(point.dtype).eps)
     noise = _relative_noise(target, point, matching)
     can_search = not (is_fused or target.is_unlabelled or any(site.discrete for site in target.sites.values()))

@@ -25,6 +25,7 @@ from pyro_shuffle.matching.evidence import judge_candidates
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.matching.starts import group_mean_matchings, well_grouped
+from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
@@ -52,6 +53,8 @@ class EStep(Protocol):
 
 
 def exact_e_step(scores: PairScores, iteration: int, previous: Expectation | None) -> Expectation:
+    if limits.can_sum_ties(scores.groups):
+        return Expectation(scores.groups.distinct_pairs(), *Tied.of(scores).marginals())
     weights, log_sum = Matrices.of(scores).marginals()
     return Expectation(scores.groups.all_pairs(), weights, log_sum)
 
@@ -86,8 +89,9 @@ class EM:
     `use_priors` apply.
 
     Args:
-        e_step: "exact" sums over all matchings, in groups of up to 20. "sparse" sums over a candidate set, and
-            "wta" takes the likeliest matching alone; both overstate slopes when the noise is large.
+        e_step: "exact" sums over all matchings, in groups of up to 20, or with very few distinct outputs. "sparse"
+            sums over a candidate set, and "wta" takes the likeliest matching alone; both overstate slopes when the
+            noise is large.
         candidates: for "sparse": "adjacent", a size M, an (M, N) table, or a function `(fn, data)` giving one.
         refresh: rebuild the candidates every so many iterations.
         iterations: the most iterations for each start.
@@ -139,7 +143,7 @@ class EM:
         require_global_and_continuous(target, "EM")
         rows = target.rows
         groups = rows.groups
-        if self.e_step == "exact":
+        if self.e_step == "exact" and not target.can_sum_ties():
             limits.require_exact(rows, "The exact E-step", "Use ps.SSEM(), which takes any size.")
         rule = CandidateRule(1 if self.e_step == "wta" else self.candidates)
         e_step: EStep = exact_e_step if self.e_step == "exact" else SparseEStep(rule, self.refresh)

@@ -185,7 +185,7 @@ class Validation:
         self._rule = rule
         run = self._target.run(points[0])
         check_support(run, "validation's y")
-        if rule is None and not limits.can_sum(run.rows):
+        if rule is None and not limits.can_sum(run.rows, target.weighs_pairs):
             raise ValueError("The validation groups are too large to sum over. Use fewer, or no validation.")
         self._compiled = Compiled(self._score, (0,)) if rule is not None and rule.sorts(run.pairs) else None
         lowest = points.new_full((len(points),), -torch.inf)

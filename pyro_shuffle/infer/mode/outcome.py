@@ -17,7 +17,7 @@ def best_start(target: Target, points: Tensor, matchings: Tensor, use_priors: bo
     """Each start's log posterior density, the point to report, and a note on the choice."""
     if len(points) == 1:
         return points.new_zeros(1), points[0], "one start"
-    summed = limits.can_sum(target.rows) and not target.rows.mapped
+    summed = limits.can_sum(target.rows, target.weighs_pairs) and not target.rows.mapped
 
     def score(point: Tensor, matching: Tensor) -> Tensor:
         total = log_evidence(target.run(point).pairs) if summed else target.pairs(point, matching).sum()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.matching import limits
-from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.exact import Matrices, cheapest_sums
 from pyro_shuffle.ops.bethe import bethe_log_permanent_and_marginals
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Run, Target
@@ -125,12 +125,12 @@ class Landscape(ABC):
 
 
 class Summed(Landscape):
-    """The exact sum over the matchings of small groups."""
+    """The exact sum over the matchings of small groups, or of those with few distinct outputs."""
 
     def _terms(self, point: Tensor) -> tuple[Tensor, ...]:
         run = self.target.run(point)
-        matrices, remainder = Matrices.with_remainder(run.pairs)
-        return _log_prior(run), matrices.log_total(remainder)
+        sums, remainder = cheapest_sums(run.pairs)
+        return _log_prior(run), sums.log_total(remainder)
 
 
 class Mixture(Landscape):
@@ -206,4 +206,7 @@ class Bethe:
 def can_sum(target: Target) -> bool:
     """Whether a search, and a jump in each sweep, can afford to sum the matchings out."""
     largest = target.rows.groups.largest
-    return 1 < largest <= limits.IN_SVI and largest * len(target.rows) <= limits.GRADIENT_ENTRIES
+    if 1 < largest <= limits.IN_SVI and largest * len(target.rows) <= limits.GRADIENT_ENTRIES:
+        return True
+    entries = target.rows.groups.most_distinct * len(target.rows)
+    return target.rows.x.is_cpu and entries <= limits.GRADIENT_ENTRIES and target.can_sum_ties(limits.TIES_REPEATEDLY)

@@ -28,7 +28,7 @@ class Whitened:
         best = int(self.density.log_prob(first).argmax()) if self.search.is_home else 0
         self.centre = first.point[best]
         self._state = State(*(part[best].repeat(particles, 1) for part in first))
-        self.exact = target.rows.groups.largest <= limits.IN_SVI
+        self.exact = target.rows.groups.largest <= limits.IN_SVI or target.can_sum_ties(limits.TIES_REPEATEDLY)
         self.kernel = ExactMatchings() if self.exact else Swaps()
         self.kernel.setup(self.density, self._state, 0)
 

@@ -14,7 +14,7 @@ def deal(
     random: np.random.Generator,
     matchings: np.ndarray,
 ) -> None:
-    """Fill `matchings` (B, N). `values` (B, N) are by position, and equal outputs go to their inputs in random order."""
+    """Fill `matchings` (B, N). `values` (B, N) are by position. Equal outputs are dealt in random order."""
     kinds = counts.shape[1]
     deck = np.empty(len(outputs), np.int64)
     tops = np.empty(kinds, np.int64)  # of each value's part of the deck, the first place that is not yet dealt

@@ -1,8 +1,8 @@
 """Sums, marginals and draws, from each input's score for each distinct value among its group's outputs.
 
-`scores` is (..., D, N), laid out like `Groups.distinct_pairs()`. The arithmetic is float64 on the host, and results have
-the scores' dtype and device. As in `ops/permanent.py`, a score of -inf forbids a pair, a group with no feasible matching
-has a log sum of -inf and marginals of 0, and one that holds NaN or +inf gives NaN.
+`scores` is (..., D, N), laid out like `Groups.distinct_pairs()`. The arithmetic is float64 on the host, and results
+have the scores' dtype and device. As in `ops/permanent.py`, a score of -inf forbids a pair, a group with no feasible
+matching has a log sum of -inf and marginals of 0, and one that holds NaN or +inf gives NaN.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ If m of a group's K outputs are high, its total weight is a multiple of the chan
 add up to m. Adding one number, the *tilt*, to all their log odds changes that multiple, and nothing else. The tilt that
 makes m about the mean of the sum keeps the chance far from underflow, whatever the scores.
 
-The chance is then `(1 / L) Σ_l ω^-m Π_k (q_k + p_k ω)`, over the L-th roots of unity ω. That also counts the sums m ± L,
+The chance is then `(1 / L) Σ_ω ω^-m Π_k (q_k + p_k ω)`, over the L-th roots of unity. That also counts the sums m ± L,
 m ± 2L and so on, so L is large enough that they are impossible, or below rounding by Bernstein's inequality. The
 product is at most `exp(-variance (1 - Re ω))`, so at most 30 conjugate pairs of roots matter at any K.
 """

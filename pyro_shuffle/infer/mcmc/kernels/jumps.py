@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import continuous_sites
+from pyro_shuffle.infer.mcmc.kernels.summation import Summation
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import invert
@@ -60,6 +61,12 @@ class Jumps(Kernel):
     def _carried(self, proposal: Tensor, point: Tensor, matching: Tensor) -> tuple[Tensor]:
         return (carried_by_rank(self.density.target, proposal, point, matching),)
 
+    def _log_prob(self, state: State) -> Tensor:
+        return self.density.log_prob(state)
+
+    def _moved_to(self, point: Tensor, state: State) -> State:
+        return State(point, self._carry(point, *state)[0])
+
     def _propose(self, point: Tensor, kind: str, generator: Generator) -> Tensor:
         """A symmetric proposal. All but a "step" move one site that can take either sign."""
         choices = self.kernel_state.choices
@@ -90,12 +97,11 @@ class Jumps(Kernel):
         own.calls += 1
         if own.calls % self._period:
             return state, Info(jumped=torch.full_like(state.point[:, 0], torch.nan, dtype=torch.float64))
-        log_prob = self.density.log_prob(state)
+        log_prob = self._log_prob(state)
         jumped = torch.zeros_like(log_prob)
         for kind in (own.choices.choice(["flip", "reflection", "rotation"]), "step"):
-            point = self._propose(state.point, kind, generator)
-            proposal = State(point, self._carry(point, *state)[0])
-            proposed = self.density.log_prob(proposal)
+            proposal = self._moved_to(self._propose(state.point, kind, generator), state)
+            proposed = self._log_prob(proposal)
             # The proposal is symmetric, and the way back carries the matching back: ratio = p(x', m') / p(x, m).
             accept = proposed.isfinite() & (uniform(log_prob, generator).log() < proposed - log_prob)
             state = State(*(torch.where(accept[:, None], new, old) for new, old in zip(proposal, state, strict=True)))
@@ -105,6 +111,33 @@ class Jumps(Kernel):
 
     def plan_steps(self) -> list[Step]:
         return [Step(self.sites, "flips, rotations and long steps that carry the matching along", True)]
+
+
+class SummedJumps(Jumps):
+    """The same proposals, judged with the matching summed out. A chain that has jumped draws its matching afresh."""
+
+    kernel_state: JumpsState
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        self._summation = Summation(density)
+
+    def _log_prob(self, state: State) -> Tensor:
+        return self._summation.log_prob(state.point)
+
+    def _moved_to(self, point: Tensor, state: State) -> State:
+        return State(point, state.matching)
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        moved, info = super().__call__(state, generator)
+        has_jumped = (moved.point != state.point).any(1, keepdim=True)
+        if not has_jumped.any():
+            return state, info
+        matching = torch.where(has_jumped, self._summation.draw(moved.point, generator), state.matching)
+        return State(moved.point, matching), info
+
+    def plan_steps(self) -> list[Step]:
+        return [Step(self.sites, "flips, rotations and long steps, with the matching summed out", True)]
 
 
 def carried_by_rank(target: Target, proposal: Tensor, point: Tensor, matching: Tensor) -> Tensor:

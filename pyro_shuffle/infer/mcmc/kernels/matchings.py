@@ -14,6 +14,7 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.swaps import changed_share, swapper
 from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.exact import Matrices
+from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.candidates import adjacent_gains
 from pyro_shuffle.ops.groups import invert
@@ -39,25 +40,33 @@ class _MatchingKernel(Kernel):
 
 
 class ExactMatchings(_MatchingKernel):
-    """Gibbs draws of each group's matching from its exact conditional, for groups of up to 20 rows."""
+    """Gibbs draws of each group's matching from its exact conditional.
+
+    It takes groups of up to 20 rows, and larger ones if their outputs have very few distinct values.
+    """
 
     kernel_state: None
     _text = "exact Gibbs draws"
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        limits.require_exact(density.target.rows, "ExactMatchings", "Use Swaps, which takes any size.")
+        self._is_tied = density.target.can_sum_ties()
+        if not self._is_tied:
+            limits.require_exact(density.target.rows, "ExactMatchings", "Use Swaps, which takes any size.")
         self._sizes = [size for size in density.groups.blocks if size > 1]
-        self._table = density.compile(self._all_pairs, (0,))
+        self._table = density.compile(self._scores, (0,))
 
-    def _all_pairs(self, point: Tensor) -> tuple[Tensor]:
-        return (self.density.pair_scores(point)(self.density.groups.all_pairs()),)
+    def _scores(self, point: Tensor) -> tuple[Tensor]:
+        groups = self.density.groups
+        return (self.density.pair_scores(point)(groups.distinct_pairs() if self._is_tied else groups.all_pairs()),)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         if not self._sizes:
             return self._moved(state, state.matching)
+        groups = self.density.groups
         (table,) = self._table(state.point)
-        return self._moved(state, Matrices.cut(self.density.groups, table, self._sizes).draw(generator))
+        sums = Tied(groups, table) if self._is_tied else Matrices.cut(groups, table, self._sizes)
+        return self._moved(state, sums.draw(generator))
 
 
 class Swaps(_MatchingKernel):

@@ -13,12 +13,12 @@ from torch import Generator, Tensor
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import Counter
 from pyro_shuffle.infer.mcmc.kernels.jumps import carried_by_rank
+from pyro_shuffle.infer.mcmc.kernels.summation import Summation
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.infer.search.landscapes import can_sum
 from pyro_shuffle.infer.search.modes import Modes
 from pyro_shuffle.infer.search.shapes import root
 from pyro_shuffle.infer.swaps import suited_matchings
-from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.ops.noise import draw_category, uniform
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
@@ -42,7 +42,7 @@ def _chosen(accept: Tensor, proposal: State, state: State) -> State:
 class ModeJumps(Kernel):
     """Metropolis jumps, by the affine map from one peak's Normal approximation to another's.
 
-    The matching of small groups is summed out, and drawn afresh after a jump. In large ones, each output stays with
+    The matching is summed out if that is cheap, and drawn afresh after a jump. Otherwise each output stays with
     the same rank of prediction. The approximations decide only how often a jump is accepted.
     """
 
@@ -63,13 +63,9 @@ class ModeJumps(Kernel):
         # With other values of the sites that the search held, a chain may be far from its peaks and yet be right.
         shares = () if self._modes.space.held_sites(target) else _RESCUES
         self._rescues = [math.ceil(share * warmup) for share in shares]
-        self._pairs = density.compile(self._all_pairs, (0,))
+        self._summation = Summation(density)
         self._carry = density.compile(lambda *arguments: (carried_by_rank(target, *arguments),), (0, 0, 0))
         self.kernel_state = Counter()
-
-    def _all_pairs(self, point: Tensor) -> tuple[Tensor, Tensor]:
-        run = self.density.target.run(point)
-        return self.density.log_prior(run), run.pairs(self.density.groups.all_pairs())
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         modes = self._modes
@@ -107,10 +103,8 @@ class ModeJumps(Kernel):
     def _proposal(self, state: State, point: Tensor, generator: Generator) -> tuple[State, Tensor]:
         """A state at `point`, and the log ratio of its density to that of `state`."""
         if self._is_summed:
-            log_priors, tables = self._pairs(torch.cat([state.point, point]))
-            groups = self.density.groups
-            before, after = (Matrices.cut(groups, tables).log_sums().sum(1, dtype=torch.float64) + log_priors).chunk(2)
-            return State(point, Matrices.cut(groups, tables[len(point) :]).draw(generator)), after - before
+            before, after = self._summation.log_prob(torch.cat([state.point, point])).chunk(2)
+            return State(point, self._summation.draw(point, generator)), after - before
         proposal = State(point, self._carry(point, *state)[0] if self._is_shuffled else state.matching)
         return proposal, self.density.log_prob(proposal) - self.density.log_prob(state)
 

@@ -1,14 +1,16 @@
-"""HMC on the density with the matchings summed out. In small groups that costs less than their drag does."""
+"""HMC with the matchings summed out. With small groups or few distinct outputs, that beats their drag."""
 
 from __future__ import annotations
+
+from functools import partial
 
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC, HMCState, has_many_rows
+from pyro_shuffle.infer.mcmc.kernels.summation import Summation
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.matching import limits
-from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import Density, State
@@ -18,18 +20,23 @@ _RELAXATION = -0.4  # there is no drag to offset, and more would slow the mixing
 
 
 class SummedHMC(Kernel):
-    """Updates every site of a model whose sites are all continuous, and then draws the matching given them."""
+    """Updates every continuous site, and then draws the matching."""
 
     kernel_state: HMCState
 
     @staticmethod
     def suits(target: Target) -> bool:
         rows = target.rows
-        if target.is_unlabelled or target.has_row_sites or any(site.discrete for site in target.sites.values()):
+        if target.has_row_sites or any(site.linking for site in target.sites.values()):
+            return False
+        # Newton steps need few gradients, so those may be dear.
+        is_normal = has_many_rows(sum(target.sizes), len(rows)) and not target.is_unlabelled
+        budget = limits.TIES_REPEATEDLY if is_normal else limits.TIES_IN_TRAJECTORIES
+        if rows.x.is_cpu and target.can_sum_ties(budget):
+            return True
+        if target.is_unlabelled or any(site.discrete for site in target.sites.values()):
             return False
         drags = rows.groups.largest > (2 if rows.mismatch is None else 1)
-        # Newton steps need few gradients, so those may be dear.
-        is_normal = has_many_rows(sum(target.sizes), len(rows))
         cheap = limits.can_sum_in_gradients(rows) if is_normal else limits.can_sum_in_trajectories(rows)
         return drags and cheap and well_grouped(rows)
 
@@ -47,28 +54,22 @@ class SummedHMC(Kernel):
         self._hmc.reads_matching = False
         self._hmc.setup(density, state, warmup)
         self.sites = (*self._hmc.sites, matching_site(density.target.name))
-        self._groups = density.target.rows.groups
-        self._summed = density.compile(self._joint, (0,), gradient=True)
-        self._tables = density.compile(self._logits, (0,))
+        self._summation = Summation(density)
+        self._index = density.indices(self._hmc.sites)
+        self._is_alone = len(self._hmc.sites) == len(density.target.sites)
         self.kernel_state = self._hmc.kernel_state
 
-    def _logits(self, point: Tensor) -> tuple[Tensor, ...]:
-        return tuple(Matrices.with_remainder(self.density.pair_scores(point))[0].by_size.values())
-
-    def _joint(self, point: Tensor) -> tuple[Tensor]:
-        run = self.density.target.run(point)
-        matrices, remainder = Matrices.with_remainder(run.pairs)
-        return (matrices.log_total(self.density.log_prior(run) + remainder),)
-
-    def _evaluate(self, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
-        return self._summed(position)
+    def _evaluate(self, state: State, position: Tensor, value: bool = True) -> tuple[Tensor, ...]:
+        if self._is_alone:
+            return self._summation.gradient(position)
+        log_prob, gradient = self._summation.gradient(state.point.index_copy(1, self._index, position))
+        return log_prob, gradient[:, self._index]
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        state, info = self._hmc.move(state, self._evaluate, generator)
-        if self.kernel_state.calls < self.warmup:  # nothing reads the matching yet
+        state, info = self._hmc.move(state, partial(self._evaluate, state), generator)
+        if self._is_alone and self.kernel_state.calls < self.warmup:  # nothing reads the matching yet
             return state, info
-        by_size = dict(zip(self._groups.blocks, self._tables(state.point), strict=True))
-        matching = Matrices(self._groups, by_size).draw(generator)
+        matching = self._summation.draw(state.point, generator)
         info["rematched"] = (matching != state.matching).float().mean(1)
         return State(state.point, matching), info
 
