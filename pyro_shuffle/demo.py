@@ -91,10 +91,10 @@ def simulated_factors(rows: int = 300, seed: int = 0) -> Data:
     return Data.paired(pd.DataFrame(x).add_prefix("input "), pd.DataFrame(y).add_prefix("output "))
 
 
-def posterior(model: Model, data: Data, device: str) -> Result:
+def posterior(model: Model, data: Data, device: str, progress: bool = False) -> Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
-        return fit(model, data, METHOD, seed=0, device=device, progress=False)
+        return fit(model, data, METHOD, seed=0, device=device, progress=progress)
 
 
 def findings(result: Result) -> str:
@@ -102,7 +102,7 @@ def findings(result: Result) -> str:
     return "\n".join(lines) or "No findings."
 
 
-def run(out: Path, device: str) -> None:
+def run(out: Path, device: str, progress: bool) -> None:
     path = out / "demo.png"
     out.mkdir(parents=True, exist_ok=True)
     given = data_sets()
@@ -111,7 +111,7 @@ def run(out: Path, device: str) -> None:
         f"The tables share only {' and '.join(KEY)}, which put the patients in {given[SHUFFLED].num_groups} groups.\n",
         flush=True,
     )
-    results = {name: posterior(ShuffledRegression(), data, device) for name, data in given.items()}
+    results = {name: posterior(ShuffledRegression(), data, device, progress) for name, data in given.items()}
     slopes = {name: result.summary(sites="coef") for name, result in results.items()}
     print(f"Slopes, with 90% intervals:\n{table(slopes)}\n{findings(results[SHUFFLED])}")
     figure = io.BytesIO()
@@ -120,6 +120,6 @@ def run(out: Path, device: str) -> None:
     print(f"Saved {path}\nSaved {results[SHUFFLED].report(out / 'demo-shuffled.html', rows=True)}")
 
     print(f"\nNCFR on simulated rows, whose {4 * FACTORS} outputs share {FACTORS} sparse factors.", flush=True)
-    result = posterior(NCFR(), simulated_factors(), device)
+    result = posterior(NCFR(), simulated_factors(), device, progress)
     print(f"Factors found: {len(result.loadings().usage)}.\n{findings(result)}")
     print(f"Saved {result.report(out / 'demo-ncfr.html', rows=True)}")

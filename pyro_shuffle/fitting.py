@@ -35,6 +35,7 @@ from pyro_shuffle.presentation import export
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.program.validation import checked_target
+from pyro_shuffle.progress import working
 from pyro_shuffle.result import Result
 from pyro_shuffle.runtime.checkpoint import Checkpoint, Loop
 from pyro_shuffle.runtime.identity import identity
@@ -67,7 +68,8 @@ def fit(
         method: `ps.MCMC()`, the default, or `ps.SVI()` for a posterior; `ps.SSEM()` or `ps.EM()` for a mode.
         seed: one seed gives one result. By default it is drawn afresh, and noted in `result.plan`.
         device: "cpu" or "cuda". By default, where the data are.
-        progress: show a progress bar.
+        progress: show a progress bar, and name any other step that takes over two seconds. The result keeps this
+            setting for its own slow calls, such as `report`.
         linking: how the pairs are found. With "flexible", a `ps.LinkingModel` draws pairings, `model` is fitted to
             each, and the draws are pooled. A Pyro program of your own may take that model's place. With "joint",
             `model` finds the pairs itself. By default "flexible" for the built-in linear regressor under MCMC with no
@@ -108,15 +110,16 @@ def fit(
     seed = ranks.gather(secrets.randbits(32) if seed is None else int(seed))[0]
     file = None if checkpoint is None else Checkpoint(checkpoint, call(), seed, ranks)
     seed = seed if file is None else file.seed
+    progress = progress and not ranks.rank
 
-    with isolated(rows, seed):
+    with working("Fitting", progress), isolated(rows, seed):
         target = _prepared(model, rows, notes)
         check_can_weigh(target, method)
         _check_can_draw_links(target, method)
         engine = choose_engine(target)
         # The model's own draws use the global stream, so the method takes a different one.
         generator = torch.Generator(rows.x.device).manual_seed(int(torch.randint(2**62, ())))
-        job = Job(target, engine, generator, progress and not ranks.rank, Loop(file, ranks))
+        job = Job(target, engine, generator, progress, Loop(file, ranks))
         linker, reasons = linking_program(linking, target, method)
         if linker is None:
             fitted = fit_in_one_model(method, job, seed)
@@ -148,9 +151,11 @@ def fit(
         *rows.notes,
         f"seed {seed}, {str(rows.x.dtype).removeprefix('torch.')} on {rows.x.device}",
     ]
-    result = Result(fitted)
+    with working("Checking the fit", progress):
+        result = Result(fitted, progress=progress)
+        findings = result.diagnose()
     with TURN:
-        for finding in result.diagnose():
+        for finding in findings:
             warnings.warn(finding.warning(), stacklevel=2)
     return result
 
@@ -228,7 +233,12 @@ def _identity(
 
 
 def load(
-    path: str | os.PathLike[str], model: Any = None, device: str | torch.device | None = None, *, linking: Any = None
+    path: str | os.PathLike[str],
+    model: Any = None,
+    device: str | torch.device | None = None,
+    *,
+    linking: Any = None,
+    progress: bool = True,
 ) -> Result:
     """Read a fit that `result.save` wrote, in this release or an earlier one. No code is run from the file.
 
@@ -238,6 +248,7 @@ def load(
             prior function. If a built-in model has only one such part, that part is enough.
         device: where the fit is to predict. By default the CPU, wherever it was made.
         linking: the linking model as it was fitted, if it has code of your own.
+        progress: whether this call, and those to the result, say what they are doing once they take two seconds.
 
     Returns:
         The whole `ps.Result`. Nothing is fitted again.
@@ -250,11 +261,12 @@ def load(
         >>> result.save("fit.nc")
         >>> ps.load("fit.nc").summary()
     """
-    return _restored(saved.read(path, model, linking, _usable("cpu" if device is None else device)))
+    with working("Loading the fit", progress):
+        return _restored(saved.read(path, model, linking, _usable("cpu" if device is None else device)), progress)
 
 
-def _restored(parts: saved.Parts) -> Result:
-    result = Result(parts.fit, parts.posterior, parts.linking and _restored(parts.linking))
+def _restored(parts: saved.Parts, progress: bool) -> Result:
+    result = Result(parts.fit, parts.posterior, parts.linking and _restored(parts.linking, progress), progress=progress)
     vars(result.diagnosis).update(parts.diagnosis)
     return result
 

@@ -30,6 +30,7 @@ from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.matches import match_table
 from pyro_shuffle.presentation import export, factor_tables, report, units
 from pyro_shuffle.program.validation import check_support
+from pyro_shuffle.progress import working
 from pyro_shuffle.saved import fit as saved
 
 if TYPE_CHECKING:
@@ -49,16 +50,27 @@ class Result:
             drawn matchings. For MCMC it has a row for each draw, with the kernels' statistics and the `log_likelihood`
             given the matching and any per-row sites. After two stages it also has each draw's `pairing`.
         linking: the linking model's own `Result` if the fit has two stages, and otherwise None.
+        progress: whether a call that takes over two seconds says what it is doing. It starts as in `ps.fit`.
 
     Example:
         >>> result.posterior["coef"].mean(axis=(0, 1))
     """
 
-    def __init__(self, fit: Fit, posterior: dict[str, np.ndarray] | None = None, linking: Result | None = None) -> None:
+    def __init__(
+        self,
+        fit: Fit,
+        posterior: dict[str, np.ndarray] | None = None,
+        linking: Result | None = None,
+        *,
+        progress: bool = True,
+    ) -> None:
+        self.progress = progress
         self.posterior: dict[str, np.ndarray] = fit.posterior() if posterior is None else posterior
         self.plan: Plan = fit.estimate.plan
         self.history: pd.DataFrame = fit.estimate.history
-        self.linking: Result | None = linking or (None if fit.linking is None else Result(fit.linking))
+        if linking is None and fit.linking is not None:
+            linking = Result(fit.linking, progress=progress)
+        self.linking: Result | None = linking
         # These two are for the package's own pictures, reports and files. They are not part of the public API.
         self.fit = fit
         self.diagnosis: Diagnosis = Diagnosis(fit, self.posterior, self.linking.diagnosis if self.linking else None)
@@ -96,7 +108,8 @@ class Result:
             if "log_likelihood" not in self.history:
                 raise ValueError("best_draw needs draws from ps.MCMC(). Leave it out.")
             points = points[self.history["log_likelihood"].argmax(), None]
-        return np.concatenate([part.mean(0) for part in self.fit.row_draws(x, extras, False, points=points)])
+        with working("Predicting", self.progress):
+            return np.concatenate([part.mean(0) for part in self.fit.row_draws(x, extras, False, points=points)])
 
     def predict_interval(
         self, x: Any, prob: float = 0.9, noise: bool = True, extras: Mapping[str, Any] | None = None
@@ -130,7 +143,8 @@ class Result:
             )
         count = self.fit.engine.predictive_draws
         parts = self.fit.row_draws(x, extras, noise, count if noise else None)
-        lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)
+        with working("Predicting", self.progress):
+            lower, upper = np.concatenate([np.quantile(part, tails, 0, method="inverted_cdf") for part in parts], 1)
         return lower, upper
 
     def predict_draws(
@@ -160,7 +174,8 @@ class Result:
         require_counts(n=n)
         if self.fit.is_mode and not noise:
             raise ValueError("A point estimate has no draws of the mean. Use predict(), or fit by ps.MCMC().")
-        return np.concatenate(list(self.fit.row_draws(x, extras, noise, n, jointly=True)), 1)
+        with working("Predicting", self.progress):
+            return np.concatenate(list(self.fit.row_draws(x, extras, noise, n, jointly=True)), 1)
 
     def predict_categories(self, x: Any, extras: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The probability of each category of an ordinal or categorical output, with columns such as health=good.
@@ -179,7 +194,8 @@ class Result:
             raise ValueError(
                 "The likelihood is not one over categories. Use predict(), or for NCFR count those of predict_draws()."
             )
-        means = np.concatenate([part.mean(0) for part in outcomes.category_draws(self.fit, x, extras)])
+        with working("Predicting", self.progress):
+            means = np.concatenate([part.mean(0) for part in outcomes.category_draws(self.fit, x, extras)])
         return pd.DataFrame(means, x.index if isinstance(x, pd.DataFrame) else None, outcomes.response_names(self.fit))
 
     def predict_log_density(self, x: Any, y: Any, extras: Mapping[str, Any] | None = None) -> np.ndarray:
@@ -198,7 +214,7 @@ class Result:
         fit = self.fit
         view = paired_view(fit.rows, x, y, extras)
         points = fit.estimate.predictors
-        with fit.isolated():
+        with working("Predicting", self.progress), fit.isolated():
             check_support(fit.target.for_new_rows().run(points[0], view), "y")
             found = fit.engine.log_densities(fit.target, points, view, fit.generator())
         return (found.logsumexp(0) - np.log(len(found))).cpu().numpy()
@@ -226,7 +242,7 @@ class Result:
                 "linked_tables(), and for the outputs pass each of those tables to predict_draws()."
             )
         if n is not None or filling is None:
-            with self.fit.isolated():
+            with working("Imputing", self.progress), self.fit.isolated():
                 filling = outputs.missing_cells(self.fit.target, self.fit.estimate.states, n)
         y = rows.y.expand(n or 1, *rows.y.shape)
         filled = y.masked_scatter(y.isnan(), filling)[:, : rows.num_outputs].cpu().numpy()
@@ -253,17 +269,19 @@ class Result:
         """
         if rotation not in ("principal", "varimax"):
             raise ValueError(f"rotation is {rotation!r}. Choose 'principal' or 'varimax'.")
-        aligned = self._aligned
-        if rotation == "varimax" and aligned.consensus.rotated.any():
-            aligned = Aligned.of(self.fit, self.posterior["num_factors"], varimax=True)
-        return factor_tables.dataset(self.fit, aligned, prob, rows)
+        with working("Aligning the factors", self.progress):
+            aligned = self._aligned
+            if rotation == "varimax" and aligned.consensus.rotated.any():
+                aligned = Aligned.of(self.fit, self.posterior["num_factors"], varimax=True)
+            return factor_tables.dataset(self.fit, aligned, prob, rows)
 
     def loadings(self) -> Loadings:
         """The means of `factors()` as plain arrays: `.response`, `.input`, `.usage`, `.gate` and `.stability`.
 
         Here each factor is scaled to have standard deviation 1 among the rows that use it.
         """
-        return self._aligned.means()
+        with working("Aligning the factors", self.progress):
+            return self._aligned.means()
 
     @cached_property
     def _aligned(self) -> Aligned:
@@ -305,7 +323,8 @@ class Result:
         if chosen is None:
             hidden = summary.left_out(self.fit.target)
             chosen = [name for name in self.posterior if name not in hidden]
-        return summary.summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in chosen}, prob)
+        with working("Summarising", self.progress):
+            return summary.summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in chosen}, prob)
 
     def effects(self, prob: float = 0.9, columns: Any = None, *, draws: int | None = None) -> pd.DataFrame:
         """Average marginal effects on the scale of `predict`, by raw column: `mean`, `sd`, `lower` and `upper`.
@@ -327,7 +346,8 @@ class Result:
             >>> result.effects(columns="age")
         """
         require_counts(draws=draws)
-        return effects.effects_table(effects.Averages(self.fit, draws), columns, prob)
+        with working("Averaging the effects", self.progress):
+            return effects.effects_table(effects.Averages(self.fit, draws), columns, prob)
 
     def matches(self, top: int = 64) -> pd.DataFrame:
         """The `top` likeliest inputs of each observed output: `group`, `output`, `input` and `probability`.
@@ -346,7 +366,8 @@ class Result:
             >>> result.matches(top=1).query("probability > 0.9")  # the pairs that are nearly sure
         """
         require_counts(top=top)
-        return match_table(self.fit.rows, self.fit.pairs, top)
+        with working("Listing the matches", self.progress):
+            return match_table(self.fit.rows, self.fit.pairs, top)
 
     def linkages(self, n: int | None = None) -> pd.DataFrame:
         """Whole one-to-one linkages, with columns `draw`, `output` and `input`, labelled as in `matches`.
@@ -366,13 +387,14 @@ class Result:
         if self.linking is not None:
             return self.linking.linkages(n)
         states = self.fit.estimate.states
-        if n is None:
-            holders = linkages.best_linkage(self.fit.rows, self.fit.pairs, states.matching[0])[None]
-        else:
-            with self.fit.isolated():
-                holders = linkages.draw_linkages(
-                    self.fit.target, self.fit.engine, states, n, self.fit.is_mode, self.fit.generator()
-                )
+        with working("Drawing the linkages", self.progress):
+            if n is None:
+                holders = linkages.best_linkage(self.fit.rows, self.fit.pairs, states.matching[0])[None]
+            else:
+                with self.fit.isolated():
+                    holders = linkages.draw_linkages(
+                        self.fit.target, self.fit.engine, states, n, self.fit.is_mode, self.fit.generator()
+                    )
         return linkages.linkage_table(self.fit.rows, holders)
 
     def linked_tables(self, n: int, how: str | None = None, output_columns: Any = None) -> list[pd.DataFrame]:
@@ -387,7 +409,8 @@ class Result:
         Returns:
             A list of `n` frames.
         """
-        return linked_tables(self.fit, n, how, output_columns)
+        with working("Linking the tables", self.progress):
+            return linked_tables(self.fit, n, how, output_columns)
 
     def pool(
         self,
@@ -416,7 +439,8 @@ class Result:
             >>> import statsmodels.formula.api as smf
             >>> result.pool(lambda table: smf.ols("y ~ age + dose", table).fit())
         """
-        return rubin.pool(linked_tables(self.fit, n, how, output_columns), analysis, prob)
+        with working("Pooling the analysis", self.progress):
+            return rubin.pool(linked_tables(self.fit, n, how, output_columns), analysis, prob)
 
     def diagnose(self) -> list[Finding]:
         """The reasons to doubt this fit, gravest first, each with a `.code` and a `.message`.
@@ -427,7 +451,8 @@ class Result:
         Example:
             >>> [finding.code for finding in result.diagnose()]
         """
-        return list(self.diagnosis.findings)
+        with working("Checking the fit", self.progress):
+            return list(self.diagnosis.findings)
 
     def shuffle_cost(self) -> cost.ShuffleCost:
         """Each parameter's spread against what paired data would give, and how many rows can be re-identified.
@@ -435,8 +460,9 @@ class Result:
         Returns:
             A `ShuffleCost`. Print it.
         """
-        spread = None if self.fit.is_mode else self.diagnosis.spread.copy()
-        return cost.ShuffleCost(spread, *cost.reidentification(self.fit.rows, self.fit.pairs))
+        with working("Measuring the shuffle's cost", self.progress):
+            spread = None if self.fit.is_mode else self.diagnosis.spread.copy()
+            return cost.ShuffleCost(spread, *cost.reidentification(self.fit.rows, self.fit.pairs))
 
     def to_arviz(
         self,
@@ -467,7 +493,7 @@ class Result:
             raise ValueError(f"statistic is {statistic!r}. Choose among {tuple(units.STATISTICS)}.")
         require_counts(thin=thin)
         findings = self.diagnosis.findings
-        with self.fit.isolated():
+        with working("Exporting to ArviZ", self.progress), self.fit.isolated():
             return export.Export(self.fit).tree(self.posterior, groups, findings, thin, statistic, joined)
 
     def report(self, path: str | os.PathLike[str], rows: bool = False, prob: float = 0.9) -> Path:
@@ -481,7 +507,8 @@ class Result:
         Returns:
             The path of the page.
         """
-        return report.write(self, path, rows, prob=prob)
+        with working("Writing the report", self.progress):
+            return report.write(self, path, rows, prob=prob)
 
     def save(self, path: str | os.PathLike[str], *, all_columns: bool = False) -> Path:
         """Write one netCDF file for `ps.load` and `arviz.from_netcdf`. It holds the fitted data, with their labels.
@@ -495,7 +522,8 @@ class Result:
         Returns:
             The path of the file.
         """
-        saved.write(self, path, all_columns)
+        with working("Saving the fit", self.progress):
+            saved.write(self, path, all_columns)
         return Path(path)
 
 

@@ -51,9 +51,11 @@ def _discard_output() -> None:
 
 def _show(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
     """Each warning once, though a command may read a table several times."""
+    from tqdm import tqdm
+
     if str(message) not in shown:
         shown.add(str(message))
-        print(f"warning: {in_flags(str(message))}", file=sys.stderr, flush=True)
+        tqdm.write(f"warning: {in_flags(str(message))}", file=sys.stderr)  # above any line of progress
 
 
 def _fail(status: int, message: str) -> int:

@@ -99,7 +99,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("predict", "write each target's mean and interval for new rows", _predict),
     ):
         epilog = None if name == "demo" else _EXAMPLES
-        add(commands.add_parser(name, help=text, description=f"{text.capitalize()}.", epilog=epilog))
+        command = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", epilog=epilog)
+        command.add_argument("--quiet", action="store_true", help="show no progress, even in a terminal")
+        add(command)
     return parser.parse_args(argv)
 
 

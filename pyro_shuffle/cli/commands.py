@@ -15,6 +15,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.models.families.base import refuse_words, target_columns
 from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import report
+from pyro_shuffle.progress import working
 from pyro_shuffle.tables import spellings
 from pyro_shuffle.tables.encoding import Encoding
 from pyro_shuffle.tables.notes import counted, listed
@@ -32,7 +33,7 @@ _METHOD_FLAGS = {
 def demo(options: Namespace) -> None:
     from pyro_shuffle.demo import run
 
-    run(options.out, _device(options.device))
+    run(options.out, _device(options.device), output.has_progress(options))
 
 
 def fit(options: Namespace) -> None:
@@ -41,7 +42,9 @@ def fit(options: Namespace) -> None:
     output.check(options.out, results.file_names(options), filter(None, given))
     device = _device(options.device)
     method = getattr(ps, options.method.upper())(**_given(options, *_METHOD_FLAGS[options.method]))
-    with warnings.catch_warnings(record=True) as caught:  # held back, so that bad input gets one message
+    progress = output.has_progress(options)
+    # The warnings are held back, so that bad input gets one message.
+    with working("Reading the files", progress), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ps.DataWarning)
         data = _data(options)
     likelihood, reason = _likelihood(options, data.rows)
@@ -56,7 +59,7 @@ def fit(options: Namespace) -> None:
     if options.checkpoint is not None:
         options.checkpoint.parent.mkdir(parents=True, exist_ok=True)
     settings = _given(options, "linking", "checkpoint")
-    results.publish(ps.fit(model, data, method, options.seed, device, sys.stderr.isatty(), **settings), options)
+    results.publish(ps.fit(model, data, method, options.seed, device, progress, **settings), options)
 
 
 def predict(options: Namespace) -> None:
@@ -67,26 +70,29 @@ def predict(options: Namespace) -> None:
         if options.out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".tsv", ".nc"):
             raise ValueError(f"--out is {options.out}, but predictions are written as CSV. End the name in .csv.")
         output.check(options.out.parent, [options.out.name], (path, options.new))
-    result = ps.load(path)
+    result = ps.load(path, progress=output.has_progress(options))
     rows = result.fit.rows
     recipe = rows.names.encoding or Encoding([], [], [], [])
     values = Values.of(options.na_values, options.as_written)
-    table = open_new("NEW", options.new, recipe, values, _given(options, *READING))
+    with working("Reading the file", result.progress):
+        table = open_new("NEW", options.new, recipe, values, _given(options, *READING))
     table.require(values.as_written, "named as written")
     note_totals(table, [table.find(one.name) for one in recipe.features if table.find(one.name) is not None])
     found = [(name, table.text(name, markers=False)) for name in table.require(options.keep, "to keep")]
     if options.mean and result.fit.is_mode:
         raise ValueError("A point estimate has no spread of the mean. Leave out --mean, or fit with --method mcmc.")
-    if options.draws is None:
-        frame = predictions.intervals(result, table, found, options.prob, options.mean)
-        written = f"{len(table):,} predictions, with {100 * options.prob:g}% intervals,"
-    else:
-        frame = predictions.draws(result, table, found, options.draws, options.mean)
-        written = f"{counted(options.draws, 'draw')} for each of {counted(len(table), 'row')}"
+    with working("Predicting", result.progress):
+        if options.draws is None:
+            frame = predictions.intervals(result, table, found, options.prob, options.mean)
+            written = f"{len(table):,} predictions, with {100 * options.prob:g}% intervals,"
+        else:
+            frame = predictions.draws(result, table, found, options.draws, options.mean)
+            written = f"{counted(options.draws, 'draw')} for each of {counted(len(table), 'row')}"
     if options.out is None:
         output.write_csv(frame, sys.stdout.buffer)
     else:
-        output.publish(options.out.parent, {options.out.name: lambda aside: output.write_csv(frame, aside)})
+        with working("Writing the predictions", result.progress):
+            output.publish(options.out.parent, {options.out.name: lambda aside: output.write_csv(frame, aside)})
         print(f"Wrote {written} to {options.out}")
     for finding in result.diagnose():
         print(output.wrapped(str(finding)), file=sys.stderr)

@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 import textwrap
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -13,10 +14,16 @@ import pandas as pd
 
 from pyro_shuffle import storage
 from pyro_shuffle.cli.arguments import in_flags
+from pyro_shuffle.progress import working
 
 # A spreadsheet may also start a cell after a semicolon, a tab or a line break.
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@])")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+
+
+def has_progress(options: Namespace) -> bool:
+    """Whether a person is watching, and wants to see it."""
+    return sys.stderr.isatty() and not options.quiet
 
 
 def wrapped(text: str) -> str:
@@ -70,7 +77,8 @@ def publish(folder: Path, writers: Mapping[str, Callable[[Path], Any]]) -> None:
             aside = Path(name)
             for file, write in writers.items():
                 current = folder / file
-                write(aside / file)
+                with working(file):
+                    write(aside / file)
                 with (aside / file).open("rb+") as written:
                     os.fsync(written.fileno())  # a network's disk may only now say that it is full
             current = folder

@@ -21,6 +21,7 @@ from pyro_shuffle.posterior import effects, outcomes, ratios
 from pyro_shuffle.posterior.raw_columns import inputs_of, places_of
 from pyro_shuffle.presentation import answers, factor_tables, privacy, report
 from pyro_shuffle.presentation.pictures import gallery, marginal
+from pyro_shuffle.progress import working
 from pyro_shuffle.result import Result
 
 _USUAL = ("fit.nc", "summary.csv", "matches.csv", "report.html")
@@ -67,10 +68,12 @@ def publish(result: Result, options: Namespace) -> None:
     makers["factors.csv"] = _factors
     for name, make in makers.items():
         try:
-            files |= make(result, options) if name in asked else {}
+            with working(f"Making {name}", result.progress):
+                files |= make(result, options) if name in asked else {}
         except Exception as error:  # none of these may cost a finished fit
             failures.append(f"{name} could not be made. {type(error).__name__}: {error}")
-    output.publish(options.out, {name: file.write for name, file in files.items()})
+    with working("Writing the results", result.progress):
+        output.publish(options.out, {name: file.write for name, file in files.items()})
     optional = itertools.chain(*_BY_FLAG.values(), _OF_NCFR)
     if stale := [name for name in optional if name not in files and (options.out / name).exists()]:
         warnings.warn(f"These files in {options.out} are not of this fit: {', '.join(stale)}.", stacklevel=1)

@@ -16,6 +16,7 @@ from pyro_shuffle.models.mismatch import RATE
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.summary import summarise_sites
+from pyro_shuffle.progress import working
 from pyro_shuffle.threads import cached_in_turn
 
 _FEWEST_ROWS = 20  # for a predictive check of weighted rows
@@ -35,7 +36,7 @@ class Diagnosis:
         found = list(self.fit.estimate.findings)
         for subject, check in CHECKS.items():
             try:
-                with self.fit.isolated():
+                with working(f"looking at {subject}"), self.fit.isolated():
                     found += check(self)
             except Exception as error:
                 found.append(_unchecked(subject, error))

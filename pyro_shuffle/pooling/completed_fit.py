@@ -11,7 +11,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_shuffle.data.completions import completed, rescaled, what_is_unknown
 from pyro_shuffle.data.weighting import reweighted
@@ -38,6 +37,7 @@ from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.links import GivenLinks
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import progress_bar
 from pyro_shuffle.runtime.checkpoint import Loop
 
 _CAUTIOUS = 0.95  # HMC's rate of acceptance under group effects, whose funnel makes longer steps diverge
@@ -100,7 +100,7 @@ def _notes(target: Target) -> list[str]:
 
 def _refitted(method: MCMC, job: Job, tables: PackedTables, each: int, paired: Target) -> tuple[Refits, Adjusted]:
     usual = HMC(target_accept=_CAUTIOUS) if group_sites(paired) else HMC()
-    with tqdm(total=len(tables), desc="Fits", unit=" tables", disable=not job.progress) as bar:
+    with progress_bar("Fits", len(tables), "tables", job.progress) as bar:
         options = {
             "chains": method.chains,
             "kernels": method.kernels or [usual],

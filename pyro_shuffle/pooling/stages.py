@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.weighting import reweighted
@@ -42,6 +41,7 @@ from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.links import GivenLinks
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import progress_bar
 from pyro_shuffle.runtime.checkpoint import Loop
 
 _PAIRINGS = 100  # of each chain
@@ -181,7 +181,7 @@ def _contexts(linker: Target, points: Tensor) -> Tensor | None:
 
 def _refitted(method: MCMC, job: Job, tables: Tensor, each: int, paired: Target) -> tuple[Refits, Adjusted]:
     tables = tables.flatten(0, 1)
-    with tqdm(total=len(tables), desc="Fits", unit=" pairings", disable=not job.progress) as bar:
+    with progress_bar("Fits", len(tables), "pairings", job.progress) as bar:
         options = {"chains": method.chains, "kernels": method.kernels, "init": method.init, "advance": bar.update}
         refits = refit(paired, job.engine, tables, each, job.generator, **options)
     if not job.engine.is_identified:

@@ -23,6 +23,7 @@ from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.raw_columns import RawColumn, inputs_of, places_of
 from pyro_shuffle.posterior.values import evenly, over_points
 from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.progress import counting
 
 _CELLS = 4_000_000  # draws times rows, above which the draws are thinned
 _FEWEST_DRAWS = 1000
@@ -195,5 +196,6 @@ def table(averages: Averages, effects: Sequence[Effect], prob: float, contrasts:
 
 def effects_table(averages: Averages, columns: Any, prob: float, contrasts: bool = False) -> pd.DataFrame:
     summary.tails(prob)  # a bad one is refused before the work
-    effects = [effect for place in averages.places(columns) for effect in averages.effects(place)]
+    places = counting(averages.places(columns), "columns")
+    effects = [effect for place in places for effect in averages.effects(place)]
     return table(averages, effects, prob, contrasts)

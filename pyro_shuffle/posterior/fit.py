@@ -22,6 +22,7 @@ from pyro_shuffle.posterior.owners import with_owners
 from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import working
 
 
 @dataclass(eq=False)
@@ -80,7 +81,7 @@ class Fit:
         if self.linking is not None:
             return self.linking.pairs
         if self.known_pairs is None:
-            with self.isolated():
+            with working("weighing the pairs"), self.isolated():
                 self.known_pairs = self._find_pairs()
         return self.known_pairs
 

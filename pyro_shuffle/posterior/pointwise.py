@@ -22,6 +22,7 @@ from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.posterior.values import concatenated, over_points
 from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Run, Target
+from pyro_shuffle.progress import working
 
 PRIOR_DRAWS = 200  # of a model's own per-row sites
 
@@ -46,8 +47,12 @@ def limits(target: Target, engine: Engine) -> list[str]:
 def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, generator: Generator) -> Tensor:
     """(E, G), for the shared `points` (E, P)."""
     groups = target.rows.groups
-    tables = engine.pair_tables(target, points, generator)
-    log_sums = torch.cat([Matrices.cut(groups, table).log_sums(ONCE) for table in tables])
+    parts = []
+    with working("log-likelihood, draws", total=len(points)) as task:
+        for table in engine.pair_tables(target, points, generator):
+            parts.append(Matrices.cut(groups, table).log_sums(ONCE))
+            task.done += len(table)
+    log_sums = torch.cat(parts)
     with forked_streams(points.device):
         scores = target.run(target.first_point(0.0)).pairs
     # A group with no output scores 0 but for rounding, to which LOO cannot fit a tail.

@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.posterior.summary import tails
+from pyro_shuffle.progress import counting
 from pyro_shuffle.tables.notes import DataWarning, listed
 from pyro_shuffle.threads import TURN
 
@@ -53,7 +54,7 @@ def pool(frames: Iterable[pd.DataFrame], analysis: Callable[[pd.DataFrame], Any]
     if len(frames) < 2:
         raise ValueError(f"Pooling needs at least 2 tables, and has {len(frames)}. Ask for more, such as n=20.")
     unseen = list(frames[0].attrs.get(UNSEEN, ()))
-    answers = [_answer(analysis(frame)) for frame in frames]
+    answers = [_answer(analysis(frame)) for frame in counting(frames, "tables")]
     terms = answers[0].estimates.index
     estimates, variances = np.stack([_in_order(terms, answer, place) for place, answer in enumerate(answers)], 1)
     _warn_of_unseen(unseen, [*map(str, terms), *map(str, filter(None, terms.names)), answers[0].outcome])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,12 @@ from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.plan import Plan
 from pyro_shuffle.ncfr.aligned import Loadings
 from pyro_shuffle.posterior.fit import Fit
+from pyro_shuffle.progress import working
 
 if TYPE_CHECKING:
     from xarray import Dataset
+
+Plot = TypeVar("Plot", bound=Callable[..., Any])
 
 
 class Fitted(Protocol):
@@ -27,6 +31,7 @@ class Fitted(Protocol):
     history: pd.DataFrame
     fit: Fit
     diagnosis: Diagnosis
+    progress: bool
 
     @property
     def linking(self) -> Fitted | None: ...
@@ -40,3 +45,14 @@ class Fitted(Protocol):
     def diagnose(self) -> list[Finding]: ...
 
     def shuffle_cost(self) -> ShuffleCost: ...
+
+
+def shows_progress(plot: Plot) -> Plot:
+    """For a picture that may be slow, whose first argument is the result."""
+
+    @wraps(plot)
+    def draw(result: Fitted, *args: Any, **kwargs: Any) -> Any:
+        with working("Drawing", result.progress):
+            return plot(result, *args, **kwargs)
+
+    return cast(Plot, draw)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from tqdm.auto import tqdm
-
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Job
 from pyro_shuffle.infer.estimate import Chains
@@ -20,6 +18,7 @@ from pyro_shuffle.infer.mcmc.truncation import truncation
 from pyro_shuffle.infer.plan import Plan, back_end
 from pyro_shuffle.matching import agreement
 from pyro_shuffle.models.mismatch import SITES
+from pyro_shuffle.progress import progress_bar, working
 
 _BETWEEN_CONTACTS = 10  # steps, among several ranks
 
@@ -66,12 +65,13 @@ class MCMC:
         findings = []
         if self.init is not None:
             check_init(self.init, target, job.engine, self.chains, () if target.rows.candidates is None else SITES)
-        sampler = Sampler(job, self.chains, self.draws, self.warmup, self.thin, self.kernels, self.init)
+        with working("starting the chains"):
+            sampler = Sampler(job, self.chains, self.draws, self.warmup, self.thin, self.kernels, self.init)
         total = sampler.warmup + sampler.draws
         kept = sampler.state.record
         try:
             with (
-                tqdm(total=total, desc="MCMC", unit=" draws", disable=not job.progress) as bar,
+                progress_bar("MCMC", total, "draws", job.progress) as bar,
                 loop.steps(sampler.state, target, total, _BETWEEN_CONTACTS, sampler.undeclared) as steps,
             ):
                 for step in steps:

@@ -29,6 +29,7 @@ from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import progress_bar
 
 
 class Expectation(NamedTuple):
@@ -153,7 +154,7 @@ class EM:
         found = NO_SEARCH
         if widely:
             points, matchings, found = at_modes(target, points, matchings, self.starts, generator)
-        with tqdm(desc="EM", unit=" iterations", disable=not progress) as bar:
+        with progress_bar("EM", None, "iterations", progress) as bar:
             climbs = [self._climb(target, e_step, m_step, *start, bar) for start in zip(points, matchings, strict=True)]
         point, expectation, objectives, converged = max(climbs, key=lambda climb: climb.objectives[-1])
 

@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_shuffle.data import Data
 from pyro_shuffle.data.scaling import Moments
@@ -31,6 +30,7 @@ from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import progress_bar
 from pyro_shuffle.runtime.checkpoint import Loop
 from pyro_shuffle.runtime.ranks import ALONE, Ranks
 from pyro_shuffle.runtime.shards import Shard
@@ -237,7 +237,7 @@ class StochasticFit:
         moves = self.shard.target.rows.groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
         report = max(1, epochs // _REPORTS)
         with (
-            tqdm(total=epochs, desc="SSEM", unit=" epochs", disable=not progress) as bar,
+            progress_bar("SSEM", epochs, "epochs", progress) as bar,
             (loop or Loop()).steps(state, self.target, epochs) as steps,
         ):
             for epoch in steps:

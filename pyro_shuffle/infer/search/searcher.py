@@ -18,6 +18,7 @@ from pyro_shuffle.infer.swaps import suited_matchings
 from pyro_shuffle.matching import limits
 from pyro_shuffle.program.isolation import forked_streams
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import working
 
 _LANES = 47  # searches in a round
 _FROM_THE_DATA = 8  # one search in so many first climbs the likelihood alone
@@ -84,7 +85,7 @@ def find_modes(target: Target, starts: Tensor, pairs_vary: bool = False) -> Sear
     If the `pairs_vary`, the target has only the first of many pairings, so modes that are light here may matter later.
     """
     starts = starts[:FEW_LANES]
-    with forked_streams(starts.device):
+    with working("searching for other modes"), forked_streams(starts.device):
         space = Space.of(target)
         if not len(space.moved):
             return NO_SEARCH._replace(held=space.held_sites(target))

@@ -12,7 +12,6 @@ import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO, autoguide
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.engine import Job
@@ -25,6 +24,7 @@ from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.counts import PairCounts, PairProbabilities
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.progress import progress_bar
 
 _FULL_RANK_UP_TO = 64
 _PLATES = 10  # dimensions left free: the model's own plates must not be pushed aside by that of the particles
@@ -122,7 +122,7 @@ class SVI:
         guide = (self.guide or (autoguide.AutoMultivariateNormal if small else autoguide.AutoNormal))(model)
         elbo = Trace_ELBO(num_particles=particles, vectorize_particles=True, max_plate_nesting=_PLATES)
         losses = []
-        with torch.enable_grad(), tqdm(range(self.steps), desc="SVI", disable=not progress) as steps:
+        with torch.enable_grad(), progress_bar("SVI", self.steps, "steps", progress) as bar:
             with poutine.trace(param_only=True) as tracer:
                 guide()
             parameters = [
@@ -130,13 +130,14 @@ class SVI:
                 for site in tracer.trace.nodes.values()
             ]
             adam = torch.optim.Adam(parameters, betas=(0.9, 0.99))
-            for step in steps:
+            for step in range(self.steps):
                 adam.param_groups[0]["lr"] = self.learning_rate * min(1.0, 0.01 + 1.5 * (1 - step / self.steps))
                 adam.zero_grad()
                 loss = elbo.differentiable_loss(model, guide)
                 loss.backward()
                 adam.step()
                 losses.append(loss.detach())
+                bar.update()
         history = -torch.stack(losses)
         require_finite("during SVI", history)
         with poutine.trace() as tracer, pyro.plate("draws", draws, dim=-1):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation import privacy
-from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.presentation.fitted import Fitted, shows_progress
 from pyro_shuffle.presentation.pictures import calibration, survival
 from pyro_shuffle.presentation.pictures import canvas as c
 
@@ -56,6 +56,7 @@ def training(result: Fitted, column: str | None = None, *, ax: Axes | None = Non
     return ax
 
 
+@shows_progress
 def predictive(
     result: Fitted, kind: str = "outputs", *, output: Any = None, rows: bool = True, ax: Axes | None = None
 ) -> Axes:

@@ -14,7 +14,7 @@ from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.posterior import outcomes, summary
 from pyro_shuffle.posterior.names import entry
 from pyro_shuffle.presentation import privacy, summaries
-from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.presentation.fitted import Fitted, shows_progress
 from pyro_shuffle.presentation.pictures import canvas as c
 from pyro_shuffle.presentation.pictures import links, marginal
 
@@ -25,6 +25,7 @@ _GRID, _DRAWS, _POINTS = 50, 1000, 1500
 _PROBED = 500  # features whose effect is measured, where no coefficients tell it
 
 
+@shows_progress
 def curve(
     result: Fitted,
     feature: Any = None,

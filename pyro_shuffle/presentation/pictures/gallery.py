@@ -14,6 +14,7 @@ from pyro_shuffle.posterior import outcomes
 from pyro_shuffle.presentation.fitted import Fitted
 from pyro_shuffle.presentation.pictures import checks, effects, factors, links, marginal, matchings
 from pyro_shuffle.presentation.pictures.canvas import NotApplicable
+from pyro_shuffle.progress import counting
 from pyro_shuffle.threads import TURN
 
 _SIZE = (4.6, 3.9)  # inches; the labels can still be read when this is shrunk to a phone's width
@@ -73,7 +74,7 @@ def gallery(result: Fitted, rows: bool, prob: float = 0.9, with_effects: bool = 
     columns = marginal.quick_columns(result, rows) if with_effects else []
     plots: list[_Plot] = [(marginal.effect, {"column": column}, _OF_EFFECT) for column in columns]
     with plain_style():
-        for plot, options, caption in plots + _PLOTS:
+        for plot, options, caption in counting(plots + _PLOTS, "pictures"):
             if not _applies(result, plot, options) or not (rows or plot in _HAS_NO_ROWS + _CAN_HIDE_ROWS):
                 continue
             if links.has_links(result.fit.rows):

@@ -14,7 +14,7 @@ from pyro_shuffle.posterior.effects import Averages
 from pyro_shuffle.posterior.raw_columns import RawColumn
 from pyro_shuffle.presentation import privacy
 from pyro_shuffle.presentation.answers import BUDGET
-from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.presentation.fitted import Fitted, shows_progress
 from pyro_shuffle.presentation.pictures import canvas as c
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ _RUG = 1500
 _PROBES = 8  # draws, from which columns are ranked
 
 
+@shows_progress
 def effect(
     result: Fitted,
     column: Any = None,
@@ -84,6 +85,7 @@ def effect(
     return ax
 
 
+@shows_progress
 def effects(
     result: Fitted, columns: Any = None, *, figure: Figure | None = None, rows: bool = True, **options: Any
 ) -> Figure:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.posterior.matches import observed_rows
-from pyro_shuffle.presentation.fitted import Fitted
+from pyro_shuffle.presentation.fitted import Fitted, shows_progress
 from pyro_shuffle.presentation.pictures import candidates, links
 from pyro_shuffle.presentation.pictures import canvas as c
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _LABELLED, _NUMBERED, _BINS = 16, 6, 50  # rows of a group
 
 
+@shows_progress
 def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axes:
     """The probability that each output of one group belongs to each of its inputs.
 
@@ -90,6 +91,7 @@ def matches(result: Fitted, group: Any = None, *, ax: Axes | None = None) -> Axe
     return ax
 
 
+@shows_progress
 def match_uncertainty(result: Fitted, *, rows: bool = True, ax: Axes | None = None) -> Axes:
     """For each shuffled group, the share of inputs whose likeliest output is expected to be wrong.
 
