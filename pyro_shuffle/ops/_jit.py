@@ -1,24 +1,48 @@
-"""Compile by numba, with a cache on disk wherever one can be kept."""
+"""Compile by numba, with a cache on disk wherever one can be kept, and say so while it takes."""
 
+import gc
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from numba import njit
-from numba.core.caching import FunctionCache
+from numba import config, types
+from numba.core import event
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.registry import CPUDispatcher
+
+from pyro_shuffle.progress import working
+
+_COMPILING = "compiling for the first use, which can take a minute"
 
 
 def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`njit(cache=True, **options)`, which itself fails if no folder can be written to, or if the disk is full."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        compiled = njit(**options)(function)
-        with suppress(RuntimeError):  # there is no folder for a cache
-            compiled._cache = _OptionalCache(function)  # noqa: SLF001 - numba takes no cache as an argument
-        return compiled
+        return function if config.DISABLE_JIT else _EntryLoop(function, options)
 
     return decorate
+
+
+class _Loop(CPUDispatcher):
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any], cache: type[FunctionCache]) -> None:
+        super().__init__(function, targetoptions={"nopython": True, "no_cfunc_wrapper": True, **options})
+        with suppress(RuntimeError):  # there is no folder for a cache
+            self._cache = cache(function)
+
+
+class _EntryLoop(_Loop):
+    """A loop that Python can call. Compiled code calls a twin with no wrapper for Python, which is slow to compile."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(function, options, _OptionalCache)
+        self._twin = _Loop(function, options | {"no_cpython_wrapper": True}, _TwinCache)
+
+    @property
+    def _numba_type_(self) -> types.Dispatcher:
+        """What compiled code sees. A loop that Python has called is compiled already."""
+        return types.Dispatcher(self if self.overloads else self._twin)
 
 
 class _OptionalCache(FunctionCache):
@@ -29,3 +53,37 @@ class _OptionalCache(FunctionCache):
             # numba writes the index first, so it may now point to code that was compiled from an older source.
             with suppress(OSError):
                 Path(self._cache_file._index_path).unlink()  # noqa: SLF001 - numba gives the index no public name
+
+
+class _TwinFiles(CompileResultCacheImpl):
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return f"{super().get_filename_base(fullname, abiflags)}.twin"
+
+
+class _TwinCache(_OptionalCache):
+    """Files of its own: numba's key leaves out the options, and Python must never be handed a twin."""
+
+    _impl_class = _TwinFiles
+
+
+class _WhileCompiling(event.Listener):
+    """Tells the user. It also pauses the garbage collector, which would search all of torch's objects many times."""
+
+    def __init__(self) -> None:
+        self._open: list[ExitStack] = []  # compiles nest, and numba runs them in one thread at a time
+
+    def on_start(self, compile_event: event.Event) -> None:
+        stack = ExitStack()
+        self._open.append(stack)
+        if isinstance(compile_event.data["dispatcher"], _Loop):
+            stack.enter_context(working(_COMPILING))
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+
+    def on_end(self, compile_event: event.Event) -> None:
+        if self._open:  # or this module was imported during another library's compile
+            self._open.pop().close()
+
+
+event.register("numba:compile", _WhileCompiling())
