@@ -23,6 +23,7 @@ from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.infer.mode import background
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
+from pyro_shuffle.infer.plan import precision_notes
 from pyro_shuffle.infer.svi.driver import SVI
 from pyro_shuffle.matching import limits, probabilities
 from pyro_shuffle.models.regression import ShuffledRegression
@@ -149,6 +150,7 @@ def fit(
     estimate.plan.notes += [
         *notes,
         *rows.notes,
+        *precision_notes(rows.x),
         f"seed {seed}, {str(rows.x.dtype).removeprefix('torch.')} on {rows.x.device}",
     ]
     with working("Checking the fit", progress):

@@ -24,9 +24,10 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pyro_shuffle.compat import DispatchMode, written_arguments
+from pyro_shuffle.compat import DispatchMode, writes_in_place, written_arguments
+from pyro_shuffle.ops.groups import invert
+from pyro_shuffle.ops.tiled_swaps import TiledSwaps
 from pyro_shuffle.program import cuda_graphs
 
 aten = torch.ops.aten
@@ -107,7 +108,7 @@ class Counts:
 
 
 class _Address:
-    """Where a tensor lay when it was recorded. A graph does not keep alive what it did not allocate."""
+    """Where a tensor from outside lay when it was recorded. A graph does not keep alive what it did not allocate."""
 
     def __init__(self, tensor):
         self._storage = weakref.ref(tensor.untyped_storage())
@@ -117,6 +118,13 @@ class _Address:
     def tensor(self):
         assert self._storage() is not None, "a graph was replayed on memory that had been freed"
         return torch.empty(0, dtype=self._dtype, device="cpu").set_(self._storage(), *self._layout)
+
+
+def _each(kind, function, values):
+    """The arguments of an operation, with `function` applied to those of one kind."""
+    if isinstance(values, list | tuple):
+        return [_each(kind, function, value) for value in values]
+    return function(values) if isinstance(values, kind) else values
 
 
 class _Graph:
@@ -156,21 +164,22 @@ class _Graph:
         if func.overloadpacket in self._gpu.uncapturable:
             self.spoil(func)
         # The dispatcher hands over a new Python object for a generator, so they are told apart by their seeds.
-        seeds = {generator.initial_seed() for generator in self._generators}
-        if any(
-            isinstance(leaf, Generator) and leaf.initial_seed() not in seeds for leaf in tree_leaves((args, kwargs))
-        ):
+        seeds = [generator.initial_seed() for generator in self._generators]
+        if any(isinstance(each, Generator) and each.initial_seed() not in seeds for each in (*args, *kwargs.values())):
             raise RuntimeError("Attempt to increase offset for a CUDA generator not in capture mode.")
-        written = _tensors(written_arguments(func, args, kwargs))
+        written = _tensors(written_arguments(func, args, kwargs)) if writes_in_place(func) else []
         self._overwritten += [(each, each.clone()) for each in written if id(each.untyped_storage()) not in self._own]
-        inputs = tree_map_only(Tensor, _Address, (args, kwargs))
         result = func(*args, **kwargs)
         is_new = func is aten.lift_fresh.default or not (func.is_view or written or func is aten._unsafe_view.default)
         made = _tensors(result) if is_new else []
         self._own |= {id(each.untyped_storage()): each.untyped_storage() for each in made}
         if _is_launch(func):
-            self._steps.append((func, inputs, [_Address(each) for each in made]))
+            inputs = _each(Tensor, self._frozen, [args, list(kwargs.values())])
+            self._steps.append((func, *inputs, list(kwargs), [each.detach() for each in made]))
         return result
+
+    def _frozen(self, tensor):
+        return tensor.detach() if id(tensor.untyped_storage()) in self._own else _Address(tensor)
 
     def capture_end(self):
         """A capture runs nothing, so all that this one ran is undone."""
@@ -180,8 +189,8 @@ class _Graph:
         with _disable_current_modes():
             for tensor, value in reversed(self._overwritten):
                 tensor.copy_(value)
-            for address in (address for _, _, made in self._steps for address in made):
-                address.tensor().zero_()
+            for storage in (made.untyped_storage() for step in self._steps for made in step[-1]):
+                storage.fill_(0)
         self._overwritten = []
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
@@ -196,18 +205,33 @@ class _Graph:
         if not self._is_ready or gpu.capture is not None:
             raise RuntimeError("Cannot replay a graph without a successful capture, or during one.")
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            for func, inputs, made in self._steps:
-                args, kwargs = tree_map_only(_Address, _Address.tensor, inputs)
-                for address, value in zip(made, _tensors(func(*args, **kwargs)), strict=False):
-                    address.tensor().copy_(value)
+            for func, args, options, names, made in self._steps:
+                args, options = _each(_Address, _Address.tensor, [args, options])
+                result = func(*args, **dict(zip(names, options, strict=True)))
+                for place, value in zip(made, _tensors(result), strict=False):
+                    place.copy_(value)
         if gpu.counts is not None:
             gpu.counts.launches += 1
             gpu.counts.replays += 1
-            gpu.counts.operations.update(str(func.overloadpacket) for func, _, _ in self._steps)
+            gpu.counts.operations.update(str(func.overloadpacket) for func, *_ in self._steps)
 
 
 def _tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+_TILES = weakref.WeakValueDictionary()
+torch.library.define("simulated::swap_rounds", "(int tiles, Tensor[] arguments) -> Tensor")
+torch.library.impl("simulated::swap_rounds", "default", lambda tiles, arguments: _TILES[tiles].reference(*arguments))
+
+
+def _tiled_swaps(tiles, scores, matchings, *noise):
+    """The reference as one operation, after the work that is done before the kernel."""
+    _TILES[id(tiles)] = tiles
+    invert(matchings)
+    return torch.ops.simulated.swap_rounds(id(tiles), [scores, matchings, *noise])
 
 
 class SimulatedGPU:
@@ -217,6 +241,7 @@ class SimulatedGPU:
         self.open_pools = set()  # into which the allocator believes a capture to be going on
         self.capturing_generators = set()  # which raise if they are used outside a capture
         self.uncapturable = set()  # operations that spoil a capture, though no rehearsal shows it
+        self.major, self.minor = 9, 0
         self.counts = None
         self._strict = None
 
@@ -282,7 +307,9 @@ def simulated_gpu(graphs=True):
         "get_sync_debug_mode": lambda: 0,
         "set_sync_debug_mode": gpu.set_sync_debug_mode,
         "mem_get_info": lambda device: (memory, memory),
-        "get_device_properties": lambda device: SimpleNamespace(total_memory=memory, major=9, minor=0),
+        "get_device_properties": lambda device: SimpleNamespace(
+            total_memory=memory, name="simulated GPU", major=gpu.major, minor=gpu.minor
+        ),
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, stand_in in stand_ins.items():
@@ -291,6 +318,7 @@ def simulated_gpu(graphs=True):
         patch.setattr(cuda_graphs, "abandon_pool", gpu.abandon_pool)
         patch.setattr(Tensor, "is_cpu", property(lambda tensor: False), raising=False)
         patch.setattr(Tensor, "is_cuda", property(lambda tensor: True), raising=False)
+        patch.setattr(TiledSwaps, "__call__", _tiled_swaps)
         if not graphs:
             patch.setattr("pyro_shuffle.program.capture._MOST_GRAPHS", 0)
         yield gpu

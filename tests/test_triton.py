@@ -13,6 +13,9 @@ from test_matching import INF, INFEASIBLE, brute_force
 from torch.testing import assert_close
 
 from pyro_shuffle.ops import _backends, _subsets_torch, permanent
+from pyro_shuffle.ops.groups import Groups
+from pyro_shuffle.ops.swaps import swap_noise
+from pyro_shuffle.ops.tiled_swaps import LARGEST, TiledSwaps
 
 triton = pytest.importorskip("triton")
 kernels = pytest.importorskip("pyro_shuffle.ops._subsets_triton")
@@ -125,3 +128,63 @@ def test_large_groups_and_a_cuda_graph(device):
         slot.copy_(logits)
         graph.replay()
         assert_close(found, expected, rtol=1e-10, atol=1e-8, check_device=False)
+
+
+def swap_problem(sizes, by_table, dtype, device):
+    """Swaps in interleaved groups with tied outputs, and their arguments. A table has forbidden and NaN pairs."""
+    torch.manual_seed(seeded(0))
+    of_input = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    rows = len(of_input)
+    groups = Groups.build(of_input[torch.randperm(rows)], of_input[torch.randperm(rows)], torch.randint(50, (rows,)))
+    scores = torch.randn(3, rows, dtype=torch.float64)
+    values = torch.randn(rows, dtype=torch.float64).to(device)
+    if by_table:
+        scores = torch.randn(3, groups.largest, rows, dtype=dtype)
+        scores = scores.masked_fill(scores < -1.5, -INF).masked_fill(scores > 2.5, math.nan)
+        values = None
+    matchings = groups.pair(groups.sort_inputs(torch.rand(3, rows)))
+    arguments = (scores, matchings, *swap_noise(groups, 3, 6, dtype, torch.default_generator))
+    return TiledSwaps(groups.to(device), values), [argument.to(device) for argument in arguments]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "by_table", "dtype"),
+    [
+        ([8] * 70, False, torch.float32),
+        ([1, 2, 3, 7, 30] * 13, True, torch.float64),
+        ([5, 1, 64], True, torch.float32),
+        ([128, 128, 1, 128, 127, 128], False, torch.float64),  # tiles that are as full as they can be
+        ([700, 3], False, torch.float64),
+    ],
+)
+def test_swaps_agree_with_the_reference(run, device, sizes, by_table, dtype):
+    tiles, arguments = swap_problem(sizes, by_table, dtype, device)
+    moved = run(tiles, *arguments)
+    assert torch.equal(moved, tiles.reference(*arguments)) and (moved != arguments[1]).float().mean() > 0.4
+
+
+@pytest.mark.parametrize("by_table", [False, True])
+def test_the_swaps_pass_their_check(run, device, by_table):
+    codes = torch.arange(300, device=device) // 7
+    groups = Groups.build(codes, codes, codes)
+    assert run(TiledSwaps.checked, groups, torch.float32, None if by_table else codes.double()) is not None
+
+
+def test_wrong_swaps_give_way_to_torch(device, monkeypatch):
+    monkeypatch.setattr(TiledSwaps, "__call__", lambda tiles, scores, *rest: tiles.reference(2 * scores, *rest))
+    codes = torch.arange(40, device=device) // 4
+    with pytest.warns(RuntimeWarning, match="plain torch runs.*differ from the reference"):
+        assert TiledSwaps.checked(Groups.build(codes, codes, codes), torch.float64) is None
+
+
+@pytest.mark.parametrize(("lanes", "by_table", "noise"), [(256, True, "*fp32"), (2 * LARGEST, False, "*fp64")])
+def test_the_swaps_compile_for_an_nvidia_card(lanes, by_table, noise, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    swaps = pytest.importorskip("pyro_shuffle.ops._swaps_triton")
+    constants = {"LANES": lanes, "BY_TABLE": by_table}
+    signature = {"scores": noise, "values": "*fp64", "holders": "*i64", "pairing": noise, "uniforms": noise}
+    signature |= {"moved": "*i64"} | dict.fromkeys(["bounds", "outputs", "ranks", "sizes"], "*i32")
+    signature |= dict.fromkeys(["tiles", "rows", "width", "rounds"], "i32") | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(swaps._swap_rounds, signature, constants)
+    kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), swaps._options(lanes))
+    assert kernel.asm["cubin"] and kernel.metadata.shared <= 48 << 10

@@ -69,6 +69,9 @@ class Kernel(ABC):
     is_supplement = False
     """Whether it mixes too slowly to count as the update of its sites."""
 
+    is_capturable = False
+    """Whether its `repeatable_move` may be a part of a sweep's CUDA graph. A subclass does not inherit this."""
+
     captured: Captured | None = None
     """The step that it replays as a CUDA graph on a GPU, if it does that itself. The plan reports its fate."""
 
@@ -84,6 +87,18 @@ class Kernel(ABC):
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         """The next state, and statistics of the move, each of shape (chains,). Draw only from `generator`."""
 
+    def next_choice(self) -> Any:
+        """For a kernel that `is_capturable`: do the host's share of the next call, and return what it chose.
+
+        That share is all counting, and all random choices that are not tensors. `()` says that there was nothing to
+        choose. None says that this call has to be an ordinary one, as in warm-up, and then nothing may have changed.
+        """
+        return ()
+
+    def repeatable_move(self, state: State, choice: Any, generator: Generator) -> tuple[State, Info]:
+        """The rest of that call, which keeps to the rules of `Captured`."""
+        return self(state, generator)
+
     def warms_up_quickly(self) -> bool:
         """Whether half of the usual warm-up is enough for a sweep with this kernel. It is asked before `setup`."""
         return False
@@ -96,3 +111,8 @@ class Kernel(ABC):
 def declares_state(kernel: Kernel) -> bool:
     """Whether the kernel's own class does. A subclass may keep more than its parent declared."""
     return "kernel_state" in inspect.get_annotations(type(kernel))
+
+
+def can_capture(kernel: Kernel) -> bool:
+    """Whether the kernel's own class says so. A subclass may keep counters, or wait for the host."""
+    return "is_capturable" in vars(type(kernel)) and kernel.is_capturable

@@ -5,8 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from pyro_shuffle.program.capture import Captured
 from pyro_shuffle.program.compiled import Compiled
+
+# The compute capabilities whose float64 has half the speed of their float32: P100, V100, A100, H100 and B200.
+_QUICK_IN_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 
 
 class Step(NamedTuple):
@@ -52,3 +58,16 @@ def _on_a_gpu(graphs: list[Captured]) -> str:
     if refusal is not None:
         return f", but not as a CUDA graph, which is slower, since {refusal}"
     return ", and replayed as a CUDA graph" if any(graph.replays for graph in graphs) else ""
+
+
+def precision_notes(x: Tensor) -> list[str]:
+    """A note if the data are in a precision that their GPU is slow at."""
+    if not x.is_cuda or x.dtype != torch.float64:
+        return []
+    card = torch.cuda.get_device_properties(x.device)
+    if (card.major, card.minor) in _QUICK_IN_FLOAT64:
+        return []
+    return [
+        f"the {card.name} computes in float64 at a 32nd or less of its speed in float32: for a quicker fit of large "
+        "data, give ps.Data float32 tensors"
+    ]

@@ -16,6 +16,7 @@ from pyro_shuffle.ops.batches import CHUNK
 from pyro_shuffle.ops.exchange import default_rounds, host_seed
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.swaps import swap_noise
+from pyro_shuffle.ops.tiled_swaps import TiledSwaps
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Target
 
@@ -26,6 +27,7 @@ class Swapper(ABC):
     """Moves each chain's matching by swaps, under that chain's own point."""
 
     compiled: Compiled
+    launches = ""  # what the plan adds to the number of rounds
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -49,11 +51,27 @@ def swapper(target: Target, points: Tensor, sparing: bool = False) -> Swapper:
     memory-mapped inputs a chunk at a time.
     """
     back_end = limits.swap_back_end(target.sample()[0].run(points[0]).pairs, len(points))
+    if not points.is_cpu:
+        return _on_a_gpu(target, points[0], back_end, sparing)
     if back_end == "product":
         return _ByProduct(target, points[0])
     if back_end == "table" and not sparing:
         return _ByTable(target)
     return _InTorch(target, is_chunked=sparing and target.rows.mapped)
+
+
+def _on_a_gpu(target: Target, point: Tensor, back_end: str, sparing: bool) -> Swapper:
+    rows = target.rows
+    tiles = None
+    if back_end == "product":
+        product = target.sample()[0].run(point).pairs.as_product()
+        assert product is not None and rows.outputs is not None
+        tiles = TiledSwaps.checked(rows.groups, point.dtype, rows.outputs.values.double() - product.centre)
+    elif back_end == "table" and not sparing:
+        tiles = TiledSwaps.checked(rows.groups, point.dtype)
+    if tiles is None:
+        return _InTorch(target, is_chunked=False)
+    return _InTiles(target, tiles, by_product=back_end == "product")
 
 
 def suited_matchings(target: Target, points: Tensor, generator: Generator) -> Tensor:
@@ -91,6 +109,33 @@ class _InTorch(Swapper):
             moved = torch.stack(each)
         else:
             (moved,) = self.compiled(points, matchings, pairing, uniforms)
+        return moved, changed_share(matchings, moved)
+
+
+class _InTiles(Swapper):
+    launches = ", all in one Triton kernel"
+
+    def __init__(self, target: Target, tiles: TiledSwaps, by_product: bool) -> None:
+        super().__init__(target)
+        self._tiles = tiles
+        self._by_product = by_product
+        self.compiled = Compiled(self._scores, (0,))
+
+    @property
+    def default_rounds(self) -> int:
+        return 2 * super().default_rounds  # they cost little beside the scores
+
+    def _scores(self, point: Tensor) -> tuple[Tensor]:
+        pairs = self._target.run(point).pairs
+        if not self._by_product:
+            return (pairs(self._groups.all_pairs()),)
+        product = pairs.as_product()
+        assert product is not None
+        return (product.slopes.expand(self._groups.rows),)
+
+    def __call__(self, points: Tensor, matchings: Tensor, rounds: int, generator: Generator) -> tuple[Tensor, Tensor]:
+        (scores,) = self.compiled(points)
+        moved = self._tiles(scores, matchings, *swap_noise(self._groups, len(points), rounds, points.dtype, generator))
         return moved, changed_share(matchings, moved)
 
 

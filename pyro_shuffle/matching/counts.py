@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.ops.groups import Groups, invert
+from pyro_shuffle.ops.sums import index_add
 
 _KEPT = 256  # inputs counted for each output
 _DENSE = 16_000_000  # counts, if every pair has one
@@ -64,7 +65,10 @@ class PairCounts:
         state.draws += len(matchings)
         small = slice(None) if self.is_dense else self._small
         places = self._places.expand_as(matchings).gather(1, matchings[:, small]).add_(self._starts[small])
-        state.table.scatter_add_(0, places.flatten(), weights[:, small].flatten())
+        if right is None or places.is_cpu:
+            state.table.scatter_add_(0, places.flatten(), weights[:, small].flatten())
+        else:  # a GPU's atomics would add these fractions in any order
+            state.table.index_put_((places.flatten(),), weights[:, small].flatten(), accumulate=True)
         for chain in range(0 if self.is_dense else len(matchings)):
             codes = matchings[chain, self._large] * self._groups.rows + self._large
             state.waiting.append((codes, weights[chain, self._large]))
@@ -75,7 +79,7 @@ class PairCounts:
         state = self.state
         codes, weights = map(torch.cat, zip((state.codes, state.counts), *state.waiting, strict=True))
         codes, inverse = codes.unique(return_inverse=True)
-        counts = weights.new_zeros(len(codes)).index_add(0, inverse, weights)
+        counts = index_add(weights.new_zeros(len(codes)), 0, inverse, weights)
         keep = top_by_output(codes // self._groups.rows, counts, self._kept)
         state.codes = codes[keep]
         state.counts = counts[keep]

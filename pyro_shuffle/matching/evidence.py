@@ -11,6 +11,7 @@ from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.prior import log_normalisers
 from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.ops.permanent import log_permanent
+from pyro_shuffle.ops.sums import index_add
 
 _ENOUGH = 0.5  # the share of a group's posterior that its candidates should hold
 _MEASURED_GROUPS = 100  # about
@@ -49,7 +50,7 @@ def candidate_mass(scores: PairScores, table: Tensor) -> float | None:
     log_held = candidate_log_probs(scores, table).logsumexp(0)
     # A candidate stands for all the matchings that differ from it only among tied outputs, or among fillers.
     tied = torch.bincount(groups.ties)[groups.ties].to(log_held.dtype)
-    log_held = log_held.index_add(0, groups.of_output, (tied + 1).lgamma() / tied)
+    log_held = index_add(log_held, 0, groups.of_output, (tied + 1).lgamma() / tied)
     if scores.rows.real is not None:
         fillers = groups.sum((~scores.rows.real).to(log_held.dtype))
         log_held = log_held + (fillers + 1).lgamma()

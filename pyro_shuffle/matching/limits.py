@@ -40,11 +40,9 @@ SWAP_ENTRIES = 20_000_000  # over all chains
 
 
 def swap_back_end(scores: PairScores, chains: int) -> Literal["product", "table", "torch"]:
-    """The quickest way to make swaps that is exact for these scores. The first two are loops for a CPU."""
+    """The quickest way to make swaps that is exact for these scores. The first two are compiled loops."""
     groups = scores.groups
-    if not scores.rows.x.is_cpu:
-        return "torch"
-    if scores.as_product() is not None:
+    if scores.as_product() is not None and (scores.rows.x.is_cpu or not scores.has_gaps):
         return "product"
     # It is cheaper to score all pairs of small groups once than to ask the model in each round.
     entries = groups.largest * groups.rows

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyro_shuffle.data.candidates import Candidates
 from pyro_shuffle.matching.counts import PairProbabilities, Tallies
+from pyro_shuffle.ops.sums import index_add
 
 
 class LinkCounts:
@@ -35,7 +36,7 @@ class LinkCounts:
         seen = self.state.table.nonzero()[:, 0]
         outputs, inputs = (torch.from_numpy(side)[seen] for side in (candidates.outputs, candidates.inputs))
         linked = self.state.table[seen] / self.state.draws
-        alone = 1 - linked.new_zeros(candidates.num_outputs).index_add(0, outputs, linked)
+        alone = 1 - index_add(linked.new_zeros(candidates.num_outputs), 0, outputs, linked)
         spare = (alone > 1e-12).nonzero()[:, 0]
         nobody = torch.full_like(spare, candidates.num_inputs + candidates.num_outputs)
         parts = torch.cat([outputs, spare]), torch.cat([inputs, nobody]), torch.cat([linked, alone[spare]])

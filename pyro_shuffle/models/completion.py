@@ -24,6 +24,7 @@ from pyro_shuffle.models.linking_design import fitted_rows
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.ops.linking.warp import WAVES
+from pyro_shuffle.ops.sums import index_add
 
 MISSING = "missing_scores"
 """The site that holds the normal score of each missing cell, one variable after another."""
@@ -160,7 +161,7 @@ def _regression(
         tail = (share, site("tail_scale", (), dist.LogNormal(math.log(2.2) * one, 0.3)))
         warp = site("warp", (WAVES,), dist.Normal(0 * one, 0.4))
 
-    of_columns = zeros.index_add(0, equation.columns, coef[known:width] * equation.weights.to(one))
+    of_columns = index_add(zeros, 0, equation.columns, coef[known:width] * equation.weights.to(one))
     mean = level + spread * (design.row_terms[rows].to(one) @ coef[:width] - typical[group]) + of_rows
     own = Regression(mean, spread, spread * sigma * of_known.exp(), of_columns, noise_coef, Warp.of(warp), tail)
     of_strangers = level - spread * (typical_terms[:, known:] @ coef[known:width])[group]

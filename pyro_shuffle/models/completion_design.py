@@ -24,6 +24,7 @@ from pyro_shuffle.models.linking import LEANING
 from pyro_shuffle.models.linking_design import Design, linking_design
 from pyro_shuffle.models.linking_terms import Grouping
 from pyro_shuffle.ops.groups import Groups
+from pyro_shuffle.ops.sums import index_add
 
 _ONE = Factor(-1, "one", 0)
 _MOST_CONTEXTS = 10  # of the drawn variables
@@ -289,7 +290,7 @@ class _Builder:
             for step, equation in zip(variable.steps, equations, strict=True):
                 width = design.shared.row_terms.shape[1]
                 sizes = equation.design.term_sizes[equation.design.term[width : width + len(equation.columns)]]
-                spreads = torch.zeros_like(columns[0]).index_add(0, equation.columns, sizes * equation.weights)
+                spreads = index_add(torch.zeros_like(columns[0]), 0, equation.columns, sizes * equation.weights)
                 is_noisy = torch.zeros_like(is_own).index_fill(0, equation.noise, True)
                 own.append(fitted_background(step, level, columns, spreads * is_own, is_noisy & is_own))
             found.append(own)

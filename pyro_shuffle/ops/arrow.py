@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_shuffle.ops.sums import index_add
+
 
 class Arrow(NamedTuple):
     """A symmetric matrix."""
@@ -25,7 +27,7 @@ class Arrow(NamedTuple):
         """AᵀA, if row i of A has `own[i]` (m,) at its `level[i]` among `count`, and `others[i]` (R,) after those."""
 
         def by_level(products: Tensor) -> Tensor:
-            return products.new_zeros(count, *products.shape[1:]).index_add(0, level, products).movedim(0, -1)
+            return index_add(products.new_zeros(count, *products.shape[1:]), 0, level, products).movedim(0, -1)
 
         blocks = by_level(own[:, :, None] * own[:, None])
         border = by_level(own[:, :, None] * others[:, None])

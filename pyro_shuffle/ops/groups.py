@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_shuffle.ops.sums import index_add
+
 MAX_TABLE = 200_000_000
 """The most entries that one (M, N) table of outputs may have."""
 
@@ -98,7 +100,7 @@ class Groups:
 
     def sum(self, values: Tensor) -> Tensor:
         """Add values by input, (..., N), into (..., G)."""
-        return values.new_zeros((*values.shape[:-1], self.count)).index_add(-1, self.of_input, values)
+        return index_add(values.new_zeros((*values.shape[:-1], self.count)), -1, self.of_input, values)
 
     def sort_inputs(self, keys: Tensor) -> Tensor:
         """The input at each position when each group's inputs rise in `keys` (..., N)."""

@@ -74,7 +74,7 @@ def _flat(matrices: Tensor) -> Tensor:
 
 
 def _run_solve(logits: Tensor) -> tuple[Tensor, Tensor]:
-    if logits.device.type == "cpu":
+    if logits.is_cpu:
         from pyro_shuffle.ops import _subsets_numba  # numba is slow to import
 
         arrays = _subsets_numba.log_permanent_and_marginals(_flat(logits).numpy(force=True))
@@ -85,7 +85,7 @@ def _run_solve(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run_sample(logits: Tensor, uniforms: Tensor) -> Tensor:
-    if logits.device.type == "cpu":
+    if logits.is_cpu:
         from pyro_shuffle.ops import _subsets_numba
 
         return torch.from_numpy(_subsets_numba.sample_matchings(logits.numpy(), uniforms.numpy()))

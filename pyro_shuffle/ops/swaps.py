@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyro_shuffle.ops.groups import Groups, invert
 
-_IMPOSSIBLE = -1e12  # stands for -inf, so that a chain can leave a matching of probability zero
+IMPOSSIBLE = -1e12  # stands for -inf, so that a chain can leave a matching of probability zero
 
 
 def swap_noise(
@@ -38,10 +38,10 @@ def swap(score: Callable[[Tensor], Tensor], matching: Tensor, partners: Tensor, 
 
     `score(matching)` gives each input's log-likelihood, and the moves leave `exp(score.sum())` invariant.
     """
-    current = score(matching).clamp(min=_IMPOSSIBLE)
+    current = score(matching).clamp(min=IMPOSSIBLE)
     for partner, threshold in zip(partners, uniforms.log(), strict=True):
         proposal = partner.gather(-1, matching)
-        proposed = score(proposal).clamp(min=_IMPOSSIBLE)
+        proposed = score(proposal).clamp(min=IMPOSSIBLE)
         gain = current.scatter(-1, matching, proposed - current)  # by output
         # Inputs i and k trade outputs a and b, so the log ratio is s(i, b) + s(k, a) - s(i, a) - s(k, b).
         # The two outputs of a pair must share one threshold; the lower-numbered one supplies it.

@@ -12,6 +12,7 @@ from pyro_shuffle.data.completions import carried_by
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.weighting import reweighted
 from pyro_shuffle.matching.starts import likeliest_links
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.pooling.pairings import clusters, paired_target
 from pyro_shuffle.pooling.refit import refit
 from pyro_shuffle.pooling.sandwich import adjusted
@@ -57,6 +58,6 @@ def _group_means(rows: Rows, values: Tensor) -> Tensor:
     groups = rows.groups.of_input
     real = torch.ones_like(groups, dtype=torch.bool) if rows.real is None else rows.real
     weights = real.to(values.dtype).view(-1, *(1,) * (values.dim() - 1))
-    sums = torch.zeros_like(values).index_add(0, groups, weights * values)
-    counts = torch.zeros_like(weights).index_add(0, groups, weights)
+    sums = index_add(torch.zeros_like(values), 0, groups, weights * values)
+    counts = index_add(torch.zeros_like(weights), 0, groups, weights)
     return (sums / counts.clamp(min=1))[groups]

@@ -122,7 +122,7 @@ def refit(
     if search.modes is not None and search.modes.count > 1:
         modes = torch.stack([search.modes.of(own) for own in points])
         visits = modes[: len(tables) // lanes * lanes].unflatten(0, (-1, lanes)).transpose(0, 1).flatten(1)  # by lane
-    notes = [note, *init_note(init), *search.notes(visits)]
+    notes = [note, *sweep.notes(), *init_note(init), *search.notes(visits)]
     return Refits(density, points, statistics, steps, notes, search.chain_findings(visits), modes)
 
 

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.infer.search.modes import WEIGHTY
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
 from pyro_shuffle.pooling.pairings import Tables
 from pyro_shuffle.posterior.values import evenly, over_points
@@ -187,7 +188,8 @@ def _steadied(products: Tensor, independent: Tensor, clusters: Tensor, weights: 
 
 
 def _shares(clusters: Tensor, weights: Tensor) -> Tensor:
-    return torch.bincount(clusters, weights.double()) / weights.double().sum()
+    weights = weights.double()
+    return index_add(weights.new_zeros(int(clusters.max()) + 1), 0, clusters, weights) / weights.sum()
 
 
 def _least_design_effect(scores: _Scores, steps: Tensor) -> float:
@@ -254,7 +256,7 @@ def _scores(
 
     def products(codes: Tensor, values: Tensor) -> Tensor:
         shares = _shares(codes, weights)
-        sums = values.new_zeros(len(steps), len(shares)).index_add(1, codes, values)
+        sums = index_add(values.new_zeros(len(steps), len(shares)), 1, codes, values)
         sums = sums - weighted.sum(1, keepdim=True) * shares
         return sums @ sums.T
 

@@ -8,6 +8,7 @@ import torch
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.matching.counts import PairProbabilities, top_by_output
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.tables import repeats
 
 
@@ -22,7 +23,7 @@ def match_table(rows: Rows, pairs: PairProbabilities, top: int) -> pd.DataFrame:
     # All filler inputs mean the same thing: no partner.
     span = len(rows) + 1
     codes, inverse = (outputs * span + inputs.clamp(max=rows.num_inputs)).unique(return_inverse=True)
-    probabilities = probabilities.new_zeros(len(codes)).index_add(0, inverse, probabilities)
+    probabilities = index_add(probabilities.new_zeros(len(codes)), 0, inverse, probabilities)
     keep = top_by_output(codes // span, probabilities, top)
     keep = keep[observed[codes[keep] // span] & (probabilities[keep] > 0)]
     output_rows, input_rows = np.divmod(codes[keep].numpy(), span)

@@ -16,6 +16,7 @@ from pyro_shuffle.matching.swaps import swap_on_table
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.program.target import Target
 
 MOST_WRONG = 512  # in a block whose owners are named
@@ -85,7 +86,7 @@ def with_owners(
     """`pairs`, with each link's chance of being wrong shared among the owners that it is drawn to have."""
     rows = len(target.rows)
     is_link = pairs.outputs == pairs.inputs
-    doubt = pairs.probabilities.new_zeros(rows).index_add(0, pairs.outputs[~is_link], pairs.probabilities[~is_link])
+    doubt = index_add(pairs.probabilities.new_zeros(rows), 0, pairs.outputs[~is_link], pairs.probabilities[~is_link])
     wrong_links = float(doubt.sum())
     entries_in_a_draw = max(wrong_links * min(wrong_links, MOST_WRONG), rows)
     count = int(min(max(_ENTRIES / entries_in_a_draw, _FEWEST_DRAWS), _MOST_DRAWS))

@@ -18,6 +18,7 @@ from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.limits import ONCE
 from pyro_shuffle.matching.prior import log_normalisers
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.posterior.values import concatenated, over_points
 from pyro_shuffle.program.isolation import forked_streams
@@ -64,7 +65,7 @@ def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, genera
         return found
     real = groups.of_input[: target.rows.num_inputs]
     sizes = torch.bincount(real, minlength=groups.count).clamp(min=1)
-    means = torch.bincount(groups.of_input, weights, groups.count) / sizes
+    means = groups.sum(weights) / sizes
     return torch.where(means > 0, means * found, 0.0)
 
 
@@ -132,7 +133,7 @@ def centred_within(terms: Tensor, pairings: Tensor) -> Tensor:
     """
     codes = pairings.unique(return_inverse=True)[1]
     counts = torch.bincount(codes).to(terms)
-    means = (terms.new_zeros(len(terms), len(counts)).index_add(1, codes, terms) / counts)[:, codes]
+    means = (index_add(terms.new_zeros(len(terms), len(counts)), 1, codes, terms) / counts)[:, codes]
     if torch.allclose(terms, means, rtol=1e-12, atol=1e-12):
         return terms
     return terms.mean() + (terms - means) * (counts / (counts - 1))[codes]

@@ -15,6 +15,7 @@ from pyro_shuffle.program.capture import CHECKED_CALLS, Captured, enclosure
 from pyro_shuffle.program.cuda_graphs import NotCapturable
 from pyro_shuffle.program.failures import first_line, is_rejection, why_not_compiled
 from pyro_shuffle.program.fast_paths import disqualify, is_supervised, warn_of_slowness, why_avoided
+from pyro_shuffle.program.isolation import inside_the_model
 from pyro_shuffle.program.replay import Tensors, replayable
 
 _Key = tuple[tuple[torch.Size, torch.dtype], ...]  # a graph serves arguments of one shape and dtype each
@@ -176,8 +177,9 @@ class Compiled:
 
     def _apply(self, function: Callable[..., Tensors], point: Tensor, *rest: Tensor) -> Tensors:
         if not self._gradient:
-            return function(point, *rest)
-        with torch.enable_grad():
+            with inside_the_model():
+                return function(point, *rest)
+        with inside_the_model(), torch.enable_grad():
             point = point.detach().requires_grad_()
             results = function(point, *rest)
             if not results[0].requires_grad:  # the model has no free sites

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.compat import DispatchMode, abandon_pool, tree_leaves, written_arguments
+from pyro_shuffle.compat import DispatchMode, abandon_pool, writes_in_place, written_arguments
+
+_Memory = set[weakref.ref[torch.UntypedStorage]]
 
 
 class NotCapturable(Exception):
@@ -91,32 +93,39 @@ class _Rehearsal(DispatchMode):
 
     def __init__(self, generators: Sequence[Generator]) -> None:
         super().__init__()
-        self.read: set[weakref.ref[torch.UntypedStorage]] = set()
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.read: _Memory = set()
+        self._made: _Memory = set()
         self._may_draw = bool(generators)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(storage not in self._made for storage in _storages(written_arguments(func, args, kwargs))):
+        arguments = _flat([*args, *kwargs.values()])
+        if writes_in_place(func) and not _storages(_flat(written_arguments(func, args, kwargs))) <= self._made:
             raise HasSideEffects(f"it writes to a tensor that it did not make (in {func})")
         if torch.Tag.nondeterministic_seeded in func.tags:
-            has_generator = any(isinstance(leaf, Generator) for leaf in tree_leaves((args, kwargs)))
+            has_generator = any(isinstance(argument, Generator) for argument in arguments)
             if not (has_generator and self._may_draw):
                 raise NotCapturable(f"it draws from a generator that it was not given (in {func})")
         result = func(*args, **kwargs)
         if func is not torch.ops.aten.lift_fresh.default:  # which takes a tensor just made from a Python number
-            self.read |= {weakref.ref(storage) for storage in _storages((args, kwargs)) if storage not in self._made}
-        self._made |= {storage for storage in _storages(result) if weakref.ref(storage) not in self.read}
+            self.read |= _storages(arguments) - self._made
+        self._made |= _storages(_flat([result])) - self.read
         return result
 
 
-def _storages(values: Any) -> list[torch.UntypedStorage]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_cuda]
+def _flat(values: list[Any]) -> list[Any]:
+    return [part for value in values for part in (value if isinstance(value, list | tuple) else (value,))]
 
 
-def _rehearse(function: Callable[[], Any], generators: Sequence[Generator]) -> set[weakref.ref[torch.UntypedStorage]]:
-    """Run the function where a wait for the host is a plain error. In a capture it would spoil the stream."""
-    function()  # whatever a library sets up for a new stream
+def _storages(values: list[Any]) -> _Memory:
+    return {weakref.ref(value.untyped_storage()) for value in values if isinstance(value, Tensor) and value.is_cuda}
+
+
+def _rehearse(function: Callable[[], Any], generators: Sequence[Generator]) -> _Memory:
+    """Run the function where a wait for the host is a plain error. In a capture it would spoil the stream.
+
+    It also lets cuBLAS set up its workspace for this stream.
+    """
     usual = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 
 import pyro
 import torch
 
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.threads import TURN
+
+_imposed: ContextVar[torch.device | None] = ContextVar("imposed", default=None)  # as the default, by this module
+_lifted: ContextVar[torch.device | None] = ContextVar("lifted", default=None)  # the same, but not for now
 
 
 @contextmanager
@@ -26,13 +30,50 @@ def isolated(rows: Rows, seed: int) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(rows.x.dtype)
-        if torch.get_default_device() != device:
-            stack.enter_context(device)
+        stack.enter_context(_default_device(device if torch.get_default_device() != device else None))
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def _default_device(device: torch.device | None) -> Iterator[None]:
+    with device or nullcontext(), _noting(imposed=device, lifted=None):
+        yield
+
+
+@contextmanager
+def _noting(imposed: torch.device | None, lifted: torch.device | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(_imposed.reset, _imposed.set(imposed))
+        stack.callback(_lifted.reset, _lifted.set(lifted))
+        yield
+
+
+@contextmanager
+def outside_the_model() -> Iterator[None]:
+    """For a hot loop that names the device of each tensor that it makes.
+
+    A default device slows every call of torch. Here that of `isolated` holds only `inside_the_model`.
+    """
+    device = _imposed.get()
+    if device is None:
+        yield
+        return
+    device.__exit__(None, None, None)
+    try:
+        with _noting(imposed=None, lifted=device):
+            yield
+    finally:
+        device.__enter__()
+
+
+def inside_the_model() -> AbstractContextManager[None]:
+    """For a user's code, which may make tensors without naming a device."""
+    device = _lifted.get()
+    return nullcontext() if device is None else _default_device(device)
 
 
 def forked_streams(device: torch.device) -> AbstractContextManager[None]:

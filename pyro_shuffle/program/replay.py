@@ -5,12 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from pyro_shuffle.ops.sums import index_add, scatter_add
 from pyro_shuffle.program.capture import Captured
 from pyro_shuffle.program.graph import record
 
 Tensors = tuple[Tensor, ...]
+
+_aten = torch.ops.aten
+# The recorder gives an operation in place a copy to write to, and uses only its result.
+_IN_FIXED_ORDER = {
+    _aten.index_add.default: index_add,
+    _aten.index_add_.default: index_add,
+    _aten.scatter_add.default: scatter_add,
+    _aten.scatter_add_.default: scatter_add,
+}
 
 
 def replayable(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> Callable[..., Tensors]:
@@ -30,10 +40,18 @@ def replayable(function: Callable[..., Sequence[Tensor]], examples: Sequence[Ten
     arguments = tuple(example.detach().clone(memory_format=torch.contiguous_format) for example in examples)
     module = record(function, arguments)
     if arguments[0].is_cuda:
-        return Captured(module, "the model")
+        return Captured(_without_atomics(module), "the model")
     from pyro_shuffle.program.lowering import lowered  # it imports numba
 
     # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
     # each call, and faulting their pages in again costs more than the arithmetic.
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
     return lowered(module)
+
+
+def _without_atomics(module: fx.GraphModule) -> fx.GraphModule:
+    """So that one seed gives one result. The gradients of `gather` and `index_select` hold these sums too."""
+    for node in module.graph.nodes:
+        node.target = _IN_FIXED_ORDER.get(node.target, node.target)
+    module.recompile()
+    return module

@@ -23,7 +23,7 @@ from pyro_shuffle.models.primitive import Capture
 from pyro_shuffle.ops.batches import CHUNK, spread_rows
 from pyro_shuffle.program.constants import WithOwnConstants
 from pyro_shuffle.program.handlers import Observation, Site, Start, Substitute
-from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.isolation import inside_the_model, isolated
 from pyro_shuffle.program.layers import Layers
 
 Model = Callable[[Data], Any]
@@ -239,7 +239,7 @@ class Target:
 
     def execute(self, handler: Substitute, rows: Rows) -> Run:
         data = Data.from_rows(rows)
-        with handler, Capture() as capture:
+        with inside_the_model(), handler, Capture() as capture:
             self.model(data)
         name, pairs = capture.call(data)
         sums = [term.sum() for term in handler.terms.values()] or [rows.x.new_zeros(())]

@@ -30,21 +30,22 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    gpu: int = -1  # the index of the one that holds the data, if any does
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, with its tensors on the default device."""
         if self.size == 1:
             return [value]
         found: list[Any] = [None] * self.size
-        with _contact(), torch.device("cpu"):
+        with _contact(), torch.cuda.device(self.gpu), torch.device("cpu"):  # NCCL sends from the current GPU
             distributed.all_gather_object(found, tree_map_only(Tensor, Tensor.cpu, value))
         return tree_map_only(Tensor, lambda tensor: tensor.to(torch.get_default_device()), found)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
             return tensor
-        total = tensor.to("cuda" if distributed.get_backend() == "nccl" else tensor.device, copy=True).contiguous()
-        with _contact():
+        with _contact(), torch.cuda.device(self.gpu):
+            total = tensor.to("cuda" if distributed.get_backend() == "nccl" else tensor.device, copy=True).contiguous()
             distributed.all_reduce(total)
         return total.to(tensor.device)
 
@@ -127,7 +128,7 @@ def meet(identity: Callable[[], dict[str, Any]], device: torch.device, wanted: b
             backend = "nccl" if device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
             atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-        return Ranks(rank, size), []
+        return Ranks(rank, size, device.index if device.type == "cuda" else -1), []
     if wanted:
         raise ValueError(f"distributed=True, but {verdict}. Make the same call on every rank, with all of the data.")
     job.apart = verdict

@@ -13,6 +13,7 @@ from pyro_shuffle.compat import tree_map
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.infer.mcmc.record import divergences
 from pyro_shuffle.matching.counts import PairProbabilities
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.runtime.ranks import Ranks
 
 
@@ -54,5 +55,5 @@ def _averaged(tables: list[PairProbabilities], shares: Tensor, rows: int) -> Pai
     codes = torch.cat([table.outputs * (rows + 1) + table.inputs for table in tables])
     weighted = torch.cat([share * table.probabilities for share, table in zip(shares, tables, strict=True)])
     codes, inverse = codes.unique(return_inverse=True)
-    probabilities = weighted.new_zeros(len(codes)).index_add(0, inverse, weighted)
+    probabilities = index_add(weighted.new_zeros(len(codes)), 0, inverse, weighted)
     return PairProbabilities(codes // (rows + 1), codes % (rows + 1), probabilities)

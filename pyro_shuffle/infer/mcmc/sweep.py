@@ -9,6 +9,7 @@ from torch import Generator
 
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.kernel import Info, Kernel, merged
+from pyro_shuffle.infer.mcmc.captured import CapturedSweep
 from pyro_shuffle.infer.mcmc.kernels.discrete import DiscreteGibbs
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC
 from pyro_shuffle.infer.mcmc.kernels.modes import ModeJumps, WithinModes
@@ -69,6 +70,7 @@ class Sweep:
             jumps.setup(self._density, state, warmup)
             # A fused kernel stays last, since it gives the log-likelihood of the draw.
             self.kernels.insert(0 if self.is_fused else len(self.kernels), jumps)
+        self._captured = CapturedSweep(self.kernels) if state.point.is_cuda else None
 
     def _within_modes(self, kernel: Kernel) -> Kernel:
         """One step size and mass do not suit modes of different shapes. A user's subclass may not be reversible."""
@@ -102,6 +104,8 @@ class Sweep:
             )
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        if self._captured is not None:
+            return self._captured(state, generator)
         info = Info()
         for kernel in self.kernels:
             state, latest = kernel(state, generator)
@@ -116,8 +120,7 @@ class Sweep:
 
     def notes(self) -> list[str]:
         """For the plan: what was captured as CUDA graphs."""
-        notes = [kernel.captured.note() for kernel in self.kernels if kernel.captured is not None]
-        return [note for note in notes if note is not None]
+        return [] if self._captured is None else self._captured.notes()
 
 
 def check_kernels(kernels: Sequence[Kernel] | None) -> None:

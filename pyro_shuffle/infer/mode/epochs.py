@@ -19,6 +19,7 @@ from pyro_shuffle.models.mismatch import LOCALITY
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.candidates import ABSENT, log_share
 from pyro_shuffle.ops.noise import gumbel
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.program.validation import check_support
@@ -95,7 +96,7 @@ class Trainer:
         if choice:  # the E-step: adding Gumbel noise and taking the largest draws by responsibility
             leaders, noise = choice
             pairs = torch.where(used, run.pairs(table), 0.0)
-            best = noise.index_add(-1, leaders, pairs.detach()).argmax(0)
+            best = index_add(noise, -1, leaders, pairs.detach()).argmax(0)
             total = pairs.gather(0, best[leaders][None]).sum()
         else:
             total = torch.where(used, run.pairs(table[0]), 0.0).sum()

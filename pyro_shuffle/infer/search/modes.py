@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.search.landscapes import Landscape
 from pyro_shuffle.infer.search.space import Space
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.program.target import Target
 
 WEIGHTY = 0.02  # the share of the posterior from which a mode must be accounted for
@@ -73,7 +74,7 @@ class Modes:
         masses = self.log_masses.softmax(0)
         if generous:
             masses = (masses.log() + self.doubts + self.doubts[0]).exp().clamp(max=1)
-        return masses.new_zeros(self.count).index_add(0, self.numbers, masses)
+        return index_add(masses.new_zeros(self.count), 0, self.numbers, masses)
 
     def first(self) -> Modes:
         """The heaviest peak alone."""

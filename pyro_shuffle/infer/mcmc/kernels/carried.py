@@ -45,6 +45,8 @@ class CarriedSwaps(Kernel):
 
     kernel_state: None
 
+    is_capturable = True
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         target = density.target

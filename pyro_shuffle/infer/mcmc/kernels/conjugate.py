@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Generator, Tensor, distributions
@@ -208,6 +208,8 @@ class Conjugate(Kernel):
 
     kernel_state: ConjugateState
 
+    is_capturable = True
+
     _given: list[Block] | None = None
 
     @classmethod
@@ -221,6 +223,7 @@ class Conjugate(Kernel):
         super().setup(density, state, warmup)
         self.sites = continuous_sites(self, density)
         self._blocks = conjugate_blocks(density, state, self.sites) if self._given is None else self._given
+        self._relaxation = RELAXATION if density.target.rows.groups.largest > 2 else 0.0
         self._hmc = None
         if rest := [name for name in self.sites if all(name not in block.sites for block in self._blocks)]:
             self._hmc = HMC(rest)
@@ -229,7 +232,7 @@ class Conjugate(Kernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         calls = self.kernel_state.calls
-        relaxation = RELAXATION if self.density.target.rows.groups.largest > 2 and calls > 3 else 0.0
+        relaxation = self._relaxation if calls > 3 else 0.0
         for block in self._blocks:
             values, gain = block.draw(state, generator, relaxation=relaxation)
             if checking(calls, self.warmup) and not self._passes(block, state, values, gain, generator):
@@ -240,6 +243,22 @@ class Conjugate(Kernel):
         if self._hmc is None:
             return state, Info()
         return self._hmc(state, generator)
+
+    def next_choice(self) -> Any:
+        if checking(self.kernel_state.calls, self.warmup):
+            return None
+        choice = () if self._hmc is None else self._hmc.next_choice()
+        if choice is not None:
+            self.kernel_state.calls += 1
+        return choice
+
+    def repeatable_move(self, state: State, choice: Any, generator: Generator) -> tuple[State, Info]:
+        for block in self._blocks:
+            values, _ = block.draw(state, generator, relaxation=self._relaxation)
+            state = State(state.point.index_copy(1, block.index, values), state.matching)
+        if self._hmc is None:
+            return state, Info()
+        return self._hmc.repeatable_move(state, choice, generator)
 
     def _passes(self, block: Block, state: State, values: Tensor, gain: Tensor, generator: Generator) -> bool:
         if self.kernel_state.calls >= 0.9 * self.warmup:  # rounding that only just passed must not cost the run

@@ -11,6 +11,7 @@ from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import Counter, checking
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.noise import gumbel
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.failures import first_line, is_bad_index, is_bad_value
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
@@ -35,6 +36,8 @@ class DiscreteGibbs(Kernel):
 
     kernel_state: Counter
 
+    is_capturable = True
+
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
         density.indices(self.sites)
@@ -44,6 +47,19 @@ class DiscreteGibbs(Kernel):
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         is_checked = checking(self.kernel_state.calls, self.warmup)
+        self.kernel_state.calls += 1
+        return self._draw(state, generator, is_checked), Info()
+
+    def next_choice(self) -> tuple[()] | None:
+        if checking(self.kernel_state.calls, self.warmup):
+            return None
+        self.kernel_state.calls += 1
+        return ()
+
+    def repeatable_move(self, state: State, choice: tuple[()], generator: Generator) -> tuple[State, Info]:
+        return self._draw(state, generator, is_checked=False), Info()
+
+    def _draw(self, state: State, generator: Generator, is_checked: bool) -> State:
         for update in self._updates:
             if is_checked:
                 update.require_same_values(state)
@@ -53,8 +69,7 @@ class DiscreteGibbs(Kernel):
             state, expected = update.at_once(state, generator)
             if is_checked and not update.agrees(state, expected):
                 disqualify(update.path, "its elements depend on each other in part of the posterior")
-        self.kernel_state.calls += 1
-        return state, Info()
+        return state
 
     def plan_steps(self) -> list[Step]:
         steps = []
@@ -183,7 +198,7 @@ class _Update:
                 for value in range(len(self._values))
             ]
         )
-        logits = terms.new_zeros(len(terms), chains, count + 1).index_add(2, self.owners, terms)
+        logits = index_add(terms.new_zeros(len(terms), chains, count + 1), 2, self.owners, terms)
         choice = _pick(logits, gumbel(logits, generator))
         expected = terms.gather(0, choice[None, :, self.owners])[0]
         return State(self._set(state.point, choice[:, :count]), state.matching), expected

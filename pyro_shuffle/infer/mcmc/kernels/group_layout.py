@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyro_shuffle.models.group_effects import GroupSites, column_pairs, correlation_root, groups_of
 from pyro_shuffle.ops.arrow import Arrow
+from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.program.target import Run, Target
 from pyro_shuffle.tables.formulas.design import GroupEffect
 
@@ -92,7 +93,7 @@ class Layout:
         parts = [values @ plain]
         for grouping, columns in zip(self.groupings, by_grouping, strict=True):
             totals = values.new_zeros(len(values), *grouping.places.shape)
-            parts.append(totals.index_add(1, grouping.level, values[..., None] * columns))
+            parts.append(index_add(totals, 1, grouping.level, values[..., None] * columns))
         return torch.cat([parts[1].mT.flatten(1), parts[0], *(part.flatten(1) for part in parts[2:])], 1)
 
     def roots(self, run: Run) -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
@@ -34,6 +35,12 @@ def has_many_rows(size: int, rows: int) -> bool:
     return size <= MAX_DENSE and size * _ROWS_EACH <= rows
 
 
+def _rounded(steps: int) -> int:
+    """The nearest of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, since each number of steps takes a CUDA graph."""
+    unit = 1 << max(steps.bit_length() - 2, 0)
+    return round(steps / unit) * unit
+
+
 @dataclass(kw_only=True)
 class HMCState(Tuning):
     newton: NewtonSteps | None
@@ -58,6 +65,8 @@ class HMC(Hamiltonian):
     """
 
     kernel_state: HMCState
+
+    is_capturable = True
 
     relaxation = RELAXATION
     """That of the Newton steps, if the rows are shuffled."""
@@ -95,9 +104,43 @@ class HMC(Hamiltonian):
         own = self.kernel_state
         if own.calls == 1:
             own.jitter.seed(host_seed(generator))
+        return self._leap(evaluate, start, mass, self._choose_steps(), generator)
+
+    def next_choice(self) -> int | None:
+        own = self.kernel_state
+        if own.calls < max(self.warmup, 1):
+            return None
+        own.calls += 1
+        return self._choose_steps()
+
+    def repeatable_move(self, state: State, choice: int, generator: Generator) -> tuple[State, Info]:
+        evaluate = partial(self.given_the_rest, state)
+        position = state.point[:, self._index]
+        start = Place(position, *evaluate(position))
+        end, info = self._leap(evaluate, start, self.kernel_state.metric, choice, generator)
+        return State(state.point.index_copy(1, self._index, end.position), state.matching), info
+
+    def _choose_steps(self) -> int:
+        """The number of leapfrog steps in this call, or 0 for a Newton step."""
+        own = self.kernel_state
         if own.newton is not None and own.newton.in_use and self._is_newtons_turn():
-            return own.newton.step(evaluate, start, self._relaxation, generator)
-        return self._trajectory(evaluate, start, mass, generator)
+            return 0
+        steps = int(own.length * (0.5 + own.jitter.random()) + own.jitter.random())
+        if self._index.is_cuda and own.calls > self.warmup:
+            steps = _rounded(steps)
+        return min(max(steps, 1), self._most_steps)
+
+    def _leap(
+        self, evaluate: Evaluate, start: Place, mass: Mass, steps: int, generator: Generator
+    ) -> tuple[Place, Info]:
+        own = self.kernel_state
+        if steps:
+            return self._trajectory(evaluate, start, mass, steps, generator)
+        assert own.newton is not None
+        end, info = own.newton.step(evaluate, start, self._relaxation, generator)
+        if own.calls <= self.warmup:
+            own.newton.count(info["accept"])
+        return end, info
 
     def _is_newtons_turn(self) -> bool:
         earlier = self.kernel_state.calls - 1
@@ -105,11 +148,11 @@ class HMC(Hamiltonian):
             return (self.warmup - earlier) % 2 == 0
         return earlier % 8 > 0
 
-    def _trajectory(self, evaluate: Evaluate, first: Place, metric: Mass, generator: Generator) -> tuple[Place, Info]:
+    def _trajectory(
+        self, evaluate: Evaluate, first: Place, metric: Mass, steps: int, generator: Generator
+    ) -> tuple[Place, Info]:
         own = self.kernel_state
         start, log_prob, first_gradient = first
-        steps = int(own.length * (0.5 + own.jitter.random()) + own.jitter.random())
-        steps = min(max(steps, 1), self._most_steps)
         size = (own.step_size.value * (0.8 + 0.3 * uniform(own.step_size.value, generator)))[:, None]
         momentum = normal(start, generator)
         energy = momentum.square().sum(1) / 2 - log_prob

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -33,6 +34,12 @@ class JumpsState:
     calls: int = 0
 
 
+class _Jump(NamedTuple):
+    kind: str  # "flip", "reflection", "rotation" or "step"
+    index: Tensor  # the places in the point that it moves
+    flipped: Tensor | None = None  # the one of them whose sign a flip changes, or None for all
+
+
 class Jumps(Kernel):
     """Sign flips, reflections, rotations and long steps of the parameters, which carry the matching along.
 
@@ -47,6 +54,7 @@ class Jumps(Kernel):
     kernel_state: JumpsState
 
     is_supplement = True
+    is_capturable = True
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
@@ -67,26 +75,35 @@ class Jumps(Kernel):
     def _moved_to(self, point: Tensor, state: State) -> State:
         return State(point, self._carry(point, *state)[0])
 
-    def _propose(self, point: Tensor, kind: str, generator: Generator) -> Tensor:
-        """A symmetric proposal. All but a "step" move one site that can take either sign."""
-        choices = self.kernel_state.choices
-        if kind == "step" or not self._signed:
-            values = point[:, self._all]
-            scale = _log_uniform(point, generator) / math.sqrt(len(self._all))
-            return point.index_copy(1, self._all, values + scale * normal(values, generator))
-        (index,) = choices.choices(self._signed, [len(index) ** 2 for index in self._signed])
+    def _propose(self, point: Tensor, jump: _Jump, generator: Generator) -> Tensor:
+        """A symmetric proposal."""
+        index = jump.index
         values = point[:, index]
-        if kind == "flip":  # of all the signs half of the time, and else of one
-            flipped = choices.randrange(-len(index), len(index))
-            values = -values if flipped < 0 else torch.where(index == index[flipped], -values, values)
+        if jump.kind == "step":
+            scale = _log_uniform(point, generator) / math.sqrt(len(index))
+            return point.index_copy(1, index, values + scale * normal(values, generator))
+        if jump.kind == "flip":
+            values = -values if jump.flipped is None else torch.where(index == jump.flipped, -values, values)
             return point.index_copy(1, index, values)
         # One reflection goes anywhere on the sphere; two in nearby mirrors make a small rotation.
         mirror = normalize(normal(values, generator), dim=1)
         values = _reflected(values, mirror)
-        if kind == "rotation":
+        if jump.kind == "rotation":
             tilt = _log_uniform(point, generator)
             values = _reflected(values, normalize(mirror + tilt * normal(values, generator), dim=1))
         return point.index_copy(1, index, values)
+
+    def _choose(self) -> _Jump:
+        """The first jump of a call, which moves one site that can take either sign."""
+        choices = self.kernel_state.choices
+        kind = choices.choice(["flip", "reflection", "rotation"])
+        if not self._signed:
+            return _Jump("step", self._all)
+        (index,) = choices.choices(self._signed, [len(index) ** 2 for index in self._signed])
+        if kind != "flip":
+            return _Jump(kind, index)
+        flipped = choices.randrange(-len(index), len(index))  # all the signs half of the time, and else one
+        return _Jump(kind, index, None if flipped < 0 else index[flipped])
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         if not len(self._all):
@@ -97,10 +114,20 @@ class Jumps(Kernel):
         own.calls += 1
         if own.calls % self._period:
             return state, Info(jumped=torch.full_like(state.point[:, 0], torch.nan, dtype=torch.float64))
+        return self.repeatable_move(state, self._choose(), generator)
+
+    def next_choice(self) -> _Jump | None:
+        own = self.kernel_state
+        if not own.calls or (own.calls + 1) % self._period:
+            return None
+        own.calls += 1
+        return self._choose()
+
+    def repeatable_move(self, state: State, choice: _Jump, generator: Generator) -> tuple[State, Info]:
         log_prob = self._log_prob(state)
         jumped = torch.zeros_like(log_prob)
-        for kind in (own.choices.choice(["flip", "reflection", "rotation"]), "step"):
-            proposal = self._moved_to(self._propose(state.point, kind, generator), state)
+        for jump in (choice, _Jump("step", self._all)):
+            proposal = self._moved_to(self._propose(state.point, jump, generator), state)
             proposed = self._log_prob(proposal)
             # The proposal is symmetric, and the way back carries the matching back: ratio = p(x', m') / p(x, m).
             accept = proposed.isfinite() & (uniform(log_prob, generator).log() < proposed - log_prob)

@@ -46,6 +46,7 @@ class ExactMatchings(_MatchingKernel):
     """
 
     kernel_state: None
+    is_capturable = True
     _text = "exact Gibbs draws"
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
@@ -78,6 +79,7 @@ class Swaps(_MatchingKernel):
     """
 
     kernel_state: None
+    is_capturable = True
 
     def __init__(self, sites: str | Sequence[str] | None = None, *, rounds: int | None = None) -> None:
         super().__init__(sites)
@@ -89,7 +91,7 @@ class Swaps(_MatchingKernel):
         self._swapper = swapper(density.target, state.point)
         density.compiled.append(self._swapper.compiled)
         self._rounds = self.rounds or self._swapper.default_rounds
-        self._text = f"Metropolis swaps, {self._rounds} rounds a sweep"
+        self._text = f"Metropolis swaps, {self._rounds} rounds a sweep{self._swapper.launches}"
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
         matching, changed = self._swapper(state.point, state.matching, self._rounds, generator)
@@ -108,6 +110,7 @@ class CandidateMoves(_MatchingKernel):
     """
 
     kernel_state: None
+    is_capturable = True
     _text = "Metropolis draws from the adjacent-swap candidates"
 
     def __init__(self, sites: str | Sequence[str] | None = None, *, rounds: int = 4) -> None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.infer.kernel import Info, Kernel
+from pyro_shuffle.infer.kernel import Info, Kernel, can_capture
 from pyro_shuffle.infer.mcmc.kernels.base import Counter
 from pyro_shuffle.infer.mcmc.kernels.jumps import carried_by_rank
 from pyro_shuffle.infer.mcmc.kernels.summation import Summation
@@ -25,6 +25,8 @@ from pyro_shuffle.program.density import Density, State
 
 _RESCUES = (0.1, 0.3)  # the shares of warm-up after which a chain that is lost is moved
 _FAR = 10.0  # in squared deviations for each number, and in nats
+
+_Move = Callable[[State, Generator], tuple[State, Info]]
 
 
 def _at(values: Tensor, peaks: Tensor) -> Tensor:
@@ -49,6 +51,7 @@ class ModeJumps(Kernel):
     kernel_state: Counter
 
     is_supplement = True
+    is_capturable = True
 
     def __init__(self, modes: Modes) -> None:
         super().__init__()
@@ -68,10 +71,19 @@ class ModeJumps(Kernel):
         self.kernel_state = Counter()
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        modes = self._modes
         self.kernel_state.calls += 1
         if self.kernel_state.calls in self._rescues:
             state = self._rescued(state, generator)
+        return self.repeatable_move(state, (), generator)
+
+    def next_choice(self) -> tuple[()] | None:
+        if self.kernel_state.calls + 1 in self._rescues or len(self._modes) == 1:
+            return None
+        self.kernel_state.calls += 1
+        return ()
+
+    def repeatable_move(self, state: State, choice: tuple[()], generator: Generator) -> tuple[State, Info]:
+        modes = self._modes
         if len(modes) == 1:
             return state, Info()
         here = modes.log_belonging(state.point)
@@ -143,10 +155,13 @@ class WithinModes(Kernel):
 
     kernel_state: WithinModesState
 
+    is_capturable = True  # if the kernel inside is
+
     def __init__(self, kernel: Kernel, modes: Modes) -> None:
         super().__init__(kernel.sites)
         self._kernel = kernel
         self._modes = modes
+        self.is_capturable = can_capture(kernel)
 
     def warms_up_quickly(self) -> bool:
         return self._kernel.warms_up_quickly()
@@ -170,22 +185,31 @@ class WithinModes(Kernel):
         self._centres = modes.centres[:, self._index]
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        return self._within(self._kernel, state, generator)
+
+    def next_choice(self) -> Any:
+        return self._kernel.next_choice()
+
+    def repeatable_move(self, state: State, choice: Any, generator: Generator) -> tuple[State, Info]:
+        return self._within(lambda inner, _: self._kernel.repeatable_move(inner, choice, generator), state, generator)
+
+    def _within(self, move: _Move, state: State, generator: Generator) -> tuple[State, Info]:
         before = self._modes.log_belonging(state.point)
         peaks = draw_category(before, generator)
         if peaks.is_cpu and not peaks.any():  # the map is the identity
             self._view.map = None
-            moved, info = self._kernel(state, generator)
+            moved, info = move(state, generator)
         else:
-            moved, info = self._mapped_move(state, peaks, generator)
+            moved, info = self._mapped_move(move, state, peaks, generator)
         # The kernel was chosen with the chance r(k | x), and the way back would choose it with r(k | x').
         log_ratio = _at(self._modes.log_belonging(moved.point) - before, peaks)
         return _chosen(uniform(log_ratio, generator).log() < log_ratio, moved, state), info
 
-    def _mapped_move(self, state: State, peaks: Tensor, generator: Generator) -> tuple[State, Info]:
+    def _mapped_move(self, move: _Move, state: State, peaks: Tensor, generator: Generator) -> tuple[State, Info]:
         centres = self._centres[peaks]
         self._view.map = _Affine(self._index, self._centres[0], centres, self._maps[peaks])
         inner = _Affine(self._index, centres, self._centres[0], self._inverses[peaks]).forward(state.point)
-        moved, info = self._kernel(State(inner, state.matching), generator)
+        moved, info = move(State(inner, state.matching), generator)
         return State(self._view.map.forward(moved.point), moved.matching), info
 
     def plan_steps(self) -> list[Step]:

@@ -60,6 +60,11 @@ class NewtonSteps:
         if self.in_use:
             self.axes = torch.linalg.inv(root).to(self.axes)
 
+    def count(self, chance: Tensor) -> None:
+        """Take note of a step that was made on trial, with each chain's `chance` of acceptance."""
+        self.accepted = self.accepted + chance.mean()
+        self.tried += 1
+
     def judge(self) -> None:
         self.in_use = self.in_use and self.tried >= 10 and bool(self.accepted > _GOOD * self.tried)
 
@@ -82,8 +87,6 @@ class NewtonSteps:
         energy = noise.square().sum(1) / 2 - start.log_prob
         new_energy = reverse.square().sum(1) / 2 - proposal.log_prob
         chance = (energy - new_energy).exp().nan_to_num(0.0).clamp(max=1).to(position.dtype)
-        self.accepted = self.accepted + chance.mean()
-        self.tried += 1
         accept = uniform(chance, generator) < chance
         return start.moved_to(proposal, accept), Info(
             accept=chance,
