@@ -1,5 +1,8 @@
 """The vectorised swaps against exact marginals, for every family that takes them and with every kind of gap."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pyro.distributions as dist
 import pytest
@@ -7,6 +10,7 @@ import torch
 from quadrature import Mismatch, assert_frequencies
 from reference import placed, seeded
 from scipy import stats
+from simulated_gpu import simulated_gpu
 
 import pyro_shuffle as ps
 from pyro_shuffle.distributions import products
@@ -39,17 +43,19 @@ def simulate(family, sizes, gaps):
     return placed(ps.Data.from_sets(xs, ys), torch.device("cpu"))
 
 
-def check(family, sizes, gaps):
+def check(family, sizes, gaps, place=nullcontext):
     data = simulate(family, sizes, gaps)
     with isolated(data.rows, 0):
         target = Target.unchecked(lambda data: ps.shuffled("y", FAMILIES[family](data.x[:, 0]), data), data.rows)
         point, generator = target.first_point(0.0), torch.Generator().manual_seed(seeded(0))
         assert limits.swap_back_end(target.run(point).pairs, 32) == "product"
-        swaps, drawn = swapper(target, point[None]), [data.rows.groups.any_matching.repeat(32, 1)]
-        for _ in range(160):
-            drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])
+        with place():
+            swaps, drawn = swapper(target, point[None]), [data.rows.groups.any_matching.repeat(32, 1)]
+            for _ in range(160):
+                drawn.append(swaps(point.expand(32, -1), drawn[-1], 8, generator)[0])
         outputs, inputs, exact = probabilities.pair_probabilities(target.run(point).pairs, drawn[0][0], generator)
     assert_frequencies((torch.stack(drawn[20:], 1)[..., inputs] == outputs).numpy(), exact.numpy())
+    return swaps
 
 
 @pytest.mark.parametrize("gaps", [False, True], ids=["complete", "gaps"])
@@ -57,6 +63,12 @@ def check(family, sizes, gaps):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_swaps_follow_the_exact_marginals(family, sizes, gaps):
     check(family, SIZES[sizes], gaps)
+
+
+@pytest.mark.parametrize(("family", "gaps"), [("normal", False), ("poisson", True)], ids=["product", "table"])
+def test_a_gpus_swaps_follow_the_exact_marginals(family, gaps):
+    pytest.importorskip("triton")
+    assert "Triton" in check(family, SIZES["many alike"], gaps, partial(simulated_gpu, graphs=False)).launches
 
 
 def test_a_wrong_level_is_noticed(monkeypatch):
