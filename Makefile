@@ -1,12 +1,14 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# On Linux, PyPI's torch brings gigabytes of CUDA. With no NVIDIA GPU it comes from here instead, unless this is empty.
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 # Python 3.11 gets ArviZ 0.23, so 1.x is installed beside it for a second run of its tests.
 ARVIZ1 := arviz==1.3.0 arviz-base==1.3.1 arviz-stats==1.3.3 arviz-plots==1.3.2 lazy-loader
 BIN := .venv/bin
 
 .PHONY: demo test lint docs gpu
 
-demo: .venv/ready
+demo: .venv/installed
 	$(BIN)/pyro-shuffle demo
 
 test: .venv/ready
@@ -29,10 +31,19 @@ docs: .venv/docs-ready
 	$(BIN)/python website/build.py
 	@echo "Open build/site/index.html in a browser."
 
-# Torch goes in first, so that TORCH chooses its build.
-.venv/ready: pyproject.toml
+# Torch goes in first, so that its build is chosen here. A wheel among pip's own find-links comes before any index.
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
+	@if [ -n "$(TORCH_CPU_INDEX)" ] && [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install --quiet --no-deps --no-index "$(TORCH)" 2>/dev/null || \
+		$(BIN)/pip install --no-deps --retries 1 --timeout 20 --index-url "$(TORCH_CPU_INDEX)" "$(TORCH)" || \
+		echo "Torch's CPU build could not be fetched, so pip takes its usual one, which brings CUDA."; \
+	fi
 	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/ready: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	# Triton's interpreter checks the GPU kernel on a CPU. Its wheels are for Linux.
 	[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps triton
