@@ -23,7 +23,9 @@ from pyro_shuffle.errors import DataError
 FilePath = str | os.PathLike[str]
 
 _GROUP = "pyro_shuffle"
-_INLINE = 16  # an array of up to this many numbers is written in the JSON, as a list in place of its path
+# An array of up to this many numbers is written in the JSON as a list, unless a dataset has it. That is quicker than
+# having h5netcdf make a variable.
+_INLINE = 1000
 
 
 def check_writable(path: FilePath) -> Path:
@@ -113,7 +115,7 @@ def _build(image: io.BytesIO, kind: str, version: int, tree: Any, datasets: Mapp
                 add(name := f"array_{len(written)}", array)
                 places[_address(array)] = f"{_GROUP}/{name}"
                 written.append(array)
-            place = places[_address(array)] if array.size > _INLINE else array.reshape(-1).tolist()
+            place = places.get(_address(array)) or array.reshape(-1).tolist()
             return {"$array": place, "dtype": array.dtype.name, "shape": array.shape}
 
         add("json", np.frombuffer(json.dumps(tree, default=reference).encode(), np.uint8), compression="gzip")

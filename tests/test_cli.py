@@ -322,5 +322,20 @@ def test_help_imports_nothing_heavy(flags):
     assert "pyro-shuffle" in done.stdout and "argparse" in imported and not imported & {"torch", "pandas", "numpy"}
 
 
+def test_the_process_exits_with_the_status_after_every_handler_and_all_its_output():
+    code = """
+import atexit, pyro_shuffle.__main__ as process
+def command(load):
+    atexit.register(print, "handled", end="")
+    print("written", end=" ")
+    return 2
+process.cli.main = command
+process.run()
+"""
+    command = [sys.executable, "-E", "-c", code]  # with buffered output, whatever the environment asks for
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(ps.__file__).parent.parent)
+    assert (done.returncode, done.stdout, done.stderr) == (2, "written handled", "")
+
+
 def test_the_flags_know_every_likelihood():
     assert list(arguments.LIKELIHOODS) == list(BUILT_IN)

@@ -4,23 +4,30 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from pyro_shuffle.cli.arguments import in_flags, parse
 from pyro_shuffle.errors import FitError, FitWarning
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def load_commands() -> ModuleType:
+    """Import what the commands need, which takes seconds."""
+    from pyro_shuffle.cli import commands
+
+    return commands
+
+
+def main(argv: Sequence[str] | None = None, load: Callable[[], ModuleType] = load_commands) -> int:
     """Run a command. The status is 0 for success, 2 for bad input and 1 for a fit that broke down."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     options = parse(argv)
     try:
-        from pyro_shuffle.cli import commands
-
+        commands = load()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FitWarning)  # findings are printed last
             warnings.showwarning = partial(_show, set())

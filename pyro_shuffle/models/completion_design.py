@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from pyro_shuffle.data import Data
@@ -211,6 +210,8 @@ class _Builder:
         return grouping.expected(self._by_row(factor)[seen, None])[:, 0]
 
     def _variable(self, place: int, base: Sequence[Factor]) -> Variable:
+        from scipy.special import ndtri  # slow to import
+
         profile = self._profiles[place]
         count = len(profile.values)
         entry, marks = entries(self._cells[place], len(self._y), is_drawn=place < self._drawn - 1)

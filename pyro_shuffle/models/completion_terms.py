@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables.formulas.design import Design
@@ -64,6 +63,8 @@ class Profile(NamedTuple):
     @classmethod
     def of(cls, name: Any, cells: np.ndarray, is_category: bool, formula: Design | None) -> Profile:
         """For `cells` in which NaN is missing. The "shape" holds what the `formula` makes of this variable alone."""
+        from scipy.special import ndtri  # slow to import
+
         values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
         level = np.searchsorted(values, cells)
         shares = counts / counts.sum()

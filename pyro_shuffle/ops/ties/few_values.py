@@ -103,9 +103,7 @@ def _number_states(counts: np.ndarray, strides: np.ndarray, codes: np.ndarray) -
 
 
 @_inner
-def _weigh(
-    scores: np.ndarray, inputs: np.ndarray, counts: np.ndarray, weights: np.ndarray, shifts: np.ndarray
-) -> None:
+def _weigh(scores: np.ndarray, inputs: np.ndarray, counts: np.ndarray, weights: np.ndarray, shifts: np.ndarray) -> None:
     """Row `k D + j` of `weights` gets that of value j at input k. `shifts[0]` is what rescaling took out."""
     size = len(inputs)
     kinds = len(counts)

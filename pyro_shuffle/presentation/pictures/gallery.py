@@ -137,9 +137,12 @@ def _is_of_linking(result: Fitted, options: dict[str, Any]) -> bool:
 
 
 def _image(draw: Callable[..., Any]) -> tuple[str, str]:
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
     from matplotlib.figure import Figure
 
-    figure, file = Figure(_SIZE, layout="constrained"), io.BytesIO()
+    figure = Figure(_SIZE, dpi=150, layout="constrained")
+    canvas = FigureCanvasSVG(figure)
+    file = io.BytesIO()
     title = draw(ax=figure.subplots()).get_title()
-    figure.savefig(file, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    canvas.print_svg(file, metadata={"Date": None, "Creator": None})  # `savefig` would draw it twice
     return title, f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.special import ndtr
 from torch import Tensor
 
 from pyro_shuffle.distributions.sequential import Regression
@@ -122,6 +121,8 @@ def _cells(design: CompletionDesign) -> list[Cells]:
 
 
 def _layout(design: CompletionDesign) -> Layout:
+    from scipy.special import ndtr  # slow to import
+
     owners = len(design.known) + len(design.stand_ins)
     filled_by = [place for place, one in enumerate(design.variables) for _ in range(one.base.shape[1])]
     tables = [column for variable in design.variables for column in variable.base.numpy().T]

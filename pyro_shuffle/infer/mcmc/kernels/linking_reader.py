@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from scipy.special import expit, log_expit, logit
 from torch import Tensor
 
 from pyro_shuffle.data import Data
@@ -137,6 +136,8 @@ class Reader:
 
     def vectors(self, points: Tensor) -> np.ndarray:
         """(chains, ...): the vector of each point."""
+        from scipy.special import expit  # slow to import
+
         vectors = np.tile(self._constants, (len(points), 1))
         vectors[:, self._places] = (points.numpy() - self._offsets) / self._gains
         low, high = self._bounds[self._shares].T
@@ -165,6 +166,8 @@ class Reader:
         return float(total - np.square((coordinates[places] - centres) / self._normals[1, places]).sum() / 2)
 
     def _coordinates(self, vectors: np.ndarray) -> np.ndarray:
+        from scipy.special import logit  # slow to import
+
         coordinates = vectors.copy()
         coordinates[:, self._scaled] /= vectors[:, self._scale_of[self._scaled]]
         coordinates[:, self._scales] = np.log(vectors[:, self._scales])
@@ -199,6 +202,8 @@ class Reader:
             self._tables[places] = self._log_prob(name, np.exp(NODES)) + NODES
 
     def _read_share(self, name: str, place: int) -> None:
+        from scipy.special import expit, log_expit  # slow to import
+
         if self._prefix + name in self._target.sites:
             support = cells(self._run.fns[self._prefix + name]).support
             self._bounds[place] = [float(getattr(support, end, np.nan)) for end in ("lower_bound", "upper_bound")]
