@@ -8,10 +8,7 @@ from numpy.random import Generator
 from pyro_shuffle.ops._factors_numba import exp_negative
 from pyro_shuffle.ops._jit import cached_njit
 
-_OPTIONS = {"nogil": True, "fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
-entry = cached_njit(**_OPTIONS)
-# Only compiled code calls these, and a wrapper for Python would be most of their compile time.
-compiled = cached_njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+compiled = cached_njit(nogil=True, fastmath={"contract", "reassoc", "arcp", "nsz"}, error_model="numpy")
 
 _TILE = 512  # numbers from 1 to 2 whose product cannot overflow
 _NEGLIGIBLE = 1e-7  # a chance of some row being on below which 1 − P(none) has too few digits

@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from pyro_shuffle.ops.factors.arrays import Chain, Design, Priors
 from pyro_shuffle.ops.factors.births import birth_or_death
-from pyro_shuffle.ops.factors.numerics import compiled, entry, product, set_scaled
+from pyro_shuffle.ops.factors.numerics import compiled, product, set_scaled
 from pyro_shuffle.ops.factors.regressions import draw_buffet, draw_outputs, draw_slopes, rescale
 from pyro_shuffle.ops.factors.rows import draw_rows
 from pyro_shuffle.ops.factors.shears import shear
@@ -39,7 +39,7 @@ def _residuals(design: Design, chain: Chain, random: Generator) -> np.ndarray:
     return residuals
 
 
-@entry
+@compiled
 def run(design: Design, priors: Priors, chain: Chain, passes: int, jumps: int, shears: int, random: Generator) -> int:
     """Make so many `passes`, each with so many `jumps` and `shears`. Gives the number of births and deaths."""
     accepted = 0
