@@ -132,10 +132,17 @@ def _display(is_shown: bool) -> Iterator[_Display]:
 
 
 @contextmanager
-def working(text: str, show: bool = False, *, total: int | None = None) -> Iterator[Task]:
-    """Name the work inside. Only the outermost `show` counts, so the package's inner parts leave it out."""
+def working(text: str, show: bool | None = None, *, total: int | None = None) -> Iterator[Task]:
+    """Name the work inside.
+
+    A public call says whether to `show` it, and the package's inner parts leave that out. One public call within
+    another adds nothing to the line.
+    """
     task = Task(text, total)
-    with _display(show) as display, display.doing(task):
+    if show is not None and _DISPLAY.get() is not None:
+        yield task
+        return
+    with _display(bool(show)) as display, display.doing(task):
         yield task
 
 

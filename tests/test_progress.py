@@ -79,7 +79,8 @@ def test_a_slow_call_shows_its_innermost_task_and_clears_the_line(monkeypatch):
     screen = terminal(monkeypatch)
     with working("Writing", True), working("between"):
         for done in counting(range(2), "pictures"):
-            screen.wait_for(f"Writing: pictures {done}/2 [")
+            with working("Drawing", False):
+                screen.wait_for(f"Writing: pictures {done}/2 [")
     *_, last, rest = screen.getvalue().split("\r")
     assert last.isspace() and not rest and "\n" not in screen.getvalue()
 
