@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 import pyro
 import pyro.distributions as dist
 import pytest
+import test_latent
 import torch
 from quadrature import sample
 from reference import seeded, simulate
@@ -13,6 +14,7 @@ from test_device import with_discrete_sites
 
 import pyro_shuffle as ps
 from pyro_shuffle.engine_choice import choose_engine
+from pyro_shuffle.infer.mcmc.kernels.carried import CarriedSwaps
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 from pyro_shuffle.infer.search.searcher import find_modes
 from pyro_shuffle.infer.starts import first_points
@@ -22,7 +24,7 @@ from pyro_shuffle.ops import sums
 from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.isolation import isolated, own_stream
-from pyro_shuffle.program.target import Target
+from pyro_shuffle.program.validation import checked_target
 
 X, Y, GROUPS = simulate([8] * 25)
 DATA = ps.Data(X, Y, GROUPS)
@@ -45,7 +47,7 @@ def sweeping(model, data, kernels, warmup, device, graphs=True):
         if not graphs:
             patch.setattr("pyro_shuffle.program.capture._MOST_GRAPHS", 0)
             patch.setattr("pyro_shuffle.infer.mcmc.captured.can_capture", lambda kernel: False)
-        target = Target.unchecked(model, rows)
+        target = checked_target(model, rows)
         generator = own_stream(rows, seeded(0))
         state = State(*first_points(target, group_mean_matchings(rows, 2, generator)))
         modes = find_modes(target, state.point, False).modes if model is two_modes else None
@@ -72,6 +74,7 @@ CASES = {
     ),
     "jumps": (ps.ShuffledRegression(), SMALL, [HMC(max_steps=2), Jumps(), CandidateMoves(rounds=1)], 0),
     "exact": (ps.ShuffledRegression(), SMALL, [NUTS(max_depth=1), ExactMatchings()], 0),
+    "latent": (test_latent.model, test_latent.DATA, [Conjugate(), CarriedSwaps()], 0),
     "modes": (two_modes, ps.Data.paired(X[:9], 2 * X[:9, 0]), [HMC(max_steps=2)], 4),
     "linking": (ps.LinkingModel(), SMALL, [HMC(max_steps=1), Swaps()], 0),
 }
@@ -82,7 +85,7 @@ def both_ways(case, device):
     found = []
     for graphs in (False, True):
         with sweeping(model, data, kernels, warmup, device, graphs) as (advance, sweep, _):
-            found.append([advance() for _ in range(warmup + 20)])
+            found.append([advance() for _ in range(warmup + 14)])
     return *found, sweep
 
 

@@ -84,4 +84,4 @@ class CapturedSweep:
 
 
 def _names(kernels: list[Kernel]) -> str:
-    return " and ".join(dict.fromkeys(type(kernel).__name__ for kernel in kernels))
+    return ", ".join(dict.fromkeys(type(kernel).__name__ for kernel in kernels))
