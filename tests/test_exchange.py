@@ -84,9 +84,7 @@ def test_a_likelihood_whose_dispersion_varies_does_not_qualify():
 
 
 def test_the_thresholds_are_independent_logs_of_uniform_draws():
-    draws = np.empty((2, 400_000), np.float32)
-    for key, out in enumerate(draws):
-        _exchange_numba.thresholds(np.uint64(key << 32), out)
+    draws = np.stack([_exchange_numba.thresholds(_exchange_numba.new_stream(seed), 400_000) for seed in (0, 1)])
     kept = np.isfinite(draws).all(0)
     assert stats.binomtest(int(kept.sum()), len(kept), (15 / 16) ** 2).pvalue > 1e-4
     first, second = -draws[:, kept].astype(float)

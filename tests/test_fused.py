@@ -1,5 +1,7 @@
 """The fused CPU sweeps against the exact posterior, and the models that they must leave to the general kernels."""
 
+import re
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -7,13 +9,15 @@ import pytest
 import torch
 from factor_prior import assert_agree, weighted
 from quadrature import POSITIVE, REAL, Exact, Mismatch, matchings, sample, updates
-from reference import on_device, placed
+from reference import on_device, placed, seeded
 from scipy import special, stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.kernels import fused, fused_linear, fused_network
+from pyro_shuffle.infer.mcmc.kernels.repeats import Repeats
 from pyro_shuffle.models.regressors import Linear
-from pyro_shuffle.ops import _exchange_numba, _linear_numba, _network_numba
+from pyro_shuffle.ops import _line_numba, _network_numba
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Target
 
@@ -93,19 +97,45 @@ def cpu(device):
     return device
 
 
-@pytest.mark.parametrize("fault", ["swaps", "relaxation", "sigma"])
+def repeating(monkeypatch, count):
+    monkeypatch.setattr(Repeats, "_best", lambda *_: count)
+
+
+def test_many_sweeps_in_a_call(cpu, monkeypatch):
+    repeating(monkeypatch, 9)
+    check_line(cpu, SMALLER, dist.HalfCauchy(0.5), SIGMAS["half-Cauchy"][1].logpdf)
+
+
+def with_a_fault(monkeypatch, fault):
+    """The compiled sweep gets the arguments that `fault` makes of its design, levels and layout."""
+    sweep = _line_numba.sweep
+    monkeypatch.setattr(_line_numba, "sweep", lambda *given: sweep(*given[:2], *fault(*given[2:5]), *given[5:]))
+
+
+FAULTS = {
+    "outputs": lambda design, levels, layout: (design, levels, layout._replace(values=1.2 * layout.values)),
+    "sigma": lambda design, *rest: (design._replace(sigma_prior=3 * design.sigma_prior), *rest),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_the_linear_sweep_is_noticed(fault, cpu, monkeypatch):
-    swap, coefficients, sigma = _exchange_numba.swap_tiles, _linear_numba.draw_coefficients, _linear_numba.draw_sigma
-    if fault == "swaps":  # the wrong temperature
-        monkeypatch.setattr(_exchange_numba, "swap_tiles", lambda old, means, *rest: swap(old, 1.5 * means, *rest))
-    elif fault == "relaxation":  # the noise of a fresh draw
-        monkeypatch.setattr(
-            _linear_numba, "draw_coefficients", lambda *given: coefficients(*given[:-1], 1.4 * given[-1])
-        )
-    else:
-        monkeypatch.setattr(_linear_numba, "draw_sigma", lambda u, sums, *rest: sigma(u, 1.2 * sums, *rest))
+    with_a_fault(monkeypatch, FAULTS[fault])
     with pytest.raises(Mismatch):
-        check_line(cpu, SMALLER, *([dist.HalfCauchy(0.5), SIGMAS["half-Cauchy"][1].logpdf] * (fault == "sigma")))
+        check_line(cpu, SMALLER, dist.HalfCauchy(0.5), SIGMAS["half-Cauchy"][1].logpdf)
+
+
+def test_calls_grow_longer_only_where_the_matching_drags(cpu):
+    rng = np.random.default_rng(seeded(0))
+    x = rng.normal(size=(600, 2))
+    y = rng.normal(x.sum(1), 1.5)
+    turns = {}
+    for size in (2, 50):
+        data = ps.Data(x, rng.permuted(y.reshape(-1, size), axis=1).ravel(), np.arange(600) // size)
+        result = sample(ps.ShuffledRegression(), data, cpu, chains=4, draws=200, warmup=200)
+        turns[size] = int(re.search(r"\d+", updates(result)["y_matching"])[0])
+        assert rhat_and_ess(result.posterior["coef"])[1].min() > 120
+    assert turns[2] < 20 < turns[50]
 
 
 BENT_X = np.array([[-1.5, 2.0], [-0.6, 5.0], [0.1, 1.0], [0.7, 4.0], [1.6, 3.0]])
@@ -215,19 +245,11 @@ class Clamped(ps.ShuffledRegression):
         self.regressor = Capped()
 
 
-def with_the_same_names(data):
-    coef = pyro.sample("coef", dist.Normal(torch.zeros(1), 1.0).to_event(1))
-    ps.shuffled("y", dist.Normal(pyro.sample("intercept", dist.Normal(0.0, 1.0)) + data.x @ coef, 1.0), data)
-
-
 GENERAL = {
-    "an offset": ps.ShuffledRegression(offset="shift"),
     "a Laplace prior": ps.ShuffledRegression(priors={"coef": dist.Laplace(0.0, 1.0)}),
-    "a fixed intercept": ps.ShuffledRegression(priors={"intercept": 0.0}),
     "a hyperprior": ps.ShuffledRegression(
         priors={"sigma": lambda: dist.Exponential(pyro.sample("rate", dist.Gamma(2.0, 1.0)))}
     ),
-    "a user's own model": with_the_same_names,
     "a clamp": Clamped(2.0),
     "relu": ps.ShuffledRegression(ps.MLP(2, activation="relu")),
     "a bias in the data's units": ps.ShuffledRegression(ps.MLP(2), priors={"bias_1": dist.Normal(0.0, 1.0)}),
@@ -251,7 +273,7 @@ def test_a_repeated_column_under_a_vague_prior_takes_the_general_kernels(cpu):
         with isolated(data.rows, 0):
             target = Target.unchecked(ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, scale)}), data.rows)
             state = ps.kernels.State(target.first_point(0.0)[None], data.rows.groups.any_matching[None])
-            kernel = fused.FusedSweep.qualifying(ps.kernels.Density(target), state, fused_linear.Line)
+            kernel = fused_linear.LineSweep.qualifying(ps.kernels.Density(target), state)
             assert (kernel is not None) == expected
 
 

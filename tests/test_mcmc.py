@@ -10,7 +10,7 @@ from reference import FAMILIES, fit, log_density, on_device, shuffle
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
 from pyro_shuffle.kernels import HMC, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Kernel, State, Swaps
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 5, 4])
@@ -28,7 +28,7 @@ def data(device):
 @pytest.mark.parametrize(("likelihood", "fused"), [*((name, False) for name in FAMILIES), ("normal", True)])
 def test_each_likelihood_under_its_default_priors(likelihood, fused, device, monkeypatch):
     if not fused:
-        monkeypatch.setattr(FusedSweep, "qualifying", lambda *_: None)
+        monkeypatch.setattr(LineSweep, "qualifying", lambda *_: None)
     family, usual = FAMILIES[likelihood]
     rng = np.random.default_rng(1)
     y = shuffle(family(0.8 * X - 0.3, **usual).rvs(len(X), random_state=rng).astype(float), GROUPS, rng)

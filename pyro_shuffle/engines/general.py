@@ -12,8 +12,7 @@ from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.engine import Engine, Lengths, OwnerScores
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.choice import general_kernels, jump_kernels
-from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.infer.starts import has_tight_prior
 from pyro_shuffle.matching.starts import well_grouped
@@ -57,7 +56,7 @@ class GeneralEngine(Engine):
         return near_modes(density, chains, generator, fused)
 
     def kernels(self, density: Density, state: State) -> list[Kernel]:
-        kernel = FusedSweep.qualifying(density, state, Line)
+        kernel = LineSweep.qualifying(density, state)
         if kernel is None:
             return general_kernels(density, state)
         return [*jump_kernels(density.target), kernel]

@@ -119,7 +119,9 @@ def _check_log_weight(log_weight: Any, rows: Rows) -> None:
 
 
 def groups_plate(rows: Rows) -> pyro.plate:
-    return pyro.plate(PLATE, rows.groups.count, dim=-1, device=rows.x.device)
+    """It leaves no site of its own in a trace, so a model may have another plate of that name."""
+    with pyro.poutine.block():
+        return pyro.plate(PLATE, rows.groups.count, dim=-1, device=rows.x.device)
 
 
 def observed_outputs(rows: Rows) -> Tensor | None:

@@ -1,97 +1,61 @@
 """The loops of `ops.exchange`. They have no branches, and make their own random numbers, so that they vectorise."""
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
-from numba.extending import intrinsic
 
 from pyro_shuffle.ops._jit import cached_njit
+from pyro_shuffle.ops._lanes import WIDTH
+from pyro_shuffle.ops._swap_lanes import fill_thresholds, wide_round
+from pyro_shuffle.ops.exchange import Layout
 
 _compiled = cached_njit(nogil=True, error_model="numpy")
-_inlined = njit(inline="always", error_model="numpy")
-u32 = np.uint32
 u64 = np.uint64
-f32 = np.float32
 
-
-@intrinsic
-def _bits(context: Any, value: Any) -> Any:
-    return types.int32(types.float32), lambda _, builder, __, values: builder.bitcast(values[0], ir.IntType(32))
-
-
-@intrinsic
-def _float(context: Any, value: Any) -> Any:
-    return types.float32(types.int32), lambda _, builder, __, values: builder.bitcast(values[0], ir.FloatType())
-
-
-@_inlined
-def _split_mix(state: np.uint64) -> np.uint64:
-    state = (state ^ (state >> u64(30))) * u64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> u64(27))) * u64(0x94D049BB133111EB)
-    return state ^ (state >> u64(31))
-
-
-@intrinsic
-def _scramble(context: Any, word: Any) -> Any:
-    """The finaliser of MurmurHash3. Numba would widen it to 64 bits, whose vector products are far slower."""
-
-    def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        (word,) = values
-        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
-            word = builder.mul(builder.xor(word, builder.lshr(word, word.type(shift))), word.type(factor))
-        return word
-
-    return types.uint32(types.uint32), build
+_GOLDEN = 0.6180339887498949
 
 
 @_compiled
-def thresholds(key: np.uint64, out: np.ndarray) -> None:
-    """Logs of uniform draws. One in sixteen is infinite instead, or pairs that cost nothing would flip in step."""
-    counter = u32(key)
-    high = u32(key >> u64(32))
-    for n in range(len(out)):
-        word = _scramble(u32(_scramble(counter) ^ high))
-        counter = u32(counter + u32(1))
-        # The draw is a power of 2 times a number near 1, whose logarithm is a short series.
-        bits = np.int32(_bits(f32(np.int32(word >> u32(1) | u32(1)))) - np.int32(0x3F3504F3))
-        near = _float(np.int32((bits & np.int32(0x7FFFFF)) + np.int32(0x3F3504F3)))
-        z = (near - f32(1)) / (near + f32(1))
-        series = z * (f32(2) + z * z * (f32(2 / 3) + z * z * (f32(2 / 5) + z * z * f32(2 / 7))))
-        log = series + f32(np.int32((bits >> np.int32(23)) - np.int32(31))) * f32(0.6931471805599453)
-        out[n] = log if u32(word & u32(15)) else f32(np.inf)
-
-
-@_inlined
-def _trade(array: np.ndarray, low: np.uint64, high: np.uint64, accept: bool) -> None:
-    a = array[low]
-    b = array[high]
-    array[low], array[high] = (b if accept else a), (a if accept else b)
+def new_stream(seed: int) -> np.ndarray:
+    """The state of the swaps' random numbers, filled by SplitMix64."""
+    stream = np.empty((4, WIDTH), np.uint32)
+    state = u64(seed)
+    for n in range(stream.size):
+        state += u64(0x9E3779B97F4A7C15)
+        word = (state ^ (state >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+        word = (word ^ (word >> u64(27))) * u64(0x94D049BB133111EB)
+        stream[n // WIDTH, n % WIDTH] = word >> u64(32)
+    return stream
 
 
 @_compiled
-def _round(holder: np.ndarray, slope: np.ndarray, value: np.ndarray, logs: np.ndarray, gap: int) -> None:
+def thresholds(stream: np.ndarray, count: int) -> np.ndarray:
+    """Logs of uniform draws, of which one in sixteen is infinite instead."""
+    out = np.empty(count + WIDTH, np.float32)
+    fill_thresholds(stream, out, count)
+    return out[:count]
+
+
+@_compiled
+def _first_scale(stream: np.ndarray) -> float:
+    """A uniform number. A golden-ratio sequence from there spreads the rounds' strides over all scales."""
+    while True:
+        log = thresholds(stream, 1)[0]
+        if log < 0:
+            return np.exp(np.float64(log))
+
+
+@_compiled
+def _round(holder: np.ndarray, slope: np.ndarray, value: np.ndarray, count: int, gap: int, stream: np.ndarray) -> None:
     """Offer each position the input of the one that lies `gap` above it. An input can travel far in one round."""
-    for start in range(0, len(logs), gap):
-        count = min(gap, len(logs) - start)
-        if count < 8:
-            for n in range(start, len(logs) if gap < 8 else start + count):
-                low = u64(n)
-                high = u64(n + gap)
-                accept = (value[high] - value[low]) * (slope[low] - slope[high]) > logs[low]
-                step = u64(gap * accept)
-                slope[low], slope[high] = slope[low + step], slope[high - step]
-                holder[low], holder[high] = holder[low + step], holder[high - step]
-            return
-        for n in range(count):
-            low = u64(start + n)
-            high = u64(start + gap + n)
-            logs[low] = (value[high] - value[low]) * (slope[low] - slope[high]) > logs[low]
-        for n in range(count):
-            _trade(slope, u64(start + n), u64(start + gap + n), logs[u64(start + n)] > 0)
-        for n in range(count):
-            _trade(holder, u64(start + n), u64(start + gap + n), logs[u64(start + n)] > 0)
+    if gap >= WIDTH:
+        wide_round(stream, holder, slope, value, count, gap)
+        return
+    logs = thresholds(stream, count)
+    for n in range(count):
+        low = u64(n)
+        high = u64(n + gap)
+        step = u64(gap * ((value[high] - value[low]) * (slope[low] - slope[high]) > logs[low]))
+        slope[low], slope[high] = slope[low + step], slope[high - step]
+        holder[low], holder[high] = holder[low + step], holder[high - step]
 
 
 @_compiled
@@ -117,58 +81,92 @@ def _round_with_gaps(
 
 
 @_compiled
+def swap_positions(
+    holder: np.ndarray,
+    slope: np.ndarray,
+    values: np.ndarray,
+    tiles: np.ndarray,
+    rounds: int,
+    noise: float,
+    stream: np.ndarray,
+) -> None:
+    """Rounds of swaps among the inputs that `holder` gives by position. The arrays have room for WIDTH more.
+
+    If `noise` is 0, strides are log-uniform below the group's size. Otherwise they span about that many standard
+    deviations of the outputs, which suits a Normal noise of that size.
+    """
+    scale = _first_scale(stream)
+    for index in range(len(tiles)):
+        start = tiles[index, 0]
+        size = tiles[index, 1]
+        count = tiles[index, 2]
+        for _ in range(rounds if size > 1 else 0):
+            scale = (scale + _GOLDEN) % 1
+            stride = size * min(noise, 0.75) * (0.15 + 0.6 * scale) + 0.5 if noise else size**scale
+            gap = count * max(min(int(stride), size - 1), 1)
+            _round(holder[start:], slope[start:], values[start:], size * count - gap, gap, stream)
+
+
+@_compiled
+def _swap_with_gaps(
+    holder: np.ndarray,
+    slope: np.ndarray,
+    values: np.ndarray,
+    tiles: np.ndarray,
+    rounds: int,
+    gaps: np.ndarray,
+    stream: np.ndarray,
+) -> None:
+    scale = _first_scale(stream)
+    for index in range(len(tiles)):
+        start = tiles[index, 0]
+        size = tiles[index, 1]
+        count = tiles[index, 2]
+        extra = np.empty((3, size * count))
+        for part in range(3):
+            for n in range(size * count):
+                extra[part, n] = gaps[part, holder[start + n]]
+        for _ in range(rounds if size > 1 else 0):
+            scale = (scale + _GOLDEN) % 1
+            gap = count * min(int(size**scale), size - 1)
+            logs = thresholds(stream, size * count - gap)
+            _round_with_gaps(holder[start:], slope[start:], values[start:], logs, gap, extra)
+
+
+@_compiled
+def write_matching(holder: np.ndarray, outputs: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
+    """Fill `after` from each position's input. Gives the share that differs from `before`."""
+    for position in range(len(outputs)):
+        after[u64(holder[position])] = outputs[position]
+    moved = 0
+    for row in range(len(outputs)):
+        moved += after[row] != before[row]
+    return moved / len(outputs)
+
+
+@_compiled
 def swap_tiles(
     before: np.ndarray,
     slopes: np.ndarray,
     weights: np.ndarray,
-    gaps: np.ndarray,
-    outputs: np.ndarray,
-    places: np.ndarray,
-    values: np.ndarray,
-    tiles: np.ndarray,
+    gaps: np.ndarray | None,
+    layout: Layout,
     rounds: int,
     seed: int,
     after: np.ndarray,
     changed: np.ndarray,
 ) -> None:
-    """`outputs` and `values` are by position, and `places` by output. A tile is a start, a group size and a count."""
-    rows = len(outputs)
-    state = u64(seed)
-    has_gaps = gaps.size > 0
-    holder = np.empty(rows, np.int32)
-    slope = np.empty(rows)
-    logs = np.empty(rows, np.float32)
+    outputs, places, values, tiles, _ = layout
+    stream = new_stream(seed)
+    holder = np.empty(len(values), np.int32)
+    slope = np.zeros(len(values))
     for chain in range(len(before)):
-        for row in range(rows):
+        for row in range(len(outputs)):
             place = u64(places[u64(before[chain, row])])
-            holder[place], slope[place] = row, weights[chain] * slopes[chain, row]
-        for index in range(len(tiles)):
-            start = tiles[index, 0]
-            size = tiles[index, 1]
-            count = tiles[index, 2]
-            end = start + size * count
-            own = holder[start:end]
-            held = slope[start:end]
-            value = values[start:end]
-            extra = np.empty((3, len(own) * has_gaps))
-            for part in range(3):
-                for n in range(extra.shape[1]):
-                    extra[part, n] = gaps[part, chain, own[n]]
-            state += u64(0x9E3779B97F4A7C15)
-            scale = (_split_mix(state) >> u64(11)) * 2.0**-53
-            for _ in range(rounds if size > 1 else 0):
-                # Strides are log-uniform below the size, and a golden-ratio sequence spreads them over all scales.
-                state = state + u64(0x9E3779B97F4A7C15)
-                scale = (scale + 0.6180339887498949) % 1
-                gap = count * min(int(size**scale), size - 1)
-                thresholds(_split_mix(state), logs[: len(own) - gap])
-                if has_gaps:
-                    _round_with_gaps(own, held, value, logs[: len(own) - gap], gap, extra)
-                else:
-                    _round(own, held, value, logs[: len(own) - gap], gap)
-        for position in range(rows):
-            after[chain, u64(holder[position])] = outputs[position]
-        moved = 0
-        for row in range(rows):
-            moved += after[chain, row] != before[chain, row]
-        changed[chain] = moved / rows
+            holder[place] = row
+            slope[place] = weights[chain] * slopes[chain, row]
+        if gaps is None:
+            swap_positions(holder, slope, values, tiles, rounds, 0.0, stream)
+        else:
+            _swap_with_gaps(holder, slope, values, tiles, rounds, gaps[:, chain], stream)
+        changed[chain] = write_matching(holder, outputs, before[chain], after[chain])

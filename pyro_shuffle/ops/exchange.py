@@ -6,6 +6,7 @@ table and no exponential, whatever the size of the group.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.ops.groups import Groups, invert
 
 _TILE = 1024  # positions that stay in the cache through all the rounds
-_NO_GAPS = np.empty((3, 0, 0))
+_SPARE = 8  # positions, which a vector instruction may read beyond the last
 
 
 class Gaps(NamedTuple):
@@ -34,28 +35,40 @@ def default_rounds(largest: int) -> int:
     return min(largest.bit_length() + largest // 3, 32) if largest > 2 else 2
 
 
-class Exchange:
-    """Swaps within `groups`, whose outputs have the `values` (N,).
+class Layout(NamedTuple):
+    """Groups of one size lie side by side in tiles, rank by rank, so that vector instructions take several at once."""
 
-    Groups of one size lie side by side in tiles, rank by rank, so that vector instructions take several at once.
-    """
+    outputs: np.ndarray  # by position
+    places: np.ndarray  # each output's position
+    values: np.ndarray  # by position, with spare room at the end
+    tiles: np.ndarray  # each one's start, its groups' size, and their number
+    spread: float  # the values' standard deviation within groups
 
-    def __init__(self, groups: Groups, values: Tensor) -> None:
+    @classmethod
+    def of(cls, groups: Groups, values: Tensor) -> Layout:
+        """For outputs that have the `values` (N,)."""
+        values = values.double()
         parts = []
         tiles = []
         start = 0
+        squares = 0.0
         for size, block in groups.blocks.items():
+            squares += float(values[block.outputs].var(1, correction=0).sum()) * size
             for outputs in block.outputs.split(max(_TILE // size, 1)):
                 parts.append(outputs.T.flatten())
                 tiles.append((start, size, len(outputs)))
                 start += outputs.numel()
         outputs = torch.cat(parts)
-        self._layout = (
-            outputs.int().numpy(),
-            invert(outputs).int().numpy(),
-            values.double()[outputs].numpy(),
-            np.array(tiles),
-        )
+        padded = torch.nn.functional.pad(values[outputs], (0, _SPARE)).numpy()
+        spread = math.sqrt(squares / max(groups.rows - groups.count, 1))
+        return cls(outputs.int().numpy(), invert(outputs).int().numpy(), padded, np.array(tiles), spread)
+
+
+class Exchange:
+    """Swaps within `groups`, whose outputs have the `values` (N,)."""
+
+    def __init__(self, groups: Groups, values: Tensor) -> None:
+        self._layout = Layout.of(groups, values)
 
     def __call__(
         self,
@@ -73,9 +86,9 @@ class Exchange:
         from pyro_shuffle.ops._exchange_numba import swap_tiles
 
         before = matching.contiguous().numpy()
-        extra = _NO_GAPS if gaps is None else torch.stack(gaps).numpy()
+        extra = None if gaps is None else torch.stack(gaps).numpy()
         after = np.empty_like(before)
         changed = np.empty(len(before), np.float32)
         weights = np.ones(len(before)) if weights is None else weights
-        swap_tiles(before, slopes, weights, extra, *self._layout, rounds, seed, after, changed)
+        swap_tiles(before, slopes, weights, extra, self._layout, rounds, seed, after, changed)
         return torch.from_numpy(after), torch.from_numpy(changed)

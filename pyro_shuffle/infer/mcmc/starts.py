@@ -8,8 +8,7 @@ from torch import Generator, Tensor
 from pyro_shuffle.errors import DataError, FitError
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.infer.mcmc.init import Init, with_init
-from pyro_shuffle.infer.mcmc.kernels.fused import FusedSweep
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
 from pyro_shuffle.infer.mode.m_step import MStep
 from pyro_shuffle.infer.search.modes import Modes
 from pyro_shuffle.infer.search.searcher import NO_SEARCH, Search, find_modes
@@ -82,7 +81,7 @@ def near_modes(density: Density, chains: int, generator: Generator, fused: bool 
     """
     target = density.target
     points, matchings = first_points(target, group_mean_matchings(target.rows, chains, generator))
-    if fused and (kernel := FusedSweep.qualifying(density, State(points, matchings), Line)):
+    if fused and (kernel := LineSweep.qualifying(density, State(points, matchings))):
         return kernel.settled(State(points, matchings), generator)
     if points.shape[1]:
         mode = _ConditionalMode(density)
@@ -131,7 +130,7 @@ def chain_starts(
         state = _from_init(engine, density, chains, generator, fused, init)
     if not engine.may_have_modes(target):
         return state, NO_SEARCH
-    if FusedSweep.qualifying(density, state, Line) and not has_tight_prior(target):
+    if LineSweep.built_in(density, state) and not has_tight_prior(target):
         return state, NO_SEARCH
     search = find_modes(target, state.point, pairs_vary)
     if search.modes is not None and not search.is_home:

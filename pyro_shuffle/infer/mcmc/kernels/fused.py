@@ -8,9 +8,10 @@ start on one.
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -18,8 +19,8 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, is_normal
+from pyro_shuffle.infer.mcmc.kernels.scales import Scale, loops
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
 from pyro_shuffle.ops.noise import normal
@@ -30,7 +31,136 @@ from pyro_shuffle.program.target import Run, Target
 
 _PATH = "the fused sweep"
 _MAX_INPUTS = 1000
-_SMALL = 20_000  # entries of the matchings, up to which a check's four states go to the model as one batch
+_SMALL = 20_000  # entries of the matchings, up to which a check's states go to the model as one batch
+_TRIAL = 20  # calls, after which the relaxed steps of sigma may stand alone
+_MOST_REFUSED = 0.15  # of those steps, if so
+
+
+@dataclass(kw_only=True)
+class FusedState:
+    random: np.random.Generator  # seeded from the sweep's generator at the first call
+    refused: float = 0.0  # the sum, over warm-up's calls, of the share of sigma's relaxed steps that were refused
+    calls: int = 0
+
+
+class FusedSweep(Kernel):
+    """What the fused sweeps share: sigma under any prior on (0, ∞), and the checks against the model.
+
+    Their points are float64, and their outputs `y` are standardised.
+    """
+
+    kernel_state: FusedState
+
+    is_fused = True
+
+    def __init__(self, density: Density, sigma: Scale, y: Tensor) -> None:
+        target = density.target
+        super().__init__([*target.sites, matching_site(target.name)])
+        self.density = density
+        self._sigma = sigma
+        self._groups = target.rows.groups
+        self._rounds = default_rounds(self._groups.largest) if self._groups.largest > 1 else 0
+        self._y = y.numpy()
+        self._log_unit = math.log(float(target.rows.scaling.y.sd) * math.sqrt(2 * math.pi))
+
+    @abstractmethod
+    def _first_state(self, chains: int) -> FusedState: ...
+
+    @abstractmethod
+    def _move(
+        self, point: np.ndarray, matching: Tensor, relaxation: float, generator: Generator
+    ) -> tuple[Tensor, np.ndarray, Info]:
+        """Update `point`. Gives the new matching, and each chain's sum of squared residuals under it."""
+
+    @abstractmethod
+    def _means(self, point: Tensor) -> Tensor:
+        """(chains, N), by input."""
+
+    @abstractmethod
+    def _log_prior(self, point: Tensor) -> Tensor:
+        """(chains,): that of all but sigma, up to a constant."""
+
+    @abstractmethod
+    def _own_steps(self) -> list[Step]:
+        """The plan's steps for all but sigma and the matching."""
+
+    def setup(self, density: Density, state: State, warmup: int) -> None:
+        super().setup(density, state, warmup)
+        self._dtype = state.point.numpy().dtype
+        self.kernel_state = self._first_state(len(state.point))
+
+    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
+        own = self.kernel_state
+        calls = own.calls
+        if not calls:  # once only, since seeding costs a tenth of a small sweep
+            own.random.bit_generator.state = np.random.PCG64(host_seed(generator)).state
+        point = state.point.numpy().astype(float)
+        relaxation = RELAXATION if self._groups.largest > 2 and calls > 3 else 0.0
+        matching, squares, info = self._move(point, state.matching, relaxation, generator)
+        info["log_likelihood"] = torch.from_numpy(self._log_likelihood(point, squares))
+        moved = State(torch.from_numpy(point.astype(self._dtype, copy=False)), matching)
+        if checking(calls, self.warmup) and not self._agrees(state, moved, calls):
+            disqualify(_PATH, "its density differed from the model's in part of the posterior")
+        own.calls += 1
+        return moved, info
+
+    def _fresh_draws(self, sweeps: int, relaxation: float) -> int:
+        """In how many of a call's `sweeps` sigma gets one. They undo its relaxation, so they are rare if that works."""
+        own = self.kernel_state
+        tried = min(own.calls, self.warmup)
+        if relaxation and tried > _TRIAL and own.refused < _MOST_REFUSED * tried:
+            return int(own.calls % 8 == 0)
+        return sweeps
+
+    def _count_refusals(self, share: float, relaxation: float) -> None:
+        if relaxation and self.kernel_state.calls < self.warmup:
+            self.kernel_state.refused += share
+
+    def _log_likelihood(self, point: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        log_sigma = self._sigma.read(point)
+        return -len(self._y) * (log_sigma + self._log_unit) - squares * np.exp(-2 * log_sigma) / 2
+
+    def _log_prob(self, state: State) -> Tensor:
+        """The density that this sweep keeps, up to a constant."""
+        point = state.point.double()
+        squares = loops().squares(self._y, state.matching.contiguous().numpy(), self._means(point).numpy())
+        total = self._log_likelihood(point.numpy(), squares) + self._sigma.log_prior(point.numpy())
+        return torch.from_numpy(total) + self._log_prior(point)
+
+    def if_it_agrees(self, state: State, far: Sequence[Tensor] = ()) -> Self | None:
+        """The sweep, if it describes the model around `state`, and at the `far` points."""
+        with np.errstate(all="ignore"):
+            return self if self._agrees(state, state, 0, far) else None
+
+    def _check_noise(self, point: Tensor, calls: int) -> Tensor:
+        return normal(point, side_stream(point.device, calls))
+
+    def _agrees(self, before: State, after: State, calls: int, far: Sequence[Tensor] = ()) -> bool:
+        """Whether the two densities change alike between the states, and out in the tails on either side."""
+        noise = self._check_noise(after.point, calls)
+        points = [after.point - 0.1 * noise, after.point + noise, *far]
+        states = [before, after, *(State(point, after.matching) for point in points)]
+        shape = (len(states), -1)
+        if after.matching.numel() <= _SMALL:
+            states = [State(*map(torch.cat, zip(*states, strict=True)))]
+        fused = torch.cat([self._log_prob(state) for state in states]).view(shape)
+        model = torch.cat([self.density.log_prob(state) for state in states]).view(shape)
+        slack = max(torch.finfo(after.point.dtype).eps ** 0.7, 1e-8) * (len(self._y) + model.abs() + model[0].abs())
+        if calls and calls >= 0.9 * self.warmup:  # rounding that only just passed must not cost the run
+            slack = 10 * slack
+        gap = fused - model
+        return bool(((gap - gap[0]).abs() <= slack).all())
+
+    def _swaps_text(self) -> str:
+        return f"Metropolis swaps, {self._rounds} round(s) a sweep, fused"
+
+    def plan_steps(self) -> list[Step]:
+        steps = self._own_steps()
+        if self._sigma.sites:
+            steps.append(Step(self._sigma.sites, "Metropolis steps, fused", True))
+        if self._rounds:
+            steps.append(Step(self.sites[-1:], self._swaps_text(), True))
+        return steps
 
 
 class Regressor(Protocol):
@@ -66,187 +196,95 @@ class Regressor(Protocol):
     def plan_steps(self) -> list[Step]: ...
 
 
-@dataclass
-class FusedState:
+@dataclass(kw_only=True)
+class RegressorState(FusedState):
     regressor: Any
-    random: np.random.Generator  # seeded from the sweep's generator at the first call
-    refused: float = 0.0  # the share of warm-up's relaxed proposals for sigma that were refused
-    calls: int = 0
 
 
-class FusedSweep(Kernel):
-    """The regressor's own update, Metropolis steps for sigma under any prior on (0, ∞), and swaps."""
+class RegressorSweep(FusedSweep):
+    """A regressor's own update, Metropolis steps for sigma, and swaps."""
 
-    kernel_state: FusedState
-
-    is_fused = True
+    kernel_state: RegressorState
 
     @classmethod
-    def qualifying(cls, density: Density, state: State, kind: type[Regressor]) -> FusedSweep | None:
+    def qualifying(cls, density: Density, state: State, kind: type[Regressor]) -> RegressorSweep | None:
         """The sweep for that kind of regressor, if it describes the model."""
         target = density.target
-        rows = target.rows
-        run = target.sample()[0].run(state.point[0])
-        if not (is_allowed(_PATH) and _has_the_form(target, run, kind)):
+        point = state.point[0]
+        run = target.sample()[0].run(point)
+        sigma = built_in_sigma(target, run, point, kind.normal_sites, kind.other_sites)
+        if sigma is None:
             return None
-        assert rows.outputs is not None
-        y = (rows.outputs.values.double() - rows.scaling.y.mean) / rows.scaling.y.sd.double()
-        regressor = kind.read(target, run, state.point[0], y)
-        if regressor is None:
-            return None
-        kernel = cls(density, run, regressor, y)
-        return kernel if kernel._agrees(state, state, calls=0) else None
+        y = standardised_outputs(target)
+        regressor = kind.read(target, run, point, y)
+        return None if regressor is None else cls(density, regressor, sigma, y).if_it_agrees(state)
 
-    def __init__(self, density: Density, run: Run, regressor: Regressor, y: Tensor) -> None:
-        target = density.target
-        super().__init__([*target.sites, matching_site(run.name)])
-        self.density = density
+    def __init__(self, density: Density, regressor: Regressor, sigma: Scale, y: Tensor) -> None:
+        super().__init__(density, sigma, y)
         self._regressor = regressor
-        self._groups = target.rows.groups
-        self._y = y.numpy()
-        unit = target.rows.scaling.y.sd.double()
-        self._log_unit = math.log(float(unit) * math.sqrt(2 * math.pi))
-        self._fixed_log_sigma = float((run.values["sigma"] / unit).log())
-        self._sigma_at: int | None = None  # its place in a point, unless it is fixed
-        if "sigma" in target.sites:
-            self._sigma_at = int(target.indices(["sigma"]))
-            # As a table of the log density of log sigma, any prior can enter a compiled loop.
-            nodes = loops().LOWEST + loops().STEP * torch.arange(loops().NODES, dtype=torch.float64)
-            self._sigma_prior = (run.fns["sigma"].log_prob(unit * nodes.exp()) + nodes).numpy()
+        self._exchange = Exchange(self._groups, y)
 
-    def warms_up_quickly(self) -> bool:
-        """If it has nothing to tune, and many small groups."""
-        is_line = not self._regressor.other_sites
-        return is_line and self._groups.largest <= 16 and well_grouped(self.density.target.rows)
+    def _first_state(self, chains: int) -> RegressorState:
+        return RegressorState(random=np.random.default_rng(), regressor=self._regressor.setup(chains, self.warmup))
 
-    def setup(self, density: Density, state: State, warmup: int) -> None:
-        super().setup(density, state, warmup)
-        self._exchange = Exchange(self._groups, torch.from_numpy(self._y))
-        self._rounds = default_rounds(self._groups.largest)
-        self._dtype = state.point.numpy().dtype
-        self.kernel_state = FusedState(self._regressor.setup(len(state.point), warmup), np.random.default_rng())
-
-    def settled(self, state: State, generator: Generator) -> State:
-        """Nearly a draw of a line's sites given the matching, from anywhere. It needs no set-up."""
-        point = state.point.numpy().astype(float)
-        matching = state.matching.contiguous().numpy()
-        random = np.random.default_rng(host_seed(generator))
-        for _ in range(4):
-            log_sigma = self._log_sigma(point)
-            squares = self._regressor.draw(point, matching, log_sigma, 0.0, random, generator)[1]
-            self._draw_sigma(point, log_sigma, squares, 0.0, True, random)
-        return State(torch.from_numpy(point).to(state.point.dtype), state.matching)
-
-    def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        own = self.kernel_state
-        calls = own.calls
-        random = own.random
-        if not calls:  # once only, since seeding costs a tenth of a small sweep
-            random.bit_generator.state = np.random.PCG64(host_seed(generator)).state
-        point = state.point.numpy().astype(float)
-        matching = state.matching.contiguous()
-        log_sigma = self._log_sigma(point)
-        relaxation = RELAXATION if self._groups.largest > 2 and calls > 3 else 0.0
-
+    def _move(
+        self, point: np.ndarray, matching: Tensor, relaxation: float, generator: Generator
+    ) -> tuple[Tensor, np.ndarray, Info]:
+        random = self.kernel_state.random
+        matching = matching.contiguous()
+        log_sigma = self._sigma.read(point)
         means, squares, info = self._regressor.draw(point, matching.numpy(), log_sigma, relaxation, random, generator)
-
-        # Fresh draws of sigma undo its relaxation, so they are rare unless warm-up refused many relaxed ones.
-        relaxes_well = relaxation != 0 and calls >= self.warmup > 20 and own.refused < 0.15
-        fresh = not relaxes_well or calls % 8 == 0
-        refused = self._draw_sigma(point, log_sigma, squares, relaxation, fresh, random)
-        if relaxation and calls < self.warmup:
-            own.refused += refused / self.warmup
-
-        if self._groups.largest > 1:
+        if self._sigma.sites:
+            given = (len(self._y), self._sigma.prior, relaxation, bool(self._fresh_draws(1, relaxation)), random)
+            drawn = [loops().next_log_sigma(*own, *given) for own in zip(log_sigma, squares, strict=True)]
+            log_sigma, refused = np.transpose(drawn)
+            self._sigma.write(point, log_sigma)
+            self._count_refusals(float(refused.mean()), relaxation)
+        if self._rounds:
             seed = random.bit_generator.random_raw() >> 2
             precisions = np.exp(-2 * log_sigma)
             matching, info["rematched"] = self._exchange(means, matching, self._rounds, seed, weights=precisions)
+        return matching, loops().squares(self._y, matching.numpy(), means), info
 
-        total = loops().log_likelihood(self._y, matching.numpy(), means, log_sigma, self._log_unit)
-        info["log_likelihood"] = torch.from_numpy(total)
-        moved = State(torch.from_numpy(point.astype(self._dtype, copy=False)), matching)
-        if checking(calls, self.warmup) and not self._agrees(state, moved, calls):
-            disqualify(_PATH, "its density differed from the model's in part of the posterior")
-        own.calls += 1
-        return moved, info
+    def _means(self, point: Tensor) -> Tensor:
+        return self._regressor.means(point)
 
-    def _log_sigma(self, point: np.ndarray) -> np.ndarray:
-        if self._sigma_at is None:
-            return np.full(len(point), self._fixed_log_sigma)
-        return point[:, self._sigma_at].copy()
+    def _log_prior(self, point: Tensor) -> Tensor:
+        return self._regressor.log_prior(point)
 
-    def _draw_sigma(
-        self,
-        point: np.ndarray,
-        log_sigma: np.ndarray,
-        squares: np.ndarray,
-        relaxation: float,
-        fresh: bool,
-        random: np.random.Generator,
-    ) -> float:
-        """Redraw `log_sigma`, there and in `point`. Gives the share of the relaxed proposals that were refused."""
-        if self._sigma_at is None:
-            return 0.0
-        chains = len(point)
-        rows = len(self._y)
-        noise = [random.standard_normal((2, chains)), random.random((4, chains)), random.chisquare(rows, (1, chains))]
-        prior = self._sigma_prior
-        refused = loops().draw_sigma(log_sigma, squares, rows, prior, relaxation, fresh, np.concatenate(noise))
-        point[:, self._sigma_at] = log_sigma
-        return refused
-
-    def _log_prob(self, state: State) -> Tensor:
-        """The density that this sweep keeps, up to a constant."""
-        point = state.point.double()
-        log_sigma = self._log_sigma(point.numpy())
-        squares = loops().squares(self._y, state.matching.contiguous().numpy(), self._regressor.means(point).numpy())
-        total = -len(self._y) * log_sigma - squares * np.exp(-2 * log_sigma) / 2
-        if self._sigma_at is not None:
-            total += [loops().log_prior(self._sigma_prior, value) for value in log_sigma.tolist()]
-        return torch.from_numpy(total) + self._regressor.log_prior(point)
-
-    def _agrees(self, before: State, after: State, calls: int) -> bool:
-        """Whether the two densities change alike between the states, and out in the tails on either side."""
-        noise = normal(after.point, side_stream(after.point.device, calls))
-        states = [before, after, *(State(after.point + reach * noise, after.matching) for reach in (-0.1, 1.0))]
-        if after.matching.numel() <= _SMALL:
-            states = [State(*map(torch.cat, zip(*states, strict=True)))]
-        fused = torch.cat([self._log_prob(state) for state in states]).view(4, -1)
-        model = torch.cat([self.density.log_prob(state) for state in states]).view(4, -1)
-        slack = max(torch.finfo(after.point.dtype).eps ** 0.7, 1e-8) * (len(self._y) + model.abs() + model[0].abs())
-        if calls and calls >= 0.9 * self.warmup:  # rounding that only just passed must not cost the run
-            slack = 10 * slack
-        gap = fused - model
-        return bool(((gap - gap[0]).abs() <= slack).all())
-
-    def plan_steps(self) -> list[Step]:
-        steps = self._regressor.plan_steps()
-        if self._sigma_at is not None:
-            steps.append(Step(("sigma",), "Metropolis steps, fused", True))
-        if self._groups.largest > 1:
-            steps.append(Step(self.sites[-1:], f"Metropolis swaps, {self._rounds} round(s) a sweep, fused", True))
-        return steps
+    def _own_steps(self) -> list[Step]:
+        return self._regressor.plan_steps()
 
 
-def _has_the_form(target: Target, run: Run, kind: type[Regressor]) -> bool:
-    """Whether the data, the sites and their families are those of such a regression."""
+def has_normal_outputs(target: Target, run: Run) -> bool:
+    """Whether a fused sweep may serve, and each input has one Normal output, all with one variance."""
+    if not (is_allowed(_PATH) and target.rows.x.is_cpu and is_normal(run.fn)):
+        return False
+    return run.pairs.as_product() is not None and not run.pairs.has_gaps
+
+
+def standardised_outputs(target: Target) -> Tensor:
+    rows = target.rows
+    assert rows.outputs is not None
+    return (rows.outputs.values.double() - rows.scaling.y.mean) / rows.scaling.y.sd.double()
+
+
+def built_in_sigma(
+    target: Target, run: Run, point: Tensor, normal_sites: Sequence[str], other_sites: Sequence[str] = ()
+) -> Scale | None:
+    """Sigma, if the data, the sites and their families are those of a built-in regression with those other sites."""
     x = target.rows.x
-    if not (x.is_cpu and x.dim() == 2 and x.shape[1] <= _MAX_INPUTS):
-        return False
-    if run.pairs.as_product() is None or run.pairs.has_gaps:
-        return False
-    if target.sites.keys() - {"sigma"} != {*kind.normal_sites, *kind.other_sites}:
-        return False
-    if not all(is_normal(fn) for fn in (run.fn, *(run.fns[name] for name in kind.normal_sites))):
-        return False
+    if not (x.dim() == 2 and x.shape[1] <= _MAX_INPUTS and has_normal_outputs(target, run)):
+        return None
+    if target.sites.keys() - {"sigma"} != {*normal_sites, *other_sites}:
+        return None
+    if not all(is_normal(run.fns[name]) for name in normal_sites):
+        return None
     if "sigma" not in run.values or run.values["sigma"].dim():
-        return False
-    return "sigma" not in target.sites or (target.sites["sigma"].positive and "sigma" in run.fns)
-
-
-@cache
-def loops() -> Any:
-    """The compiled loops. numba is slow to import."""
-    from pyro_shuffle.ops import _linear_numba
-
-    return _linear_numba
+        return None
+    log_sigma = float((run.values["sigma"].double() / target.rows.scaling.y.sd).log())
+    if "sigma" not in target.sites:
+        return Scale.fixed(log_sigma)
+    if not (target.sites["sigma"].positive and "sigma" in run.fns):
+        return None
+    return Scale.of_site(target, "sigma", run, point, log_sigma, 1.0)

@@ -1,110 +1,186 @@
-"""A straight line, as the regressor of a fused sweep."""
+"""The fused sweep of a linear regression with Normal outputs, and perhaps one site of group effects."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.infer.kernel import Info
-from pyro_shuffle.infer.mcmc.kernels.fused import loops
+from pyro_shuffle.infer.mcmc.kernels.fused import (
+    FusedState,
+    FusedSweep,
+    built_in_sigma,
+    has_normal_outputs,
+    standardised_outputs,
+)
+from pyro_shuffle.infer.mcmc.kernels.line import Levels, Line
+from pyro_shuffle.infer.mcmc.kernels.line_reader import read_line
+from pyro_shuffle.infer.mcmc.kernels.repeats import Repeats
+from pyro_shuffle.infer.mcmc.kernels.scales import Scale
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.program.target import Run, Target
+from pyro_shuffle.ops.exchange import Layout, host_seed
+from pyro_shuffle.program.density import Density, State
+
+_LEFT = 0.3  # of a draw's distance from its mean, which the relaxed draws of a long call leave
+_MOST_RELAXATION = 0.92
 
 
-@dataclass(frozen=True, eq=False)
-class Line:
-    """D coefficients, of which the intercept is the last, with a Normal prior. They get a conjugate draw."""
+@dataclass(kw_only=True)
+class LineState(FusedState):
+    repeats: Repeats = field(default_factory=Repeats)
 
-    normal_sites: ClassVar[tuple[str, ...]] = ("coef", "intercept")
-    other_sites: ClassVar[tuple[str, ...]] = ()
 
-    index: Tensor  # (D,): their places in a point
-    x: Tensor  # (N, D), standardised, with a column of ones
-    y: Tensor  # (N,), standardised
-    gram: Tensor  # (D, D): xᵀx
-    precision: Tensor  # (D, D), of the prior
-    centre: Tensor  # (D,), of the prior
-    diagonal_form: np.ndarray
+class LineSweep(FusedSweep):
+    """Conjugate draws of the Normal sites, Metropolis steps for the scales, and swaps.
+
+    Given the matching, the coefficients may be far more certain than they are in the posterior. They then creep, so one
+    call makes as many sweeps as warm-up finds best.
+    """
+
+    kernel_state: LineState
 
     @classmethod
-    def read(cls, target: Target, run: Run, point: Tensor, y: Tensor) -> Line | None:
-        rows = target.rows
-        index = torch.cat([target.indices(["coef"]), target.indices(["intercept"])])
-        if len(index) != rows.x.shape[1] + 1:
+    def qualifying(cls, density: Density, state: State) -> LineSweep | None:
+        """The sweep, if it describes the model."""
+        return cls.built_in(density, state) or cls._of_trace(density, state)
+
+    @classmethod
+    def built_in(cls, density: Density, state: State) -> LineSweep | None:
+        """The sweep, if the model is the built-in line."""
+        target = density.target
+        point = state.point[0]
+        run = target.sample()[0].run(point)
+        sigma = built_in_sigma(target, run, point, Line.normal_sites)
+        line = None if sigma is None else Line.read(target, run, point, standardised_outputs(target))
+        return None if sigma is None or line is None else cls(density, line, sigma).if_it_agrees(state)
+
+    @classmethod
+    def _of_trace(cls, density: Density, state: State) -> LineSweep | None:
+        """The sweep, if the model is such a regression in any form."""
+        target = density.target
+        if not has_normal_outputs(target, target.sample()[0].run(state.point[0])):
             return None
-        x = y.new_ones(len(index), len(rows)).T  # columns are contiguous, which suits few of them
-        x[:, :-1].copy_(rows.x).sub_(rows.scaling.x.mean).div_(rows.scaling.x.sd)
-        gram = x.T @ x
-        precision, centre = _normal_prior(target, point, index)
-        form = _diagonal_form(gram, precision, centre)
-        return None if form is None else cls(index, x, y, gram, precision, centre, form)
+        found = read_line(target, standardised_outputs(target))
+        if found is None:
+            return None
+        kernel = cls(density, *found)
+        return kernel.if_it_agrees(state, kernel._from_the_prior(state.point))
+
+    def __init__(self, density: Density, line: Line, sigma: Scale) -> None:
+        super().__init__(density, sigma, line.y)
+        self._line = line
+
+    def _from_the_prior(self, point: Tensor) -> list[Tensor]:
+        """Points on opposite sides of the prior. A user's coordinates do not tell what is far."""
+        line = self._line
+        root = torch.linalg.cholesky_ex(line.precision).L
+        noise = self._check_noise(point, 0)[:, line.index].double()
+        away = torch.linalg.solve_triangular(root, 2 * noise, upper=False, left=False)
+        return [point.index_copy(1, line.index, (line.centre + side * away).to(point)) for side in (-1, 1)]
+
+    def warms_up_quickly(self) -> bool:
+        return True
+
+    def _first_state(self, chains: int) -> LineState:
+        return LineState(random=np.random.default_rng())
+
+    def _means(self, point: Tensor) -> Tensor:
+        return self._line.means(point)
+
+    def _log_prior(self, point: Tensor) -> Tensor:
+        return self._line.log_prior(point)
 
     @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.index.numpy(), self.x.T.numpy(), self.y.numpy()
+    def _arrays(self) -> tuple[Any, Any, Layout]:
+        """The design, the levels and the outputs, as the compiled loop takes them."""
+        from pyro_shuffle.ops._line_numba import Design, LevelDesign
 
-    def setup(self, chains: int, warmup: int) -> None:
-        return None
+        line = self._line
+        x = line.x.T
+        of_levels = None
+        if (levels := line.levels) is not None:
+            sizes = levels.sums(levels.weights)
+            centres = (levels.sums(x) / sizes).nan_to_num()
+            x = x - levels.weights * centres[:, levels.level]
+            tensors = (levels.level.int(), levels.weights, sizes, centres, x @ x.T, line.precision)
+            arrays = (part.contiguous().numpy() for part in (*tensors, line.precision @ line.centre))
+            of_levels = LevelDesign._make([*arrays, levels.spread.prior, self._keep_their_outputs(levels)])
+        offset = np.empty(0) if line.offset is None else line.offset.numpy()
+        design = Design(x.contiguous().numpy(), offset, np.ascontiguousarray(line.diagonal_form), self._sigma.prior)
+        return design, of_levels, Layout.of(self._groups, line.y)
 
-    def draw(
-        self,
-        point: np.ndarray,
-        matching: np.ndarray,
-        log_sigma: np.ndarray,
-        relaxation: float,
-        random: np.random.Generator,
-        generator: Generator,
-    ) -> tuple[np.ndarray, np.ndarray, Info]:
-        index, x, y = self._arrays
-        noise = random.standard_normal((len(point), len(index)))
-        means = np.empty(matching.shape)  # NumPy's large arrays take huge pages, and numba's fault on each small one
-        form = self.diagonal_form
-        squares = loops().draw_coefficients(means, point, index, x, y, matching, log_sigma, form, relaxation, noise)
-        return means, squares, Info()
+    def _keep_their_outputs(self, levels: Levels) -> bool:
+        """Whether the inputs of each group are alike in level and in weight."""
+        groups = self._groups
+        first = groups.inputs[groups.starts][groups.of_position]
+        return all(torch.equal(part[groups.inputs], part[first]) for part in (levels.level, levels.weights))
 
-    def means(self, point: Tensor) -> Tensor:
-        return point[:, self.index] @ self.x.T
+    def _sweep(
+        self, point: np.ndarray, matching: Tensor, pace: tuple[int, int, float, int], random: np.random.Generator
+    ) -> tuple[Any, Any, float]:
+        """Update `point`. Gives the loop's `Values` and `Outcome`, and the share of sigma's steps that it refused."""
+        from pyro_shuffle.ops._line_numba import Outcome, Pace, Values, sweep
 
-    def log_prior(self, point: Tensor) -> Tensor:
-        away = point[:, self.index] - self.centre
-        return (away @ self.precision * away).sum(1) / -2
+        chains = len(point)
+        index = self._line.index.numpy()
+        levels = self._line.levels
+        values = Values(
+            coefficients=point.take(index, 1),
+            log_sigma=self._sigma.read(point),
+            effects=np.empty((chains, 0 if levels is None else len(levels.index))),
+            log_spread=np.empty(chains) if levels is None else levels.spread.read(point),
+        )
+        before = matching.contiguous().numpy()
+        outcome = Outcome(np.empty_like(before), np.empty(chains, np.float32), np.empty(chains))
+        work = np.empty((3, len(self._arrays[2].values)))  # NumPy's large arrays take huge pages, and numba's do not
+        refused = sweep(values, before, *self._arrays, Pace(*pace), work, outcome, random)
+        point[:, index] = values.coefficients
+        self._sigma.write(point, values.log_sigma)
+        if levels is not None:
+            levels.write(point, values.coefficients, values.effects, values.log_spread)
+        return values, outcome, refused
 
-    def plan_steps(self) -> list[Step]:
-        return [Step(self.normal_sites, "conjugate Gibbs (Normal), fused", True)]
+    def settled(self, state: State, generator: Generator) -> State:
+        """Nearly a draw of the sites given the matching, from anywhere. It needs no set-up."""
+        point = state.point.numpy().astype(float)
+        sweeps = 4 if self._line.levels is None else 40
+        self._sweep(point, state.matching, (sweeps, 0, 0.0, sweeps), np.random.default_rng(host_seed(generator)))
+        return State(torch.from_numpy(point).to(state.point.dtype), state.matching)
 
+    def _move(
+        self, point: np.ndarray, matching: Tensor, relaxation: float, generator: Generator
+    ) -> tuple[Tensor, np.ndarray, Info]:
+        own = self.kernel_state
+        sweeps = own.repeats.count
+        if relaxation:
+            relaxation = max(min(relaxation, -math.pow(_LEFT, 1 / sweeps)), -_MOST_RELAXATION)
+        pace = (sweeps, self._rounds, relaxation, self._fresh_draws(sweeps, relaxation))
+        values, outcome, refused = self._sweep(point, matching, pace, own.random)
+        self._count_refusals(refused, relaxation)
+        if not self._rounds:
+            return matching, outcome.squares, Info()
+        if own.calls < self.warmup:
+            watched = np.column_stack([values.coefficients, values.log_sigma])
+            own.repeats.observe(watched, matching.shape[1], own.calls + 1, self.warmup)
+        return torch.from_numpy(outcome.matching), outcome.squares, Info(rematched=torch.from_numpy(outcome.rematched))
 
-def _normal_prior(target: Target, point: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """The precision and the mean of the coefficients' prior, in the point's coordinates."""
-    one_row = target.rows.take(target.rows.groups.inputs[:1])
+    def _own_steps(self) -> list[Step]:
+        line = self._line
+        if line.levels is None:
+            return [Step(line.sites, "conjugate Gibbs (Normal), fused", True)]
+        return [
+            Step((*line.sites, line.levels.site), "conjugate Gibbs (Normal), in one block, fused", True),
+            Step(line.levels.spread.sites, f"slice sampling with {line.levels.site} summed out, fused", True),
+        ]
 
-    def residuals(at: Tensor) -> Tensor:
-        run = target.run(at, one_row)
-        parts = [(run.values[name] - run.fns[name].mean) / run.fns[name].stddev for name in Line.normal_sites]
-        return torch.cat([part.reshape(-1) for part in parts]).double()
-
-    # The priors' standardised residuals are linear in the point, so unit steps give their design.
-    origin = point.index_fill(0, index, 0.0)
-    at_origin = residuals(origin)
-    design = torch.stack([residuals(origin.index_fill(0, place, 1.0)) for place in index]) - at_origin
-    return design @ design.T, torch.linalg.solve_ex(design.T, -at_origin).result
-
-
-def _diagonal_form(gram: Tensor, precision: Tensor, centre: Tensor) -> np.ndarray | None:
-    """Axes along which both the data's precision and the prior's are diagonal, so that no draw needs a factorisation.
-
-    The rows are: the axes (D), their inverse (D), the data's share of the precision along each, and the prior's pull.
-    It is None if the inputs are collinear under a vague prior.
-    """
-    total = gram + precision
-    root, failed = torch.linalg.cholesky_ex(total)
-    if failed or (root.diagonal().square() / total.diagonal()).min() < 1e-13:
-        return None
-    whitening = torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype), upper=False)
-    shares, rotation = torch.linalg.eigh((whitening @ gram @ whitening.T).nan_to_num())
-    pulls = precision @ centre @ whitening.T @ rotation
-    return torch.cat([rotation.T @ whitening, (root @ rotation).T, shares.clamp(0, 1)[None], pulls[None]]).numpy()
+    def _swaps_text(self) -> str:
+        sweeps = self.kernel_state.repeats.count
+        return (
+            super()._swaps_text() if sweeps == 1 else f"Metropolis swaps, {sweeps} turns with the others a sweep, fused"
+        )

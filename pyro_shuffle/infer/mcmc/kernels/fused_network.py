@@ -15,7 +15,7 @@ from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.mcmc.kernels.adaptation import StepSize, window_ends
 from pyro_shuffle.infer.mcmc.kernels.base import DIVERGENT
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import Line
+from pyro_shuffle.infer.mcmc.kernels.line import Line
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.noise import gamma, normal, uniform
