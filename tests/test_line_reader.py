@@ -1,6 +1,7 @@
 """Users' own linear models in the fused sweep, against a closed form, and those that only look linear."""
 
 import itertools
+from functools import cache
 
 import numpy as np
 import pyro
@@ -70,6 +71,7 @@ CASES = {
 }
 
 
+@cache
 def exact(model):
     """The posterior means of the Normal sites, of their squares and of the log scales; and the pairs' chances."""
     offset, of_level, of_effects, log_prior = CASES[model]

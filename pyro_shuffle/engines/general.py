@@ -58,8 +58,11 @@ class GeneralEngine(Engine):
     def kernels(self, density: Density, state: State) -> list[Kernel]:
         kernel = LineSweep.qualifying(density, state)
         if kernel is None:
-            return general_kernels(density, state)
+            return self.unfused_kernels(density, state)
         return [*jump_kernels(density.target), kernel]
+
+    def unfused_kernels(self, density: Density, state: State) -> list[Kernel]:
+        return general_kernels(density, state)
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
         return Lengths(draws=1000, warmup=200 if quick else 400, thin=1 if target.is_unlabelled else None)

@@ -50,12 +50,14 @@ class GroupEngine(GeneralEngine):
         points = torch.stack([target.first_point(_JITTER) for _ in range(chains)])
         return State(points.index_copy(1, target.indices(plain.sites), start.point), start.matching)
 
-    def kernels(self, density: Density, state: State) -> list[Kernel]:
+    def unfused_kernels(self, density: Density, state: State) -> list[Kernel]:
         kernel = NormalGroups.qualifying(density, state) or GroupEffects.qualifying(density)
         return general_kernels(density, state) if kernel is None else [kernel, *matching_kernels(density, state)]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
-        """The variances move by a random walk, which needs sweeps in proportion to their number."""
+        """Unless fused, the variances move by a random walk, which needs sweeps in proportion to their number."""
+        if fused:
+            return super().lengths(target, fused, quick)
         if target.rows.groups.largest > 1:
             return Lengths(draws=1000, warmup=300, thin=None)
         names = [name for grouping in groupings(target) for name in (grouping.names.sd, grouping.names.partial)]

@@ -5,7 +5,7 @@ import numpy as np
 from pyro_shuffle.ops._jit import cached_njit
 from pyro_shuffle.ops._lanes import WIDTH
 from pyro_shuffle.ops._swap_lanes import fill_thresholds, wide_round
-from pyro_shuffle.ops.exchange import Layout
+from pyro_shuffle.ops.swap_layout import Layout
 
 _compiled = cached_njit(nogil=True, error_model="numpy")
 u64 = np.uint64

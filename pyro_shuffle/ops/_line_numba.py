@@ -13,8 +13,8 @@ from numpy.random import Generator
 from pyro_shuffle.ops._exchange_numba import new_stream, swap_positions, write_matching
 from pyro_shuffle.ops._jit import cached_njit
 from pyro_shuffle.ops._linear_numba import log_prior, next_log_sigma
-from pyro_shuffle.ops.exchange import Layout
 from pyro_shuffle.ops.linking.draws import cholesky, dot, slice_step, solve_lower, solve_upper
+from pyro_shuffle.ops.swap_layout import Layout
 
 _compiled = cached_njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 u32 = np.uint32

@@ -24,7 +24,8 @@ from pyro_shuffle.infer.mcmc.kernels.line_reader import read_line
 from pyro_shuffle.infer.mcmc.kernels.repeats import Repeats
 from pyro_shuffle.infer.mcmc.kernels.scales import Scale
 from pyro_shuffle.infer.plan import Step
-from pyro_shuffle.ops.exchange import Layout, host_seed
+from pyro_shuffle.ops.exchange import host_seed
+from pyro_shuffle.ops.swap_layout import Layout
 from pyro_shuffle.program.density import Density, State
 
 _LEFT = 0.3  # of a draw's distance from its mean, which the relaxed draws of a long call leave

@@ -40,7 +40,7 @@ def read_line(target: Target, y: Tensor) -> tuple[Line, Scale] | None:
     if target.per_row.keys() & sites.keys() or target.observed or target.is_unlabelled:
         return None
     reader = _Reader(target, linear)
-    powers = {name: reader.at(name, 1.0).log_sigma - reader.origin.log_sigma for name in scales}
+    powers = {name: _simple(reader.at(name, 1.0).log_sigma - reader.origin.log_sigma) for name in scales}
     of_noise = [name for name in scales if powers[name]]
     of_effects = [name for name in scales if not powers[name]]
     if len(of_noise) > 1 or len(of_effects) > 1 or not all(map(math.isfinite, powers.values())):
@@ -50,7 +50,7 @@ def read_line(target: Target, y: Tensor) -> tuple[Line, Scale] | None:
         return None
     sigma = Scale.fixed(reader.origin.log_sigma)
     for name in of_noise:
-        sigma = Scale.of_site(target, name, reader.origin.run, reader.zeros, sigma.shift, _simple(powers[name]))
+        sigma = Scale.of_site(target, name, reader.origin.run, reader.zeros, sigma.shift, powers[name])
     return line, sigma
 
 
@@ -107,10 +107,10 @@ class _Reader:
         for name in self._linear:
             before = _Slopes.between(self.origin, self.at(name, 1.0), name)
             after = _Slopes.between(at_wider, self.at(name, 1.0, wider), name)
-            growth = (after.mean.abs().max() / before.mean.abs().max()).log()
-            power = growth - (after.residuals[0] / before.residuals[0]).log()
-            if power.abs() > 0.1:
-                scaled.append((name, before, _simple(float(growth)), _simple(float(power))))
+            growth = float((after.mean.abs().max() / before.mean.abs().max()).log())
+            power = growth - float((after.residuals[0] / before.residuals[0]).log())
+            if abs(power) > 0.1:
+                scaled.append((name, before, _simple(growth), _simple(power)))
         if len(scaled) != 1:
             return None
         ((name, slopes, growth, power),) = scaled
@@ -151,4 +151,4 @@ class _Slopes(NamedTuple):
 
 def _simple(power: float) -> float:
     """Without the rounding error of the model's arithmetic."""
-    return round(power, 3) or power
+    return round(power, 3)
