@@ -24,6 +24,12 @@ def device(request):
 
 
 @pytest.fixture
+def unfused(monkeypatch):
+    """Linear models take the general kernels."""
+    monkeypatch.setattr("pyro_shuffle.infer.mcmc.kernels.fused_linear.LineSweep.qualifying", lambda *_: None)
+
+
+@pytest.fixture
 def defaults(device):
     """For running Pyro programs by hand: float64 on the device, a fixed seed and an empty parameter store."""
     previous = torch.get_default_dtype()

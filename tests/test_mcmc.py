@@ -10,7 +10,6 @@ from reference import FAMILIES, fit, log_density, on_device, shuffle
 from scipy import special, stats
 
 import pyro_shuffle as ps
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
 from pyro_shuffle.kernels import HMC, Conjugate, DiscreteGibbs, ExactMatchings, Jumps, Kernel, State, Swaps
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 4, 3, 5, 4])
@@ -26,9 +25,9 @@ def data(device):
 
 
 @pytest.mark.parametrize(("likelihood", "fused"), [*((name, False) for name in FAMILIES), ("normal", True)])
-def test_each_likelihood_under_its_default_priors(likelihood, fused, device, monkeypatch):
+def test_each_likelihood_under_its_default_priors(likelihood, fused, device, request):
     if not fused:
-        monkeypatch.setattr(LineSweep, "qualifying", lambda *_: None)
+        request.getfixturevalue("unfused")
     family, usual = FAMILIES[likelihood]
     rng = np.random.default_rng(1)
     y = shuffle(family(0.8 * X - 0.3, **usual).rvs(len(X), random_state=rng).astype(float), GROUPS, rng)
@@ -97,7 +96,7 @@ def test_bounded_and_simplex_priors(data, device):
     assert_means(draws["shares"][..., 1] / (1 - draws["shares"][..., 0]), 1 / 4)
 
 
-def test_a_hierarchical_model(device):
+def test_a_hierarchical_model(device, unfused):
     def model(data):
         w = pyro.sample("w", dist.Normal(0.0, 1.0))
         variance = pyro.sample("variance", dist.InverseGamma(2.0, 1.0))
@@ -398,7 +397,7 @@ def test_a_network_with_no_information_returns_its_prior(device):
     assert_means((draws["coef"] * X.std() / Y.std() / 0.5) ** 2 < 1, stats.chi2.cdf(1, 1), precision=0.05)
 
 
-def test_a_model_that_cannot_be_compiled_gives_the_same_posterior(data, device):
+def test_a_model_that_cannot_be_compiled_gives_the_same_posterior(data, device, unfused):
     def model(data):
         w = pyro.sample("w", dist.Normal(0.0, 1.0))
         ps.shuffled("y", dist.Normal((w if w > 0.7 else w + 0) * data.x[:, 0], 1.0), data)

@@ -18,7 +18,6 @@ import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings
 from pyro_shuffle.infer.estimate import Estimate
 from pyro_shuffle.infer.mcmc import convergence, record
-from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.matching import probabilities
 
@@ -302,9 +301,9 @@ def test_the_default_method_is_mcmc_and_raises_no_warning(linking, name, device)
 
 
 @pytest.mark.parametrize("kernels", ["fused", "general", "summed"])
-def test_units_and_precision_do_not_matter(kernels, device, monkeypatch):
+def test_units_and_precision_do_not_matter(kernels, device, monkeypatch, request):
     if kernels != "fused":
-        monkeypatch.setattr(LineSweep, "qualifying", lambda *_: None)
+        request.getfixturevalue("unfused")
     if kernels == "general":
         monkeypatch.setattr(SummedHMC, "suits", lambda target: False)
     x, y, groups = simulate([4, 1, 3, 2] * 10)
