@@ -49,7 +49,7 @@ _FORMULA = {
     "z": "= level[g] + exp(group_noise_scale * group_noise[g]) * (terms(x) - terms(typical x of g) + noise) + effects",
     "level": "= intercept + terms(key and typical x of g) + context . mean x of g + group_scale * group_effect",
     "terms": "= slopes, curves, products and the other columns, with coefficients term_scale * term_coef",
-    "effects": "= level_scale * level_effect for the row's levels, times its columns, if a formula has group effects",
+    "effects": "= level_scale * level_effect for the row's levels of groupings or large categories, times its columns",
     "noise": "~ Normal(0, sigma * exp(noise_coef . x)), and in a share tail_share tail_scale times as wide",
     "T": "= a rising broken line, whose log slope is a sum of cosines with the weights warp",
     f"{CENSORING}...": "= the same again with no tail, for the end of follow-up, if y is a censored (time, event)",

@@ -16,7 +16,7 @@ from pyro_shuffle.data.scaling import Scaling
 from pyro_shuffle.distributions.ranked import Levels
 from pyro_shuffle.distributions.ranked_survival import SurvivalLevels
 from pyro_shuffle.errors import DataError
-from pyro_shuffle.models.linking_effects import Effect, Lean, build_effects
+from pyro_shuffle.models.linking_effects import Effect, Lean, build_effects, large_categories
 from pyro_shuffle.models.linking_terms import Grouping, build_terms
 from pyro_shuffle.tables import repeats
 
@@ -41,7 +41,7 @@ class Design:
     term_names: tuple[str, ...]
     term_sizes: Tensor  # the mean of each term's prior scale
     slopes: Tensor  # (d, d) turns the first d coefficients into slopes on the standardised features
-    effects: tuple[Effect, ...]  # of a formula's levels
+    effects: tuple[Effect, ...]  # of a formula's levels, and of large categories, whose columns are no terms
     leans: tuple[Lean, ...]
     has_strangers: bool  # whether some outputs may have no partner
 
@@ -102,8 +102,12 @@ def _build(data: Data) -> Design:
     means = (ranks - ranks.mean()).groupby(groups.of_output.cpu().numpy()).mean().fillna(0).to_numpy()
     guide = means[groups.of_input[:count].cpu().numpy()]
     x = scaling.fitted_x.reshape(count, -1).double().cpu().numpy()
+    runs = large_categories(x)
+    categories = {f"features {run[0]} to {run[-1]}": x[:, run.start : run.stop] for run in runs}
+    if runs:
+        x = np.delete(x, np.concatenate(runs), 1)
     terms = build_terms(x, _other_variables(data), grouping, guide, _survey_weights(data.rows))
-    effects, leans = build_effects(data.rows, grouping)
+    effects, leans = build_effects(data.rows, grouping, categories)
 
     def tensor(columns: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(columns), dtype=torch.float64, device=y.device)

@@ -1,8 +1,8 @@
-"""A formula's group effects as the linking model has them: an effect for each level, times a column."""
+"""Group effects and large categories as the linking model has them: an effect for each level, times a column."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +20,12 @@ from pyro_shuffle.tables.formulas.design import GroupEffect
 OF_INPUTS = "1 | (input)"
 """The name of the effect that the outputs of one input share."""
 
+_MANY_LEVELS = 50  # indicators of one category
 _INTERCEPT_LEAN = 2.0  # prior deviations: intercepts usually vary more than slopes do
 _SLOPE_LEAN = 1.0
 
 DEFAULTS = {
-    "level_scale": "~ HalfNormal(0.5), for each of a formula's random intercepts and slopes",
+    "level_scale": "~ HalfNormal(0.5), for each of a formula's random intercepts and slopes, and each large category",
     "level_effect": "~ Normal(0, 1)",
     "level_lean": f"~ Normal(0, {_INTERCEPT_LEAN:g}), a level's intercept for a unit of its slope; "
     f"Normal(0, {_SLOPE_LEAN:g}) between two slopes",
@@ -50,9 +51,31 @@ class Lean(NamedTuple):
     size: float  # the prior deviation of the multiple
 
 
-def build_effects(rows: Rows, grouping: Grouping) -> tuple[tuple[Effect, ...], tuple[Lean, ...]]:
+def large_categories(x: np.ndarray) -> list[range]:
+    """Each long run of indicators among the features `x` (N, d), of which no row has two.
+
+    As slopes they would share one scale with the other features, and so shrink those far too much.
+    """
+    if x.shape[1] < _MANY_LEVELS:
+        return []
+    runs = [range(0)]
+    is_taken = np.zeros(len(x), bool)
+    is_one = np.ascontiguousarray((x == 1).T)
+    for column in np.flatnonzero((is_one.T | (x == 0)).all(0)).tolist():
+        if column > runs[-1].stop or (is_taken & is_one[column]).any():
+            runs.append(range(column, column))
+            is_taken[:] = False
+        runs[-1] = range(runs[-1].start, column + 1)
+        is_taken |= is_one[column]
+    return [run for run in runs if len(run) >= _MANY_LEVELS]
+
+
+def build_effects(
+    rows: Rows, grouping: Grouping, categories: Mapping[str, np.ndarray]
+) -> tuple[tuple[Effect, ...], tuple[Lean, ...]]:
     """For each of the formula's groupings, an intercept, unless the groups' own effects serve, and each random slope.
 
+    Each of the `categories`, given by its indicators, has an intercept likewise.
     The leans come in the order in which they apply: a leader is complete before it leads.
     """
     brackets: dict[frozenset[str], list[GroupEffect]] = {}
@@ -71,6 +94,10 @@ def build_effects(rows: Rows, grouping: Grouping) -> tuple[tuple[Effect, ...], t
         for leader in range(first, len(effects)):
             leans.append(Lean(of_intercept, leader, _INTERCEPT_LEAN))
             leans += [Lean(follower, leader, _SLOPE_LEAN) for follower in range(first, leader)]
+    for name, indicators in categories.items():
+        level = np.where(indicators.any(1), indicators.argmax(1) + 1, 0)
+        if (intercept := _intercept(name, level, indicators.shape[1] + 1, rows, grouping)) is not None:
+            effects.append(intercept)
     return (*effects, *of_inputs), tuple(reversed(leans))
 
 
@@ -87,24 +114,10 @@ def _of_repeated_inputs(rows: Rows, grouping: Grouping) -> list[Effect]:
 def _of_one_grouping(brackets: list[GroupEffect], rows: Rows, grouping: Grouping) -> tuple[Effect | None, list[Effect]]:
     """Centring a slope's column moves part of the slope into the intercept, so every grouping has one."""
     extras = rows.scaling.fitted_extras
-    fillers = rows.scaling.fitted_groups.rows - len(grouping.codes)
     level = extras[brackets[0].level_extra].cpu().numpy()
     count = len(brackets[0].levels)
-
-    def effect(name: str, level: np.ndarray, column: np.ndarray, of_groups: bool = False) -> Effect:
-        padding = (0, 0 if of_groups else fillers)
-        tensors = (torch.tensor(np.pad(part, padding), device=rows.x.device) for part in (level, column))
-        return Effect(name, next(tensors), next(tensors), count, of_groups)
-
-    name = f"1 | {brackets[0].name}"
-    intercept = None
-    if not grouping.is_constant(pd.Series(level)):
-        intercept = effect(name, level, np.ones(len(level)))
-    elif count < grouping.used:
-        of_group = np.zeros(len(grouping.sizes), np.int64)
-        of_group[grouping.codes] = level
-        intercept = effect(name, of_group, 1.0 * (grouping.sizes > 0), of_groups=True)
-    else:  # the levels are the groups, so they take the groups' codes
+    intercept = _intercept(f"1 | {brackets[0].name}", level, count, rows, grouping)
+    if intercept is None:  # the levels are the groups, so they take the groups' codes
         level = grouping.codes
         count = len(grouping.sizes)
 
@@ -113,8 +126,28 @@ def _of_one_grouping(brackets: list[GroupEffect], rows: Rows, grouping: Grouping
         columns = extras[group.columns_extra].double().cpu().numpy()
         for name, column in zip(group.columns, columns.T, strict=True):
             if np.ptp(column) > 0:
-                slopes.append(effect(f"{name} | {group.name}", level, (column - column.mean()) / column.std()))
+                standardised = (column - column.mean()) / column.std()
+                slopes.append(_effect(f"{name} | {group.name}", level, standardised, count, rows))
     return intercept, slopes
+
+
+def _intercept(name: str, level: np.ndarray, count: int, rows: Rows, grouping: Grouping) -> Effect | None:
+    """For the real inputs' `level` among `count`. None if the levels are the groups."""
+    if not grouping.is_constant(pd.Series(level)):
+        return _effect(name, level, np.ones(len(level)), count, rows)
+    if count >= grouping.used:
+        return None
+    of_group = np.zeros(len(grouping.sizes), np.int64)
+    of_group[grouping.codes] = level
+    return _effect(name, of_group, 1.0 * (grouping.sizes > 0), count, rows, of_groups=True)
+
+
+def _effect(
+    name: str, level: np.ndarray, column: np.ndarray, count: int, rows: Rows, of_groups: bool = False
+) -> Effect:
+    padding = (0, 0 if of_groups else rows.scaling.fitted_groups.rows - len(level))
+    tensors = (torch.tensor(np.pad(part, padding), device=rows.x.device) for part in (level, column))
+    return Effect(name, next(tensors), next(tensors), count, of_groups)
 
 
 def added_effects(

@@ -18,7 +18,10 @@ NODES = np.arange(-30.0, 16.0, 2.0**-5)
 
 
 class Inputs(NamedTuple):
-    """What is known of the inputs. The mean's P coefficients are those of `row_terms`, and then of `group_terms`."""
+    """What is known of the inputs. The mean's P coefficients are those of `row_terms`, and then of `group_terms`.
+
+    Those are drawn jointly. A wide design has C more, which `singles` draws one at a time.
+    """
 
     group: np.ndarray  # (N,)
     real: np.ndarray  # (N,) False for a filler
@@ -26,6 +29,7 @@ class Inputs(NamedTuple):
     row_terms: np.ndarray  # (N, R)
     typical_terms: np.ndarray  # (G, R) the row terms expected of a group's stranger
     group_terms: np.ndarray  # (G, P - R)
+    single_terms: np.ndarray  # (C, N + G) each a row term, and then its typical values
     known_group: np.ndarray  # (G,) whether anything is known of a group's strangers
     noise_terms: np.ndarray  # (Q, N)
     noise_gram: np.ndarray  # (Q + 1, Q + 1) mean products of a column of ones and the noise terms
@@ -63,6 +67,8 @@ class Priors(NamedTuple):
 
     coef: np.ndarray  # (2, P) the deviations are multiplied by the scale of the coefficient's term
     term: np.ndarray  # (P,) the place of that scale among the scalars, or -1
+    single_sd: np.ndarray  # (C,) likewise multiplied; the means are 0
+    single_starts: np.ndarray  # where each term's single coefficients begin, and then C; or just 0 if there are none
     level_lean: np.ndarray  # (2, L)
     noise_coef: np.ndarray  # (2, Q)
     warp: np.ndarray  # (2, W)
@@ -78,6 +84,7 @@ class Values(NamedTuple):
 
     scalars: np.ndarray
     coef: np.ndarray  # (P,)
+    single_coef: np.ndarray  # (C,)
     group_effect: np.ndarray  # (G,)
     group_noise: np.ndarray  # (G,)
     level_effect: np.ndarray  # of all the `Effects`, one set after another
@@ -96,6 +103,8 @@ class Work(NamedTuple):
     inverse_sd: np.ndarray  # (N,) by input: of the CORE noise
     row_offset: np.ndarray  # (N,) by input: what the `Effects` add to a true pair's mean
     group_offset: np.ndarray  # (G,) what they add to a group's level
+    single_parts: np.ndarray  # (terms, N + G) each term's `single_terms` times their coefficients
+    single_total: np.ndarray  # (N + G,) the sum of those
     stranger_mean: np.ndarray  # (G,)
     stranger_inverse_sd: np.ndarray  # (G,)
     score: np.ndarray  # (N,) by position: the normal score, drawn within its interval

@@ -37,6 +37,7 @@ from pyro_shuffle.ops.linking.sweep import (
     Sampler,
     draw_regression,
     pair_scores,
+    reflect,
 )
 
 ROUNDS = 2
@@ -216,7 +217,7 @@ class CensoredSampler:
 
     def mirror(self, values: BothValues, centres: np.ndarray, random: Generator) -> None:
         for own, centre in zip(values, centres, strict=True):
-            own.coef[:] = 2 * centre - own.coef
+            reflect(own, centre)
         self._settle(values, random)
 
     def score(self, values: BothValues) -> tuple[np.ndarray, np.ndarray]:

@@ -50,6 +50,7 @@ class _Time:
         by_row = ("group", "real", "doubtful", "row_terms", "link_scores")
         inputs = whole.inputs._replace(
             noise_terms=whole.inputs.noise_terms[:, :count].copy(),
+            single_terms=np.delete(whole.inputs.single_terms, slice(count, len(whole.inputs.group)), 1),
             **{name: getattr(whole.inputs, name)[:count] for name in by_row},
         )
         effects = whole.effects

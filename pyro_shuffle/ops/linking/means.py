@@ -26,22 +26,25 @@ def compute_means(inputs: Inputs, values: Values, work: Work) -> None:
     group_coef = values.coef[width:]
     typical = inputs.typical_terms @ row_coef
     of_key = inputs.group_terms @ group_coef
+    rows = len(work.mean)
     spreads = np.empty(len(typical))
     for group in range(len(typical)):
+        typical[group] += work.single_total[rows + group]
         work.stranger_mean[group] = typical[group] + of_key[group] + values.group_effect[group]
         work.stranger_mean[group] += work.group_offset[group]
         spreads[group] = math.exp(values.group_noise[group])
     own = inputs.row_terms @ row_coef
-    for row in range(len(own)):
+    for row in range(rows):
         group = inputs.group[row]
-        work.mean[row] = work.stranger_mean[group] + spreads[group] * (own[row] - typical[group]) + work.row_offset[row]
+        departure = own[row] + work.single_total[row] - typical[group]
+        work.mean[row] = work.stranger_mean[group] + spreads[group] * departure + work.row_offset[row]
 
 
 @compiled
-def _weighted_sums(inputs: Inputs, outputs: Outputs, values: Values, work: Work) -> tuple:
+def weighted_sums(inputs: Inputs, outputs: Outputs, values: Values, work: Work) -> tuple:
     """Each group's weight, its weighted means (G, P + 1), and the products of deviations from those (P + 1, P + 1).
 
-    The last column is the warped score, less the offsets. The strangers of a group share one row of terms.
+    The last column is the warped score, less the offsets and the single terms. A group's strangers share one row.
     """
     rows, width = inputs.row_terms.shape
     groups = len(values.group_effect)
@@ -58,16 +61,17 @@ def _weighted_sums(inputs: Inputs, outputs: Outputs, values: Values, work: Work)
         row = values.holder[position]
         group = inputs.group[row]
         root = inverse_sds[row] * outputs.seen[position]
-        value = work.warped[position] - work.group_offset[group]
+        value = work.warped[position] - work.group_offset[group] - work.single_total[rows + group]
         if work.source[row] == NEAR:
             strangers[group, 0] += root**2
             strangers[group, 1] += root**2 * value
             root = 0.0
-        value -= work.row_offset[row]
+        spread = spreads[group]
+        value -= work.row_offset[row] + spread * (work.single_total[row] - work.single_total[rows + group])
         weights[group] += root**2
         for k in range(width):
             typical = inputs.typical_terms[group, k]
-            term = root * (typical + spreads[group] * (inputs.row_terms[row, k] - typical))
+            term = root * (typical + spread * (inputs.row_terms[row, k] - typical))
             scaled[position, k] = term
             sums[group, k] += root * term
         scaled[position, width] = root * value
@@ -129,7 +133,9 @@ def _draw_term_scales(products: np.ndarray, priors: Priors, values: Values, rand
     coef = values.coef
     size = len(coef)
     for place in range(FIRST_TERM, priors.first_effect):
-        if not priors.free[place]:
+        starts = priors.single_starts[place - FIRST_TERM :]
+        has_singles = len(starts) > 1 and starts[0] < starts[1]  # whose draws take in its scale
+        if has_singles or not priors.free[place]:
             continue
         members = np.flatnonzero(priors.term == place)
         squares = 0.0
@@ -159,7 +165,9 @@ def _draw_group_effects(
     pull = 0.0
     curvature = 0.0
     for group in range(len(effects)):
-        residual = means[group, -1] - dot(coef, means[group])
+        residual = means[group, -1]
+        for k in range(len(coef)):
+            residual -= coef[k] * means[group, k]
         variance = scale**2 / (1 + scale**2 * weights[group])
         effects[group] = variance * weights[group] * residual + math.sqrt(variance) * random.standard_normal()
         pull += weights[group] * effects[group] * residual
@@ -188,7 +196,7 @@ def draw_means(
 
     Without `use_pairs` only the groups' means count. That is no valid update, but a start that needs no matching.
     """
-    weights, means, within = _weighted_sums(inputs, outputs, values, work)
+    weights, means, within = weighted_sums(inputs, outputs, values, work)
     between = np.empty(means.shape)
     for group in range(len(means)):
         root = math.sqrt(weights[group] / (1 + values.scalars[GROUP_SCALE] ** 2 * weights[group]))

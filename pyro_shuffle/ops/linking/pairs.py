@@ -273,7 +273,10 @@ def partner(position: int, start: int, end: int, turn: int, reach: float) -> int
 
 @compiled
 def swap(inputs: Inputs, outputs: Outputs, values: Values, work: Work, rounds: int, random: Generator) -> None:
-    """Metropolis swaps given the sources. Each round offers every output the input of another of its group."""
+    """Metropolis swaps given the sources. Each round offers every output the input of another of its group.
+
+    A small group has forgotten its matching sooner, and so gets at most one round for every two outputs.
+    """
     # Given a seen output of warped score z, an input scores level + pull z - weight z² / 2 + counted · stretch.
     holder = values.holder
     of_input = np.zeros((len(holder), 4))
@@ -300,7 +303,7 @@ def swap(inputs: Inputs, outputs: Outputs, values: Values, work: Work, rounds: i
     for index in range(len(outputs.starts) - 1):
         start = outputs.starts[index]
         end = outputs.starts[index + 1]
-        for turn in range(rounds if end - start > 1 else 0):
+        for turn in range(min(rounds, (end - start + 1) // 2) if end - start > 1 else 0):
             for a in range(start, end):
                 b = partner(a, start, end, turn, random.random())
                 first = holder[a]

@@ -4,14 +4,18 @@ The sampler is Gibbs with two kinds of auxiliary variable: each input's source, 
 of sweeps draws them afresh given the `Values`, so those are the chain's whole state.
 """
 
+from functools import cached_property
+
 import numpy as np
 from numpy.random import Generator
 
-from pyro_shuffle.ops.linking import means, noise, pairs, repeats, scores
+from pyro_shuffle.ops.linking import means, noise, pairs, repeats, scores, singles
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
+    FIRST_TERM,
     GROUP_NOISE_SCALE,
+    GROUP_SCALE,
     NEAR,
     TAIL,
     Effects,
@@ -31,6 +35,7 @@ ROUNDS = 4
 _RELAXATION = -0.8  # a draw lands across its conditional mean from the last, which speeds up the slow directions
 _START_DRAWS = 10
 _DOUBTING_DRAWS = 40
+_START_PASSES = 5  # over the single coefficients, for each of those draws
 START_ROUNDS = 20
 SETTLING_STEPS = 25
 _OPEN = 0.35  # share of opposed draws from which a sign is open; it is 0.5 if the groups' means say nothing
@@ -44,6 +49,8 @@ def draw_regression(
     """The warp, the mean and the noise, given the matching, the sources and the scores."""
     if len(values.warp):
         scores.draw_warp(inputs, outputs, priors, values, work, random)
+    if len(values.single_coef):
+        singles.draw_singles(inputs, outputs, priors, values, work, _RELAXATION, random)
     means.draw_means(inputs, outputs, priors, values, work, _RELAXATION, np.bool_(True), random)
     if values.scalars[GROUP_NOISE_SCALE]:
         noise.draw_group_noise(inputs, outputs, priors, values, work, random)
@@ -89,6 +96,13 @@ def pair_scores(inputs: Inputs, values: Values, ratios: np.ndarray) -> tuple[np.
     return np.log(total / (1 + odds)), if_true / total
 
 
+def reflect(values: Values, centre: np.ndarray) -> None:
+    """Reflect the coefficients through the `centre` that `Sampler.draw_from_group_means` gave."""
+    single, joint = np.split(centre, [len(values.single_coef)])
+    values.single_coef[:] = 2 * single - values.single_coef
+    values.coef[:] = 2 * joint - values.coef
+
+
 class Sampler:
     """Updates `Values` in place. It keeps nothing from one call to the next, so one serves all the chains."""
 
@@ -106,6 +120,8 @@ class Sampler:
             inverse_sd=np.zeros(rows),
             row_offset=np.zeros(rows),
             group_offset=np.zeros(groups),
+            single_parts=np.zeros((len(priors.single_starts) - 1, rows + groups)),
+            single_total=np.zeros(rows + groups),
             stranger_mean=np.zeros(groups),
             stranger_inverse_sd=np.zeros(groups),
             score=np.zeros(rows),
@@ -143,22 +159,51 @@ class Sampler:
         return draws.mean(0), self.has_swaps and self._share_opposed(draws) >= _OPEN
 
     def _draw_coef(self, values: Values, count: int, random: Generator) -> np.ndarray:
-        """(count, P), without regard to the matching."""
-        draws = np.empty((count, len(values.coef)))
+        """(count, C + P), without regard to the matching."""
+        draws = np.empty((count, len(values.single_coef) + len(values.coef)))
         for draw in draws:
             scores.draw_tied_scores(self.inputs, self.outputs, values, self.work, random)
+            if len(values.single_coef):
+                self._draw_singles(values, random)
             means.draw_means(self.inputs, self.outputs, self.priors, values, self.work, 0.0, not self.has_swaps, random)
-            draw[:] = values.coef
+            draw[:] = np.append(values.single_coef, values.coef)
         return draws
+
+    def _draw_singles(self, values: Values, random: Generator) -> None:
+        """Likewise. If there is a matching, they are fitted to the groups' means, with those effects summed out."""
+        priors = self.priors
+        if not self.has_swaps:
+            singles.draw_singles(self.inputs, self.outputs, priors, values, self.work, 0.0, random)
+            return
+        weights, of_groups, _ = means.weighted_sums(self.inputs, self.outputs, values, self.work)
+        weights /= 1 + values.scalars[GROUP_SCALE] ** 2 * weights
+        residuals = of_groups[:, -1] - of_groups[:, :-1] @ values.coef
+        counts = np.diff(priors.single_starts)
+        sds = priors.single_sd * np.repeat(values.scalars[FIRST_TERM:][: len(counts)], counts)
+        for _ in range(_START_PASSES):
+            singles.draw_in_turn(self._single_means, weights, residuals, values.single_coef, sds, 0.0, random)
+        singles.compute_singles(self.inputs, priors, values, self.work)
+
+    @cached_property
+    def _single_means(self) -> np.ndarray:
+        """(C, G), over each group's real inputs."""
+        inputs = self.inputs
+        groups = len(inputs.group_terms)
+        sums = [np.bincount(inputs.group, column[:-groups], groups) for column in inputs.single_terms]
+        return np.array(sums) / np.bincount(inputs.group, inputs.real, groups).clip(min=1)
 
     def _share_opposed(self, draws: np.ndarray) -> float:
         """Of all pairs of `draws`, the share whose effects on the inputs are negatively related."""
-        effects = draws[:, : self.inputs.row_terms.shape[1]] @ self.inputs.row_terms.T
+        rows, width = self.inputs.row_terms.shape
+        single, joint = np.split(draws, [len(self.inputs.single_terms)], 1)
+        effects = joint[:, :width] @ self.inputs.row_terms.T
+        if single.size:
+            effects += single @ self.inputs.single_terms[:, :rows]
         return float((effects @ effects.T < 0).mean())
 
     def mirror(self, values: Values, centre: np.ndarray, random: Generator) -> None:
         """Turn one start into another, by reflecting its coefficients through the `centre` that `start` gave."""
-        values.coef[:] = 2 * centre - values.coef
+        reflect(values, centre)
         self.prepare(values)
         self._settle(values, random)
 
@@ -177,6 +222,8 @@ class Sampler:
         """Fill `work` with all that `values` determine."""
         if self.effects is not None:
             compute_effects(self.inputs, self.effects, values, self.work)
+        if len(values.single_coef):
+            singles.compute_singles(self.inputs, self.priors, values, self.work)
         means.compute_means(self.inputs, values, self.work)
         noise.compute_noise(self.inputs, values, self.work)
         self.work.score[:] = self.outputs.lower

@@ -23,6 +23,7 @@ from pyro_shuffle.infer.mcmc.kernels.linking_reader import (
     read_inputs,
     read_outputs,
 )
+from pyro_shuffle.infer.mcmc.kernels.linking_singles import single_columns
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.linking_design import Design, linking_design
 from pyro_shuffle.models.primitive import matching_site
@@ -78,19 +79,20 @@ class FusedLinking(Kernel):
 
         target = self.density.target
         self._log_shares = np.zeros(len(target.rows))
+        singles = single_columns(design, run)
 
         def sampler(reader: Reader, levels: Levels) -> sweep.Sampler:
             outputs, log_shares = read_outputs(target, design, levels)
             self._log_shares += log_shares
-            inputs = read_inputs(target, design, reader.priors)
+            inputs = read_inputs(target, design, reader.priors, singles)
             return sweep.Sampler(inputs, outputs, reader.priors, read_effects(design))
 
         if design.survival is None or design.survival.of_censoring is None:
-            self.reader = Reader(target, design, run)
+            self.reader = Reader(target, design, run, singles=singles)
             self.sampler = sampler(self.reader, design.levels)
             self._rounds = sweep.ROUNDS
         else:
-            self.reader = CensoredReader(target, design, run)
+            self.reader = CensoredReader(target, design, run, singles)
             event = sampler(self.reader.event, design.levels)
             self.sampler = censored.CensoredSampler(event, sampler(self.reader.censoring, design.survival.of_censoring))
             self._rounds = censored.ROUNDS

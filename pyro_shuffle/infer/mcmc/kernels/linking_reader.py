@@ -25,6 +25,7 @@ from pyro_shuffle.program.target import Run, Target
 if TYPE_CHECKING:
     from pyro_shuffle.ops.linking.censored import BothValues
 
+_NO_SINGLES = np.zeros(0, np.int64)
 _FIXED = 1e-9  # the prior deviation that holds a fixed vector in place
 # Each site's place among the scalars, and the value that stands in where the model has no such site.
 _SCALES = {
@@ -49,10 +50,17 @@ class Reader:
     Whatever the prior, that is a linear function of the site's part of the point.
 
     It reads the sites whose names begin with `prefix`. A point here has only their `entries`, by default all.
+    The `singles` are the places of the row terms whose coefficients are drawn one at a time, in rising order.
     """
 
     def __init__(
-        self, target: Target, design: Design, run: Run, prefix: str = "", entries: np.ndarray | None = None
+        self,
+        target: Target,
+        design: Design,
+        run: Run,
+        prefix: str = "",
+        entries: np.ndarray | None = None,
+        singles: np.ndarray = _NO_SINGLES,
     ) -> None:
         self._target = target
         self._run = run
@@ -95,7 +103,9 @@ class Reader:
             self._read_share(name, place)
         if prefix and "stranger_scale" in present:
             self._constants[arrays.LOCALITY] = 1.0
-        normals = {name: self._read_normal(name) for name in list(sizes)[1:]}
+        # The single coefficients go first.
+        order = np.append(singles, np.delete(np.arange(len(design.term)), singles))
+        normals = {name: self._read_normal(name, order if name == "term_coef" else None) for name in list(sizes)[1:]}
         if entries is not None:
             self._places = self._places[entries]
             self._offsets = self._offsets[entries]
@@ -107,7 +117,7 @@ class Reader:
         self._scales = np.flatnonzero(self._free & ~is_share)
 
         # The sampler holds the coefficients and the groups' effects already multiplied by their scales.
-        term = arrays.FIRST_TERM + design.term.numpy()
+        term = arrays.FIRST_TERM + design.term.numpy()[order]
         self._scale_of = np.full(len(self._constants), -1)
         self._scale_of[self._slices["term_coef"]] = term
         for name, place in (("group_effect", arrays.GROUP_SCALE), ("group_noise", arrays.GROUP_NOISE_SCALE)):
@@ -120,10 +130,14 @@ class Reader:
         if not np.isin(self._scaled, self._places).all():
             raise Unsuited
         self._normals = np.column_stack([np.zeros((2, sizes["scalars"])), *normals.values()])
-        self._coef = slice(self._slices["term_coef"].start, self._slices["context"].stop)
+        first = self._slices["term_coef"].start
+        self._singles = slice(first, first + len(singles))
+        self._coef = slice(self._singles.stop, self._slices["context"].stop)
         self.priors = Priors(
             coef=np.ascontiguousarray(self._normals[:, self._coef]),
             term=self._scale_of[self._coef].copy(),
+            single_sd=self._normals[1, self._singles].copy(),
+            single_starts=np.append(0, np.bincount(design.term.numpy()[singles]).cumsum()),
             level_lean=normals["level_lean"],
             noise_coef=normals["noise_coef"],
             warp=normals["warp"],
@@ -153,7 +167,7 @@ class Reader:
     def values(self, vector: np.ndarray, holder: np.ndarray) -> Values:
         """Views of one chain's vector, so that the sampler's updates change it."""
         parts = {name: vector[self._slices[name]] for name in Values._fields if name in self._slices}
-        return Values(**parts, coef=vector[self._coef], holder=holder)
+        return Values(**parts, coef=vector[self._coef], single_coef=vector[self._singles], holder=holder)
 
     def log_prior(self, vector: np.ndarray) -> float:
         """That of the point, up to a constant, as the sampler understands `priors`."""
@@ -215,15 +229,16 @@ class Reader:
             log_prob = self._log_prob(name, low + (high - low) * expit(NODES))[0]
             self._tables[place] = log_prob + log_expit(NODES) + log_expit(-NODES)
 
-    def _read_normal(self, name: str) -> np.ndarray:
-        """The means and deviations of a vector's prior."""
+    def _read_normal(self, name: str, order: np.ndarray | None) -> np.ndarray:
+        """The means and deviations of a vector's prior. The sampler holds its entries in that `order`."""
         places = np.arange(len(self._constants))[self._slices[name]]
-        if not self._read_site(name, places, 0.0, 1.0):
+        order = np.arange(len(places)) if order is None else order
+        if not self._read_site(name, places[np.argsort(order)], 0.0, 1.0):
             return np.array([self._constants[places], np.full(len(places), _FIXED)])
         fn = self._run.fns[self._prefix + name]
         if not is_normal(fn):
             raise Unsuited
-        return np.array([_numbers(fn.mean).ravel(), _numbers(fn.stddev).ravel()])
+        return np.array([_numbers(fn.mean).ravel(), _numbers(fn.stddev).ravel()])[:, order].copy()
 
     def _log_prob(self, name: str, grid: np.ndarray) -> np.ndarray:
         """(entries, len(grid)): the prior of each entry of a site."""
@@ -236,12 +251,12 @@ class Reader:
 class CensoredReader:
     """As `Reader`, for the two regressions of a censored output. A vector is the event's, and then the censoring's."""
 
-    def __init__(self, target: Target, design: Design, run: Run) -> None:
+    def __init__(self, target: Target, design: Design, run: Run, singles: np.ndarray) -> None:
         self._of_censoring = target.indices([name for name in target.sites if name.startswith(CENSORING)]).numpy()
         self._of_event = np.setdiff1d(np.arange(sum(target.sizes)), self._of_censoring)
         self._order = np.argsort(np.append(self._of_event, self._of_censoring))
-        self.event = Reader(target, design, run, "", self._of_event)
-        self.censoring = Reader(target, design, run, CENSORING, self._of_censoring)
+        self.event = Reader(target, design, run, "", self._of_event, singles)
+        self.censoring = Reader(target, design, run, CENSORING, self._of_censoring, singles)
         self._split = self.event.size
 
     def vectors(self, points: Tensor) -> np.ndarray:
@@ -262,7 +277,7 @@ class CensoredReader:
         return self.event.log_prior(vector[: self._split]) + self.censoring.log_prior(vector[self._split :])
 
 
-def read_inputs(target: Target, design: Design, priors: Priors) -> Inputs:
+def read_inputs(target: Target, design: Design, priors: Priors, singles: np.ndarray = _NO_SINGLES) -> Inputs:
     rows = target.rows
     count = len(rows)
     noise_terms = _numbers(design.noise_terms)[:, : priors.noise_coef.shape[1]]
@@ -275,13 +290,16 @@ def read_inputs(target: Target, design: Design, priors: Priors) -> Inputs:
         link_scores = _numbers(rows.mismatch.scores - centre)
         reference = _numbers(uncentred - centre)
     group_terms = [_numbers(design.group_terms), np.ones(design.num_groups), _numbers(design.context)]
+    row_terms = _numbers(design.row_terms)
+    typical_terms = _numbers(design.typical_terms)
     inputs = Inputs(
         group=design.group.numpy(),
         real=np.arange(count) < rows.num_inputs,
         doubtful=np.zeros(count, bool) if rows.mismatch is None else rows.mismatch.doubtful.numpy(),
-        row_terms=_numbers(design.row_terms),
-        typical_terms=_numbers(design.typical_terms),
+        row_terms=np.delete(row_terms, singles, 1) if len(singles) else row_terms,
+        typical_terms=np.delete(typical_terms, singles, 1),
         group_terms=np.column_stack(group_terms),
+        single_terms=np.hstack([row_terms.T[singles], typical_terms.T[singles]]),
         known_group=design.known_group.numpy(),
         noise_terms=noise_terms.T,
         noise_gram=with_ones.T @ with_ones / len(with_ones),
