@@ -5,6 +5,7 @@ from functools import partial
 from itertools import combinations, product
 
 import multi_output
+import ncfr_weights
 import numpy as np
 import pandas as pd
 from journal import Journal, markdown, options
@@ -25,7 +26,9 @@ READINGS = {
 }
 
 
-def ncfr(split: multi_output.Split, model: ps.NCFR, method: ps.MCMC, seed: int, device: str) -> dict:
+def ncfr(
+    split: multi_output.Split, model: ps.NCFR, method: ps.MCMC, seed: int, device: str, weigh: bool = False
+) -> dict:
     start = Journal.clock(device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
@@ -47,6 +50,7 @@ def ncfr(split: multi_output.Split, model: ps.NCFR, method: ps.MCMC, seed: int, 
         "plan": str(result.plan),
         "shares": factors["variance_explained"].to_numpy().tolist(),
         "loadings": (factors["loading"].to_numpy() / split.y.std(0).clip(min=1e-9) * (split.y.std(0) > 0)).tolist(),
+        **(ncfr_weights.study(result, split) if weigh else {}),
     }
 
 
@@ -101,8 +105,10 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="of the sampler")
     parser.add_argument("--gates", choices=("input", "constant"), default="input")
     parser.add_argument("--likelihood", choices=("normal", "student_t"), default="normal")
+    parser.add_argument("--weigh", action="store_true", help="also try weights on the chains, and study the intervals")
     arguments = parser.parse_args()
-    journal = Journal(f"ncfr-real-{arguments.gates}-{arguments.likelihood}", arguments)
+    suffix = "-weighed" if arguments.weigh else ""
+    journal = Journal(f"ncfr-real-{arguments.gates}-{arguments.likelihood}{suffix}", arguments)
     method = ps.MCMC(10, 20, 2, thin=1) if arguments.quick else ps.MCMC()
     model = ps.NCFR(gates=arguments.gates, likelihood=arguments.likelihood)
     sets = ["steep gates"] if arguments.quick else list(arguments.sets)
@@ -113,10 +119,12 @@ def main() -> None:
             split = multi_output.gated_recipe(number, STEEPNESS[name])
         else:
             split = multi_output.real(arguments.data, name, number)
-        journal.run(partial(ncfr, split, model, method, seed, arguments.device), data=name, split=number, seed=seed)
+        work = partial(ncfr, split, model, method, seed, arguments.device, arguments.weigh)
+        journal.run(work, data=name, split=number, seed=seed)
     runs = journal.frame()
     runs = runs[runs["data"].isin(sets) & runs["split"].isin(arguments.splits) & runs["seed"].isin(arguments.seeds)]
-    print(*map(markdown, summaries(runs)), sep="\n\n")
+    tables = summaries(runs) + (ncfr_weights.summaries(runs) if arguments.weigh else ())
+    print(*map(markdown, tables), sep="\n\n")
 
 
 if __name__ == "__main__":

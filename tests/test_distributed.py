@@ -75,7 +75,7 @@ def one_rank(folder, rank):
 
     with pytest.MonkeyPatch.context() as patch:
         if rank:  # a check fails late, on this rank alone
-            patch.setattr(compiled, "_CHECKED_CALLS", {1, 30})
+            patch.setattr(compiled, "CHECKED_CALLS", {1, 30})
             patch.setattr(compiled.Compiled, "_matches", lambda self, *_: max(self._calls.values()) < 29)
         short = ps.SSEM(epochs=8, starts=1, plain=True), ps.MCMC(30, 4, 2, [ps.kernels.Swaps(), ps.kernels.HMC()])
         for method, path in zip(short, (None, folder / "failed.nc"), strict=True):

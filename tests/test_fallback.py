@@ -32,7 +32,7 @@ def plant(monkeypatch, after):
         return lambda point, *rest: graph(point + 0.3 * (next(calls) >= after), *rest)
 
     monkeypatch.setattr(compiled.Compiled, "_trace", drifting)
-    monkeypatch.setattr(compiled, "_CHECKED_CALLS", {1, 2, after + 4})
+    monkeypatch.setattr(compiled, "CHECKED_CALLS", {1, 2, after + 4})
 
 
 METHODS = {

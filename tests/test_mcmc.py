@@ -336,7 +336,7 @@ def test_what_cannot_be_sampled_is_named(case, data, device):
 
 
 def test_exact_matchings_refuse_a_large_group(device):
-    data = on_device(device, np.arange(21.0)[:, None], np.arange(21.0) % 5, np.zeros(21))
+    data = on_device(device, np.arange(21.0)[:, None], np.arange(21.0), np.zeros(21))
     with pytest.raises(ValueError, match="largest has 21"):
         sample(LINEAR, data, device, [HMC(), ExactMatchings()], chains=1)
 
