@@ -135,7 +135,7 @@ def fit(
     notes += reasons
     if file is not None and file.resumed:
         notes.append(f"resumed from a checkpoint after {file.resumed:,} steps")
-    if isinstance(estimate, Mode) and rows.groups.largest > limits.ONCE:
+    if isinstance(estimate, Mode) and rows.groups.largest > limits.ONCE and not target.can_sum_ties(limits.TIES_ONCE):
         estimate.plan.notes.append(
             f"matches() is exact in groups of up to {limits.ONCE}, and counts "
             f"{probabilities.DRAWS:,} Metropolis draws in larger ones"

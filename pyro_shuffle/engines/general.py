@@ -80,12 +80,12 @@ class GeneralEngine(Engine):
             points = points.repeat(-(-self.predictive_draws // len(points)), 1)
         return outputs.log_densities(target, points, view)
 
-    def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
-        return pointwise.pair_tables(target, points)
+    def pair_tables(self, target: Target, points: Tensor, table: Tensor, generator: Generator) -> Iterator[Tensor]:
+        return pointwise.pair_tables(target, points, table)
 
-    def pair_table_cost(self, target: Target) -> float:
+    def pair_table_cost(self, target: Target, offers: int) -> float:
         draws = pointwise.PRIOR_DRAWS if target.has_row_sites else 1
-        return len(target.rows) * target.rows.groups.largest * 20 * target.width * draws
+        return len(target.rows) * offers * 20 * target.width * draws
 
     def pair_table_limits(self, target: Target) -> list[str]:
         if not target.has_row_sites:

@@ -113,12 +113,12 @@ class Engine(ABC):
         """(E, N): the log density of each output of the paired `view`, under E of the shared `points`."""
 
     @abstractmethod
-    def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
-        """Stacks (e, K, N) of each input's log-likelihood of its group's outputs, with per-row sites summed out."""
+    def pair_tables(self, target: Target, points: Tensor, table: Tensor, generator: Generator) -> Iterator[Tensor]:
+        """Stacks (e, M, N) of the log-likelihoods of the pairs in `table` (M, N), with per-row sites summed out."""
 
     @abstractmethod
-    def pair_table_cost(self, target: Target) -> float:
-        """About how many nanoseconds one of those tables takes on one core."""
+    def pair_table_cost(self, target: Target, offers: int) -> float:
+        """About how many nanoseconds one of those tables takes on one core, if M is `offers`."""
 
     @abstractmethod
     def pair_table_limits(self, target: Target) -> list[str]:

@@ -100,6 +100,11 @@ class PairCounts:
         return PairProbabilities(found, inputs, counts.double().div_(state.draws))
 
 
+def most_kept(rows: int) -> int:
+    """How many inputs a table of exact probabilities keeps for each output."""
+    return min(_KEPT, max(_DENSE // rows, 1))
+
+
 def top_by_output(outputs: Tensor, weights: Tensor, count: int) -> Tensor:
     """Indices of each output's `count` heaviest entries, by output and then by falling weight."""
     order = weights.argsort(descending=True, stable=True)

@@ -23,10 +23,10 @@ IN_SVI = 10  # at each step of SVI
 IN_GRADIENTS = 8  # at each gradient of HMC
 IN_SWEEPS = 5  # at each sweep of MCMC; beyond this, swaps give more for their cost
 
-# The most that a sum through tied outputs may cost, in nanoseconds for each row. Two values cost 30, at any size.
+# The most that a sum through tied outputs may cost, in nanoseconds for each row. Two values cost 40, at any size.
 TIES_ONCE = 10_000
-TIES_REPEATEDLY = 1000  # wherever a step needs one or two, as do SVI, jumps and Newton steps
-TIES_IN_TRAJECTORIES = 200
+TIES_REPEATEDLY = 1000
+TIES_IN_SWEEPS = 12  # times a group's size, since the drag of its matching grows with that
 
 # The largest group that is handled through a table of all its pairs
 SWAP_TABLE = 64
@@ -67,6 +67,14 @@ def can_sum_ties(groups: Groups, budget: float = math.inf) -> bool:
     sizes = groups.sizes.double()
     by_matrices = (sizes * (0.15 * 2**sizes + 3 * sizes)).sum() if groups.largest <= ON_REQUEST else math.inf
     return bool(cost < by_matrices) and cost <= budget * groups.rows
+
+
+def ties_budget_in_sweeps(groups: Groups) -> float:
+    """The cost for each row up to which MCMC gains more from sums through tied outputs than from swaps."""
+    if not groups.sizes.is_cpu:
+        return 0.0
+    size = float(groups.sizes.square().sum()) / groups.rows  # that of the average row's group
+    return min(TIES_IN_SWEEPS * size, TIES_REPEATEDLY)
 
 
 def can_sum_in_gradients(rows: Rows) -> bool:

@@ -7,9 +7,10 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.matching import limits
-from pyro_shuffle.matching.counts import PairCounts, PairProbabilities
+from pyro_shuffle.matching.counts import PairCounts, PairProbabilities, most_kept, top_by_output
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.swaps import swapped
+from pyro_shuffle.matching.tied import Tied
 
 DRAWS = 1000
 """How many matchings are counted in groups that are too large to sum over."""
@@ -21,8 +22,10 @@ _CALLS_TO_SETTLE = 100
 
 
 def pair_probabilities(scores: PairScores, matching: Tensor, generator: Generator) -> PairProbabilities:
-    """Exact in small groups. In the others they are counted over swaps that start at `matching`."""
+    """Exact in small groups, or with few distinct outputs. Otherwise they are counted over swaps from `matching`."""
     groups = scores.groups
+    if limits.can_sum_ties(groups, limits.TIES_ONCE):
+        return _tied_probabilities(scores)
     parts = []
     if min(groups.blocks) <= limits.ONCE:
         parts += _exact_probabilities(scores)
@@ -53,6 +56,30 @@ def _exact_probabilities(scores: PairScores) -> list[PairProbabilities]:
     return parts
 
 
+def _tied_probabilities(scores: PairScores) -> PairProbabilities:
+    """Equal outputs share an input's chance of having their value. Each keeps only its likeliest inputs."""
+    groups = scores.groups
+    table = groups.distinct_pairs()
+    marginals = Tied(groups, scores(table).double()).marginals()[0]
+    shared_by = torch.bincount(groups.ties)
+    values = groups.ties[table].flatten()
+    chances = marginals.flatten() / shared_by[values]
+    right = scores.right(table).flatten()
+    kept = top_by_output(values, chances * right, most_kept(groups.rows))
+    kept = kept[chances[kept] > 0]
+
+    copies = shared_by[values[kept]]
+    entries = kept.repeat_interleave(copies)
+    places = torch.arange(len(entries), device=kept.device) - (copies.cumsum(0) - copies).repeat_interleave(copies)
+    outputs = groups.outputs[(shared_by.cumsum(0) - shared_by)[values[entries]] + places]
+    found = PairProbabilities(outputs, entries % groups.rows, (chances * right)[entries])
+    if scores.rows.mismatch is None:
+        return found
+    no_partner = torch.bincount(values, chances * (1 - right))[groups.ties[groups.outputs]]
+    alone = (groups.outputs, torch.full_like(groups.outputs, groups.rows), no_partner)
+    return PairProbabilities(*(torch.cat(column) for column in zip(found, alone, strict=True)))
+
+
 def _counted_probabilities(scores: PairScores, matching: Tensor, generator: Generator) -> PairProbabilities:
     counts = PairCounts(scores.groups)
     for _ in range(DRAWS // 4):  # warm-up
@@ -65,10 +92,12 @@ def _counted_probabilities(scores: PairScores, matching: Tensor, generator: Gene
 
 
 def draw_matchings(scores: PairScores, count: int, start: Tensor, settle: bool, generator: Generator) -> Tensor:
-    """(count, N) draws: exact in small groups, and otherwise by swaps from the matching `start`.
+    """(count, N) draws: exact in small groups or with few distinct outputs, and otherwise by swaps from `start`.
 
     With `settle`, that is not itself a posterior draw, so the swaps first run for longer.
     """
+    if limits.can_sum_ties(scores.groups, limits.TIES_REPEATEDLY):
+        return Tied.of(scores).draw(generator, (count,))
     if scores.groups.largest <= limits.REPEATEDLY:
         return Matrices.of(scores).draw(generator, (count,))
     matching = start

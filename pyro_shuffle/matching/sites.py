@@ -10,8 +10,10 @@ from torch import Tensor
 from pyro_shuffle.data.completions import refuse_unknown_features
 from pyro_shuffle.distributions.grouped import GroupedDistribution
 from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.prior import MatchingPrior, log_normalisers, pair_table
+from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.ops.groups import invert
 
 
@@ -58,9 +60,23 @@ class SummedOutputs(ShuffledOutputs):
     def log_prob(self, value: Tensor) -> Tensor:
         groups = self._groups
         lead = max(len(self.batch_shape), value.dim() - len(self.event_shape)) - 1
-        table = pair_table(self.scores, lead)
+        is_tied = groups.largest > limits.ON_REQUEST  # matrices take any value, and have second derivatives
+        table = self._distinct_pairs(value, lead) if is_tied else pair_table(self.scores, lead)
         pairs = self.scores.with_averaged_background().log_likelihood(table, self._reorder(value, table))
         if self.scores.log_weight is not None:
             pairs = pairs + self.scores.log_prior_weight(table)
-        log_sums = Matrices.cut(groups, pairs.movedim(0, -2)).log_sums()
-        return self._per_group(log_sums - log_normalisers(self.scores))
+        pairs = pairs.movedim(0, -2)
+        sums = Tied(groups, pairs) if is_tied else Matrices.cut(groups, pairs)
+        return self._per_group(sums.log_sums() - log_normalisers(self.scores))
+
+    def _distinct_pairs(self, value: Tensor, lead: int) -> Tensor:
+        """Shaped as `pair_table` is. They stand for all the pairs only if `value` has the data's ties."""
+        groups = self._groups
+        firsts = groups.outputs[torch.searchsorted(groups.ties[groups.outputs], groups.ties)]
+        if (self._reorder(value, firsts) != value).any():
+            raise ValueError(
+                f"In groups of more than {limits.ON_REQUEST} rows, the sum over the matchings relies on which of the "
+                "data's outputs are equal, so it cannot score other outputs. Put those in a ps.Data of their own."
+            )
+        table = groups.distinct_pairs()
+        return table.reshape(len(table), *(1,) * lead, -1)

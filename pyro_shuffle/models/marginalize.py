@@ -22,8 +22,9 @@ def marginalize(model: Callable[..., Any]) -> Callable[..., Any]:
     """The same model with its matchings summed out exactly, for Pyro's own NUTS, SVI and autoguides.
 
     The matching's site goes, and the observed site's log probability is each group's marginal likelihood. The
-    cost grows as K 2^K with the group size K, which can be 20 at most. A shuffled latent layer stays in input order,
-    and the sum is taken where the model observes `data.y`.
+    cost grows as K 2^K with the group size K, which can be 20 at most. Groups can be larger if their outputs have very
+    few distinct values, and of any size with two; the sum then has no second derivative. A shuffled latent layer stays
+    in input order, and the sum is taken where the model observes `data.y`.
 
     Args:
         model: a program `model(data)` that calls `ps.shuffled`.
@@ -66,6 +67,7 @@ class _Marginalize(Messenger):
 def _summed(name: str, scores: PairScores, data: Data) -> Tensor:
     scores.refuse_candidates()
     advice = "Use ps.fit, or ps.kernels.PyroKernel with pyro.infer.MCMC, which take any size."
-    limits.require_exact(data.rows, "marginalize", advice)
+    if not limits.can_sum_ties(scores.groups):
+        limits.require_exact(data.rows, "marginalize", advice)
     with groups_plate(data.rows):
         return pyro.sample(name, SummedOutputs(scores), obs=observed_outputs(data.rows))

@@ -93,18 +93,17 @@ class FactorEngine(GeneralEngine):
         parts = evenly(points, _DENSITY_POINTS).split(_AT_ONCE)
         return torch.cat([row_log_densities(model, part, x, view.y, generator) for part in parts])
 
-    def pair_tables(self, target: Target, points: Tensor, generator: Generator) -> Iterator[Tensor]:
+    def pair_tables(self, target: Target, points: Tensor, table: Tensor, generator: Generator) -> Iterator[Tensor]:
         assert target.rows.y is not None
         model = Reader(target)
-        table = target.rows.groups.all_pairs()
         x = model.x.repeat(len(table), 1)
         y = target.rows.y[table.flatten()]
         for part in points.split(_AT_ONCE):
             found = row_log_densities(model, part, x, y, generator).unflatten(1, table.shape)
             yield with_false_pairs(model, part, found, table, generator) if model.has("phantom") else found
 
-    def pair_table_cost(self, target: Target) -> float:
-        width: float = target.rows.groups.largest
+    def pair_table_cost(self, target: Target, offers: int) -> float:
+        width: float = offers
         if "phantom" in target.sites:
             width += PHANTOMS + len(target.rows) / 10_000
         return len(target.rows) * width * (100_000 if _is_normal(target) else 250_000)

@@ -16,9 +16,11 @@ from torch.distributions import Normal
 from pyro_shuffle.data.weighting import effective_weights
 from pyro_shuffle.infer.engine import Engine
 from pyro_shuffle.matching.exact import Matrices
-from pyro_shuffle.matching.limits import ONCE
+from pyro_shuffle.matching.limits import ONCE, TIES_ONCE
 from pyro_shuffle.matching.prior import log_normalisers
+from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.ops.sums import index_add
+from pyro_shuffle.ops.ties import sums
 from pyro_shuffle.posterior.matches import observed_rows
 from pyro_shuffle.posterior.values import concatenated, over_points
 from pyro_shuffle.program.isolation import forked_streams
@@ -28,17 +30,25 @@ from pyro_shuffle.progress import working
 PRIOR_DRAWS = 200  # of a model's own per-row sites
 
 
+def is_exact(target: Target) -> bool:
+    """Whether the sums over the matchings are."""
+    return target.rows.groups.largest <= ONCE or target.can_sum_ties(TIES_ONCE)
+
+
 def cost(target: Target, engine: Engine) -> float:
     """About how many nanoseconds one draw takes on one core."""
-    sizes = target.rows.groups.sizes.double()
-    sums = torch.where(sizes <= ONCE, sizes * 2 ** sizes.clamp(max=ONCE), 500 * sizes.square()).sum()
-    return float(sums) + engine.pair_table_cost(target)
+    groups = target.rows.groups
+    if target.can_sum_ties(TIES_ONCE):
+        return sums.cost(groups) + engine.pair_table_cost(target, groups.most_distinct)
+    sizes = groups.sizes.double()
+    each = torch.where(sizes <= ONCE, sizes * 2 ** sizes.clamp(max=ONCE), 500 * sizes.square())
+    return float(each.sum()) + engine.pair_table_cost(target, groups.largest)
 
 
 def limits(target: Target, engine: Engine) -> list[str]:
     """In what ways `group_log_likelihoods` is approximate for this model."""
     found = []
-    if target.rows.groups.largest > ONCE:
+    if not is_exact(target):
         found.append(f"groups of more than {ONCE} rows take Bethe's lower bound, which can be low by several nats")
     if target.rows.weights is not None:
         found.append("each group's is multiplied by its mean survey weight, scaled to the effective number of rows")
@@ -48,10 +58,12 @@ def limits(target: Target, engine: Engine) -> list[str]:
 def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, generator: Generator) -> Tensor:
     """(E, G), for the shared `points` (E, P)."""
     groups = target.rows.groups
+    is_tied = target.can_sum_ties(TIES_ONCE)
+    pairs = groups.distinct_pairs() if is_tied else groups.all_pairs()
     parts = []
     with working("log-likelihood, draws", total=len(points)) as task:
-        for table in engine.pair_tables(target, points, generator):
-            parts.append(Matrices.cut(groups, table).log_sums(ONCE))
+        for table in engine.pair_tables(target, points, pairs, generator):
+            parts.append(Tied(groups, table).log_sums() if is_tied else Matrices.cut(groups, table).log_sums(ONCE))
             task.done += len(table)
     log_sums = torch.cat(parts)
     with forked_streams(points.device):
@@ -69,9 +81,8 @@ def group_log_likelihoods(target: Target, engine: Engine, points: Tensor, genera
     return torch.where(means > 0, means * found, 0.0)
 
 
-def pair_tables(target: Target, points: Tensor) -> Iterator[Tensor]:
-    """Stacks (e, K, N) of each input's score for each output of its group."""
-    table = target.rows.groups.all_pairs()
+def pair_tables(target: Target, points: Tensor, table: Tensor) -> Iterator[Tensor]:
+    """Stacks (e, M, N) of each input's score for the outputs that `table` (M, N) offers it."""
     shared = target.for_new_rows()
     view = target.rows.unweighted().take(torch.arange(len(target.rows), device=table.device))
 

@@ -15,7 +15,7 @@ from pyro_shuffle.data.completions import what_is_unknown
 from pyro_shuffle.diagnostics.prior import NoPrior, prior_draws
 from pyro_shuffle.errors import Finding
 from pyro_shuffle.infer.estimate import Mode, Pooled
-from pyro_shuffle.matching.limits import BETHE, ON_REQUEST, ONCE
+from pyro_shuffle.matching.limits import BETHE, ON_REQUEST
 from pyro_shuffle.matching.prior import MatchingPrior
 from pyro_shuffle.matching.starts import likeliest_links, random_matchings
 from pyro_shuffle.ops.groups import invert
@@ -150,7 +150,7 @@ class Export:
             )
         elif self._rows.candidates is not None:
             reason = "a linker's pairs have no groups to leave out."
-        elif largest > BETHE:
+        elif largest > BETHE and not pointwise.is_exact(self._target):
             reason = (
                 f"a group of {largest:,} rows is too large to sum its matchings out (the limit is {BETHE}). Compare "
                 "models by their findings instead."
@@ -181,7 +181,7 @@ class Export:
         found.attrs["method"] = "; ".join(["by group, with the matching summed out", *(limits or ["exact"])])
         if isinstance(self._estimate, Pooled):
             found.attrs["stages"] = _TWO_STAGES
-        if limits and (groups.largest > ONCE or not self._engine.sums_row_sites_closely):
+        if limits and not (pointwise.is_exact(target) and self._engine.sums_row_sites_closely):
             _tell(f"The log-likelihood is approximate: {'; '.join(limits)}. Trust only large differences in LOO.")
         return found
 

@@ -208,5 +208,6 @@ def can_sum(target: Target) -> bool:
     largest = target.rows.groups.largest
     if 1 < largest <= limits.IN_SVI and largest * len(target.rows) <= limits.GRADIENT_ENTRIES:
         return True
-    entries = target.rows.groups.most_distinct * len(target.rows)
-    return target.rows.x.is_cpu and entries <= limits.GRADIENT_ENTRIES and target.can_sum_ties(limits.TIES_REPEATEDLY)
+    groups = target.rows.groups
+    is_small = groups.most_distinct * len(target.rows) <= limits.GRADIENT_ENTRIES
+    return is_small and target.can_sum_ties(limits.ties_budget_in_sweeps(groups))

@@ -35,8 +35,8 @@ def cost(groups: Groups) -> float:
     states = (counts + 1).prod(1)
     log_terms = (groups.sizes.double() + 1).lgamma() - (counts + 1).lgamma().sum(1)
     is_possible = (states <= _MOST_STATES) & (log_terms <= _MOST_LOG_TERMS)
-    recursion = torch.where(is_possible, kinds * (0.6 * states + 5 * groups.sizes), math.inf)
-    return float(torch.where(kinds <= 2, 30 * groups.sizes, recursion).sum())
+    recursion = torch.where(is_possible, kinds * (0.5 * states + 25 * groups.sizes), math.inf)
+    return float(torch.where(kinds <= 2, 40 * groups.sizes, recursion).sum())
 
 
 def log_sums_and_marginals(groups: Groups, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,14 +29,13 @@ class SummedHMC(Kernel):
         rows = target.rows
         if target.has_row_sites or any(site.linking for site in target.sites.values()):
             return False
-        # Newton steps need few gradients, so those may be dear.
-        is_normal = has_many_rows(sum(target.sizes), len(rows)) and not target.is_unlabelled
-        budget = limits.TIES_REPEATEDLY if is_normal else limits.TIES_IN_TRAJECTORIES
-        if rows.x.is_cpu and target.can_sum_ties(budget):
+        if target.can_sum_ties(limits.ties_budget_in_sweeps(rows.groups)):
             return True
         if target.is_unlabelled or any(site.discrete for site in target.sites.values()):
             return False
         drags = rows.groups.largest > (2 if rows.mismatch is None else 1)
+        # Newton steps need few gradients, so those may be dear.
+        is_normal = has_many_rows(sum(target.sizes), len(rows))
         cheap = limits.can_sum_in_gradients(rows) if is_normal else limits.can_sum_in_trajectories(rows)
         return drags and cheap and well_grouped(rows)
 
