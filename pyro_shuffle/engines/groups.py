@@ -20,6 +20,7 @@ from pyro_shuffle.infer.mcmc.kernels.normal_groups import NormalGroups
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
+from pyro_shuffle.matching import limits
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
@@ -51,7 +52,9 @@ class GroupEngine(GeneralEngine):
         return State(points.index_copy(1, target.indices(plain.sites), start.point), start.matching)
 
     def unfused_kernels(self, density: Density, state: State) -> list[Kernel]:
-        kernel = NormalGroups.qualifying(density, state) or GroupEffects.qualifying(density)
+        kernel: Kernel | None = NormalGroups.qualifying(density, state)
+        if kernel is None and not _gains_from_summing(density.target):
+            kernel = GroupEffects.qualifying(density)
         return general_kernels(density, state) if kernel is None else [kernel, *matching_kernels(density, state)]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
@@ -79,3 +82,14 @@ class GroupEngine(GeneralEngine):
 
     def hidden(self, target: Target) -> set[str]:
         return super().hidden(target) | {grouping.names.effect for grouping in groupings(target)}
+
+
+def _gains_from_summing(target: Target) -> bool:
+    """Whether plain HMC with the matching summed out is likely to beat `GroupEffects`, which cannot sum it out.
+
+    The matching's drag grows with a group's size, and the plain trajectories with the root of a level's rows.
+    """
+    groups = target.rows.groups
+    if target.has_row_sites or not target.can_sum_ties(limits.ties_budget_in_sweeps(groups)):
+        return False
+    return all(groups.rows / len(grouping.places) <= groups.typical_size**2 for grouping in groupings(target))

@@ -73,8 +73,7 @@ def ties_budget_in_sweeps(groups: Groups) -> float:
     """The cost for each row up to which MCMC gains more from sums through tied outputs than from swaps."""
     if not groups.sizes.is_cpu:
         return 0.0
-    size = float(groups.sizes.square().sum()) / groups.rows  # that of the average row's group
-    return min(TIES_IN_SWEEPS * size, TIES_REPEATEDLY)
+    return min(TIES_IN_SWEEPS * groups.typical_size, TIES_REPEATEDLY)
 
 
 def can_sum_in_gradients(rows: Rows) -> bool:

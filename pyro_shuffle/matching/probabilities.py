@@ -11,6 +11,7 @@ from pyro_shuffle.matching.counts import PairCounts, PairProbabilities, most_kep
 from pyro_shuffle.matching.exact import Matrices
 from pyro_shuffle.matching.swaps import swapped
 from pyro_shuffle.matching.tied import Tied
+from pyro_shuffle.ops.sums import index_add
 
 DRAWS = 1000
 """How many matchings are counted in groups that are too large to sum over."""
@@ -75,8 +76,8 @@ def _tied_probabilities(scores: PairScores) -> PairProbabilities:
     found = PairProbabilities(outputs, entries % groups.rows, (chances * right)[entries])
     if scores.rows.mismatch is None:
         return found
-    no_partner = torch.bincount(values, chances * (1 - right))[groups.ties[groups.outputs]]
-    alone = (groups.outputs, torch.full_like(groups.outputs, groups.rows), no_partner)
+    no_partner = index_add(chances.new_zeros(len(shared_by)), 0, values, chances * (1 - right))[groups.ties]
+    alone = (groups.outputs, torch.full_like(groups.outputs, groups.rows), no_partner[groups.outputs])
     return PairProbabilities(*(torch.cat(column) for column in zip(found, alone, strict=True)))
 
 

@@ -89,6 +89,11 @@ class Groups:
         return len(self.inputs)
 
     @property
+    def typical_size(self) -> float:
+        """The mean, over the rows, of the size of each one's group."""
+        return float(self.sizes.square().sum()) / self.rows
+
+    @property
     def ranks(self) -> Tensor:
         """Each position's place in its group, from 0."""
         return torch.arange(self.rows, device=self.starts.device) - self.starts[self.of_position]

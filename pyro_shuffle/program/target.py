@@ -178,8 +178,9 @@ class Target:
         return max(self.rows.scaling.y.mean.numel(), per_row)
 
     def can_sum_ties(self, budget: float = math.inf) -> bool:
-        """As `limits.can_sum_ties`. A prior on pairs tells equal outputs apart."""
-        return not self.weighs_pairs and limits.can_sum_ties(self.rows.groups, budget)
+        """As `limits.can_sum_ties`. A prior on pairs tells equal outputs apart, and so do a linker's candidates."""
+        is_uniform = not self.weighs_pairs and self.rows.candidates is None
+        return is_uniform and limits.can_sum_ties(self.rows.groups, budget)
 
     def indices(self, names: Collection[str]) -> Tensor:
         """The places of some sites in a point, in the model's order."""

@@ -40,8 +40,9 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
     offered = [name for name in continuous if target.sites[name].positive or identified]
     blocks = conjugate_blocks(density, state, offered)
     rest = [name for name in continuous if all(name not in block.sites for block in blocks)]
-    if rest and SummedHMC.suits(target):
-        return [*kernels, SummedHMC(target), *(jump_kernels(target, SummedJumps) if identified else [])]
+    is_summed = bool(rest) and SummedHMC.suits(target)
+    if is_summed and identified:
+        return [*kernels, SummedHMC(target), *jump_kernels(target, SummedJumps)]
     # Coupled sites mix better when HMC moves them together, and with many rows that costs no more than moving one.
     is_long = len(rows) >= 100 * max(sum(target.sizes), 5)
     if identified and rest and blocks and (len(rest) > 1 or is_long or _scales_effects(target, state, rest[0])):
@@ -49,6 +50,8 @@ def general_kernels(density: Density, state: State, identified: bool = True) -> 
         rest = continuous
     if blocks:
         kernels.append(Conjugate.of_blocks(blocks))
+    if is_summed:
+        return [*kernels, SummedHMC(target, rest)]
     if rest:
         kernels.append(HMC(rest))
     return kernels + matching_kernels(density, state, identified)

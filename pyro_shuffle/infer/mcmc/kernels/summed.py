@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Generator, Tensor
@@ -20,7 +21,7 @@ _RELAXATION = -0.4  # there is no drag to offset, and more would slow the mixing
 
 
 class SummedHMC(Kernel):
-    """Updates every continuous site, and then draws the matching."""
+    """Updates continuous `sites`, by default all of them, and then draws the matching."""
 
     kernel_state: HMCState
 
@@ -39,8 +40,8 @@ class SummedHMC(Kernel):
         cheap = limits.can_sum_in_gradients(rows) if is_normal else limits.can_sum_in_trajectories(rows)
         return drags and cheap and well_grouped(rows)
 
-    def __init__(self, target: Target) -> None:
-        super().__init__()
+    def __init__(self, target: Target, sites: Sequence[str] | None = None) -> None:
+        super().__init__(sites)
         self._is_quick = has_many_rows(sum(target.sizes), len(target.rows))
 
     def warms_up_quickly(self) -> bool:
@@ -48,7 +49,7 @@ class SummedHMC(Kernel):
 
     def setup(self, density: Density, state: State, warmup: int) -> None:
         super().setup(density, state, warmup)
-        self._hmc = HMC()
+        self._hmc = HMC(self.sites)
         self._hmc.relaxation = _RELAXATION
         self._hmc.reads_matching = False
         self._hmc.setup(density, state, warmup)
