@@ -141,7 +141,9 @@ def assert_same(resumed, whole):
     pd.testing.assert_frame_equal(resumed.history, whole.history, check_exact=True)
     pd.testing.assert_frame_equal(resumed.matches(), whole.matches(), check_exact=True)
     assert resumed.plan.steps == whole.plan.steps
-    assert [note for note in resumed.plan.notes if "resumed" not in note] == whole.plan.notes
+    # A plan tells of the CUDA graphs of its own process.
+    again, once = ([note for note in fit.plan.notes if "CUDA graph" not in note] for fit in (resumed, whole))
+    assert [note for note in again if "resumed" not in note] == once
 
 
 @pytest.mark.parametrize("name", CASES)
