@@ -16,7 +16,12 @@ from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.validation import checked_target
 
 WARMUP, ROUNDS = 25, 10
-MOVES = {"all": {}, "the peer's": {"births": "none", "rotations": 0}}
+# The model's gates, and the kernel's options.
+SWEEPS = {
+    "default": ("input", {}),
+    "constant gates": ("constant", {}),
+    "the peer's moves": ("constant", {"births": "none", "rotations": 0}),
+}
 
 
 class RowByRow:
@@ -63,12 +68,13 @@ class RowByRow:
         return np.linalg.solve(precision, pull + np.linalg.cholesky(precision) @ self.rng.normal(size=len(gram)))
 
 
-def measure(rows: int, chains: int, moves: str, device: str) -> dict:
+def measure(rows: int, chains: int, sweep: str, device: str) -> dict:
+    gates, moves = SWEEPS[sweep]
     split, loadings, _ = multi_output.recipe(0, rows=rows)
     peer, data = RowByRow(split.x, split.y, loadings), ps.Data.paired(split.x, split.y).rows.to(torch.device(device))
     with isolated(data, 0):
-        target, generator = checked_target(ps.NCFR(gates="constant"), data), torch.Generator(device).manual_seed(1)
-        density, kernel = ps.kernels.Density(target), ps.kernels.Factors(restarts=2, **MOVES[moves])
+        target, generator = checked_target(ps.NCFR(gates=gates), data), torch.Generator(device).manual_seed(1)
+        density, kernel = ps.kernels.Density(target), ps.kernels.Factors(restarts=2, **moves)
         state = FactorEngine().first_state(density, chains, generator)
         kernel.setup(density, state, WARMUP)
         for _ in range(WARMUP):
@@ -97,8 +103,8 @@ def measure(rows: int, chains: int, moves: str, device: str) -> dict:
 def main() -> None:
     arguments = options(__doc__, data=False).parse_args()
     journal, rows = Journal("ncfr-speed", arguments), 500 if arguments.quick else 10_000
-    for chains, moves in [(1, "all")] if arguments.quick else product((1, 4), MOVES):
-        journal.run(partial(measure, rows, chains, moves, arguments.device), chains=chains, moves=moves)
+    for chains, sweep in [(1, "default")] if arguments.quick else product((1, 4), SWEEPS):
+        journal.run(partial(measure, rows, chains, sweep, arguments.device), chains=chains, sweep=sweep)
     print(markdown(pd.DataFrame(journal.frame(), dtype=object).drop(columns="seconds")))
 
 

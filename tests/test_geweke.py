@@ -18,7 +18,7 @@ from reference import array, seeded
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ncfr import fused, kernel
-from pyro_shuffle.ncfr.moves import births, gates, missing, regressions, rematch, rotations, singletons, splits
+from pyro_shuffle.ncfr.moves import births, buffet, gates, missing, regressions, rematch, rotations, singletons, splits
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.factors import sweep
@@ -59,6 +59,7 @@ def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **opt
         state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
         kernel = OwnOutputs(births, **options)
         kernel.setup(Density(target), state, 5)
+        kernel.captured = None  # a CUDA graph would keep the first outputs
         kernel.kernel_state.calls = 5  # warm-up is over
         kernel.kernel_state.passes = 2
         model = kernel._model
@@ -253,7 +254,7 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
         drawn = beta(counts.clamp(min=1), (rows - counts).clamp(min=1e-3), generator)
         return torch.where(counts > 0, inside(drawn), 0.0)
 
-    monkeypatch.setattr(kernel, "draw_usage", printed)
+    monkeypatch.setattr(buffet, "draw_usage", printed)
     with pytest.raises(Mismatch, match="switches"):
         geweke(Problem(), device, births, sweeps=7)
 

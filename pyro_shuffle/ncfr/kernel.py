@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import torch
 from torch import Generator, Tensor
 
@@ -16,6 +18,7 @@ from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ncfr import growth, start
 from pyro_shuffle.ncfr.false_pairs import Links
 from pyro_shuffle.ncfr.fused import FusedSweep
+from pyro_shuffle.ncfr.gpu import TritonKernels
 from pyro_shuffle.ncfr.likelihoods.step import Likelihoods
 from pyro_shuffle.ncfr.moves import births, buffet, regressions, rotations, scales, singletons, splits
 from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
@@ -25,7 +28,8 @@ from pyro_shuffle.ncfr.moves.rematch import Subgroups, rematch
 from pyro_shuffle.ncfr.pace import Pace
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ops.buffet import draw_usage
+from pyro_shuffle.ncfr.supplies import Pooled
+from pyro_shuffle.program.capture import Captured
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, why_avoided
 
@@ -40,8 +44,15 @@ _BETWEEN_RESTARTS = 10
 _GROWTHS = 3  # times that factors of single outputs are added, after the restarts
 _WORKING_PASSES = 2  # of the compiled sweep, for each draw of working outputs
 _SPARE_SLOTS = 2  # one for a split, and one for a birth
+_SLOTS_AT_ONCE = 4  # by which a GPU's sweep widens, since each width needs a CUDA graph of its own
 _LAST_PENALTY = 10  # on the log acceptance ratio of an annealed birth, as warm-up ends
 _PATH = "the kernel for NCFR"
+
+_Order = list[int] | Tensor  # of the slots' turns: on the host for torch's loop, and on the device for Triton's
+
+
+def _on_host(order: _Order) -> list[int]:
+    return order if isinstance(order, list) else order.tolist()
 
 
 class Factors(Kernel):
@@ -52,7 +63,7 @@ class Factors(Kernel):
 
     With gates and the usual priors, a sweep on a CPU is several passes of compiled code. For Normal outputs, a warm-up
     of 120 sweeps or more raises their number while the chains disagree. If they agree, it leaves out the rotations,
-    splits and merges.
+    splits and merges. On a GPU, the usual priors get Triton kernels, and the sweep is replayed as a CUDA graph.
 
     Args:
         births: how factors come and go. "data" proposes whole factors that look at the residuals, and splits and
@@ -100,7 +111,12 @@ class Factors(Kernel):
         if model.has("gate_slopes") and self.has_single_row_births:
             raise ValueError(f"births={self.births!r} needs constant gates. With gates='input', use 'data' or 'none'.")
         self._model = model
-        self._fused = FusedSweep.qualifying(model, model.read(state.point))
+        params = model.read(state.point)
+        self._fused = FusedSweep.qualifying(model, params)
+        self._triton = TritonKernels.qualifying(model, params, self.rotations, self.births)
+        self.captured = None
+        if self._triton is not None and model.columns is None and not self.has_single_row_births:
+            self.captured = Captured(self._step, "each sweep of NCFR")
         self._subgroups = Subgroups(target.rows.groups)
         self._links = Links(target) if "phantom" in target.sites else None
         self._likelihoods = None if model.columns is None else Likelihoods(model)
@@ -120,66 +136,102 @@ class Factors(Kernel):
         self.kernel_state = Pace() if self._likelihoods is None else Pace(passes=_WORKING_PASSES)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
-        model = self._model
         if self._restart_is_due():
             state = self._restart(state, generator)
         elif self._growth_is_due():
             state = self._grow(state, generator)
-        all_slots = model.read(state.point)
-        slots, order, most = self._choose_slots(all_slots, generator)
-        params = all_slots.take(slots)
-        params.factors = params.factors.contiguous()
-        logits = None if self._links is None else self._links.compiled(state.point)[1]
-        matching = state.matching
-        if self._likelihoods is not None:
-            working = self._likelihoods.before_sweep(state, params, order, logits, generator)
-            model = working.model
-            matching = working.matching
-        with without_autograd():  # a sweep is thousands of small operations
-            seen = model.with_phantoms(params.phantom)
-            if self._frees_missing_cells():
-                draw_given_observed(seen, params, matching, most, generator)
-            info = self._sweep(seen, params, matching, order, generator)
-
-        if self._matching_sites or self._links is not None:
-            matching = rematch(model, self._subgroups, params, matching, logits, generator)
-        if self._matching_sites:
-            info["rematched"] = (matching != state.matching).float().mean(1)
-
-        all_slots = params.within(all_slots, slots)
-        if model.is_shared("factor_variance"):
-            all_slots.factor_variance = params.factor_variance[:, :1].expand_as(all_slots.usage)
-        if model.sparse:
-            buffet.refresh_empty(model, all_slots, generator)
-        new = State(model.write(state.point, all_slots, model.updated, slots), matching)
-        if self._likelihoods is not None:
-            self._likelihoods.after_sweep(working, params, new, generator)
-        if self._links is not None:
-            self._links.draw(new.point, generator)
+        most = None
+        if self._triton is not None:  # the sweep's one wait for the device comes before its graph
+            most = self._model.most_factors(state.point)
+            most += -(most + _SPARE_SLOTS) % _SLOTS_AT_ONCE
+            if not self._triton.is_trusted(state, self._width(most), self._sweep):
+                self._triton = self.captured = None
+        step = self.captured or self._step
+        with torch.cuda.device_of(state.point):
+            point, matching, info = step(state.point, state.matching, most, self._frees_missing_cells(), generator)
+        new = State(point, matching)
         if checking(self.kernel_state.calls, self.warmup):
             self._check(state, new)
         self.kernel_state.calls += 1
         return new, info
 
-    def _choose_slots(self, params: Parameters, generator: Generator) -> tuple[Tensor, list[int], int]:
-        """Each chain's slots for the sweep (B, W), with its factors first; the order of their turns; and the largest K.
+    def _width(self, most: int) -> int:
+        """W: slots enough for whatever one sweep can make of `most` factors, so that leaving out the rest is exact."""
+        if self.has_single_row_births or self._fused is not None:
+            return self._model.slots
+        return min(most + _SPARE_SLOTS, self._model.slots)
+
+    def _choose_slots(self, params: Parameters, most: int | None, generator: Generator) -> tuple[Tensor, _Order, int]:
+        """Each chain's slots for the sweep (B, W), with its factors first; the order of their turns; and `most`.
 
         Births fill the last slots, and a scan whose order depends on the state does not keep the posterior, so the
-        order is random.
+        order is random. If `most` is known, that order stays on the device.
         """
         slots = buffet.shuffle_slots(params, generator)
+        if most is not None:
+            width = self._width(most)
+            return slots[:, :width], torch.randperm(width, generator=generator, device=slots.device), most
         turns = torch.randperm(self._model.slots, generator=generator, device=slots.device)
         counts = (params.usage > 0).sum(1)
-        most, *order = torch.cat([counts.amax(0, keepdim=True), turns]).tolist()  # the sweep's one wait for the device
-        if self.has_single_row_births:  # they may need every slot
-            return slots, order, most
-        width = most + _SPARE_SLOTS if self._fused is None else self._model.slots
-        return slots[:, :width], [slot for slot in order if slot < width], most
+        largest, *order = torch.cat([counts.amax(0, keepdim=True), turns]).tolist()  # the one wait for the device
+        width = self._width(largest)
+        return slots[:, :width], [slot for slot in order if slot < width], largest
+
+    def _step(
+        self, point: Tensor, matching: Tensor, most: int | None, frees_missing_cells: bool, generator: Generator
+    ) -> tuple[Tensor, Tensor, Info]:
+        """A whole sweep, which gives the new points and matchings. No chain has more than `most` factors."""
+        model = self._model
+        state = State(point, matching)
+        whole = None if self._triton is None else self._triton.sweep
+        with nullcontext() if self._triton is None else Pooled(generator, len(point)):
+            all_slots = model.read(point) if whole is None else whole.layout.read(point)
+            slots, order, most = self._choose_slots(all_slots, most, generator)
+            params = all_slots.take(slots)
+            params.factors = params.factors.contiguous()
+            logits = None if self._links is None else self._links.compiled(point)[1]
+            if self._likelihoods is not None:
+                working = self._likelihoods.before_sweep(state, params, _on_host(order), logits, generator)
+                model = working.model
+                matching = working.matching
+            with without_autograd():  # a sweep is thousands of small operations
+                seen = model.with_phantoms(params.phantom)
+                if frees_missing_cells:
+                    draw_given_observed(seen, params, matching, most, generator)
+                info = self._sweep(seen, params, matching, order, generator, self._triton)
+
+            if self._matching_sites or self._links is not None:
+                matching = rematch(model, self._subgroups, params, matching, logits, generator)
+            if self._matching_sites:
+                info["rematched"] = (matching != state.matching).float().mean(1)
+
+            all_slots = params.within(all_slots, slots)
+            if whole is not None:
+                whole.refresh_empty(all_slots, generator)
+                return whole.layout.write(point, all_slots, slots), matching, info
+            if model.is_shared("factor_variance"):
+                all_slots.factor_variance = params.factor_variance[:, :1].expand_as(all_slots.usage)
+            if model.sparse:
+                buffet.refresh_empty(model, all_slots, generator)
+        new = State(model.write(point, all_slots, model.updated, slots), matching)
+        if self._likelihoods is not None:
+            self._likelihoods.after_sweep(working, params, new, generator)
+        if self._links is not None:
+            self._links.draw(new.point, generator)
+        return new.point, new.matching, info
 
     def _sweep(
-        self, model: Reader, params: Parameters, matching: Tensor, order: list[int], generator: Generator
+        self,
+        model: Reader,
+        params: Parameters,
+        matching: Tensor,
+        order: _Order,
+        generator: Generator,
+        triton: TritonKernels | None,
     ) -> Info:
         """All but the pairs: steps 1 to 6 of "A sweep" in docs/mathematics_ncfr.md."""
+        if triton is not None and triton.sweep is not None:
+            return triton.sweep(params, matching, torch.as_tensor(order), generator)
         info = Info()
         y, observed = model.outputs(params, matching, generator)
         rows = Observations.of(params, model.x, y, observed)
@@ -188,12 +240,14 @@ class Factors(Kernel):
         if params.gated:
             info["gates_moved"] = draw_gates(model, params, generator)
         elif model.sparse:
-            users = params.factors.sign().abs_().sum(2)
-            params.usage = draw_usage(users, model.num_rows, params.concentration[:, None], generator)
+            buffet.draw_rates(model, params, generator)
         if model.sparse:
             info |= self._move_factors(params, rows, generator)
         regression = regressions.factor_regression(model, params)
-        draw_columns(params, rows, model.sparse, generator, regression, order=order)
+        if triton is None:
+            draw_columns(params, rows, model.sparse, generator, regression, order=_on_host(order))
+        else:
+            triton.draw_columns(model, params, rows, regression, torch.as_tensor(order), generator)
         regressions.draw_slopes(model, params, rows.means, regression, generator)
         if observed is not None:  # rows with no outputs were integrated out above
             y, _ = model.outputs(params, matching, generator)
@@ -325,6 +379,10 @@ class Factors(Kernel):
                 f"Gibbs with the values integrated out, in {self.kernel_state.passes} compiled pass(es) a sweep"
             )
             of_gates = "HMC with the switches summed out"
+        elif self._triton is not None:
+            of_factors += (
+                f", with checked Triton kernels for {'this' if self._triton.sweep is None else 'every'} update"
+            )
         steps = [Step(self._factor_sites, of_factors, True)]
         if self._model.sparse:
             steps.append(Step(("usage",), _BIRTHS[self.births], self.births != "none"))

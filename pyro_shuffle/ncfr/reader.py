@@ -275,9 +275,19 @@ class Reader:
     def read(self, points: Tensor) -> Parameters:
         """The fields at whole points. They may share memory with them, so `take` them before any write."""
         params = self.read_shared(points.index_select(1, self.shared_indices))
-        params.factors = points[:, self._places["factors"]].unflatten(1, (-1, self.slots)).mT.double()
+        params.factors = self.factors_in(points).mT.double()
         params.phantom = points[:, self._places.get("phantom", slice(0))].long()
         return params
+
+    def factors_in(self, points: Tensor) -> Tensor:
+        """A view (B, N, slots)."""
+        return points[:, self._places["factors"]].unflatten(1, (-1, self.slots))
+
+    def most_factors(self, points: Tensor) -> int:
+        """The largest number that a buffet has at any of the points. This waits for the device."""
+        if not self.target.sites["usage"].spiked:
+            return self.slots
+        return int(points[:, self._places["usage"]].count_nonzero(1).max())
 
     def read_run(self, run: Run) -> Parameters:
         """The fields of one run, as a batch of one."""
@@ -310,11 +320,14 @@ class Reader:
             points[:, self._places["usage"]] = self._inverses.get("usage", torch.clone)(new.usage)
         if slots is None:
             slots = torch.arange(self.slots, device=points.device)[None]
-        factors = new.factors.mT.to(points.dtype)
-        all_slots = points[:, self._places["factors"]].unflatten(1, (-1, self.slots))
-        all_slots.scatter_(2, slots[:, None].expand_as(factors), factors)
+        self.write_factors(points, new.factors, slots)
         points[:, self._places.get("phantom", slice(0))] = new.phantom
         return points
+
+    def write_factors(self, points: Tensor, factors: Tensor, slots: Tensor) -> None:
+        """Put `factors` (B, W, N) into `slots` (B or 1, W) of `points`."""
+        values = factors.mT.to(points.dtype)
+        self.factors_in(points).scatter_(2, slots[:, None].expand_as(values), values)
 
     def differences(self, run: Run) -> set[str]:
         """The sites whose log density in `run` is not what the updates assume. "y" stands for the outputs."""

@@ -12,7 +12,7 @@ from pyro_shuffle.ops.noise import beta, uniform
 LOGISTIC_NORMAL = 0.39  # about π / 8: the mean of sigmoid(Normal(m, v)) is close to sigmoid(m / √(1 + 0.39 v))
 LOWEST_USAGE = 1e-30
 HIGHEST_USAGE = 1 - 2.0**-23
-_NEGLIGIBLE = 1e-12  # a probability below which 1 − P(no row) has too few digits
+NEGLIGIBLE = 1e-12  # a probability below which 1 − P(no row) has too few digits
 
 
 def harmonic(rows: int, concentration: Tensor) -> Tensor:
@@ -30,8 +30,8 @@ def log_any(log_odds: Tensor, log_none: Tensor) -> Tensor:
 
     Under a steep gate it can be too small to tell from the second. It is then the sum of the odds.
     """
-    complement = (-torch.expm1(log_none.clamp(max=-_NEGLIGIBLE))).log()
-    return torch.where(log_none < -_NEGLIGIBLE, complement, log_odds.logsumexp(-1))
+    complement = (-torch.expm1(log_none.clamp(max=-NEGLIGIBLE))).log()
+    return torch.where(log_none < -NEGLIGIBLE, complement, log_odds.logsumexp(-1))
 
 
 def log_nonempty(log_odds: Tensor, which: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def draw_new_usage(rows: int, concentration: Tensor, generator: Generator | None
         below = (concentration + middle).digamma() <= wanted
         low = torch.where(below, middle, low)
         high = torch.where(below, high, middle)
-    return inside(beta(torch.ones_like(low), concentration + low, generator))
+    return inside(-torch.expm1(torch.log1p(-uniform(low, generator)) / (concentration + low)))
 
 
 def inside(usage: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 
 from pyro_shuffle.ops.noise import gumbel, uniform
 
-_POINTS = 8
+POINTS = 8
 
 
 def lattice_draw(
@@ -21,8 +21,8 @@ def lattice_draw(
     """
     coarseness, place = uniform(current, generator, 2, *current.shape)
     spacing = min(finest, 0.5) ** (1 - coarseness.square())
-    indices = torch.arange(_POINTS, device=current.device).view(_POINTS, *(1,) * current.dim())
-    points = current + (indices - (place * _POINTS).floor()) * spacing
+    indices = torch.arange(POINTS, device=current.device).view(POINTS, *(1,) * current.dim())
+    points = current + (indices - (place * POINTS).floor()) * spacing
     scores = log_density(points).nan_to_num(-torch.inf, neginf=-torch.inf)
     best = (scores + gumbel(points, generator)).max(0, keepdim=True)  # a categorical draw, by the Gumbel-max trick
     return torch.where(best.values.isfinite(), points.gather(0, best.indices), current)[0]

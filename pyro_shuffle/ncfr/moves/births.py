@@ -17,8 +17,8 @@ from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.buffet import draw_new_usage, harmonic
 from pyro_shuffle.ops.noise import draw_category, normal, uniform
 
-_AIMS = 1000  # rows at whose residuals one birth may aim
-_RARE = 3.0  # rows; a factor with more is less often offered a death
+AIMS = 1000  # rows at whose residuals one birth may aim
+RARE = 3.0  # rows; a factor with more is less often offered a death
 
 
 def birth_or_death(model: Reader, params: Parameters, rows: Observations, generator: Generator) -> Tensor:
@@ -41,7 +41,7 @@ def birth_or_death(model: Reader, params: Parameters, rows: Observations, genera
     count = used.sum(1)
     birth_coin, aim_coin, offset_coin = uniform(params.alpha, generator, 3, len(count))
     birth = birth_coin < 0.5
-    death_weights = used / (size * params.usage + _RARE)
+    death_weights = used / (size * params.usage + RARE)
     dying = draw_category(death_weights.log(), generator)
     slot = torch.where(birth, count, dying).clamp(max=used.shape[1] - 1)
     other_weights = death_weights.scatter(1, slot[:, None], 0.0)
@@ -53,7 +53,7 @@ def birth_or_death(model: Reader, params: Parameters, rows: Observations, genera
     usage = torch.where(birth, draw_new_usage(size, params.concentration, generator), old.usage[:, 1])
     new.usage = torch.stack([old.usage[:, 0], usage * birth], 1)
     expected_factors = params.alpha * harmonic(size, params.concentration)
-    death_chance = 1 / (1 + other_weights.sum(1) * (size * usage + _RARE))
+    death_chance = 1 / (1 + other_weights.sum(1) * (size * usage + RARE))
     some_row_chance = -torch.expm1(size * torch.log1p(-usage))
     log_ratio = (expected_factors * death_chance / some_row_chance).log()
 
@@ -97,7 +97,7 @@ class _AimedLoadings:
     def __init__(self, params: Parameters, rows: Observations, move: PairMove, offset: Tensor) -> None:
         # Rows at a fixed stride from a random first one are enough to aim at.
         size = rows.x.shape[-2]
-        stride = math.ceil(size / _AIMS)
+        stride = math.ceil(size / AIMS)
         some = (torch.arange(0, size, stride, device=offset.device) + (offset * size).long()) % size
         residuals = torch.baddbmm(rows.whitened(params, some), move.others.mT, params.factors[..., some], alpha=-1)
         mean_loadings = move.old.loadings[:, 0] * move.old.usage[:, :1] / params.sigma

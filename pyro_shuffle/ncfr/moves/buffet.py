@@ -8,11 +8,17 @@ from torch import Generator, Tensor
 from pyro_shuffle.ncfr.moves.regressions import draw_variance
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
-from pyro_shuffle.ops.buffet import harmonic, log_intensity
+from pyro_shuffle.ops.buffet import draw_usage, harmonic, log_intensity
 from pyro_shuffle.ops.lattice import lattice_draw
 from pyro_shuffle.ops.noise import bulk_normal, gamma, normal, uniform
 
 _CONCENTRATION_SPACING = 0.2  # the finest of the lattice for log β
+
+
+def draw_rates(model: Reader, params: Parameters, generator: Generator) -> None:
+    """For constant gates."""
+    users = params.factors.sign().abs_().sum(2)
+    params.usage = draw_usage(users, model.num_rows, params.concentration[:, None], generator)
 
 
 def draw_parameters(model: Reader, params: Parameters, generator: Generator) -> None:

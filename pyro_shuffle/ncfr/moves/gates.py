@@ -22,12 +22,12 @@ from pyro_shuffle.ops.lattice import lattice_draw
 from pyro_shuffle.ops.noise import accepted, normal, uniform
 from pyro_shuffle.ops.ridge import log_evidence
 
-_LEAPFROG_STEPS = 5
+LEAPFROG_STEPS = 5
 # Each size is log-uniform, from its largest down to this share of that.
-_SMALLEST_LEAPFROG = 0.15
-_SMALLEST_STRETCH = 0.1
-_MEDIAN_SPACING = 0.3  # the finest of the lattice for log τ
-_INTERCEPT_PRECISION = 0.3  # a guess at what the prior adds to the data's
+SMALLEST_LEAPFROG = 0.15
+SMALLEST_STRETCH = 0.1
+MEDIAN_SPACING = 0.3  # the finest of the lattice for log τ
+INTERCEPT_PRECISION = 0.3  # a guess at what the prior adds to the data's
 
 
 class _Gates:
@@ -92,7 +92,7 @@ class _Gates:
         prior = log_variance.exp()[..., None] * self._eigenvalues
         steepness = prior.sum(2, keepdim=True) / rows
         curvature = (self._rate * (1 - self._rate))[..., None] * (1 + 0.4 * steepness).rsqrt()
-        return torch.cat([1 / prior + curvature, _INTERCEPT_PRECISION + rows * curvature], 2).rsqrt()
+        return torch.cat([1 / prior + curvature, INTERCEPT_PRECISION + rows * curvature], 2).rsqrt()
 
     def _accept(self, point: Tensor, log_variance: Tensor, log_ratio: Tensor, generator: Generator) -> Tensor:
         """Accept each gate with the ratio `exp(log_ratio) · density(new) / density(old)`."""
@@ -109,7 +109,7 @@ class _Gates:
         design = self._design.float()
         prior_precision = pad(1 / (self.log_variance.exp()[..., None] * self._eigenvalues), (0, 1))
         largest_step = (self._rank + 1) ** -0.25 * 2
-        step = largest_step * _SMALLEST_LEAPFROG ** uniform(self._rate, generator)[..., None]
+        step = largest_step * SMALLEST_LEAPFROG ** uniform(self._rate, generator)[..., None]
 
         def impulse(point: Tensor) -> Tensor:
             score = self._statistics - self._log_odds(point, design).sigmoid_() @ design
@@ -118,7 +118,7 @@ class _Gates:
         point = self.point
         first_momentum = normal(point, generator)
         momentum = first_momentum + impulse(point) / 2
-        for _ in range(_LEAPFROG_STEPS - 1):
+        for _ in range(LEAPFROG_STEPS - 1):
             point = point + step * scales * momentum
             momentum = momentum + impulse(point)
         point = point + step * scales * momentum
@@ -131,7 +131,7 @@ class _Gates:
 
         The opposite step undoes it, so the ratio needs only the Jacobian, which is the product of the multipliers.
         """
-        step = 2 * normal(self._rate, generator) * _SMALLEST_STRETCH ** uniform(self._rate, generator)
+        step = 2 * normal(self._rate, generator) * SMALLEST_STRETCH ** uniform(self._rate, generator)
         log_variance = self.log_variance + step
         if whole:
             multipliers = (step[..., None] / 2).exp().expand_as(self.point)
@@ -159,7 +159,7 @@ def draw_gate_median(model: Reader, params: Parameters, generator: Generator) ->
         squares = (used * (log_variances - log_median[..., None]).square()).sum(-1) / model.gate_spread**2
         return model.log_prior("gate_median", log_median) - squares / 2
 
-    params.gate_median = lattice_draw(log_density, params.gate_median.log(), _MEDIAN_SPACING, generator).exp()
+    params.gate_median = lattice_draw(log_density, params.gate_median.log(), MEDIAN_SPACING, generator).exp()
 
 
 def draw_gates(model: Reader, params: Parameters, generator: Generator) -> Tensor:

@@ -86,7 +86,10 @@ class _Cells:
             rows = _choose(odds * self.missing, 2, generator)
             at_rows = vectors.take_along_dim(rows, 1)
             information = (factors.mT.take_along_dim(rows, 1) - (absorbed * at_rows) @ coordinates.mT) / noise
-            of_loadings = torch.cholesky_solve(information[..., None], root)[..., 0] * ("loadings" in model.updated)
+            # On a GPU, `cholesky_solve` would wait for the host.
+            whitened = torch.linalg.solve_triangular(root, information[..., None], upper=False)
+            of_loadings = torch.linalg.solve_triangular(root.mT, whitened, upper=True)[..., 0]
+            of_loadings = of_loadings * ("loadings" in model.updated)
             of_direct = absorbed * (at_rows - of_loadings @ coordinates)
             of_cells = of_loadings @ factors + of_direct @ vectors.mT
 

@@ -85,7 +85,9 @@ def _draw_ridge(
             evidence = log_evidence(squares, log_variance.exp()[..., None, None] * basis.eigenvalues + noise)
             return (evidence * counted).sum(-1) + model.log_prior(sites.variance, log_variance)
 
-        finest = (2 / max(squares[0].numel(), 1)) ** 0.5
+        # A spacing that followed the slots in this sweep would depend on the number of factors.
+        targets = model.slots if sites is _FACTORS else squares.shape[1]
+        finest = (2 / max(targets * squares.shape[2], 1)) ** 0.5
         log_variance = lattice_draw(log_density, getattr(params, sites.variance).log(), finest, generator)
         setattr(params, sites.variance, log_variance.exp())
     drawn = shrink(coordinates, _prior(model, params, sites), noise, generator)
@@ -106,6 +108,14 @@ def draw_variance(model: Reader, name: str, count: Tensor | int, squares: Tensor
 
 def draw_slopes(model: Reader, params: Parameters, means: Tensor, regression: Regression, generator: Generator) -> None:
     """The factors' variances, slopes and means. Those of empty slots are left to `refresh_empty`."""
+    coordinates = draw_factor_targets(model, params, means, regression, generator)
+    _draw_ridge(model, params, _FACTORS, coordinates, params.factor_variance[..., None], generator)
+
+
+def draw_factor_targets(
+    model: Reader, params: Parameters, means: Tensor, regression: Regression, generator: Generator
+) -> Tensor:
+    """Draw the factors' variances, and give the coordinates (B, W, r + 1) of their regression's targets."""
     on = params.factors.sign().abs_()
     if "factor_variance" in model.updated:
         # ψ_k, from the deviations z_nk − μ_nk of the rows that use the factor.
@@ -115,19 +125,35 @@ def draw_slopes(model: Reader, params: Parameters, means: Tensor, regression: Re
             counts = counts.sum(1, keepdim=True)
             squares = squares.sum(1, keepdim=True)
         drawn = draw_variance(model, "factor_variance", counts, squares, generator)
-        params.factor_variance = drawn.expand_as(params.usage).clone()
+        params.factor_variance = drawn.expand_as(params.usage).contiguous()
     # The other rows get an imputed z_nk ~ Normal(μ_nk, ψ_k), so that every factor shares one design.
     noise = params.factor_variance[..., None]
-    imputed = bulk_normal(means, generator).mul_(noise.sqrt()).add_(means)
+    imputed = means.addcmul(noise.sqrt(), bulk_normal(means, generator))
     targets = imputed.lerp_(params.factors, on)
     if regression.offset is not None:
         targets = targets - regression.offset
-    coordinates = model.basis.project(targets, regression.draw_augmented(noise, generator))
-    _draw_ridge(model, params, _FACTORS, coordinates, noise, generator)
+    return model.basis.project(targets, regression.draw_augmented(noise, generator))
+
+
+class Residuals(NamedTuple):
+    """The outputs less the factors' part, which are the targets of the direct term."""
+
+    coordinates: Tensor  # (B, q, r + 1)
+    squares: Tensor  # (B, q): their sum over the rows
+    spare: int  # their dimensions outside the basis
+    prior: Tensor  # (B, 1, r + 1): the direct term's variances v
 
 
 def draw_outputs(model: Reader, params: Parameters, y: Tensor, generator: Generator) -> None:
     """The loadings and sigma with the direct term integrated out, and then that term. `y` is complete."""
+    residuals = draw_loadings(model, params, y, generator)
+    if "sigma" in model.updated:
+        _draw_sigma(model, params, residuals, generator)
+    _draw_ridge(model, params, _DIRECT, residuals.coordinates, params.sigma.square()[..., None], generator)
+
+
+def draw_loadings(model: Reader, params: Parameters, y: Tensor, generator: Generator) -> Residuals:
+    """With their variances and their share, and the direct term integrated out."""
     regression = _regression(model, params, _DIRECT)
     basis = regression.basis
     augmented = regression.draw_augmented(params.sigma.square()[..., None], generator)  # those rows use no factor
@@ -140,7 +166,7 @@ def draw_outputs(model: Reader, params: Parameters, y: Tensor, generator: Genera
 
     if "loadings" in model.updated:
         variances = params.loading_prior.draw_variances(params.loadings, generator)
-        _draw_loadings(params, variances, regression.prior, gram, cross, factor_coordinates, y_coordinates, generator)
+        _draw_normal(params, variances, regression.prior, gram, cross, factor_coordinates, y_coordinates, generator)
         if "loading_variance" in model.updated:
             squares = (params.loadings.square() / variances).sum(2) * params.loading_variance
             params.loading_variance = draw_variance(model, "loading_variance", y.shape[1], squares, generator)
@@ -148,13 +174,11 @@ def draw_outputs(model: Reader, params: Parameters, y: Tensor, generator: Genera
         _draw_loading_share(model, params, generator)
 
     loadings = params.loadings.mT
-    residual_coordinates = y_coordinates - loadings @ factor_coordinates
-    if "sigma" in model.updated:
-        residual_squares = y_squares + ((loadings @ gram - 2 * cross) * loadings).sum(2)
-        # The residuals' dimensions outside the basis. There are as many augmented rows as it has vectors.
-        spare = model.num_rows - y_coordinates.shape[2] if augmented is None else model.num_rows
-        _draw_sigma(model, params, regression.prior, residual_coordinates, residual_squares, spare, generator)
-    _draw_ridge(model, params, _DIRECT, residual_coordinates, params.sigma.square()[..., None], generator)
+    coordinates = y_coordinates.baddbmm(loadings, factor_coordinates, alpha=-1)
+    squares = y_squares + (cross.baddbmm(loadings, gram, beta=-2) * loadings).sum(2)
+    # There are as many augmented rows as the basis has vectors.
+    spare = model.num_rows - y_coordinates.shape[2] if augmented is None else model.num_rows
+    return Residuals(coordinates, squares, spare, regression.prior)
 
 
 def _draw_loading_share(model: Reader, params: Parameters, generator: Generator) -> None:
@@ -169,7 +193,7 @@ def _draw_loading_share(model: Reader, params: Parameters, generator: Generator)
     params.loading_share = lattice_draw(log_density, params.loading_share.logit(), _SHARE_SPACING, generator).sigmoid()
 
 
-def _draw_loadings(
+def _draw_normal(
     params: Parameters,
     variances: Tensor,
     prior: Tensor,
@@ -202,19 +226,12 @@ def loadings_root(gram: Tensor, coordinates: Tensor, absorbed: Tensor, noise: Te
     return torch.linalg.cholesky_ex(precision).L
 
 
-def _draw_sigma(
-    model: Reader,
-    params: Parameters,
-    prior: Tensor,
-    coordinates: Tensor,
-    total_squares: Tensor,
-    spare: int,
-    generator: Generator,
-) -> None:
+def _draw_sigma(model: Reader, params: Parameters, residuals: Residuals, generator: Generator) -> None:
     """The residuals' coordinate j is Normal(0, v_j + σ²), and their `spare` other dimensions are Normal(0, σ²).
 
     The draws can press against a floor, so they move by the logarithm of their height above it.
     """
+    coordinates, total_squares, spare, prior = residuals
     shared = model.is_shared("sigma")
     floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
     squares = coordinates.square()

@@ -14,7 +14,7 @@ from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ops.noise import normal, uniform
 
-_SMALLEST_SCALE = 0.02  # the angle's standard deviation is log-uniform from this to 1
+SMALLEST_SCALE = 0.02  # the angle's standard deviation is log-uniform from this to 1
 
 
 def rotate(model: Reader, params: Parameters, rows: Observations, generator: Generator) -> Tensor:
@@ -31,7 +31,7 @@ def rotate(model: Reader, params: Parameters, rows: Observations, generator: Gen
     second = (first + 1 + (second_coin * (count - 1)).long()) % count.clamp(min=1)
     move = PairMove(params, rows, first, second)
 
-    angle = normal(params.alpha, generator) * _SMALLEST_SCALE**scale_coin
+    angle = normal(params.alpha, generator) * SMALLEST_SCALE**scale_coin
     rotation = rotation_coin < 0.5  # else the shear [[1, angle], [0, 1]]
     diagonal = torch.where(rotation, angle.cos(), 1.0)
     upper = torch.where(rotation, angle.sin(), angle)

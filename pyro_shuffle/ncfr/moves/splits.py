@@ -19,8 +19,9 @@ from pyro_shuffle.ncfr.weight_prior import WeightPrior
 from pyro_shuffle.ops.buffet import inside, log_intensity
 from pyro_shuffle.ops.noise import draw_category, normal, uniform
 
-_WIDTHS = 4  # from 1 to 0.03 prior deviations, of a split's new weights around the line through the old ones
-_LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings
+WIDTHS = 4  # from 1 to 0.03 prior deviations, of a split's new weights around the line through the old ones
+NARROWEST = -1.5  # the last of those, as a power of 10
+LIKENESS = 8.0  # how strongly a merge prefers a partner with parallel loadings
 
 
 def split_or_merge(model: Reader, params: Parameters, rows: Observations, generator: Generator) -> Tensor:
@@ -48,7 +49,7 @@ def split_or_merge(model: Reader, params: Parameters, rows: Observations, genera
     def log_partner_chances(loadings: Tensor) -> Tensor:
         """(B, W): log r for each slot, if the last factor has these `loadings`."""
         cosines = (directions @ normalize(loadings / params.sigma, dim=1)[..., None])[..., 0]
-        return (_LIKENESS * cosines.square()).masked_fill(not_before_last, -torch.inf).log_softmax(1)
+        return (LIKENESS * cosines.square()).masked_fill(not_before_last, -torch.inf).log_softmax(1)
 
     last = (larger_count - 1).clamp(0, directions.shape[1] - 1)
     partner = draw_category(log_partner_chances(params.loadings[chains, last]), generator)
@@ -97,13 +98,13 @@ def _propose_weights(weights: Tensor, prior: WeightPrior, split: Tensor, generat
     """Loadings or slopes near the line through the first slot's, w: `Normal(0, width² I + w wᵀ)` at a random width."""
     aim = weights[:, 0]
     chains = torch.arange(len(aim), device=aim.device)
-    widths = torch.logspace(0, -1.5, _WIDTHS, dtype=aim.dtype, device=aim.device) * prior.variance.sqrt()
+    widths = torch.logspace(0, NARROWEST, WIDTHS, dtype=aim.dtype, device=aim.device) * prior.variance.sqrt()
     width = widths[chains, draw_category(torch.zeros_like(widths), generator), None]
     drawn = width * normal(aim, generator) + normal(width, generator) * aim
     proposed = with_second(weights, split, drawn)
     second = proposed[:, 1]
     dots = (aim * second).sum(1, keepdim=True)
     lengths = aim.square().sum(1, keepdim=True)
-    log_proposal = log_aimed(second, dots, lengths, widths).logsumexp(1) - math.log(_WIDTHS)
+    log_proposal = log_aimed(second, dots, lengths, widths).logsumexp(1) - math.log(WIDTHS)
     proposed = with_second_from_prior(proposed, ~split, prior, generator)
     return _Weights(proposed, second, prior.log_prob(second).sum(1) - log_proposal)

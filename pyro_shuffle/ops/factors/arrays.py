@@ -24,7 +24,7 @@ class Design(NamedTuple):
 class Priors(NamedTuple):
     """The priors' parameters. A *curve* (a, b, c) is the log density `a u + b u² + c exp(u)` of a logarithm u."""
 
-    scalars: np.ndarray  # (3, 3): the curve of each variance in `Chain.scalars`
+    scalars: np.ndarray  # (3, 3): the curve of each variance in `Chain.scalars`. Constant gates lack the last.
     sigma: np.ndarray  # (q, 3): the curve of each sigma's height above its floor
     floor: np.ndarray  # (q,). Both are empty if sigma stays as it is.
     alpha_shape: float  # 0 if alpha is fixed
