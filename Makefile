@@ -5,6 +5,8 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 # Python 3.11 gets ArviZ 0.23, so 1.x is installed beside it for a second run of its tests.
 ARVIZ1 := arviz==1.3.0 arviz-base==1.3.1 arviz-stats==1.3.3 arviz-plots==1.3.2 lazy-loader
 BIN := .venv/bin
+# The tests of the device code. Processes take turns at a GPU, so the whole suite would be far slower there.
+GPU_TESTS := capture captured_sweeps triton geweke matching swaps kernels nuts ssem em fit
 
 .PHONY: demo test lint docs gpu
 
@@ -17,9 +19,9 @@ test: .venv/ready
 
 # For a machine with a GPU and about 16 cores: make gpu TORCH=torch
 gpu: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 14 --device cuda --ignore tests/test_tutorials.py --ignore tests/test_docs.py
-	$(BIN)/python benchmarks/permanents.py --device cuda
 	$(BIN)/python benchmarks/devices.py --device cuda
+	$(BIN)/python benchmarks/permanents.py --device cuda
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 14 --device cuda $(GPU_TESTS:%=tests/test_%.py) $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

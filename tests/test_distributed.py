@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -133,6 +134,25 @@ def variances(result):
     squares = (draws - draws.mean((0, 1))) ** 2
     ess = effective_sample_size(torch.as_tensor(squares, device="cpu")).numpy()
     return squares.mean((0, 1)), squares.std((0, 1)) / ess**0.5
+
+
+def test_collectives_run_with_the_datas_gpu_selected(monkeypatch):
+    selected, seen = [], []
+
+    @contextmanager
+    def select(index):
+        selected.append(index)
+        yield
+        selected.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "gloo")
+    for name in ("all_gather_object", "all_reduce"):
+        monkeypatch.setattr(torch.distributed, name, lambda *_: seen.append(selected.copy()))
+    pair = ranks.Ranks(0, 2, gpu=3)
+    pair.gather(1)
+    pair.sum(torch.ones(1))
+    assert seen == [[3], [3]]
 
 
 def test_spread_chains_give_one_process_posterior(job):

@@ -56,7 +56,8 @@ def test_a_graph_that_fails_late_gives_the_fit_of_the_eager_model(name, device, 
     assert f"{AGAIN} compiled graphs" in str(result.plan) and "ran eagerly" in str(result.plan)
 
     monkeypatch.setattr(compiled, "is_supervised", lambda: False)  # the earlier results are kept
-    assert not np.array_equal(fit(line, data, method, device).posterior["w"], eager.posterior["w"])
+    if device.type == "cpu":  # a sweep's CUDA graph would notice too
+        assert not np.array_equal(fit(line, data, method, device).posterior["w"], eager.posterior["w"])
 
 
 def outliers(data):

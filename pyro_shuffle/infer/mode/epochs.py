@@ -21,6 +21,7 @@ from pyro_shuffle.ops.candidates import ABSENT, log_share
 from pyro_shuffle.ops.noise import gumbel
 from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.isolation import outside_the_model
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.program.validation import check_support
 from pyro_shuffle.runtime.ranks import ALONE, Ranks
@@ -103,6 +104,7 @@ class Trainer:
         objective = total + run.mode_prior / self._all_batches if self._use_priors else total
         return objective / -self._rows_in_step, total
 
+    @outside_the_model()
     def epoch(self, tables: Tensor, learning_rate: float, generator: torch.Generator) -> Tensor:
         """One pass over the data with candidates `tables` (starts, M, N). Returns each start's log-likelihood."""
         batches = self._batcher.deal(generator)
