@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from pyro_shuffle.ncfr.likelihoods.cells import Block, Cells
 from pyro_shuffle.ops.noise import accepted, normal, uniform
+from pyro_shuffle.ops.sums import scatter_add
 
 _WIDTH = "category_width"
 
@@ -70,8 +71,8 @@ class _Moves:
         old_widths = self.widths() if self.has_widths else None
         widths = None if old_widths is None else old_widths + steps.diff()
         log_prob = self.log_prob_at(widths, block.eta - steps[:, None, :, 0])
-        by_category = like.new_zeros(*like.shape[:2], cuts + 1).scatter_add_(
-            2, block.y.mT, (log_prob - self.log_prob).mT
+        by_category = scatter_add(
+            like.new_zeros(*like.shape[:2], cuts + 1), 2, block.y.mT, (log_prob - self.log_prob).mT
         )
         if widths is not None and old_widths is not None:  # the step is one of the widths, and not of their logarithms
             jacobians = torch.where(self.scores.inner, (old_widths / widths).log(), 0.0)

@@ -9,6 +9,7 @@ from pyro_shuffle.ncfr.moves.columns import Observations
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import draw_usage
 from pyro_shuffle.ops.noise import accepted, normal, uniform
+from pyro_shuffle.ops.sums import scatter_add
 
 SPIKES = 2.0  # how many rows, on average, the spike-and-slab proposal offers exactly one factor
 
@@ -47,7 +48,7 @@ def replace_singletons(
 
     root, whitened, log_gains = _posterior(params, rows, owner, old, new)
     log_gains = torch.where(new, log_gains, torch.where(old, -log_gains, 0.0))
-    log_ratio = torch.zeros_like(rate).scatter_add(1, owner, log_gains)
+    log_ratio = scatter_add(torch.zeros_like(rate), 1, owner, log_gains)
     if spike:
         # J / Poisson is 1 − spike at every number but 1, where it is this much greater.
         log_excess = torch.log1p(spike / (1 - spike) / (rate * (-rate).exp()))

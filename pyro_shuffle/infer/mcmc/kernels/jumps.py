@@ -36,7 +36,7 @@ class JumpsState:
 
 class _Jump(NamedTuple):
     kind: str  # "flip", "reflection", "rotation" or "step"
-    index: Tensor  # the places in the point that it moves
+    places: Tensor  # those in the point that it moves
     flipped: Tensor | None = None  # the one of them whose sign a flip changes, or None for all
 
 
@@ -77,7 +77,7 @@ class Jumps(Kernel):
 
     def _propose(self, point: Tensor, jump: _Jump, generator: Generator) -> Tensor:
         """A symmetric proposal."""
-        index = jump.index
+        index = jump.places
         values = point[:, index]
         if jump.kind == "step":
             scale = _log_uniform(point, generator) / math.sqrt(len(index))
