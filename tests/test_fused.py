@@ -97,6 +97,19 @@ def cpu(device):
     return device
 
 
+def test_a_drawn_pairing_may_give_one_output_to_several_inputs(cpu):
+    data = placed(ps.Data.paired(X[:, None], Y), cpu)
+    model = ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, 1e3), "sigma": 1e-3})
+    table = ROWS // 3 * 2
+    with isolated(data.rows, 0):
+        target = Target.unchecked(model, data.rows)
+        state = ps.kernels.State(target.first_point(0.0)[None], torch.tensor(table)[None])
+        kernel = fused_linear.LineSweep.qualifying(ps.kernels.Density(target), state)
+        kernel.setup(kernel.density, state, 0)
+        drawn = target.run(kernel(state, torch.Generator())[0].point[0]).values
+    assert float(drawn["coef"]) == pytest.approx(np.polyfit(X, Y[table], 1)[0], abs=2e-3)
+
+
 def repeating(monkeypatch, count):
     monkeypatch.setattr(Repeats, "_best", lambda *_: count)
 

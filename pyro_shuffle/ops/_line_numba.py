@@ -232,7 +232,8 @@ def sweep(
 ) -> float:
     """Sweep each chain from its matching `before`. Gives the share of the relaxed steps of sigma that were refused.
 
-    `work` has three rows as long as the layout's values.
+    With no rounds of swaps, a matching may give one output to several inputs. `work` has three rows as long as the
+    layout's values.
     """
     rows = len(layout.outputs)
     held = work[0, :rows]
@@ -246,14 +247,18 @@ def sweep(
     for chain in range(len(before)):
         coefficients = values.coefficients[chain]
         for row in range(rows):
-            holder[u32(layout.places[np.uint64(before[chain, row])])] = row
+            place = u32(layout.places[np.uint64(before[chain, row])])
+            holder[place] = row
+            held[row] = layout.values[place]
         for number in range(pace.sweeps):
             later = pace.sweeps - 1 - number
-            for position in range(rows):
-                held[u32(holder[position])] = layout.values[position]
-            for row in range(len(design.offset)):
-                held[row] -= design.offset[row]
-            _products(design.x, held, sums)
+            if number and pace.rounds:
+                for position in range(rows):
+                    held[u32(holder[position])] = layout.values[position]
+            if pace.rounds or not number:
+                for row in range(len(design.offset)):
+                    held[row] -= design.offset[row]
+                _products(design.x, held, sums)
             variance = math.exp(2 * values.log_sigma[chain])
             if levels is None:
                 _draw_coefficients(coefficients, sums, design.diagonal, variance, pace.relaxation, random)
