@@ -338,10 +338,11 @@ def test_an_error_at_a_wild_point_is_nan_for_that_chain_alone(function, first):
     assert (compiled.refusal is None) == (function is not eagerly)
 
 
-def test_the_posterior_ends_where_the_model_has_no_density(device):
+@pytest.mark.parametrize("family", [dist.Laplace, dist.Normal])
+def test_the_posterior_ends_where_the_model_has_no_density(family, device):
     def model(data):
         w = pyro.sample("w", dist.Normal(0.0, 1.0))
-        ps.shuffled("y", dist.Laplace(data.x[:, 0] + no_root(w).gt(1e9), 1.0), data)
+        ps.shuffled("y", family(data.x[:, 0] + no_root(w).gt(1e9), 1.0), data)
 
     draws = fit(model, ps.Data.paired(X, Y), ps.MCMC(400, 100, thin=1), device).posterior["w"]
     assert draws.max() < 1

@@ -377,11 +377,11 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
         (inspect.signature(ps.LinkingModel).parameters, "priors"),
         (
             fields_of(result.fit.target),
-            "program rows per_row over_rows model name sites modules is_large weighs_pairs from_prior means",
+            "program rows per_row over_rows model name sites modules is_large weighs_pairs from_prior means observed",
         ),
         (vars(result.plan), "method steps notes"),
         (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset trials"),
-        (inspect.signature(ps.NCFR).parameters, "factors noise gates direct priors correct"),
+        (inspect.signature(ps.NCFR).parameters, "factors noise gates direct priors likelihood loadings"),
         (inspect.signature(ps.MLP).parameters, "hidden activation skip standardize"),
     ]:
         assert set(found) == set(known.split())

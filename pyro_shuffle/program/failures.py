@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -34,6 +36,16 @@ def is_bad_value(error: Exception) -> bool:
     """Whether it is one that sound code raises when its numbers are out of range."""
     is_numerical = isinstance(error, torch.linalg.LinAlgError | ArithmeticError)
     return is_numerical or is_bad_index(error) or bool(_BAD_VALUE.search(str(error)))
+
+
+@contextmanager
+def unless_undefined() -> Iterator[None]:
+    """Leave the block if it probes the model at a point that has no density."""
+    try:
+        yield
+    except Exception as error:
+        if not is_bad_value(error):
+            raise
 
 
 def is_bad_index(error: Exception) -> bool:

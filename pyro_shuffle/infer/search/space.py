@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_shuffle.infer.starts import seen_sites
 from pyro_shuffle.models.mismatch import SITES
+from pyro_shuffle.program.failures import unless_undefined
 from pyro_shuffle.program.target import Run, Target
 
 _MOST_MOVED = 128  # numbers. Larger sites are held
@@ -137,7 +138,9 @@ def _may_be_a_scale(target: Target, middle: Tensor, name: str) -> bool:
         below, here, above = (some.run(point + sign * step).log_prior for sign in (-1, 0, 1))
         return below + above - 2 * here
 
-    return not torch.isclose(bend(middle), bend(_raised(middle, target.indices([name]))), 1e-2, 1e-3)
+    with unless_undefined():
+        return not torch.isclose(bend(middle), bend(_raised(middle, target.indices([name]))), 1e-2, 1e-3)
+    return False
 
 
 def _scaled_by(target: Target, middle: Tensor, scales: list[str]) -> list[str]:
@@ -146,9 +149,11 @@ def _scaled_by(target: Target, middle: Tensor, scales: list[str]) -> list[str]:
         return []
     some = target.sample()[0]
     before = some.run(middle).terms
-    after = some.run(_raised(middle, target.indices(scales))).terms
-    others = [name for name in target.continuous if name not in scales]
-    return [name for name in others if name in before and not before[name].equal(after[name])]
+    others = [name for name in target.continuous if name not in scales and name in before]
+    with unless_undefined():
+        after = some.run(_raised(middle, target.indices(scales))).terms
+        return [name for name in others if not before[name].equal(after[name])]
+    return others
 
 
 def _raised(point: Tensor, places: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.swap_layout import Layout
 from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.failures import unless_undefined
 
 _LEFT = 0.3  # of a draw's distance from its mean, which the relaxed draws of a long call leave
 _MOST_RELAXATION = 0.92
@@ -67,7 +68,9 @@ class LineSweep(FusedSweep):
         target = density.target
         if not has_normal_outputs(target, target.sample()[0].run(state.point[0])):
             return None
-        found = read_line(target, standardised_outputs(target))
+        found = None
+        with unless_undefined():
+            found = read_line(target, standardised_outputs(target))
         if found is None:
             return None
         kernel = cls(density, *found)
