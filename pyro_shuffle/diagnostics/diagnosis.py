@@ -50,6 +50,10 @@ class Diagnosis:
     def summary(self, sites: list[str]) -> pd.DataFrame:
         return summarise_sites(self.fit.estimate, {name: self.posterior[name] for name in sites})
 
+    @cached_in_turn
+    def identified_summary(self) -> pd.DataFrame:
+        return self.summary(self.identified)
+
     def replicates(self) -> misfit.Replicates | None:
         """A weighted fit describes the population, so it is set beside a part of the sample that resembles that."""
         fit = self.fit
@@ -82,7 +86,7 @@ class Diagnosis:
     def spread(self) -> pd.DataFrame:
         """Each parameter's posterior deviation, beside what the true pairs would give."""
         fit = self.fit
-        paired = sd = self.summary(self.identified)["sd"]
+        paired = sd = self.identified_summary["sd"]
         if not fit.rows.is_paired and self.identified:
             found = self._paired_sds()
             paired = pd.Series(np.concatenate([value.ravel() for value in found.values()]), sd.index)
@@ -146,7 +150,7 @@ def _identification(diagnosis: Diagnosis) -> list[Finding]:
     if not fit.engine.is_identified:
         return [cost.VAGUE_NETWORK]
     try:
-        return cost.unidentified_findings(diagnosis.spread, diagnosis.summary(diagnosis.identified))
+        return cost.unidentified_findings(diagnosis.spread, diagnosis.identified_summary)
     except (ValueError, FitError) as error:  # such as a site that only the user's own kernel can update
         fit.estimate.plan.notes.append(f"the fit was not checked for what the shuffle left undetermined: {error}")
         return []

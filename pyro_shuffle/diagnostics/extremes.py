@@ -121,9 +121,12 @@ def dominant_cells(rows: Rows, with_outputs: bool) -> list[Cell]:
         held = tops.topk(min(few(rows), len(tops)), 0).values.square().sum(0) / seen
         # The mean lies towards those values, which leaves the other rows a share of about few / rows.
         for column in (held > _DOMINANT - few(rows) / seen).nonzero()[:, 0].tolist():
-            values = table.values[:, column, None]
-            sizes, chosen = (values[:, 0] - values.nanmedian()).abs().nan_to_num().topk(min(few(rows), len(values)))
+            values = table.values[:, column, None].contiguous()
+            away = (values[:, 0] - values.nanmedian()).abs().nan_to_num()
+            sizes, chosen = away.topk(min(few(rows), len(values)))
             chosen = chosen[sizes > sizes[0] / 20]
+            if away.count_nonzero() < len(chosen) + _ORDINARY:
+                continue
             distances = _distances(values, chosen)[:, 0]
             if distances.square().sum() > len(values) * _DOMINANT / (1 - _DOMINANT):
                 pairs = zip(chosen.tolist(), distances.tolist(), strict=True)
