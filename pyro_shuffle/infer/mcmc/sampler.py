@@ -28,6 +28,8 @@ _MAX_THIN = 8
 _WANTED = 0.15  # effective draws for each draw kept
 POOLED_DRAWS = 1000  # of each chain of a fit in two stages, by default
 _FEWEST_SWEEPS = 50  # from which the thinning is chosen
+_JUDGED = 500  # entries of a site
+_ENTRIES_EACH = 50  # for each that is passed over, since the least of many noisy sample sizes is far too low
 
 
 @dataclass
@@ -118,10 +120,15 @@ class Sampler:
         self.record.add(state.chains, info)
 
     def _thinning(self, sweeps: list[Tensor]) -> int:
-        """Sweeps for each draw, so that the slowest coordinate of `sweeps`, each (chains, P), gives enough."""
+        """Sweeps for each draw, so that the slowest site of `sweeps`, each (chains, P), gives enough."""
         if len(sweeps) < _FEWEST_SWEEPS or not len(self.record.shared):
             return 1
         draws = torch.cat(self._ranks.gather(torch.stack(sweeps, 1)))
-        ess = convergence.rhat_and_ess(draws[..., :200].cpu().numpy())[1]
-        slowest = np.nan_to_num(ess, nan=math.inf).min() / (draws.shape[0] * draws.shape[1])
+        target = self.density.target
+        least = math.inf
+        for name in target.sites:
+            own = draws[..., torch.isin(self.record.shared, target.indices([name]))][..., :_JUDGED]
+            ess = np.sort(np.nan_to_num(convergence.rhat_and_ess(own.cpu().numpy())[1], nan=math.inf))
+            least = ess[len(ess) // _ENTRIES_EACH :].min(initial=least)
+        slowest = least / (draws.shape[0] * draws.shape[1])
         return int(np.clip(round(_WANTED / slowest), 1, _MAX_THIN))

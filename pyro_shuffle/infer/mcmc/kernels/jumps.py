@@ -25,6 +25,7 @@ from pyro_shuffle.program.target import Run, Target
 # A move sorts the rows, which costs many sweeps. With k times this many rows, it is made in one sweep of k.
 _ROWS = 5000
 _RAREST = 12
+_FEATURES = 16  # likewise. With many, a move costs more, and a random direction seldom leads to another mode
 _SMALLEST = 1e-2  # of the lengths of steps and the angles of rotations, which are log-uniform up to 1
 
 
@@ -64,6 +65,7 @@ class Jumps(Kernel):
         self._signed = [density.indices([name]) for name in self.sites if not sites[name].positive]
         self._carry = density.compile(self._carried, (0, 0, 0))
         self._period = min(math.ceil(state.matching.shape[1] / _ROWS), _RAREST)
+        self._period *= max(math.ceil(density.target.rows.x[0].numel() / _FEATURES), 1)
         self.kernel_state = JumpsState(random.Random())
 
     def _carried(self, proposal: Tensor, point: Tensor, matching: Tensor) -> tuple[Tensor]:
