@@ -23,9 +23,9 @@ import pyro_shuffle as ps
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.ranked import Levels
 from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking
-from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.validation import checked_target
 
 DESIGNS = ("whole groups", "partial overlap", "wrong links", "binary")

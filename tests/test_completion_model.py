@@ -20,9 +20,9 @@ from pyro_shuffle.ops.linking import completion, completion_moves
 from pyro_shuffle.ops.linking.arrays import LOCALITY
 from pyro_shuffle.ops.linking.records import ratios_at
 from pyro_shuffle.pooling.choice import WithPriors
-from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.validation import checked_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.DataWarning")

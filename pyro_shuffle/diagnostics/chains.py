@@ -15,8 +15,9 @@ from pyro_shuffle.infer.estimate import Chains, Mode
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.posterior.names import entries
 from pyro_shuffle.posterior.predictions import row_draws
-from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.program.links import CALIBRATION_SITES
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 MAX_RHAT = 1.05

@@ -29,9 +29,10 @@ from pyro_shuffle.infer.fallback import run_method
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models.primitive import Capture, shuffled
-from pyro_shuffle.posterior.values import concatenated, evenly, over_points, site_values
+from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.program.failures import is_bad_value
 from pyro_shuffle.program.handlers import Substitute
+from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 

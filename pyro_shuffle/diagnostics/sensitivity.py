@@ -22,7 +22,7 @@ from pyro_shuffle.models import mismatch
 from pyro_shuffle.ops.batches import spread_rows
 from pyro_shuffle.pooling.directions import group_sites
 from pyro_shuffle.posterior.names import entries
-from pyro_shuffle.posterior.values import concatenated, over_points
+from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Run, Target
 
 MOST_ESTIMATES = 200

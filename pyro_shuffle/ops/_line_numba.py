@@ -13,6 +13,7 @@ from numpy.random import Generator
 from pyro_shuffle.ops._exchange_numba import new_stream, swap_positions, write_matching
 from pyro_shuffle.ops._jit import cached_njit
 from pyro_shuffle.ops._linear_numba import log_prior, next_log_sigma
+from pyro_shuffle.ops._sparse_numba import SparseColumns, add_sparse, draw_one_by_one, sparse_products
 from pyro_shuffle.ops.linking.draws import cholesky, dot, slice_step, solve_lower, solve_upper
 from pyro_shuffle.ops.swap_layout import Layout
 
@@ -21,6 +22,7 @@ u32 = np.uint32
 
 _TILE = 1024  # rows that stay in the cache while the columns take turns
 _ROUNDS = 2  # of swaps in a sweep, at least
+_LEAST_SIGMA = 1e-3  # below which rounding would spoil its density with the coefficients summed out
 _BETWEEN_SPREADS = 8  # sweeps, between draws of τ
 
 
@@ -28,9 +30,11 @@ class Design(NamedTuple):
     """D coefficients of N inputs."""
 
     x: np.ndarray  # (D, N). With levels, each column is centred within each level
+    sparse: SparseColumns  # the same, or no columns
+    own_priors: np.ndarray  # (2, D) for `draw_one_by_one`, which then serves after a call's first sweep; or empty
     offset: np.ndarray  # (N,), or empty
-    # Axes along which the data's precision and the prior's are both diagonal (D), their duals (D), the data's share of
-    # the precision along each, and the prior's pull.
+    # Axes along which the data's precision and the prior's are both diagonal (D), the data's share of the precision
+    # along each, and the prior's pull.
     diagonal: np.ndarray
     sigma_prior: np.ndarray  # a table for `log_prior`, or empty if sigma is fixed
 
@@ -74,7 +78,11 @@ class Outcome(NamedTuple):
 
 
 @_compiled
-def _products(x: np.ndarray, held: np.ndarray, sums: np.ndarray) -> None:
+def _products(design: Design, held: np.ndarray, sums: np.ndarray) -> None:
+    if len(design.sparse.usual):
+        sparse_products(design.sparse, held, sums)
+        return
+    x = design.x
     sums[:] = 0.0
     for start in range(0, len(held), _TILE):
         outputs = held[start : start + _TILE]
@@ -83,7 +91,11 @@ def _products(x: np.ndarray, held: np.ndarray, sums: np.ndarray) -> None:
 
 
 @_compiled
-def _add_line(x: np.ndarray, coefficients: np.ndarray, means: np.ndarray) -> None:
+def _add_line(design: Design, coefficients: np.ndarray, means: np.ndarray) -> None:
+    if len(design.sparse.usual):
+        add_sparse(design.sparse, coefficients, means)
+        return
+    x = design.x
     for start in range(0, len(means), _TILE):
         mean = means[start : start + _TILE]
         for i in range(0, len(x), 2):  # two columns at a time halve the stores
@@ -113,23 +125,51 @@ def _relaxed(now: float, mean: float, relaxation: float, random: Generator) -> f
 @_compiled
 def _draw_coefficients(
     coefficients: np.ndarray,
-    sums: np.ndarray,
+    along: np.ndarray,
     diagonal: np.ndarray,
     variance: float,
     relaxation: float,
     random: Generator,
 ) -> None:
     size = len(coefficients)
-    drawn = np.zeros(size)
     for axis in range(size):
         share = diagonal[-2, axis]
         root = math.sqrt(share / variance + (1 - share))
-        mean = (diagonal[-1, axis] + dot(diagonal[axis], sums) / variance) / root
-        along = _relaxed(dot(diagonal[size + axis], coefficients) * root, mean, relaxation, random) / root
-        for i in range(size):
-            drawn[i] += along * diagonal[axis, i]
+        mean = (diagonal[-1, axis] + along[axis] / variance) / root
+        along[axis] = _relaxed(0.0, mean, relaxation, random) / root
+    drawn = along @ diagonal[:size]
     for i in range(size):
-        coefficients[i] = drawn[i]
+        coefficients[i] = drawn[i] + relaxation * coefficients[i]
+
+
+@_compiled
+def _summed_density(log_sigma: float, given: tuple) -> float:
+    """That of log σ with the coefficients summed out. `along` holds the outputs' products with each axis."""
+    design, along, rows, squares = given
+    if log_sigma < math.log(_LEAST_SIGMA):
+        return -np.inf
+    weight = math.exp(-2 * log_sigma)
+    total = log_prior(design.sigma_prior, log_sigma) - rows * log_sigma - weight * squares / 2
+    for axis in range(len(along)):
+        share = design.diagonal[-2, axis]
+        precision = share * weight + (1 - share)
+        total += ((design.diagonal[-1, axis] + weight * along[axis]) ** 2 / precision - math.log(precision)) / 2
+    return total
+
+
+@_compiled
+def _draw_line(
+    values: Values, chain: int, design: Design, held: np.ndarray, sums: np.ndarray, relaxation: float, random: Generator
+) -> None:
+    """The coefficients. If they are many for the rows, σ could hardly move given them, so it is drawn without them."""
+    along = design.diagonal[: len(sums)] @ sums
+    log_sigma = values.log_sigma[chain]
+    if 2 * len(sums) > len(held) and len(design.sigma_prior) and log_sigma > math.log(_LEAST_SIGMA):
+        given = (design, along, len(held), dot(held, held))
+        log_sigma = slice_step(_summed_density, given, log_sigma, 6.0, random)
+        values.log_sigma[chain] = log_sigma
+        relaxation = 0.0  # the last coefficients do not go with this σ
+    _draw_coefficients(values.coefficients[chain], along, design.diagonal, math.exp(2 * log_sigma), relaxation, random)
 
 
 @_compiled
@@ -252,24 +292,30 @@ def sweep(
             held[row] = layout.values[place]
         for number in range(pace.sweeps):
             later = pace.sweeps - 1 - number
+            is_joint = number == 0 or not design.own_priors.size
             if number and pace.rounds:
                 for position in range(rows):
                     held[u32(holder[position])] = layout.values[position]
             if pace.rounds or not number:
                 for row in range(len(design.offset)):
                     held[row] -= design.offset[row]
-                _products(design.x, held, sums)
+                if is_joint:
+                    _products(design, held, sums)
             variance = math.exp(2 * values.log_sigma[chain])
-            if levels is None:
-                _draw_coefficients(coefficients, sums, design.diagonal, variance, pace.relaxation, random)
+            if not is_joint:
+                prior = design.own_priors
+                draw_one_by_one(design.sparse, prior, coefficients, held, means, variance, pace.relaxation, random)
+            elif levels is None:
+                _draw_line(values, chain, design, held, sums, pace.relaxation, random)
                 means[:] = 0.0
+                _add_line(design, coefficients, means)
             else:
                 if number == 0 or not levels.keep_their_outputs:
                     level_means = _level_means(levels, held)
                 spread = math.exp(values.log_spread[chain])
                 _draw_between_levels(coefficients, sums, levels, level_means, variance, spread, pace.relaxation, random)
                 _draw_effects(values, chain, levels, level_means, later % _BETWEEN_SPREADS == 0, means, random)
-            _add_line(design.x, coefficients, means)
+                _add_line(design, coefficients, means)
             squares = _squares(held, means)
             if len(design.sigma_prior):
                 fresh = number < pace.fresh

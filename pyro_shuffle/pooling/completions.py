@@ -16,8 +16,8 @@ from pyro_shuffle.models.completion_design import completion_design
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.posterior.fit import Fit
-from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.tables.predictors import Donors
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pyro_shuffle.infer.mcmc.kernels.group_layout import variance_sites
 from pyro_shuffle.models.group_effects import GroupSites, groups_of
-from pyro_shuffle.posterior.values import over_points, site_values
+from pyro_shuffle.posterior.values import site_values
 from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 _NEARLY_NORMAL = 4.0  # the variance of a whitened gradient is 1 under a Normal posterior, and far more in a funnel

@@ -21,8 +21,9 @@ from pyro_shuffle.distributions.zeros import ExtraZeros
 from pyro_shuffle.infer.estimate import Chains
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.pooling.wrong_links import SIMULATIONS, Dealer
-from pyro_shuffle.posterior.values import evenly, over_points
+from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 _FEWEST_BLOCKS = 10  # of a linked table, for them to be its clusters

@@ -26,8 +26,9 @@ from pyro_shuffle.infer.search.modes import WEIGHTY
 from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
 from pyro_shuffle.pooling.pairings import Tables
-from pyro_shuffle.posterior.values import evenly, over_points
+from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import Density
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.tables import repeats
 

@@ -36,10 +36,11 @@ from pyro_shuffle.pooling.refit import Refits, check_kernels_leave_the_pairs, re
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
 from pyro_shuffle.pooling.weighted import NETWORK, fit_paired
 from pyro_shuffle.posterior.fit import Fit
-from pyro_shuffle.posterior.values import evenly, over_points, site_values
+from pyro_shuffle.posterior.values import evenly, site_values
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.links import GivenLinks
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.progress import progress_bar
 from pyro_shuffle.runtime.checkpoint import Loop

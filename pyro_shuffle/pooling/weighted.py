@@ -21,8 +21,8 @@ from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.pooling.directions import group_sites
 from pyro_shuffle.pooling.pairings import clusters
 from pyro_shuffle.pooling.sandwich import Adjusted, adjusted
-from pyro_shuffle.posterior.values import over_points
 from pyro_shuffle.program.density import Density
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.runtime.checkpoint import Loop
 

@@ -21,8 +21,9 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.posterior import outcomes, summary
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.raw_columns import RawColumn, inputs_of, places_of
-from pyro_shuffle.posterior.values import evenly, over_points
+from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.progress import counting
 
 _CELLS = 4_000_000  # draws times rows, above which the draws are thinned

@@ -22,8 +22,9 @@ from pyro_shuffle.models.likelihoods import Likelihood
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.posterior.fit import Fit
 from pyro_shuffle.posterior.predictions import mean_of, row_chunks
-from pyro_shuffle.posterior.values import evenly, over_points
+from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 

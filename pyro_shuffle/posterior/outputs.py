@@ -8,8 +8,9 @@ from torch import Tensor
 from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.posterior.predictions import mean_of
-from pyro_shuffle.posterior.values import evenly, over_points
+from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 

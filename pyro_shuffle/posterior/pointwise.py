@@ -22,8 +22,8 @@ from pyro_shuffle.matching.tied import Tied
 from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.ops.ties import sums
 from pyro_shuffle.posterior.matches import observed_rows
-from pyro_shuffle.posterior.values import concatenated, over_points
 from pyro_shuffle.program.isolation import forked_streams
+from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Run, Target
 from pyro_shuffle.progress import working
 

@@ -12,7 +12,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.family import FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
-from pyro_shuffle.posterior.values import over_points
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 _KEPT = 8_000_000  # draws times rows in memory at once

@@ -14,8 +14,9 @@ from torch import Tensor
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.scores import PairScores
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.posterior.values import over_points, site_values
+from pyro_shuffle.posterior.values import site_values
 from pyro_shuffle.program.density import State
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 from pyro_shuffle.saved.models import WrongModel, default_sites
 

@@ -31,6 +31,7 @@ from pyro_shuffle.program.failures import unless_undefined
 
 _LEFT = 0.3  # of a draw's distance from its mean, which the relaxed draws of a long call leave
 _MOST_RELAXATION = 0.92
+_MANY_COEFFICIENTS = 150  # from which a joint draw costs more than the rest of a sweep
 
 
 @dataclass(kw_only=True)
@@ -104,6 +105,7 @@ class LineSweep(FusedSweep):
     def _arrays(self) -> tuple[Any, Any, Layout]:
         """The design, the levels and the outputs, as the compiled loop takes them."""
         from pyro_shuffle.ops._line_numba import Design, LevelDesign
+        from pyro_shuffle.ops._sparse_numba import SparseColumns
 
         line = self._line
         x = line.x.T
@@ -116,8 +118,21 @@ class LineSweep(FusedSweep):
             arrays = (part.contiguous().numpy() for part in (*tensors, line.precision @ line.centre))
             of_levels = LevelDesign._make([*arrays, levels.spread.prior, self._keep_their_outputs(levels)])
         offset = np.empty(0) if line.offset is None else line.offset.numpy()
-        design = Design(x.contiguous().numpy(), offset, np.ascontiguousarray(line.diagonal_form), self._sigma.prior)
+        columns = x.contiguous().numpy()
+        diagonal = np.ascontiguousarray(line.diagonal_form)
+        sparse = SparseColumns.of(columns)
+        own_priors = self._own_priors() if len(sparse.usual) else np.empty((2, 0))
+        design = Design(columns, sparse, own_priors, offset, diagonal, self._sigma.prior)
         return design, of_levels, Layout.of(self._groups, line.y)
+
+    def _own_priors(self) -> np.ndarray:
+        """Each coefficient's precision and pull, if they are many and independent under the prior. Or else none."""
+        line = self._line
+        own = line.precision.diagonal()
+        is_independent = ((line.precision - own.diag()).abs() <= 1e-9 * own.outer(own).sqrt()).all()
+        if len(own) < _MANY_COEFFICIENTS or not is_independent or line.offset is not None:
+            return np.empty((2, 0))
+        return torch.stack([own, own * line.centre]).numpy()
 
     def _keep_their_outputs(self, levels: Levels) -> bool:
         """Whether the inputs of each group are alike in level and in weight."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.infer.mcmc.kernels.scales import Scale
+from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Run, Target
 
 
@@ -129,19 +130,21 @@ class Line:
 def _built_in_prior(target: Target, point: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     one_row = target.rows.take(target.rows.groups.inputs[:1])
 
-    def residuals(at: Tensor) -> Tensor:
+    def residuals(at: Tensor) -> dict[str, Tensor]:
         run = target.run(at, one_row)
         parts = [(run.values[name] - run.fns[name].mean) / run.fns[name].stddev for name in Line.normal_sites]
-        return torch.cat([part.reshape(-1) for part in parts]).double()
+        return {"": torch.cat([part.reshape(-1) for part in parts]).double()}
 
     origin = point.index_fill(0, index, 0.0)
-    return Line.prior_of(residuals(origin), torch.stack([residuals(origin.index_fill(0, at, 1.0)) for at in index]))
+    steps = origin.repeat(len(index), 1).scatter(1, index[:, None], 1.0)
+    found = concatenated(over_points(residuals, torch.cat([origin[None], steps]), 1))[""]
+    return Line.prior_of(found[0], found[1:])
 
 
 def _diagonal_form(gram: Tensor, precision: Tensor, centre: Tensor) -> np.ndarray | None:
     """Axes along which both the data's precision and the prior's are diagonal, so that no draw needs a factorisation.
 
-    The rows are: the axes (D), their inverse (D), the data's share of the precision along each, and the prior's pull.
+    The rows are: the axes (D), the data's share of the precision along each, and the prior's pull.
     It is None if the inputs are collinear under a vague prior.
     """
     total = gram + precision
@@ -151,4 +154,4 @@ def _diagonal_form(gram: Tensor, precision: Tensor, centre: Tensor) -> np.ndarra
     whitening = torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype), upper=False)
     shares, rotation = torch.linalg.eigh((whitening @ gram @ whitening.T).nan_to_num())
     pulls = precision @ centre @ whitening.T @ rotation
-    return torch.cat([rotation.T @ whitening, (root @ rotation).T, shares.clamp(0, 1)[None], pulls[None]]).numpy()
+    return torch.cat([rotation.T @ whitening, shares.clamp(0, 1)[None], pulls[None]]).numpy()
