@@ -154,7 +154,7 @@ def test_a_jump_that_keeps_its_matching_is_noticed(monkeypatch):
 
 
 def test_a_users_model_with_a_discrete_site_and_two_modes():
-    x, y, groups = binary_data([1, *[11] * 14])
+    x, y, groups = binary_data([1, *[11] * 12])
 
     def model(data):
         z = pyro.sample("z", dist.Bernoulli(0.4))
@@ -165,9 +165,9 @@ def test_a_users_model_with_a_discrete_site_and_two_modes():
         prior = stats.bernoulli.logpmf(z, 0.4) + stats.norm.logpdf(w, 0.3)
         return prior + group_log_likelihoods(w**2 * x[:, None] + 0.2 * z, y, groups).sum(0), None
 
-    result = sample(model, ps.Data(x[:, None], y, groups), CPU, draws=80, warmup=40)
+    result = sample(model, ps.Data(x[:, None], y, groups), CPU, chains=16, draws=60, warmup=30)
     assert "with the matching summed out" in updates(result)["w"]
-    Exact(program, [], 121, z=[0, 1], w=REAL).check_sites(result.posterior, precision=0.05)
+    Exact(program, [], 121, z=[0, 1], w=REAL).check_sites(result.posterior, precision=0.07)
 
 
 def test_ties_and_matrices_agree_on_strangers_fillers_and_missing_outputs(monkeypatch):

@@ -15,7 +15,7 @@ import numpy as np
 from numba import njit
 
 from pyro_shuffle.ops._jit import cached_njit
-from pyro_shuffle.ops._lanes import WIDTH, full, load, store
+from pyro_shuffle.ops._lanes import WIDTH, exp, full, load, store
 
 _NEGLIGIBLE = 40.0  # a term below exp(-40) is lost in rounding
 _ROOT_ROWS = 5  # of `WIDTH` roots
@@ -68,7 +68,30 @@ def _ranked(values: np.ndarray, rank: int) -> float:
 
 
 @_inner
-def _tilted(odds: np.ndarray, highs: int, chances: np.ndarray) -> tuple[float, float]:
+def _logistic(odds: np.ndarray, centre: float, tilt: float, tails: np.ndarray, chances: np.ndarray) -> None:
+    """Fill `chances` from the tilted log odds. `tails` is room for them, in rows of `WIDTH`."""
+    flat = tails.reshape(-1)
+    for k in range(len(odds)):
+        flat[k] = -abs(odds[k] - centre + tilt)
+    for row in range((len(odds) + WIDTH - 1) // WIDTH):
+        store(tails, row, exp(load(tails, row)))
+    for k in range(len(odds)):
+        chances[k] = (1.0 if odds[k] - centre + tilt > 0 else flat[k]) / (1 + flat[k])
+
+
+@njit(fastmath={"reassoc"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _moments(chances: np.ndarray) -> tuple[float, float]:
+    """The mean and the variance of the draws' sum."""
+    mean = 0.0
+    variance = 0.0
+    for k in range(len(chances)):
+        mean += chances[k]
+        variance += chances[k] * (1 - chances[k])
+    return mean, variance
+
+
+@_inner
+def _tilted(odds: np.ndarray, highs: int, tails: np.ndarray, chances: np.ndarray) -> tuple[float, float]:
     """Fill `chances`, whose sum is then close to `highs`. Return the tilt, and the variance of the draws' sum.
 
     A few Newton steps from 0 nearly always do. Otherwise bisection does, since a tilt that will do lies within
@@ -79,13 +102,8 @@ def _tilted(odds: np.ndarray, highs: int, chances: np.ndarray) -> tuple[float, f
     tilt = 0.0
     steps = 0
     while True:
-        mean = 0.0
-        variance = 0.0
-        for k in range(len(odds)):
-            chance = 1 / (1 + math.exp(centre - odds[k] - tilt))
-            chances[k] = chance
-            mean += chance
-            variance += chance * (1 - chance)
+        _logistic(odds, centre, tilt, tails, chances)
+        mean, variance = _moments(chances)
         if 4 * (mean - highs) ** 2 <= max(variance, 0.25):
             return tilt - centre, variance
         steps += 1
@@ -194,6 +212,7 @@ def solve(
 ) -> None:
     """Fill `log_sums` (B, G) and `marginals` (B, D, N), which holds zeros, for some `groups`."""
     by_input = np.empty((3, len(inputs)))
+    tails = np.zeros((len(inputs) // WIDTH + 1, WIDTH))
     work = np.zeros((4, _ROOT_ROWS, WIDTH))
     for b in range(len(scores)):
         for g in groups:
@@ -209,7 +228,7 @@ def solve(
                     log_sum += scores[b, 0, own[k]]
                     given[k] = 0.0
             if highs and log_sum == 0:
-                tilt, variance = _tilted(odds, highs, chances)
+                tilt, variance = _tilted(odds, highs, tails, chances)
                 log_sum = _log_multiple(scores[b], own, highs, chances, tilt)
                 log_sum += math.log(_chance_of_sum(chances, highs, variance, work, given))
             log_sums[b, g] = log_sum if log_sum < np.inf else np.nan
@@ -232,6 +251,7 @@ def draw(
 ) -> None:
     """Fill `values` (B, N) by position, for some `groups`. The tilted draws are repeated until their sum is right."""
     by_input = np.empty((2, len(inputs)))
+    tails = np.zeros((len(inputs) // WIDTH + 1, WIDTH))
     for b in range(len(scores)):
         for g in groups:
             highs = counts[g, 1]
@@ -242,10 +262,11 @@ def draw(
                 for k in range(size):
                     own[k] = k < highs
                 continue
-            _tilted(odds, highs, chances)
+            _tilted(odds, highs, tails, chances)
             total = -1
             while total != highs:
                 total = 0
                 for k in range(size):
-                    own[k] = random.random() < chances[k]
-                    total += own[k]
+                    is_high = random.random() < chances[k]
+                    own[k] = is_high
+                    total += is_high
