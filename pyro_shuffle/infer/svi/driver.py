@@ -45,8 +45,9 @@ class GuidedModel(Protocol):
 class SVI:
     """Stochastic variational inference: an autoguide for the continuous sites, and a guide for the matchings.
 
-    The matchings' guide is their exact conditional given the other sites, in groups of up to 10 rows. In larger
-    groups it is a chain of swaps that lags behind those sites, which makes intervals too narrow.
+    The matchings' guide is their exact conditional given the other sites, in groups of up to 10 rows, or if the
+    outputs have very few distinct values. Otherwise it is a chain of swaps that lags behind those sites, which makes
+    intervals too narrow.
 
     For `NCFR` on paired rows, a short chain on some of them gives the start and the number of factors. The buffet is
     cut to that many sticks, and each step draws the factors of a mini-batch.
