@@ -105,7 +105,7 @@ def test_predictive_draws_of_a_marginalized_model_are_shuffled(parallel, device,
 
 def test_marginalize_refuses_a_large_group(defaults):
     with pytest.raises(ValueError, match="largest has 21"):
-        ps.marginalize(model)(ps.Data(torch.ones(21, 1), torch.ones(21), np.zeros(21)))
+        ps.marginalize(model)(ps.Data(torch.ones(21, 1), torch.arange(21.0), np.zeros(21)))
 
 
 def test_nuts_on_a_marginalized_model(data, exact, defaults):

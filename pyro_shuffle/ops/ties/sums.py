@@ -74,7 +74,7 @@ def _methods(counts: np.ndarray) -> Iterator[tuple[ModuleType, np.ndarray]]:
     has_more = counts[:, 2:3].any(1)
     for name, is_member in (("two_values", ~has_more), ("few_values", has_more)):
         if is_member.any():
-            yield import_module(f"pyro_shuffle.ops.ties.{name}"), is_member.nonzero()[0]
+            yield import_module(f"pyro_shuffle.ops.ties.{name}"), np.flatnonzero(is_member)
 
 
 def _run_solve(scores: Tensor, inputs: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
