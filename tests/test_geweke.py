@@ -17,7 +17,7 @@ from reference import array, seeded
 
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
 from pyro_shuffle.kernels import Density, Factors, State
-from pyro_shuffle.ncfr import fused, kernel
+from pyro_shuffle.ncfr import fused, gpu, kernel
 from pyro_shuffle.ncfr.moves import births, buffet, gates, missing, regressions, rematch, rotations, singletons, splits
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
@@ -96,6 +96,7 @@ def switch_off(monkeypatch, *names):
 
 def in_torch(monkeypatch):
     monkeypatch.setattr(fused, "_MOST_CELLS", 0)
+    monkeypatch.setattr(gpu.TritonKernels, "qualifying", lambda *arguments: None)
 
 
 def repeat_splits(monkeypatch):
@@ -143,8 +144,8 @@ def test_the_whole_sweep(case, device, monkeypatch):
     if case == "gates, in torch":
         in_torch(monkeypatch)
     kernel, moves = geweke(PROBLEMS[case], device)
-    if device.type == "cpu" and case in ("gates", "gates, with more inputs than rows and a floor"):
-        assert "compiled" in kernel.plan_steps()[0].update
+    if case in ("gates", "gates, with more inputs than rows and a floor"):
+        assert ("compiled" if device.type == "cpu" else "Triton kernels for every") in kernel.plan_steps()[0].update
     assert set(kernel.density.target.sites) <= set(kernel.sites)
     assert all(rate > 0.01 for rate in moves.values()), moves
 
@@ -181,6 +182,7 @@ MOVES = {"birth_or_death": "born_or_died", "split_or_merge": "split_or_merged", 
 
 @pytest.mark.parametrize("move", MOVES)
 def test_each_move_of_whole_factors_alone(move, device, monkeypatch):
+    in_torch(monkeypatch)
     repeat_splits(monkeypatch)
     switch_off(monkeypatch, *MOVES.keys() - {move})
     _, moves = geweke(Problem(concentration=2.0, alpha=0.7), device, rotations=3 if move == "rotate" else 0)
@@ -236,6 +238,7 @@ def test_no_births(device):
 
 def test_the_order_of_the_columns_does_not_depend_on_which_were_just_born(device, monkeypatch):
     # Births fill the last slots. A scan that always ended on them would be biased, by too little for the tests above.
+    in_torch(monkeypatch)
     draw = kernel.draw_columns
     orders = []
 
@@ -254,6 +257,7 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
         drawn = beta(counts.clamp(min=1), (rows - counts).clamp(min=1e-3), generator)
         return torch.where(counts > 0, inside(drawn), 0.0)
 
+    in_torch(monkeypatch)
     monkeypatch.setattr(buffet, "draw_usage", printed)
     with pytest.raises(Mismatch, match="switches"):
         geweke(Problem(), device, births, sweeps=7)
@@ -304,6 +308,7 @@ def test_faults_of_the_compiled_sweep_are_noticed(fault, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])
 def test_other_faults_are_noticed(fault, device, monkeypatch):
+    in_torch(monkeypatch)
     draw_variance = regressions.draw_variance
     log_intensity = splits.log_intensity
     replace_singletons = singletons.replace_singletons

@@ -36,6 +36,15 @@ def test_the_compiled_sweep_reads_its_priors_from_the_trace():
     np.testing.assert_allclose(found.sigma, [[4, 0, -6]] * 2, atol=1e-5)
 
 
+def test_the_compiled_sweep_takes_float32_data():
+    problem = Problem()
+    rows = ps.Data.paired(torch.tensor(problem.x).float(), torch.tensor(problem.y).float()).rows
+    with isolated(rows, 0):
+        reader = Reader(checked_target(ps.NCFR(), rows))
+        found = FusedSweep.qualifying(reader, reader.read(reader.target.first_point(0.5)[None])).priors
+    np.testing.assert_allclose(found.sigma, [[4, 0, -6]] * 2, atol=1e-5)
+
+
 @pytest.mark.parametrize("prior", [dist.HalfCauchy(1.0), dist.Uniform(0.0, 1000.0), dist.InverseGamma(2.0, 1.0)])
 def test_the_compiled_sweep_leaves_other_priors_to_torch(prior):
     assert FusedSweep.qualifying(*reader_and_parameters(ps.NCFR(priors={"direct_variance": prior}))) is None

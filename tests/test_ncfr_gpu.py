@@ -223,15 +223,17 @@ def test_a_sweep_is_replayed_as_one_graph_after_one_wait(monkeypatch):
     assert (counts.replays, counts.waits) == (1, 1) and counts.launches < 15
 
 
-def dry_sweep(rows, monkeypatch, model=None, factors=20, inputs=70, outputs=50, dtype=torch.float64):
-    """The counts and the Triton launches of a sweep of the default model, with so many factors."""
+def dry_sweep(monkeypatch, rows, inputs, outputs, factors, dtype=torch.float64):
+    """The counts and the Triton launches of a sweep of the default model, in four chains."""
     monkeypatch.setattr(gpu, "_CHECKED_CALLS", ())
     generator = torch.Generator().manual_seed(0)
     data = ps.Data.paired(*(torch.randn(rows, size, dtype=dtype, generator=generator) for size in (inputs, outputs)))
     with isolated(data.rows, 0), simulated_gpu(graphs=False) as device, interpreted(dry=True) as interpreter:
-        target = checked_target(model or ps.NCFR(), data.rows)
+        target = checked_target(ps.NCFR(), data.rows)
         state = State(target.first_point(0.0).repeat(4, 1), torch.arange(rows).repeat(4, 1))
-        state.point[:, target.indices(["usage"])[:factors]] = 0.5
+        usage = target.indices(["usage"])
+        state.point[:, usage] = 0.0
+        state.point[:, usage[:factors]] = 0.5
         kernel = Factors()
         kernel.setup(Density(target), state, 0)
         kernel.kernel_state.calls = 5
@@ -242,9 +244,10 @@ def dry_sweep(rows, monkeypatch, model=None, factors=20, inputs=70, outputs=50, 
     return counts, interpreter.launches
 
 
-@pytest.mark.parametrize("rows", [2100])
-def test_a_default_sweep_has_under_300_launches(rows, monkeypatch):
-    counts, launches = dry_sweep(rows, monkeypatch)
+@pytest.mark.parametrize(("rows", "dtype"), [(900, torch.float32), (2100, torch.float64)])
+def test_a_default_sweep_has_under_300_launches(rows, dtype, monkeypatch):
+    counts, launches = dry_sweep(monkeypatch, rows, 70, 50, 20, dtype)
+    print(f"{rows} rows in {dtype}: {counts.kernels} operations, {len(launches)} of them Triton's")
     assert counts.kernels < 300 and counts.waits == 1
     assert counts.operations["interpreted_triton.launch"] == len(launches) > 0
     assert not [name for name in counts.operations if "index_add" in name or "scatter_add" in name]
@@ -255,7 +258,7 @@ def test_the_kernels_compile_for_an_nvidia_card(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
     backend = triton.compiler.make_backend(target)
-    launches = {kernel.fn: (kernel, *rest) for kernel, *rest in dry_sweep(20, monkeypatch, None, 1, 2, 2)[1]}
+    launches = {kernel.fn: (kernel, *rest) for kernel, *rest in dry_sweep(monkeypatch, 20, 2, 2, 1)[1]}
     for kernel, arguments, options in launches.values():
         bind = triton.runtime.jit.create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *signature = kernel._pack_args(backend, options, *bind(*arguments, **options))

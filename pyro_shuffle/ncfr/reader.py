@@ -60,7 +60,7 @@ class Reader:
 
     Attributes:
         updated: the sites whose traced priors are as the updates assume. They leave the others as they are.
-        priors: the distribution, cell by cell, of each such site whose prior depends on no other site.
+        priors: the float64 distribution, cell by cell, of each such site whose prior depends on no other site.
         columns: the outputs' likelihoods, or None if all are Normal.
         noise_sites: those likelihoods' sites whose priors are in `priors`. They are not among `updated`.
         x, y: the standardised inputs (N, d) and outputs (q, N), with 0 in the `missing` cells. Outputs that are not
@@ -113,7 +113,8 @@ class Reader:
         self._inverses = run.inverses
         self._shapes = {name: value.shape for name, value in run.values.items()}
         sampled = [name for name in (*_ANY_PRIOR, *_CONJUGATE_PRIORS) if name in target.sites and name in run.fns]
-        self.priors = {name: cells(run.fns[name]) for name in sampled if _suits(name, cells(run.fns[name]))}
+        priors = {name: cells(run.fns[name]) for name in sampled}
+        self.priors = {name: _in_double(fn) for name, fn in priors.items() if _suits(name, fn)}
         weights = [name for name, variance in VARIANCES.items() if name in target.sites and variance in run.values]
         self.updated = {*self.priors, *weights}
         self.noise_sites: set[str] = set()
@@ -439,6 +440,17 @@ def _suits(name: str, fn: Distribution) -> bool:
         parameters = (getattr(fn, key) for key in ("concentration", "rate"))
         return all(bool(value.min() == value.max()) for value in parameters)
     return True
+
+
+def _in_double(fn: Distribution) -> Distribution:
+    """A copy with float64 parameters. Torch's gamma distribution would round its values to its parameters' dtype."""
+    other = copy.copy(fn)
+    for name, value in vars(fn).items():
+        if isinstance(value, Distribution):
+            vars(other)[name] = _in_double(value)
+        elif isinstance(value, Tensor) and value.is_floating_point():
+            vars(other)[name] = value.double()
+    return other
 
 
 def _log_normal(values: Tensor, variance: Tensor) -> Tensor:

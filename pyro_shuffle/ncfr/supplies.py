@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 _Draw = Callable[..., Tensor]
 _BLOCK = 2**15  # numbers for each chain
+_LARGEST_BLOCK = 2**22
 _PERIOD = 100_003  # a prime
 
 
@@ -40,7 +41,7 @@ class Pooled(_Supply):
 
     def __init__(self, generator: Generator, chains: int) -> None:
         super().__init__(generator)
-        self._block = _BLOCK * chains
+        self._block = min(_BLOCK * chains, _LARGEST_BLOCK)
         self._left: dict[_Draw, Tensor] = {}
 
     def _take(self, draw: _Draw, count: int) -> Tensor:
