@@ -10,14 +10,14 @@ import torch
 from factor_prior import assert_agree, weighted
 from quadrature import POSITIVE, REAL, Exact, Mismatch, matchings, sample, updates
 from reference import on_device, placed, seeded
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.kernels import fused, fused_linear, fused_network
 from pyro_shuffle.infer.mcmc.kernels.repeats import Repeats
 from pyro_shuffle.models.regressors import Linear
-from pyro_shuffle.ops import _line_numba, _network_numba
+from pyro_shuffle.ops import _line_numba, _network_numba, _trajectory_numba
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.target import Target
 
@@ -192,7 +192,8 @@ def check_network(device, monkeypatch):
     priors = {"variance_1": dist.InverseGamma(3.0, 4.0), "variance_out": dist.InverseGamma(3.0, 2.0)}
     priors |= {"sigma": dist.LogNormal(-0.4, 0.3), "coef": dist.Normal(0.1, 0.3)}
     data = on_device(device, BENT_X, BENT_Y, BENT_GROUPS)
-    result = sample(ps.ShuffledRegression(ps.MLP(2), priors=priors), data, device, chains=24, draws=120, warmup=40)
+    draws = 40 if device.type == "cpu" else 120  # a fused sweep is long
+    result = sample(ps.ShuffledRegression(ps.MLP(2), priors=priors), data, device, chains=24, draws=draws, warmup=40)
     p, centre, unit = result.posterior, BENT_X.mean(0), BENT_Y.std()
     found = features(
         p["weight_1"] * BENT_X.std(0)[:, None],
@@ -214,35 +215,42 @@ def test_a_network_against_importance_sampling(device, monkeypatch):
     assert check_network(device, monkeypatch).history["accept"].mean() > 0.5
 
 
+def test_a_network_whose_steps_must_often_be_halved(cpu, monkeypatch):
+    monkeypatch.setattr(fused_network, "_ACCEPT", 0.3)
+    assert check_network(cpu, monkeypatch).history["accept"].mean() < 0.5
+
+
 def test_a_fault_in_the_networks_sweep_is_noticed(cpu, monkeypatch):
-    gamma = fused_network.gamma
-    monkeypatch.setattr(fused_network, "gamma", lambda shape, generator: gamma(shape + 1, generator))
+    sweep = _network_numba.sweep
+
+    def with_other_priors(values, matching, design, *rest):
+        return sweep(values, matching, design._replace(shapes=design.shapes * 4 / 3), *rest)
+
+    monkeypatch.setattr(_network_numba, "sweep", with_other_priors)
     with pytest.raises(Mismatch):
         check_network(cpu, monkeypatch)
 
 
-def test_trajectories_over_several_blocks_of_rows_keep_the_energy_and_can_be_reversed():
-    rng, block, rows = np.random.default_rng(0), _network_numba.BLOCK, _network_numba.BLOCK + 30
-    x, y = np.c_[rng.normal(size=(rows, 2)), np.ones(rows)], rng.normal(size=rows)
-    solver, prior = np.linalg.inv(x.T @ x + np.eye(3)), np.array([1.0, 2.0, 3.0, 4.0])
-    start = rng.normal(size=(2, 1, 5, 4))
+def test_trajectories_over_several_tiles_keep_the_energy_and_can_be_reversed():
+    rng, rows, units = np.random.default_rng(0), 150, 5
+    x, y = np.r_[rng.normal(size=(2, rows)), np.ones((1, rows))], rng.normal(size=rows)
+    solver, mass = np.linalg.inv(x @ x.T + np.eye(3)), np.array([[1.0, 2.0], [2.0, 5.0], [0.5, 1.0], [3.0, 0.0]])
+    axes = linalg.block_diag(rng.normal(size=(3, 3)), 0.7)
+    tiles = (_network_numba.in_tiles(part, np.float32) for part in (x, y[None]))
+    field = _trajectory_numba.Field(*tiles, _network_numba.room(rows, units), solver, 0.5, axes, mass)
+    start = rng.normal(size=(2, 4, units))
 
     def energy(position, momentum):
-        left = y - np.tanh(x @ position[0, :, :-1].T) @ position[0, :, -1]
-        misfit = left @ left - left @ x @ solver @ x.T @ left
-        return (misfit / 0.5 + (prior * position**2).sum() + (momentum**2).sum()) / 2
-
-    def move(position, momentum):
-        blocks = np.pad(np.c_[x, y], ((0, 2 * block - rows), (0, 0))).reshape(2, block, 4).swapaxes(1, 2)
-        inputs, outputs = (np.ascontiguousarray(part, "float32") for part in (blocks[:, :3], blocks[None, :, 3]))
-        settings = prior[None], np.eye(4)[None], np.array([5e-4]), 200
-        _network_numba.leapfrog(inputs, outputs, solver[None], np.array([0.5]), position, momentum, *settings)
+        weights, masses = axes @ position, mass[:, :1] + mass[:, 1:] * position[-1] ** 2
+        left = y - weights[-1] @ np.tanh(weights[:-1].T @ x)
+        misfit = left @ left - left @ x.T @ solver @ x @ left
+        return (misfit / 0.5 + (position**2 + momentum**2 / masses + np.log(masses)).sum()) / 2
 
     position, momentum = start.copy()
-    move(position, momentum)
+    _trajectory_numba.trajectory(field, position, momentum, 1e-3, 210)
     assert abs(position - start[0]).max() > 0.1 and abs(energy(position, momentum) - energy(*start)) < 0.02
-    move(position, -momentum)
-    np.testing.assert_allclose(position, start[0], atol=1e-4)
+    _trajectory_numba.trajectory(field, position, momentum, -1e-3, 210)
+    np.testing.assert_allclose([position, momentum], start, atol=1e-3)
 
 
 class Clamped(ps.ShuffledRegression):

@@ -10,8 +10,7 @@ from pyro_shuffle.engines.general import GeneralEngine
 from pyro_shuffle.infer.engine import Lengths
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.choice import general_kernels
-from pyro_shuffle.infer.mcmc.kernels.fused import RegressorSweep
-from pyro_shuffle.infer.mcmc.kernels.fused_network import Network
+from pyro_shuffle.infer.mcmc.kernels.fused_network import NetworkSweep
 from pyro_shuffle.infer.mcmc.starts import require_finite_start
 from pyro_shuffle.infer.mode.ssem import SSEM, StochasticFit
 from pyro_shuffle.infer.starts import first_points
@@ -40,7 +39,7 @@ class NetworkEngine(GeneralEngine):
         return state
 
     def kernels(self, density: Density, state: State) -> list[Kernel]:
-        kernel = RegressorSweep.qualifying(density, state, Network)
+        kernel = NetworkSweep.qualifying(density, state)
         return general_kernels(density, state, identified=False) if kernel is None else [kernel]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:

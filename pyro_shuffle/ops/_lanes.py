@@ -1,4 +1,4 @@
-"""A numba type for ``WIDTH`` float64 values that stay in vector registers, with ``+``, ``-``, ``*`` and ``max``.
+"""A numba type for ``WIDTH`` float64 values that stay in vector registers, with ``+ - * /`` and ``max``.
 
 LLVM's own vectoriser keeps running sums in memory and has no vector exp. A vector type suits any processor,
 since LLVM splits it into the registers that there are. numba's cache does not notice a change to this file.
@@ -45,6 +45,7 @@ def _define(function: Callable, build: Callable) -> None:
 _define(operator.add, lambda builder, x, y: builder.fadd(x, y, flags=_FUSE))
 _define(operator.sub, lambda builder, x, y: builder.fsub(x, y))
 _define(operator.mul, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE))
+_define(operator.truediv, lambda builder, x, y: builder.fdiv(x, y))
 _define(max, lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 
 

@@ -11,7 +11,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from pyro_shuffle.infer.mcmc.kernels.base import RELAXATION, checking, is_normal
 from pyro_shuffle.infer.mcmc.kernels.scales import Scale, loops
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.models.primitive import matching_site
-from pyro_shuffle.ops.exchange import Exchange, default_rounds, host_seed
+from pyro_shuffle.ops.exchange import default_rounds, host_seed
 from pyro_shuffle.ops.noise import normal
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
@@ -161,99 +161,6 @@ class FusedSweep(Kernel):
         if self._rounds:
             steps.append(Step(self.sites[-1:], self._swaps_text(), True))
         return steps
-
-
-class Regressor(Protocol):
-    """The part of a fused sweep that knows the outputs' mean. Its points are float64."""
-
-    normal_sites: ClassVar[tuple[str, ...]]  # those that must have Normal priors
-    other_sites: ClassVar[tuple[str, ...]]
-
-    @classmethod
-    def read(cls, target: Target, run: Run, point: Tensor, y: Tensor) -> Regressor | None:
-        """The regressor with the priors of `run`, the model at `point`; or None if its sites have another form."""
-
-    def setup(self, chains: int, warmup: int) -> Any:
-        """Its declared state, or None if it has nothing to tune."""
-
-    def draw(
-        self,
-        point: np.ndarray,
-        matching: np.ndarray,
-        log_sigma: np.ndarray,
-        relaxation: float,
-        random: np.random.Generator,
-        generator: Generator,
-    ) -> tuple[np.ndarray, np.ndarray, Info]:
-        """Update its sites in `point`. Gives each input's new mean, and each chain's sum of squared residuals."""
-
-    def means(self, point: Tensor) -> Tensor:
-        """(chains, N), by input."""
-
-    def log_prior(self, point: Tensor) -> Tensor:
-        """(chains,), up to a constant."""
-
-    def plan_steps(self) -> list[Step]: ...
-
-
-@dataclass(kw_only=True)
-class RegressorState(FusedState):
-    regressor: Any
-
-
-class RegressorSweep(FusedSweep):
-    """A regressor's own update, Metropolis steps for sigma, and swaps."""
-
-    kernel_state: RegressorState
-
-    @classmethod
-    def qualifying(cls, density: Density, state: State, kind: type[Regressor]) -> RegressorSweep | None:
-        """The sweep for that kind of regressor, if it describes the model."""
-        target = density.target
-        point = state.point[0]
-        run = target.sample()[0].run(point)
-        sigma = built_in_sigma(target, run, point, kind.normal_sites, kind.other_sites)
-        if sigma is None:
-            return None
-        y = standardised_outputs(target)
-        regressor = kind.read(target, run, point, y)
-        return None if regressor is None else cls(density, regressor, sigma, y).if_it_agrees(state)
-
-    def __init__(self, density: Density, regressor: Regressor, sigma: Scale, y: Tensor) -> None:
-        super().__init__(density, sigma, y)
-        self._regressor = regressor
-        self._exchange = Exchange(self._groups, y)
-
-    def _first_state(self, chains: int) -> RegressorState:
-        return RegressorState(random=np.random.default_rng(), regressor=self._regressor.setup(chains, self.warmup))
-
-    def _move(
-        self, point: np.ndarray, matching: Tensor, relaxation: float, generator: Generator
-    ) -> tuple[Tensor, np.ndarray, Info]:
-        random = self.kernel_state.random
-        matching = matching.contiguous()
-        log_sigma = self._sigma.read(point)
-        means, squares, info = self._regressor.draw(point, matching.numpy(), log_sigma, relaxation, random, generator)
-        if self._sigma.sites:
-            given = (len(self._y), self._sigma.prior, relaxation, bool(self._fresh_draws(1, relaxation)), random)
-            drawn = [loops().next_log_sigma(*own, *given) for own in zip(log_sigma, squares, strict=True)]
-            log_sigma, refused = np.transpose(drawn)
-            self._sigma.write(point, log_sigma)
-            self._count_refusals(float(refused.mean()), relaxation)
-        if self._rounds:
-            seed = random.bit_generator.random_raw() >> 2
-            precisions = np.exp(-2 * log_sigma)
-            matching, info["rematched"] = self._exchange(means, matching, self._rounds, seed, weights=precisions)
-        return matching, loops().squares(self._y, matching.numpy(), means), info
-
-    def _means(self, point: Tensor) -> Tensor:
-        return self._regressor.means(point)
-
-    def _log_prior(self, point: Tensor) -> Tensor:
-        return self._regressor.log_prior(point)
-
-    def _own_steps(self) -> list[Step]:
-        return self._regressor.plan_steps()
 
 
 def has_normal_outputs(target: Target, run: Run) -> bool:
