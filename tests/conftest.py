@@ -1,3 +1,6 @@
+import gc
+import signal
+
 import pyro
 import pytest
 import reference
@@ -16,6 +19,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     reference.SEED_OFFSET = 1000 * config.getoption("--seed")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # some tests send it, and a background job ignores it
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the libraries' objects, which it would search again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -122,7 +122,6 @@ def run(monkeypatch, device):
 
     monkeypatch.setattr(Sweep, "__call__", counted(Sweep.__call__))
     monkeypatch.setattr(Trainer, "epoch", counted(Trainer.epoch))
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
 
     def fit(case, stop=None, linking="joint", **options):
         steps[:] = 0, stop
@@ -131,8 +130,7 @@ def run(monkeypatch, device):
         except KeyboardInterrupt:
             return None, steps[0]
 
-    yield fit
-    signal.signal(signal.SIGINT, usual)
+    return fit
 
 
 def assert_same(resumed, whole):

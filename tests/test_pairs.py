@@ -393,11 +393,9 @@ def test_an_interrupted_fit_resumes_to_the_same_draws(linking, device, tmp_path,
             signal.raise_signal(signal.SIGINT)
         advance(sampler, step)
 
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Sampler, "advance", interrupted)
         fit(*case, **options)
-    signal.signal(signal.SIGINT, usual)
     with pytest.raises(ValueError, match="data"):
         fit(case[0], data_of(inputs, outputs, pairs[1:]), *case[2:], **options)
     resumed = fit(*case, **options)
