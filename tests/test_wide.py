@@ -14,6 +14,9 @@ from pyro_shuffle.infer.mcmc.kernels import fused_linear, fused_linking
 from pyro_shuffle.models.linking_design import linking_design
 from pyro_shuffle.ops import _line_numba
 from pyro_shuffle.ops._sparse_numba import SparseColumns, add_sparse, sparse_products
+from pyro_shuffle.program.graph import record
+from pyro_shuffle.program.lowering import lowered
+from pyro_shuffle.program.sparse import sparse_product
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
 
@@ -146,3 +149,18 @@ def test_a_line_with_a_category_follows_quadrature(monkeypatch, rows, plant):
     draws = np.concatenate([coef, coef**2, sigma, sigma**2], 2)
     errors = (draws.mean((0, 1)) - expected) / draws.std((0, 1)) * np.sqrt(rhat_and_ess(draws)[1].clip(max=2000))
     assert (np.abs(errors).max() > 5) == (plant is not None)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5])
+def test_a_recorded_product_with_a_sparse_constant_is_the_dense_one(share):
+    x = torch.randn(900, 300, dtype=torch.float64) * (torch.rand(900, 300) < share)
+
+    def products(vector, batch):
+        means = batch @ x.T
+        return x @ vector, means, x @ batch.T, means @ x
+
+    arguments = [torch.randn(shape, dtype=torch.float64) for shape in ((300,), (4, 300))]
+    module = record(products, tuple(map(torch.zeros_like, arguments)))
+    constants = {node: getattr(module, node.target) for node in module.graph.nodes if node.op == "get_attr"}
+    assert sum(sparse_product(node, constants) is not None for node in module.graph.nodes) == 4 * (share < 0.1)
+    torch.testing.assert_close(lowered(module)(*arguments), products(*arguments))

@@ -22,6 +22,7 @@ from pyro_shuffle.ops.interpreter import loop
 from pyro_shuffle.ops.interpreter.assembler import Assembler, Slot, Unsupported, constant, empty
 from pyro_shuffle.ops.interpreter.rules import RULES
 from pyro_shuffle.program.graph import described, quick_tanh
+from pyro_shuffle.program.sparse import sparse_product
 
 aten = torch.ops.aten
 Values = dict[fx.Node, Any]
@@ -178,6 +179,7 @@ class _Lowering:
         is_safe = _is_aten(operation) and not (operation.is_view or writes_in_place(operation))
         is_safe = is_safe and "unsafe" not in operation.__name__  # those are views that do not say so
         readers = {each: _reader(self._slots[each], self._arena, copies=not is_safe) for each in inside}
+        operation = sparse_product(node, self._constants) or operation
 
         def step(values: Values) -> Any:
             for each, read in readers.items():
