@@ -231,26 +231,56 @@ def test_a_fault_in_the_networks_sweep_is_noticed(cpu, monkeypatch):
         check_network(cpu, monkeypatch)
 
 
-def test_trajectories_over_several_tiles_keep_the_energy_and_can_be_reversed():
-    rng, rows, units = np.random.default_rng(0), 150, 5
-    x, y = np.r_[rng.normal(size=(2, rows)), np.ones((1, rows))], rng.normal(size=rows)
-    solver, mass = np.linalg.inv(x @ x.T + np.eye(3)), np.array([[1.0, 2.0], [2.0, 5.0], [0.5, 1.0], [3.0, 0.0]])
-    axes = linalg.block_diag(rng.normal(size=(3, 3)), 0.7)
-    tiles = (_network_numba.in_tiles(part, np.float32) for part in (x, y[None]))
-    field = _trajectory_numba.Field(*tiles, _network_numba.room(rows, units), solver, 0.5, axes, mass)
-    start = rng.normal(size=(2, 4, units))
+class Legs:
+    """Five units on several tiles of rows, with their energy in NumPy."""
 
-    def energy(position, momentum):
-        weights, masses = axes @ position, mass[:, :1] + mass[:, 1:] * position[-1] ** 2
-        left = y - weights[-1] @ np.tanh(weights[:-1].T @ x)
-        misfit = left @ left - left @ x.T @ solver @ x @ left
-        return (misfit / 0.5 + (position**2 + momentum**2 / masses + np.log(masses)).sum()) / 2
+    def __init__(self, rng, rows=150):
+        x, self.y = np.r_[rng.normal(size=(2, rows)), np.ones((1, rows))], rng.normal(size=rows)
+        solver, mass = np.linalg.inv(x @ x.T + np.eye(3)), np.array([[1.0, 2.0], [2.0, 5.0], [0.5, 1.0], [3.0, 0.0]])
+        axes = linalg.block_diag(rng.normal(size=(3, 3)), 0.7)
+        tiles, y_tiles = (_network_numba.in_tiles(part, np.float32) for part in (x, self.y[None]))
+        self.field = _trajectory_numba.Field(tiles, y_tiles, _network_numba.room(rows, 5), solver, 0.5, axes, mass)
+        unused, exact_tiles = np.zeros(3), _network_numba.in_tiles(x, np.float64)
+        self.design = _network_numba.Design(x, x @ x.T, exact_tiles, tiles, unused, np.eye(3), *[unused] * 4)
 
-    position, momentum = start.copy()
-    _trajectory_numba.trajectory(field, position, momentum, 1e-3, 210)
-    assert abs(position - start[0]).max() > 0.1 and abs(energy(position, momentum) - energy(*start)) < 0.02
-    _trajectory_numba.trajectory(field, position, momentum, -1e-3, 210)
-    np.testing.assert_allclose([position, momentum], start, atol=1e-3)
+    def outputs(self, position):
+        weights = self.field.axes @ position
+        return weights[-1] @ np.tanh(weights[:-1].T @ self.design.x)
+
+    def energy(self, phase):
+        field, left = self.field, self.y - self.outputs(phase.position)
+        moments, masses = self.design.x @ left, field.mass[:, :1] + field.mass[:, 1:] * phase.position[-1] ** 2
+        misfit = left @ left - moments @ field.solver @ moments
+        return (misfit / field.noise + (phase.position**2 + phase.momentum**2 + np.log(masses)).sum()) / 2
+
+    def start(self, rng):
+        position = 0.5 * rng.normal(size=(4, 5))
+        return _network_numba._Phase(position, rng.normal(size=(4, 5)), self.outputs(position))
+
+    def go(self, start, size, stages):
+        return _network_numba._stable_leg(self.design, self.field, self.y, start, size, stages)
+
+
+def test_a_leg_of_short_steps_keeps_the_energy():
+    rng = np.random.default_rng(0)
+    legs = Legs(rng)
+    start = legs.start(rng)
+    end, first_error, error, _ = legs.go(start, 1e-3, 210)
+    assert abs(end.position - start.position).max() > 0.1 and abs(first_error) < 0.02
+    assert error == pytest.approx(legs.energy(end) - legs.energy(start), abs=1e-9)
+
+
+def test_a_leg_may_be_accepted_only_if_it_is_its_own_inverse():
+    rng = np.random.default_rng(0)
+    legs = Legs(rng)
+    halved = []
+    for size in np.geomspace(0.3, 2.0, 200):
+        start = legs.start(rng)
+        end, first_error, error, is_reversible = legs.go(start, size, 3)
+        back = legs.go(end, -size, 3)[0]
+        assert is_reversible == np.allclose(back.position, start.position, atol=1e-3)
+        halved += [is_reversible] * (error != first_error)
+    assert 5 < sum(halved) < len(halved) - 5
 
 
 class Clamped(ps.ShuffledRegression):
