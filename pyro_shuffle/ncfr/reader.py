@@ -6,6 +6,7 @@ import copy
 import math
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -442,7 +443,7 @@ def _suits(name: str, fn: Distribution) -> bool:
     return True
 
 
-def _in_double(fn: Distribution) -> Distribution:
+def _in_double(fn: Distribution) -> Any:
     """A copy with float64 parameters. Torch's gamma distribution would round its values to its parameters' dtype."""
     other = copy.copy(fn)
     for name, value in vars(fn).items():
