@@ -21,6 +21,8 @@ from pyro_shuffle.infer.mcmc.sweep import Sweep
 
 LAYOUTS = ("groups of 8", "one group", "uneven groups")
 SWEEPS = 12
+SHORT = ps.MCMC(4, 1, chains=2)  # of a fit in two stages
+PARTS = ("joint", "default", "rest")
 
 
 def simulate(rows: int, layout: str) -> ps.Data:
@@ -48,6 +50,35 @@ def mcmc(rows: int, layout: str) -> dict:
     result.predict(data.x)
     return {
         "sweep": np.mean(seconds[SWEEPS : 2 * SWEEPS]),
+        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+
+
+def two_stages(rows: int, layout: str) -> dict:
+    """The time of a short default fit, the mean time of one chain's sweep of its linking model, and the peak memory.
+
+    A draw has fewer sweeps when the rows are many, so the whole fit's time alone would flatter.
+    """
+    from pyro_shuffle.ops.linking.sweep import Sampler
+
+    ps.fit(ps.ShuffledRegression(), simulate(200, layout), SHORT, 0, progress=False)  # loads the compiled loops
+    seconds, counts, run = [], [], Sampler.run
+
+    def timed(sampler: Sampler, values: object, sweeps: int, random: np.random.Generator) -> None:
+        start = time.process_time()
+        run(sampler, values, sweeps, random)
+        if sweeps > 1:
+            seconds.append(time.process_time() - start)
+            counts.append(sweeps)
+
+    Sampler.run, data = timed, simulate(rows, layout)
+    start = time.process_time()
+    result = ps.fit(ps.ShuffledRegression(), data, SHORT, 0, progress=False)
+    assert result.linking is not None
+    return {
+        "fit": time.process_time() - start,
+        "sweep": sum(seconds) / sum(counts),
+        "sweeps": sum(counts),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
 
@@ -86,23 +117,36 @@ def apart(name: str, *arguments: object) -> dict:
     return json.loads(subprocess.check_output([sys.executable, __file__, json.dumps([name, *arguments])]))
 
 
-def main() -> None:
-    arguments = options(__doc__, data=False).parse_args()
-    journal, table = Journal("scale", arguments), []
-    sizes = (1000, 10_000) if arguments.quick else (10_000, 100_000, 1_000_000)
+def growth(journal: Journal, name: str, sizes: tuple[int, ...]) -> str:
+    """The table for the function of that `name`."""
+    table = []
     for layout in LAYOUTS:
-        runs = pd.DataFrame([journal.run(partial(apart, "mcmc", n, layout), layout=layout, rows=n) for n in sizes])
-        steepest = (runs[["sweep", "peak"]].pct_change() + 1).max()
-        table.append(
-            {
-                "Layout": layout,
-                "ms a sweep": " / ".join(f"{1000 * seconds:,.1f}" for seconds in runs["sweep"]),
-                "Peak GiB": " / ".join(f"{peak:.2f}" for peak in runs["peak"]),
-                "Largest step in time": f"{steepest['sweep']:.1f}×",
-                "In memory": f"{steepest['peak']:.1f}×",
-            }
-        )
-    print(f"At {' / '.join(f'{n:,}' for n in sizes)} rows:\n{markdown(pd.DataFrame(table))}")
+        work = [(partial(apart, name, rows, layout), rows) for rows in sizes]
+        runs = pd.DataFrame([journal.run(one, part=name, layout=layout, rows=rows) for one, rows in work])
+        steepest = (runs.filter(["fit", "sweep", "peak"]).pct_change() + 1).max()
+        row = {"Layout": layout}
+        if "fit" in runs:
+            row["Fit, s"] = " / ".join(f"{seconds:.1f}" for seconds in runs["fit"])
+        row["ms a sweep"] = " / ".join(f"{1000 * seconds:,.1f}" for seconds in runs["sweep"])
+        row["Peak GiB"] = " / ".join(f"{peak:.2f}" for peak in runs["peak"])
+        row["Largest step in time"] = f"{steepest.drop('peak').max():.1f}×"
+        row["In memory"] = f"{steepest['peak']:.1f}×"
+        table.append(row)
+    return f"At {' / '.join(f'{rows:,}' for rows in sizes)} rows:\n{markdown(pd.DataFrame(table))}"
+
+
+def main() -> None:
+    parser = options(__doc__, data=False)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    journal = Journal("scale", arguments)
+    sizes = (1000, 10_000) if arguments.quick else (10_000, 100_000, 1_000_000)
+    if "joint" in arguments.parts:
+        print(growth(journal, "mcmc", sizes))
+    if "default" in arguments.parts:
+        print(growth(journal, "two_stages", sizes))
+    if "rest" not in arguments.parts:
+        return
     found = journal.run(partial(apart, "streamed", sizes[-1], 500), layout="mapped")
     print(
         "SSEM on a mapped file of {file:.2f} GiB allocates {peak:.2f} GiB; a slope of 4 is {slope:.2f}.".format(**found)
@@ -118,6 +162,6 @@ if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1].startswith("["):
         torch.set_num_threads(1), warnings.simplefilter("ignore", ps.FitWarning)
         name, *values = json.loads(sys.argv[1])
-        print(json.dumps({"mcmc": mcmc, "streamed": streamed}[name](*values)))
+        print(json.dumps({"mcmc": mcmc, "two_stages": two_stages, "streamed": streamed}[name](*values)))
     else:
         main()

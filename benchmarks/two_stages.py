@@ -19,7 +19,9 @@ import pyro_shuffle as ps
 COEF = np.array([1.0, -0.5])
 SIZES = (4, 8, 16)
 NOISES = (0.5, 1.0)
-PARTS = ("plain", "time", "lifem")
+PARTS = ("plain", "time", "wide", "lifem")
+TABLES = ("2,000 rows, 3 columns", "and 500 levels", "or `(1 \\| level)`", "40 rows, 60 columns")
+DESIGNS = ("Paired", "Groups of 4", "10% wrong links", "Groups of 4, joint")
 POSTLINK = ["57.8 (1.6)", "−43.8 (18.2)", "114.9 (45.7)", "−57.1 (30.5)", "–"]
 
 
@@ -63,6 +65,52 @@ def time_table(journal: Journal, sizes: list[int], device: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["Rows", "Seconds", "Peak GiB", "Findings"])
 
 
+def wide_data(table: str, design: str) -> ps.Data:
+    """Three columns have slopes. The levels' effects have a deviation of 0.5, and the noise one of 0.6."""
+    random = np.random.default_rng(0)
+    rows, columns = (40, 60) if table == TABLES[3] else (2000, 3)
+    inputs = pd.DataFrame(random.normal(size=(rows, columns))).add_prefix("x")
+    y = random.normal(inputs.iloc[:, :3] @ [1.0, -0.5, 0.3], 0.6)
+    if table in TABLES[1:3]:
+        level = random.permutation(rows) % 500
+        inputs["level"] = [f"level {code}" for code in level]
+        y += random.normal(0, 0.5, 500)[level]
+    terms = (
+        {"formula": "y ~ x0 + x1 + x2 + (1 | level)"} if table == TABLES[2] else {"target": "y", "features": [*inputs]}
+    )
+    if design == "10% wrong links":
+        y[: rows // 10] = np.roll(y[: rows // 10], 1)
+        return ps.Data.from_linked(inputs.assign(y=y), **terms)
+    size = 1 if design == "Paired" else 4
+    key = np.arange(rows) // size
+    outputs = pd.DataFrame({"key": key, "y": random.permuted(y.reshape(-1, size), axis=1).ravel()})
+    return ps.Data.from_tables(inputs.assign(key=key), outputs, by="key", **terms)
+
+
+def wide_fit(data: ps.Data, linking: str | None, device: str) -> dict:
+    result = ps.fit(ps.ShuffledRegression(), data, None, 0, device, progress=False, linking=linking)
+    slopes = result.posterior["coef"][..., :3].mean((0, 1))
+    return {"slopes": slopes.tolist(), "codes": [finding.code for finding in result.diagnose()]}
+
+
+def wide_table(journal: Journal, tables: tuple[str, ...], device: str) -> pd.DataFrame:
+    """Seconds of a default fit, and its ratio to that of the first table."""
+    for table, design in product(tables[-2:], DESIGNS[1:3]):  # loads the compiled loops
+        ps.fit(ps.ShuffledRegression(), wide_data(table, design), ps.MCMC(1, 1, 1), 0, device, progress=False)
+    cells = {}
+    for design, table in product(DESIGNS, tables):
+        data = wide_data(table, design)
+        linking = "joint" if design.endswith("joint") else None
+        run = journal.run(partial(wide_fit, data, linking, device), table=table, design=design)
+        if table == tables[0]:
+            plain = run["seconds"]
+        ratio = "" if table == tables[0] else f" ({run['seconds'] / plain:.1f}×)"
+        cells[table, design] = " ".join([f"{run['seconds']:.1f}{ratio}", *run["codes"]])
+    return pd.DataFrame(
+        [[table, *(cells[table, design] for design in DESIGNS)] for table in tables], columns=["", *DESIGNS]
+    )
+
+
 def rate_at_postlinks_bound(scores: np.ndarray, coef: np.ndarray) -> float:
     """postlink bounds the mean log odds of a wrong link by logit(0.05). This is the mean chance at that bound."""
     effects = (scores - scores.mean(0)) @ coef
@@ -102,7 +150,9 @@ def main() -> None:
     journal = Journal("two_stages", arguments)
     device = arguments.device
     if "time" in arguments.parts:
-        print(markdown(time_table(journal, [1200] if arguments.quick else [1200, 100_000], device)))
+        print(markdown(time_table(journal, [1200] if arguments.quick else [40, 1200, 100_000], device)))
+    if "wide" in arguments.parts:
+        print(markdown(wide_table(journal, TABLES[3:] if arguments.quick else TABLES, device)))
     if "plain" in arguments.parts:
         print(markdown(plain_table(journal, 1 if arguments.quick else arguments.sets, device)))
     if "lifem" in arguments.parts and arguments.lifem:
