@@ -107,12 +107,12 @@ def _draw_scale(
     for k in members:
         squares += (values.single_coef[k] / priors.single_sd[k]) ** 2
     column = part.copy()
-    for k in joint:
-        squares += (values.coef[k] / priors.coef[1, k]) ** 2
+    for j in joint:
+        squares += (values.coef[j] / priors.coef[1, j]) ** 2
         for row in range(rows):
-            column[row] += values.coef[k] * inputs.row_terms[row, k]
+            column[row] += values.coef[j] * inputs.row_terms[row, j]
         for group in range(len(column) - rows):
-            column[rows + group] += values.coef[k] * inputs.typical_terms[group, k]
+            column[rows + group] += values.coef[j] * inputs.typical_terms[group, j]
 
     pull, curvature = _pull_and_curvature(column, weights, residuals)
     table = priors.tables[place]
@@ -122,8 +122,8 @@ def _draw_scale(
     factor = new / old
     for k in members:
         values.single_coef[k] *= factor
-    for k in joint:
-        values.coef[k] *= factor
+    for j in joint:
+        values.coef[j] *= factor
     for entry in range(len(column)):
         part[entry] *= factor
         residuals[entry] -= (factor - 1) * column[entry]
