@@ -70,6 +70,16 @@ def test_sums_and_marginals_against_a_recursion_in_log_space(spread, shift):
         assert abs(marginals[b, len(counts) - 1, inputs[0]] - math.exp(held - expected)) < rounding
 
 
+def test_rare_values_in_a_large_group_far_from_their_fit():
+    counts = (20_000, 3, 1)
+    groups = tied_groups(counts)
+    x = np.random.default_rng(3).normal(size=groups.rows)
+    scores = np.stack([0 * x, x + 3, 2 * x + 5])
+    log_sums, marginals = sums.log_sums_and_marginals(groups, torch.from_numpy(scores))
+    assert float(log_sums) == pytest.approx(log_sum_by_recursion(scores, counts), abs=1e-7)
+    np.testing.assert_allclose(marginals.sum(1), counts)
+
+
 @pytest.mark.parametrize("counts", [(3, 2), (2, 2, 1), (5,)])
 def test_forbidden_pairs_and_undefined_scores(counts):
     rng = np.random.default_rng(2)

@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from pyro_shuffle.ops._jit import cached_njit
 from pyro_shuffle.ops._lanes import WIDTH, empty, exp, full, load, store
-from pyro_shuffle.ops._rescale_numba import rescale
+from pyro_shuffle.ops.ties.prices import rescale
 
 # No weight exceeds 1, and `sums.py` bounds the number of terms, so above this total all that underflowed is negligible.
 _SAFE_TOTAL = 1e-150
@@ -74,12 +74,11 @@ def _safely(
         return
     scores = scores.copy()
     shifts = np.zeros_like(log_sums)
-    for g in unsafe:
+    for b, place in np.argwhere(np.isnan(log_sums[:, unsafe])):
+        g = unsafe[place]
         repeats = counts[g][counts[g] > 0]
         own = inputs[starts[g] : starts[g] + repeats.sum()]
-        matrices = scores[:, : len(repeats), own].swapaxes(1, 2).repeat(repeats, 2)
-        reduced, shifts[:, g] = rescale(np.ascontiguousarray(matrices))
-        scores[:, : len(repeats), own] = np.maximum.reduceat(reduced, repeats.cumsum() - repeats, 2).swapaxes(1, 2)
+        scores[b][: len(repeats), own], shifts[b, g] = rescale(scores[b][: len(repeats), own], repeats)
     loop(scores, inputs, starts, counts, unsafe, *work, log_sums, *others)
     log_sums += shifts
 
