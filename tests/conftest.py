@@ -48,3 +48,10 @@ def defaults(device):
     with device, pyro.get_param_store().scope():
         yield
     torch.set_default_dtype(previous)
+
+
+@pytest.fixture
+def cpu(device):
+    if device.type != "cpu":
+        pytest.skip("the fused kernels run only on a CPU")
+    return device

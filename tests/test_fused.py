@@ -90,13 +90,6 @@ def test_two_correlated_inputs_in_single_precision(device):
     Exact(program, ROWS // 2, 35, coef_0=REAL, coef_1=REAL, level=REAL).check(result)
 
 
-@pytest.fixture
-def cpu(device):
-    if device.type != "cpu":
-        pytest.skip("the fused kernels run only on a CPU")
-    return device
-
-
 def test_a_drawn_pairing_may_give_one_output_to_several_inputs(cpu):
     data = placed(ps.Data.paired(X[:, None], Y), cpu)
     model = ps.ShuffledRegression(priors={"coef": dist.Normal(0.0, 1e3), "sigma": 1e-3})

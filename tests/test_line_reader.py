@@ -2,6 +2,7 @@
 
 import itertools
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pyro
@@ -13,8 +14,13 @@ from reference import members, on_device
 from scipy import special, stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.engines.general import GeneralEngine
+from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
 from pyro_shuffle.infer.mcmc.kernels.repeats import Repeats
 from pyro_shuffle.ops import _line_numba
+from pyro_shuffle.program.density import Density, State
+from pyro_shuffle.program.isolation import isolated
+from pyro_shuffle.program.target import Target
 
 GROUPS = np.array([0, 1, 0, 2, 1, 0, 3, 1, 3])
 CROSSING = np.array([0, 0, 1, 1, 2, 2, 0, 1, 2])  # the fourth level has no row
@@ -191,3 +197,44 @@ def test_a_line_in_awkward_units_and_single_precision(device):
         draws = sample(model, data, device, chains=16, warmup=200).posterior["weights"]
         scores = (draws - covariance @ design.T @ y / 1e10) / np.sqrt(np.diag(covariance))
         assert_means(np.dstack([scores, scores**2]), np.array([0, 0, 1, 1]), precision=0.15)
+
+
+@pytest.mark.parametrize("has_levels", [False, True])
+def test_a_timestamp_beside_an_intercept(has_levels, cpu):
+    rng = np.random.default_rng(0)
+    x, error = rng.normal(size=(2, 2000))
+    level = np.arange(2000) % 10
+    y = x + 0.01 * (error + has_levels * rng.normal(size=10)[level])
+    design = np.c_[x, np.eye(10)[level] if has_levels else np.ones(2000)]
+
+    def model(data):
+        mean = pyro.sample("slope", dist.Normal(0.0, 1e3)) * data.x[:, 0] + pyro.sample("a", dist.Normal(0.0, 1e10))
+        if has_levels:
+            tau = pyro.sample("tau", dist.HalfNormal(1.0))
+            mean = mean + pyro.sample("u", dist.Normal(0.0, tau).expand([10]).to_event(1))[data.extras["level"].long()]
+        ps.shuffled("y", dist.Normal(mean, 0.01), data)
+
+    data = on_device(cpu, 1.7e9 + 3000 * x[:, None], y, np.arange(2000), level=level)
+    with mock.patch.object(GeneralEngine, "may_have_modes", return_value=False):
+        result = sample(model, data, cpu, chains=16, warmup=20)
+    scores = (3000 * result.posterior["slope"] - np.linalg.lstsq(design, y)[0][0]) * np.sqrt(2000 * x.var()) / 0.01
+    assert "fused" in updates(result)["slope"]
+    assert_means(np.dstack([scores, scores**2]), np.array([0, 1]), precision=0.15)
+
+
+@pytest.mark.parametrize("change", [None, "a factor", "a prior that follows the noise"])
+def test_many_rows_in_single_precision_do_not_hide_the_priors(change, cpu):
+    x, error = np.random.default_rng(0).normal(size=(2, 50_000)).astype("float32")
+
+    def model(data):
+        sigma = pyro.sample("sigma", dist.HalfNormal(2.0))
+        spare = pyro.sample("spare", dist.Normal(0.0, sigma if change == "a prior that follows the noise" else 1.0))
+        if change == "a factor":
+            pyro.factor("tilt", spare / 4)
+        ps.shuffled("y", dist.Normal(pyro.sample("slope", dist.Normal(0.0, 2.0)) * data.x[:, 0], sigma), data)
+
+    rows = on_device(cpu, x[:, None], x + error, np.arange(len(x))).rows
+    with isolated(rows, 0):
+        target = Target.unchecked(model, rows)
+        state = State(target.first_point(0.0)[None], rows.groups.any_matching[None])
+        assert (LineSweep.qualifying(Density(target), state) is None) == (change is not None)

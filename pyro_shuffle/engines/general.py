@@ -13,6 +13,7 @@ from pyro_shuffle.infer.engine import Engine, Lengths, OwnerScores
 from pyro_shuffle.infer.kernel import Kernel
 from pyro_shuffle.infer.mcmc.choice import general_kernels, jump_kernels
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
+from pyro_shuffle.infer.mcmc.kernels.mirrors import Mirror, Mirrors
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.infer.starts import has_tight_prior
 from pyro_shuffle.matching.starts import well_grouped
@@ -59,7 +60,9 @@ class GeneralEngine(Engine):
         kernel = LineSweep.qualifying(density, state)
         if kernel is None:
             return self.unfused_kernels(density, state)
-        return [*jump_kernels(density.target), kernel]
+        target = density.target
+        mirror = Mirror.of_line(target, kernel.line)
+        return [*jump_kernels(target), *([] if mirror is None else [Mirrors(target, mirror)]), kernel]
 
     def unfused_kernels(self, density: Density, state: State) -> list[Kernel]:
         return general_kernels(density, state)

@@ -16,7 +16,9 @@ from pyro_shuffle.infer.mcmc.choice import general_kernels, matching_kernels
 from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.infer.mcmc.kernels.group_effects import GroupEffects
 from pyro_shuffle.infer.mcmc.kernels.group_layout import groupings
+from pyro_shuffle.infer.mcmc.kernels.mirrors import Mirror, Mirrors, SummedMirrors
 from pyro_shuffle.infer.mcmc.kernels.normal_groups import NormalGroups
+from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
 from pyro_shuffle.infer.mcmc.starts import near_modes
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
@@ -55,7 +57,12 @@ class GroupEngine(GeneralEngine):
         kernel: Kernel | None = NormalGroups.qualifying(density, state)
         if kernel is None and not _gains_from_summing(density.target):
             kernel = GroupEffects.qualifying(density)
-        return general_kernels(density, state) if kernel is None else [kernel, *matching_kernels(density, state)]
+        kernels = general_kernels(density, state) if kernel is None else [kernel, *matching_kernels(density, state)]
+        mirror = Mirror.of_formula(density.target)
+        if mirror is None:
+            return kernels
+        kind = SummedMirrors if any(isinstance(each, SummedHMC) for each in kernels) else Mirrors
+        return [*kernels, kind(density.target, mirror)]
 
     def lengths(self, target: Target, fused: bool, quick: bool) -> Lengths:
         """Unless fused, the variances move by a random walk, which needs sweeps in proportion to their number."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -79,15 +80,31 @@ class LineSweep(FusedSweep):
 
     def __init__(self, density: Density, line: Line, sigma: Scale) -> None:
         super().__init__(density, sigma, line.y)
-        self._line = line
+        self.line = line
+        self._drawn, self._there, self._back = line.whitened() or (line, None, None)  # as the compiled loop has it
 
     def _from_the_prior(self, point: Tensor) -> list[Tensor]:
         """Points on opposite sides of the prior. A user's coordinates do not tell what is far."""
-        line = self._line
+        line = self.line
         root = torch.linalg.cholesky_ex(line.precision).L
         noise = self._check_noise(point, 0)[:, line.index].double()
         away = torch.linalg.solve_triangular(root, 2 * noise, upper=False, left=False)
         return [point.index_copy(1, line.index, (line.centre + side * away).to(point)) for side in (-1, 1)]
+
+    def if_it_agrees(self, state: State, far: Sequence[Tensor] = ()) -> Self | None:
+        """The priors are also compared alone. In single precision, the rounding of many rows would hide them."""
+        first = state.point[:1]
+        noise = self._check_noise(first, 0)
+        points = torch.cat([first, first + noise, first - noise, *(point[:1] for point in far)])
+        some = self.density.target.sample()[0]
+        with unless_undefined(), np.errstate(all="ignore"):
+            model = torch.stack([self.density.log_prior(some.run(point)) for point in points]).double()
+            gap = self._log_prior(points.double()) + torch.from_numpy(self._sigma.log_prior(points.double().numpy()))
+            gap -= model
+            slack = max(torch.finfo(points.dtype).eps ** 0.7, 1e-8) * (100 + model.abs() + model[0].abs())
+            if ((gap - gap[0]).abs() <= slack).all():
+                return super().if_it_agrees(state, far)
+        return None
 
     def warms_up_quickly(self) -> bool:
         return True
@@ -96,10 +113,10 @@ class LineSweep(FusedSweep):
         return LineState(random=np.random.default_rng())
 
     def _means(self, point: Tensor) -> Tensor:
-        return self._line.means(point)
+        return self.line.means(point)
 
     def _log_prior(self, point: Tensor) -> Tensor:
-        return self._line.log_prior(point)
+        return self.line.log_prior(point)
 
     @cached_property
     def _arrays(self) -> tuple[Any, Any, Layout]:
@@ -107,7 +124,7 @@ class LineSweep(FusedSweep):
         from pyro_shuffle.ops._line_numba import Design, LevelDesign
         from pyro_shuffle.ops._sparse_numba import SparseColumns
 
-        line = self._line
+        line = self._drawn
         x = line.x.T
         of_levels = None
         if (levels := line.levels) is not None:
@@ -127,7 +144,7 @@ class LineSweep(FusedSweep):
 
     def _own_priors(self) -> np.ndarray:
         """Each coefficient's precision and pull, if they are many and independent under the prior. Or else none."""
-        line = self._line
+        line = self._drawn
         own = line.precision.diagonal()
         is_independent = ((line.precision - own.diag()).abs() <= 1e-9 * own.outer(own).sqrt()).all()
         if len(own) < _MANY_COEFFICIENTS or not is_independent or line.offset is not None:
@@ -147,10 +164,11 @@ class LineSweep(FusedSweep):
         from pyro_shuffle.ops._line_numba import Outcome, Pace, Values, sweep
 
         chains = len(point)
-        index = self._line.index.numpy()
-        levels = self._line.levels
+        index = self.line.index.numpy()
+        levels = self.line.levels
+        coefficients = point.take(index, 1)
         values = Values(
-            coefficients=point.take(index, 1),
+            coefficients=coefficients if self._there is None else coefficients @ self._there,
             log_sigma=self._sigma.read(point),
             effects=np.empty((chains, 0 if levels is None else len(levels.index))),
             log_spread=np.empty(chains) if levels is None else levels.spread.read(point),
@@ -159,16 +177,17 @@ class LineSweep(FusedSweep):
         outcome = Outcome(np.empty_like(before), np.empty(chains, np.float32), np.empty(chains))
         work = np.empty((3, len(self._arrays[2].values)))  # NumPy's large arrays take huge pages, and numba's do not
         refused = sweep(values, before, *self._arrays, Pace(*pace), work, outcome, random)
-        point[:, index] = values.coefficients
+        coefficients = values.coefficients if self._back is None else values.coefficients @ self._back
+        point[:, index] = coefficients
         self._sigma.write(point, values.log_sigma)
         if levels is not None:
-            levels.write(point, values.coefficients, values.effects, values.log_spread)
+            levels.write(point, coefficients, values.effects, values.log_spread)
         return values, outcome, refused
 
     def settled(self, state: State, generator: Generator) -> State:
         """Nearly a draw of the sites given the matching, from anywhere. It needs no set-up."""
         point = state.point.numpy().astype(float)
-        sweeps = 4 if self._line.levels is None else 40
+        sweeps = 4 if self.line.levels is None else 40
         self._sweep(point, state.matching, (sweeps, 0, 0.0, sweeps), np.random.default_rng(host_seed(generator)))
         return State(torch.from_numpy(point).to(state.point.dtype), state.matching)
 
@@ -190,7 +209,7 @@ class LineSweep(FusedSweep):
         return torch.from_numpy(outcome.matching), outcome.squares, Info(rematched=torch.from_numpy(outcome.rematched))
 
     def _own_steps(self) -> list[Step]:
-        line = self._line
+        line = self.line
         if line.levels is None:
             return [Step(line.sites, "conjugate Gibbs (Normal), fused", True)]
         return [

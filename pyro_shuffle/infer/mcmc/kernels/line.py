@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -12,6 +12,10 @@ from torch import Tensor
 from pyro_shuffle.infer.mcmc.kernels.scales import Scale
 from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Run, Target
+
+# Of a column's sum of squares, the share that the earlier columns leave unexplained
+_COLLINEAR = 1e-13
+_NEARLY_COLLINEAR = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +109,22 @@ class Line:
         design = at_steps - at_origin
         return design @ design.T, torch.linalg.solve_ex(design.T, -at_origin).result
 
+    def whitened(self) -> tuple[Line, np.ndarray, np.ndarray] | None:
+        """The line in other coordinates, and the matrices that take coefficients there and back; or None if needless.
+
+        The products of nearly collinear columns, such as a timestamp and an intercept, lose digits that a draw needs.
+        """
+        root = torch.linalg.cholesky(self.gram + self.precision)
+        if _least_share(root) > _NEARLY_COLLINEAR:
+            return None
+        back = torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype), upper=False)
+        x = (back @ self.x.T).T
+        line = self.of(
+            self.sites, self.index, x, self.y, back @ self.precision @ back.T, self.centre @ root, self.offset
+        )
+        assert line is not None
+        return replace(line, levels=self.levels), root.numpy(), back.numpy()
+
     def means(self, point: Tensor) -> Tensor:
         """(chains, N), by input."""
         coefficients = point[:, self.index]
@@ -141,6 +161,11 @@ def _built_in_prior(target: Target, point: Tensor, index: Tensor) -> tuple[Tenso
     return Line.prior_of(found[0], found[1:])
 
 
+def _least_share(root: Tensor) -> Tensor:
+    """From the Cholesky factor of the columns' products."""
+    return (root.diagonal() / root.norm(dim=1)).square().min()
+
+
 def _diagonal_form(gram: Tensor, precision: Tensor, centre: Tensor) -> np.ndarray | None:
     """Axes along which both the data's precision and the prior's are diagonal, so that no draw needs a factorisation.
 
@@ -149,7 +174,7 @@ def _diagonal_form(gram: Tensor, precision: Tensor, centre: Tensor) -> np.ndarra
     """
     total = gram + precision
     root, failed = torch.linalg.cholesky_ex(total)
-    if failed or (root.diagonal().square() / total.diagonal()).min() < 1e-13:
+    if failed or _least_share(root) < _COLLINEAR:
         return None
     whitening = torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype), upper=False)
     shares, rotation = torch.linalg.eigh((whitening @ gram @ whitening.T).nan_to_num())
