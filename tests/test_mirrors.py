@@ -14,7 +14,7 @@ from scipy import special
 import pyro_shuffle as ps
 from pyro_shuffle.engines.general import GeneralEngine
 from pyro_shuffle.infer.mcmc.kernels.fused_linear import LineSweep
-from pyro_shuffle.infer.mcmc.kernels.mirrors import Mirror
+from pyro_shuffle.infer.mcmc.kernels.mirrors import Mirrors
 
 COUNT = 40
 NOISE = 0.2
@@ -69,8 +69,21 @@ def test_each_sign_gets_its_share(case, cpu, monkeypatch):
     check(case, cpu, monkeypatch)
 
 
-def test_a_mirror_that_leaves_the_effects_is_noticed(cpu, monkeypatch):
-    image = Mirror.image
-    monkeypatch.setattr(Mirror, "image", lambda self, points: image(self._replace(centres=0 * self.centres), points))
+def test_a_wrong_ratio_is_noticed(cpu, monkeypatch):
+    monkeypatch.setattr(Mirrors, "_log_prob", lambda self, state: 3 * self.density.log_prob(state))
     with pytest.raises(Mismatch):
         check("formula", cpu, monkeypatch)
+
+
+def test_misleading_means_do_not_hide_the_slopes_within_groups(cpu):
+    rng = np.random.default_rng(1)
+    centres = rng.normal(size=(60, 1, 3))
+    x = centres + rng.exponential(size=(60, 10, 3))
+    slopes = np.array([1, -0.6, 0.3])
+    y = (x - 2 * centres) @ slopes + 2 * rng.normal(size=(60, 1)) + 0.3 * rng.normal(size=(60, 10))
+    key = np.arange(60).repeat(10)
+    inputs = pd.DataFrame(x.reshape(-1, 3), columns=list("abc")).assign(g=key)
+    outputs = pd.DataFrame({"y": y.ravel(), "g": key})
+    data = ps.Data.from_tables(inputs, outputs, by="g", formula="y ~ a + b + c + (1 | g)")
+    result = sample(ps.ShuffledRegression(), data, cpu, chains=8, draws=20, warmup=100)
+    assert abs(result.posterior["coef"].mean(1) - slopes).max(1).min() < 0.1

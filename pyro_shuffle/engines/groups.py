@@ -16,6 +16,7 @@ from pyro_shuffle.infer.mcmc.choice import general_kernels, matching_kernels
 from pyro_shuffle.infer.mcmc.kernels.base import is_normal
 from pyro_shuffle.infer.mcmc.kernels.group_effects import GroupEffects
 from pyro_shuffle.infer.mcmc.kernels.group_layout import groupings
+from pyro_shuffle.infer.mcmc.kernels.jumps import carried_by_rank
 from pyro_shuffle.infer.mcmc.kernels.mirrors import Mirror, Mirrors, SummedMirrors
 from pyro_shuffle.infer.mcmc.kernels.normal_groups import NormalGroups
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
@@ -43,7 +44,10 @@ class GroupEngine(GeneralEngine):
         return False
 
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
-        """The other sites start as they would with no group effects, and those start small and at random."""
+        """The other sites start as they would with no group effects, and those start small and at random.
+
+        If the effects take up the groups' means, those may mislead, so every other chain takes the opposite slopes.
+        """
         target = density.target
         centre = target.first_point(0.0)
         values = target.sample()[0].run(centre).values
@@ -51,7 +55,14 @@ class GroupEngine(GeneralEngine):
         plain = Target.unchecked(poutine.condition(target.program, held), target.rows)
         start = near_modes(Density(plain), chains, generator, fused)
         points = torch.stack([target.first_point(_JITTER) for _ in range(chains)])
-        return State(points.index_copy(1, target.indices(plain.sites), start.point), start.matching)
+        points = points.index_copy(1, target.indices(plain.sites), start.point)
+        matchings = start.matching.clone()
+        if (mirror := Mirror.of_formula(target)) is not None:
+            for chain in range(1, chains, 2):
+                image = mirror.image(points[chain, None])[0]
+                matchings[chain] = carried_by_rank(target, image, points[chain], matchings[chain])
+                points[chain] = image
+        return State(points, matchings)
 
     def unfused_kernels(self, density: Density, state: State) -> list[Kernel]:
         kernel: Kernel | None = NormalGroups.qualifying(density, state)
