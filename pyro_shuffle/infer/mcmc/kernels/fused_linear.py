@@ -81,7 +81,11 @@ class LineSweep(FusedSweep):
     def __init__(self, density: Density, line: Line, sigma: Scale) -> None:
         super().__init__(density, sigma, line.y)
         self.line = line
-        self._drawn, self._there, self._back = line.whitened() or (line, None, None)  # as the compiled loop has it
+        self._drawn = line  # as the compiled loop has it
+        self._there: np.ndarray | None = None
+        self._back: np.ndarray | None = None
+        if whitened := line.whitened():
+            self._drawn, self._there, self._back = whitened
 
     def _from_the_prior(self, point: Tensor) -> list[Tensor]:
         """Points on opposite sides of the prior. A user's coordinates do not tell what is far."""

@@ -49,6 +49,8 @@ class Mirror(NamedTuple):
             return None
         centres = (levels.sums(line.x.T) / levels.sums(levels.weights)).nan_to_num()
         change = _reflection(line.x.T, levels.weights * centres[:, levels.level])
+        if change is None:
+            return None
         growth = centres.new_zeros(sum(target.sizes))
         growth[levels.spread.place] = levels.growth
         return cls(line.index, change, levels.index, levels.lean, centres / levels.first_gain, growth)
@@ -63,7 +65,7 @@ class Mirror(NamedTuple):
         one_row = rows.take(rows.groups.inputs[:1])
         origin = target.first_point(0.0)
         run = target.run(origin, one_row)
-        if "coef" not in run.values or run.values["coef"].dim() != 1:
+        if "coef" not in run.values or run.values["coef"].dim() != 1 or grouping.root(run)[0, 0] == 0:
             return None
         steps = origin.repeat(len(index), 1).scatter(1, index[:, None], origin[index, None] + 1)
         slopes = torch.stack([target.run(step, one_row).values["coef"] for step in steps]) - run.values["coef"]
@@ -74,6 +76,8 @@ class Mirror(NamedTuple):
         growth = torch.zeros_like(origin).index_fill(0, target.indices([grouping.names.sd])[:1], 1.0).double()
         gain = grouping.root(run)[0, 0] / (origin.double() @ growth).exp()
         change = _reflection(x, centres[:, level])
+        if change is None:
+            return None
         return cls(index, change, grouping.places[:, 0], torch.zeros_like(centres), centres / gain, growth)
 
     def image(self, points: Tensor) -> Tensor:
@@ -95,8 +99,8 @@ def _holds_whole_groups(target: Target, level: Tensor) -> bool:
     return groups.largest > 1 and bool(is_shared[: target.rows.num_inputs].double().mean() > 0.9)
 
 
-def _reflection(x: Tensor, between: Tensor) -> Tensor:
-    """`Mirror.change` for the columns `x` (D, N), whose means by level are `between`.
+def _reflection(x: Tensor, between: Tensor) -> Tensor | None:
+    """`Mirror.change` for the columns `x` (D, N), whose means by level are `between`; or None if it would be 0.
 
     It keeps the part of the predictions that columns with no spread within levels can give, such as the intercept's.
     """
@@ -105,6 +109,8 @@ def _reflection(x: Tensor, between: Tensor) -> Tensor:
     within = (x - between) / units
     spreads, axes = torch.linalg.eigh(within @ within.T)
     flat = axes[:, spreads < _ROUNDING]
+    if flat.shape[1] == len(x):
+        return None
     identity = torch.eye(len(x), dtype=x.dtype, device=x.device)
     products = (x @ x.T / (units * units.T) + _RIDGE * identity) @ flat
     kept = products @ torch.linalg.solve(flat.T @ products, flat.T)
