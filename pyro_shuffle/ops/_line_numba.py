@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import cholesky, dot, slice_step, solve_lower, solve_upper
 from pyro_shuffle.ops._exchange_numba import new_stream, swap_positions, write_matching
 from pyro_shuffle.ops._jit import cached_njit
-from pyro_shuffle.ops._linear_numba import log_prior, next_log_sigma
+from pyro_shuffle.ops._scales_numba import log_prior, next_log_sigma
 from pyro_shuffle.ops._sparse_numba import SparseColumns, add_sparse, draw_one_by_one, sparse_products
-from pyro_shuffle.ops.linking.draws import cholesky, dot, slice_step, solve_lower, solve_upper
 from pyro_shuffle.ops.swap_layout import Layout
 
 _compiled = cached_njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})

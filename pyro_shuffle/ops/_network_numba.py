@@ -14,12 +14,12 @@ import numpy as np
 from numpy.random import Generator
 
 from pyro_shuffle.ops import _lanes, _single_lanes
+from pyro_shuffle.ops._draws_numba import dot
 from pyro_shuffle.ops._exchange_numba import new_stream, swap_positions, write_matching
 from pyro_shuffle.ops._jit import cached_njit
 from pyro_shuffle.ops._lanes import exp, full, load, store
-from pyro_shuffle.ops._linear_numba import next_log_sigma
+from pyro_shuffle.ops._scales_numba import next_log_sigma
 from pyro_shuffle.ops._trajectory_numba import UNITS_AT_ONCE, Field, trajectory
-from pyro_shuffle.ops.linking.draws import dot
 from pyro_shuffle.ops.swap_layout import Layout
 
 _compiled = cached_njit(nogil=True, error_model="numpy")

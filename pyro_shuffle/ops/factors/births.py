@@ -15,6 +15,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import dot
 from pyro_shuffle.ops._factors_numba import exp_negative
 from pyro_shuffle.ops.buffet import HIGHEST_USAGE, LOWEST_USAGE
 from pyro_shuffle.ops.factors.arrays import ALPHA, GATE_MEDIAN, SHORTEST, SLOPE_VARIANCE, Chain, Design, Priors
@@ -31,7 +32,6 @@ from pyro_shuffle.ops.factors.numerics import (
     set_scaled,
     whitened,
 )
-from pyro_shuffle.ops.linking.draws import dot
 
 _RARE = 3.0  # rows; a factor with more is less often offered a death
 _LEAST_AIM = 1e-9  # added to each row's weight

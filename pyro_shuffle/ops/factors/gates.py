@@ -12,10 +12,10 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import dot, slice_step
 from pyro_shuffle.ops.buffet import HIGHEST_USAGE, LOGISTIC_NORMAL, LOWEST_USAGE
 from pyro_shuffle.ops.factors.arrays import GATE_MEDIAN, Chain, Design, Priors
 from pyro_shuffle.ops.factors.numerics import compiled, log_odds_of_any, product, set_scaled, sigmoid
-from pyro_shuffle.ops.linking.draws import dot, slice_step
 
 _HMC, _WHOLE, _FREE = range(3)  # the moves
 _LEAPFROG_STEPS = 4

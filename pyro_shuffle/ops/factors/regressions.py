@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import cholesky, dot, slice_step, solve_lower, solve_upper
 from pyro_shuffle.ops.factors.arrays import ALPHA, DIRECT_VARIANCE, GATE_MEDIAN, SLOPE_VARIANCE, Chain, Design, Priors
 from pyro_shuffle.ops.factors.numerics import add_scaled, compiled, curve, log, prior_variances, product, set_scaled
-from pyro_shuffle.ops.linking.draws import cholesky, dot, slice_step, solve_lower, solve_upper
 
 # Of the slice sampler's windows, for a logarithm.
 _VARIANCE_WIDTH = 3.0

@@ -15,11 +15,11 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import dot, inlined
 from pyro_shuffle.ops._lanes import WIDTH, full, load, store
 from pyro_shuffle.ops.factors.arrays import Chain, Design, Priors
 from pyro_shuffle.ops.factors.gates import draw_gate
 from pyro_shuffle.ops.factors.numerics import add_scaled, compiled, draw_switches, log, product, set_scaled, whitened
-from pyro_shuffle.ops.linking.draws import dot, inlined
 
 # A line of a row's matrix is two vectors of lanes, and ends with its h.
 _LINE = 2 * WIDTH

@@ -13,10 +13,10 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import dot
 from pyro_shuffle.ops.factors.arrays import DIRECT_VARIANCE, SLOPE_VARIANCE, Chain, Design, Priors
 from pyro_shuffle.ops.factors.numerics import add_scaled, compiled, prior_variances, product, whitened
 from pyro_shuffle.ops.factors.regressions import draw_normal
-from pyro_shuffle.ops.linking.draws import dot
 
 _DIRECTIONS = 11  # of the inputs, beside the constant
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled
 from pyro_shuffle.ops.linking import means, pairs, scores
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
@@ -27,7 +28,7 @@ from pyro_shuffle.ops.linking.arrays import (
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.draws import compiled, normal_mass
+from pyro_shuffle.ops.linking.draws import normal_mass
 from pyro_shuffle.ops.linking.effects import SHIFTS, draw_effects
 from pyro_shuffle.ops.linking.settling import settle_noise
 from pyro_shuffle.ops.linking.sweep import (

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from pyro_shuffle.ops.linking.draws import compiled
+from pyro_shuffle.ops._draws_numba import compiled
 from pyro_shuffle.ops.linking.records import Layout, Regressions, ratios_at
 
 _BOLDNESS = 0.9  # the chance of a swap that costs nothing; at 1, two equal outputs would only alternate

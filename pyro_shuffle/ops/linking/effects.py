@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import cholesky, compiled, dot, solve_lower, solve_upper
 from pyro_shuffle.ops.linking.arrays import (
     FIRST_TERM,
     GROUP_SCALE,
@@ -16,15 +17,7 @@ from pyro_shuffle.ops.linking.arrays import (
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.draws import (
-    cholesky,
-    compiled,
-    dot,
-    draw_deviation,
-    draw_multiplier,
-    solve_lower,
-    solve_upper,
-)
+from pyro_shuffle.ops.linking.draws import draw_deviation, draw_multiplier
 from pyro_shuffle.ops.linking.scores import source_normals
 
 SHIFTS = 4

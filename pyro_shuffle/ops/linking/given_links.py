@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled
 from pyro_shuffle.ops.linking.arrays import RATE, TAIL_SCALE, TAIL_SHARE, Outputs, Values, Work
 from pyro_shuffle.ops.linking.censored import CensoredSampler
-from pyro_shuffle.ops.linking.draws import compiled, normal_mass
+from pyro_shuffle.ops.linking.draws import normal_mass
 from pyro_shuffle.ops.linking.scores import piece_of, warp_lines, warped
 from pyro_shuffle.ops.linking.sweep import Sampler
 

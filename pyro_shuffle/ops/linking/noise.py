@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import cholesky, compiled, dot, slice_step, solve_lower, solve_upper
 from pyro_shuffle.ops.linking.arrays import (
     GROUP_NOISE_SCALE,
     NEAR,
@@ -18,16 +19,7 @@ from pyro_shuffle.ops.linking.arrays import (
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.draws import (
-    cholesky,
-    compiled,
-    dot,
-    draw_deviation,
-    slice_step,
-    solve_lower,
-    solve_upper,
-    tabulated,
-)
+from pyro_shuffle.ops.linking.draws import draw_deviation, tabulated
 from pyro_shuffle.ops.linking.scores import source_normals
 
 

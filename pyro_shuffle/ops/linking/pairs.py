@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled, dot, inlined, slice_step
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
@@ -20,17 +21,7 @@ from pyro_shuffle.ops.linking.arrays import (
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.draws import (
-    compiled,
-    dot,
-    draw_share,
-    inlined,
-    log_odds_of,
-    normal_mass,
-    share_at,
-    slice_step,
-    tabulated,
-)
+from pyro_shuffle.ops.linking.draws import draw_share, log_odds_of, normal_mass, share_at, tabulated
 from pyro_shuffle.ops.linking.scores import source_normals, warp_lines, warped
 
 _TINY = 1e-300

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_shuffle.ops.linking.draws import compiled, normal_mass
+from pyro_shuffle.ops._draws_numba import compiled
+from pyro_shuffle.ops.linking.draws import normal_mass
 from pyro_shuffle.ops.linking.scores import piece_of, warp_lines
 
 _TINY = 1e-300

@@ -8,8 +8,8 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled
 from pyro_shuffle.ops.linking.arrays import NEAR, Effects, Inputs, Outputs, Priors, Values, Work
-from pyro_shuffle.ops.linking.draws import compiled
 from pyro_shuffle.ops.linking.pairs import partner
 from pyro_shuffle.ops.linking.scores import source_normals
 

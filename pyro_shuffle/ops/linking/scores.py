@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled, slice_step
 from pyro_shuffle.ops.linking.arrays import FAR, NEAR, TAIL, TAIL_SCALE, Inputs, Outputs, Priors, Values, Work
-from pyro_shuffle.ops.linking.draws import compiled, slice_step, truncated_normal
+from pyro_shuffle.ops.linking.draws import truncated_normal
 from pyro_shuffle.ops.linking.warp import KNOTS, PIECE_MOMENTS, WARP_BASIS
 
 _FIRST_KNOT = KNOTS[0]

@@ -13,8 +13,9 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled
 from pyro_shuffle.ops.linking.arrays import FIRST_TERM, GROUP_SCALE, NEAR, Inputs, Outputs, Priors, Values, Work
-from pyro_shuffle.ops.linking.draws import compiled, draw_deviation, draw_multiplier
+from pyro_shuffle.ops.linking.draws import draw_deviation, draw_multiplier
 from pyro_shuffle.ops.linking.scores import source_normals
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import compiled, inlined
 from pyro_shuffle.ops.linking import means, noise, pairs, repeats, scores, singles
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
@@ -25,7 +26,6 @@ from pyro_shuffle.ops.linking.arrays import (
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.draws import compiled, inlined
 from pyro_shuffle.ops.linking.effects import SHIFTS, compute_effects, draw_effects
 from pyro_shuffle.ops.linking.settling import settle_noise
 

@@ -53,6 +53,6 @@ class Scale(NamedTuple):
 @cache
 def loops() -> Any:
     """The compiled loops. numba is slow to import."""
-    from pyro_shuffle.ops import _linear_numba
+    from pyro_shuffle.ops import _scales_numba
 
-    return _linear_numba
+    return _scales_numba

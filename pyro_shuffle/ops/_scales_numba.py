@@ -1,10 +1,11 @@
-"""The noise of a regression with Normal outputs, as compiled loops."""
+"""The scales of the fused line and network, as compiled loops: their priors, and the draw of sigma."""
 
 import math
 
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._draws_numba import interpolated
 from pyro_shuffle.ops._jit import cached_njit
 
 # The table of a scale's log prior, by its logarithm
@@ -29,15 +30,9 @@ def squares(y: np.ndarray, matching: np.ndarray, means: np.ndarray) -> np.ndarra
 
 
 @_compiled
-def log_prior(table: np.ndarray, log_sigma: float) -> float:
-    """By a cubic through four nodes, whose error is that of rounding for a smooth prior."""
-    place = (log_sigma - LOWEST) / STEP
-    if not 1 <= place < NODES - 2:
-        return -np.inf
-    n = int(place)
-    t = place % 1
-    outer = table[n + 2] * (t + 1) - table[n - 1] * (t - 2)
-    return t * (t - 1) * outer / 6 + (t + 1) * (t - 2) * (table[n] * (t - 1) - table[n + 1] * t) / 2
+def log_prior(table: np.ndarray, log_scale: float) -> float:
+    """The nodes are so close that, for a smooth prior, the error is that of rounding."""
+    return interpolated(table, (log_scale - LOWEST) / STEP)
 
 
 @_compiled
