@@ -15,11 +15,11 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 WIDTH = 8
+FUSE = ("contract",)  # allows fused multiply-adds, and keeps NaN and infinities
 
 _FLOATS = ir.VectorType(ir.DoubleType(), WIDTH)
 _INTEGERS = ir.VectorType(ir.IntType(64), WIDTH)
 _ROWS = types.Array(types.float64, 2, "C")
-_FUSE = ("contract",)  # allows fused multiply-adds, and keeps NaN and infinities
 
 
 class _Lanes(types.Type):
@@ -42,36 +42,43 @@ def _define(function: Callable, build: Callable) -> None:
     lower_builtin(function, _Lanes, _Lanes)(lambda context, builder, signature, values: build(builder, *values))
 
 
-_define(operator.add, lambda builder, x, y: builder.fadd(x, y, flags=_FUSE))
+_define(operator.add, lambda builder, x, y: builder.fadd(x, y, flags=FUSE))
 _define(operator.sub, lambda builder, x, y: builder.fsub(x, y))
-_define(operator.mul, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE))
+_define(operator.mul, lambda builder, x, y: builder.fmul(x, y, flags=FUSE))
 _define(operator.truediv, lambda builder, x, y: builder.fdiv(x, y))
 _define(max, lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 
 
-def _address(context: Any, builder: Any, array: Any, row: Any) -> Any:
-    data = context.make_array(_ROWS)(context, builder, array).data
-    return builder.gep(builder.bitcast(data, _FLOATS.as_pointer()), [row])
+def row_address(context: Any, builder: Any, rows: types.Array, array: Any, row: Any, vector: ir.VectorType) -> Any:
+    """Where a row lies in an array of the type ``rows``, each of whose rows is one ``vector``."""
+    data = context.make_array(rows)(context, builder, array).data
+    return builder.gep(builder.bitcast(data, vector.as_pointer()), [row])
 
 
-@intrinsic
-def load(typing: Any, array: Any, row: Any) -> Any:
-    """``array[row]``, for a row that is not negative."""
+def define_load_and_store(lanes: types.Type, vector: ir.VectorType, rows: types.Array) -> tuple[Any, Any]:
+    """``array[row]`` and ``array[row] = value`` for one type of lanes. The row must not be negative."""
+    alignment = rows.dtype.bitwidth // 8
 
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, *values), align=8)
+    @intrinsic
+    def load(typing: Any, array: Any, row: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            address = row_address(context, builder, rows, values[0], values[1], vector)
+            return builder.load(address, align=alignment)
 
-    return _LANES(_ROWS, types.int64), build
+        return lanes(rows, types.int64), build
+
+    @intrinsic
+    def store(typing: Any, array: Any, row: Any, value: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            address = row_address(context, builder, rows, values[0], values[1], vector)
+            builder.store(values[2], address, align=alignment)
+
+        return types.void(rows, types.int64, lanes), build
+
+    return load, store
 
 
-@intrinsic
-def store(typing: Any, array: Any, row: Any, value: Any) -> Any:
-    """``array[row] = value``, for a row that is not negative."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, *values[:2]), align=8)
-
-    return types.void(_ROWS, types.int64, _LANES), build
+load, store = define_load_and_store(_LANES, _FLOATS, _ROWS)
 
 
 @intrinsic
@@ -93,7 +100,7 @@ def exp(typing: Any, x: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def multiply_add(a: Any, b: Any, c: Any) -> Any:
-            return builder.fadd(builder.fmul(a, b, flags=_FUSE), c, flags=_FUSE)
+            return builder.fadd(builder.fmul(a, b, flags=FUSE), c, flags=FUSE)
 
         # x = n log(2) + r. Adding this number rounds to an integer, and leaves the exponent of 2^n in the low bits.
         rounder = _FLOATS(1.5 * 2**52 + 1023)

@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from pyro_shuffle.ops import _lanes
+from pyro_shuffle.ops._lanes import FUSE
 
 WIDTH = 2 * _lanes.WIDTH
 HALF = _lanes.WIDTH
@@ -20,7 +21,6 @@ HALF = _lanes.WIDTH
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _HALF_FLOATS = ir.VectorType(ir.FloatType(), HALF)
 _ROWS = types.Array(types.float32, 2, "C")
-_FUSE = ("contract",)  # allows fused multiply-adds, and keeps NaN and infinities
 
 
 class _SingleLanes(types.Type):
@@ -58,17 +58,15 @@ def _define(function: Callable, build: Callable) -> None:
 
 
 for _plus, _minus in (operator.add, operator.sub), (operator.iadd, operator.isub):
-    _define(_plus, lambda builder, x, y: builder.fadd(x, y, flags=_FUSE))
-    _define(_minus, lambda builder, x, y: builder.fsub(x, y, flags=_FUSE))
-_define(operator.mul, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE))
+    _define(_plus, lambda builder, x, y: builder.fadd(x, y, flags=FUSE))
+    _define(_minus, lambda builder, x, y: builder.fsub(x, y, flags=FUSE))
+_define(operator.mul, lambda builder, x, y: builder.fmul(x, y, flags=FUSE))
 _define(operator.truediv, lambda builder, x, y: builder.fdiv(x, y))
 _define(max, lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 _define(min, lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
 
 
-def _address(context: Any, builder: Any, array: Any, row: Any, kind: Any = _FLOATS) -> Any:
-    data = context.make_array(_ROWS)(context, builder, array).data
-    return builder.gep(builder.bitcast(data, kind.as_pointer()), [row])
+load, store = _lanes.define_load_and_store(_LANES, _FLOATS, _ROWS)
 
 
 @intrinsic
@@ -77,35 +75,15 @@ def zeros(typing: Any) -> Any:
 
 
 @intrinsic
-def load(typing: Any, array: Any, row: Any) -> Any:
-    """`array[row]`, for a row that is not negative."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, *values), align=4)
-
-    return _LANES(_ROWS, types.int64), build
-
-
-@intrinsic
-def store(typing: Any, array: Any, row: Any, value: Any) -> Any:
-    """`array[row] = value`, for a row that is not negative."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, *values[:2]), align=4)
-
-    return types.void(_ROWS, types.int64, _LANES), build
-
-
-@intrinsic
 def add_product(typing: Any, sums: Any, row: Any, x: Any, y: Any) -> Any:
     """Add both halves of `x * y` to a row of `sums` (rows, HALF). That takes half the stores of a whole row."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _address(context, builder, values[0], values[1], _HALF_FLOATS)
+        address = _lanes.row_address(context, builder, _ROWS, values[0], values[1], _HALF_FLOATS)
         total = builder.load(address, align=4)
         for start in (0, HALF):
             halves = [_picked(builder, value, list(range(start, start + HALF))) for value in values[2:]]
-            total = builder.fadd(total, builder.fmul(*halves, flags=_FUSE), flags=_FUSE)
+            total = builder.fadd(total, builder.fmul(*halves, flags=FUSE), flags=FUSE)
         builder.store(total, address, align=4)
 
     return types.void(_ROWS, types.int64, _LANES, _LANES), build

@@ -12,14 +12,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pyro_shuffle.ops._lanes import WIDTH
+from pyro_shuffle.ops._lanes import FUSE, WIDTH
 
 _WORDS = ir.VectorType(ir.IntType(32), WIDTH)
 _LONGS = ir.VectorType(ir.IntType(64), WIDTH)
 _SINGLES = ir.VectorType(ir.FloatType(), WIDTH)
 _DOUBLES = ir.VectorType(ir.DoubleType(), WIDTH)
 _ROOT_HALF = 0x3F3504F3  # the bits of √½ in float32
-_FUSE = ("contract",)
 
 
 class _Code:
@@ -87,8 +86,8 @@ class _Code:
         square = b.fmul(z, z)
         series = _SINGLES(2 / 7)
         for term in 2 / 5, 2 / 3, 2.0:
-            series = b.fadd(b.fmul(series, square, flags=_FUSE), _SINGLES(term), flags=_FUSE)
-        log = b.fadd(b.fmul(series, z, flags=_FUSE), b.fmul(power, _SINGLES(0.6931471805599453)), flags=_FUSE)
+            series = b.fadd(b.fmul(series, square, flags=FUSE), _SINGLES(term), flags=FUSE)
+        log = b.fadd(b.fmul(series, z, flags=FUSE), b.fmul(power, _SINGLES(0.6931471805599453)), flags=FUSE)
         is_lazy = b.icmp_unsigned("==", b.and_(words, _WORDS(15)), _WORDS(0))
         return b.select(is_lazy, _SINGLES(float("inf")), log)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_shuffle.ops.groups import Groups, invert
 
 _TILE = 1024  # positions that stay in the cache through all the rounds
-_SPARE = 8  # positions, which a vector instruction may read beyond the last
+_SPARE = 8  # positions that a vector instruction may read beyond the last: `_lanes.WIDTH`, whose import needs numba
 
 
 class Layout(NamedTuple):
