@@ -148,7 +148,6 @@ def write_matching(holder: np.ndarray, outputs: np.ndarray, before: np.ndarray, 
 def swap_tiles(
     before: np.ndarray,
     slopes: np.ndarray,
-    weights: np.ndarray,
     gaps: np.ndarray | None,
     layout: Layout,
     rounds: int,
@@ -164,7 +163,7 @@ def swap_tiles(
         for row in range(len(outputs)):
             place = u64(places[u64(before[chain, row])])
             holder[place] = row
-            slope[place] = weights[chain] * slopes[chain, row]
+            slope[place] = slopes[chain, row]
         if gaps is None:
             swap_positions(holder, slope, values, tiles, rounds, 0.0, stream)
         else:

@@ -16,7 +16,7 @@ from pyro_shuffle.ops._rescale_numba import rescale
 # No weight exceeds 1, so above this permanent all that underflowed is less than 1e-100 of the total.
 _SAFE_PERMANENT = 1e-150
 
-_compiled = cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_compiled = cached_njit(nogil=True, error_model="numpy")
 
 
 def log_permanent_and_marginals(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -39,24 +39,14 @@ class Exchange:
         self._layout = Layout.of(groups, values)
 
     def __call__(
-        self,
-        slopes: np.ndarray,
-        matching: Tensor,
-        rounds: int,
-        seed: int,
-        gaps: Gaps | None = None,
-        weights: np.ndarray | None = None,
+        self, slopes: np.ndarray, matching: Tensor, rounds: int, seed: int, gaps: Gaps | None = None
     ) -> tuple[Tensor, Tensor]:
-        """New matchings (chains, N), and the share of each that changed.
-
-        The `slopes` (chains, N) are float64, and each chain's are multiplied by its entry of `weights`.
-        """
+        """New matchings (chains, N), and the share of each that changed. The `slopes` (chains, N) are float64."""
         from pyro_shuffle.ops._exchange_numba import swap_tiles
 
         before = matching.contiguous().numpy()
         extra = None if gaps is None else torch.stack(gaps).numpy()
         after = np.empty_like(before)
         changed = np.empty(len(before), np.float32)
-        weights = np.ones(len(before)) if weights is None else weights
-        swap_tiles(before, slopes, weights, extra, self._layout, rounds, seed, after, changed)
+        swap_tiles(before, slopes, extra, self._layout, rounds, seed, after, changed)
         return torch.from_numpy(after), torch.from_numpy(changed)

@@ -5,7 +5,7 @@ import numpy as np
 from pyro_shuffle.ops._jit import cached_njit
 
 
-@cached_njit(nogil=True, no_cfunc_wrapper=True)
+@cached_njit(nogil=True)
 def deal(
     values: np.ndarray,
     inputs: np.ndarray,

@@ -19,7 +19,7 @@ from pyro_shuffle.ops.ties.prices import rescale
 _SAFE_TOTAL = 1e-150
 _LEVEL = 32  # a state's code has a bit for each value that it holds, and above this many bits its number of inputs
 
-_compiled = cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_compiled = cached_njit(nogil=True, error_model="numpy")
 _inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 

@@ -36,7 +36,7 @@ def rescale(scores: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
     return np.minimum((scores - best) + (prices[:, None] - prices[held]), 0.0), best.sum()
 
 
-@cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+@cached_njit(nogil=True, error_model="numpy")
 def _balance(scores: np.ndarray, excess: np.ndarray, prices: np.ndarray, held: np.ndarray) -> bool:
     """Pass inputs on from the values that too many hold, by the cheapest chains. False if there is no matching."""
     kinds = len(prices)

@@ -21,7 +21,7 @@ _NEGLIGIBLE = 40.0  # a term below exp(-40) is lost in rounding
 _ROOT_ROWS = 5  # of `WIDTH` roots
 _NEWTON_STEPS = 4
 
-_compiled = cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_compiled = cached_njit(nogil=True, error_model="numpy")
 _inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
