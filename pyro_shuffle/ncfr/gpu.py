@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
@@ -14,6 +13,7 @@ from pyro_shuffle.ncfr.moves import buffet
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.supplies import Dealt
+from pyro_shuffle.ops._backends import has_triton
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.failures import first_line
 from pyro_shuffle.program.fast_paths import disqualify, is_allowed
@@ -48,7 +48,7 @@ class TritonKernels:
     @staticmethod
     def qualifying(model: Reader, params: Parameters, rotations: int, births: str) -> TritonKernels | None:
         """None on a CPU, without Triton, or if even the column update has another form."""
-        if not model.x.is_cuda or not is_allowed(_PATH) or importlib.util.find_spec("triton") is None:
+        if not model.x.is_cuda or not is_allowed(_PATH) or not has_triton():
             return None
         if not model.sparse or model.has("phantom") or not {"slopes", "factor_mean"} <= model.updated:
             return None

@@ -13,6 +13,7 @@ from pyro_shuffle.infer.guards import require_counts
 from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.base import checking
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.swaps import changed_share
 from pyro_shuffle.models.ncfr import GATES
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ncfr import growth, start
@@ -203,7 +204,7 @@ class Factors(Kernel):
             if self._matching_sites or self._links is not None:
                 matching = rematch(model, self._subgroups, params, matching, logits, generator)
             if self._matching_sites:
-                info["rematched"] = (matching != state.matching).float().mean(1)
+                info["rematched"] = changed_share(state.matching, matching)
 
             all_slots = params.within(all_slots, slots)
             if whole is not None:

@@ -1,4 +1,4 @@
-"""Choose who runs the subset recursion off the CPU. Both choices are exact."""
+"""Choose between Triton and plain torch off the CPU. Both choices are exact."""
 
 import functools
 import importlib.util
@@ -11,15 +11,28 @@ import torch
 from pyro_shuffle.ops import _subsets_torch
 
 
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def warn_of_failed_check(work: str, device: torch.device, error: Exception) -> None:
+    warnings.warn(
+        f"The Triton code for {work} failed its check on {device}, so plain torch runs there instead. "
+        f"It is exact too, but slower. {type(error).__name__}: {error}",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
 def accelerated(device: torch.device) -> ModuleType:
-    """The Triton kernels on CUDA, if Triton is installed, and otherwise the torch reference."""
+    """The subset recursion in Triton on CUDA, if Triton is installed, and otherwise the torch reference."""
     return _tried_triton(device) if device.type == "cuda" else _subsets_torch
 
 
 @functools.cache
 def _tried_triton(device: torch.device) -> ModuleType:
     """Compare the kernels with the reference. This waits for the device, so it must precede a CUDA graph's capture."""
-    if importlib.util.find_spec("triton") is None:
+    if not has_triton():
         return _subsets_torch
     # Several tiles of sets and of groups, with wide, forbidden, infeasible and NaN logits.
     generator = torch.Generator().manual_seed(0)
@@ -36,11 +49,6 @@ def _tried_triton(device: torch.device) -> ModuleType:
         found = *_subsets_triton.log_permanent_and_marginals(logits), _subsets_triton.sample_matchings(logits, uniforms)
         torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-9, equal_nan=True, check_device=False)
     except Exception as error:  # Triton also fails without a C compiler, and on old cards
-        warnings.warn(
-            f"The Triton kernels for permanents failed their check on {device}, so plain torch runs there instead. "
-            f"It is exact too, but slower. {type(error).__name__}: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        warn_of_failed_check("permanents", device, error)
         return _subsets_torch
     return _subsets_triton

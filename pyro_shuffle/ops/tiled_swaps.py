@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
-import warnings
-
 import torch
 from torch import Tensor
 
+from pyro_shuffle.ops._backends import has_triton, warn_of_failed_check
 from pyro_shuffle.ops.groups import Groups, invert
 from pyro_shuffle.ops.swaps import pairings, swap
 
@@ -40,7 +38,7 @@ class TiledSwaps:
     @classmethod
     def checked(cls, groups: Groups, dtype: torch.dtype, values: Tensor | None = None) -> TiledSwaps | None:
         """None unless the kernel runs here, with noise of that `dtype`, and agrees with the reference."""
-        if groups.largest > LARGEST or importlib.util.find_spec("triton") is None:
+        if groups.largest > LARGEST or not has_triton():
             return None
         generator = torch.Generator(groups.starts.device).manual_seed(0)
 
@@ -57,12 +55,7 @@ class TiledSwaps:
             if not torch.equal(trial(*arguments), trial.reference(*arguments)):
                 raise ArithmeticError("its matchings differ from the reference's")
         except Exception as error:  # Triton also fails without a C compiler, and on old cards
-            warnings.warn(
-                f"The Triton kernel for swaps failed its check on {generator.device}, so plain torch runs there "
-                f"instead. It is exact too, but slower. {type(error).__name__}: {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            warn_of_failed_check("swaps", generator.device, error)
             return None
         return cls(groups, values)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_shuffle.compat import DispatchMode, abandon_pool, writes_in_place, written_arguments
+from pyro_shuffle.program.failures import first_line
 
 _Memory = set[weakref.ref[torch.UntypedStorage]]
 
@@ -196,5 +197,5 @@ def _without_collection() -> Iterator[None]:
 
 
 def _reason(error: RuntimeError) -> str:
-    line = str(error).strip().partition("\n")[0]
+    line = first_line(error)
     return "it waits for the host" if "synchronizing CUDA operation" in line else f"CUDA refused it ({line})"

@@ -145,7 +145,7 @@ class FusedSweep(Kernel):
             states = [State(*map(torch.cat, zip(*states, strict=True)))]
         fused = torch.cat([self._log_prob(state) for state in states]).view(shape)
         model = torch.cat([self.density.log_prob(state) for state in states]).view(shape)
-        slack = max(torch.finfo(after.point.dtype).eps ** 0.7, 1e-8) * (len(self._y) + model.abs() + model[0].abs())
+        slack = rounding_slack(model, len(self._y), after.point.dtype)
         if calls and calls >= 0.9 * self.warmup:  # rounding that only just passed must not cost the run
             slack = 10 * slack
         gap = fused - model
@@ -161,6 +161,11 @@ class FusedSweep(Kernel):
         if self._rounds:
             steps.append(Step(self.sites[-1:], self._swaps_text(), True))
         return steps
+
+
+def rounding_slack(log_probs: Tensor, terms: int, dtype: torch.dtype) -> Tensor:
+    """How far rounding may move each of `log_probs` against the first, if they are sums of so many `terms`."""
+    return max(torch.finfo(dtype).eps ** 0.7, 1e-8) * (terms + log_probs.abs() + log_probs[0].abs())
 
 
 def has_normal_outputs(target: Target, run: Run) -> bool:

@@ -18,6 +18,7 @@ from pyro_shuffle.infer.mcmc.kernels.fused import (
     FusedSweep,
     built_in_sigma,
     has_normal_outputs,
+    rounding_slack,
     standardised_outputs,
 )
 from pyro_shuffle.infer.mcmc.kernels.line import Levels, Line
@@ -105,7 +106,7 @@ class LineSweep(FusedSweep):
             model = torch.stack([self.density.log_prior(some.run(point)) for point in points]).double()
             gap = self._log_prior(points.double()) + torch.from_numpy(self._sigma.log_prior(points.double().numpy()))
             gap -= model
-            slack = max(torch.finfo(points.dtype).eps ** 0.7, 1e-8) * (100 + model.abs() + model[0].abs())
+            slack = rounding_slack(model, 100, points.dtype)
             if ((gap - gap[0]).abs() <= slack).all():
                 return super().if_it_agrees(state, far)
         return None
@@ -133,7 +134,7 @@ class LineSweep(FusedSweep):
         of_levels = None
         if (levels := line.levels) is not None:
             sizes = levels.sums(levels.weights)
-            centres = (levels.sums(x) / sizes).nan_to_num()
+            centres = levels.means(x)
             x = x - levels.weights * centres[:, levels.level]
             tensors = (levels.level.int(), levels.weights, sizes, centres, x @ x.T, line.precision)
             arrays = (part.contiguous().numpy() for part in (*tensors, line.precision @ line.centre))
@@ -223,6 +224,6 @@ class LineSweep(FusedSweep):
 
     def _swaps_text(self) -> str:
         sweeps = self.kernel_state.repeats.count
-        return (
-            super()._swaps_text() if sweeps == 1 else f"Metropolis swaps, {sweeps} turns with the others a sweep, fused"
-        )
+        if sweeps == 1:
+            return super()._swaps_text()
+        return f"Metropolis swaps, {sweeps} turns with the others a sweep, fused"

@@ -40,6 +40,10 @@ class Levels:
         """(..., J): the weighted sums of `values` (..., N)."""
         return values.new_zeros(*values.shape[:-1], len(self.index)).index_add_(-1, self.level, values * self.weights)
 
+    def means(self, values: Tensor) -> Tensor:
+        """(..., J): the weighted means of `values` (..., N), which are 0 for a level with no weight."""
+        return (self.sums(values) / self.sums(self.weights)).nan_to_num()
+
     def _log_gains(self, points: np.ndarray) -> np.ndarray:
         return np.log(self.first_gain) + self.growth * points[:, self.spread.place, None]
 

@@ -47,7 +47,7 @@ class Mirror(NamedTuple):
         levels = line.levels
         if levels is None or not _holds_whole_groups(target, levels.level):
             return None
-        centres = (levels.sums(line.x.T) / levels.sums(levels.weights)).nan_to_num()
+        centres = levels.means(line.x.T)
         change = _reflection(line.x.T, levels.weights * centres[:, levels.level])
         if change is None:
             return None

@@ -11,6 +11,7 @@ from pyro_shuffle.infer.kernel import Info, Kernel
 from pyro_shuffle.infer.mcmc.kernels.hmc import HMC, HMCState, has_many_rows
 from pyro_shuffle.infer.mcmc.kernels.summation import Summation
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.infer.swaps import changed_share
 from pyro_shuffle.matching import limits
 from pyro_shuffle.matching.starts import well_grouped
 from pyro_shuffle.models.primitive import matching_site
@@ -70,7 +71,7 @@ class SummedHMC(Kernel):
         if self._is_alone and self.kernel_state.calls < self.warmup:  # nothing reads the matching yet
             return state, info
         matching = self._summation.draw(state.point, generator)
-        info["rematched"] = (matching != state.matching).float().mean(1)
+        info["rematched"] = changed_share(state.matching, matching)
         return State(state.point, matching), info
 
     def plan_steps(self) -> list[Step]:
