@@ -15,7 +15,7 @@ import gc
 import itertools
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -324,3 +324,8 @@ def simulated_gpu(graphs=True):
         yield gpu
     assert gpu.stream == "default" and gpu.capture is None, "a capture left the stream in disorder"
     assert not gpu.open_pools and not gpu.capturing_generators, "a failed capture was not undone"
+
+
+def real_or_simulated_gpu(device):
+    """The stand-in, unless the tests' `device` is a GPU."""
+    return nullcontext() if device.type == "cuda" else simulated_gpu()

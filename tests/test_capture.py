@@ -3,12 +3,11 @@
 import gc
 import itertools
 import random
-from contextlib import nullcontext
 
 import pytest
 import torch
 from reference import seeded
-from simulated_gpu import simulated_gpu
+from simulated_gpu import real_or_simulated_gpu, simulated_gpu
 
 from pyro_shuffle.infer.fallback import with_fallback
 from pyro_shuffle.ops.noise import normal
@@ -19,7 +18,7 @@ from pyro_shuffle.program.fast_paths import Attempt, Disqualified, attempting
 
 @pytest.fixture
 def gpu(device):
-    with nullcontext() if device.type == "cuda" else simulated_gpu() as found:
+    with real_or_simulated_gpu(device) as found:
         yield found
 
 

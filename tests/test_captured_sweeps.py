@@ -1,6 +1,6 @@
 """Sweeps on a GPU, or on its stand-in: they replay as they would run, in few launches, and with no wait."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pyro
 import pyro.distributions as dist
@@ -9,7 +9,7 @@ import test_latent
 import torch
 from quadrature import sample
 from reference import seeded, simulate
-from simulated_gpu import simulated_gpu
+from simulated_gpu import real_or_simulated_gpu, simulated_gpu
 from test_device import with_discrete_sites
 
 import pyro_shuffle as ps
@@ -40,7 +40,7 @@ def sweeping(model, data, kernels, warmup, device, graphs=True):
     """A function that makes the next sweep, that sweep, and the stand-in. Without `graphs`, all calls are ordinary."""
     rows = data.rows.to(device)
     with (
-        nullcontext() if device.type == "cuda" else simulated_gpu() as gpu,
+        real_or_simulated_gpu(device) as gpu,
         pytest.MonkeyPatch.context() as patch,
         isolated(rows, seeded(0)),
     ):
@@ -107,7 +107,7 @@ def test_a_kernel_that_keeps_a_choice_from_its_graph_is_caught(device, monkeypat
 
     monkeypatch.setattr(HMC, "repeatable_move", forgetful)
     monkeypatch.setattr("pyro_shuffle.infer.mcmc.kernels.hmc._rounded", lambda steps: 1)
-    with nullcontext() if device.type == "cuda" else simulated_gpu():
+    with real_or_simulated_gpu(device):
         result = sample(ps.ShuffledRegression(), ps.Data.paired(X, Y), device, [HMC()], chains=2, draws=6, warmup=2)
     assert "begun again without CUDA graphs, since a replay of the sweep differed" in str(result.plan)
     assert "but not as a CUDA graph" in str(result.plan) and "ran in checked" not in str(result.plan)

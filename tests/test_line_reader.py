@@ -2,7 +2,6 @@
 
 import itertools
 from functools import cache
-from unittest import mock
 
 import numpy as np
 import pyro
@@ -126,9 +125,7 @@ def test_a_users_line_follows_its_closed_form(model, turns, device, monkeypatch)
 
 
 @pytest.mark.parametrize("fault", ["within", "sizes", "keep_their_outputs"])
-def test_a_fault_in_the_effects_draws_is_noticed(fault, device, monkeypatch):
-    if device.type != "cpu":
-        pytest.skip("the fused kernels run only on a CPU")
+def test_a_fault_in_the_effects_draws_is_noticed(fault, cpu, monkeypatch):
     sweep = _line_numba.sweep
 
     def faulty(values, before, design, levels, layout, pace, *rest):
@@ -140,7 +137,7 @@ def test_a_fault_in_the_effects_draws_is_noticed(fault, device, monkeypatch):
 
     monkeypatch.setattr(_line_numba, "sweep", faulty)
     with pytest.raises(Mismatch):
-        check(centred_slopes, device)
+        check(centred_slopes, cpu)
 
 
 def almost_linear(change):
@@ -175,7 +172,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", [None, *CHANGES])
 def test_a_model_that_is_not_quite_linear_takes_the_general_kernels(change, device, monkeypatch):
-    monkeypatch.setattr("pyro_shuffle.engines.general.GeneralEngine.may_have_modes", lambda *_: False)
+    monkeypatch.setattr(GeneralEngine, "may_have_modes", lambda *_: False)
     result = sample(almost_linear(CHANGES.get(change, lambda _: {})), data_on(device), device, draws=1, warmup=0)
     assert ("fused" in str(result.plan)) == (change is None and device.type == "cpu")
     assert "begun again" not in str(result.plan)
@@ -200,7 +197,7 @@ def test_a_line_in_awkward_units_and_single_precision(device):
 
 
 @pytest.mark.parametrize("has_levels", [False, True])
-def test_a_timestamp_beside_an_intercept(has_levels, cpu):
+def test_a_timestamp_beside_an_intercept(has_levels, cpu, monkeypatch):
     rng = np.random.default_rng(0)
     x, error = rng.normal(size=(2, 2000))
     level = np.arange(2000) % 10
@@ -215,8 +212,8 @@ def test_a_timestamp_beside_an_intercept(has_levels, cpu):
         ps.shuffled("y", dist.Normal(mean, 0.01), data)
 
     data = on_device(cpu, 1.7e9 + 3000 * x[:, None], y, np.arange(2000), level=level)
-    with mock.patch.object(GeneralEngine, "may_have_modes", return_value=False):
-        result = sample(model, data, cpu, chains=16, warmup=20)
+    monkeypatch.setattr(GeneralEngine, "may_have_modes", lambda *_: False)
+    result = sample(model, data, cpu, chains=16, warmup=20)
     scores = (3000 * result.posterior["slope"] - np.linalg.lstsq(design, y)[0][0]) * np.sqrt(2000 * x.var()) / 0.01
     assert "fused" in updates(result)["slope"]
     assert_means(np.dstack([scores, scores**2]), np.array([0, 1]), precision=0.15)

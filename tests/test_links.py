@@ -190,17 +190,15 @@ def twins(count=40):
     return ps.Data.from_pairs(*tables, pairs, ("input", "output"), target="y")
 
 
-def test_the_fused_sweep_agrees_with_the_general_one_and_a_planted_bug_does_not(device, monkeypatch):
-    if device.type != "cpu":
-        pytest.skip("the fused sweep serves on a CPU")
+def test_the_fused_sweep_agrees_with_the_general_one_and_a_planted_bug_does_not(cpu, monkeypatch):
     model = ps.LinkingModel(priors={"odds_power": 1.0})
     sites = ["slopes", "sigma", "intercept", "odds_shift", "mismatch_rate"]
-    general = fit(model, twins(), ps.MCMC(120, 60, thin=1, kernels=[ps.kernels.HMC(max_steps=8)]), device).summary(
+    general = fit(model, twins(), ps.MCMC(120, 60, thin=1, kernels=[ps.kernels.HMC(max_steps=8)]), cpu).summary(
         sites=sites
     )
 
     def worst():
-        result = fit(model, twins(), ps.MCMC(100), device)
+        result = fit(model, twins(), ps.MCMC(100), cpu)
         assert "fused" in str(result.plan)
         fused = result.summary(sites=sites)
         variances = sum(summary["sd"] ** 2 / summary["ess"] for summary in (fused, general))
