@@ -116,7 +116,7 @@ def test_a_fit_stays_on_the_datas_device(case):
 def test_ssem_does_not_sync_at_each_step(options, monkeypatch):
     # Both runs make the same number of progress reports, and check their graphs as often.
     monkeypatch.setattr("pyro_shuffle.infer.mode.ssem._REPORTS", 2)
-    monkeypatch.setattr("pyro_shuffle.matching.limits.swap_back_end", lambda *_: "torch")  # the others are a CPU's
+    monkeypatch.setattr("pyro_shuffle.matching.limits.swap_back_end", lambda *_: "torch")  # the others are compiled
     counts = []
     for epochs in (4, 12):
         method = ps.SSEM(epochs=epochs, batch_size=25, starts=1, plain=True, **options)

@@ -40,7 +40,7 @@ SWAP_ENTRIES = 20_000_000  # over all chains
 
 
 def swap_back_end(scores: PairScores, chains: int) -> Literal["product", "table", "torch"]:
-    """The quickest way to make swaps that is exact for these scores. The first two are compiled loops."""
+    """The quickest way to make swaps that is exact for these scores. The first two are in numba or Triton."""
     groups = scores.groups
     if scores.as_product() is not None and (scores.rows.x.is_cpu or not scores.has_gaps):
         return "product"

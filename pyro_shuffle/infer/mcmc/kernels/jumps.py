@@ -25,7 +25,8 @@ from pyro_shuffle.program.target import Run, Target
 # A move sorts the rows, which costs many sweeps. With k times this many rows, it is made in one sweep of k.
 _ROWS = 5000
 _RAREST = 12
-_FEATURES = 16  # likewise. With many, a move costs more, and a random direction seldom leads to another mode
+# It is rarer again for each so many features, since a random direction then seldom leads to another mode.
+_FEATURES = 16
 _SMALLEST = 1e-2  # of the lengths of steps and the angles of rotations, which are log-uniform up to 1
 
 
