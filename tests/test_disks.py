@@ -15,6 +15,7 @@ import pytest
 import pyro_shuffle as ps
 from pyro_shuffle import storage
 from pyro_shuffle.cli import main
+from pyro_shuffle.ops import _jit
 from pyro_shuffle.runtime import checkpoint
 
 resource = pytest.importorskip("resource")
@@ -134,6 +135,20 @@ print(full.loops.twice(3))
 """
     assert without_a_home(code, tmp_path) == "(2, 20, 1) 4\n6\n"
     assert not list(tmp_path.rglob("*.nb[ic]"))
+
+
+def test_a_loops_cache_follows_the_files_that_it_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr(_jit, "_FOLDER", tmp_path)
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "caller.py").write_text("from pyro_shuffle.ops.inner import (\n    middle,\n)\n")
+    (tmp_path / "inner" / "middle.py").write_text("from pyro_shuffle.ops.callee import step\n")
+
+    def stamp(changed, source):
+        (tmp_path / changed).write_text(source)
+        _jit._stamp.cache_clear()
+        return _jit._stamp(tmp_path / "caller.py")
+
+    assert stamp("callee.py", "step = 1") == stamp("other.py", "step = 3") != stamp("callee.py", "step = 2")
 
 
 def test_no_loop_insists_on_a_cache():

@@ -1,19 +1,24 @@
 """Compile by numba, with a cache on disk wherever one can be kept, and say so while it takes."""
 
 import gc
+import hashlib
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from numba import config, types
 from numba.core import event
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 from numba.core.registry import CPUDispatcher
 
 from pyro_shuffle.progress import working
 
 _COMPILING = "compiling for the first use, which can take a minute"
+_FOLDER = Path(__file__).parent
+_IMPORT = re.compile(r"^from pyro_shuffle\.ops([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -26,10 +31,10 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 class _Loop(CPUDispatcher):
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any], cache: type[FunctionCache]) -> None:
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any], store: type[FunctionCache]) -> None:
         super().__init__(function, targetoptions={"nopython": True, "no_cfunc_wrapper": True, **options})
         with suppress(RuntimeError):  # there is no folder for a cache
-            self._cache = cache(function)
+            self._cache = store(function)
 
 
 class _EntryLoop(_Loop):
@@ -45,7 +50,27 @@ class _EntryLoop(_Loop):
         return types.Dispatcher(self if self.overloads else self._twin)
 
 
+def _imported(path: Path) -> list[Path]:
+    """The files of this folder that one of them imports."""
+    found = []
+    for module, names in _IMPORT.findall(path.read_text(encoding="utf-8")):
+        place = _FOLDER.joinpath(*module.split("."))
+        found += [place.with_suffix(".py"), *(place / f"{name}.py" for name in re.findall(r"\w+", names))]
+    return [file for file in found if file.is_file()]
+
+
+@cache
+def _stamp(path: Path) -> str:
+    """A digest of a file, and of all that it imports from this folder. numba would look at the file alone."""
+    return hashlib.sha256(path.read_bytes() + "".join(map(_stamp, _imported(path))).encode()).hexdigest()
+
+
 class _OptionalCache(FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = _stamp(Path(function.__code__.co_filename))
+        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, stamp)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
             super().save_overload(signature, compiled)

@@ -1,7 +1,7 @@
 """A numba type for ``WIDTH`` float64 values that stay in vector registers, with ``+ - * /`` and ``max``.
 
 LLVM's own vectoriser keeps running sums in memory and has no vector exp. A vector type suits any processor,
-since LLVM splits it into the registers that there are. numba's cache does not notice a change to this file.
+since LLVM splits it into the registers that there are.
 """
 
 import math

@@ -1,6 +1,6 @@
 """A numba type for `WIDTH` float32 values that stay in vector registers, as `_lanes` has for float64.
 
-It has `+`, `-`, `*` and `/`, whose right side may be one number. numba's cache does not notice a change to this file.
+It has `+`, `-`, `*` and `/`, whose right side may be one number.
 """
 
 import operator

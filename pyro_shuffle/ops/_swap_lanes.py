@@ -1,6 +1,6 @@
 """The innermost loops of the swaps, written in LLVM for `WIDTH` positions at once, with their random numbers.
 
-numba's own vectoriser makes them a third as fast. Its cache does not notice a change to this file.
+numba's own vectoriser makes them a third as fast.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """Formulas that write LLVM code for `WIDTH` float64 values at once, and the elementary functions in that form.
 
 LLVM has no vector exp or log of its own. These treat NaN and infinities as torch does, and are right to a few units in
-the last place. numba's cache does not notice a change to this file.
+the last place.
 """
 
 from __future__ import annotations
