@@ -1,11 +1,13 @@
 """Wide data: coefficients that are drawn one at a time, categories with many levels, and sparse columns."""
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from reference import fit, seeded
-from scipy import special
+from quadrature import assert_means, sample
+from reference import fit, on_device, seeded
+from scipy import special, stats
 from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noqa: F401
 
 import pyro_shuffle as ps
@@ -164,3 +166,21 @@ def test_a_recorded_product_with_a_sparse_constant_is_the_dense_one(share):
     constants = {node: getattr(module, node.target) for node in module.graph.nodes if node.op == "get_attr"}
     assert sum(sparse_product(node, constants) is not None for node in module.graph.nodes) == 4 * (share < 0.1)
     torch.testing.assert_close(lowered(module)(*arguments), products(*arguments))
+
+
+@pytest.mark.parametrize("kernels", ["fused", "general"])
+def test_more_coefficients_than_rows_are_no_exact_function(kernels, device, request):
+    if kernels == "general":
+        request.getfixturevalue("unfused")
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10, 14))
+    y = rng.normal(x @ rng.normal(0, 0.2, 14), 1.0)
+
+    def model(data):
+        coef = pyro.sample("coef", dist.Normal(0.0, 0.2).expand([14]).to_event(1))
+        ps.shuffled("y", dist.Normal(data.x @ coef, pyro.sample("sigma", dist.HalfNormal(1.0))), data)
+
+    grid = np.linspace(0.005, 5, 500)
+    densities = [stats.multivariate_normal.logpdf(y, cov=0.04 * x @ x.T + sigma**2 * np.eye(10)) for sigma in grid]
+    draws = sample(model, on_device(device, x, y, np.arange(10)), device, chains=16, warmup=100).posterior["sigma"]
+    assert_means(draws, special.softmax(densities - grid**2 / 2) @ grid, precision=0.06)

@@ -25,7 +25,10 @@ _AS_HIGH = 5.0  # in log density
 
 
 class _ConditionalMode(MStep):
-    """The mode of the sites that the likelihood sees. Those above them stay put, since their joint mode can be zero."""
+    """The mode of the sites that the likelihood sees. Those above them stay put, since their joint mode can be zero.
+
+    So do all scales if there are as many numbers as outputs. The mode is then a spike at no noise, which holds no mass.
+    """
 
     def __init__(self, density: Density) -> None:
         super().__init__(density.target, True)
@@ -34,7 +37,11 @@ class _ConditionalMode(MStep):
         seen = seen_sites(target)
         self.free = target.rows.x.new_zeros(sum(target.sizes), dtype=torch.bool)
         self._rates = target.indices([name for name in seen if name in SITES])
-        self.free[target.indices([name for name in seen if name not in (*target.per_row, *SITES)])] = True
+        moved = [name for name in seen if name not in (*target.per_row, *SITES)]
+        unbounded = [name for name in moved if not target.sites[name].bounded]
+        assert target.rows.y is not None
+        can_interpolate = len(target.indices(unbounded)) >= target.rows.y.isfinite().sum()
+        self.free[target.indices(unbounded if can_interpolate else moved)] = True
 
     def solve(self, point: Tensor, table: Tensor, weights: Tensor) -> Tensor:
         """The rate of false pairs is freed last. It could otherwise rise to 1 before the slopes found the true ones."""
