@@ -226,4 +226,4 @@ FAULTS = {
 def test_planted_faults_are_noticed(case, device, monkeypatch):
     FAULTS[case](monkeypatch)
     with pytest.raises(Mismatch):
-        geweke(PROBLEMS[case], device, sweeps=3 if case == "student_t" else 5)
+        geweke(PROBLEMS[case], device, sweeps={"student_t": 3, "poisson": 15}.get(case, 5))

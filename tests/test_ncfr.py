@@ -146,7 +146,8 @@ def test_the_likelihood_of_groups_with_false_pairs_against_enumeration(device):
             .numpy()
         )
     expected = np.stack([pair[:, 0, 0], *twos], 1)
-    assert_agree(range(3), (np.exp(found) - expected) / expected.mean(0), (0.0, 0.0), precision=0.06)
+    units = (expected + expected.mean(0)) / 2  # so that the few draws with a high likelihood do not set the error
+    assert_agree(range(3), (np.exp(found) - expected) / units, (0.0, 0.0), precision=0.06)
 
 
 @pytest.mark.parametrize(("inputs", "options"), [(2, {}), (14, {"noise": "isotropic", "direct": False})])
