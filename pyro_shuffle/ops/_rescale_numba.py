@@ -1,11 +1,10 @@
 """Shift the rows and columns of logits so that their permanent cannot underflow, whatever their range."""
 
 import numpy as np
-from numba import njit
 
 from pyro_shuffle.ops._jit import cached_njit
 
-_inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_compiled = cached_njit(nogil=True, error_model="numpy")
 
 
 def rescale(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -21,7 +20,7 @@ def rescale(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return reduced, shift
 
 
-@cached_njit(nogil=True, error_model="numpy")
+@_compiled
 def _rescale(logits: np.ndarray, reduced: np.ndarray, shift: np.ndarray, reals: np.ndarray, links: np.ndarray) -> None:
     for g in range(len(logits)):
         shift[g] = _by_maxima(logits[g], reduced[g])
@@ -29,7 +28,7 @@ def _rescale(logits: np.ndarray, reduced: np.ndarray, shift: np.ndarray, reals: 
             shift[g] += _by_duals(reduced[g], reals, links)
 
 
-@_inner
+@_compiled
 def _by_maxima(logits: np.ndarray, reduced: np.ndarray) -> float:
     """Give each row and column a maximum of 0, and return the total taken out, if that is finite."""
     size = len(logits)
@@ -55,7 +54,7 @@ def _by_maxima(logits: np.ndarray, reduced: np.ndarray) -> float:
     return shift
 
 
-@_inner
+@_compiled
 def _by_duals(reduced: np.ndarray, reals: np.ndarray, links: np.ndarray) -> float:
     """Put zeros on the best matching and nothing positive elsewhere, so that the permanent is in [1, K!].
 

@@ -10,8 +10,9 @@ from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from pyro_shuffle.ops._jit import cached_njit
-from pyro_shuffle.ops._lanes import WIDTH, count_bits, empty, exp, full, load, store
+from pyro_shuffle.ops._lanes import WIDTH, count_bits, empty, full, load, store
 from pyro_shuffle.ops._rescale_numba import rescale
+from pyro_shuffle.ops._weights_numba import exponentiate
 
 # No weight exceeds 1, so above this permanent all that underflowed is less than 1e-100 of the total.
 _SAFE_PERMANENT = 1e-150
@@ -70,22 +71,7 @@ def _forward(
         for a in range(size):
             for b in range(size):
                 weights[np.uint64(a * size + b), lane] = logits[g, a, b]
-    shift = full(0.0)
-    for a in range(size):
-        top = load(weights, a * size)
-        for b in range(1, size):
-            top = max(top, load(weights, a * size + b))
-        for b in range(size):
-            store(weights, a * size + b, load(weights, a * size + b) - top)
-        shift = shift + top
-    for b in range(size):
-        top = load(weights, b)
-        for a in range(1, size):
-            top = max(top, load(weights, a * size + b))
-        for a in range(size):
-            store(weights, a * size + b, exp(load(weights, a * size + b) - top))
-        shift = shift + top
-    store(sums, 0, shift)
+    exponentiate(weights, size, size, None, sums)
     store(table, 0, full(1.0))
     for subset in range(1, len(table)):
         row = (count_bits(subset) - 1) * size

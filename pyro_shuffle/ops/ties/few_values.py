@@ -8,11 +8,11 @@ weights. Groups differ in their states, so the `WIDTH` lanes take the batch.
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from pyro_shuffle.ops._jit import cached_njit
-from pyro_shuffle.ops._lanes import WIDTH, empty, exp, full, load, store
+from pyro_shuffle.ops._lanes import WIDTH, empty, full, load, store
+from pyro_shuffle.ops._weights_numba import exponentiate
 from pyro_shuffle.ops.ties.prices import rescale
 
 # No weight exceeds 1, and `sums.py` bounds the number of terms, so above this total all that underflowed is negligible.
@@ -20,7 +20,6 @@ _SAFE_TOTAL = 1e-150
 _LEVEL = 32  # a state's code has a bit for each value that it holds, and above this many bits its number of inputs
 
 _compiled = cached_njit(nogil=True, error_model="numpy")
-_inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def solve(
@@ -83,7 +82,7 @@ def _safely(
     log_sums += shifts
 
 
-@_inner
+@_compiled
 def _number_states(counts: np.ndarray, strides: np.ndarray, codes: np.ndarray) -> tuple[int, int, int]:
     """Fill `strides` and `codes` for one group. Return its numbers of inputs, of values and of states."""
     size = 0
@@ -101,7 +100,7 @@ def _number_states(counts: np.ndarray, strides: np.ndarray, codes: np.ndarray) -
     return size, kinds, states
 
 
-@_inner
+@_compiled
 def _weigh(scores: np.ndarray, inputs: np.ndarray, counts: np.ndarray, weights: np.ndarray, shifts: np.ndarray) -> None:
     """Row `k D + j` of `weights` gets that of value j at input k. `shifts[0]` is what rescaling took out."""
     size = len(inputs)
@@ -111,25 +110,10 @@ def _weigh(scores: np.ndarray, inputs: np.ndarray, counts: np.ndarray, weights: 
         for k in range(size):
             for j in range(kinds):
                 weights[k * kinds + j, lane] = scores[b, j, inputs[k]]
-    shift = full(0.0)
-    for k in range(size):
-        top = load(weights, k * kinds)
-        for j in range(1, kinds):
-            top = max(top, load(weights, k * kinds + j))
-        for j in range(kinds):
-            store(weights, k * kinds + j, load(weights, k * kinds + j) - top)
-        shift = shift + top
-    for j in range(kinds):
-        top = load(weights, j)
-        for k in range(1, size):
-            top = max(top, load(weights, k * kinds + j))
-        for k in range(size):
-            store(weights, k * kinds + j, exp(load(weights, k * kinds + j) - top))
-        shift = shift + top * full(float(counts[j]))
-    store(shifts, 0, shift)
+    exponentiate(weights, size, kinds, counts, shifts)
 
 
-@_inner
+@_compiled
 def _forward(weights: np.ndarray, strides: np.ndarray, codes: np.ndarray, table: np.ndarray) -> None:
     """`table[state]` is the total weight of the ways in which the first inputs can hold that state's values."""
     store(table, 0, full(1.0))
@@ -144,7 +128,7 @@ def _forward(weights: np.ndarray, strides: np.ndarray, codes: np.ndarray, table:
         store(table, state, total)
 
 
-@_inner
+@_compiled
 def _backward(weights: np.ndarray, strides: np.ndarray, codes: np.ndarray, table: np.ndarray, sums: np.ndarray) -> None:
     """Overwrite `table` by the weight of the other inputs, over the total. Add each pair's cofactor to `sums`."""
     whole = len(codes) - 1

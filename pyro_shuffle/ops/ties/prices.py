@@ -6,13 +6,12 @@ each input that the commonest value does not get.
 """
 
 import numpy as np
-from numba import njit
 
 from pyro_shuffle.ops._jit import cached_njit
 
 _MARGIN = 1e-9  # so that inputs which are alike begin with the commonest value
 
-_inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_compiled = cached_njit(nogil=True, error_model="numpy")
 
 
 def rescale(scores: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
@@ -36,7 +35,7 @@ def rescale(scores: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
     return np.minimum((scores - best) + (prices[:, None] - prices[held]), 0.0), best.sum()
 
 
-@cached_njit(nogil=True, error_model="numpy")
+@_compiled
 def _balance(scores: np.ndarray, excess: np.ndarray, prices: np.ndarray, held: np.ndarray) -> bool:
     """Pass inputs on from the values that too many hold, by the cheapest chains. False if there is no matching."""
     kinds = len(prices)
@@ -61,7 +60,7 @@ def _balance(scores: np.ndarray, excess: np.ndarray, prices: np.ndarray, held: n
     return True
 
 
-@_inner
+@_compiled
 def _cheapest_move(scores: np.ndarray, prices: np.ndarray, held: np.ndarray, comer: np.ndarray) -> tuple:
     """The least loss with which an input can leave the values reached; its new value; and that input, or -1."""
     least = np.inf

@@ -22,10 +22,9 @@ _ROOT_ROWS = 5  # of `WIDTH` roots
 _NEWTON_STEPS = 4
 
 _compiled = cached_njit(nogil=True, error_model="numpy")
-_inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-@_inner
+@_compiled
 def _log_odds(scores: np.ndarray, inputs: np.ndarray, highs: int, odds: np.ndarray) -> float:
     """Fill `odds`. Return 0, or the log sum where that is NaN or -inf."""
     never_low = 0
@@ -43,7 +42,7 @@ def _log_odds(scores: np.ndarray, inputs: np.ndarray, highs: int, odds: np.ndarr
     return -np.inf if is_impossible or never_low > highs or never_high > len(inputs) - highs else 0.0
 
 
-@_inner
+@_compiled
 def _ranked(values: np.ndarray, rank: int) -> float:
     """The value of that rank, from 1 for the largest."""
     below = -np.inf
@@ -67,7 +66,7 @@ def _ranked(values: np.ndarray, rank: int) -> float:
             return pivot
 
 
-@_inner
+@_compiled
 def _logistic(odds: np.ndarray, centre: float, tilt: float, tails: np.ndarray, chances: np.ndarray) -> None:
     """Fill `chances` from the tilted log odds. `tails` is room for them, in rows of `WIDTH`."""
     flat = tails.reshape(-1)
@@ -90,7 +89,7 @@ def _moments(chances: np.ndarray) -> tuple[float, float]:
     return mean, variance
 
 
-@_inner
+@_compiled
 def _tilted(odds: np.ndarray, highs: int, tails: np.ndarray, chances: np.ndarray) -> tuple[float, float]:
     """Fill `chances`, whose sum is then close to `highs`. Return the tilt, and the variance of the draws' sum.
 
@@ -117,7 +116,7 @@ def _tilted(odds: np.ndarray, highs: int, tails: np.ndarray, chances: np.ndarray
             tilt += reach if mean < highs else -reach
 
 
-@_inner
+@_compiled
 def _log_multiple(scores: np.ndarray, inputs: np.ndarray, highs: int, chances: np.ndarray, tilt: float) -> float:
     """The log of the total weight over the chance of the sum. It counts from each input's likelier value."""
     total = 0.0
@@ -134,7 +133,7 @@ def _log_multiple(scores: np.ndarray, inputs: np.ndarray, highs: int, chances: n
     return total - math.log(product) + surplus * tilt
 
 
-@_inner
+@_compiled
 def _roots(size: int, highs: int, variance: float, cosines: np.ndarray, sines: np.ndarray) -> tuple[int, int]:
     """Fill in the roots that matter above the real axis. Return their number, and L.
 
@@ -154,7 +153,7 @@ def _roots(size: int, highs: int, variance: float, cosines: np.ndarray, sines: n
     return count, order
 
 
-@_inner
+@_compiled
 def _products(
     chances: np.ndarray, count: int, cosines: np.ndarray, sines: np.ndarray, reals: np.ndarray, imaginaries: np.ndarray
 ) -> None:
@@ -170,7 +169,7 @@ def _products(
         store(imaginaries, row, imaginary)
 
 
-@_inner
+@_compiled
 def _chance_of_sum(chances: np.ndarray, highs: int, variance: float, work: np.ndarray, given: np.ndarray) -> float:
     """The chance that the draws add up to `highs`. `given` gets that of each draw being 1 if they do.
 
