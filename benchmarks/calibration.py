@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 from journal import Journal, markdown, options
+from numpy.typing import ArrayLike
 from scipy import special, stats
 
 import pyro_shuffle as ps
@@ -16,6 +17,19 @@ LIKELIHOODS = ("normal", "poisson", "bernoulli")
 DESIGNS = {"4": [4] * 24, "16": [16] * 14, "64": [64] * 3, "mixed": [1] * 6 + [2, 2, 3, 3, 5, 5, 8, 13, 21, 32]}
 BINS = np.array([0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0001])
 METHOD = ps.MCMC(draws=100, warmup=100)
+
+
+def binned(probabilities: ArrayLike, is_true: ArrayLike, edges: ArrayLike = BINS) -> list[list[float]]:
+    """For each bin of probability: the number of pairs, how many are stated to be true, and how many are."""
+    weights = (None, probabilities, np.asarray(is_true, float))
+    return [np.histogram(probabilities, edges, weights=weight)[0].tolist() for weight in weights]
+
+
+def largest_gap(runs: list[dict]) -> float:
+    """Between stated and observed chances, over the runs' `bins` of at least 1,000 pairs, or else the fullest."""
+    pairs, stated, true = np.sum([run["bins"] for run in runs], 0)
+    gaps = np.abs(stated - true) / pairs.clip(min=1)
+    return gaps[pairs >= min(1000, pairs.max())].max()
 
 
 def trial(likelihood: str, design: str, seed: int, device: str = "cpu", method: ps.MCMC = METHOD) -> dict:
@@ -34,17 +48,14 @@ def trial(likelihood: str, design: str, seed: int, device: str = "cpu", method: 
         y = rng.poisson(np.exp(eta)) if likelihood == "poisson" else rng.binomial(1, special.expit(eta))
     owner = np.lexsort((rng.random(len(y)), groups))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ps.FitWarning)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.FitWarning)
         model = ps.ShuffledRegression(likelihood=likelihood, priors=priors)
         result = ps.fit(model, ps.Data(x, y[owner], groups), method, seed, device, progress=False, linking="joint")
     places = [np.ravel((result.posterior[name] < value).mean((0, 1))) for name, value in truth.items()]
     matches = result.matches()
-    probability, right = matches["probability"], matches["input"] == owner[matches["output"]]
-    bins = [
-        np.histogram(probability, BINS, weights=weights)[0].tolist() for weights in (None, probability, right * 1.0)
-    ]
-    return {"places": np.concatenate(places).tolist(), "bins": bins, "warned": bool(caught)}
+    bins = binned(matches["probability"], matches["input"] == owner[matches["output"]])
+    return {"places": np.concatenate(places).tolist(), "bins": bins}
 
 
 def assess(trials: list[dict]) -> dict:
@@ -53,11 +64,10 @@ def assess(trials: list[dict]) -> dict:
     counts = [np.histogram(column, 10, (0, 1))[0] for column in places.T]
     distance = np.abs(places - 0.5)
     covered = np.where(np.isclose(distance, 0.45), 0.5, distance < 0.45)
-    pairs, stated, right = np.sum([one["bins"] for one in trials], 0)
     return {
         "uniform": min(1.0, len(counts) * min(stats.chisquare(count).pvalue for count in counts)),
         "coverage": covered.mean(0),
-        "gap": np.max(np.abs(stated - right)[pairs >= 1000] / pairs[pairs >= 1000], initial=0),
+        "gap": largest_gap(trials),
     }
 
 

@@ -14,8 +14,8 @@ from itertools import product
 import numpy as np
 import pandas as pd
 from journal import Journal, markdown, options
-from real_data import measures
-from real_sets import SETS, Case, paired_fit, whole_table
+from real_data import judged, measures
+from real_sets import SETS, Case, mislinked, paired_fit, whole_table
 
 import pyro_shuffle as ps
 
@@ -71,9 +71,7 @@ def make_data(name: str, design: str, seed: int) -> tuple[ps.Data, Case]:
         return ps.Data.from_tables(table.drop(columns=["outcome", *carried]), outputs, key, **given), case
     if not carried:
         return ps.Data.from_tables(table, paired=True, **given), case
-    wrong = random.permutation(len(table))[: round(WRONG * len(table))]
-    sources = np.arange(len(table))
-    sources[wrong] = np.roll(wrong, 1)
+    sources = mislinked(len(table), round(WRONG * len(table)), random)
     linked = table.assign(**{column: table[column].array[sources] for column in ["outcome", *carried]})
     return ps.Data.from_linked(linked, output_columns=carried, **given), case
 
@@ -81,15 +79,7 @@ def make_data(name: str, design: str, seed: int) -> tuple[ps.Data, Case]:
 def fitted(name: str, design: str, chains: int, seed: int, device: str) -> dict:
     data, case = make_data(name, design, seed)
     model = ps.ShuffledRegression(likelihood=case.family)
-    result = ps.fit(model, data, ps.MCMC(chains=chains), seed, device, progress=False)
-    coef = result.posterior["coef"]
-    rate = result.posterior.get("mismatch_rate")
-    return {
-        "error": ((coef.mean((0, 1)) - case.paired) / case.error).tolist(),
-        "sd": (coef.std((0, 1)) / case.error).tolist(),
-        "codes": sorted({finding.code for finding in result.diagnose()}),
-        "rate": None if rate is None else float(rate.mean()),
-    }
+    return judged(ps.fit(model, data, ps.MCMC(chains=chains), seed, device, progress=False), case)
 
 
 def main() -> None:

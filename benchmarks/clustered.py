@@ -13,6 +13,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 from journal import Journal, markdown, options
+from real_sets import mislinked
 
 import pyro_shuffle as ps
 
@@ -43,10 +44,9 @@ def as_data(name: str, design: str, seed: int) -> ps.Data:
     formula = STUDIES[name][2]
     target, *features, school = dict.fromkeys(word for word in formula.replace(")", "").split() if word.isalpha())
     inputs = study(name)[[*features, school]]
-    y = study(name)[target].to_numpy().copy()
+    y = study(name)[target].to_numpy()
     if design == "linked":
-        wrong = random.permutation(len(y))[: round(_WRONG * len(y))]
-        y[wrong] = y[np.roll(wrong, 1)]
+        y = y[mislinked(len(y), round(_WRONG * len(y)), random)]
         return ps.Data.from_linked(inputs.assign(**{target: y}), formula=formula)
     key = school
     if design != "school":

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import multi_output
 import numpy as np
 import pandas as pd
 import torch
@@ -28,13 +29,6 @@ from pyro_shuffle.runtime.checkpoint import Loop
 
 def shuffled(rows: int, dtype: torch.dtype = torch.float32) -> ps.Data:
     return ps.Data(*(torch.from_numpy(part).to(dtype) for part in simulate(rows, 8)), np.arange(rows) // 8)
-
-
-def factors(rows: int, outputs: int) -> ps.Data:
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(rows, 70))
-    hidden = rng.normal(x @ rng.normal(size=(70, 20)) / 70**0.5, 0.3) * (rng.random((rows, 20)) < 0.5)
-    return ps.Data.paired(x, rng.normal(hidden @ rng.normal(size=(20, outputs)), 0.5))
 
 
 class Timing(NamedTuple):
@@ -125,7 +119,8 @@ def others(device: str, scale: int) -> None:
     """The other work that a GPU may speed up. A CPU makes few steps, since each is long and none is captured."""
     large = shuffled(1_000_000 // scale)
     linked = shuffled(20_000 // scale, torch.float64)
-    wide = factors(50_000 // scale, 500 // min(scale, 10))
+    split = multi_output.recipe(0, rows=50_000 // scale, outputs=500 // min(scale, 10))[0]
+    wide = ps.Data.paired(split.x, split.y)
     draws = 2 if device == "cpu" else 20
     works: dict[str, Callable[[str, int], Timing]] = {
         f"An SSEM epoch of a network on {len(large):,} rows": lambda place, steps: time_epochs(large, place, steps),

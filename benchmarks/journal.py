@@ -60,3 +60,9 @@ class Journal:
 def markdown(frame: pd.DataFrame) -> str:
     lines = [list(frame.columns), ["---"] * frame.shape[1], *frame.to_numpy().tolist()]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def as_table(records: list[dict]) -> pd.DataFrame:
+    """Records as they are, each after its key, with whole seconds."""
+    rows = [record["key"] | record | {"seconds": round(record["seconds"])} for record in records]
+    return pd.DataFrame(rows, dtype=object).drop(columns="key")

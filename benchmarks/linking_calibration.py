@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from calibration import binned, largest_gap
 from journal import Journal, markdown, options
 from scipy import stats
 
@@ -36,7 +37,7 @@ _BINARY = [(-_END, 0.3), (0.3, _END)]
 _SCORES = torch.linspace(-4.0, 4.0, 80_000, dtype=torch.float64)
 _THIN = 60
 _PAIR_DRAWS = 200
-_BINS = [0.0, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 1.0]
+_BINS = [0.0, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 1.0001]
 
 
 def example(design: str, groups: int, size: int) -> ps.Data:
@@ -170,8 +171,7 @@ def _bins(simulator: Simulator, truth: Truth, start: Truth, random: np.random.Ge
     is_open &= sampler.outputs.seen[:, None] & sampler.inputs.real
     if rows.is_linked:
         is_open &= sampler.inputs.doubtful
-    bins = np.digitize(stated[is_open], _BINS[1:-1])
-    return [np.bincount(bins, part, len(_BINS) - 1).tolist() for part in (None, stated[is_open], is_true[is_open])]
+    return binned(stated[is_open], is_true[is_open], _BINS)
 
 
 def least_p_value(ranks: pd.DataFrame) -> float:
@@ -190,8 +190,7 @@ def main() -> None:
         records = [journal.run(partial(trial, simulator, seed), design=design, seed=seed) for seed in range(runs)]
         ranks = pd.DataFrame([record["ranks"] for record in records])
         inside = ((ranks >= 2) & (ranks <= DRAWS - 2)).to_numpy().mean()
-        counts, stated, true = np.sum([record["bins"] for record in records], 0)
-        gap = (np.abs(stated - true) / counts.clip(min=1))[counts >= min(1000, counts.max())].max()
+        gap = largest_gap(records)
         lines.append([design, runs, ranks.shape[1], f"{least_p_value(ranks):.2f}", f"{inside:.3f}", f"{gap:.3f}"])
     columns = [
         "Design",

@@ -23,11 +23,13 @@ class Split(NamedTuple):
         return float(np.mean((prediction - self.test_y) ** 2))
 
 
-def recipe(seed: int, factors: int = 20, rows: int = 900, tests: int = 100) -> tuple[Split, np.ndarray, np.ndarray]:
-    """70 inputs drive factors that are each on in half of the rows, and those 50 outputs. Also loadings and slopes."""
+def recipe(
+    seed: int, factors: int = 20, rows: int = 900, tests: int = 100, outputs: int = 50
+) -> tuple[Split, np.ndarray, np.ndarray]:
+    """70 inputs drive factors that are each on in half of the rows, and those the outputs. Also loadings and slopes."""
     rng = np.random.default_rng(seed)
     x, slopes = rng.normal(size=(rows + tests, 70)), rng.normal(size=(70, factors)) / 70**0.5
-    loadings = rng.normal(size=(factors, 50))
+    loadings = rng.normal(size=(factors, outputs))
     hidden = rng.normal(x @ slopes, 0.3) * (rng.random((len(x), factors)) < 0.5)
     y = rng.normal(hidden @ loadings, 0.5)
     return Split(x[:rows], y[:rows], x[rows:], y[rows:]), loadings, slopes @ loadings / 2

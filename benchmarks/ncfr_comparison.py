@@ -91,7 +91,7 @@ def draw(runs: pd.DataFrame) -> plt.Figure:
 def main() -> None:
     arguments = options(__doc__, data=False).parse_args()
     journal, split = Journal("ncfr-comparison", arguments), multi_output.recipe(0)[0]
-    for scheme, variant in product(SCHEMES, ["default", "full-rank regression"] if arguments.quick else VARIANTS):
+    for scheme, variant in product(SCHEMES, ["direct term", "full-rank regression"] if arguments.quick else VARIANTS):
         # Rows without outputs tell EM and least squares nothing, so their two schemes are one.
         if scheme == "predict" or VARIANTS[variant][1] is not None:
             work = partial(measure, split, variant, scheme, 10 if arguments.quick else 500, arguments.device)

@@ -5,8 +5,7 @@ from functools import partial
 
 import multi_output
 import numpy as np
-import pandas as pd
-from journal import Journal, markdown, options
+from journal import Journal, as_table, markdown, options
 
 import pyro_shuffle as ps
 from pyro_shuffle.ncfr import alignment
@@ -32,11 +31,6 @@ def measure(factors: int, seed: int, method: ps.MCMC, device: str, gates: str = 
     }
 
 
-def table(records: list[dict]) -> str:
-    rows = [record["key"] | record | {"seconds": round(record["seconds"])} for record in records]
-    return markdown(pd.DataFrame(rows, dtype=object).drop(columns="key"))
-
-
 def main() -> None:
     parser = options(__doc__, data=False)
     parser.add_argument("--parts", nargs="+", default=["recovery", "mixing"], choices=["recovery", "mixing"])
@@ -44,7 +38,8 @@ def main() -> None:
     journal, quick, device = Journal("ncfr-recovery", arguments), arguments.quick, arguments.device
     if "recovery" in arguments.parts:
         method, cases = (ps.MCMC(10, 30, 1), [(3, 0)]) if quick else (ps.MCMC(), RECOVERY)
-        print(table([journal.run(partial(measure, k, s, method, device), factors=k, seed=s) for k, s in cases]))
+        records = [journal.run(partial(measure, k, s, method, device), factors=k, seed=s) for k, s in cases]
+        print(markdown(as_table(records)))
     if "mixing" in arguments.parts:
         records = []
         for start, rotations in STARTS[:1] if quick else STARTS:
@@ -52,7 +47,7 @@ def main() -> None:
             method = ps.MCMC(10, 30, 1, kernels) if quick else ps.MCMC(250, 3500, 1, kernels)
             work = partial(measure, 20, 0, method, device, "constant")
             records.append(journal.run(work, start=start, rotations=rotations))
-        print(table(records))
+        print(markdown(as_table(records)))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import multi_output
 import numpy as np
 import pandas as pd
-from journal import Journal, markdown, options
+from journal import Journal, as_table, markdown, options
 from scipy.optimize import linear_sum_assignment
 from sklearn.linear_model import RidgeCV
 
@@ -147,8 +147,7 @@ def main() -> None:
             )
             for value, seed in product(values[: 1 if arguments.quick else None], arguments.seeds)
         ]
-        rows = [record["key"] | record | {"seconds": round(record["seconds"])} for record in records]
-        print(markdown(pd.DataFrame(rows, dtype=object).drop(columns=["key", "part", "gates"])))
+        print(markdown(as_table(records).drop(columns=["part", "gates"])))
 
 
 if __name__ == "__main__":

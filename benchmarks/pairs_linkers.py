@@ -12,6 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+from calibration import binned
 from journal import Journal, markdown, options
 from real_sets import SETS, make_case, paired_fit
 from scipy.special import expit
@@ -76,16 +77,11 @@ def trial(name: str, distortion: str, seed: int, linking: str, device: str) -> d
         "true pairs": estimate(both, both),
         "threshold": estimate(first[kept["input"]], second[kept["output"]]),
         "fit": [coef.mean((0, 1)).tolist(), coef.std((0, 1)).tolist()],
-        "bins": {column: _binned(found[column], found["true"]) for column in ("probability", "probability_linker")},
+        "bins": {
+            column: binned(found[column], found["true"], BINS) for column in ("probability", "probability_linker")
+        },
         "codes": sorted({finding.code for finding in result.diagnose()}),
-        "calibration": [float(result.posterior[name].mean()) for name in ("odds_shift", "odds_power", "mismatch_rate")],
     }
-
-
-def _binned(probabilities: pd.Series, is_true: pd.Series) -> list[list[float]]:
-    """For each bin, the number of pairs, of expected links and of true ones."""
-    weights = (None, probabilities, is_true.astype(float))
-    return [np.histogram(probabilities, BINS, weights=weight)[0].tolist() for weight in weights]
 
 
 def measures(runs: pd.DataFrame) -> dict:

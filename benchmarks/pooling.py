@@ -11,19 +11,17 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import statsmodels.api as sm
 from journal import Journal, markdown, options
 from real_data import case_data
-from real_sets import SETS, Case, make_case
+from real_sets import SETS, Case, glm, make_case
 
 import pyro_shuffle as ps
 
 DESIGNS = {"own": "Own keys", "linked 0.15": "Linked, 15% wrong"}
-FAMILIES = {"normal": sm.families.Gaussian, "bernoulli": sm.families.Binomial, "poisson": sm.families.Poisson}
 
 
 def regression(case: Case, frame: pd.DataFrame):
-    model = sm.GLM(frame["outcome"], sm.add_constant(frame[case.features]), FAMILIES[case.family]())
+    model = glm(frame[case.features], frame["outcome"], case.family)
     if not case.key:
         return model.fit(cov_type="HC0")
     return model.fit(cov_type="cluster", cov_kwds={"groups": frame.groupby(case.key).ngroup()})

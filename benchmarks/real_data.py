@@ -18,7 +18,7 @@ from real_sets import SETS, Case, make_case
 
 import pyro_shuffle as ps
 
-# The heading of each design, and whether its outputs are continuous.
+# The heading of each design.
 DESIGNS = {
     "own": "Own keys",
     "eights": "Random groups of 8",
@@ -44,6 +44,11 @@ def fitted(case: Case, design: str, linking: str, seed: int, device: str) -> dic
     model = ps.ShuffledRegression(likelihood=case.family)
     method, choice = (None, None) if linking == "default" else (JOINT, linking)
     result = ps.fit(model, case_data(case, design), method, seed, device, progress=False, linking=choice)
+    return judged(result, case)
+
+
+def judged(result: ps.Result, case: Case) -> dict:
+    """A fit's errors and deviations, in standard errors of the estimate from the true pairs."""
     coef = result.posterior["coef"]
     rate = result.posterior.get("mismatch_rate")
     return {

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from calibration import binned, largest_gap
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
 
 TRUTH = pd.Series({"coef[age]": 1.0, "coef[dose]": -0.5, "intercept": 2.0, "sigma": 0.5})
 METHOD = ps.MCMC(draws=300, warmup=150, chains=2, thin=1)
-BINS = np.array([0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0001])
 SIZES = [1] * 40 + [2] * 30 + [3] * 20 + [5] * 12 + [10] * 6 + [20, 30, 60, 200]
 # The share of outputs that are strangers', the overlap that is assumed, and the share of age's variance between groups.
 TABLES = [
@@ -57,8 +57,7 @@ def linked(scored: bool, seed: int, device: str) -> dict:
     (result, found), design = fitted(data, seed, device), np.c_[table[["age", "dose"]], np.ones(1000)]
     outputs, inputs, chances = (part.cpu().numpy() for part in result.fit.estimate.pairs)  # matches(), less the owners
     doubt = 1 - np.bincount(outputs, chances * (outputs == inputs)).clip(max=1)
-    bins = [np.histogram(doubt, BINS, weights=weights)[0].tolist() for weights in (None, doubt, wrong * 1.0)]
-    return found | {"bins": bins, "least squares": np.linalg.lstsq(design, table["y"])[0][0]}
+    return found | {"bins": binned(doubt, wrong), "least squares": np.linalg.lstsq(design, table["y"])[0][0]}
 
 
 def assess(runs: list[dict]) -> dict:
@@ -93,14 +92,13 @@ def main() -> None:
     tables = [dict(zip(headings, map(str, case), strict=True)) | assess(runs[case]) for case in TABLES if case in runs]
     links = []
     for scored in runs.keys() & {False, True}:
-        count, stated, wrong = np.sum([run["bins"] for run in runs[scored]], 0)
-        squares, gaps = [run["least squares"] for run in runs[scored]], abs(stated - wrong) / count.clip(min=1)
+        squares = [run["least squares"] for run in runs[scored]]
         links.append(
             {
                 "Scores": scored,
                 **assess(runs[scored]),
                 "Least squares": f"{np.mean(squares):.3f}",
-                "Gap": f"{gaps[count >= 1000].max(initial=0):.3f}",
+                "Gap": f"{largest_gap(runs[scored]):.3f}",
             }
         )
     for table in (tables, links):

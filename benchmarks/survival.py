@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 from journal import Journal, markdown, options
+from real_sets import mislinked
 
 import pyro_shuffle as ps
 
@@ -60,9 +61,7 @@ def log_ratios(table: pd.DataFrame, likelihood: str) -> tuple[np.ndarray, np.nda
 
 
 def with_wrong_links(table: pd.DataFrame, seed: int) -> pd.DataFrame:
-    wrong = np.random.default_rng(seed).permutation(len(table))[: round(_WRONG * len(table))]
-    owners = np.arange(len(table))
-    owners[wrong] = np.roll(wrong, 1)
+    owners = mislinked(len(table), round(_WRONG * len(table)), np.random.default_rng(seed))
     return table.drop(columns=_OUTPUTS).join(table[_OUTPUTS].iloc[owners].reset_index(drop=True))
 
 

@@ -11,15 +11,14 @@ from functools import cache, partial
 
 import numpy as np
 import pandas as pd
-import statsmodels.api as sm
 from journal import Journal, markdown, options
+from real_sets import glm, mislinked
 from scipy import special
 
 import pyro_shuffle as ps
 
 FEATURES = ["education", "experience"]
 TERMS = ["intercept", *(f"coef[{name}]" for name in FEATURES)]
-FAMILIES = {"normal": sm.families.Gaussian, "bernoulli": sm.families.Binomial}
 ROWS = 600
 GROUP = 4
 CASES = [  # with the number of samples
@@ -47,8 +46,7 @@ def population(family: str) -> pd.DataFrame:
 
 def regression(family: str, frame: pd.DataFrame, weighted: bool = True):
     weights = frame["w"] if weighted else None
-    model = sm.GLM(frame["y"], sm.add_constant(frame[FEATURES]), FAMILIES[family](), var_weights=weights)
-    return model.fit(cov_type="HC0")
+    return glm(frame[FEATURES], frame["y"], family, weights).fit(cov_type="HC0")
 
 
 def lose_pairs(sample: pd.DataFrame, design: str, random: np.random.Generator) -> ps.Data:
@@ -57,9 +55,7 @@ def lose_pairs(sample: pd.DataFrame, design: str, random: np.random.Generator) -
     if design == "paired":
         return ps.Data.from_tables(sample, paired=True, **roles)
     if design == "linked":
-        wrong = random.permutation(len(sample))[: len(sample) // 5]
-        y = sample["y"].to_numpy(copy=True)
-        y[wrong] = y[np.roll(wrong, 1)]
+        y = sample["y"].to_numpy()[mislinked(len(sample), len(sample) // 5, random)]
         return ps.Data.from_linked(sample.assign(y=y), **roles)
     keyed = sample.assign(batch=random.permutation(len(sample)) // GROUP)
     share = 0.9 if design == "partial" else 1.0
