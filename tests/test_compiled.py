@@ -119,7 +119,7 @@ FUNCTIONS = [
 @pytest.mark.usefixtures("defaults")
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_graph_equals_its_function_at_other_arguments(function):
-    graph = record(lambda *arguments: (function(*arguments),), (torch.randn(3, 2), torch.randn(2)))
+    graph = record(lambda *arguments: (function(*arguments),), (torch.randn(3, 2), torch.randn(2))).in_torch
     for _ in range(2):
         a, b = torch.randn(3, 2), torch.randn(2)
         torch.testing.assert_close(graph(a.clone(), b.clone())[0], function(a, b))

@@ -14,14 +14,14 @@ import torch
 from quadrature import sample
 from reference import fit, seeded, simulate
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import pyro_shuffle as ps
+from pyro_shuffle.compat import DispatchMode
 from pyro_shuffle.guides import SparseGuide
 from pyro_shuffle.ops import candidates, swaps
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.groups import Groups, invert
+from pyro_shuffle.program.batching import tensors_among
 
 aten = torch.ops.aten
 X, Y, GROUPS = simulate([4, 1, 3, 2] * 5)
@@ -38,13 +38,13 @@ _SYNCS = {
 _COPIES = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist}
 
 
-class Watch(TorchDispatchMode):
+class Watch(DispatchMode):
     def __init__(self):
         super().__init__()
         self.syncs, self.mixed = 0, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_among(args, kwargs or {})
         if len({tensor.device for tensor in tensors}) > 1:
             self.mixed.append(func)  # kept, since a caller may catch the error and fall back
             raise AssertionError(f"{func} mixes devices")
@@ -70,6 +70,13 @@ def watched():
     with pyro.validation_enabled(False), torch.device("meta"), Watch() as watch, CountCopies(watch):
         yield watch
     assert not watch.mixed
+
+
+@pytest.fixture(autouse=True)
+def short_refits(monkeypatch):
+    """A check of these short fits samples again on paired rows. A few sweeps show where its tensors are."""
+    monkeypatch.setattr("pyro_shuffle.diagnostics.cost._WARMUP", 6)
+    monkeypatch.setattr("pyro_shuffle.diagnostics.cost._DRAWS", 4)
 
 
 def test_the_check_notices_a_stray_tensor_and_each_kind_of_sync():

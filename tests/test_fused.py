@@ -144,6 +144,16 @@ def test_calls_grow_longer_only_where_the_matching_drags(cpu):
     assert turns[2] < 20 < turns[50]
 
 
+def test_calls_grow_shorter_again_once_the_chains_have_arrived():
+    draws = np.random.default_rng(seeded(0)).normal(size=(200, 4, 6))
+    draws[:12] += np.linspace(20, 0, 12)[:, None, None]
+    repeats, counts = Repeats(), []
+    for calls, values in enumerate(draws, 1):
+        repeats.observe(values, 2000, calls, len(draws))
+        counts.append(repeats.count)
+    assert counts[12] > 7 and counts[-1] <= 3
+
+
 BENT_X = np.array([[-1.5, 2.0], [-0.6, 5.0], [0.1, 1.0], [0.7, 4.0], [1.6, 3.0]])
 BENT_Y, BENT_GROUPS = np.array([-1.0, 1.2, 2.0, 1.5, -0.4]), np.array([0, 1, 1, 2, 3])
 

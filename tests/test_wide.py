@@ -162,10 +162,11 @@ def test_a_recorded_product_with_a_sparse_constant_is_the_dense_one(share):
         return x @ vector, means, x @ batch.T, means @ x
 
     arguments = [torch.randn(shape, dtype=torch.float64) for shape in ((300,), (4, 300))]
-    module = record(products, tuple(map(torch.zeros_like, arguments)))
-    constants = {node: getattr(module, node.target) for node in module.graph.nodes if node.op == "get_attr"}
-    assert sum(sparse_product(node, constants) is not None for node in module.graph.nodes) == 4 * (share < 0.1)
-    torch.testing.assert_close(lowered(module)(*arguments), products(*arguments))
+    recording = record(products, tuple(map(torch.zeros_like, arguments)))
+    nodes = recording.graph.nodes
+    constants = {node: getattr(recording.constants, node.target) for node in nodes if node.op == "get_attr"}
+    assert sum(sparse_product(node, constants) is not None for node in nodes) == 4 * (share < 0.1)
+    torch.testing.assert_close(lowered(recording)(*arguments), products(*arguments))
 
 
 @pytest.mark.parametrize("kernels", ["fused", "general"])

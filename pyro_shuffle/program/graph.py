@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,7 +32,18 @@ class _WritesThroughView(Exception):
     pass
 
 
-def record(function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> fx.GraphModule:
+@dataclass
+class Recording:
+    graph: fx.Graph
+    constants: torch.nn.Module  # whose buffers the graph reads
+
+    @cached_property
+    def in_torch(self) -> fx.GraphModule:
+        """The graph as a function. Its code takes a while to write, and a CPU seldom needs it."""
+        return fx.GraphModule(self.constants, self.graph)
+
+
+def record(function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> Recording:
     """A graph that maps tensors shaped like `arguments` to the tuple of tensors that `function` returns."""
     try:
         return _Recorder().run(function, arguments)
@@ -53,7 +66,7 @@ class _Recorder(DispatchMode):
         self.constants: dict[int, tuple[Tensor, fx.Node]] = {}
         self.known: dict[Any, fx.Node] = {}
 
-    def run(self, function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> fx.GraphModule:
+    def run(self, function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> Recording:
         for index, argument in enumerate(arguments):
             self._bind(argument, self.graph.placeholder(f"argument_{index}"))
             self.viewed[argument] = True
@@ -63,7 +76,7 @@ class _Recorder(DispatchMode):
         for node in reversed(list(self.graph.nodes)):
             if node.op in ("call_function", "get_attr") and not node.users:
                 self.graph.erase_node(node)
-        return fx.GraphModule(self.root, self.graph)
+        return Recording(self.graph, self.root)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

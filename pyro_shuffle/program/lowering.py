@@ -21,7 +21,7 @@ from pyro_shuffle.compat import all_arguments, without_autograd, writes_in_place
 from pyro_shuffle.ops.interpreter import loop
 from pyro_shuffle.ops.interpreter.assembler import Assembler, Slot, Unsupported, constant, empty
 from pyro_shuffle.ops.interpreter.rules import RULES
-from pyro_shuffle.program.graph import described, quick_tanh
+from pyro_shuffle.program.graph import Recording, described, quick_tanh
 from pyro_shuffle.program.sparse import sparse_product
 
 aten = torch.ops.aten
@@ -39,11 +39,11 @@ class _Stopped(Exception):
     """The interpreter met an index out of range, an integer that it cannot hold, or a matrix with no root."""
 
 
-def lowered(module: fx.GraphModule) -> Callable[..., tuple[Tensor, ...]]:
-    """A function that gives the results of `module`, which `record` has made. Threads take turns at its arena."""
-    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+def lowered(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
+    """A function that gives the results of `recording`. Threads take turns at its arena."""
+    inputs = [node for node in recording.graph.nodes if node.op == "placeholder"]
     expected = [(node.meta["shape"], node.meta["dtype"]) for node in inputs]
-    constants, steps = _Lowering(module).steps()
+    constants, steps = _Lowering(recording).steps()
     turn = threading.Lock()
 
     def run(*arguments: Tensor) -> tuple[Tensor, ...]:
@@ -59,22 +59,22 @@ def lowered(module: fx.GraphModule) -> Callable[..., tuple[Tensor, ...]]:
                 pass  # torch gives the right results, or its own error
             else:
                 return results
-            return tuple(module(*arguments))
+            return tuple(recording.in_torch(*arguments))
 
     return run
 
 
 class _Lowering:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, recording: Recording) -> None:
         self._code = Assembler()
         self._slots: dict[fx.Node, Any] = {}  # a slot, or a list of them, for each value in the arena
         self._tensors: set[fx.Node] = set()  # the values that exist outside it
         self._constants: Values = {}
         self._plan: list[tuple[Callable[..., Step], tuple[Any, ...], list[fx.Node]]] = []  # with the tensors it reads
         self._planned = 0  # how many instructions the plan runs so far
-        for node in module.graph.nodes:
+        for node in recording.graph.nodes:
             if node.op == "get_attr":
-                self._constants[node] = getattr(module, str(node.target))
+                self._constants[node] = getattr(recording.constants, str(node.target))
                 node.meta.update(described(self._constants[node]))
             if node.op in ("placeholder", "get_attr"):
                 self._tensors.add(node)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from pyro_shuffle.ops.sums import index_add, scatter_add
 from pyro_shuffle.program.capture import Captured
-from pyro_shuffle.program.graph import record
+from pyro_shuffle.program.graph import Recording, record
 
 Tensors = tuple[Tensor, ...]
 
@@ -38,20 +38,19 @@ def replayable(function: Callable[..., Sequence[Tensor]], examples: Sequence[Ten
         RuntimeError: if its shapes or its control flow depend on its arguments' values.
     """
     arguments = tuple(example.detach().clone(memory_format=torch.contiguous_format) for example in examples)
-    module = record(function, arguments)
+    recording = record(function, arguments)
     if arguments[0].is_cuda:
-        return Captured(_without_atomics(module), "the model")
+        return Captured(_without_atomics(recording), "the model")
     from pyro_shuffle.program.lowering import lowered  # it imports numba
 
     # Freeing one large block stops glibc from handing the graph's temporaries back to the system after
     # each call, and faulting their pages in again costs more than the arithmetic.
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
-    return lowered(module)
+    return lowered(recording)
 
 
-def _without_atomics(module: fx.GraphModule) -> fx.GraphModule:
+def _without_atomics(recording: Recording) -> fx.GraphModule:
     """So that one seed gives one result. The gradients of `gather` and `index_select` hold these sums too."""
-    for node in module.graph.nodes:
+    for node in recording.graph.nodes:
         node.target = _IN_FIXED_ORDER.get(node.target, node.target)
-    module.recompile()
-    return module
+    return recording.in_torch

@@ -20,6 +20,7 @@ BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#
 CHAINS = (BLUE, "#E69F00", GREEN, PINK)
 SERIES = (*CHAINS, "#56B4E9", ORANGE)
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_TITLE = {"fontsize": 11, "y": 1.0, **PLAIN}  # given its height, matplotlib need not measure the axes to place it
 SMALL = 8.5  # points
 TOP = 15  # labelled rows that fit small axes
 
@@ -34,7 +35,7 @@ def canvas(ax: Axes | None, title: str, rows: int = 0, legend: bool = False) -> 
         from matplotlib import pyplot
 
         ax = pyplot.subplots(figsize=(6.4, max(4.2, 1.3 + 0.18 * rows)), layout="constrained")[1]
-    ax.set_title(title, fontsize=11, pad=22 if legend else None, **PLAIN)
+    ax.set_title(title, pad=22 if legend else None, **_TITLE)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -48,7 +49,7 @@ def add_legend(ax: Axes, columns: int = 5) -> None:
     for text in legend.get_texts():
         text.set(**PLAIN)
     if len(legend.get_texts()) > columns:  # it has a second line
-        ax.set_title(ax.get_title(), fontsize=11, pad=35, **PLAIN)
+        ax.set_title(ax.get_title(), pad=35, **_TITLE)
 
 
 def legend_label(name: Any, entries: int) -> str:
