@@ -13,7 +13,7 @@ _FIRST_WINDOW = 12  # calls. Each later window is as long as all before it
 _CHOICES = np.arange(1, 152, 2)  # odd, since two relaxed draws undo each other
 _CALL = 80_000  # the work that goes with a call, in rows swept
 _SWEEP = 200  # and with a sweep
-_UNSEEN = 0.05  # a correlation that a window cannot tell from none
+_UNSEEN = 2.0  # standard errors, below which a correlation may be noise
 
 
 @dataclass
@@ -29,13 +29,14 @@ class Repeats:
         is_long = len(self.window) >= max(_FIRST_WINDOW, calls / 2) and 1.5 * calls <= warmup
         if is_long or (calls == warmup and len(self.window) >= _FIRST_WINDOW):
             overhead = 2 + _CALL / (len(values) * (rows + _SWEEP))
-            self.count = self._best(_slow_correlation(torch.stack(self.window).numpy()), overhead, calls == warmup)
+            self.count = self._best(torch.stack(self.window).numpy(), overhead, calls == warmup)
             self.window = []
 
-    def _best(self, correlation: float, overhead: float, is_final: bool) -> int:
+    def _best(self, draws: np.ndarray, overhead: float, is_final: bool) -> int:
         """Draws with a correlation r count for (1 - r) / (1 + r) each, and r falls geometrically with the sweeps."""
-        if correlation < _UNSEEN and not is_final:  # half as many may do, and the next window will tell
-            return self.count // 4 * 2 + 1
+        correlation = _slow_correlation(draws)
+        if correlation * math.sqrt(draws[..., 0].size) < _UNSEEN and not is_final:
+            return self.count // 4 * 2 + 1  # half as many may do, and the next window will tell
         decay = -math.log(min(max(correlation, 0.01), 0.9)) / self.count
         return int(_CHOICES[np.argmax(np.tanh(decay * _CHOICES / 2) / (_CHOICES + overhead))])
 
