@@ -14,7 +14,7 @@ from pyro_shuffle.data.names import Labels
 from pyro_shuffle.data.scaling import chunks
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
-from pyro_shuffle.tables.notes import DataWarning
+from pyro_shuffle.tables.notes import DataWarning, and_more
 from pyro_shuffle.tables.table import to_pandas
 from pyro_shuffle.threads import TURN
 
@@ -88,7 +88,7 @@ def refuse(bad: Tensor, argument: str, labels: Labels, problem: str, advice: str
     if bad.any():
         cells = bad.nonzero()
         cells[:, 0] += start
-        more = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
+        more = and_more(len(cells))
         raise DataError(f"{argument} has {problem} at {labels.place(cells[0].tolist())}{more}. {advice}")
 
 

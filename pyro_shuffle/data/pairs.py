@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-import torch
 
 from pyro_shuffle.data.candidates import Candidates
 from pyro_shuffle.data.mismatch import Mismatch
@@ -50,8 +49,7 @@ def candidate_rows(inputs: Table, outputs: Table, pairs: Pairs, roles: Roles) ->
     _note(inputs, candidates, impossible=int((~is_possible).sum()), lost=int((is_possible & ~is_usable).sum()))
 
     group = keys.Keys([np.zeros(count, np.int64) for count in shape], pd.RangeIndex(1))
-    mismatch = Mismatch(torch.ones(shape[0], dtype=torch.bool), torch.zeros(shape[0], 0), None)
-    return table_rows(inputs, found, group, mismatch, candidates)
+    return table_rows(inputs, found, group, Mismatch.of_every_pair(shape[0]), candidates)
 
 
 def _note(table: Table, candidates: Candidates, impossible: int, lost: int) -> None:

@@ -31,8 +31,7 @@ from pyro_shuffle.tables.table import Table, to_pandas
 
 def shuffled_rows(tables: list[Table], roles: Roles, overlap: str | None, loose: bool) -> Rows:
     found, groups, partial = records.shuffled(tables[0], tables[-1], roles, overlap, loose)
-    rows = len(found.x)
-    mismatch = Mismatch(torch.ones(rows, dtype=torch.bool), torch.zeros(rows, 0), None) if partial else None
+    mismatch = Mismatch.of_every_pair(len(found.x)) if partial else None
     return table_rows(tables[0], found, groups, mismatch)
 
 

@@ -30,7 +30,7 @@ from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.driver import MCMC
 from pyro_shuffle.models.primitive import Capture, shuffled
 from pyro_shuffle.posterior.values import evenly, site_values
-from pyro_shuffle.program.failures import is_bad_value
+from pyro_shuffle.program.failures import unless_undefined
 from pyro_shuffle.program.handlers import Substitute
 from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Target
@@ -157,13 +157,10 @@ def _resampled(target: Target, count: int, generator: Generator) -> dict[str, Te
         return _shared(target, run.values) | {"": torch.stack([run.terms[name].sum() for name in factors]).sum()}
 
     def weighted(number: int) -> tuple[dict[str, Tensor], Tensor]:
-        try:
+        with unless_undefined():
             values = concatenated(over_points(draw, rows.x.new_zeros(number), size))
-        except (RuntimeError, ValueError, IndexError, ArithmeticError) as error:
-            if is_bad_value(error):  # MCMC rejects such points
-                raise _NotForwards(factors[0]) from error
-            raise
-        return values, values.pop("").double().nan_to_num(-math.inf, neginf=-math.inf).softmax(0)
+            return values, values.pop("").double().nan_to_num(-math.inf, neginf=-math.inf).softmax(0)
+        raise _NotForwards(factors[0])  # MCMC rejects such points
 
     weights = weighted(_PILOT)[1]
     if (weights == weights[0]).all():
@@ -240,13 +237,12 @@ class _Draw(NamedTuple):
 def _one_draw(target: Target, given: Mapping[str, Tensor]) -> _Draw | None:
     """None if the model has no density there."""
     rows = target.rows
-    try:
+    run = None
+    with unless_undefined():
         run = target.execute(_Forwards(target, given), rows)
-    except (RuntimeError, ValueError, IndexError, ArithmeticError) as error:
-        if is_bad_value(error):
-            return None
-        raise
-    if run.log_prior.isnan() or (rows.y is not None and run.pairs(rows.groups.any_matching).isnan().any()):
+    if run is None or run.log_prior.isnan():
+        return None
+    if rows.y is not None and run.pairs(rows.groups.any_matching).isnan().any():
         return None
     try:
         outputs = run.fn.sample().to(rows.x.dtype)

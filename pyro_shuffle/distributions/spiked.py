@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
@@ -115,7 +116,7 @@ class SpikeAndSlab(TorchDistribution):
         self.switches = switches
         self.loc = loc
         self.scale = scale
-        batch = torch.broadcast_shapes(switches.batch_shape, loc.shape[:-2], scale.shape[:-2])
+        batch = torch.Size(np.broadcast_shapes(switches.batch_shape, loc.shape[:-2], scale.shape[:-2]))
         super().__init__(batch, switches.event_shape, validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> SpikeAndSlab:

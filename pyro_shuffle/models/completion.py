@@ -19,7 +19,7 @@ from pyro_shuffle.distributions.sequential import Regression, SequentialOutputs,
 from pyro_shuffle.models import linking_effects, mismatch
 from pyro_shuffle.models.completion_design import CompletionDesign, Equation, completion_design
 from pyro_shuffle.models.completion_rows import completion_rows
-from pyro_shuffle.models.linking import BINARY_SIGMA, CONTEXT
+from pyro_shuffle.models.linking import BINARY_SIGMA, CONTEXT, CONTEXT_SD
 from pyro_shuffle.models.linking_design import fitted_rows
 from pyro_shuffle.models.primitive import shuffled
 from pyro_shuffle.models.priors import Coordinates, Sites
@@ -28,8 +28,6 @@ from pyro_shuffle.ops.sums import index_add
 
 MISSING = "missing_scores"
 """The site that holds the normal score of each missing cell, one variable after another."""
-
-CONTEXT_SD = 0.17
 
 _TEXT = f"""CompletionModel
   Each incomplete input, then each column that travels with the output, and last the output, has a regression of

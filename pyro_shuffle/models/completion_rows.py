@@ -99,7 +99,6 @@ def _targets(rows: Rows, categories: bool) -> list[tuple[Column, np.ndarray]]:
 def _inputs(features: list[tuple[Column, np.ndarray]], count: int) -> pd.DataFrame:
     found: dict[Any, np.ndarray] = {}
     for column, values in features:
-        encoded = values[:, None] if column.levels is None else values[:, None] == np.arange(1, len(column.levels))
-        found |= dict(zip(column.headings, np.where(np.isnan(values)[:, None], np.nan, encoded).T, strict=True))
+        found |= dict(zip(column.headings, column.encoded(values).T, strict=True))
     frame = pd.DataFrame(found or {"none": np.zeros(count)})
     return frame.fillna(frame.mean())

@@ -16,7 +16,7 @@ import numpy as np
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables.formulas.design import Design
 from pyro_shuffle.tables.formulas.expressions import Expression, Use
-from pyro_shuffle.tables.formulas.functions import Basis
+from pyro_shuffle.tables.formulas.functions import as_columns
 
 _WAVES = 4  # columns of a curve
 _CLIP = 2.5  # standard deviations, for a variable in a product or in the noise
@@ -95,8 +95,7 @@ def _functions(name: Any, values: np.ndarray, formula: Design | None) -> np.ndar
     found = [np.empty((len(values), 0))]
     for expression in [] if formula is None else formula.expressions:
         if formula is not None and expression.uses == [Use(name)]:
-            value = expression.evaluate({Use(name): values}, formula.states)
-            found.append(value.columns if isinstance(value, Basis) else np.asarray(value)[:, None])
+            found.append(as_columns(expression.evaluate({Use(name): values}, formula.states)))
     return np.column_stack(found)
 
 

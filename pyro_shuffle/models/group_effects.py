@@ -45,6 +45,11 @@ def groups_of(rows: Rows) -> list[GroupEffect]:
     return [] if rows.names.design is None else rows.names.design.groups
 
 
+def level_effects(rows: Rows) -> list[str]:
+    """The names of the sites that hold each level's effects."""
+    return [GroupSites.of(group).effect for group in groups_of(rows)]
+
+
 def column_pairs(group: GroupEffect) -> list[tuple[int, int]]:
     """The pairs of columns whose effects are correlated."""
     return list(itertools.combinations(range(len(group.columns)), 2)) if group.correlated else []

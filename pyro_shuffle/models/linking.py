@@ -25,6 +25,8 @@ from pyro_shuffle.ops.linking.warp import WAVES
 CONTEXT = "context"
 """The site by which the slopes between groups differ from those within them."""
 
+CONTEXT_SD = 0.17
+
 CENSORING = "censoring_"
 """Begins the names of the sites that describe when a censored output's follow-up ends."""
 
@@ -58,7 +60,7 @@ _DEFAULTS = {
     "intercept": "~ Normal(0, 1)",
     "term_scale": "~ Gamma(6, 6 / 0.7) for the slopes; Exponential with a mean of 0.08 to 0.24 for the other terms",
     "term_coef": "~ Normal(0, 1)",
-    CONTEXT: "~ Normal(0, 0.17), if the groups differ in their inputs",
+    CONTEXT: f"~ Normal(0, {CONTEXT_SD}), if the groups differ in their inputs",
     "group_scale": "~ HalfNormal(0.5), if there are groups",
     "group_effect": "~ Normal(0, 1)",
     **linking_effects.DEFAULTS,
@@ -224,7 +226,7 @@ class _Regression:
         one = self.one
         level = self._site("intercept", (), dist.Normal(0 * one, 1.0))
         if count := design.context.shape[1]:
-            level = level + design.context.to(one) @ self._site(CONTEXT, (count,), dist.Normal(0 * one, 0.17))
+            level = level + design.context.to(one) @ self._site(CONTEXT, (count,), dist.Normal(0 * one, CONTEXT_SD))
         if design.num_groups > 1:
             scale = self._site("group_scale", (), dist.HalfNormal(0.5 * one))
             level = level + scale * self._site("group_effect", (design.num_groups,), dist.Normal(0 * one, 1.0))

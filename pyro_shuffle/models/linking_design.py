@@ -16,6 +16,7 @@ from pyro_shuffle.data.scaling import Scaling
 from pyro_shuffle.distributions.ranked import Levels
 from pyro_shuffle.distributions.ranked_survival import SurvivalLevels
 from pyro_shuffle.errors import DataError
+from pyro_shuffle.models.group_effects import groups_of
 from pyro_shuffle.models.linking_effects import Effect, Lean, build_effects, large_categories
 from pyro_shuffle.models.linking_terms import Grouping, build_terms
 from pyro_shuffle.tables import repeats
@@ -156,8 +157,7 @@ def _other_variables(data: Data) -> pd.DataFrame:
     A formula's groupings are left to its `Effect`s. Survey weights enter by their logarithms.
     """
     rows = data.rows
-    groups = [] if rows.names.design is None else rows.names.design.groups
-    left_out = {name for group in groups for name in (*group.by, group.level_extra)} | {repeats.EXTRA}
+    left_out = {name for group in groups_of(rows) for name in (*group.by, group.level_extra)} | {repeats.EXTRA}
     variables = {} if rows.auxiliary is None else dict(rows.auxiliary.items())
     for name, values in rows.scaling.fitted_extras.items():
         if values.dim() != 1 or name in variables:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.models.group_effects import groups_of
 from pyro_shuffle.models.linking_terms import Grouping
 from pyro_shuffle.tables import repeats
 from pyro_shuffle.tables.formulas.design import GroupEffect
@@ -80,7 +81,7 @@ def build_effects(
     """
     brackets: dict[frozenset[str], list[GroupEffect]] = {}
     of_inputs = _of_repeated_inputs(rows, grouping)
-    for group in () if rows.names.design is None else rows.names.design.groups:
+    for group in groups_of(rows):
         if not of_inputs or len(group.levels) < of_inputs[0].num_levels:  # or else each input is a level
             brackets.setdefault(frozenset(group.by), []).append(group)
     effects: list[Effect] = []

@@ -16,7 +16,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.models import linking_effects, mismatch
 from pyro_shuffle.models.families.base import Likelihood, learned
 from pyro_shuffle.models.likelihoods import chosen_likelihood
-from pyro_shuffle.models.linking import CONTEXT, several_outputs
+from pyro_shuffle.models.linking import CONTEXT, CONTEXT_SD, several_outputs
 from pyro_shuffle.models.linking_design import Design, can_link, fitted_rows, linking_design
 from pyro_shuffle.models.linking_family_outputs import BY_FAMILY, Scale
 from pyro_shuffle.models.primitive import shuffled
@@ -37,7 +37,7 @@ _DEFAULTS = {
     SLOPE_COEF: "~ Normal(0, slope_scale)",
     "term_scale": "~ Exponential with a mean of 0.08 to 0.24",
     "term_coef": "~ Normal(0, 1)",
-    CONTEXT: "~ Normal(0, 0.17), if the groups differ in their inputs",
+    CONTEXT: f"~ Normal(0, {CONTEXT_SD}), if the groups differ in their inputs",
     "group_scale": "~ HalfNormal(0.5), if there are groups",
     "group_effect": "~ Normal(0, 1)",
     **linking_effects.DEFAULTS,
@@ -123,7 +123,8 @@ def _predictors(sites: Sites, design: Design, rows: Tensor | slice, ones: Tensor
     of_rows = design.row_terms[rows].to(one) @ coef[:width]
     of_groups = sites("intercept", ones.shape, unit) + design.group_terms.to(one) @ coef[width:]
     if count := design.context.shape[1]:
-        of_groups = of_groups + design.context.to(one) @ sites(CONTEXT, (count, len(ones)), dist.Normal(0 * one, 0.17))
+        context = sites(CONTEXT, (count, len(ones)), dist.Normal(0 * one, CONTEXT_SD))
+        of_groups = of_groups + design.context.to(one) @ context
     if design.num_groups > 1:
         scale = sites("group_scale", (), dist.HalfNormal(0.5 * one))
         of_groups = of_groups + scale * sites("group_effect", (design.num_groups, len(ones)), unit)

@@ -20,6 +20,7 @@ from pyro_shuffle.distributions.categories import Categorical, OverCategories
 from pyro_shuffle.distributions.mismatch import Mismatched
 from pyro_shuffle.models.priors import Coordinates, Sites
 from pyro_shuffle.ops.batches import spread_rows
+from pyro_shuffle.ops.buffet import LOGISTIC_NORMAL
 
 RATE, COEF, LOCALITY, UNMATCHED = "mismatch_rate", "mismatch_coef", "mismatch_locality", "no_partner_rate"
 SHIFT, POWER = "odds_shift", "odds_power"
@@ -112,7 +113,8 @@ def reference_scores(data: Data) -> Tensor:
 
 def _level(rate: Tensor, effects: Tensor) -> Tensor:
     """What to add to the log odds `effects`, so that the probabilities' mean is `rate`. By Newton's method."""
-    wanted, width = rate.logit(), (1 + 0.39 * effects.square().mean(-1, keepdim=True)).sqrt()
+    wanted = rate.logit()
+    width = (1 + LOGISTIC_NORMAL * effects.square().mean(-1, keepdim=True)).sqrt()
     level = wanted * width
     for _ in range(4):
         chances = (level + effects).sigmoid()

@@ -113,7 +113,7 @@ class ShuffledRegression:
         effects = []
         if rows is not None:
             priors = self.term_priors(rows) | {name: text for name, text in priors.items() if name != "coef"}
-            effects = [group_effects.GroupSites.of(group).effect for group in group_effects.groups_of(rows)]
+            effects = group_effects.level_effects(rows)
         if not self.likelihood.has_intercept or (rows is not None and not terms.has_intercept(rows)):
             regressor = regressor.removeprefix("intercept + ")
             priors.pop("intercept", None)

@@ -25,9 +25,6 @@ def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tens
 
     If every pair is true, the answer is a whole matching, and `matching` makes sure that there is one.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-
     outputs, inputs, probabilities = (part.cpu().numpy() for part in pairs)
     count = len(matching)
     if rows.candidates is not None:
@@ -42,19 +39,22 @@ def best_linkage(rows: Rows, pairs: PairProbabilities, matching: Tensor) -> Tens
         inputs = np.where(filler, count + outputs, inputs)
         known = count + np.arange(count)
     weights = np.concatenate([probabilities * observed_rows(rows)[outputs], np.zeros(count)])
-    places = np.r_[outputs, np.arange(count)], np.r_[inputs, known]
-    graph = coo_array((weights, places), (count, known.max() + 1)).tocsr()
+    chosen = _assigned(np.r_[outputs, np.arange(count)], np.r_[inputs, known], weights)
+    return torch.from_numpy(chosen).long().clamp(max=count)
+
+
+def _assigned(down: np.ndarray, across: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """Each row's own column, for the greatest sum in the sparse table that has `gains` at those places."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+    graph = coo_array((gains, (down.astype(np.int32), across.astype(np.int32)))).tocsr()
     graph.data = np.round(2e6 - 1e6 * graph.data)  # whole positive costs, on which the solver always ends
-    graph.indices = graph.indices.astype(np.int32)
-    graph.indptr = graph.indptr.astype(np.int32)
-    return torch.from_numpy(min_weight_full_bipartite_matching(graph)[1]).long().clamp(max=count)
+    return min_weight_full_bipartite_matching(graph)[1]
 
 
 def _best_links(rows: Rows, outputs: np.ndarray, inputs: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """The same for a linker's pairs. The solver is slow on many rows, so it gets only those in real doubt."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-
     is_link = inputs < rows.num_inputs
     gains = probabilities - np.bincount(outputs, probabilities * ~is_link)[outputs]
     kept = np.flatnonzero(is_link & (gains > 0) & observed_rows(rows)[outputs])
@@ -77,9 +77,7 @@ def _best_links(rows: Rows, outputs: np.ndarray, inputs: np.ndarray, probabiliti
             np.unique(side[is_open], return_inverse=True) for side in (outputs, inputs)
         )
         own = np.arange(len(down))  # each output has a column of its own for no partner
-        places = (np.r_[of_output, own].astype(np.int32), np.r_[of_input, len(across) + own].astype(np.int32))
-        costs = np.round(2e6 - 1e6 * np.r_[gains[is_open], 0 * own])
-        chosen = min_weight_full_bipartite_matching(coo_array((costs, places)).tocsr())[1]
+        chosen = _assigned(np.r_[of_output, own], np.r_[of_input, len(across) + own], np.r_[gains[is_open], 0 * own])
         holders[down] = np.append(across, len(rows))[chosen.clip(max=len(across))]
     return holders
 

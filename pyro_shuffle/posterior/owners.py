@@ -17,6 +17,7 @@ from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.groups import Groups
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.ops.sums import index_add
+from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
 MOST_WRONG = 512  # in a block whose owners are named
@@ -42,9 +43,9 @@ def draw_owners(target: Target, engine: Engine, points: Tensor, generator: Gener
     everyone = torch.arange(len(rows), device=points.device)
     owner_scores = engine.owner_scores(target)
     share = 0.5  # of the wrong links' outputs that belong to somebody in the table
+    batches = over_points(lambda point: {"": target.run(point).pairs.right(everyone)}, points, len(rows))
     drawn = []
-    for point in points:
-        right = target.run(point).pairs.right(everyone)
+    for point, right in zip(points, (right for batch in batches for right in batch[""]), strict=True):
         is_wrong = uniform(point, generator, len(rows)) >= right
         owners = everyone.masked_fill(is_wrong, _UNNAMED)
         drawn.append(owners)

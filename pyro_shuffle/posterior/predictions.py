@@ -12,6 +12,7 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.distributions.family import FamilyDistribution
 from pyro_shuffle.distributions.mismatch import of_true_pairs
 from pyro_shuffle.distributions.outputs import cells
+from pyro_shuffle.models.group_effects import groups_of
 from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
 
@@ -21,8 +22,7 @@ _SAMPLES = 4_000  # in all, for a mean that has no formula
 
 def has_new_levels(rows: Rows) -> bool:
     """Whether some row has a level of a group effect that was not fitted."""
-    groups = [] if rows.names.design is None else rows.names.design.groups
-    return any(int(rows.extras[group.level_extra].max()) >= len(group.levels) for group in groups)
+    return any(int(rows.extras[group.level_extra].max()) >= len(group.levels) for group in groups_of(rows))
 
 
 def row_chunks(rows: Rows, draws: int, jointly: bool = False) -> Iterator[Rows]:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.models.group_effects import level_effects
 from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import Linear
 from pyro_shuffle.posterior import names
@@ -110,8 +111,7 @@ def _required_ratio(fit: Fit, sites: Sequence[str] | None) -> Ratio:
             "These coefficients are differences, so their exponentials are no ratios. Ratios need a likelihood with a "
             f"log or logit link, or a formula whose left side is log(...). {_INSTEAD}"
         )
-    design = fit.rows.names.design
-    additive = ["coef", "intercept", *(f"effect_{group.name}" for group in (design.groups if design else ()))]
+    additive = ["coef", "intercept", *level_effects(fit.rows)]
     if odd := [site for site in sites or () if site not in additive]:
         raise ValueError(f"The exponential of {odd[0]!r} is no {ratio.name}. Name sites among {additive}.")
     return ratio

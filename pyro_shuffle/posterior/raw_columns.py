@@ -73,9 +73,8 @@ class PlainInputs:
         feature = self._features[place]
         for part in _parts(rows):
             own = values[part.cpu().numpy()]
-            encoded = own[:, None] if feature.levels is None else own[:, None] == np.arange(1, len(feature.levels))
             x = rows.x[part]
-            x[:, self._span(place)] = torch.as_tensor(encoded).to(x)
+            x[:, self._span(place)] = torch.as_tensor(feature.encoded(own)).to(x)
             extras = {name: value[part] for name, value in rows.extras.items()}
             if feature.name in self._extras:
                 extras[feature.name] = _as_extra(feature, self._extras[feature.name], own, extras[feature.name])

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pyro_shuffle.infer.estimate import Chains, Estimate, Mode
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
+from pyro_shuffle.models.group_effects import level_effects
 from pyro_shuffle.posterior.names import entries
 from pyro_shuffle.program.target import Target
 
@@ -25,8 +26,7 @@ def tails(prob: float) -> list[float]:
 def left_out(target: Target) -> set[str]:
     """The sites that a summary has only if they are named: parts of latent factors, helpers, and levels' effects."""
     marked = {name for name, site in target.sites.items() if site.unlabelled or site.helper}
-    design = target.rows.names.design
-    return marked | {f"effect_{group.name}" for group in (design.groups if design else ())}
+    return marked | set(level_effects(target.rows))
 
 
 def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import codes, encoding
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.formulas.expressions import Use
-from pyro_shuffle.tables.formulas.functions import Basis
+from pyro_shuffle.tables.formulas.functions import as_columns
 from pyro_shuffle.tables.formulas.syntax import Formula
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.options import names
@@ -37,9 +37,7 @@ class _Read(NamedTuple):
     values: np.ndarray
 
     def cells(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray | pd.Categorical:
-        if self.column.levels is None:
-            return self.values[rows]
-        return pd.Categorical.from_codes(np.nan_to_num(self.values[rows], nan=-1).astype(int), self.column.levels)
+        return self.column.cells(self.values[rows])
 
 
 def in_outputs_alone(inputs: Table, outputs: Table, wanted: Sequence[Hashable]) -> list[Hashable]:
@@ -238,8 +236,7 @@ def _refuse_undefined(table: Table, name: Hashable, values: np.ndarray, formula:
     for expression in [*(one for product in formula.terms.products for one in product), *formula.offsets]:
         use = expression.uses[0]
         if expression.uses == [Use(use.name)] and table.find(use.name) == name:
-            found = expression.evaluate({use: values}, {})
-            numbers = found.columns if isinstance(found, Basis) else np.asarray(found)[:, None]
+            numbers = as_columns(expression.evaluate({use: values}, {}))
             problem = f"{{cell}}, for which {expression.text} is not a finite number,"
             advice = "Change the formula, as with log1p(x) for log(x), or mend or remove the rows."
             table.refuse(~np.isfinite(numbers).all(1) & ~np.isnan(values), name, problem, advice)

@@ -34,6 +34,19 @@ class Column(NamedTuple):
     def headings(self) -> list[Any]:
         return [self.name] if self.levels is None else [f"{self.name}={level}" for level in self.levels[1:]]
 
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        """What `values` puts under the `headings`: the numbers, or an indicator for each level. NaN stays NaN."""
+        values = values[:, None]
+        if self.levels is None:
+            return values
+        return np.where(np.isnan(values), np.nan, values == np.arange(1, len(self.levels)))
+
+    def cells(self, values: np.ndarray) -> np.ndarray | pd.Categorical:
+        """`values` as the numbers, or the categories, that they stand for."""
+        if self.levels is None:
+            return values
+        return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), self.levels)
+
     def values(self, table: Table, advice: str = "") -> np.ndarray:
         """Each row's number, or its level's place among the levels. NaN is missing."""
         (name,) = table.require([self.name], "a fitted column")
@@ -90,7 +103,7 @@ def for_formula(columns: Sequence[Column], values: Iterable[np.ndarray]) -> Valu
         if column.levels is None:
             found[Use(column.name)] = own
         else:
-            categories = pd.Categorical.from_codes(np.nan_to_num(own, nan=-1).astype(int), column.levels)
+            categories = column.cells(own)
             found[Use(column.name, as_categories=True)] = categories
             found.setdefault(Use(column.name), categories)
     return found
@@ -230,9 +243,10 @@ def matrix(table: Table, columns: Sequence[Column]) -> pd.DataFrame:
     widest = max(columns, key=lambda column: len(column.headings), default=Column(None))
     way = f"Column {widest.name!r} makes {len(widest.headings):,} of each row's: leave it out, or merge its categories."
     limits.check_size(f"Once encoded, {table.name}", len(table), len(headings), way if widest.levels else limits.MAP_IT)
-    values, start = np.empty((len(table), len(headings))), 0
+    values = np.empty((len(table), len(headings)))
+    start = 0
     for column in columns:
-        found, part = column.values(table, advice(column.name))[:, None], slice(start, start + len(column.headings))
-        values[:, part] = found if column.levels is None else found == np.arange(1, len(column.levels))
-        values[np.isnan(found[:, 0]), part], start = np.nan, part.stop
+        stop = start + len(column.headings)
+        values[:, start:stop] = column.encoded(column.values(table, advice(column.name)))
+        start = stop
     return pd.DataFrame(values, columns=headings, copy=False)

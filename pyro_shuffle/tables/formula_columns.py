@@ -13,7 +13,7 @@ from pyro_shuffle.tables import encoding, formula_groups
 from pyro_shuffle.tables.encoding import Column, Encoding
 from pyro_shuffle.tables.formulas.design import Design, Variables, learn_matrix
 from pyro_shuffle.tables.formulas.expressions import Expression, Use, Values
-from pyro_shuffle.tables.formulas.functions import Basis, State
+from pyro_shuffle.tables.formulas.functions import Basis, State, as_columns
 from pyro_shuffle.tables.formulas.syntax import Formula
 from pyro_shuffle.tables.notes import counted, listed
 from pyro_shuffle.tables.table import Table
@@ -185,9 +185,8 @@ def _variables(
         if expression.text not in found:
             found[expression.text] = value = expression.evaluate(values, states)
             if not isinstance(value, pd.Categorical):
-                numbers = value.columns if isinstance(value, Basis) else value[:, None]
                 bad = np.zeros(len(table), bool)
-                bad[kept] = ~np.isfinite(numbers).all(1)
+                bad[kept] = ~np.isfinite(as_columns(value)).all(1)
                 _refuse_undefined(table, expression, bad)
     return found
 

@@ -41,5 +41,10 @@ def listed(values: Iterable[Any], most: int = 5) -> str:
     return text + (f" and {more:,} more" if more > 0 else "")
 
 
+def and_more(count: int) -> str:
+    """What follows the first of `count` faults."""
+    return f" (and {count - 1:,} more)" if count > 1 else ""
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import cells, numbers
-from pyro_shuffle.tables.notes import Notes, counted, listed
+from pyro_shuffle.tables.notes import Notes, and_more, counted, listed
 from pyro_shuffle.tables.options import Values, names
 from pyro_shuffle.tables.reading import open_tables
 from pyro_shuffle.tables.table import Table
@@ -188,7 +188,7 @@ def rows_named(pairs: Pairs, inputs: Side, outputs: Side) -> tuple[np.ndarray, n
         row = int(repeated.argmax())
         first = int(((found[0] == found[0][row]) & (found[1] == found[1][row])).argmax())
         pair = listed([table.column(column).iloc[row] for column in pairs.link])
-        more = f" (and {repeated.sum() - 1:,} more)" if repeated.sum() > 1 else ""
+        more = and_more(repeated.sum())
         raise DataError(
             f"{table.name} repeats the pair ({pair}) of {table.place(first)} at {table.place(row)}{more}. Keep one "
             "score for each pair, such as its highest."

@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables.encoding import Encoding, for_formula
 from pyro_shuffle.tables.formulas.expressions import Values
-from pyro_shuffle.tables.formulas.functions import Basis
+from pyro_shuffle.tables.formulas.functions import as_columns
 from pyro_shuffle.tables.notes import listed
 
 Donors = Mapping[Any, np.ndarray]
@@ -61,16 +62,13 @@ class Predictors(NamedTuple):
         """Under a completion: x, and the formula's offset by the name of its extra."""
         design = encoding.design
         if design is None:
-            parts = []
-            for column, values in zip(encoding.features, self._by_input(encoding, donors), strict=True):
-                parts.append(values if column.levels is None else values[:, None] == np.arange(1, len(column.levels)))
-            return np.column_stack(parts).astype(float), {}
+            both = zip(encoding.features, self._by_input(encoding, donors), strict=True)
+            return np.column_stack([column.encoded(values) for column, values in both]).astype(float), {}
 
         raw = self.raw(encoding, donors)
         variables = {expression.text: expression.evaluate(raw, design.states) for expression in design.expressions}
         for text, value in variables.items():
-            numbers = value.columns if isinstance(value, Basis) else value
-            if isinstance(numbers, np.ndarray) and not np.isfinite(numbers).all():
+            if not isinstance(value, pd.Categorical) and not np.isfinite(as_columns(value)).all():
                 raise DataError(
                     f"In the formula, {text} is not a finite number for some values that its columns may take "
                     f"together, since {self.describe(encoding)}. Use a term that is defined for all of them."

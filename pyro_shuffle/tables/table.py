@@ -14,7 +14,7 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import cells, files, headings, hints, limits, units
-from pyro_shuffle.tables.notes import Notes, listed
+from pyro_shuffle.tables.notes import Notes, and_more, listed
 from pyro_shuffle.tables.options import Reading, Values
 from pyro_shuffle.tables.sheet import Sheet
 
@@ -148,8 +148,7 @@ class Table:
     def refuse(self, bad: np.ndarray, name: Hashable, problem: str, advice: str) -> None:
         """Raise for the first cell that `bad` marks. "{cell}" in `problem` stands for its content."""
         if bad.any():
-            more = f" (and {bad.sum() - 1:,} more)" if bad.sum() > 1 else ""
-            self.fail(int(bad.argmax()), name, problem, f"{more}. {advice}")
+            self.fail(int(bad.argmax()), name, problem, f"{and_more(bad.sum())}. {advice}")
 
     def fail(self, row: int, name: Hashable, problem: str, rest: str) -> NoReturn:
         cell = self.column(name).iloc[row]

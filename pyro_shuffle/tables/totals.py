@@ -10,7 +10,7 @@ import pandas as pd
 
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import cells, numbers
-from pyro_shuffle.tables.notes import counted
+from pyro_shuffle.tables.notes import and_more, counted
 from pyro_shuffle.tables.table import Table
 
 _SUM = "(?:grand |sub-? ?|sous-)?total(?:s|e|en|es)?|totaal|totaux|totalt|(?:gesamt|zwischen)?summe|(?:ins)?gesamt"
@@ -35,7 +35,7 @@ def settle(table: Table, used: Sequence[Hashable]) -> None:
 
 
 def describe(table: Table, rows: np.ndarray, reason: str) -> str:
-    more = f" (and {rows.sum() - 1:,} more)" if rows.sum() > 1 else ""
+    more = and_more(rows.sum())
     return (
         f"{table.name} seems to have totals at {table.place(int(rows.argmax()))}{more}: {reason}. To leave such rows "
         "out, pass totals='drop'. If they are real rows, pass totals='keep'."

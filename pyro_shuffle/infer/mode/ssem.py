@@ -164,11 +164,12 @@ class StochasticFit:
         self.target = target
         self.engine = engine
         self.rule = settings.rule()
+        self._is_fixed = self.rule is not None and self.rule.is_fixed  # whether the candidates never change
         rows = target.rows
         self.shuffled = rows.groups.largest > 1
         points, matchings = first_points(target, self._first_matchings(generator), shrink_jitter=engine.is_identified)
         self._search = NO_SEARCH
-        if engine.may_have_modes(target) and not settings.plain and not (self.rule is not None and self.rule.is_fixed):
+        if engine.may_have_modes(target) and not settings.plain and not self._is_fixed:
             points, matchings, self._search = at_modes(target, points, matchings, settings.starts, generator)
         tables = matchings[:, None]
         axes = None
@@ -182,8 +183,10 @@ class StochasticFit:
         points, axes = ranks.gather((points, axes))[0]
         self.shard = Shard(target, ranks)
         own = self.shard.target
-        self.refresh: SwapRefresh | CandidateRefresh = SwapRefresh(own, _ROUNDS, points)
-        if self.rule is not None:
+        self.refresh: SwapRefresh | CandidateRefresh
+        if self.rule is None:
+            self.refresh = SwapRefresh(own, _ROUNDS, points)
+        else:
             self.refresh = CandidateRefresh(own, self.rule)
             tables = stack_tables(
                 [self.rule.around(m, target.run(p).pairs) for p, m in zip(points, matchings, strict=True)]
@@ -200,7 +203,7 @@ class StochasticFit:
         self.trainer = Trainer(own, points, batcher, settings.use_priors, axes, self.shard.ranks)
         self.validation = None
         if settings.validation is not None:
-            rule = CandidateRule("adjacent") if self.rule is not None and self.rule.is_fixed else self.rule
+            rule = CandidateRule("adjacent") if self._is_fixed else self.rule
             self.validation = Validation(target, settings.validation.rows, rule, points)
         self.state = SearchState(
             points=points,
@@ -234,7 +237,7 @@ class StochasticFit:
         epochs = self.epochs
         # A network first learns the starting matchings, which a refresh under its random weights would lose.
         hold = 0 if self.engine.is_identified or settings.plain else round(_HOLD * epochs)
-        moves = self.shard.target.rows.groups.largest > 1 and not (self.rule is not None and self.rule.is_fixed)
+        moves = self.shard.target.rows.groups.largest > 1 and not self._is_fixed
         report = max(1, epochs // _REPORTS)
         with (
             progress_bar("SSEM", epochs, "epochs", progress) as bar,

@@ -13,7 +13,7 @@ import pandas as pd
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.tables import limits
 from pyro_shuffle.tables.formulas.expressions import Expression, Values
-from pyro_shuffle.tables.formulas.functions import Basis, State
+from pyro_shuffle.tables.formulas.functions import Basis, State, as_columns
 from pyro_shuffle.tables.formulas.syntax import Terms
 
 _ALIASED = 1e-7  # the share of a column's spread below which the other columns are taken to determine it
@@ -206,7 +206,7 @@ def _columns(blocks: Sequence[Block], variables: Variables, rows: int) -> np.nda
             if isinstance(value, pd.Categorical):
                 columns = value.codes[:, None] == np.arange(int(baseline), len(value.categories))
             else:
-                columns = value.columns if isinstance(value, Basis) else value[:, None]
+                columns = as_columns(value)
             product = (columns[:, :, None] * product[:, None, :]).reshape(rows, columns.shape[1] * product.shape[1])
         found.append(product)
     return np.concatenate(found, 1)

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 _MOST_COLUMNS = 100  # of one polynomial or spline
 
@@ -23,6 +24,11 @@ class Basis(NamedTuple):
     columns: np.ndarray  # (N, K)
     bounds: tuple[float, float] | None = None  # beyond which a spline extrapolates
     beyond: int = 0  # how many rows lie there
+
+
+def as_columns(value: Basis | np.ndarray | pd.Categorical) -> np.ndarray:
+    """(N, K): what an expression of numbers has evaluated to."""
+    return value.columns if isinstance(value, Basis) else np.asarray(value)[:, None]
 
 
 def _library(name: str) -> Callable[..., Any]:
