@@ -8,18 +8,34 @@ from scipy import optimize, special, stats
 
 import pyro_shuffle as ps
 
+
+class Frozen:
+    """As `dist(*arguments, **options)` in SciPy, which takes longer to make than most of its answers do."""
+
+    def __init__(self, dist, *arguments, **options):
+        self.dist = dist
+        self._arguments = arguments
+        self._options = options
+
+    def rvs(self, size, random_state):
+        return self.dist.rvs(*self._arguments, **self._options, size=size, random_state=random_state)
+
+    def __getattr__(self, name):
+        return lambda *at: getattr(self.dist, name)(*at, *self._arguments, **self._options)
+
+
 # Each built-in likelihood as a SciPy distribution, and true values for its own parameters.
 FAMILIES = {
-    "normal": (lambda eta, sigma: stats.norm(eta, sigma), {"sigma": 0.5}),
-    "student_t": (lambda eta, sigma, df: stats.t(df, eta, sigma), {"sigma": 0.4, "df": 3.0}),
-    "bernoulli": (lambda eta: stats.bernoulli(special.expit(eta)), {}),
-    "poisson": (lambda eta: stats.poisson(np.exp(eta)), {}),
+    "normal": (lambda eta, sigma: Frozen(stats.norm, eta, sigma), {"sigma": 0.5}),
+    "student_t": (lambda eta, sigma, df: Frozen(stats.t, df, eta, sigma), {"sigma": 0.4, "df": 3.0}),
+    "bernoulli": (lambda eta: Frozen(stats.bernoulli, special.expit(eta)), {}),
+    "poisson": (lambda eta: Frozen(stats.poisson, np.exp(eta)), {}),
     "negative_binomial": (
-        lambda eta, concentration: stats.nbinom(concentration, 1 / (1 + np.exp(eta) / concentration)),
+        lambda eta, concentration: Frozen(stats.nbinom, concentration, 1 / (1 + np.exp(eta) / concentration)),
         {"concentration": 4.0},
     ),
     "gamma": (
-        lambda eta, concentration: stats.gamma(concentration, scale=np.exp(eta) / concentration),
+        lambda eta, concentration: Frozen(stats.gamma, concentration, scale=np.exp(eta) / concentration),
         {"concentration": 5.0},
     ),
 }
@@ -99,16 +115,16 @@ def summed_likelihood(x, y, groups, likelihood="normal"):
     by_size = {}
     for rows in members(groups):
         by_size.setdefault(len(rows), []).append(rows)
+    blocks = [(np.array(block), np.array(list(itertools.permutations(range(size))))) for size, block in by_size.items()]
     names = list(FAMILIES[likelihood][1])
 
     def total(theta):
         eta = theta[0] + x @ theta[1 : 1 + x.shape[1]]
         parameters = dict(zip(names, np.exp(theta[1 + x.shape[1] :]), strict=True))
         value = 0.0
-        for size, block in by_size.items():
-            rows, orders = np.array(block), np.array(list(itertools.permutations(range(size))))
+        for rows, orders in blocks:
             pairs = log_density(likelihood, y[rows][:, None], eta[rows][..., None], **parameters)
-            scores = np.nan_to_num(pairs, neginf=-np.inf)[:, np.arange(size), orders].sum(-1)
+            scores = np.nan_to_num(pairs, neginf=-np.inf)[:, np.arange(rows.shape[1]), orders].sum(-1)
             value += (special.logsumexp(scores, 1) - np.log(len(orders))).sum()
         return value
 
@@ -121,11 +137,11 @@ def maximum_likelihood(x, y, groups, likelihood="normal"):
     truth = np.r_[INTERCEPT, COEF, np.log(list(FAMILIES[likelihood][1].values()))]
     theta = optimize.minimize(lambda at: -total(at), truth, method="BFGS", options={"gtol": 1e-4}).x
     steps = 1e-3 * np.eye(len(theta))
-    hessian = [
-        [total(theta + a + b) - total(theta + a - b) - total(theta - a + b) + total(theta - a - b) for b in steps]
-        for a in steps
-    ]
-    return theta, np.sqrt(np.diag(np.linalg.inv(np.array(hessian) / -4e-6)))
+    hessian = np.empty_like(steps)
+    for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(steps), 2):
+        corners = total(theta + a + b) - total(theta + a - b) - total(theta - a + b) + total(theta - a - b)
+        hessian[i, j] = hessian[j, i] = corners / 4e-6
+    return theta, np.sqrt(np.diag(np.linalg.inv(-hessian)))
 
 
 def theta_of(result, likelihood="normal"):

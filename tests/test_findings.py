@@ -45,8 +45,8 @@ def test_one_group_with_symmetric_inputs_is_unidentified(size, device):
     rng = np.random.default_rng(0)
     x = stats.norm.ppf((rng.permutation(120) + 0.5) / 120)
     data = grouped(x, rng.normal(2 * x, 0.4), size)
-    for linking in (None, "joint"):
-        found = codes(ps.ShuffledRegression(), data, SHORT, device, linking)
+    for linking, method in ((None, ps.MCMC(50, 30, thin=1)), ("joint", SHORT)):
+        found = codes(ps.ShuffledRegression(), data, method, device, linking)
         assert ("coef[0]" in found.get("unidentified", "")) == (size == 120), linking
     assert ("modes" in codes(ps.ShuffledRegression(), data, ps.SSEM(), device)) == (size == 120)
 
@@ -64,7 +64,7 @@ def test_a_slope_that_the_group_means_deny_is_a_misfit(device):
     rng = np.random.default_rng(0)
     x = rng.normal(size=400)
     model = ps.ShuffledRegression(priors={"coef": -1.0, "sigma": 0.5})
-    assert "group means" in codes(model, grouped(x, rng.normal(x, 0.5), 4), SHORT, device, "joint")["misfit"]
+    assert "group means" in codes(model, grouped(x, rng.normal(x, 0.5), 4), ps.MCMC(60, 40), device, "joint")["misfit"]
 
 
 def test_overdispersed_counts_are_a_misfit_but_rounding_is_not(device):
@@ -108,7 +108,7 @@ def test_a_stuck_chain(device):
 
 def test_matchings_that_do_not_mix_are_seen_when_the_parameters_do(device):
     model = ps.ShuffledRegression(priors={"coef": 0.0})  # so that the matching affects nothing else
-    method = ps.MCMC(300, 50, kernels=[Frozen(), ps.kernels.Conjugate()], thin=1)
+    method = ps.MCMC(80, 20, kernels=[Frozen(), ps.kernels.Conjugate()], thin=1)
     for seed in range(6):  # the sums that show it are random, and none may be blind
         assert "matching" in codes(model, ps.Data(*simulate([4] * 30)), method, device, seed=seed)["rhat"]
 

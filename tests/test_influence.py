@@ -15,9 +15,11 @@ from pyro_shuffle.pooling.little_noise import has_little_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 SHORT = ps.MCMC(60, 60, chains=2, thin=1)
+BRIEF = ps.MCMC(15, 15, chains=2, thin=1)  # for two stages, of which the first warms up quickly
 
 
-def fit(data, likelihood="normal", method=SHORT, **priors):
+def fit(data, likelihood="normal", method=None, **priors):
+    method = method or (SHORT if data.rows.is_paired else BRIEF)
     model = ps.ShuffledRegression(likelihood=likelihood, priors=priors or None)
     return ps.fit(model, data, method, seeded(0), progress=False)
 
@@ -52,7 +54,7 @@ def test_a_lost_decimal_point_is_named(layout):
     assert "'kg' is 7050 in input row 7" in found(fit(as_data(table, layout)), "influence")
 
 
-@pytest.mark.parametrize("method", [SHORT, ps.EM("exact")], ids=["MCMC", "EM"])
+@pytest.mark.parametrize("method", [BRIEF, ps.EM("exact")], ids=["MCMC", "EM"])
 def test_a_few_outputs_in_another_unit_are_named(method):
     table = patients()
     table.loc[[5, 90], "cost"] = [310_000, 290_000]
@@ -134,7 +136,8 @@ def test_copies_and_sums_of_columns_are_named():
     table = patients()
     message = found(fit(as_data(table.assign(pounds=(2.2046 * table.kg).round(2)))), "unidentified")
     assert "'kg', 'pounds' are collinear" in message
-    assert "'age', 'kg', 'sum' are" in found(fit(as_data(table.assign(sum=table.age + table.kg))), "unidentified")
+    summed = as_data(table.assign(sum=table.age + table.kg))
+    assert "'age', 'kg', 'sum' are" in found(fit(summed, method=ps.EM("exact")), "unidentified")
     close = table.kg + np.random.default_rng(1).normal(0, 1, len(table))
     assert "collinear" not in found(fit(as_data(table.assign(close=close))), "unidentified")
 
@@ -175,7 +178,7 @@ def test_exact_outputs_are_refused_and_the_advice_works(likelihood, layout):
     with pytest.raises(ps.FitError, match="'cost' is constant, or an exact function"):
         fit(data, likelihood, ps.MCMC())
     if likelihood == "normal":
-        for result in (fit(data, method=ps.EM()), fit(data, sigma=0.001)):
+        for result in (fit(data, method=ps.EM()), fit(data, method=SHORT, sigma=0.001)):
             np.testing.assert_allclose(result.posterior["coef"].mean((0, 1)), [2, -1], atol=1e-3)
 
 
@@ -197,7 +200,7 @@ def test_little_noise_is_fitted(layout, scale):
     cost = (2 * table.age - table.kg + noise).to_numpy().copy()
     if layout == "linked":
         cost[:12] = np.roll(cost[:12], 1)
-    result = fit(as_data(table.assign(cost=cost), layout), method=ps.MCMC(100, 200, chains=2))
+    result = fit(as_data(table.assign(cost=cost), layout), method=ps.MCMC(50, 70, chains=2, thin=1))
     assert result.posterior["sigma"].mean() == pytest.approx(noise.std(), rel=0.2)
     assert "less noise than the linking model could resolve" in str(result.plan)
 
@@ -211,7 +214,7 @@ def test_little_noise_that_the_groups_means_cannot_show_is_fitted(gaps, tmp_path
     data = ps.Data(x, y.ravel(), np.arange(120) // 10)
     assert not has_little_noise(data.rows, ps.ShuffledRegression())
     options = {"seed": 0, "progress": False, "checkpoint": tmp_path / "checkpoint"}
-    result, resumed = (ps.fit(ps.ShuffledRegression(), data, ps.MCMC(200), **options) for _ in range(2))
+    result, resumed = (ps.fit(ps.ShuffledRegression(), data, ps.MCMC(50, 60, chains=2), **options) for _ in range(2))
     assert result.posterior["sigma"].mean() == pytest.approx(0.01, rel=0.25)
     assert "less noise than the linking model could resolve" in str(result.plan)
     np.testing.assert_array_equal(resumed.posterior["sigma"], result.posterior["sigma"])

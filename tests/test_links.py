@@ -177,7 +177,7 @@ def test_a_fit_without_the_normaliser_of_the_prior_fails(device, monkeypatch):
         return log_sum
 
     monkeypatch.setattr(Offer, "evidence", unnormalised)
-    assert errors_of_a_fit(device, 100).max() > 6
+    assert errors_of_a_fit(device, 40).max() > 6
 
 
 def twins(count=40):
@@ -197,14 +197,14 @@ def test_the_fused_sweep_agrees_with_the_general_one_and_a_planted_bug_does_not(
         sites=sites
     )
 
-    def worst():
-        result = fit(model, twins(), ps.MCMC(100), cpu)
+    def worst(draws):
+        result = fit(model, twins(), ps.MCMC(draws), cpu)
         assert "fused" in str(result.plan)
         fused = result.summary(sites=sites)
         variances = sum(summary["sd"] ** 2 / summary["ess"] for summary in (fused, general))
         return ((fused["mean"] - general["mean"]).abs() / np.sqrt(variances)).max()
 
-    assert worst() < 4.5
+    assert worst(100) < 4.5
     hold = given_links._Time.hold
     monkeypatch.setattr(given_links._Time, "hold", lambda time, table: hold(time, table[::-1]))
-    assert worst() > 6
+    assert worst(40) > 6

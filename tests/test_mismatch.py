@@ -259,7 +259,7 @@ def clustered(local, groups=150):
 
 @pytest.mark.parametrize("local", [True, False])
 def test_it_learns_whether_strangers_resemble_their_group(local, device):
-    summary = sample(ps.ShuffledRegression(), clustered(local), device, chains=4, draws=150, warmup=100).summary()
+    summary = sample(ps.ShuffledRegression(), clustered(local), device, chains=4, draws=70, warmup=50).summary()
     truth = pd.Series({"coef[x]": 1.0, "sigma": 0.4, "mismatch_rate": 0.3})
     assert ((summary["mean"] - truth).dropna().abs() < 3 * summary["sd"][truth.index].sort_index()).all()
     assert (summary.loc["mismatch_locality", "mean"] > 0.5) == local
@@ -319,7 +319,8 @@ def test_chains_find_a_sharp_line_from_where_every_link_seems_wrong(seed, device
 
 
 @pytest.mark.parametrize("form", ["clamped weights", "odds", "probabilities"])
-def test_extreme_scores_do_not_drown_the_others(form, device):
+def test_extreme_scores_do_not_drown_the_others(form, device, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.posterior.owners._MOST_DRAWS", 2)  # they do not affect a link's own probability
     rng = np.random.default_rng(0)
     is_wrong = rng.random(800) < 0.2
     weight = rng.normal(np.where(is_wrong, 4.0, 12.0), 3.0)

@@ -1,5 +1,6 @@
 """A prior weight on pairs, against enumeration on every back end."""
 
+import itertools
 import warnings
 from functools import cache, partial
 
@@ -50,17 +51,17 @@ def posterior():
     )
 
 
-def scores_at(w, x=X, y=Y, weights=None):
-    return normal(y, w * x[:, None], 0.8) + (closeness() if weights is None else weights)
+def scores_at(w, weights=None):
+    return normal(Y, w * X[:, None], 0.8) + (closeness() if weights is None else weights)
 
 
-def log_likelihoods(scores, weights, groups=GROUPS):
+def log_likelihoods(scores, weights):
     """Each group's, with the matching summed out under the normalised prior."""
 
     def log_sum(table, rows):
         return special.logsumexp(enumerate_group(table, rows)[1])
 
-    return np.array([log_sum(scores, rows) - log_sum(weights, rows) for rows in members(groups)])
+    return np.array([log_sum(scores, rows) - log_sum(weights, rows) for rows in members(GROUPS)])
 
 
 def log_posterior(w):
@@ -231,7 +232,10 @@ def slope_in_many_groups():
     _, x, y, groups, day = many_groups()
     weights = closeness(3 * x, day)
     grid = np.linspace(0.0, 1.2, 31)
-    log_posteriors = [log_likelihoods(scores_at(w, x, y, weights), weights, groups).sum() for w in grid]
+    inputs = np.array(members(groups))[:, None]
+    outputs = inputs[:, 0, list(itertools.permutations(range(3)))]
+    scores = normal(y[outputs], grid[:, None, None, None] * x[inputs], 0.8) + weights[inputs, outputs]
+    log_posteriors = special.logsumexp(scores.sum(3), 2).sum(1)  # the prior's normaliser is the same for every slope
     chances = special.softmax(log_posteriors + normal(grid, 0.5, 1.0))
     mean = chances @ grid
     sd = (chances @ (grid - mean) ** 2) ** 0.5

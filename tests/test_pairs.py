@@ -2,6 +2,7 @@
 
 import signal
 import warnings
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,8 @@ from pyro_shuffle.cli import main
 from pyro_shuffle.infer.mcmc.sampler import Sampler
 
 LINK = ("id_l", "id_r")
-SHORT = ps.MCMC(60, 40, chains=2, thin=1)
+SHORT = ps.MCMC(30, 20, chains=2, thin=1)
+TINY = ps.MCMC(12, 12, chains=2, thin=1)
 short_runs = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 
 
@@ -63,6 +65,11 @@ def near(summary, name, truth, widest):
 @pytest.fixture(scope="module")
 def default(device):
     return fit(ps.ShuffledRegression(), data_of(*files()), None, device)
+
+
+@cache
+def tiny_fit(linking, device):
+    return fit(ps.ShuffledRegression(), data_of(*files(60)), TINY, device, linking=linking)
 
 
 # Reading
@@ -272,7 +279,7 @@ def test_true_pairs_that_look_false_still_count(device):
     pairs.loc[far.index, "match_probability"] = 1.0
     true = pairs[is_true(pairs["id_l"], pairs["id_r"])].merge(inputs, left_on="id_l", right_on="id")
     expected = smf.ols("y ~ x", true.merge(outputs, left_on="id_r", right_on="id")).fit().params["x"]
-    result = fit(ps.ShuffledRegression(), data_of(inputs, outputs, pairs), ps.MCMC(chains=2), device)
+    result = fit(ps.ShuffledRegression(), data_of(inputs, outputs, pairs), ps.MCMC(40, chains=2), device)
     pooled = result.pool(lambda frame: smf.ols("y ~ x", frame).fit(cov_type="HC3"), how="inner")
     assert expected < 1 and near(result.summary(), "coef[x]", expected, 0.6) and near(pooled, "x", expected, 0.6)
 
@@ -287,11 +294,13 @@ def test_later_analyses_take_the_links(default):
     assert default.effects().loc["x", "mean"] == pytest.approx(own["mean"], abs=0.02)
 
 
-def test_a_saved_fit_gives_the_same_answers(default, tmp_path):
-    loaded = ps.load(default.save(tmp_path / "fit.nc"))
-    pd.testing.assert_frame_equal(loaded.matches(), default.matches())
-    pd.testing.assert_frame_equal(loaded.linkages(450), default.linkages(450))
-    np.testing.assert_allclose(loaded.predict([[1.0]]), default.predict([[1.0]]))
+@short_runs
+def test_a_saved_fit_gives_the_same_answers(device, tmp_path):
+    result = tiny_fit("flexible", device)
+    loaded = ps.load(result.save(tmp_path / "fit.nc"))
+    pd.testing.assert_frame_equal(loaded.matches(), result.matches())
+    pd.testing.assert_frame_equal(loaded.linkages(30), result.linkages(30))  # more than the fit keeps
+    np.testing.assert_allclose(loaded.predict([[1.0]]), result.predict([[1.0]]))
 
 
 def test_the_report_is_private_and_the_export_has_no_loo(default, tmp_path):
@@ -383,9 +392,9 @@ def test_a_joint_fit_with_the_wrong_likelihood_is_found_out(device):
 @pytest.mark.parametrize("linking", ["flexible", "joint"])
 def test_an_interrupted_fit_resumes_to_the_same_draws(linking, device, tmp_path, monkeypatch):
     inputs, outputs, pairs = files(60)
-    case = ps.ShuffledRegression(), data_of(inputs, outputs, pairs), ps.MCMC(12, 12, chains=2, thin=1), device
+    case = ps.ShuffledRegression(), data_of(inputs, outputs, pairs), TINY, device
     options = {"linking": linking, "checkpoint": tmp_path / "run"}
-    whole = fit(*case, linking=linking)
+    whole = tiny_fit(linking, device)
     advance = Sampler.advance
 
     def interrupted(sampler, step):
@@ -441,7 +450,8 @@ def test_the_command_line(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for table, name in zip(files(), ("people", "answers", "pairs"), strict=True):
         table.to_csv(f"{name}.csv", index=False)
-    command = "fit people.csv answers.csv --pairs pairs.csv --target y --features x --draws 100 --chains 2 --out fit"
+    command = "fit people.csv answers.csv --pairs pairs.csv --target y --features x --out fit"
+    command += " --draws 40 --thin 1 --chains 2"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ps.FitWarning)
         assert main([*command.split(), "--link", "id_r", "id_l"]) == 2

@@ -97,6 +97,13 @@ CASES = {  # the model, the data, the method, and what `load` is given
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_draws_of_owners():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyro_shuffle.posterior.owners._MOST_DRAWS", 10)
+        yield
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory, device):
     """A case's fit and its file."""

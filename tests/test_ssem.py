@@ -1,5 +1,7 @@
 """Sparse stochastic EM: what it converges to, and its settings."""
 
+from functools import cache
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -29,6 +31,11 @@ SIZES = [4, 1, 3, 2] * 20
 LINEAR = ps.ShuffledRegression()
 
 
+@cache
+def usual_maximum():
+    return maximum_likelihood(*simulate(SIZES))
+
+
 @pytest.mark.parametrize("likelihood", FAMILIES)
 def test_each_likelihood_recovers_its_coefficients(likelihood, device):
     x, y, groups = simulate(SIZES * 4, likelihood)
@@ -47,7 +54,7 @@ def test_each_likelihood_recovers_its_coefficients(likelihood, device):
 def test_other_settings_reach_the_same_maximum(options, device):
     x, y, groups = simulate(SIZES)
     result = fit(LINEAR, ps.Data(x, y, groups), ps.SSEM(epochs=200, starts=2, use_priors=False, **options), device)
-    theta, errors = maximum_likelihood(x, y, groups)
+    theta, errors = usual_maximum()
     assert (np.abs(theta_of(result) - theta) < errors / 2).all()
 
 
@@ -55,7 +62,7 @@ def test_adjacent_candidates_reach_the_fixed_point_of_sparse_em(device):
     x, y, groups = simulate(SIZES)
     methods = ps.EM(), ps.SSEM(candidates="adjacent", refresh=5, epochs=200, starts=1)
     full, stochastic = (theta_of(fit(LINEAR, ps.Data(x, y, groups), method, device)) for method in methods)
-    assert (np.abs(stochastic - full) < maximum_likelihood(x, y, groups)[1] / 2).all()
+    assert (np.abs(stochastic - full) < usual_maximum()[1] / 2).all()
 
 
 @pytest.mark.filterwarnings(r"ignore:\[candidates\]")

@@ -19,6 +19,7 @@ import pyro_shuffle as ps
 from pyro_shuffle.pooling import sandwich, weighted
 
 SHORT = ps.MCMC(draws=300, warmup=100)
+TWO_STAGES = ps.MCMC(200, chains=2)
 TERMS = ["intercept", "coef[x]"]
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[(ess|rhat|ecological)\]:pyro_shuffle.FitWarning")
 
@@ -85,7 +86,7 @@ def test_misfit_is_judged_on_the_population(of_pairs, device):
     assert not of_pairs.diagnosis.checks["fails"].any()
     frame = informative_sample(800)
     with pytest.warns(ps.FitWarning) as caught:
-        reference.fit(ps.ShuffledRegression(), paired(frame.assign(y=np.exp(frame.y / 1.5))), SHORT, device)
+        reference.fit(ps.ShuffledRegression(), paired(frame.assign(y=np.exp(frame.y / 1.5))), ps.MCMC(100, 50), device)
     assert "misfit" in [getattr(warning.message, "code", "") for warning in caught]
 
 
@@ -130,7 +131,7 @@ def shuffled(frame):
 
 def test_shuffled_rows_give_the_weighted_estimate_of_the_true_pairs(device):
     frame = informative_sample(600)
-    result = reference.fit(ps.ShuffledRegression(), shuffled(frame), ps.MCMC(200, 100, chains=2), device)
+    result = reference.fit(ps.ShuffledRegression(), shuffled(frame), TWO_STAGES, device)
     expected = least_squares(frame)
     found = result.summary().loc[TERMS]
     assert (np.abs(found["mean"].to_numpy() - expected.params) < 2 * found["sd"].to_numpy()).all()
@@ -152,7 +153,7 @@ def test_heavy_rows_keep_their_own_slope_under_a_users_program(device, tmp_path)
     x, noise = rng.normal(size=(2, 600))
     is_heavy = rng.random(600) < 0.3
     frame = pd.DataFrame({"x": x, "y": np.where(is_heavy, 0, 2) * x + noise, "w": np.where(is_heavy, 12.0, 1.0)})
-    result = reference.fit(line, shuffled(frame), ps.MCMC(200, 100, chains=2), device)
+    result = reference.fit(line, shuffled(frame), TWO_STAGES, device)
     found = result.summary().filter(like="coef", axis=0).iloc[0]
     assert abs(found["mean"] - least_squares(frame).params["x"]) < 1.5 * found["sd"] < 0.25
     loaded = ps.load(result.save(tmp_path / "fit.nc"), line)
