@@ -155,15 +155,17 @@ def test_calls_grow_shorter_again_once_the_chains_have_arrived():
 
 
 BENT_X = np.array([[-1.5, 2.0], [-0.6, 5.0], [0.1, 1.0], [0.7, 4.0], [1.6, 3.0]])
+BENT_WARP = np.array([[0.0, 1.0], [-2.5, 0.0], [0.8, 0.0], [-1.5, 0.0], [0.1, 1.0]])  # of the first column only
 BENT_Y, BENT_GROUPS = np.array([-1.0, 1.2, 2.0, 1.5, -0.4]), np.array([0, 1, 1, 2, 3])
 
 
 def check_network(device, monkeypatch):
     monkeypatch.setattr("pyro_shuffle.engines.network._START_STEPS", 10)
     u, y = stats.zscore(BENT_X), stats.zscore(BENT_Y)
+    bent = stats.zmap(np.c_[0.8 * np.arcsinh(10 * BENT_X[:, 0] + 15) - 2.5, BENT_X[:, 1]], BENT_X)
 
     def curve(weight, bias, out, coef, level):
-        return (np.tanh(u @ weight + bias[..., None, :]) @ out[..., None])[..., 0] + coef @ u.T + level[..., None]
+        return (np.tanh(bent @ weight + bias[..., None, :]) @ out[..., None])[..., 0] + coef @ u.T + level[..., None]
 
     def features(weight, bias, out, coef, level, first, last, sigma, swapped):
         means = curve(weight, bias, out, coef, level)
@@ -193,7 +195,7 @@ def check_network(device, monkeypatch):
     names, values = features(*(part[kept] for part in (*sites, first, last, sigma, swapped)))
 
     priors = {"variance_1": dist.InverseGamma(3.0, 4.0), "variance_out": dist.InverseGamma(3.0, 2.0)}
-    priors |= {"sigma": dist.LogNormal(-0.4, 0.3), "coef": dist.Normal(0.1, 0.3)}
+    priors |= {"sigma": dist.LogNormal(-0.4, 0.3), "coef": dist.Normal(0.1, 0.3), "warp": BENT_WARP}
     data = on_device(device, BENT_X, BENT_Y, BENT_GROUPS)
     draws = 40 if device.type == "cpu" else 120  # a fused sweep is long
     result = sample(ps.ShuffledRegression(ps.MLP(2), priors=priors), data, device, chains=24, draws=draws, warmup=40)
@@ -241,14 +243,15 @@ class Legs:
         x, self.y = np.r_[rng.normal(size=(2, rows)), np.ones((1, rows))], rng.normal(size=rows)
         solver, mass = np.linalg.inv(x @ x.T + np.eye(3)), np.array([[1.0, 2.0], [2.0, 5.0], [0.5, 1.0], [3.0, 0.0]])
         axes = linalg.block_diag(rng.normal(size=(3, 3)), 0.7)
-        tiles, y_tiles = (_network_numba.in_tiles(part, np.float32) for part in (x, self.y[None]))
-        self.field = _trajectory_numba.Field(tiles, y_tiles, _network_numba.room(rows, 5), solver, 0.5, axes, mass)
-        unused, exact_tiles = np.zeros(3), _network_numba.in_tiles(x, np.float64)
-        self.design = _network_numba.Design(x, x @ x.T, exact_tiles, tiles, unused, np.eye(3), *[unused] * 4)
+        self.inputs = np.arcsinh(x)
+        tiles = [_network_numba.in_tiles(part, np.float32) for part in (self.inputs, x, self.y[None])]
+        self.field = _trajectory_numba.Field(*tiles, _network_numba.room(rows, 5), solver, 0.5, axes, mass)
+        unused, exact = np.zeros(3), _network_numba.in_tiles(self.inputs, np.float64)
+        self.design = _network_numba.Design(x, tiles[1], tiles[0], exact, x @ x.T, unused, np.eye(3), *[unused] * 4)
 
     def outputs(self, position):
         weights = self.field.axes @ position
-        return weights[-1] @ np.tanh(weights[:-1].T @ self.design.x)
+        return weights[-1] @ np.tanh(weights[:-1].T @ self.inputs)
 
     def energy(self, phase):
         field, left = self.field, self.y - self.outputs(phase.position)

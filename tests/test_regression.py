@@ -11,6 +11,7 @@ from reference import FAMILIES, array, log_density, members, on_device, simulate
 from scipy import stats
 
 import pyro_shuffle as ps
+from pyro_shuffle.data.warps import warped
 
 pytestmark = pytest.mark.usefixtures("defaults")
 X, Y, GROUPS = simulate([3, 1, 4, 2])
@@ -96,11 +97,40 @@ def test_the_model_simulates_from_posterior_samples_without_outputs():
 
 
 def test_the_mlp_computes_what_its_sites_say(device):
-    values, log_probs = traced(ps.ShuffledRegression(ps.MLP(3, activation="tanh")), on_device(device, X, Y, GROUPS))
-    hidden = np.tanh(X @ values["weight_1"] + values["bias_1"])
-    eta = values["intercept"] + X @ values["coef"] + hidden @ values["weight_out"]
+    x = np.c_[X[:, 0], [0, 1, 2, 3, 4, 6, 9, 15, 30, 100]]
+    values, log_probs = traced(ps.ShuffledRegression(ps.MLP(3, activation="tanh")), on_device(device, x, Y, GROUPS))
+    slope, shift, gain, origin, width = values["warp"]
+    assert gain[1] > 0
+    hidden = np.tanh(
+        (slope * x + shift + gain * np.arcsinh((x - origin) / width)) @ values["weight_1"] + values["bias_1"]
+    )
+    eta = values["intercept"] + x @ values["coef"] + hidden @ values["weight_out"]
     expected = stats.norm.logpdf(Y[values["y_matching"]], eta, values["sigma"]).sum()
     assert log_probs["y"].sum() == pytest.approx(expected)
+
+
+def test_a_warp_straightens_only_skewed_inputs_whatever_their_units(device):
+    z = stats.norm.ppf(np.arange(0.5, 200) / 200)
+    x = np.c_[np.exp(z), 7 - 1000 * np.exp(z), z, z > 1, np.ones(200)]
+    warp = traced(ps.ShuffledRegression("mlp"), on_device(device, x, z, np.arange(200)))[0]["warp"]
+    bent = warped(torch.tensor(x), torch.tensor(warp)).numpy()
+    assert np.corrcoef(bent[:, 0], z)[0, 1] > 0.99 > 0.9 > np.corrcoef(x[:, 0], z)[0, 1]
+    np.testing.assert_allclose(bent[:, 1], 7 - 1000 * bent[:, 0])
+    np.testing.assert_array_equal(bent[:, 2:], x[:, 2:])
+    np.testing.assert_allclose([bent.mean(0), bent.std(0)], [x.mean(0), x.std(0)])
+
+
+def test_a_networks_draws_mean_one_function_on_any_data():
+    model = ps.ShuffledRegression(ps.MLP(3), priors={"sigma": 1e-9})
+    x = np.exp(np.linspace(0, 6, 40))[:, None]
+    draws = Predictive(poutine.uncondition(model), num_samples=2)(ps.Data.paired(x, np.log(x[:, 0])))
+    names = ("warp", "variance_1", "weight_1", "bias_1", "variance_out", "weight_out", "coef", "intercept")
+    posterior = {name: draws[name][:, 0] for name in names}
+    few = ps.Data(x[:3], None, np.arange(3))
+    torch.testing.assert_close(Predictive(model, posterior)(few)["y"], draws["y"][:, :3], atol=1e-6, rtol=0)
+    del posterior["warp"]
+    with pytest.raises(ps.DataError, match="a prior or a value"):
+        Predictive(model, posterior)(few)
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,10 @@ def test_an_earlier_file_gives_its_answers(path, device):
         assert not result.linked_tables(1)[0].empty
 
 
+def test_a_network_from_before_warps_opens_with_the_model_that_fitted_it():
+    assert "warp=False" in repr(ps.load(FOLDER / "v1-networks.nc", model=CASES["networks"][0]).fit.target.program)
+
+
 def test_the_factors_of_a_fit_that_the_first_release_corrected_by_ridge():
     result = ps.load(FOLDER / "v1-corrected.nc")
     np.testing.assert_allclose(result.loadings().response[:, 0], [2.07, -2.06, 0.99, 4.11], atol=0.02)  # as it gave

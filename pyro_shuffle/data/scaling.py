@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.mismatch import Mismatch
+from pyro_shuffle.data.warps import choose_warp
 from pyro_shuffle.ops.groups import Groups
 
 
@@ -54,6 +55,10 @@ class Scaling:
     def noise_floor(self) -> Tensor:
         assert self.fitted_y is not None
         return noise_floor(self.fitted_y)
+
+    @cached_property
+    def warp(self) -> Tensor:
+        return choose_warp(self.fitted_x, *self.x)
 
 
 def noise_floor(y: Tensor) -> Tensor:

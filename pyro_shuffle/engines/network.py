@@ -61,5 +61,6 @@ class NetworkEngine(GeneralEngine):
         return {name: value for name, value in watched.items() if name not in scales or not target.has_built_in_network}
 
     def hidden(self, target: Target) -> set[str]:
-        linear_part = {"coef", "intercept"} if target.has_built_in_network else set()  # it trades off against the rest
-        return super().hidden(target) | linear_part
+        # The linear part trades off against the units, and the warp only feeds them.
+        beside = {"coef", "intercept", "warp"} if target.has_built_in_network else set()
+        return super().hidden(target) | beside

@@ -148,6 +148,17 @@ class Sites:
         check_shape(name, own, shape)
         return _sample(name, moved_to(prior, self._like), shape, infer)
 
+    def warp(self, weights: str) -> Tensor:
+        """The site that holds the fitted inputs' warp, so that a draw of the `weights` means one function on any data.
+
+        Data with no outputs was not fitted. If the weights can only have come from a posterior, so must the warp.
+        """
+        scaling = self._data.rows.scaling
+        shape = tuple(scaling.warp.shape)
+        if "warp" in self._priors or (scaling.fitted_y is None and weights not in self._priors):
+            return self("warp", shape, dist.Delta(scaling.warp.to(self._like)))
+        return self._record("warp", scaling.warp, shape)
+
     def _record(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         value = torch.as_tensor(value, dtype=self._like.dtype, device=self._like.device)
         return pyro.deterministic(name, _broadcast(name, value, shape), event_dim=len(shape))

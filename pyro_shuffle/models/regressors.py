@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.scaling import Moments
+from pyro_shuffle.data.warps import warped
 from pyro_shuffle.errors import DataError
 from pyro_shuffle.models.families.base import Predictor
 from pyro_shuffle.models.priors import Coordinates, Sites
@@ -65,6 +66,8 @@ class MLP:
         skip: add `x @ coef` to the network's output.
         standardize: scale the priors and the first weights to the data's columns. Without it the network
             starts as a `torch.nn.Sequential` would on the raw data, as in the paper.
+        warp: pull in the long tail of each skewed input before the first layer. The skip takes the inputs as they
+            are. Without `standardize` nothing is warped.
 
     Example:
         >>> ps.ShuffledRegression(ps.MLP(hidden=(32, 32), activation="relu"))
@@ -77,6 +80,7 @@ class MLP:
         activation: str = "tanh",
         skip: bool = True,
         standardize: bool = True,
+        warp: bool = True,
     ) -> None:
         self.hidden = (hidden,) if isinstance(hidden, int) else tuple(hidden)
         if not self.hidden or not all(isinstance(units, int) and units > 0 for units in self.hidden):
@@ -84,16 +88,18 @@ class MLP:
         if activation not in _ACTIVATIONS:
             raise ValueError(f"activation is {activation!r}. Choose from {list(_ACTIVATIONS)}, or pass a module.")
         self.activation, self.skip, self.standardize = activation, skip, standardize
+        self.warp = warp and standardize
 
     def __repr__(self) -> str:
         return (
             f"MLP(hidden={self.hidden}, activation={self.activation!r}, skip={self.skip}, "
-            f"standardize={self.standardize})"
+            f"standardize={self.standardize}, warp={self.warp})"
         )
 
     def describe(self) -> dict[str, str]:
         variance = f"~ InverseGamma(1, {_RATE} / {{}})"
-        lines = {
+        lines = {"warp": "= a curve for each skewed input, which keeps mean(x) and sd(x)"} if self.warp else {}
+        lines |= {
             "variance_1": variance.format("inputs") + ", one for each input",
             "weight_1": "~ Normal(0, sqrt(variance_1) / sd(x))",
             "bias_1": "~ Normal(-mean(x) @ weight_1, 1)",
@@ -111,7 +117,9 @@ class MLP:
         if not self.standardize:
             inputs, eta = (Moments(torch.zeros_like(m.mean), torch.ones_like(m.sd)) for m in (inputs, eta))
         # Wide first weights put the units' bends inside the data; torch's own start is nearly linear.
-        one, hidden, gain = x.new_ones(()), x, 3.0 if self.standardize else 1.0
+        gain = 3.0 if self.standardize else 1.0
+        one = x.new_ones(())
+        hidden = warped(x, sites.warp("weight_1")) if self.warp else x
         for layer, units in enumerate(self.hidden, start=1):
             fan_in, first = hidden.shape[-1], layer == 1
             weight = _weight(sites, str(layer), (fan_in, units), 1 / inputs.sd[:, None] if first else one, gain)

@@ -37,10 +37,11 @@ _IDLE = 0.1  # the share of a typical unit's mass that is left when its weight o
 class Design(NamedTuple):
     """The data and the priors."""
 
-    x: np.ndarray  # (p, N)
-    gram: np.ndarray  # (p, p): x xᵀ
-    exact_tiles: np.ndarray  # x, from `in_tiles` in float64
-    tiles: np.ndarray  # and in float32
+    x: np.ndarray  # (p, N): the line's inputs
+    line_tiles: np.ndarray  # x, from `in_tiles` in float32
+    tiles: np.ndarray  # likewise, the units' inputs, which may be warped
+    exact_tiles: np.ndarray  # and those in float64
+    gram: np.ndarray  # (p, p): about their products, which set only the mass
     offset: np.ndarray  # (N,): the line at its prior's mean
     line_axes: np.ndarray  # (p, p): rows along which the data's precision and the prior's are diagonal, and sum to 1
     line_shares: np.ndarray  # (p,): the data's part of that
@@ -352,7 +353,7 @@ def sweep(
             noise = math.exp(2 * values.log_sigma[chain])
             root = _line_root(design, noise)
             mass = _mass(curvatures, rows, variances[-1], noise)
-            field = Field(design.tiles, y_tiles, hidden, np.dot(root.T, root), noise, axes, mass)
+            field = Field(design.tiles, design.line_tiles, y_tiles, hidden, np.dot(root.T, root), noise, axes, mass)
 
             start = _Phase(np.dot(rotation, _in_deviations(weights, variances)), np.dot(rotation, momentum), outputs)
             size = direction * pace.sizes[chain] * (0.8 + 0.4 * random.random())

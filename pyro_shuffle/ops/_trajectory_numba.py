@@ -31,9 +31,10 @@ class Field(NamedTuple):
     """What holds still along a trajectory, for p inputs. The linear terms are integrated out."""
 
     x: np.ndarray  # (tiles * p, lanes), in float32: each tile of each input in turn, with zeros after the last row
+    line_x: np.ndarray  # likewise, for the linear terms, whose inputs are not warped
     y: np.ndarray  # (tiles, lanes), likewise
     hidden: np.ndarray  # (tiles * units, lanes): room for the hidden layer, with units rounded up to UNITS_AT_ONCE
-    solver: np.ndarray  # (p, p), from `x @ residual` to the posterior mean of the linear terms
+    solver: np.ndarray  # (p, p), from `line_x @ residual` to the posterior mean of the linear terms
     noise: float  # its variance
     axes: np.ndarray  # (p + 1, p + 1), from a unit's position, whose prior is a standard Normal, to its weights
     mass: np.ndarray  # (p + 1, 2): each coordinate's is the first number, plus the second times the last one's square
@@ -49,10 +50,9 @@ def _tanh(x: Any) -> Any:
 
 
 @_compiled
-def _forward(
-    x: np.ndarray, y: np.ndarray, weights: np.ndarray, hidden: np.ndarray, residual: np.ndarray, sums: np.ndarray
-) -> None:
-    """Fill `hidden` and `residual`, which leaves out the line, and add the inputs times the latter to `sums`."""
+def _forward(field: Field, weights: np.ndarray, residual: np.ndarray, sums: np.ndarray) -> None:
+    """Fill the hidden layer and `residual`, which leaves out the line. Add the line's inputs times that to `sums`."""
+    x, line_x, y, hidden = field[:4]
     width = len(weights) - 1
     units = weights.shape[1]
     for tile in range(len(y)):
@@ -75,18 +75,19 @@ def _forward(
             left -= value * weights[u64(width), u64(unit)]
         store(residual, tile, left)
         for j in range(width):
-            add_product(sums, j, load(x, tile * width + j), left)
+            add_product(sums, j, load(line_x, tile * width + j), left)
 
 
 @_compiled
-def _backward(x: np.ndarray, line: np.ndarray, hidden: np.ndarray, residual: np.ndarray, sums: np.ndarray) -> None:
+def _backward(field: Field, line: np.ndarray, residual: np.ndarray, sums: np.ndarray) -> None:
     """Add to `sums` ((p + 1) * units, HALF) each weight's pull, but for the factor of its unit's weight out."""
+    x, line_x, _, hidden = field[:4]
     width = len(line)
     units = len(sums) // (width + 1)
     for tile in range(len(residual)):
         left = load(residual, tile)
         for j in range(width):
-            left -= load(x, tile * width + j) * line[u64(j)]
+            left -= load(line_x, tile * width + j) * line[u64(j)]
         for unit in range(0, units, UNITS_AT_ONCE):
             a = load(hidden, tile * units + unit)
             b = load(hidden, tile * units + unit + 1)
@@ -173,14 +174,14 @@ def trajectory(field: Field, position: np.ndarray, momentum: np.ndarray, size: f
         for j in range(width + 1):
             for unit in range(units):
                 weights[j, unit] = plain[j, unit]
-        _forward(field.x, field.y, weights, field.hidden, residual, sums)
+        _forward(field, weights, residual, sums)
         _take_totals(sums, moments)
         for j in range(width):
             total = 0.0
             for k in range(width):
                 total += field.solver[j, k] * moments[k]
             line[j] = total
-        _backward(field.x, line, field.hidden, residual, sums)
+        _backward(field, line, residual, sums)
         _take_totals(sums, pulls)
         for j in range(width + 1):
             for unit in range(units):

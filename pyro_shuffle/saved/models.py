@@ -79,7 +79,7 @@ def _own(part: Any) -> dict[str, Any]:
 
 def _regressor_entry(regressor: Any) -> Any:
     if type(regressor) is MLP:
-        return {name: getattr(regressor, name) for name in ("hidden", "activation", "skip", "standardize")}
+        return {name: getattr(regressor, name) for name in ("hidden", "activation", "skip", "standardize", "warp")}
     return "linear" if isinstance(regressor, Linear) else _own(_given(regressor))
 
 
@@ -125,6 +125,8 @@ def model_from(entry: dict[str, Any], given: Any, sites: Collection[str] = ()) -
         model = given
     else:
         model = _built_in(entry, _own_parts(entry, given))
+        if isinstance(given, ShuffledRegression) and _predates_warps(entry):
+            given = _without_warp(given)
         if isinstance(given, BuiltIn):
             for saved, passed in zip_longest(repr(model).splitlines(), repr(given).splitlines(), fillvalue=""):
                 if saved != passed:
@@ -135,6 +137,18 @@ def model_from(entry: dict[str, Any], given: Any, sites: Collection[str] = ()) -
             raise WrongModel("holds a linking model with another model's prior function, and loads only with that fit")
         model = WithPriors(model, {name: prior_from(prior) for name, prior in priors.items()})
     return StickBreaking(model, entry["sticks"]) if entry.get("sticks") else model
+
+
+def _predates_warps(entry: dict[str, Any]) -> bool:
+    regressor = entry.get("regressor")
+    return isinstance(regressor, dict) and "hidden" in regressor and "warp" not in regressor
+
+
+def _without_warp(model: ShuffledRegression) -> ShuffledRegression:
+    if type(model.regressor) is not MLP:
+        return model
+    regressor = MLP(**(_regressor_entry(model.regressor) | {"warp": False}))
+    return ShuffledRegression(regressor, model.likelihood, model.priors, model.offset)
 
 
 def linking_from(entry: dict[str, Any], given: Any) -> Model:
@@ -185,6 +199,8 @@ def _built_in(entry: dict[str, Any], own: dict[str, Any]) -> BuiltIn:
         options["loadings"] = entry.get("loadings", "normal")
         return NCFR(factors, entry["noise"], entry["gates"], entry["direct"], priors, **options)
     regressor = own.get("regressor", entry["regressor"])
-    regressor = MLP(**regressor) if isinstance(regressor, dict) else regressor
+    if isinstance(regressor, dict):
+        arguments: dict[str, Any] = {"warp": False} | regressor  # the first files name none
+        regressor = MLP(**arguments)
     likelihood = own.get("likelihood", entry["likelihood"])
     return ShuffledRegression(regressor, likelihood, priors, entry["offset"], trials=entry.get("trials"))

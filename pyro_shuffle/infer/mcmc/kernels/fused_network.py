@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.data.warps import warped
 from pyro_shuffle.distributions.outputs import cells
 from pyro_shuffle.infer.kernel import Info
 from pyro_shuffle.infer.mcmc.kernels.adaptation import StepSize, window_ends
@@ -27,6 +29,7 @@ _VARIANCES = ("variance_1", "variance_out")
 _LEGS = 24  # in a sweep
 _STAGES = 12  # in a leg, with one gradient each
 _ACCEPT = 0.9
+_UNMATCHED = 3.0  # the extra curvature of the part of a warped input that the line cannot take up
 
 
 @dataclass(kw_only=True)
@@ -66,6 +69,7 @@ class NetworkSweep(FusedSweep):
         super().__init__(density, sigma, line.y)
         target = density.target
         self._line = line
+        self._inputs = _unit_inputs(target.rows, run, line)
         units = len(run.values["bias_1"])
         self._weights = torch.cat([target.indices([name]).view(-1, units) for name in _WEIGHTS])
         self._variances = torch.cat([target.indices([name]) for name in _VARIANCES])
@@ -84,7 +88,7 @@ class NetworkSweep(FusedSweep):
 
     def _means(self, point: Tensor) -> Tensor:
         weights = point[:, self._weights]
-        hidden = (weights[:, :-1].mT @ self._line.x.T).tanh_()
+        hidden = (weights[:, :-1].mT @ self._inputs.T).tanh_()
         return self._line.means(point) + (weights[:, -1:] @ hidden)[:, 0]
 
     def _log_prior(self, point: Tensor) -> Tensor:
@@ -101,11 +105,13 @@ class NetworkSweep(FusedSweep):
 
         line = self._line
         x = line.x.T.contiguous().numpy()
+        inputs = self._inputs.T.contiguous().numpy()
         design = Design(
             x=x,
-            gram=line.gram.contiguous().numpy(),
-            exact_tiles=in_tiles(x, np.float64),
-            tiles=in_tiles(x, np.float32),
+            line_tiles=in_tiles(x, np.float32),
+            tiles=in_tiles(inputs, np.float32),
+            exact_tiles=in_tiles(inputs, np.float64),
+            gram=_felt_gram(self._inputs, line).contiguous().numpy(),
             offset=(line.x @ line.centre).numpy(),
             line_axes=np.ascontiguousarray(line.diagonal_form[: len(x)]),
             line_shares=np.ascontiguousarray(line.diagonal_form[-2]),
@@ -166,6 +172,22 @@ class NetworkSweep(FusedSweep):
 
     def _swaps_text(self) -> str:
         return f"Metropolis swaps, {self._rounds} round(s) after each leg, fused"
+
+
+def _unit_inputs(rows: Rows, run: Run, line: Line) -> Tensor:
+    """(N, inputs + 1): the line's standardised columns, as the units see them."""
+    if "warp" not in run.values:
+        return line.x
+    mean, sd = rows.scaling.x
+    inputs = line.x.clone()
+    inputs[:, :-1] = (warped(rows.x.double(), run.values["warp"].double()) - mean) / sd
+    return inputs
+
+
+def _felt_gram(inputs: Tensor, line: Line) -> Tensor:
+    """The products of the units' `inputs`. What lies outside the line's span counts for more, since it is stiffer."""
+    left = inputs - line.x @ torch.linalg.solve(line.gram + line.precision, line.x.T @ inputs)
+    return inputs.T @ inputs + _UNMATCHED * left.T @ left
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
