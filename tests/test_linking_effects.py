@@ -1,6 +1,6 @@
 """The linking model under a formula's group effects and survey weights."""
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,8 @@ from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noq
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics import misfit
 from pyro_shuffle.models.linking_design import linking_design
+from pyro_shuffle.ops._bundles_numba import Stream
+from pyro_shuffle.ops._steps_numba import run
 from pyro_shuffle.ops.linking import effects as moves
 from pyro_shuffle.ops.linking import pairs
 from pyro_shuffle.ops.linking.scores import draw_tied_scores
@@ -74,33 +76,39 @@ def test_a_planted_bug_is_noticed(calibration, formula, plant):  # noqa: F811
     assert max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3
 
 
-def without_making_up(right, terms, level, column, own, *rest):
-    right(terms, level, column, own.copy(), *rest)
+def without_making_up(step):
+    effects = step[1].values.level_effect
+    before = effects.copy()
+    run([step])
+    effects[:] = before
 
 
-def as_if_nothing_leaned(right, level, column, own, place, followed, *rest):
-    right(level, column, own, place, (0.0, 0 * followed[1]), *rest)
+def as_if_nothing_leaned(step):
+    loop, chain, effects, *rest = step
+    run([(loop, chain, replace(effects, leaders=effects.leaders[:0]), *rest)])
 
 
 @pytest.mark.parametrize(
-    ("move", "plant"), [(None, None), ("_shift", without_making_up), ("_draw_effect", as_if_nothing_leaned)]
+    ("move", "plant"), [("", None), ("_shift", without_making_up), ("_draw_effect", as_if_nothing_leaned)]
 )
 def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, move, plant):  # noqa: F811
-    """Only the effects' step runs, with its outer loop in Python."""
+    """Only the effects' steps run."""
     simulator = calibration.Simulator(as_data(patients(), BY_THE_KEY), STRONG)
     sampler = simulator.sampler
-    inputs, outputs, work = sampler.inputs, sampler.outputs, sampler.work
 
-    def run(values, sweeps, random):
-        if sweeps:
-            sampler.prepare(values)
-            pairs.draw_sources(inputs, values, work, pairs.source_ratios(inputs, outputs, values, work, True), random)
-            draw_tied_scores(inputs, outputs, values, work, random)
-            moves.draw_effects.py_func(inputs, outputs, sampler.effects, sampler.priors, values, work, True, random)
+    def only_effects(values, sweeps, random):
+        chain, random = sampler.prepare(values), Stream(random)
+        run(
+            [
+                (pairs.compute_ratios, chain, False),
+                (pairs.draw_sources, chain, random),
+                (draw_tied_scores, chain, random),
+            ]
+        )
+        for step in moves.effect_steps(chain, sampler.effects, random):
+            plant(step) if step[0].__name__ == move else run([step])
 
-    monkeypatch.setattr(sampler, "run", run)
-    if plant is not None:
-        monkeypatch.setattr(moves, move, partial(plant, getattr(moves, move)))
+    monkeypatch.setattr(sampler, "run", only_effects)
     assert (np.nanmax(np.abs(list(geweke(simulator, 500)[0].values()))) > 4.3) == (plant is not None)
 
 

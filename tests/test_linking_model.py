@@ -1,5 +1,6 @@
 """The linking model's distribution, and its compiled sampler against the Pyro program that it stands for."""
 
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from pyro_shuffle.distributions.ranked import Levels, RankedOutputs, Strangers, 
 from pyro_shuffle.infer.mcmc.convergence import rhat_and_ess
 from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking
 from pyro_shuffle.models import linking
-from pyro_shuffle.ops.linking import arrays
+from pyro_shuffle.ops._steps_numba import run
+from pyro_shuffle.ops.linking import arrays, means
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.isolation import isolated
 from pyro_shuffle.program.validation import checked_target
@@ -60,7 +62,8 @@ def geweke(simulator, chains=3000, sweeps=8):
         simulator.observe(truth.scores)
         values = simulator.reader.values(vectors[chain], truth.holder.copy())
         for when in range(2):
-            sampler.run(values, sweeps * when, random)
+            if when:
+                sampler.run(values, sweeps, random)
             log_ratios, right = sampler.score(values)
             own = getattr(values, "event", values)
             agreement = np.tanh(outputs.upper) @ first_term[own.holder] * np.sign(own.coef[0])
@@ -86,7 +89,8 @@ def geweke(simulator, chains=3000, sweeps=8):
     [*zip(DESIGNS, [None, MANY_FALSE, MANY_FALSE, None], strict=True), ("partial overlap", OWN_PRIORS)],
     ids=[*DESIGNS, "own priors"],
 )
-def test_the_sampler_keeps_the_programs_posterior(calibration, design, priors):
+def test_the_sampler_keeps_the_programs_posterior(calibration, design, priors, monkeypatch):
+    monkeypatch.setattr("pyro_shuffle.ops.linking.swaps.BATCH", 3)  # so that a group takes more than one
     scores, forgotten = geweke(calibration.Simulator(calibration.example(design, 10, 4), priors))
     assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
     assert not {name: share for name, share in forgotten.items() if not share > 0.03}
@@ -97,11 +101,11 @@ def without_a_jacobian(sampler):
 
 
 def doubting_certain_links(sampler):
-    sampler.inputs = sampler.inputs._replace(doubtful=np.ones_like(sampler.inputs.doubtful))
+    sampler.inputs = replace(sampler.inputs, doubtful=np.ones_like(sampler.inputs.doubtful))
 
 
 def forgetting_where_strangers_live(sampler):
-    sampler.inputs = sampler.inputs._replace(known_group=np.zeros_like(sampler.inputs.known_group))
+    sampler.inputs = replace(sampler.inputs, known_group=np.zeros_like(sampler.inputs.known_group))
 
 
 @pytest.mark.parametrize(
@@ -116,6 +120,30 @@ def test_a_planted_bug_is_noticed(calibration, design, priors, plant):
     simulator = calibration.Simulator(calibration.example(design, 10, 4), priors)
     plant(simulator.sampler)
     assert max(map(abs, geweke(simulator)[0].values())) > 4.3
+
+
+def test_the_regressions_products_are_those_of_a_dense_covariance(calibration):
+    """The rows and the groups fill several blocks, and part of one."""
+    simulator = calibration.Simulator(calibration.example("partial overlap", 70, 4), MANY_FALSE)
+    random = np.random.default_rng(seeded(0))
+    (truth,) = simulator.truths(1, random)
+    simulator.observe(truth.scores)
+    values = simulator.chain(truth)[1]
+    chain = simulator.sampler.prepare(values)
+    inputs, work = chain.inputs, chain.work
+    work.source[:] = random.integers(4, size=len(work.source))
+    run(means.weighing_steps(chain, True))
+
+    group, typical = inputs.group, inputs.typical_terms[inputs.group]
+    spread = np.exp(values.group_noise)[group] * (work.source != arrays.NEAR)
+    terms = typical + spread[:, None] * (inputs.row_terms - typical)
+    counted = work.seen & (work.source != arrays.FAR)
+    columns = np.column_stack([work.warped, terms, inputs.group_terms[group]])[counted]
+    tail = work.inverse_sd / values.scalars[arrays.TAIL_SCALE]
+    variances = np.choose(work.source, [work.inverse_sd, tail, work.stranger_inverse_sd[group], 1]) ** -2
+    covariance = np.diag(variances) + values.scalars[arrays.GROUP_SCALE] ** 2 * (group[:, None] == group)
+    expected = columns.T @ np.linalg.solve(covariance[counted][:, counted], columns)
+    np.testing.assert_allclose(work.products[: len(expected), : len(expected)], expected, atol=1e-8 * expected.max())
 
 
 def test_the_quick_calibration_runs(calibration, tmp_path, monkeypatch, capsys):

@@ -15,6 +15,8 @@ from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
 from pyro_shuffle.distributions.ranked import RankedOutputs, Strangers, Warp
 from pyro_shuffle.distributions.ranked_survival import Censoring, RankedSurvival, SurvivalLevels
 from pyro_shuffle.infer.mcmc.kernels.fused_linking import FusedLinking
+from pyro_shuffle.ops._bundles_numba import Stream
+from pyro_shuffle.ops._steps_numba import run
 from pyro_shuffle.ops.linking import arrays, censored
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.isolation import isolated
@@ -141,21 +143,20 @@ def test_a_planted_bug_is_noticed(calibration):  # noqa: F811
 
 @pytest.mark.parametrize("bug", [None, "swaps ignore the censoring", "the share at random has a wrong Jacobian"])
 def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, bug):  # noqa: F811
-    """Only the sources and the swaps run, with their outer loop in Python."""
+    """Only the sources and the swaps run."""
     simulator = simulator_of(calibration, example("whole groups"), STRONG)
     sampler = simulator.sampler
     if bug == "the share at random has a wrong Jacobian":
         sampler.censoring.priors.tables[arrays.RATE] += 2 * arrays.NODES
 
-    def run(values, sweeps, random):
-        if sweeps:
-            event, censoring = sampler._prepared(values)
-            censored._draw_sources(sampler.inputs, event, censoring, random)
-            if bug == "swaps ignore the censoring":
-                censoring.work.source[:] = arrays.FAR
-            censored._swap(sampler.inputs, event, censoring, 4, random)
+    def only_pairs(values, sweeps, random):
+        event, censoring = sampler._prepared(values)
+        run(censored.source_steps(event, censoring, Stream(random)))
+        if bug == "swaps ignore the censoring":
+            censoring.work.source[:] = arrays.FAR
+        run(censored.swap_steps(event, censoring, 4, Stream(random)))
 
-    monkeypatch.setattr(sampler, "run", run)
+    monkeypatch.setattr(sampler, "run", only_pairs)
     assert (np.nanmax(np.abs(list(geweke(simulator, 500)[0].values()))) > 4.3) == (bug is not None)
 
 

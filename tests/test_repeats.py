@@ -12,6 +12,8 @@ import pyro_shuffle as ps
 from pyro_shuffle.cli import main
 from pyro_shuffle.engine_choice import choose_engine
 from pyro_shuffle.models.linking_design import linking_design
+from pyro_shuffle.ops._bundles_numba import Stream
+from pyro_shuffle.ops._steps_numba import Sweeps
 from pyro_shuffle.ops.linking import repeats
 from pyro_shuffle.pooling.pairings import clusters, paired_target
 from pyro_shuffle.pooling.refit import refit
@@ -127,16 +129,14 @@ def test_trades_alone_keep_it_unless_a_bug_is_planted(calibration, planted):  # 
     simulator = simulator_for(calibration, "full")
     sampler = simulator.sampler
     run = sampler.run
+    trades = Sweeps(repeats.trade_steps)
     place = sampler.priors.first_effect
 
     def only_trades(values, sweeps, random):
-        run(values, min(sweeps, 1), random)  # which draws the sources and the tied scores
+        run(values, 1, random)  # which draws the sources and the tied scores
         factor = 2.0 if planted else 1.0  # the effects' prior is taken to be too wide
         values.scalars[place] *= factor
-        for _ in range(sweeps):
-            repeats.trade(
-                sampler.inputs, sampler.outputs, sampler.effects, sampler.priors, values, sampler.work, random
-            )
+        trades(sweeps, sampler.chain(values), sampler.effects, Stream(random))
         values.scalars[place] /= factor
 
     sampler.run = only_trades

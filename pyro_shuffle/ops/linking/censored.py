@@ -13,32 +13,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import compiled
-from pyro_shuffle.ops.linking import means, pairs, scores
-from pyro_shuffle.ops.linking.arrays import (
-    CORE,
-    FAR,
-    NEAR,
-    RATE,
-    TAIL,
-    Effects,
-    Inputs,
-    Outputs,
-    Priors,
-    Values,
-    Work,
-)
+from pyro_shuffle.ops._steps_numba import Steps, Sweeps, run
+from pyro_shuffle.ops.linking import pairs, scores
+from pyro_shuffle.ops.linking.arrays import CORE, FAR, NEAR, RATE, TAIL, Chain, Effects, Values
 from pyro_shuffle.ops.linking.draws import normal_mass
-from pyro_shuffle.ops.linking.effects import SHIFTS, draw_effects
+from pyro_shuffle.ops.linking.effects import effect_steps
 from pyro_shuffle.ops.linking.settling import settle_noise
+from pyro_shuffle.ops.linking.swaps import partner
 from pyro_shuffle.ops.linking.sweep import (
     CHOOSING_SWEEPS,
     SETTLING_STEPS,
     START_ROUNDS,
     Sampler,
-    draw_regression,
+    has_swaps,
     pair_scores,
     reflect,
+    regression_steps,
 )
 
 ROUNDS = 2
@@ -46,17 +38,8 @@ ROUNDS = 2
 
 _FLOOR = 1e-70  # of one time's likelihood ratio in a swap, so that a product of four cannot underflow
 _TINY = 1e-300
-# Columns of the table of outputs.
-_LOW, _HIGH, _LOG_FACTOR, _FACTOR = range(4)
-
-
-class Time(NamedTuple):
-    """All that belongs to one of the two regressions."""
-
-    outputs: Outputs
-    priors: Priors
-    values: Values
-    work: Work
+# Columns of the seats. The output's warped interval, and what turns its likelihood into a ratio to FAR's, come first.
+_LOW, _HIGH, _LOG_FACTOR, _FACTOR, _MEAN, _INVERSE_SD = range(6)
 
 
 class BothValues(NamedTuple):
@@ -67,132 +50,143 @@ class BothValues(NamedTuple):
 
 
 @compiled
-def _joint_ratios(of_event: np.ndarray, of_censoring: np.ndarray, at_random: float) -> np.ndarray:
-    """`source_ratios` for both times, by the event's source."""
-    ratios = of_event.copy()
+def _join_ratios(event: Chain, censoring: Chain) -> None:
+    """Turn the event's ratios into those of both times."""
+    ratios = event.work.ratios
+    of_censoring = censoring.work.ratios
+    at_random = censoring.values.scalars[RATE]
     for row in range(len(ratios)):
         if_true = (1 - at_random) * of_censoring[row, CORE] + at_random
-        ratios[row, CORE] = of_event[row, CORE] * if_true + _TINY
+        ratios[row, CORE] = ratios[row, CORE] * if_true + _TINY
         ratios[row, TAIL] *= if_true
         ratios[row, NEAR] *= of_censoring[row, NEAR]
-    return ratios
 
 
 @compiled
-def _draw_share_at_random(
-    inputs: Inputs, event: Time, censoring: Time, of_event: np.ndarray, of_censoring: np.ndarray, random: Generator
-) -> None:
-    """A slice step with the sources summed out. A row's likelihood is a mixture of those at the shares 0 and 1."""
-    odds = pairs.false_odds(inputs, event.values)
-    evidence = np.full(len(odds), 0.5)  # says nothing
-    for row in range(len(odds)):
-        if inputs.real[row]:
+def _evidence_at_random(event: Chain, censoring: Chain) -> None:
+    """With the sources summed out, a row's likelihood is a mixture of those at the shares 0 and 1."""
+    of_event = event.work.ratios
+    of_censoring = censoring.work.ratios
+    evidence = censoring.work.evidence
+    for row in range(len(evidence)):
+        evidence[row] = 0.5  # says nothing
+        if event.inputs.real[row]:
             true = of_event[row, CORE] + of_event[row, TAIL]
             false = of_event[row, NEAR] * of_censoring[row, NEAR] + of_event[row, FAR]
-            false *= odds[row] * inputs.doubtful[row]
+            false *= event.work.odds[row] * event.inputs.doubtful[row]
             at_zero = true * of_censoring[row, CORE] + false
             evidence[row] = at_zero / (at_zero + true + false)
-    pairs.draw_mixture_share(censoring.priors, censoring.values, np.int64(RATE), evidence, random)
 
 
 @compiled
-def _draw_sources(inputs: Inputs, event: Time, censoring: Time, random: Generator) -> None:
-    """The shares of all the sources, and then both of each input's."""
-    of_event = pairs.source_ratios(inputs, event.outputs, event.values, event.work, np.bool_(True))
-    of_censoring = pairs.source_ratios(inputs, censoring.outputs, censoring.values, censoring.work, np.bool_(True))
-    if censoring.priors.free[RATE]:
-        _draw_share_at_random(inputs, event, censoring, of_event, of_censoring, random)
+def _draw_censorings_sources(event: Chain, censoring: Chain, random: Stream) -> None:
     at_random = censoring.values.scalars[RATE]
-    ratios = _joint_ratios(of_event, of_censoring, at_random)
-    pairs.draw_shares_and_sources(inputs, event.priors, event.values, event.work, ratios, random)
-    for row in range(len(ratios)):
+    for row in range(len(event.work.source)):
         source = event.work.source[row]
         if source < NEAR:
-            total = (1 - at_random) * of_censoring[row, CORE] + at_random
+            total = (1 - at_random) * censoring.work.ratios[row, CORE] + at_random
             source = FAR if random.random() * total < at_random else CORE
         censoring.work.source[row] = source
 
 
+def source_steps(event: Chain, censoring: Chain, random: Stream) -> Steps:
+    """The shares of all the sources, and then both of each input's."""
+    yield pairs.compute_ratios, event, False
+    yield pairs.compute_ratios, censoring, False
+    if censoring.priors.free[RATE]:
+        yield _evidence_at_random, event, censoring
+        yield pairs.draw_mixture_share, censoring, RATE, random
+    yield _join_ratios, event, censoring
+    yield from pairs.source_steps(event, random)
+    yield _draw_censorings_sources, event, censoring, random
+
+
 @compiled
-def _output_table(time: Time) -> np.ndarray:
-    """(N, 4), by position: the warped ends of its interval, and what turns its likelihood into a ratio to FAR's."""
-    outputs = time.outputs
+def _seat(time: Chain) -> None:
+    work = time.work
+    seats = work.seats
     lines = scores.warp_lines(time.values.warp)
-    table = np.zeros((len(outputs.seen), 4))
-    for position in range(len(table)):
-        lower = outputs.lower[position]
-        upper = outputs.upper[position]
-        table[position, _LOW] = scores.warped(lower, lines)
-        table[position, _HIGH] = scores.warped(upper, lines)
-        if lower < upper:
-            table[position, _FACTOR] = 1 / normal_mass(lower, upper)
-        else:
-            table[position, _LOG_FACTOR] = lines[2, scores.piece_of(lower)] + lower**2 / 2
-    return table
+    for row in range(len(seats)):
+        position = work.position[row]
+        lower = work.lower[row]
+        upper = work.upper[row]
+        seats[position, _LOW] = scores.warped(lower, lines)
+        seats[position, _HIGH] = scores.warped(upper, lines)
+        seats[position, _LOG_FACTOR] = lines[2, scores.piece_of(lower)] + lower**2 / 2
+        seats[position, _FACTOR] = 1 / normal_mass(lower, upper) if lower < upper else 0.0
+        seats[position, _MEAN], seats[position, _INVERSE_SD] = scores.source_normal(time, row)
 
 
 @compiled
-def _ratio(table: np.ndarray, position: int, mean: float, inverse_sd: float) -> float:
-    """The likelihood of one time of a seen output at an input, over that of FAR."""
+def _ratio(seats: np.ndarray, position: int, other: int) -> float:
+    """The likelihood of one time of a seen output, at the input of an `other` position, over that of FAR."""
+    mean = seats[other, _MEAN]
+    inverse_sd = seats[other, _INVERSE_SD]
     if inverse_sd == 0:
         return 1.0
-    low = (table[position, _LOW] - mean) * inverse_sd
-    if table[position, _FACTOR] == 0:
-        return inverse_sd * math.exp(table[position, _LOG_FACTOR] - low**2 / 2) + _FLOOR
-    return table[position, _FACTOR] * normal_mass(low, (table[position, _HIGH] - mean) * inverse_sd) + _FLOOR
+    low = (seats[position, _LOW] - mean) * inverse_sd
+    if seats[position, _FACTOR] == 0:
+        return inverse_sd * math.exp(seats[position, _LOG_FACTOR] - low**2 / 2) + _FLOOR
+    return seats[position, _FACTOR] * normal_mass(low, (seats[position, _HIGH] - mean) * inverse_sd) + _FLOOR
 
 
 @compiled
-def _swap(inputs: Inputs, event: Time, censoring: Time, rounds: int, random: Generator) -> None:
-    """Metropolis swaps given the sources, with the proposals of `pairs.swap`."""
+def _likelihood(event: Chain, censoring: Chain, position: int, other: int) -> float:
+    if not event.outputs.seen[position]:
+        return 1.0
+    return _ratio(event.work.seats, position, other) * _ratio(censoring.work.seats, position, other)
+
+
+@compiled
+def _swap(event: Chain, censoring: Chain, rounds: int, random: Stream) -> None:
     holder = event.values.holder
-    seen = event.outputs.seen
     starts = event.outputs.starts
-    event_table = _output_table(event)
-    censoring_table = _output_table(censoring)
-    event_means, event_inverse_sds = scores.source_normals(inputs, event.values, event.work)
-    censoring_means, censoring_inverse_sds = scores.source_normals(inputs, censoring.values, censoring.work)
-
-    def likelihood(position: int, row: int) -> float:
-        if not seen[position]:
-            return 1.0
-        of_event = _ratio(event_table, position, event_means[row], event_inverse_sds[row])
-        return of_event * _ratio(censoring_table, position, censoring_means[row], censoring_inverse_sds[row])
-
     now = np.empty(len(holder))
     for position in range(len(holder)):
-        now[position] = likelihood(position, holder[position])
+        now[position] = _likelihood(event, censoring, position, position)
     for index in range(len(starts) - 1):
         start = starts[index]
         end = starts[index + 1]
         for turn in range(rounds if end - start > 1 else 0):
             for a in range(start, end):
-                b = pairs.partner(a, start, end, turn, random.random())
+                b = partner(a, start, end, turn, random.random())
                 if a == b:
                     continue
-                at_a = likelihood(a, holder[b])
-                at_b = likelihood(b, holder[a])
+                at_a = _likelihood(event, censoring, a, b)
+                at_b = _likelihood(event, censoring, b, a)
                 if at_a * at_b > random.random() * now[a] * now[b]:
                     holder[a], holder[b] = holder[b], holder[a]
                     now[a] = at_a
                     now[b] = at_b
+                    for time in (event, censoring):
+                        seats = time.work.seats
+                        for k in range(_MEAN, _INVERSE_SD + 1):
+                            seats[a, k], seats[b, k] = seats[b, k], seats[a, k]
 
 
-@compiled
-def _sweeps(
-    inputs: Inputs, effects: Effects | None, event: Time, censoring: Time, count: int, rounds: int, random: Generator
-) -> None:
-    for sweep in range(count):
-        _draw_sources(inputs, event, censoring, random)
-        if rounds:
-            _swap(inputs, event, censoring, rounds, random)
-        for time in (event, censoring):
-            outputs, priors, values, work = time
-            scores.draw_tied_scores(inputs, outputs, values, work, random)
-            draw_regression(inputs, outputs, priors, values, work, random)
-            if effects is not None:
-                draw_effects(inputs, outputs, effects, priors, values, work, sweep % SHIFTS == 0, random)
-                means.compute_means(inputs, values, work)
+def swap_steps(event: Chain, censoring: Chain, rounds: int, random: Stream) -> Steps:
+    """Metropolis swaps given the sources, with the proposals of `swaps`. The tied scores must then be drawn again."""
+    if has_swaps(event.outputs):
+        yield _seat, event
+        yield _seat, censoring
+        yield _swap, event, censoring, rounds, random
+        yield scores.hold, event, False
+        yield scores.hold, censoring, False
+
+
+def _sweep_steps(event: Chain, censoring: Chain, effects: Effects | None, random: Stream) -> Steps:
+    yield from source_steps(event, censoring, random)
+    yield from swap_steps(event, censoring, ROUNDS, random)
+    for time in (event, censoring):
+        yield scores.draw_tied_scores, time, random
+        yield from regression_steps(time, random)
+        yield from effect_steps(time, effects, random)
+
+
+def _ratio_steps(event: Chain, censoring: Chain) -> Steps:
+    yield pairs.compute_ratios, event, False
+    yield pairs.compute_ratios, censoring, False
+    yield _join_ratios, event, censoring
 
 
 class CensoredSampler:
@@ -202,10 +196,11 @@ class CensoredSampler:
         self.event = event
         self.censoring = censoring
         self.inputs = event.inputs
+        self._sweeps = Sweeps(_sweep_steps)
+        self._compute_ratios = Sweeps(_ratio_steps)
 
     def run(self, values: BothValues, sweeps: int, random: Generator) -> None:
-        rounds = ROUNDS if self.event.has_swaps else 0
-        _sweeps(self.inputs, self.event.effects, *self._prepared(values), sweeps, rounds, random)
+        self._sweeps(sweeps, *self._prepared(values), self.event.effects, Stream(random))
 
     def start(self, values: BothValues, random: Generator) -> np.ndarray | None:
         event_centre, is_open = self.event.draw_from_group_means(values.event, random)
@@ -222,24 +217,17 @@ class CensoredSampler:
         self._settle(values, random)
 
     def score(self, values: BothValues) -> tuple[np.ndarray, np.ndarray]:
-        of_event, of_censoring = (
-            pairs.source_ratios(self.inputs, time.outputs, time.values, time.work, True)
-            for time in self._prepared(values)
-        )
-        ratios = _joint_ratios(of_event, of_censoring, values.censoring.scalars[RATE])
-        return pair_scores(self.inputs, values.event, ratios)
+        event, censoring = self._prepared(values)
+        self._compute_ratios(1, event, censoring)
+        return pair_scores(event)
 
     def _settle(self, values: BothValues, random: Generator) -> None:
         times = self._prepared(values)
-        _swap(self.inputs, *times, START_ROUNDS, random)
+        run(swap_steps(*times, START_ROUNDS, Stream(random)))
         for _ in range(SETTLING_STEPS):
             self.run(values, 1, random)
             for time in times:
-                settle_noise(self.inputs, *time)
+                settle_noise(time)
 
-    def _prepared(self, values: BothValues) -> tuple[Time, Time]:
-        times = []
-        for sampler, own in ((self.event, values.event), (self.censoring, values.censoring)):
-            sampler.prepare(own)
-            times.append(Time(sampler.outputs, sampler.priors, own, sampler.work))
-        return times[0], times[1]
+    def _prepared(self, values: BothValues) -> tuple[Chain, Chain]:
+        return self.event.prepare(values.event), self.censoring.prepare(values.censoring)

@@ -4,22 +4,24 @@ Given the pairs, the missing cells and which pairs are false, each step is a reg
 model's own sampler updates it, once its columns have been filled in.
 """
 
+from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
+from pyro_shuffle.ops._steps_numba import Sweeps
 from pyro_shuffle.ops.linking import pairs
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
     LOCALITY,
     NEAR,
-    RATE,
     SIGMA,
     TAIL_SCALE,
     TAIL_SHARE,
-    Outputs,
     Values,
 )
 from pyro_shuffle.ops.linking.completion_moves import Cells, Sides, Weigher, invert, redraw, swap
@@ -55,9 +57,9 @@ class StepSampler:
         self._known = inputs.row_terms.shape[1] - len(columns)
         self._known_noise = len(inputs.noise_terms) - len(self.noise)
         own = {name: getattr(inputs, name).copy() for name in ("row_terms", "noise_terms", "noise_gram")}
-        outputs = Outputs(*map(np.copy, blank.outputs))
-        effects = blank.effects and blank.effects._replace(columns=blank.effects.columns.copy())
-        self.filled = Sampler(inputs._replace(**own), outputs, blank.priors, effects)
+        outputs = deepcopy(blank.outputs)
+        effects = blank.effects and replace(blank.effects, columns=blank.effects.columns.copy())
+        self.filled = Sampler(replace(inputs, **own), outputs, blank.priors, effects)
 
     def describe(self, values: Values, layout: Layout, regressions: Regressions, step: int) -> None:
         """Write what `values` determine into one step of `regressions`."""
@@ -65,7 +67,7 @@ class StepSampler:
         inputs = self.blank.inputs
         work = self.blank.work
         rows = len(work.mean)
-        spread = np.exp(values.group_noise)
+        spread = work.spread
         coef = values.coef[self._known : self._known + len(self.columns)]
         regressions.mean[step, :rows] = work.mean
         regressions.mean[step, rows:] = work.stranger_mean - spread * (inputs.typical_terms[:, self._known :] @ coef)
@@ -102,7 +104,7 @@ class StepSampler:
     def draw_from_group_means(self, values: Values, random: Generator) -> tuple[np.ndarray, bool]:
         """As for a `Sampler` whose outputs are shuffled."""
         filled = self.filled
-        shuffled = filled.outputs._replace(starts=filled.outputs.starts[[0, -1]])
+        shuffled = replace(filled.outputs, starts=filled.outputs.starts[[0, -1]])
         return Sampler(filled.inputs, shuffled, filled.priors, filled.effects).draw_from_group_means(values, random)
 
     def mirror(self, values: Values, centre: np.ndarray) -> None:
@@ -136,6 +138,8 @@ class CompletionSampler:
         self.at_large = at_large
         self._regressions = Regressions.empty(layout)
         self._inputs = np.arange(len(levels))
+        self._compute_odds = Sweeps(pairs.odds_steps)
+        self._draw_sources = Sweeps(pairs.source_steps)
 
     def run(self, values: CompletionValues, sweeps: int, random: Generator) -> None:
         for _ in range(sweeps):
@@ -156,14 +160,14 @@ class CompletionSampler:
 
     def settle_noise(self, values: CompletionValues) -> None:
         for step, own in zip(self.steps, values.steps, strict=True):
-            settle_noise(step.filled.inputs, step.filled.outputs, step.filled.priors, own, step.filled.work)
+            settle_noise(step.filled.chain(own))
 
     def weigher(self, values: CompletionValues) -> Weigher:
         for place, (step, own) in enumerate(zip(self.steps, values.steps, strict=True)):
             step.describe(own, self.layout, self._regressions, place)
         self._set_levels(values)
-        links = self.false_pairs.inputs
-        odds = pairs.false_odds(links, values.false_pairs) * links.doubtful
+        self._compute_odds(1, self.false_pairs.chain(values.false_pairs))
+        odds = self.false_pairs.work.odds * self.false_pairs.inputs.doubtful
         locality = values.false_pairs.scalars[LOCALITY]
         return Weigher(self.layout, self.sides, self._regressions, self.at_large, odds, locality, self.levels)
 
@@ -174,7 +178,7 @@ class CompletionSampler:
         outputs = invert(values.holder)
         background = weigher.background(inputs, outputs)
         true = np.where(self.sides.real, weigher.if_true(inputs, outputs), background)
-        odds = pairs.false_odds(self.false_pairs.inputs, values.false_pairs) * self.false_pairs.inputs.doubtful
+        odds = self.false_pairs.work.odds * self.false_pairs.inputs.doubtful
         total = true + odds * background
         return np.log(weigher.of_inputs(inputs)) + np.log(total / (1 + odds)), true / total
 
@@ -219,17 +223,12 @@ class CompletionSampler:
             return np.full(len(self._inputs), CORE)
         outputs = invert(values.holder)
         locality, near, far = weigher.if_false(self._inputs, outputs)
-        ratios = np.zeros((len(outputs), 4))
+        links = self.false_pairs.chain(values.false_pairs)
+        ratios = links.work.ratios
         ratios[:, CORE] = weigher.if_true(self._inputs, outputs).clip(far / _LARGEST, far * _LARGEST) / far
         ratios[:, NEAR] = locality * near.clip(max=far * _LARGEST) / far
         ratios[:, FAR] = 1 - locality + 1 / _LARGEST
-        links = self.false_pairs
-        own = values.false_pairs
-        if own.scalars[RATE]:
-            pairs.draw_rate(links.inputs, links.priors, own, ratios, random)
-        if links.priors.free[LOCALITY]:
-            pairs.draw_locality(links.inputs, links.priors, own, ratios, random)
-        pairs.draw_sources(links.inputs, own, links.work, ratios, random)
+        self._draw_sources(1, links, Stream(random))
         return links.work.source
 
     def _fill(self, values: CompletionValues, sources: np.ndarray) -> None:

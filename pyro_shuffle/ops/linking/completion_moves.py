@@ -5,12 +5,15 @@ true pair, g that of an output with no partner, and the odds are those of a fals
 summed out.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import compiled
+from pyro_shuffle.ops.bundles import Bundle, Flags, IndexMatrix, Indices
 from pyro_shuffle.ops.linking.records import Layout, Regressions, ratios_at
 
 _BOLDNESS = 0.9  # the chance of a swap that costs nothing; at 1, two equal outputs would only alternate
@@ -27,14 +30,15 @@ class Cells(NamedTuple):
     cuts: np.ndarray
 
 
-class Sides(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sides(Bundle):
     """Who can match whom, and how a pair may be false."""
 
-    group: np.ndarray  # (N,) by input: the group in the model, which in a linked table is the block
-    real: np.ndarray  # (N,) by input
-    known_group: np.ndarray  # (G,)
-    orders: np.ndarray  # the outputs that can be swapped, sorted by their set and then by each variable in turn
-    starts: np.ndarray  # where each set begins among those, and then their number
+    group: Indices  # (N,) by input: the group in the model, which in a linked table is the block
+    real: Flags  # (N,) by input
+    known_group: Flags  # (G,)
+    orders: IndexMatrix  # the outputs that can be swapped, sorted by their set and then by each variable in turn
+    starts: Indices  # where each set begins among those, and then their number
 
 
 class Weigher:
@@ -99,7 +103,7 @@ def swap(weigher: Weigher, holder: np.ndarray, rounds: int, random: Generator) -
     background = np.zeros(len(holder))
     background[outputs] = weigher.background(holder[outputs], outputs)
     given = (weigher.layout, weigher.regressions, weigher.levels, weigher.first_output)
-    _swap(*given, sides, weigher.odds, background, holder, rounds, random)
+    _swap(*given, sides, weigher.odds, background, holder, rounds, Stream(random))
 
 
 @compiled
@@ -113,7 +117,7 @@ def _swap(
     background: np.ndarray,
     holder: np.ndarray,
     rounds: int,
-    random: Generator,
+    random: Stream,
 ) -> None:
     last = len(layout.variable)
     real = sides.real
@@ -138,7 +142,7 @@ def _swap(
 
 
 @compiled
-def _paired_off(sides: Sides, favours_near: bool, random: Generator) -> np.ndarray:
+def _paired_off(sides: Sides, favours_near: bool, random: Stream) -> np.ndarray:
     """Disjoint couples of outputs, side by side. They do not depend on the state, so the proposal is symmetric."""
     order = sides.orders[int(random.random() * len(sides.orders))].copy()
     couples = np.empty(len(order), np.int64)

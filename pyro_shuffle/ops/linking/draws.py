@@ -3,10 +3,13 @@
 import math
 
 import numpy as np
-from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import compiled, interpolated, slice_step
 from pyro_shuffle.ops.linking.arrays import NODES
+
+RELAXATION = -0.8
+"""An over-relaxed draw lands across its conditional mean from the last, which speeds up the slow directions."""
 
 _LOWEST = NODES[0]
 _STEP = NODES[1] - NODES[0]
@@ -28,14 +31,14 @@ def _scale_density(log_scale: float, given: tuple) -> float:
 
 
 @compiled
-def draw_deviation(now: float, table: np.ndarray, count: float, squares: float, random: Generator) -> float:
+def draw_deviation(now: float, table: np.ndarray, count: float, squares: float, random: Stream) -> float:
     """The standard deviation of `count` Normal values of mean 0, whose squares sum to `squares`."""
     given = (table, count, squares, 0.0, 0.0)
     return math.exp(slice_step(_scale_density, given, math.log(now), 8 / math.sqrt(1 + count), random))
 
 
 @compiled
-def draw_multiplier(now: float, table: np.ndarray, pull: float, curvature: float, random: Generator) -> float:
+def draw_multiplier(now: float, table: np.ndarray, pull: float, curvature: float, random: Stream) -> float:
     """A positive s whose log-likelihood is `pull s - curvature s² / 2`."""
     given = (table, 0.0, 0.0, pull, curvature)
     return math.exp(slice_step(_scale_density, given, math.log(now), 4.0, random))
@@ -59,14 +62,14 @@ def _share_density(log_odds: float, given: tuple) -> float:
 
 
 @compiled
-def draw_share(now: float, table: np.ndarray, bounds: np.ndarray, hits: int, misses: int, random: Generator) -> float:
+def draw_share(now: float, table: np.ndarray, bounds: np.ndarray, hits: int, misses: int, random: Stream) -> float:
     """The chance of a hit."""
     given = (table, bounds, hits, misses)
     return share_at(slice_step(_share_density, given, log_odds_of(now, bounds), 4.0, random), bounds)
 
 
 @compiled
-def truncated_normal(lower: float, upper: float, random: Generator) -> float:
+def truncated_normal(lower: float, upper: float, random: Stream) -> float:
     """A standard Normal between two ends, by Robert's (1995) rejection samplers."""
     sign = 1.0
     if upper < -lower:

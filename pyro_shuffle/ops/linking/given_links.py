@@ -1,6 +1,7 @@
 """The linking model's sweeps when something else draws the links, and the likelihood ratios that that needs."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,24 +48,28 @@ class _Time:
     """One regression, on the first `count` inputs. Each has the position of its own number, for any output to take."""
 
     def __init__(self, whole: Sampler, positions: np.ndarray, count: int) -> None:
-        self.every = Outputs(whole.outputs.starts, *(part[positions] for part in whole.outputs[1:]))
+        every = whole.outputs
+        self.every = Outputs(every.starts, every.seen[positions], every.lower[positions], every.upper[positions])
         by_row = ("group", "real", "doubtful", "row_terms", "link_scores")
-        inputs = whole.inputs._replace(
+        inputs = replace(
+            whole.inputs,
             noise_terms=whole.inputs.noise_terms[:, :count].copy(),
             single_terms=np.delete(whole.inputs.single_terms, slice(count, len(whole.inputs.group)), 1),
             **{name: getattr(whole.inputs, name)[:count] for name in by_row},
         )
         effects = whole.effects
         if effects is not None:
-            effects = effects._replace(
-                levels=effects.levels[:, :count].copy(), columns=effects.columns[:, :count].copy()
+            effects = replace(
+                effects, levels=effects.levels[:, :count].copy(), columns=effects.columns[:, :count].copy()
             )
         outputs = Outputs(np.arange(count + 1), np.zeros(count, bool), np.zeros(count), np.zeros(count))
         self.sampler = Sampler(inputs, outputs, whole.priors, effects)
 
     def hold(self, table: np.ndarray) -> None:
-        for held, every in zip(self.sampler.outputs[1:], self.every[1:], strict=True):
-            held[:] = every[table]
+        held = self.sampler.outputs
+        held.seen[:] = self.every.seen[table]
+        held.lower[:] = self.every.lower[table]
+        held.upper[:] = self.every.upper[table]
 
     def ratios(self, values: Values, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         return _ratios(self.every, values, self.sampler.work, inputs, outputs)

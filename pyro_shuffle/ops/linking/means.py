@@ -3,114 +3,127 @@
 import math
 
 import numpy as np
-from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import cholesky, compiled, dot, solve_lower, solve_upper
-from pyro_shuffle.ops.linking.arrays import FIRST_TERM, GROUP_SCALE, NEAR, Inputs, Outputs, Priors, Values, Work
-from pyro_shuffle.ops.linking.draws import draw_deviation, draw_multiplier
-from pyro_shuffle.ops.linking.scores import source_normals
+from pyro_shuffle.ops._steps_numba import Steps
+from pyro_shuffle.ops.linking.arrays import FIRST_TERM, GROUP_SCALE, NEAR, Chain
+from pyro_shuffle.ops.linking.draws import RELAXATION, draw_deviation, draw_multiplier
+from pyro_shuffle.ops.linking.products import BLOCK, add_products
+from pyro_shuffle.ops.linking.scores import source_normal
 
 
 @compiled
-def compute_means(inputs: Inputs, values: Values, work: Work) -> None:
+def compute_means(chain: Chain) -> None:
     """Each input's mean is its group's level, plus the group's spread times the input's own departure from it."""
-    width = inputs.row_terms.shape[1]
+    inputs = chain.inputs
+    values = chain.values
+    work = chain.work
+    rows, width = inputs.row_terms.shape
     row_coef = values.coef[:width]
     group_coef = values.coef[width:]
-    typical = inputs.typical_terms @ row_coef
-    of_key = inputs.group_terms @ group_coef
-    rows = len(work.mean)
-    spreads = np.empty(len(typical))
+    typical = np.empty(len(work.spread))
     for group in range(len(typical)):
-        typical[group] += work.single_total[rows + group]
-        work.stranger_mean[group] = typical[group] + of_key[group] + values.group_effect[group]
-        work.stranger_mean[group] += work.group_offset[group]
-        spreads[group] = math.exp(values.group_noise[group])
-    own = inputs.row_terms @ row_coef
+        typical[group] = dot(inputs.typical_terms[group], row_coef) + work.single_total[rows + group]
+        of_key = dot(inputs.group_terms[group], group_coef)
+        work.stranger_mean[group] = typical[group] + of_key + values.group_effect[group] + work.group_offset[group]
     for row in range(rows):
         group = inputs.group[row]
-        departure = own[row] + work.single_total[row] - typical[group]
-        work.mean[row] = work.stranger_mean[group] + spreads[group] * departure + work.row_offset[row]
+        departure = dot(inputs.row_terms[row], row_coef) + work.single_total[row] - typical[group]
+        work.mean[row] = work.stranger_mean[group] + work.spread[group] * departure + work.row_offset[row]
 
 
 @compiled
-def weighted_sums(inputs: Inputs, outputs: Outputs, values: Values, work: Work) -> tuple:
-    """Each group's weight, its weighted means (G, P + 1), and the products of deviations from those (P + 1, P + 1).
-
-    The last column is the warped score, less the offsets and the single terms. A group's strangers share one row.
-    """
+def _weigh_rows(chain: Chain, use_pairs: bool) -> None:
+    """Each group's weight and weighted sums, and with `use_pairs` the rows' products."""
+    inputs = chain.inputs
+    work = chain.work
+    weights = work.group_weights
+    sums = work.group_means
+    products = work.products
+    weights.fill(0.0)
+    sums.fill(0.0)
+    products.fill(0.0)
     rows, width = inputs.row_terms.shape
-    groups = len(values.group_effect)
-    size = len(values.coef)
-    scaled = work.scaled_terms
-    weights = np.zeros(groups)
-    sums = np.zeros((groups, width + 1))
-    strangers = np.zeros((groups, 2))
-    inverse_sds = source_normals(inputs, values, work)[1]
-    spreads = np.empty(groups)
-    for group in range(groups):
-        spreads[group] = math.exp(values.group_noise[group])
-    for position in range(rows):
-        row = values.holder[position]
+    block = np.zeros((min(rows, BLOCK), len(products)))
+    for row in range(rows):
+        place = row % BLOCK
         group = inputs.group[row]
-        root = inverse_sds[row] * outputs.seen[position]
-        value = work.warped[position] - work.group_offset[group] - work.single_total[rows + group]
-        if work.source[row] == NEAR:
-            strangers[group, 0] += root**2
-            strangers[group, 1] += root**2 * value
-            root = 0.0
-        spread = spreads[group]
-        value -= work.row_offset[row] + spread * (work.single_total[row] - work.single_total[rows + group])
+        root = source_normal(chain, row)[1] * work.seen[row]
+        is_own = work.source[row] != NEAR  # a stranger has its group's typical terms
+        spread = work.spread[group] * is_own
+        typical_single = work.single_total[rows + group]
+        value = work.warped[row] - work.group_offset[group] - typical_single - work.row_offset[row] * is_own
+        value -= spread * (work.single_total[row] - typical_single)
         weights[group] += root**2
+        block[place, 0] = root * value
+        sums[group, 0] += root**2 * value
         for k in range(width):
             typical = inputs.typical_terms[group, k]
             term = root * (typical + spread * (inputs.row_terms[row, k] - typical))
-            scaled[position, k] = term
-            sums[group, k] += root * term
-        scaled[position, width] = root * value
-        sums[group, width] += root**2 * value
-
-    means = np.zeros((groups, size + 1))
-    for group in range(groups):
-        root = math.sqrt(strangers[group, 0])
-        weights[group] += strangers[group, 0]
-        for k in range(width):
-            scaled[rows + group, k] = root * inputs.typical_terms[group, k]
-        scaled[rows + group, width] = strangers[group, 1] / root if root else 0.0
-        if not weights[group]:
-            continue
-        inverse = 1 / math.sqrt(weights[group])
-        for k in range(width + 1):
-            sums[group, k] = (sums[group, k] + root * scaled[rows + group, k]) * inverse
-            means[group, k if k < width else size] = sums[group, k] * inverse
-        for k in range(width, size):
-            means[group, k] = inputs.group_terms[group, k - width]
-
-    raw = scaled.T @ scaled
-    of_means = sums.T @ sums
-    within = np.zeros((size + 1, size + 1))
-    for i in range(width + 1):
-        for j in range(width + 1):
-            within[i if i < width else size, j if j < width else size] = raw[i, j] - of_means[i, j]
-    return weights, means, within
+            block[place, 1 + k] = term
+            sums[group, 1 + k] += root * term
+        if use_pairs and (place == BLOCK - 1 or row == rows - 1):
+            add_products(products, block, place + 1, 1 + width, 1.0)
 
 
 @compiled
-def _draw_coef(products: np.ndarray, priors: Priors, values: Values, relaxation: float, random: Generator) -> None:
+def _weigh_groups(chain: Chain, use_pairs: bool) -> None:
+    """Turn the sums into means. In the products, those then count only as far as the groups' effects leave them."""
+    weights = chain.work.group_weights
+    means = chain.work.group_means
+    products = chain.work.products
+    groups, size = means.shape
+    width = 1 + chain.inputs.row_terms.shape[1]
+    counted = np.zeros((min(groups, BLOCK), len(products)))
+    between = np.zeros((min(groups, BLOCK), len(products)))
+    for group in range(groups):
+        place = group % BLOCK
+        weight = weights[group]
+        inverse = 1 / weight if weight else 0.0
+        root = math.sqrt(weight)
+        for k in range(width):
+            means[group, k] *= inverse
+            counted[place, k] = root * means[group, k]
+        for k in range(size - width):
+            means[group, width + k] = chain.inputs.group_terms[group, k]
+        root = math.sqrt(weight / (1 + chain.values.scalars[GROUP_SCALE] ** 2 * weight))
+        for k in range(size):
+            between[place, k] = root * means[group, k]
+        if place == BLOCK - 1 or group == groups - 1:
+            add_products(products, counted, place + 1 if use_pairs else 0, width, -1.0)
+            add_products(products, between, place + 1, size, 1.0)
+    for i in range(size):
+        for j in range(i):
+            products[j, i] = products[i, j]
+
+
+def weighing_steps(chain: Chain, use_pairs: bool) -> Steps:
+    """Fill the groups' weights and means, and the products. Without `use_pairs` those are of the means alone."""
+    yield _weigh_rows, chain, use_pairs
+    yield _weigh_groups, chain, use_pairs
+
+
+@compiled
+def _draw_coef(chain: Chain, is_relaxed: bool, random: Stream) -> None:
     """Adler's (1981) over-relaxed Gaussian draw, made in units of each coefficient's prior deviation."""
+    priors = chain.priors
+    values = chain.values
+    products = chain.work.products
+    relaxation = RELAXATION if is_relaxed else 0.0
     size = len(values.coef)
-    sd = priors.coef[1].copy()
+    sd = np.empty(size)
     for k in range(size):
-        if priors.term[k] >= 0:
-            sd[k] *= values.scalars[priors.term[k]]
+        sd[k] = priors.coef[1, k] * (values.scalars[priors.term[k]] if priors.term[k] >= 0 else 1.0)
     centre = priors.coef[0]
     precision = np.empty((size, size))
     step = np.empty(size)
     for i in range(size):
+        crossed = products[1 + i, 1:]
         for j in range(size):
-            precision[i, j] = sd[i] * products[i, j] * sd[j]
+            precision[i, j] = sd[i] * crossed[j] * sd[j]
         precision[i, i] += 1
-        step[i] = sd[i] * (products[i, size] - dot(centre, products[i]))
+        step[i] = sd[i] * (products[1 + i, 0] - dot(centre, crossed))
     root = cholesky(precision)
     solve_lower(root, step)
     for k in range(size):
@@ -121,26 +134,33 @@ def _draw_coef(products: np.ndarray, priors: Priors, values: Values, relaxation:
 
 
 @compiled
-def _draw_term_scales(products: np.ndarray, priors: Priors, values: Values, random: Generator) -> None:
+def _draw_term_scales(chain: Chain, random: Stream) -> None:
     """Each scale given its coefficients, and then given their ratios to it: Yu and Meng's (2011) interweaving."""
+    priors = chain.priors
+    values = chain.values
+    products = chain.work.products
     coef = values.coef
-    size = len(coef)
+    places = np.empty(len(coef), np.int64)
     for place in range(FIRST_TERM, priors.first_effect):
         starts = priors.single_starts[place - FIRST_TERM :]
         has_singles = len(starts) > 1 and starts[0] < starts[1]  # whose draws take in its scale
         if has_singles or not priors.free[place]:
             continue
-        members = np.flatnonzero(priors.term == place)
+        count = 0
+        for k in range(len(coef)):
+            places[count] = k
+            count += priors.term[k] == place
+        members = places[:count]
         squares = 0.0
         pull = 0.0
         curvature = 0.0
         for i in members:
             squares += (coef[i] / priors.coef[1, i]) ** 2
-            pull += coef[i] * (products[i, size] - dot(coef, products[i]))
+            pull += coef[i] * (products[1 + i, 0] - dot(coef, products[1 + i, 1:]))
             for j in members:
-                curvature += coef[i] * products[i, j] * coef[j]
+                curvature += coef[i] * products[1 + i, 1 + j] * coef[j]
         table = priors.tables[place]
-        old = draw_deviation(values.scalars[place], table, float(len(members)), squares, random)
+        old = draw_deviation(values.scalars[place], table, float(count), squares, random)
         new = draw_multiplier(old, table, (pull + curvature) / old, curvature / old**2, random)
         values.scalars[place] = new
         for i in members:
@@ -148,19 +168,18 @@ def _draw_term_scales(products: np.ndarray, priors: Priors, values: Values, rand
 
 
 @compiled
-def _draw_group_effects(
-    weights: np.ndarray, means: np.ndarray, priors: Priors, values: Values, random: Generator
-) -> None:
+def _draw_group_effects(chain: Chain, random: Stream) -> None:
     """The groups' effects, and then their scale, by the same interweaving."""
+    priors = chain.priors
+    values = chain.values
+    weights = chain.work.group_weights
+    means = chain.work.group_means
     effects = values.group_effect
-    coef = values.coef
     scale = values.scalars[GROUP_SCALE]
     pull = 0.0
     curvature = 0.0
     for group in range(len(effects)):
-        residual = means[group, -1]
-        for k in range(len(coef)):
-            residual -= coef[k] * means[group, k]
+        residual = means[group, 0] - dot(values.coef, means[group, 1:])
         variance = scale**2 / (1 + scale**2 * weights[group])
         effects[group] = variance * weights[group] * residual + math.sqrt(variance) * random.standard_normal()
         pull += weights[group] * effects[group] * residual
@@ -174,33 +193,13 @@ def _draw_group_effects(
             effects[group] *= new / old
 
 
-@compiled
-def draw_means(
-    inputs: Inputs,
-    outputs: Outputs,
-    priors: Priors,
-    values: Values,
-    work: Work,
-    relaxation: float,
-    use_pairs: bool,
-    random: Generator,
-) -> None:
+def mean_steps(chain: Chain, is_relaxed: bool, use_pairs: bool, random: Stream) -> Steps:
     """The coefficients and their scales with the groups' effects integrated out, and then those effects.
 
     Without `use_pairs` only the groups' means count. That is no valid update, but a start that needs no matching.
     """
-    weights, means, within = weighted_sums(inputs, outputs, values, work)
-    between = np.empty(means.shape)
-    for group in range(len(means)):
-        root = math.sqrt(weights[group] / (1 + values.scalars[GROUP_SCALE] ** 2 * weights[group]))
-        for k in range(means.shape[1]):
-            between[group, k] = root * means[group, k]
-    products = between.T @ between
-    if use_pairs:
-        for i in range(len(products)):
-            for j in range(len(products)):
-                products[i, j] += within[i, j]
-    _draw_coef(products, priors, values, relaxation, random)
-    _draw_term_scales(products, priors, values, random)
-    _draw_group_effects(weights, means, priors, values, random)
-    compute_means(inputs, values, work)
+    yield from weighing_steps(chain, use_pairs)
+    yield _draw_coef, chain, is_relaxed, random
+    yield _draw_term_scales, chain, random
+    yield _draw_group_effects, chain, random
+    yield compute_means, chain

@@ -5,51 +5,54 @@ N + g for the stand-in of group g.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from pyro_shuffle.ops._draws_numba import compiled
+from pyro_shuffle.ops.bundles import Bundle, Flags, IndexMatrix, Indices, Matrix, Vector
 from pyro_shuffle.ops.linking.draws import normal_mass
 from pyro_shuffle.ops.linking.scores import piece_of, warp_lines
 
 _TINY = 1e-300
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layout(Bundle):
     """What does not change. A step's *entries* are one for each level of its variable."""
 
-    base: np.ndarray  # (N + G, R) each owner's, apart from what its levels decide
-    tables: np.ndarray  # for each place in the base that a variable fills, its value at each level
-    table_starts: np.ndarray  # (R,)
-    filled_by: np.ndarray  # (R,) that variable, or -1
-    factors: np.ndarray  # (D, 3)
+    base: Matrix  # (N + G, R) each owner's, apart from what its levels decide
+    tables: Vector  # for each place in the base that a variable fills, its value at each level
+    table_starts: Indices  # (R,)
+    filled_by: Indices  # (R,) that variable, or -1
+    factors: IndexMatrix  # (D, 3)
     num_inputs: int  # variables, which come first
-    variable: np.ndarray  # (K,)
-    first_entry: np.ndarray  # (K + 1,)
-    seen: np.ndarray  # by entry: whether the step applies
-    lower: np.ndarray  # by entry: the ends of a tied level's interval of normal scores; equal for other levels
-    upper: np.ndarray
-    at_large: np.ndarray  # by entry: that interval's probability, or else exp(-score² / 2)
+    variable: Indices  # (K,)
+    first_entry: Indices  # (K + 1,)
+    seen: Flags  # by entry: whether the step applies
+    lower: Vector  # by entry: the ends of a tied level's interval of normal scores; equal for other levels
+    upper: Vector
+    at_large: Vector  # by entry: that interval's probability, or else exp(-score² / 2)
 
 
-class Regressions(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Regressions(Bundle):
     """The parameters of every step."""
 
-    mean: np.ndarray  # (K, N + G) by owner
-    spread: np.ndarray
-    inverse_sd: np.ndarray
-    coef: np.ndarray  # (K, D)
-    noise_coef: np.ndarray
-    tail: np.ndarray  # (K, 2) its share, and the factor by which it is wider
-    warped: np.ndarray  # (entries, 3) the two ends, and what turns a mass or a density there into a ratio
+    mean: Matrix  # (K, N + G) by owner
+    spread: Matrix
+    inverse_sd: Matrix
+    coef: Matrix  # (K, D)
+    noise_coef: Matrix
+    tail: Matrix  # (K, 2) its share, and the factor by which it is wider
+    warped: Matrix  # (entries, 3) the two ends, and what turns a mass or a density there into a ratio
 
     @classmethod
     def empty(cls, layout: Layout) -> "Regressions":
         steps = len(layout.variable)
         by_owner = [np.zeros((steps, len(layout.base))) for _ in range(3)]
         by_column = [np.zeros((steps, len(layout.factors))) for _ in range(2)]
-        return cls._make([*by_owner, *by_column, np.zeros((steps, 2)), np.zeros((len(layout.seen), 3))])
+        return cls(*[*by_owner, *by_column, np.zeros((steps, 2)), np.zeros((len(layout.seen), 3))])
 
 
 @compiled
@@ -73,19 +76,19 @@ def lines_of(warp: np.ndarray) -> np.ndarray:
 @compiled
 def columns_at(layout: Layout, levels: np.ndarray, owners: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     """(pairs, D). `levels` (N, C) go by input for the inputs' variables, and by output for the others."""
-    base, tables, table_starts, filled_by, factors, num_inputs = layout[:6]
+    factors = layout.factors
     columns = np.empty((len(owners), len(factors)))
-    record = np.empty(base.shape[1])
+    record = np.empty(layout.base.shape[1])
     for pair in range(len(owners)):
         owner = owners[pair]
         for place in range(len(record)):
-            variable = filled_by[place]
-            if variable >= num_inputs:
-                record[place] = tables[table_starts[place] + levels[outputs[pair], variable]]
+            variable = layout.filled_by[place]
+            if variable >= layout.num_inputs:
+                record[place] = layout.tables[layout.table_starts[place] + levels[outputs[pair], variable]]
             elif variable >= 0 and owner < len(levels):
-                record[place] = tables[table_starts[place] + levels[owner, variable]]
+                record[place] = layout.tables[layout.table_starts[place] + levels[owner, variable]]
             else:
-                record[place] = base[owner, place]
+                record[place] = layout.base[owner, place]
         for k in range(len(factors)):
             columns[pair, k] = record[factors[k, 0]] * record[factors[k, 1]] * record[factors[k, 2]]
     return columns
@@ -103,15 +106,15 @@ def ratios_at(
 ) -> np.ndarray:
     """For each pair, the product of the ratios of the steps from `first` up to `last`."""
     columns = columns_at(layout, levels, owners, outputs)
-    means, spreads, inverse_sds, coef, noise_coef, tails, warped = regressions
+    warped = regressions.warped
     seen = layout.seen
     ratios = np.ones(len(owners))
     for step in range(first, last):
         variable = layout.variable[step]
         rows = owners if variable < layout.num_inputs else outputs
         first_entry = layout.first_entry[step]
-        share = tails[step, 0]
-        narrowing = 1 / tails[step, 1]
+        share = regressions.tail[step, 0]
+        narrowing = 1 / regressions.tail[step, 1]
         for pair in range(len(owners)):
             entry = first_entry + levels[rows[pair], variable]
             if not seen[entry]:
@@ -119,11 +122,11 @@ def ratios_at(
             shift = 0.0
             widening = 0.0
             for k in range(columns.shape[1]):
-                shift += coef[step, k] * columns[pair, k]
-                widening += noise_coef[step, k] * columns[pair, k]
+                shift += regressions.coef[step, k] * columns[pair, k]
+                widening += regressions.noise_coef[step, k] * columns[pair, k]
             owner = owners[pair]
-            mean = means[step, owner] + spreads[step, owner] * shift
-            inverse_sd = inverse_sds[step, owner] * (math.exp(-widening) if widening else 1.0)
+            mean = regressions.mean[step, owner] + regressions.spread[step, owner] * shift
+            inverse_sd = regressions.inverse_sd[step, owner] * (math.exp(-widening) if widening else 1.0)
             low = (warped[entry, 0] - mean) * inverse_sd
             high = (warped[entry, 1] - mean) * inverse_sd
             if warped[entry, 0] < warped[entry, 1]:

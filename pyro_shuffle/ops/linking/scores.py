@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import compiled, slice_step
-from pyro_shuffle.ops.linking.arrays import FAR, NEAR, TAIL, TAIL_SCALE, Inputs, Outputs, Priors, Values, Work
+from pyro_shuffle.ops.linking.arrays import FAR, NEAR, TAIL, TAIL_SCALE, Chain, Work
 from pyro_shuffle.ops.linking.draws import truncated_normal
 from pyro_shuffle.ops.linking.warp import KNOTS, PIECE_MOMENTS, WARP_BASIS
 
@@ -52,56 +52,73 @@ def warped(score: float, lines: np.ndarray) -> float:
 
 
 @compiled
-def source_normals(inputs: Inputs, values: Values, work: Work) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and 1 / sd of the warped score at each input, given its source. The latter is 0 for FAR."""
-    means = work.mean.copy()
-    inverse_sds = work.inverse_sd.copy()
-    narrowing = 1 / values.scalars[TAIL_SCALE]
-    for row in range(len(means)):
-        source = work.source[row]
-        inverse_sds[row] *= narrowing if source == TAIL else 1.0
-        if source == NEAR:
-            means[row] = work.stranger_mean[inputs.group[row]]
-            inverse_sds[row] = work.stranger_inverse_sd[inputs.group[row]]
-        elif source == FAR:
-            inverse_sds[row] = 0.0
-    return means, inverse_sds
+def source_normal(chain: Chain, row: int) -> tuple[float, float]:
+    """The mean and 1 / sd of the warped score at an input, given its source. The latter is 0 for FAR."""
+    work = chain.work
+    source = work.source[row]
+    if source == NEAR:
+        group = chain.inputs.group[row]
+        return work.stranger_mean[group], work.stranger_inverse_sd[group]
+    narrowing = 1 / chain.values.scalars[TAIL_SCALE] if source == TAIL else 1.0
+    return work.mean[row], 0.0 if source == FAR else narrowing * work.inverse_sd[row]
 
 
 @compiled
-def apply_warp(outputs: Outputs, values: Values, work: Work) -> None:
-    lines = warp_lines(values.warp)
-    for position in range(len(work.score)):
-        score = work.score[position]
-        piece = piece_of(score)
-        work.warped[position] = lines[0, piece] + lines[1, piece] * score
-        work.stretch[position] = lines[2, piece] + score**2 / 2
+def hold(chain: Chain, keeps_scores: bool) -> None:
+    """Give each input its output, after a change of the matching. The scores must then be warped.
+
+    Those are the `seated_scores` if it `keeps_scores`. Otherwise the tied ones are still to be drawn.
+    """
+    outputs = chain.outputs
+    work = chain.work
+    scores = work.seated_scores if keeps_scores else outputs.lower
+    for position in range(len(scores)):
+        work.position[chain.values.holder[position]] = position
+    for row in range(len(scores)):
+        position = work.position[row]
+        work.seen[row] = outputs.seen[position]
+        work.lower[row] = outputs.lower[position]
+        work.upper[row] = outputs.upper[position]
+        work.score[row] = scores[position]
 
 
 @compiled
-def draw_tied_scores(inputs: Inputs, outputs: Outputs, values: Values, work: Work, random: Generator) -> None:
+def _set_score(work: Work, row: int, score: float, lines: np.ndarray) -> None:
+    piece = piece_of(score)
+    work.score[row] = score
+    work.warped[row] = lines[0, piece] + lines[1, piece] * score
+    work.stretch[row] = lines[2, piece] + score**2 / 2
+
+
+@compiled
+def apply_warp(chain: Chain) -> None:
+    work = chain.work
+    lines = warp_lines(chain.values.warp)
+    for row in range(len(work.score)):
+        _set_score(work, row, work.score[row], lines)
+
+
+@compiled
+def draw_tied_scores(chain: Chain, random: Stream) -> None:
     """Draw each tied output's score within its interval, given its input and that input's source."""
-    lines = warp_lines(values.warp)
-    means, inverse_sds = source_normals(inputs, values, work)
-    for position in range(len(work.score)):
-        lower = outputs.lower[position]
-        upper = outputs.upper[position]
+    work = chain.work
+    lines = warp_lines(chain.values.warp)
+    for row in range(len(work.score)):
+        lower = work.lower[row]
+        upper = work.upper[row]
         if lower == upper:
-            work.score[position] = lower
             continue
-        mean = means[values.holder[position]]
-        inverse_sd = inverse_sds[values.holder[position]]
-        if inverse_sd == 0:
-            work.score[position] = truncated_normal(lower, upper, random)
-            continue
-        low = (warped(lower, lines) - mean) * inverse_sd
-        high = (warped(upper, lines) - mean) * inverse_sd
-        value = mean + truncated_normal(low, high, random) / inverse_sd
-        piece = piece_of(lower)
-        while piece < _LAST_PIECE and value > lines[0, piece] + lines[1, piece] * KNOTS[piece]:
-            piece += 1
-        work.score[position] = (value - lines[0, piece]) / lines[1, piece]
-    apply_warp(outputs, values, work)
+        mean, inverse_sd = source_normal(chain, row)
+        low = (warped(lower, lines) - mean) * inverse_sd if inverse_sd else lower
+        high = (warped(upper, lines) - mean) * inverse_sd if inverse_sd else upper
+        score = truncated_normal(low, high, random)
+        if inverse_sd:
+            value = mean + score / inverse_sd
+            piece = piece_of(lower)
+            while piece < _LAST_PIECE and value > lines[0, piece] + lines[1, piece] * KNOTS[piece]:
+                piece += 1
+            score = (value - lines[0, piece]) / lines[1, piece]
+        _set_score(work, row, score, lines)
 
 
 @compiled
@@ -119,16 +136,19 @@ def _warp_density(value: float, given: tuple) -> float:
 
 
 @compiled
-def draw_warp(inputs: Inputs, outputs: Outputs, priors: Priors, values: Values, work: Work, random: Generator) -> None:
-    """Slice steps on Σ log T'(s) - w (T(s) - mean)² / 2, which six sums over each piece of T determine."""
+def draw_warp(chain: Chain, random: Stream) -> None:
+    """Slice steps on Σ log T'(s) - w (T(s) - mean)² / 2, which six sums over each piece of T determine.
+
+    The scores must then be warped again.
+    """
+    work = chain.work
+    warp = chain.values.warp
     sums = np.zeros((len(WARP_BASIS), 6))
-    means, inverse_sds = source_normals(inputs, values, work)
-    for position in range(len(work.score)):
-        mean = means[values.holder[position]]
-        inverse_sd = inverse_sds[values.holder[position]]
-        if inverse_sd == 0 or not outputs.seen[position]:
+    for row in range(len(work.score)):
+        mean, inverse_sd = source_normal(chain, row)
+        if inverse_sd == 0 or not work.seen[row]:
             continue
-        score = work.score[position]
+        score = work.score[row]
         weight = inverse_sd**2
         piece = piece_of(score)
         sums[piece, 0] += 1
@@ -138,7 +158,6 @@ def draw_warp(inputs: Inputs, outputs: Outputs, priors: Priors, values: Values, 
         sums[piece, 4] += weight * mean
         sums[piece, 5] += weight * mean * score
     width = 10 / math.sqrt(len(work.score))
-    for index in range(len(values.warp)):
-        given = (values.warp, index, priors.warp, sums)
-        values.warp[index] = slice_step(_warp_density, given, values.warp[index], width, random)
-    apply_warp(outputs, values, work)
+    for index in range(len(warp)):
+        given = (warp, index, chain.priors.warp, sums)
+        warp[index] = slice_step(_warp_density, given, warp[index], width, random)

@@ -2,18 +2,21 @@
 
 import numpy as np
 
-from pyro_shuffle.ops.linking.arrays import NEAR, NODES, SIGMA, TAIL, TAIL_SCALE, Inputs, Outputs, Priors, Values, Work
+from pyro_shuffle.ops.linking.arrays import NEAR, NODES, SIGMA, TAIL, TAIL_SCALE, Chain
 
 _LONGEST = 0.3  # of a step, as the root mean square change in the rows' log deviations
 
 
-def settle_noise(inputs: Inputs, outputs: Outputs, priors: Priors, values: Values, work: Work) -> None:
+def settle_noise(chain: Chain) -> None:
     """A step of Fisher scoring for log sigma and `noise_coef`, given the `work` that a sweep left."""
+    inputs = chain.inputs
+    priors = chain.priors
+    values = chain.values
+    work = chain.work
     if not len(values.noise_coef) and not priors.free[SIGMA]:
         return
-    is_true = outputs.seen & (work.source[values.holder] < NEAR)
-    rows = values.holder[is_true]
-    residuals = (work.warped[is_true] - work.mean[rows]) * work.inverse_sd[rows]
+    rows = np.flatnonzero(work.seen & (work.source < NEAR))
+    residuals = (work.warped[rows] - work.mean[rows]) * work.inverse_sd[rows]
     residuals /= np.where(work.source[rows] == TAIL, values.scalars[TAIL_SCALE], 1.0)
     terms = np.vstack([np.ones(len(rows)), inputs.noise_terms[:, rows]])
 

@@ -11,47 +11,67 @@ step is one of a weighted regression on the column.
 import math
 
 import numpy as np
-from numpy.random import Generator
 
+from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import compiled
-from pyro_shuffle.ops.linking.arrays import FIRST_TERM, GROUP_SCALE, NEAR, Inputs, Outputs, Priors, Values, Work
-from pyro_shuffle.ops.linking.draws import draw_deviation, draw_multiplier
-from pyro_shuffle.ops.linking.scores import source_normals
+from pyro_shuffle.ops._steps_numba import Steps
+from pyro_shuffle.ops.linking.arrays import FIRST_TERM, GROUP_SCALE, NEAR, Chain
+from pyro_shuffle.ops.linking.draws import RELAXATION, draw_deviation, draw_multiplier
+from pyro_shuffle.ops.linking.scores import source_normal
 
 
-def compute_singles(inputs: Inputs, priors: Priors, values: Values, work: Work) -> None:
+def compute_singles(chain: Chain) -> None:
     """What the single coefficients of each term add to the entries, and what they all do."""
+    work = chain.work
+    starts = chain.priors.single_starts
     for term, part in enumerate(work.single_parts):
-        members = slice(priors.single_starts[term], priors.single_starts[term + 1])
-        np.dot(values.single_coef[members], inputs.single_terms[members], out=part)
+        members = slice(starts[term], starts[term + 1])
+        np.dot(chain.values.single_coef[members], chain.inputs.single_terms[members], out=part)
     work.single_parts.sum(0, out=work.single_total)
 
 
 @compiled
-def _regression(inputs: Inputs, outputs: Outputs, values: Values, work: Work) -> tuple[np.ndarray, np.ndarray]:
-    """The weight and the residual of each entry. A group's stands for its strangers and for its effect's prior."""
+def _weigh(chain: Chain) -> None:
+    """The weight and the residual of each entry. A group's stands for its strangers and for its effect's prior.
+
+    A group's effect gives up a multiple of the change in that residual: here its start, and in `_finish` its end.
+    """
+    values = chain.values
+    work = chain.work
+    spreads = work.spread
     rows = len(work.mean)
     groups = len(values.group_effect)
-    weights = np.zeros(rows + groups)
-    residuals = np.zeros(rows + groups)
-    spreads = np.empty(groups)
+    weights = work.weights
+    residuals = work.residuals
+    weights.fill(0.0)
+    residuals.fill(0.0)
     scale = values.scalars[GROUP_SCALE]
     for group in range(groups):
-        spreads[group] = math.exp(values.group_noise[group])
         if scale:
             weights[rows + group] = ((1 - spreads[group]) / scale) ** 2
             residuals[rows + group] = (1 - spreads[group]) * values.group_effect[group] / scale**2
-    means, inverse_sds = source_normals(inputs, values, work)
-    for position in range(rows):
-        row = values.holder[position]
-        group = inputs.group[row]
+    for row in range(rows):
+        group = chain.inputs.group[row]
+        mean, inverse_sd = source_normal(chain, row)
         entry = rows + group if work.source[row] == NEAR else row
-        weight = inverse_sds[row] ** 2 * outputs.seen[position] * spreads[group]
+        weight = inverse_sd**2 * work.seen[row] * spreads[group]
         weights[entry] += weight * spreads[group]
-        residuals[entry] += weight * (work.warped[position] - means[row])
+        residuals[entry] += weight * (work.warped[row] - mean)
     for entry in range(len(weights)):
         residuals[entry] = residuals[entry] / weights[entry] if weights[entry] else 0.0
-    return weights, residuals
+    for group in range(groups):
+        values.group_effect[group] -= (1 - spreads[group]) * residuals[rows + group]
+
+
+@compiled
+def _finish(chain: Chain) -> None:
+    work = chain.work
+    for group in range(len(work.spread)):
+        chain.values.group_effect[group] += (1 - work.spread[group]) * work.residuals[len(work.mean) + group]
+    work.single_total.fill(0.0)
+    for term in range(len(work.single_parts)):
+        for entry in range(len(work.single_total)):
+            work.single_total[entry] += work.single_parts[term, entry]
 
 
 @compiled
@@ -73,7 +93,7 @@ def draw_in_turn(
     coef: np.ndarray,
     sds: np.ndarray,
     relaxation: float,
-    random: Generator,
+    random: Stream,
 ) -> None:
     """An over-relaxed draw of each of `coef`, whose priors have the deviations `sds`. The `residuals` follow."""
     for k in range(len(coef)):
@@ -89,75 +109,75 @@ def draw_in_turn(
 
 
 @compiled
-def _draw_scale(
-    inputs: Inputs,
-    priors: Priors,
-    values: Values,
-    term: int,
-    part: np.ndarray,
-    weights: np.ndarray,
-    residuals: np.ndarray,
-    random: Generator,
-) -> None:
-    """A term's scale by interweaving, with any coefficients that are drawn jointly. `part` is that of the rest."""
+def _draw_scale(chain: Chain, term: int, random: Stream) -> None:
+    """A term's scale by interweaving, with any coefficients that are drawn jointly."""
+    inputs = chain.inputs
+    priors = chain.priors
+    values = chain.values
+    weights = chain.work.weights
+    residuals = chain.work.residuals
+    part = chain.work.single_parts[term]
     place = FIRST_TERM + term
     rows = len(inputs.group)
     members = range(priors.single_starts[term], priors.single_starts[term + 1])
-    joint = np.flatnonzero(priors.term == place)
+    count = float(len(members))
     squares = 0.0
     for k in members:
         squares += (values.single_coef[k] / priors.single_sd[k]) ** 2
-    column = part.copy()
-    for j in joint:
-        squares += (values.coef[j] / priors.coef[1, j]) ** 2
-        for row in range(rows):
-            column[row] += values.coef[j] * inputs.row_terms[row, j]
-        for group in range(len(column) - rows):
-            column[rows + group] += values.coef[j] * inputs.typical_terms[group, j]
+    column = np.empty(len(part))
+    for entry in range(len(part)):
+        column[entry] = part[entry]
+    for j in range(len(values.coef)):
+        if priors.term[j] == place:
+            count += 1
+            squares += (values.coef[j] / priors.coef[1, j]) ** 2
+            for row in range(rows):
+                column[row] += values.coef[j] * inputs.row_terms[row, j]
+            for group in range(len(column) - rows):
+                column[rows + group] += values.coef[j] * inputs.typical_terms[group, j]
 
     pull, curvature = _pull_and_curvature(column, weights, residuals)
     table = priors.tables[place]
-    old = draw_deviation(values.scalars[place], table, float(len(members) + len(joint)), squares, random)
+    old = draw_deviation(values.scalars[place], table, count, squares, random)
     new = draw_multiplier(old, table, (pull + curvature) / old, curvature / old**2, random)
     values.scalars[place] = new
     factor = new / old
     for k in members:
         values.single_coef[k] *= factor
-    for j in joint:
-        values.coef[j] *= factor
+    for j in range(len(values.coef)):
+        if priors.term[j] == place:
+            values.coef[j] *= factor
     for entry in range(len(column)):
         part[entry] *= factor
         residuals[entry] -= (factor - 1) * column[entry]
 
 
 @compiled
-def draw_singles(
-    inputs: Inputs, outputs: Outputs, priors: Priors, values: Values, work: Work, relaxation: float, random: Generator
-) -> None:
+def _draw_term(chain: Chain, term: int, is_relaxed: bool, random: Stream) -> None:
+    priors = chain.priors
+    residuals = chain.work.residuals
+    part = chain.work.single_parts[term]
+    first = priors.single_starts[term]
+    last = priors.single_starts[term + 1]
+    sds = np.empty(last - first)
+    for k in range(len(sds)):
+        sds[k] = priors.single_sd[first + k] * chain.values.scalars[FIRST_TERM + term]
+    for entry in range(len(part)):
+        part[entry] += residuals[entry]
+    columns = chain.inputs.single_terms[first:last]
+    coef = chain.values.single_coef[first:last]
+    draw_in_turn(columns, chain.work.weights, residuals, coef, sds, RELAXATION if is_relaxed else 0.0, random)
+    for entry in range(len(part)):
+        part[entry] -= residuals[entry]
+
+
+def single_steps(chain: Chain, is_relaxed: bool, random: Stream) -> Steps:
     """The single coefficients of each term in turn, and its scale. The means in `work` must then be computed again."""
-    weights, residuals = _regression(inputs, outputs, values, work)
-    at_first = residuals.copy()
-    work.single_total[:] = 0.0
-    for term in range(len(work.single_parts)):
-        first = priors.single_starts[term]
-        last = priors.single_starts[term + 1]
-        if first == last:
-            continue
-        part = work.single_parts[term]
-        sds = priors.single_sd[first:last].copy()
-        for k in range(len(sds)):
-            sds[k] *= values.scalars[FIRST_TERM + term]
-        for entry in range(len(part)):
-            part[entry] += residuals[entry]
-        coef = values.single_coef[first:last]
-        draw_in_turn(inputs.single_terms[first:last], weights, residuals, coef, sds, relaxation, random)
-        for entry in range(len(part)):
-            part[entry] -= residuals[entry]
-        if priors.free[FIRST_TERM + term]:
-            _draw_scale(inputs, priors, values, term, part, weights, residuals, random)
-        for entry in range(len(part)):
-            work.single_total[entry] += part[entry]
-    rows = len(work.mean)
-    for group in range(len(values.group_effect)):
-        moved = at_first[rows + group] - residuals[rows + group]
-        values.group_effect[group] -= (1 - math.exp(values.group_noise[group])) * moved
+    if not len(chain.values.single_coef):
+        return
+    yield _weigh, chain
+    for term in np.flatnonzero(np.diff(chain.priors.single_starts)).tolist():
+        yield _draw_term, chain, term, is_relaxed, random
+        if chain.priors.free[FIRST_TERM + term]:
+            yield _draw_scale, chain, term, random
+    yield _finish, chain

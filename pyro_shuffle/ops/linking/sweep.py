@@ -2,6 +2,8 @@
 
 The sampler is Gibbs with two kinds of auxiliary variable: each input's source, and each tied output's score. Every run
 of sweeps draws them afresh given the `Values`, so those are the chain's whole state.
+
+A sweep is a list of steps. So each step's loop is compiled once for all models, and only if a model has that step.
 """
 
 from functools import cached_property
@@ -9,16 +11,18 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from pyro_shuffle.ops._draws_numba import compiled, inlined
+from pyro_shuffle.ops import _lanes
+from pyro_shuffle.ops._bundles_numba import Stream
+from pyro_shuffle.ops._steps_numba import SWEEP, Steps, Sweeps, run
 from pyro_shuffle.ops.linking import means, noise, pairs, repeats, scores, singles
 from pyro_shuffle.ops.linking.arrays import (
     CORE,
     FAR,
     FIRST_TERM,
-    GROUP_NOISE_SCALE,
     GROUP_SCALE,
     NEAR,
     TAIL,
+    Chain,
     Effects,
     Inputs,
     Outputs,
@@ -26,13 +30,14 @@ from pyro_shuffle.ops.linking.arrays import (
     Values,
     Work,
 )
-from pyro_shuffle.ops.linking.effects import SHIFTS, compute_effects, draw_effects
+from pyro_shuffle.ops.linking.effects import compute_effects, effect_steps
+from pyro_shuffle.ops.linking.products import padded
 from pyro_shuffle.ops.linking.settling import settle_noise
+from pyro_shuffle.ops.linking.swaps import swap_steps
 
 ROUNDS = 4
 """Of swaps in a sweep."""
 
-_RELAXATION = -0.8  # a draw lands across its conditional mean from the last, which speeds up the slow directions
 _START_DRAWS = 10
 _DOUBTING_DRAWS = 40
 _START_PASSES = 5  # over the single coefficients, for each of those draws
@@ -42,54 +47,48 @@ _OPEN = 0.35  # share of opposed draws from which a sign is open; it is 0.5 if t
 CHOOSING_SWEEPS = 400  # in which a chain then takes one sign, so that its mirror image has the other
 
 
-@inlined
-def draw_regression(
-    inputs: Inputs, outputs: Outputs, priors: Priors, values: Values, work: Work, random: Generator
-) -> None:
+def has_swaps(outputs: Outputs) -> bool:
+    return len(outputs.starts) <= len(outputs.seen)
+
+
+def regression_steps(chain: Chain, random: Stream) -> Steps:
     """The warp, the mean and the noise, given the matching, the sources and the scores."""
-    if len(values.warp):
-        scores.draw_warp(inputs, outputs, priors, values, work, random)
-    if len(values.single_coef):
-        singles.draw_singles(inputs, outputs, priors, values, work, _RELAXATION, random)
-    means.draw_means(inputs, outputs, priors, values, work, _RELAXATION, np.bool_(True), random)
-    if values.scalars[GROUP_NOISE_SCALE]:
-        noise.draw_group_noise(inputs, outputs, priors, values, work, random)
-        means.compute_means(inputs, values, work)
-        noise.compute_noise(inputs, values, work)
-    noise.draw_noise(inputs, outputs, priors, values, work, _RELAXATION, random)
-    noise.compute_noise(inputs, values, work)
+    if len(chain.values.warp):
+        yield scores.draw_warp, chain, random
+    yield scores.apply_warp, chain
+    yield from singles.single_steps(chain, True, random)
+    yield from means.mean_steps(chain, True, True, random)
+    yield from noise.noise_steps(chain, random)
 
 
-@compiled
-def _sweeps(
-    inputs: Inputs,
-    outputs: Outputs,
-    effects: Effects | None,
-    priors: Priors,
-    values: Values,
-    work: Work,
-    count: int,
-    rounds: int,
-    random: Generator,
-) -> None:
-    for sweep in range(count):
-        # At first there are no scores for the tied outputs, so the sources are drawn with those integrated out.
-        ratios = pairs.source_ratios(inputs, outputs, values, work, sweep == 0)
-        pairs.draw_shares_and_sources(inputs, priors, values, work, ratios, random)
-        scores.draw_tied_scores(inputs, outputs, values, work, random)
-        if rounds:
-            pairs.swap(inputs, outputs, values, work, rounds, random)
-        draw_regression(inputs, outputs, priors, values, work, random)
-        if effects is not None:
-            if rounds and effects.repeated >= 0:
-                repeats.trade(inputs, outputs, effects, priors, values, work, random)
-            draw_effects(inputs, outputs, effects, priors, values, work, sweep % SHIFTS == 0, random)
-            means.compute_means(inputs, values, work)
+def _sweep_steps(chain: Chain, effects: Effects | None, random: Stream) -> Steps:
+    # In the first sweep there are no scores for the tied outputs, so the sources are drawn with those integrated out.
+    yield pairs.compute_ratios, chain, SWEEP
+    yield from pairs.source_steps(chain, random)
+    yield scores.draw_tied_scores, chain, random
+    if has_swaps(chain.outputs):
+        yield from swap_steps(chain, ROUNDS, random)
+    yield from regression_steps(chain, random)
+    if has_swaps(chain.outputs) and effects is not None and effects.repeated >= 0:
+        yield from repeats.trade_steps(chain, effects, random)
+    yield from effect_steps(chain, effects, random)
 
 
-def pair_scores(inputs: Inputs, values: Values, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """By input: the log-likelihood of its output less that of FAR, and the chance that the pair is a true one."""
-    odds = pairs.false_odds(inputs, values) * inputs.doubtful
+def _preparing_steps(chain: Chain, effects: Effects | None) -> Steps:
+    if effects is not None:
+        yield compute_effects, chain, effects
+    yield from pairs.odds_steps(chain)
+    yield noise.compute_noise, chain
+    yield means.compute_means, chain
+    yield scores.hold, chain, False
+    yield scores.apply_warp, chain
+
+
+def pair_scores(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
+    """By input, from the ratios: its output's log-likelihood less that of FAR, and the chance that the pair is true."""
+    inputs = chain.inputs
+    ratios = chain.work.ratios
+    odds = chain.work.odds * inputs.doubtful
     if_false = ratios[:, NEAR] + ratios[:, FAR]
     if_true = np.where(inputs.real, ratios[:, CORE] + ratios[:, TAIL], if_false)
     total = if_true + odds * if_false
@@ -104,36 +103,55 @@ def reflect(values: Values, centre: np.ndarray) -> None:
 
 
 class Sampler:
-    """Updates `Values` in place. It keeps nothing from one call to the next, so one serves all the chains."""
+    """Updates `Values` in place. No call depends on an earlier one, so one serves all the chains."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, priors: Priors, effects: Effects | None = None) -> None:
         self.inputs = inputs
         self.outputs = outputs
         self.priors = priors
-        self.effects = effects  # with None, numba does not even compile their steps
-        rows, width = inputs.row_terms.shape
+        self.effects = effects
+        rows = len(inputs.row_terms)
         groups = len(inputs.group_terms)
-        self.has_swaps = len(outputs.starts) <= rows
+        size = 1 + priors.coef.shape[1]
+        self.has_swaps = has_swaps(outputs)
+        self._chain: Chain | None = None  # the last, which is slow to make
+        self._sweeps = Sweeps(_sweep_steps)
+        self._prepare = Sweeps(_preparing_steps)
+        self._compute_ratios = Sweeps(lambda chain: [(pairs.compute_ratios, chain, False)])
         self.work = Work(
+            position=np.zeros(rows, np.int64),
+            seen=np.zeros(rows, bool),
+            lower=np.zeros(rows),
+            upper=np.zeros(rows),
+            score=np.zeros(rows),
+            warped=np.zeros(rows),
+            stretch=np.zeros(rows),
             source=np.zeros(rows, np.int64),
+            ratios=np.zeros((rows, 4)),
+            odds=np.zeros(rows),
+            odds_ratios=np.ones(rows),
+            reference_ratios=np.ones(len(inputs.reference_scores)),
             mean=np.zeros(rows),
             inverse_sd=np.zeros(rows),
             row_offset=np.zeros(rows),
             group_offset=np.zeros(groups),
             single_parts=np.zeros((len(priors.single_starts) - 1, rows + groups)),
             single_total=np.zeros(rows + groups),
+            spread=np.ones(groups),
             stranger_mean=np.zeros(groups),
             stranger_inverse_sd=np.zeros(groups),
-            score=np.zeros(rows),
-            warped=np.zeros(rows),
-            stretch=np.zeros(rows),
-            scaled_terms=np.zeros((rows + groups, width + 1)),
+            group_weights=np.zeros(groups),
+            group_means=np.zeros((groups, size)),
+            products=np.zeros((padded(size), padded(size))),
+            evidence=np.zeros(rows),
+            weights=np.zeros(rows + groups),
+            residuals=np.zeros(rows + groups),
+            seated_scores=np.zeros(rows),
+            seats=_lanes.empty(rows),
         )
 
     def run(self, values: Values, sweeps: int, random: Generator) -> None:
-        self.prepare(values)
-        rounds = ROUNDS if self.has_swaps else 0
-        _sweeps(self.inputs, self.outputs, self.effects, self.priors, values, self.work, sweeps, rounds, random)
+        self._sweeps(sweeps, self.prepare(values), self.effects, Stream(random))
 
     def start(self, values: Values, random: Generator) -> np.ndarray | None:
         """Draw the mean from the groups' means alone, and a matching and noise to suit it.
@@ -142,7 +160,7 @@ class Sampler:
         If the groups' means leave that sign open, it gives the centre of such draws of the coefficients.
         """
         centre, is_open = self.draw_from_group_means(values, random)
-        self._settle(values, random)
+        self._settle(self.chain(values), random)
         if not is_open:
             return None
         self.run(values, CHOOSING_SWEEPS, random)
@@ -150,39 +168,43 @@ class Sampler:
 
     def draw_from_group_means(self, values: Values, random: Generator) -> tuple[np.ndarray, bool]:
         """Draw the sources and the mean. Gives the centre of such coefficients, and whether their sign is open."""
-        self.prepare(values)
-        ratios = pairs.source_ratios(self.inputs, self.outputs, values, self.work, True)
-        pairs.draw_sources(self.inputs, values, self.work, ratios, random)
-        draws = self._draw_coef(values, _START_DRAWS, random)
+        chain = self.prepare(values)
+        stream = Stream(random)
+        self._compute_ratios(1, chain)
+        run([(pairs.draw_sources, chain, stream)])
+        draws = self._draw_coef(chain, _START_DRAWS, stream)
         if self.has_swaps and self._share_opposed(draws) > 0:
-            draws = self._draw_coef(values, _DOUBTING_DRAWS, random)
+            draws = self._draw_coef(chain, _DOUBTING_DRAWS, stream)
         return draws.mean(0), self.has_swaps and self._share_opposed(draws) >= _OPEN
 
-    def _draw_coef(self, values: Values, count: int, random: Generator) -> np.ndarray:
+    def _draw_coef(self, chain: Chain, count: int, random: Stream) -> np.ndarray:
         """(count, C + P), without regard to the matching."""
+        values = chain.values
         draws = np.empty((count, len(values.single_coef) + len(values.coef)))
         for draw in draws:
-            scores.draw_tied_scores(self.inputs, self.outputs, values, self.work, random)
+            run([(scores.draw_tied_scores, chain, random)])
             if len(values.single_coef):
-                self._draw_singles(values, random)
-            means.draw_means(self.inputs, self.outputs, self.priors, values, self.work, 0.0, not self.has_swaps, random)
+                self._draw_singles(chain, random)
+            run(means.mean_steps(chain, False, not self.has_swaps, random))
             draw[:] = np.append(values.single_coef, values.coef)
         return draws
 
-    def _draw_singles(self, values: Values, random: Generator) -> None:
+    def _draw_singles(self, chain: Chain, random: Stream) -> None:
         """Likewise. If there is a matching, they are fitted to the groups' means, with those effects summed out."""
         priors = self.priors
+        values = chain.values
         if not self.has_swaps:
-            singles.draw_singles(self.inputs, self.outputs, priors, values, self.work, 0.0, random)
+            run(singles.single_steps(chain, False, random))
             return
-        weights, of_groups, _ = means.weighted_sums(self.inputs, self.outputs, values, self.work)
-        weights /= 1 + values.scalars[GROUP_SCALE] ** 2 * weights
-        residuals = of_groups[:, -1] - of_groups[:, :-1] @ values.coef
+        run(means.weighing_steps(chain, False))
+        work = chain.work
+        weights = work.group_weights / (1 + values.scalars[GROUP_SCALE] ** 2 * work.group_weights)
+        residuals = work.group_means[:, 0] - work.group_means[:, 1:] @ values.coef
         counts = np.diff(priors.single_starts)
         sds = priors.single_sd * np.repeat(values.scalars[FIRST_TERM:][: len(counts)], counts)
         for _ in range(_START_PASSES):
             singles.draw_in_turn(self._single_means, weights, residuals, values.single_coef, sds, 0.0, random)
-        singles.compute_singles(self.inputs, priors, values, self.work)
+        singles.compute_singles(chain)
 
     @cached_property
     def _single_means(self) -> np.ndarray:
@@ -204,27 +226,30 @@ class Sampler:
     def mirror(self, values: Values, centre: np.ndarray, random: Generator) -> None:
         """Turn one start into another, by reflecting its coefficients through the `centre` that `start` gave."""
         reflect(values, centre)
-        self.prepare(values)
-        self._settle(values, random)
+        self._settle(self.prepare(values), random)
 
-    def _settle(self, values: Values, random: Generator) -> None:
-        pairs.swap(self.inputs, self.outputs, values, self.work, START_ROUNDS, random)
+    def _settle(self, chain: Chain, random: Generator) -> None:
+        if self.has_swaps:
+            run(swap_steps(chain, START_ROUNDS, Stream(random)))
         for _ in range(SETTLING_STEPS):
-            self.run(values, 1, random)
-            settle_noise(self.inputs, self.outputs, self.priors, values, self.work)
+            self.run(chain.values, 1, random)
+            settle_noise(chain)
 
     def score(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """The `pair_scores` of the present matching."""
-        self.prepare(values)
-        return pair_scores(self.inputs, values, pairs.source_ratios(self.inputs, self.outputs, values, self.work, True))
+        chain = self.prepare(values)
+        self._compute_ratios(1, chain)
+        return pair_scores(chain)
 
-    def prepare(self, values: Values) -> None:
-        """Fill `work` with all that `values` determine."""
-        if self.effects is not None:
-            compute_effects(self.inputs, self.effects, values, self.work)
+    def chain(self, values: Values) -> Chain:
+        if self._chain is None or self._chain.values is not values:
+            self._chain = Chain(self.inputs, self.outputs, self.priors, values, self.work)
+        return self._chain
+
+    def prepare(self, values: Values) -> Chain:
+        """Their chain, with `work` filled with all that they determine."""
+        chain = self.chain(values)
         if len(values.single_coef):
-            singles.compute_singles(self.inputs, self.priors, values, self.work)
-        means.compute_means(self.inputs, values, self.work)
-        noise.compute_noise(self.inputs, values, self.work)
-        self.work.score[:] = self.outputs.lower
-        scores.apply_warp(self.outputs, values, self.work)
+            singles.compute_singles(chain)
+        self._prepare(1, chain, self.effects)
+        return chain

@@ -78,7 +78,7 @@ class CompletionReader:
         steps = []
         for equation, reader in zip(self._equations, self.readers, strict=False):
             inputs = read_inputs(target, equation.design, reader.priors)
-            inputs = inputs._replace(real=np.ones(count, bool), doubtful=np.zeros(count, bool))
+            inputs = replace(inputs, real=np.ones(count, bool), doubtful=np.zeros(count, bool))
             sampler = Sampler(inputs, blank, reader.priors, read_effects(equation.design))
             steps.append(
                 StepSampler(sampler, *(part.numpy() for part in (equation.columns, equation.weights, equation.noise)))
@@ -92,7 +92,7 @@ class CompletionReader:
         sets = groups.of_output.numpy()[outputs]
         orders = np.stack([outputs[np.lexsort((own, sets))] for own in levels[outputs, len(design.inputs) :].T])
         starts = np.cumsum([0, *groups.sizes[groups.sizes > 1].tolist()])
-        sides = Sides(links.group, links.real, links.known_group, orders, starts)
+        sides = Sides.converted(links.group, links.real, links.known_group, orders, starts)
         layout = _layout(design)
         at_large = None if design.at_large is None else _fixed(layout, [one for own in design.at_large for one in own])
         return CompletionSampler(layout, sides, levels, _cells(design), steps, Sampler(links, blank, priors), at_large)
@@ -137,11 +137,11 @@ def _layout(design: CompletionDesign) -> Layout:
     seen = np.concatenate([step.outcome.numpy() >= 0 for _, step in steps])
     lower = np.concatenate([step.levels.lower[step.outcome].numpy() for _, step in steps]) * seen
     upper = np.concatenate([step.levels.upper[step.outcome].numpy() for _, step in steps]) * seen
-    return Layout(
+    return Layout.converted(
         base=base,
         tables=np.concatenate([np.zeros(0), *tables]),
-        table_starts=np.insert(starts.astype(np.int64), of_known, 0),
-        filled_by=np.insert(np.array(filled_by, np.int64), of_known, -1),
+        table_starts=np.insert(starts, of_known, 0),
+        filled_by=np.insert(filled_by, of_known, -1),
         factors=design.factors.numpy(),
         num_inputs=len(design.inputs),
         variable=np.array([place for place, _ in steps]),

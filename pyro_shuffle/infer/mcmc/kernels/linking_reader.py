@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from pyro_shuffle.ops.linking.censored import BothValues
 
 _NO_SINGLES = np.zeros(0, np.int64)
+_VALUES = [field.name for field in fields(Values)]
 _FIXED = 1e-9  # the prior deviation that holds a fixed vector in place
 # Each site's place among the scalars, and the value that stands in where the model has no such site.
 _SCALES = {
@@ -133,8 +135,8 @@ class Reader:
         first = self._slices["term_coef"].start
         self._singles = slice(first, first + len(singles))
         self._coef = slice(self._singles.stop, self._slices["context"].stop)
-        self.priors = Priors(
-            coef=np.ascontiguousarray(self._normals[:, self._coef]),
+        self.priors = Priors.converted(
+            coef=self._normals[:, self._coef],
             term=self._scale_of[self._coef].copy(),
             single_sd=self._normals[1, self._singles].copy(),
             single_starts=np.append(0, np.bincount(design.term.numpy()[singles]).cumsum()),
@@ -166,7 +168,7 @@ class Reader:
 
     def values(self, vector: np.ndarray, holder: np.ndarray) -> Values:
         """Views of one chain's vector, so that the sampler's updates change it."""
-        parts = {name: vector[self._slices[name]] for name in Values._fields if name in self._slices}
+        parts = {name: vector[self._slices[name]] for name in _VALUES if name in self._slices}
         return Values(**parts, coef=vector[self._coef], single_coef=vector[self._singles], holder=holder)
 
     def log_prior(self, vector: np.ndarray) -> float:
@@ -292,7 +294,7 @@ def read_inputs(target: Target, design: Design, priors: Priors, singles: np.ndar
     group_terms = [_numbers(design.group_terms), np.ones(design.num_groups), _numbers(design.context)]
     row_terms = _numbers(design.row_terms)
     typical_terms = _numbers(design.typical_terms)
-    inputs = Inputs(
+    return Inputs.converted(
         group=design.group.numpy(),
         real=np.arange(count) < rows.num_inputs,
         doubtful=np.zeros(count, bool) if rows.mismatch is None else rows.mismatch.doubtful.numpy(),
@@ -306,7 +308,6 @@ def read_inputs(target: Target, design: Design, priors: Priors, singles: np.ndar
         link_scores=link_scores,
         reference_scores=reference,
     )
-    return Inputs._make(map(np.ascontiguousarray, inputs))  # so that one compiled version serves all data
 
 
 def read_effects(design: Design) -> Effects | None:
@@ -314,7 +315,7 @@ def read_effects(design: Design) -> Effects | None:
         return None
     by_row = [design.group if effect.of_groups else slice(None) for effect in design.effects]
     followers = [len(design.effects) if lean.follower is None else lean.follower for lean in design.leans]
-    return Effects(
+    return Effects.converted(
         levels=np.stack([effect.level[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
         columns=np.stack([effect.column[rows].numpy() for effect, rows in zip(design.effects, by_row, strict=True)]),
         starts=np.cumsum([0, *(effect.num_levels for effect in design.effects)]),
@@ -333,7 +334,7 @@ def read_outputs(target: Target, design: Design, levels: Levels) -> tuple[Output
     seen = ~y.isnan().reshape(len(y), -1).any(1)
     level = levels.index(y.nan_to_num() if design.survival is None else design.survival.code(y.nan_to_num()))
     lower, upper, log_share = (_numbers(part[level] * seen) for part in (levels.lower, levels.upper, levels.log_share))
-    return Outputs(np.append(rows.groups.starts.numpy(), len(y)), seen.numpy(), lower, upper), log_share
+    return Outputs.converted(np.append(rows.groups.starts.numpy(), len(y)), seen.numpy(), lower, upper), log_share
 
 
 def _numbers(value: Any) -> np.ndarray:
