@@ -125,7 +125,7 @@ def rounded_log_density(result: ps.Result, x: np.ndarray, y: np.ndarray, has_top
         )
         found = []
         for points in evenly(fit.estimate.predictors, POINTS).split(10):
-            params = used_slots(model.read_shared(points))
+            params = used_slots(model.points.read_shared(points))
             noises = {"normal": Rounded((params.sigma * model.y_unit)[:, None], lowest, highest)}
             found.append(summed_log_likelihood(params, columns, noises, model.inputs(new_x), new_y, True, generator))
     densities = torch.cat(found)

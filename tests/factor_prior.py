@@ -22,10 +22,12 @@ _FALSE_ALARM = 1e-4  # the chance that a correct sampler fails one call of `asse
 def restaurant(alpha, concentration, rows, slots, rng):
     """(n, rows, slots) matrices by the buffet's story of customers and dishes, and whether each fitted its slots."""
     on, count = np.zeros((len(alpha), rows, slots), bool), np.zeros(len(alpha), int)
+    users = np.zeros((len(alpha), slots))
     for row in range(rows):
         more = rng.poisson(alpha * concentration / (concentration + row))
         new = (np.arange(slots) >= count[:, None]) & (np.arange(slots) < (count + more)[:, None])
-        on[:, row] = new | (rng.random(new.shape) * (concentration + row)[:, None] < on.sum(1))
+        on[:, row] = new | (rng.random(new.shape) * (concentration + row)[:, None] < users)
+        users += on[:, row]
         count += more
     return np.take_along_axis(on, rng.random((len(on), 1, slots)).argsort(2), 2), count <= slots
 
@@ -55,7 +57,7 @@ def assert_agree(names, chains, expected, precision):
     assert error.max() < precision, f"a standard error of {error.max():.3f} would hide a fault"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Problem:
     """A model with light-tailed priors, and its data. Draws are in units that standardise x and y."""
 
@@ -78,7 +80,7 @@ class Problem:
     doubtful: tuple | None = None  # for each row, whether its pair may be false
     fillers: int = 0  # the last rows' inputs are left out
 
-    @property
+    @cached_property
     def x(self):
         return 3 + np.random.default_rng(1).normal(size=(self.rows, self.inputs)) * (1 + np.arange(self.inputs))
 
@@ -148,7 +150,8 @@ class Problem:
         if not self.dense:
             on, fits = restaurant(p.alpha, p.concentration, rows, slots, rng)
             on, p.alpha, p.concentration, n = on[fits].swapaxes(1, 2), p.alpha[fits], p.concentration[fits], fits.sum()
-            p.usage = on.any(2) * rng.beta(on.sum(2).clip(min=1), rows - on.sum(2) + p.concentration[:, None])
+            users = np.asfortranarray(on).sum(2)
+            p.usage = (users > 0) * rng.beta(users.clip(min=1), rows - users + p.concentration[:, None])
         p.slope_variance, p.direct_variance = rng.lognormal(-1, 0.6, n), rng.lognormal(-2, 0.6, n)
         p.factor_variance = np.ones(slots) * 2 / rng.gamma(4, size=(n, 1 if self.isotropic else slots))
         p.loading_variance = 1.5 / rng.gamma(3, size=(n, slots))
@@ -175,12 +178,15 @@ class Problem:
         p.phantom = np.where(wrong, rng.integers(real, size=(n, rows)), -1)[:, : rows * self.has_phantoms]
         if self.gated:  # the buffet gave the rates; each factor's switches are redrawn until it has a row
             chances, on = self.chances(p), np.zeros_like(on)
-            while (empty := (p.usage > 0) & ~on.any(2)).any():
+            empty = p.usage > 0
+            while empty.any():
                 # Rates can be tiny, so draw a row in proportion to its chance, and keep it if it is the first user.
                 some = chances[empty]
                 drawn, first = rng.random(some.shape) < some, (np.log(some) + rng.gumbel(size=some.shape)).argmax(1)
                 drawn[np.arange(len(some)), first] = True
-                on[empty] = drawn & (drawn.argmax(1) == first)[:, None]
+                is_kept = drawn.argmax(1) == first
+                on[empty] = drawn & is_kept[:, None]
+                empty[empty] = ~is_kept
         p.factors = on * (self.factor_means(p) + np.sqrt(p.factor_variance)[..., None] * rng.normal(size=on.shape))
         p.matching, groups = np.tile(np.arange(rows), (n, 1)), np.array(self.groups or ())
         for label in set(groups):
@@ -206,7 +212,7 @@ class Problem:
     def output_means(self, p):
         """(n, q, N), by output row."""
         means = p.direct @ self.sources(p) + p.baseline[..., None] + p.loadings.swapaxes(1, 2) @ p.factors
-        return np.take_along_axis(means, p.matching.argsort(1)[:, None], 2)
+        return np.take_along_axis(means, p.matching.argsort(1)[:, None], 2) if self.groups else means
 
     def features(self, p):
         """Names and values (n, M) of bounded functions of the sites that do not depend on the slots' order."""
@@ -221,9 +227,11 @@ class Problem:
         return {name: value[used].mean() for name, value in each.items()}
 
     def _features(self, p):
+        # NumPy is slow over short axes that are contiguous.
+        p = SimpleNamespace(**{name: _by_draw(value) for name, value in vars(p).items()})
         on = p.factors != 0
         counts, used = on.sum(2), on.any(2)
-        white = on * (p.factors - self.factor_means(p)) / np.sqrt(p.factor_variance)[..., None]
+        white = on * (p.factors - _by_draw(self.factor_means(p))) / np.sqrt(p.factor_variance)[..., None]
         coef = p.slopes.swapaxes(1, 2) @ (p.usage[..., None] * p.loadings) + p.direct.swapaxes(1, 2)
         each = {
             "singletons": counts == 1,
@@ -290,6 +298,10 @@ class Problem:
         if self.groups:
             found |= {f"link {i}": p.matching[:, i] == i for i in range(self.rows)}
         return found, each, used
+
+
+def _by_draw(values):
+    return np.asfortranarray(values) if isinstance(values, np.ndarray) else values
 
 
 def _size(values):

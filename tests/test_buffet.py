@@ -7,9 +7,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from factor_fits import fit
 from factor_prior import assert_agree, restaurant, weighted
-from quadrature import Mismatch, matchings, sample, updates
-from reference import array, fit, frequency_p_value, on_device
+from quadrature import Mismatch, matchings, updates
+from reference import array, frequency_p_value, on_device
 from scipy import integrate, stats
 
 import pyro_shuffle as ps
@@ -167,9 +168,7 @@ def check_own_model(by_input, device):
     names, values = features(alpha, s, w, swapped)
     expected = weighted(values[fits], -np.square((y - mean) / 1.2).sum((1, 2))[fits] / 2)
 
-    result = sample(
-        own_model(by_input), on_device(device, X[:, None], Y, GROUPS), device, chains=128, draws=40, warmup=30
-    )
+    result = fit(own_model(by_input), on_device(device, X[:, None], Y, GROUPS), ps.MCMC(40, 30, 128, thin=1), device)
     draws = result.posterior
     found = features(draws["alpha"], draws["s"], draws["w"], matchings(result)[..., 0] == 1)[1]
     assert_agree(names, found.mean(1), expected, precision=0.03)

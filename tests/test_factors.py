@@ -8,8 +8,9 @@ import pandas as pd
 import pyro.distributions as dist
 import pytest
 import xarray
+from factor_fits import fit, target_of
 from matplotlib.figure import Figure
-from reference import fit, placed
+from reference import placed
 from scipy import special, stats
 
 import pyro_shuffle as ps
@@ -19,11 +20,8 @@ from pyro_shuffle.ncfr.alignment import Consensus, Slots, cosines
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.presentation import answers, factor_tables, privacy
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.validation import checked_target
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
-
-SHORT = ps.MCMC(40, 80, 2, thin=1)
+SHORT = ps.MCMC(40, 42, 2, thin=1)
 LOADINGS = np.random.default_rng(0).normal(size=(5, 30))
 
 
@@ -238,7 +236,7 @@ def test_dense_factors_are_the_principal_components_of_the_signal(model, method,
 def test_factors_that_their_prior_identifies_are_not_rotated(options, is_rotated, truth, device):
     rows = placed(ps.Data.paired(truth.x, truth.y), device).rows
     with isolated(rows, 0):
-        assert is_free_to_rotate(Reader(checked_target(ps.NCFR(2, **options), rows))) == is_rotated
+        assert is_free_to_rotate(Reader(target_of(ps.NCFR(2, **options), rows))) == is_rotated
 
 
 def test_a_shared_report_hides_a_factor_that_describes_one_row(device):

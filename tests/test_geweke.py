@@ -4,88 +4,100 @@ Chains start from exact draws of the prior. Simulating outputs from the sites, a
 outputs, keeps that joint distribution if and only if the sweep keeps the posterior.
 """
 
-from dataclasses import fields
-from types import SimpleNamespace
+from functools import cache
 
 import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
+from factor_fits import OwnOutputs, draws_at, start_at
 from factor_prior import Problem, assert_agree, independent
 from quadrature import Mismatch
-from reference import array, seeded
+from reference import seeded
 
 from pyro_shuffle.distributions.phantoms import NO_PHANTOM
-from pyro_shuffle.kernels import Density, Factors, State
-from pyro_shuffle.ncfr import fused, gpu, kernel
+from pyro_shuffle.ncfr import fused, routing
+from pyro_shuffle.ncfr import sweep as torch_sweep
 from pyro_shuffle.ncfr.moves import births, buffet, gates, missing, regressions, rematch, rotations, singletons, splits
-from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import inside
 from pyro_shuffle.ops.factors import sweep
 from pyro_shuffle.ops.noise import beta
 from pyro_shuffle.ops.ridge import Basis
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.validation import checked_target
 
 
-class OwnOutputs(Factors):
-    """The sweep, for outputs (chain, q, N) that differ between chains, and so from the model's."""
-
-    def _check(self, before, after):
-        pass
+def simulate(problem, p, rng):
+    means = problem.output_means(p)
+    return ~np.isnan(problem.y.T) * (means + p.sigma[..., None] * rng.normal(size=means.shape))
 
 
-def geweke(problem, device, births="data", chains=1500, sweeps=15, seed=0, **options):
-    """Raises `Mismatch` if the chains leave the prior. Gives the kernel, and how often each move was accepted."""
-    rng, data, seen = np.random.default_rng(seed), problem.data(device), ~np.isnan(problem.y.T)
+def features(problem, p, y):
+    names, values = problem.features(p)
+    residual = ~np.isnan(problem.y.T) * (y - problem.output_means(p)) / p.sigma[..., None]
+    misfit, pull = np.tanh(residual**2).mean((1, 2)), np.tanh(residual * y).mean((1, 2))
+    return [*names, "misfit", "residuals and outputs"], np.c_[values, misfit, pull]
 
-    def simulate(p):
-        means = problem.output_means(p)
-        return seen * (means + p.sigma[..., None] * rng.normal(size=means.shape))
 
-    def features(p, y):
-        names, values = problem.features(p)
-        residual = seen * (y - problem.output_means(p)) / p.sigma[..., None]
-        misfit, pull = np.tanh(residual**2).mean((1, 2)), np.tanh(residual * y).mean((1, 2))
-        return [*names, "misfit", "residuals and outputs"], np.c_[values, misfit, pull]
+@cache
+def under_the_prior(problem, draws):
+    rng = np.random.default_rng(1)
+    prior = problem.draw(draws, rng)
+    names, values = features(problem, prior, simulate(problem, prior, rng))
+    return names, independent(values)
 
+
+def geweke(problem, device, births="data", chains=1500, sweeps=15, is_faulty=False, **options):
+    """Raises `Mismatch` if the chains leave the prior. Gives the kernel, and how often each move was accepted.
+
+    A sweep that `is_faulty` is judged as it goes, since most faults show long before the end.
+    """
+    rng, rows = np.random.default_rng(0), problem.data(device).rows
+    names, expected = under_the_prior(problem, 8 * chains)
     p, moves, found = problem.draw(chains, rng), {}, []
-    start = features(p, simulate(p))[1]
-    with isolated(data.rows, seeded(seed)):
-        target, generator = (
-            checked_target(problem.model(), data.rows),
-            torch.Generator(device).manual_seed(seeded(seed)),
-        )
-        state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
+    start = features(problem, p, simulate(problem, p, rng))[1]
+
+    def judge(precisions):
+        assert_agree(names, np.mean(found, 0), expected, precisions[0])
+        # What moves slowly is better judged by its change from the start.
+        assert_agree(names, np.mean(found, 0) - start, (0.0, 0.0), precisions[1])
+
+    with isolated(rows, seeded(0)):
+        generator = torch.Generator(device).manual_seed(seeded(0))
         kernel = OwnOutputs(births, **options)
-        kernel.setup(Density(target), state, 5)
-        kernel.captured = None  # a CUDA graph would keep the first outputs
-        kernel.kernel_state.calls = 5  # warm-up is over
+        state = start_at(kernel, problem.model(), rows, p)
+        kernel._route.captured = None  # a CUDA graph would keep the first outputs
         kernel.kernel_state.passes = 2
-        model = kernel._model
-        first = Parameters(**{field.name: torch.as_tensor(getattr(p, field.name)) for field in fields(Parameters)})
-        state = State(model.write(state.point, first, set(target.sites)), state.matching)
-        rate = target.indices(["mismatch_rate"])
-        state.point[:, rate] = torch.as_tensor(p.mismatch_rate).logit()[:, None]
         for number in range(sweeps):
-            y = simulate(p)
-            model.y = torch.as_tensor(y)
+            y = simulate(problem, p, rng)
+            kernel._model.y = torch.as_tensor(y)
             for cached in ("fixed_y", "summary"):
-                vars(model).pop(cached, None)
+                vars(kernel._model).pop(cached, None)
             state, info = kernel(state, generator)
-            values = {"matching": state.matching, "mismatch_rate": state.point[:, rate].sigmoid().sum(1)}
-            p = SimpleNamespace(
-                **{name: array(value) for name, value in (vars(model.read(state.point)) | values).items()}
-            )
-            if number % 2 == 0:
-                found.append(features(p, y)[1])
+            p = draws_at(kernel, state)
             moves = {name: moves.get(name, 0) + float(value.double().mean()) / sweeps for name, value in info.items()}
-    prior = problem.draw(chains * 8, rng)
-    names, expected = features(prior, simulate(prior))
-    assert_agree(names, np.mean(found, 0), independent(expected), precision=0.02)
-    # What moves slowly is better judged by its change from the start.
-    assert_agree(names, np.mean(found, 0) - start, (0.0, 0.0), precision=0.03)
+            if number % 2 == 0:
+                found.append(features(problem, p, y)[1])
+                if is_faulty:
+                    judge((np.inf, np.inf))
+    judge((0.02, 0.03))
     return kernel, moves
+
+
+def assert_noticed(*arguments, match=None, **options):
+    with pytest.raises(Mismatch, match=match):
+        geweke(*arguments, is_faulty=True, **options)
+
+
+def make_sweeps(problem, device, count, births="data"):
+    """Of a few chains, for what can be seen in each. Gives the last one's statistics."""
+    rows = problem.data(device).rows
+    with isolated(rows, seeded(0)):
+        generator = torch.Generator(device).manual_seed(seeded(0))
+        kernel = OwnOutputs(births)
+        state = start_at(kernel, problem.model(), rows, problem.draw(50, np.random.default_rng(0)))
+        for _ in range(count):
+            state, info = kernel(state, generator)
+    return info
 
 
 def switch_off(monkeypatch, *names):
@@ -96,7 +108,7 @@ def switch_off(monkeypatch, *names):
 
 def in_torch(monkeypatch):
     monkeypatch.setattr(fused, "_MOST_CELLS", 0)
-    monkeypatch.setattr(gpu.TritonKernels, "qualifying", lambda *arguments: None)
+    monkeypatch.setattr(routing, "triton_sweep", lambda *arguments: None)
 
 
 def repeat_splits(monkeypatch):
@@ -108,6 +120,7 @@ def repeat_splits(monkeypatch):
 HOLES = ((0, 1), (2, 0), (2, 1), (3, 0))  # two cells and a whole row
 MOSTLY = tuple((row, column) for row in (0, 2, 3) for column in (0, 1))
 LAPLACE = dist.Laplace(0.0, 0.7), lambda rng, shape: rng.laplace(0, 0.7, shape)
+GATED = Problem(gated=True)
 PROBLEMS = {
     "default": Problem(),
     "isotropic, with no direct term": Problem(isotropic=True, direct=False),
@@ -121,11 +134,11 @@ PROBLEMS = {
     "a floor on sigma": Problem(floor=True),
     "shuffled": Problem(groups=(0, 1, 0, 0, 1)),
     "shuffled and missing": Problem(groups=(0, 1, 0, 0, 1), missing=HOLES),
-    "gates": Problem(gated=True),
+    "gates": GATED,
     "gates, with more inputs than rows": Problem(gated=True, rows=4, inputs=6, concentration=None),
     "gates, with more inputs than rows and a floor": Problem(gated=True, rows=4, inputs=6, outputs=3, floor=True),
     "gates, with more factors than one block holds": Problem(gated=True, rows=4, slots=24, alpha=7.0, noise=1.5),
-    "gates, in torch": Problem(gated=True),
+    "gates, in torch": GATED,
     "gates, shuffled and missing": Problem(gated=True, groups=(0, 1, 0, 0, 1), missing=HOLES),
     "gates, and most outputs missing": Problem(gated=True, groups=(0,) * 5, missing=MOSTLY),
     "sparse loadings": Problem(sparse=True, outputs=3),
@@ -177,6 +190,7 @@ def test_the_sweep_around_sites_that_it_leaves_to_other_kernels(case, device):
     assert kernel.density.target.sites.keys() - set(kernel.sites) == SWAPPED[case].keys()
 
 
+FEW_FACTORS = Problem(concentration=2.0, alpha=0.7)
 MOVES = {"birth_or_death": "born_or_died", "split_or_merge": "split_or_merged", "rotate": "rotated"}
 
 
@@ -185,19 +199,19 @@ def test_each_move_of_whole_factors_alone(move, device, monkeypatch):
     in_torch(monkeypatch)
     repeat_splits(monkeypatch)
     switch_off(monkeypatch, *MOVES.keys() - {move})
-    _, moves = geweke(Problem(concentration=2.0, alpha=0.7), device, rotations=3 if move == "rotate" else 0)
+    _, moves = geweke(FEW_FACTORS, device, rotations=3 if move == "rotate" else 0)
     assert moves[MOVES[move]] > 0.05
 
 
 @pytest.mark.parametrize("case", ["everything", "dense and missing", "a fault"])
 def test_the_moves_with_missing_cells_summed_out_alone(case, device, monkeypatch):
-    monkeypatch.setattr(Factors, "_sweep", lambda *arguments: {})
+    in_torch(monkeypatch)
+    monkeypatch.setattr(torch_sweep.Sweep, "__call__", lambda *arguments: {})
     if case != "a fault":
         geweke(PROBLEMS[case], device, sweeps=7)
         return
     monkeypatch.setattr(missing, "normal", lambda like, generator: 0 * like)
-    with pytest.raises(Mismatch):
-        geweke(PROBLEMS["missing"], device, sweeps=3)
+    assert_noticed(PROBLEMS["missing"], device, sweeps=3)
 
 
 SINGLE_ROWS = [
@@ -217,7 +231,7 @@ def test_the_papers_births(births, case, device):
 def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkeypatch):
     # Births inherit those gates. Moving them would be a bias too small for the tests above.
     in_torch(monkeypatch)
-    draw = kernel.draw_gates
+    draw = torch_sweep.draw_gates
     kept = []
 
     def spy(model, params, generator):
@@ -227,27 +241,28 @@ def test_the_gates_update_leaves_the_empty_slots_with_their_prior(device, monkey
         kept.append(empty.any() and torch.allclose(params.gate_variance[empty], before[empty]))
         return moved
 
-    monkeypatch.setattr(kernel, "draw_gates", spy)
-    geweke(PROBLEMS["gates"], device, sweeps=7)
+    monkeypatch.setattr(torch_sweep, "draw_gates", spy)
+    make_sweeps(PROBLEMS["gates"], device, 7)
     assert kept and all(kept)
 
 
 def test_no_births(device):
-    assert "born_or_died" not in geweke(Problem(), device, "none")[1]
+    # The rest of that sweep is the one that is tested above with rotations alone.
+    assert "born_or_died" not in make_sweeps(PROBLEMS["default"], device, 3, "none")
 
 
 def test_the_order_of_the_columns_does_not_depend_on_which_were_just_born(device, monkeypatch):
     # Births fill the last slots. A scan that always ended on them would be biased, by too little for the tests above.
     in_torch(monkeypatch)
-    draw = kernel.draw_columns
+    draw = torch_sweep.draw_columns
     orders = []
 
     def spy(*arguments, order):
         orders.append(order)
         return draw(*arguments, order=order)
 
-    monkeypatch.setattr(kernel, "draw_columns", spy)
-    geweke(Problem(slots=3), device, chains=1000)
+    monkeypatch.setattr(torch_sweep, "draw_columns", spy)
+    make_sweeps(Problem(slots=3), device, 15)
     assert all(sorted(order) == [0, 1, 2] for order in orders) and len({order[-1] for order in orders}) > 1
 
 
@@ -259,8 +274,7 @@ def test_the_papers_printed_odds_are_noticed(births, device, monkeypatch):
 
     in_torch(monkeypatch)
     monkeypatch.setattr(buffet, "draw_usage", printed)
-    with pytest.raises(Mismatch, match="switches"):
-        geweke(Problem(), device, births, sweeps=7)
+    assert_noticed(PROBLEMS["default"], device, births, sweeps=7, match="switches")
 
 
 @pytest.mark.parametrize("fault", ["gates that may leave no row", "no augmented rows", "a pool of phantoms alone"])
@@ -278,8 +292,7 @@ def test_faults_of_gates_and_phantoms_are_noticed(fault, device, monkeypatch):
     else:
         in_torch(monkeypatch)
         monkeypatch.setattr(gates, "log_any", lambda odds, none: 0 * none)
-    with pytest.raises(Mismatch):
-        geweke(PROBLEMS["gates" if "gates" in fault else "wrong links"], device, sweeps=7)
+    assert_noticed(PROBLEMS["gates" if "gates" in fault else "wrong links"], device, sweeps=7)
 
 
 def test_the_shears_of_the_compiled_sweep(monkeypatch):
@@ -302,8 +315,7 @@ COMPILED_FAULTS = {
 def test_faults_of_the_compiled_sweep_are_noticed(fault, monkeypatch):
     run = sweep.run
     monkeypatch.setattr(sweep, "run", lambda design, priors, *rest: run(*COMPILED_FAULTS[fault](design, priors), *rest))
-    with pytest.raises(Mismatch):
-        geweke(PROBLEMS["gates"], torch.device("cpu"), sweeps=7)
+    assert_noticed(PROBLEMS["gates"], torch.device("cpu"), sweeps=7)
 
 
 @pytest.mark.parametrize("fault", ["variances without halves", "a split's Jacobian", "annealing throughout"])
@@ -327,5 +339,4 @@ def test_other_faults_are_noticed(fault, device, monkeypatch):
         monkeypatch.setattr(splits, "log_intensity", lambda *arguments: log_intensity(*arguments) + 0.5)
     else:
         monkeypatch.setattr(singletons, "replace_singletons", always_penalised)
-    with pytest.raises(Mismatch):
-        geweke(Problem(), device, "annealed" if fault == "annealing throughout" else "data")
+    assert_noticed(PROBLEMS["default"], device, "annealed" if fault == "annealing throughout" else "data")

@@ -1,24 +1,22 @@
 """Geweke's test of NCFR's kernel for outputs that are not Normal. They are simulated here, by NumPy alone."""
 
-from dataclasses import dataclass, fields
-from types import SimpleNamespace
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
+from factor_fits import OwnOutputs, draws_at, start_at
 from factor_prior import Problem, assert_agree, independent
 from quadrature import Mismatch
 from reference import array, seeded
 from scipy import special
 
 import pyro_shuffle as ps
-from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ncfr.likelihoods import cutpoints, newton, working
 from pyro_shuffle.ncfr.likelihoods.cells import Block
-from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.validation import checked_target
 
 COUNTS = ("poisson", "negative_binomial")
 CODES = {"bernoulli": [0, 1, 1, 0, 1], "ordinal": [1, 2, 4, 7, 2]} | dict.fromkeys(COUNTS, (0, 3, 1, 6, 2))
@@ -26,7 +24,7 @@ MEDIANS = {"sigma": 0.6, "df": 3.0, "dispersion": 0.5, "category_width": 0.8}  #
 SPREAD = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outputs(Problem):
     kinds: tuple = ()
 
@@ -136,57 +134,58 @@ class Outputs(Problem):
         return [*names, *found], np.c_[values, np.stack(list(found.values()), 1)]
 
 
-class OwnOutputs(Factors):
-    """The sweep, for outputs that differ between chains. The first check still compares it with the model."""
+@cache
+def under_the_prior(problem, draws):
+    rng = np.random.default_rng(seeded(1))
+    prior = problem.draw(draws, rng)
+    names, values = problem.joint_features(prior, problem.simulate(prior, rng))
+    return names, independent(values)
 
-    def _check(self, before, after):
-        pass
 
-
-def geweke(problem, device, chains=1200, sweeps=11):
-    rng, data = np.random.default_rng(seeded(0)), problem.data(device)
+def geweke(problem, device, chains=1200, sweeps=11, is_faulty=False):
+    """As in `test_geweke.py`."""
+    rng, rows = np.random.default_rng(seeded(0)), problem.data(device).rows
+    names, expected = under_the_prior(problem, 8 * chains)
     p, found = problem.draw(chains, rng), []
     start = problem.joint_features(p, problem.simulate(p, rng))[1]
-    with isolated(data.rows, seeded(0)):
-        target = checked_target(problem.model(), data.rows)
+
+    def judge(precisions):
+        assert_agree(names, np.mean(found, 0), expected, precisions[0])
+        assert_agree(names, np.mean(found, 0) - start, (0.0, 0.0), precisions[1])
+
+    with isolated(rows, seeded(0)):
         generator = torch.Generator(device).manual_seed(seeded(0))
-        state = State(target.first_point(0.0).repeat(len(p.alpha), 1), torch.as_tensor(p.matching))
         kernel = OwnOutputs()
-        kernel.setup(Density(target), state, 5)
-        kernel.kernel_state.calls = 5  # warm-up is over
+        state = start_at(kernel, problem.model(), rows, p)
         model = kernel._model
-        assert set(target.sites) <= set(kernel.sites) and not model.differences(target.run(target.first_point(0.5)))
-        first = Parameters(**{field.name: torch.as_tensor(getattr(p, field.name)) for field in fields(Parameters)})
-        state = State(model.write(state.point, first, model.updated), state.matching)
+        target = model.target
+        assert set(target.sites) <= set(kernel.sites)
+        assert not model.assumptions.differences(target.run(target.first_point(0.5)))
         sites = dict(p.sites)
         if "log_rates" in target.sites:
             sites["log_rates"] = np.take_along_axis(p.log_rates, p.matching[..., None], 1)
-        model.write_sites(state.point, {name: torch.as_tensor(value) for name, value in sites.items()})
-        rate = target.indices(["mismatch_rate"])
-        state.point[:, rate] = torch.as_tensor(p.mismatch_rate).logit()[:, None]
+        model.points.write_sites(state.point, {name: torch.as_tensor(value) for name, value in sites.items()})
         for sweep in range(sweeps):
             y = problem.simulate(p, rng)
-            kernel._likelihoods.y = torch.as_tensor(y)
+            kernel._transition.likelihoods.y = torch.as_tensor(y)
             state, _ = kernel(state, generator)
-            values = {"matching": state.matching, "mismatch_rate": state.point[:, rate].sigmoid().sum(1)}
-            p = SimpleNamespace(**{name: array(one) for name, one in (vars(model.read(state.point)) | values).items()})
+            p = draws_at(kernel, state)
             p.sigma = np.ones_like(p.sigma)
-            sites = model.read_noise_sites(state.point[:, model.shared_indices])
+            sites = model.points.read_noise_sites(model.points.shared(state.point))
             p.sites = {name: array(value) for name, value in sites.items()}
-            by_input = array(model.read_log_rates(state.point)) if "log_rates" in target.sites else y[..., :0]
+            by_input = array(model.points.read_log_rates(state.point)) if "log_rates" in target.sites else y[..., :0]
             p.log_rates = np.take_along_axis(by_input, p.matching.argsort(1)[..., None], 1)
             if sweep % 2 == 0:
                 found.append(problem.joint_features(p, y)[1])
+                if is_faulty:
+                    judge((np.inf, np.inf))
         # The sweep does not fit their deviations, so it would hardly show working outputs with the wrong ones.
-        params = model.read(state.point)
-        outputs = array(kernel._likelihoods.as_normal(state, params, generator).y)
+        params = model.points.read(state.point)
+        outputs = array(kernel._transition.likelihoods.as_normal(state, params, generator).y)
         residuals = ((outputs - problem.output_means(p)) / array(params.sigma)[..., None])[:, ~np.isnan(problem.y.T)]
         moments = np.c_[residuals.mean(1), np.square(residuals).mean(1)]
         assert_agree(["working residuals", "their squares"], moments, (np.array([0, 1]), 0.0), precision=0.025)
-    prior = problem.draw(chains * 8, rng)
-    names, expected = problem.joint_features(prior, problem.simulate(prior, rng))
-    assert_agree(names, np.mean(found, 0), independent(expected), precision=0.025)
-    assert_agree(names, np.mean(found, 0) - start, (0.0, 0.0), precision=0.035)
+    judge((0.025, 0.035))
 
 
 HOLES = ((0, 1), (4, 0), (4, 1))  # a cell and, with two outputs, a whole row
@@ -226,4 +225,4 @@ FAULTS = {
 def test_planted_faults_are_noticed(case, device, monkeypatch):
     FAULTS[case](monkeypatch)
     with pytest.raises(Mismatch):
-        geweke(PROBLEMS[case], device, sweeps={"student_t": 3, "poisson": 15}.get(case, 5))
+        geweke(PROBLEMS[case], device, sweeps={"student_t": 3, "poisson": 15}.get(case, 11), is_faulty=True)

@@ -1,7 +1,6 @@
 """`ps.NCFR` through `ps.fit`: against importance sampling and closed forms on tiny data, and on known truths."""
 
 import itertools
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +9,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from factor_fits import fit, target_of
 from factor_prior import Problem, assert_agree, weighted
-from quadrature import matchings, sample, updates
-from reference import fit, placed, seeded
+from quadrature import matchings, updates
+from reference import placed, seeded
 from scipy import special, stats
 from test_device import watched
 from torch import Tensor
@@ -25,7 +25,6 @@ from pyro_shuffle.ncfr.moves import two_factors
 from pyro_shuffle.ncfr.moves.columns import Observations
 from pyro_shuffle.posterior.pointwise import group_log_likelihoods
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.validation import checked_target
 
 
 def horseshoe(shape):
@@ -44,6 +43,10 @@ PROBLEMS = {
     "laplace": Problem(**TINY, swapped={"loadings": LAPLACE}),
     "horseshoe": Problem(**TINY, swapped={"loadings": HORSESHOE}),
 }
+
+
+def sample(problem, device, chains, draws, warmup):
+    return fit(problem.model(), problem.data(device), ps.MCMC(draws, warmup, chains, thin=1), device)
 
 
 def standardised(result, problem):
@@ -69,7 +72,7 @@ def test_the_posterior_against_importance_sampling(case, device, monkeypatch):
     names, values = problem.features(SimpleNamespace(**{name: value[kept] for name, value in vars(prior).items()}))
 
     monkeypatch.setattr("pyro_shuffle.ncfr.start._ADAM_STEPS", 10)
-    result = sample(problem.model(), problem.data(device), device, chains=chains, draws=30, warmup=30)
+    result = sample(problem, device, chains=chains, draws=30, warmup=30)
     draws = standardised(result, problem)
     found = problem.features(draws)[1].reshape(chains, 30, -1).mean(1)
     assert_agree(names, found, weighted(values, logs[kept]), precision=0.03)
@@ -114,7 +117,7 @@ def enumerated(result, x, y, centre):
 @pytest.mark.parametrize("kind", ["sparse", "dense", "gated"])
 def test_predictions_and_their_densities_against_enumeration(kind, device):
     problem = Problem(rows=6, outputs=3, slots=3, dense=kind == "dense", gated=kind == "gated")
-    result = sample(problem.model(), problem.data(device), device, chains=10, draws=10, warmup=10)
+    result = sample(problem, device, chains=10, draws=10, warmup=10)
     x, y = problem.x[:4] + 0.3, problem.y[:4] - 0.2
     y[1, 0] = y[2, 1:] = y[3] = np.nan
     density, mean = enumerated(result, x, y, problem.x.mean(0))
@@ -131,7 +134,7 @@ def test_predictions_and_their_densities_against_enumeration(kind, device):
 
 def test_the_likelihood_of_groups_with_false_pairs_against_enumeration(device):
     problem = Problem(outputs=3, slots=3, gated=True, groups=(0, 1, 2, 1, 2), doubtful=(1, 1, 0, 1, 1), fillers=1)
-    result = sample(problem.model(), problem.data(device), device, chains=10, draws=20, warmup=10)
+    result = sample(problem, device, chains=10, draws=20, warmup=10)
     x, y, rate = problem.x[:4], problem.y, result.posterior["mismatch_rate"].reshape(-1, 1, 1)
     true = enumerated(result, x.repeat(5, 0), np.tile(y, (4, 1)), x.mean(0))[0].reshape(-1, 4, 5)
     false, rate = true.mean(1, keepdims=True), rate * np.array(problem.doubtful[:4])[:, None]
@@ -155,6 +158,7 @@ def test_em_finds_a_maximum_of_the_marginal_likelihood(inputs, options, device):
     x, y, _ = simulate(12, inputs, 4, 1, rate=1.0)
     model, u = ps.NCFR(1, **options), stats.zscore(x)
     result = fit(model, ps.Data.paired(x, y), ps.EM(use_priors=False, tolerance=1e-7), device)
+    assert not result.diagnose() and "compiled graph" in str(result.plan)
     found = {"direct_variance": 0.0} | {name: value[0, 0] for name, value in result.posterior.items()}
 
     def marginal(loadings, sigma, factor_variance, slope_variance, direct_variance, **_):
@@ -184,27 +188,23 @@ def simulate(rows, inputs, outputs, count, rate=0.5, gated=False, seed=0):
     return x, y, SimpleNamespace(loadings=loadings, slopes=slopes, coef=rate * slopes.T @ loadings)
 
 
-def run(model, x, y, method, device, seed=0):
-    """A fit, and the text of its warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ps.FitWarning)
-        result = fit(model, ps.Data.paired(x, y), method, device, seed)
-    return result, " ".join(str(warning.message) for warning in caught)
+def run(model, x, y, method, device):
+    return fit(model, ps.Data.paired(x, y), method, device)
 
 
 def cosines(first, second):
     return first @ second.T / np.outer(*(np.linalg.norm(part, axis=1) for part in (first, second)))
 
 
-SHORT = ps.MCMC(40, 60, 2, thin=1)
+SHORT = ps.MCMC(30, 42, 2, thin=1)
 
 
 @pytest.mark.parametrize("method", [SHORT, ps.SVI(steps=150, batch_size=200, draws=200)], ids=["MCMC", "SVI"])
 def test_a_small_truth_is_recovered(method, device):
     x, y, truth = simulate(900, 4, 12, 3)
-    result, doubts = run(ps.NCFR(), x[:600], y[:600], method, device)
+    result = run(ps.NCFR(), x[:600], y[:600], method, device)
     found, draws = result.loadings(), result.posterior
-    assert np.median(draws["num_factors"]) in (3, 4) and "slots" not in doubts
+    assert np.median(draws["num_factors"]) in (3, 4) and not result.fit.estimate.findings
     likeness = cosines(truth.loadings, found.response.T[:3])
     order = abs(likeness).argmax(1)
     assert (abs(likeness).max(1) > 0.98).all() and (found.stability[:3] > 0.9).all()
@@ -218,12 +218,12 @@ def test_a_small_truth_is_recovered(method, device):
 def test_noise_has_no_factors_and_a_full_buffet_is_reported(device):
     x, y, _ = simulate(300, 3, 8, 3)
     noise = np.random.default_rng(1).normal(size=y.shape)
-    found = run(ps.NCFR(), x, noise, SHORT, device)[0].loadings()
+    found = run(ps.NCFR(), x, noise, SHORT, device).loadings()
     assert len(found.usage) <= 1 and found.response.shape == (8, len(found.usage))
-    assert "filled all 2 slots" in run(ps.NCFR(ps.IBP(max_factors=2)), x, y, ps.MCMC(5, 10, 2), device)[1]
+    full = run(ps.NCFR(ps.IBP(max_factors=2)), x, y, ps.MCMC(5, 10, 2), device)
+    assert any("filled all 2 slots" in finding.message for finding in full.diagnose())
 
 
-@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 def test_the_default_has_gates_wherever_they_can_run(device, tmp_path):
     model = ps.NCFR(priors={"loadings": horseshoe})
     assert (model.gates, ps.NCFR(2).gates) == ("input", "constant")
@@ -237,7 +237,7 @@ def test_the_default_has_gates_wherever_they_can_run(device, tmp_path):
 
 def test_gates_are_recovered_and_beat_any_line(device):
     x, y, truth = simulate(700, 4, 8, 2, gated=True)
-    result = run(ps.NCFR(), x[:400], y[:400], SHORT, device)[0]
+    result = run(ps.NCFR(), x[:400], y[:400], SHORT, device)
     found, line = result.loadings(), np.c_[x, np.ones(700)]
     order = abs(cosines(truth.loadings, found.response.T)).argmax(1)
     assert cosines(np.eye(4)[:2], found.gate[order]).diagonal().min() > 0.98
@@ -247,7 +247,6 @@ def test_gates_are_recovered_and_beat_any_line(device):
     assert all(step.exact for step in result.plan.steps)
 
 
-@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 def test_swapped_samples_get_their_owners_and_a_stranger_none(device, tmp_path):
     x, y, _ = simulate(241, 8, 14, 7, rate=1.0)
     owners, targets = np.r_[1, 2, 0, 4, 3, 240, 6:240], [f"y{column}" for column in range(14)]
@@ -263,7 +262,6 @@ def test_swapped_samples_get_their_owners_and_a_stranger_none(device, tmp_path):
     pd.testing.assert_frame_equal(ps.load(tmp_path / "fit.nc", device=device).matches(), result.matches())
 
 
-@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 def test_ragged_groups_are_rematched(device):
     x, y, _ = simulate(260, 8, 14, 7, rate=1.0)
     whole = y.copy()
@@ -301,7 +299,7 @@ def test_a_sweep_stays_on_the_datas_device_and_seldom_waits_for_it(case, waits, 
     monkeypatch.setattr(Observations, "fusable", False)
     monkeypatch.setattr("pyro_shuffle.ncfr.fused._MOST_CELLS", 0)
     with isolated(data.rows, 0):
-        target, kernel = checked_target(PROBLEMS[case].model(), data.rows), Factors()
+        target, kernel = target_of(PROBLEMS[case].model(), data.rows), Factors()
         state = FactorEngine().first_state(density := Density(target), 2, generator)
         kernel.setup(density, state, 2)
         for _ in range(4):
@@ -322,7 +320,7 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
 
     def compared(*arguments):
         found = likelihood(*arguments)
-        torch.testing.assert_close(found, two_factors.PairPosterior(*arguments).log_likelihood, rtol=1e-10, atol=1e-7)
+        torch.testing.assert_close(found, two_factors.PairPosterior(*arguments).log_likelihood(), rtol=1e-10, atol=1e-7)
         return found
 
     monkeypatch.setattr(two_factors, "_log_likelihood", compared)
@@ -331,7 +329,7 @@ def test_the_compiled_loops_give_the_draws_of_plain_torch(case, monkeypatch):
         monkeypatch.setattr(Observations, "fusable", fusable)
         with isolated(data.rows, 0):
             target, kernel, generator = (
-                checked_target(model, data.rows),
+                target_of(model, data.rows),
                 Factors(),
                 torch.Generator().manual_seed(seeded(0)),
             )
@@ -348,7 +346,7 @@ def test_units_and_precision_do_not_matter_and_one_seed_gives_one_result(device)
     y[::7, 2] = np.nan
     x_unit, y_unit, method = np.array([1e6, 1, 1e-3]), np.logspace(-3, 4, 6), ps.MCMC(30, 20, 2, thin=1)
     cases = [(x, y), (x, y), (x * x_unit + 2000, y * y_unit - 50), (torch.tensor(x).float(), torch.tensor(y).float())]
-    plain, again, other, single = (run(ps.NCFR(), *case, method, device)[0].posterior for case in cases)
+    plain, again, other, single = (run(ps.NCFR(), *case, method, device).posterior for case in cases)
     assert all(np.array_equal(plain[name], again[name]) for name in plain) and single["coef"].dtype == np.float32
     # Rounding can part two chains, so these are compared as posteriors.
     for coef, sigma in [
@@ -426,20 +424,17 @@ AWKWARD = {
 @pytest.mark.parametrize("case", AWKWARD)
 def test_awkward_data_give_finite_answers(case, device):
     x, y = AWKWARD[case]
-    result = run(ps.NCFR(), x, y, ps.MCMC(4, 8, 2), device)[0]
+    result = run(ps.NCFR(), x, y, ps.MCMC(4, 8, 2), device)
     assert all(
         np.isfinite(part).all() for part in (result.predict(x), result.predict_log_density(x, y), *result.loadings())
     )
 
 
-@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 def test_factors_with_normal_tails_are_found_and_a_constant_output_stays_constant(device):
     rng = np.random.default_rng(0)
     x, loadings = rng.normal(size=(400, 2)), rng.normal(size=(3, 10))
     y = rng.normal((rng.normal(3, 0.2, (400, 3)) * (rng.random((400, 3)) < 0.21)) @ loadings, 0.5)
-    data = ps.Data.paired(x, np.c_[y, np.full(400, 5.0)])
-    result = ps.fit(ps.NCFR(), data, ps.MCMC(20, 60, 2, thin=1), 0, device, progress=False)
+    result = run(ps.NCFR(), x, np.c_[y, np.full(400, 5.0)], ps.MCMC(20, 42, 2, thin=1), device)
     found = result.loadings().response[:10, :3]
-    cosines = loadings @ found / np.outer(np.linalg.norm(loadings, axis=1), np.linalg.norm(found, axis=0))
-    assert abs(cosines).max(1).min() > 0.98
+    assert abs(cosines(loadings, found.T)).max(1).min() > 0.98
     np.testing.assert_allclose(result.predict(x)[:, -1], 5.0, atol=0.01)

@@ -4,34 +4,32 @@ import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
+from factor_fits import fit, target_of
 from factor_prior import Problem
-from reference import fit
 from scipy import stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings, watched
-from pyro_shuffle.ncfr.fused import FusedSweep
 from pyro_shuffle.ncfr.moves.missing import draw_given_observed
 from pyro_shuffle.ncfr.pace import Pace, affordable_passes
 from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ncfr.usual_priors import usual_priors
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.validation import checked_target
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 CPU = torch.device("cpu")
 
 
 def reader_and_parameters(model, chains=1, **problem):
     data = Problem(**problem).data(CPU)
     with isolated(data.rows, 0):
-        target = checked_target(model, data.rows)
+        target = target_of(model, data.rows)
         reader = Reader(target)
-        return reader, reader.read(target.first_point(0.5).repeat(chains, 1))
+        return reader, reader.points.read(target.first_point(0.5).repeat(chains, 1))
 
 
 def test_the_compiled_sweep_reads_its_priors_from_the_trace():
     priors = {"slope_variance": dist.Gamma(2.0, 3.0), "gate_median": dist.LogNormal(1.0, 0.5)}
-    found = FusedSweep.qualifying(*reader_and_parameters(ps.NCFR(priors=priors))).priors
+    found = usual_priors(*reader_and_parameters(ps.NCFR(priors=priors)))
     np.testing.assert_allclose(found.scalars[[0, 2]], [[2, 0, -3], [4, -2, 0]], atol=1e-5)
     np.testing.assert_allclose(found.sigma, [[4, 0, -6]] * 2, atol=1e-5)
 
@@ -40,14 +38,14 @@ def test_the_compiled_sweep_takes_float32_data():
     problem = Problem()
     rows = ps.Data.paired(torch.tensor(problem.x).float(), torch.tensor(problem.y).float()).rows
     with isolated(rows, 0):
-        reader = Reader(checked_target(ps.NCFR(), rows))
-        found = FusedSweep.qualifying(reader, reader.read(reader.target.first_point(0.5)[None])).priors
+        reader = Reader(target_of(ps.NCFR(), rows))
+        found = usual_priors(reader, reader.points.read(reader.target.first_point(0.5)[None]))
     np.testing.assert_allclose(found.sigma, [[4, 0, -6]] * 2, atol=1e-5)
 
 
 @pytest.mark.parametrize("prior", [dist.HalfCauchy(1.0), dist.Uniform(0.0, 1000.0), dist.InverseGamma(2.0, 1.0)])
 def test_the_compiled_sweep_leaves_other_priors_to_torch(prior):
-    assert FusedSweep.qualifying(*reader_and_parameters(ps.NCFR(priors={"direct_variance": prior}))) is None
+    assert usual_priors(*reader_and_parameters(ps.NCFR(priors={"direct_variance": prior}))) is None
 
 
 @pytest.mark.parametrize("apart", [0.0, 5.0])

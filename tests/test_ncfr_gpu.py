@@ -6,28 +6,29 @@ With `--device cuda`, the other tests of NCFR run them on the GPU itself.
 
 import contextlib
 from collections import defaultdict
-from dataclasses import fields, replace
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from factor_fits import OwnOutputs, fit, start_at, target_of
 from factor_prior import Problem
-from reference import fit, seeded
+from reference import seeded
 from simulated_gpu import simulated_gpu
-from test_geweke import HOLES, PROBLEMS, geweke
+from test_geweke import HOLES, PROBLEMS, geweke, simulate
 from torch.testing import assert_close
 
 import pyro_shuffle as ps
 from pyro_shuffle.kernels import Density, Factors, State
 from pyro_shuffle.ncfr import gpu, supplies
-from pyro_shuffle.ncfr.moves import births, buffet, gates, regressions, scales, two_factors
-from pyro_shuffle.ncfr.parameters import Parameters
+from pyro_shuffle.ncfr.moves import births, gates, regressions, scales, two_factors
+from pyro_shuffle.ncfr.sweep import Sweep
 from pyro_shuffle.ops.lattice import lattice_draw
 from pyro_shuffle.ops.noise import accepted
 from pyro_shuffle.program import capture
 from pyro_shuffle.program.fast_paths import Disqualified
 from pyro_shuffle.program.isolation import isolated
-from pyro_shuffle.program.validation import checked_target
 
 triton = pytest.importorskip("triton")
 
@@ -43,7 +44,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def show_every_operation(monkeypatch):
     """Below autograd, the simulated GPU would see a `matmul` or a `reshape`, and not the copies that it makes."""
-    monkeypatch.setattr("pyro_shuffle.ncfr.kernel.without_autograd", contextlib.nullcontext)
+    monkeypatch.setattr("pyro_shuffle.ncfr.transition.without_autograd", contextlib.nullcontext)
 
 
 @contextlib.contextmanager
@@ -52,20 +53,14 @@ def sampler(problem, chains, seed=0, graphs=False):
     rng = np.random.default_rng(seed)
     rows = problem.data(CPU).rows
     drawn = problem.draw(8 * chains, rng)
+    drawn = SimpleNamespace(**{name: value[:chains] for name, value in vars(drawn).items()})
     with isolated(rows, 0), simulated_gpu(graphs) as device, interpreted() as interpreter:
-        target = checked_target(problem.model(), rows)
-        state = State(target.first_point(0.0).repeat(chains, 1), torch.as_tensor(drawn.matching[:chains]))
-        kernel = Factors()
-        kernel.setup(Density(target), state, 0)
-        kernel.kernel_state.calls = 5
-        first = {field.name: torch.as_tensor(getattr(drawn, field.name)[:chains]) for field in fields(Parameters)}
-        model = kernel._model
-        means = problem.output_means(drawn)[:chains]
-        y = (means + drawn.sigma[:chains, :, None] * rng.normal(size=means.shape)) * ~np.isnan(problem.y.T)
-        model.y = torch.as_tensor(y)
+        kernel = OwnOutputs()
+        state = start_at(kernel, problem.model(), rows, drawn)
+        kernel._model.y = torch.as_tensor(simulate(problem, drawn, rng))
         kernel.simulated = device
         kernel.launches = interpreter.launches
-        yield kernel, State(model.write(state.point, Parameters(**first), set(target.sites)), state.matching)
+        yield kernel, state
 
 
 def spy_on_densities(monkeypatch, forced):
@@ -114,15 +109,18 @@ def spy_on_densities(monkeypatch, forced):
     return noted
 
 
+def rehearsals(kernel, state, seed):
+    """The fields after torch's sweep, and after that with the kernels."""
+    check = kernel._route.check
+    return [gpu.rehearse(each, state, kernel._model.slots, seed) for each in (check.reference, check.sweep)]
+
+
 def compare(problem, chains, seed, monkeypatch, forced=False):
     """One sweep with the kernels against one without. Gives its statistics, and the changes in the factors' number."""
     noted = spy_on_densities(monkeypatch, forced)
     with sampler(problem, chains, seed) as (kernel, state):
-        before = kernel._model.read(state.point).usage.count_nonzero(1)
-        expected, found = (
-            kernel._triton.rehearse(state, problem.slots, kernel._sweep, seed, with_kernels)
-            for with_kernels in (False, True)
-        )
+        before = kernel._model.points.read(state.point).usage.count_nonzero(1)
+        expected, found = rehearsals(kernel, state, seed)
     assert_close(found, expected, rtol=1e-7, atol=1e-9)
     for name in noted["Triton"]:
         ours, theirs = (torch.cat(noted[side][name]) for side in ("Triton", "torch"))
@@ -154,7 +152,7 @@ def test_the_column_update_is_one_launch_and_serves_other_priors_too(case):
     missing = HOLES if case == "missing" else ()
     problem = Problem(rows=300, alpha=0.4, sparse=True, gated=case == "gates", missing=missing)
     with sampler(problem, 2, seeded(0)) as (kernel, state):
-        expected, found = (kernel._triton.rehearse(state, 5, kernel._sweep, seeded(0), each) for each in (False, True))
+        expected, found = rehearsals(kernel, state, seeded(0))
     assert_close(found, expected, rtol=1e-7, atol=1e-9)
     assert len(kernel.launches) == 1
 
@@ -163,7 +161,6 @@ def no_compiler(*arguments):
     raise RuntimeError("Failed to find C compiler")
 
 
-@pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 def test_a_fit_begins_again_without_kernels_that_are_wrong(monkeypatch):
     monkeypatch.setattr(columns, "sigmoid", lambda log_odds: numerics.sigmoid(log_odds + 1))
     problem = Problem(rows=100, sparse=True, slots=2)
@@ -194,15 +191,8 @@ def test_hazards_are_noticed(read, written, message):
 
 def test_geweke_with_the_gpus_layout_random_numbers_and_widths(monkeypatch):
     # The interpreter is far too slow for thousands of chains, so the torch moves stand in for their kernels.
-    def in_torch(kernel, model, params, matching, order, generator, triton):
-        assert triton.sweep is not None
-        return torch_sweep(kernel, model, params, matching, order, generator, None)
-
-    torch_sweep = Factors._sweep
-    monkeypatch.setattr(Factors, "_sweep", in_torch)
-    monkeypatch.setattr(
-        sweep.buffet, "refresh_empty", lambda setting, *rest: buffet.refresh_empty(setting.model, *rest)
-    )
+    monkeypatch.setattr(sweep.TritonSweep, "__call__", Sweep.__call__)
+    monkeypatch.setattr(sweep.TritonSweep, "refresh_empty", Sweep.refresh_empty)
     monkeypatch.setattr(gpu, "_CHECKED_CALLS", ())
     monkeypatch.setattr(supplies, "_BLOCK", 64)
     with simulated_gpu(graphs=False):
@@ -223,13 +213,14 @@ def test_a_sweep_is_replayed_as_one_graph_after_one_wait(monkeypatch):
     assert (counts.replays, counts.waits) == (1, 1) and counts.launches < 15
 
 
-def dry_sweep(monkeypatch, rows, inputs, outputs, factors, dtype=torch.float64):
+def dry_sweep(monkeypatch, rows, inputs, outputs, factors, dtype=torch.float64, group_size=1):
     """The counts and the Triton launches of a sweep of the default model, in four chains."""
     monkeypatch.setattr(gpu, "_CHECKED_CALLS", ())
     generator = torch.Generator().manual_seed(0)
-    data = ps.Data.paired(*(torch.randn(rows, size, dtype=dtype, generator=generator) for size in (inputs, outputs)))
+    x, y = (torch.randn(rows, size, dtype=dtype, generator=generator) for size in (inputs, outputs))
+    data = ps.Data(x, y, np.arange(rows) // group_size)
     with isolated(data.rows, 0), simulated_gpu(graphs=False) as device, interpreted(dry=True) as interpreter:
-        target = checked_target(ps.NCFR(), data.rows)
+        target = target_of(ps.NCFR(), data.rows)
         state = State(target.first_point(0.0).repeat(4, 1), torch.arange(rows).repeat(4, 1))
         usage = target.indices(["usage"])
         state.point[:, usage] = 0.0
@@ -244,10 +235,12 @@ def dry_sweep(monkeypatch, rows, inputs, outputs, factors, dtype=torch.float64):
     return counts, interpreter.launches
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(900, torch.float32), (2100, torch.float64)])
-def test_a_default_sweep_has_under_300_launches(rows, dtype, monkeypatch):
-    counts, launches = dry_sweep(monkeypatch, rows, 70, 50, 20, dtype)
-    print(f"{rows} rows in {dtype}: {counts.kernels} operations, {len(launches)} of them Triton's")
+@pytest.mark.parametrize(
+    ("rows", "dtype", "group_size"), [(900, torch.float32, 1), (2100, torch.float64, 1), (900, torch.float32, 8)]
+)
+def test_a_default_sweep_has_under_300_launches(rows, dtype, group_size, monkeypatch):
+    counts, launches = dry_sweep(monkeypatch, rows, 70, 50, 20, dtype, group_size)
+    print(f"{rows} rows in {dtype}, groups of {group_size}: {counts.kernels} operations, {len(launches)} Triton's")
     assert counts.kernels < 300 and counts.waits == 1
     assert counts.operations["interpreted_triton.launch"] == len(launches) > 0
     assert not [name for name in counts.operations if "index_add" in name or "scatter_add" in name]

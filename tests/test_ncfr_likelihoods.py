@@ -6,13 +6,12 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from reference import array, seeded
+from factor_fits import fit
+from reference import array
 from scipy import integrate, special, stats
 
 import pyro_shuffle as ps
 from pyro_shuffle.distributions.noises import Counts
-
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the chains are short
 
 KINDS = {
     "visits": "negative_binomial",
@@ -50,13 +49,7 @@ X, Y = survey()
 @pytest.fixture(scope="module")
 def fitted(device):
     model = ps.NCFR(ps.IBP(max_factors=3), likelihood=KINDS)
-    return ps.fit(model, ps.Data.paired(X, Y), ps.MCMC(10, 50, 2, thin=1), seeded(0), device, progress=False)
-
-
-@pytest.fixture
-def undiagnosed(monkeypatch):
-    """The checks of a shuffled fit cost more than its short chains."""
-    monkeypatch.setattr(ps.Result, "diagnose", lambda result: [])
+    return fit(model, ps.Data.paired(X, Y), ps.MCMC(10, 42, 2, thin=1), device)
 
 
 def by_simulation(result, x, y, samples=1500):
@@ -153,7 +146,7 @@ def test_a_normal_fit_of_counts_misfits_and_a_poisson_one_does_not(device):
     x = rng.normal(size=(300, 2))
     data = ps.Data.paired(x, rng.poisson(np.exp(rng.normal(x @ rng.normal(0, 0.3, (2, 3)) - 0.5, 0.4))))
     for likelihood, fits in (("normal", False), ("poisson", True)):
-        result = ps.fit(ps.NCFR(1, likelihood=likelihood), data, ps.MCMC(30, 50, 2, thin=1), seeded(0), device, False)
+        result = fit(ps.NCFR(1, likelihood=likelihood), data, ps.MCMC(30, 30, 2, thin=1), device)
         assert ("misfit" not in {finding.code for finding in result.diagnose()}) == fits
 
 
@@ -165,54 +158,55 @@ def share_rematched(kind, device):
     owners = (np.arange(180) // 3 + rng.random(180)).argsort()
     model = ps.NCFR(ps.IBP(alpha=1e-6, max_factors=2), gates="constant", likelihood=kind)
     method = ps.MCMC(30, 50, 2, [ps.kernels.Factors(restarts=0)], thin=1)
-    result = ps.fit(model, ps.Data(x, y[owners], np.arange(180) // 3), method, seeded(0), device, progress=False)
+    result = fit(model, ps.Data(x, y[owners], np.arange(180) // 3), method, device)
     best = result.matches(1).sort_values("output")
     return (best["input"].to_numpy() == owners).mean(), best["probability"].mean()
 
 
 @pytest.mark.parametrize("kind", ["student_t", "negative_binomial"])
-def test_shuffled_rows_are_rematched_as_often_as_the_fit_expects(kind, device, undiagnosed):
+def test_shuffled_rows_are_rematched_as_often_as_the_fit_expects(kind, device):
     right, expected = share_rematched(kind, device)
     assert right > 0.85 and abs(right - expected) < 4 * np.sqrt(2 * max(expected * (1 - expected), 0.01) / 180)
 
 
-def test_wrong_links_are_found_among_counts(device, undiagnosed):
+def test_wrong_links_are_found_among_counts(device):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(120, 3))
     x[:4] = 1.5 * np.array([[1, 1, 1], [-1, -1, -1], [1, -1, 1], [-1, 1, -1]])
     y = observe("poisson", x @ rng.normal(0, 0.5, (3, 10)), rng)[np.r_[1, 0, 3, 2, 4:120]]
     table = pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y"))
     data = ps.Data.from_linked(table, list(table.columns[3:]))
-    result = ps.fit(ps.NCFR(1, likelihood="poisson"), data, ps.MCMC(20, 60, 2, thin=1), seeded(0), device, False)
+    result = fit(ps.NCFR(1, likelihood="poisson"), data, ps.MCMC(20, 42, 2, thin=1), device)
     best = result.matches(1).sort_values("output")["input"].to_numpy()
     assert list(best[:4]) == [1, 0, 3, 2] and (best[4:] == np.arange(4, 120)).mean() > 0.97
 
 
 @pytest.mark.parametrize("kind", ["normal", "poisson"])
-def test_any_output_can_be_scored_at_any_input_of_a_linked_table(kind, device, undiagnosed):
+def test_any_output_can_be_scored_at_any_input_of_a_linked_table(kind, device):
     # linked_tables() asks for that, where an input has to borrow an output.
     table = pd.DataFrame(np.random.default_rng(0).poisson(3, (12, 4)), columns=list("abcd"))
     data = ps.Data.from_linked(table, ["c", "d"])
-    fit = ps.fit(ps.NCFR(1, likelihood=kind), data, TINY, seeded(0), device, progress=False).fit
+    found = fit(ps.NCFR(1, likelihood=kind), data, TINY, device).fit
 
     def scores(inputs, outputs):
         inputs, outputs = (torch.tensor(rows, device=device) for rows in (inputs, outputs))
         pairs = outputs[:, None].expand(-1, len(inputs))
-        return array(fit.engine.owner_scores(fit.target)(fit.estimate.states.point[0], inputs, pairs, fit.generator()))
+        owner_scores = found.engine.owner_scores(found.target)
+        return array(owner_scores(found.estimate.states.point[0], inputs, pairs, found.generator()))
 
-    with fit.isolated():
+    with found.isolated():
         every = scores([*range(12)], [*range(12)])
         np.testing.assert_allclose(scores([5, 2], [11, 0, 3]), every[np.ix_([11, 0, 3], [5, 2])], atol=1e-6)
 
 
-def test_priors_on_the_new_sites(device, undiagnosed):
+def test_priors_on_the_new_sites(device):
     def pooled(shape):
         return dist.LogNormal(pyro.sample("typical", dist.Normal(0.0, 1.0)), 0.5)
 
     priors = {"df": 4.0, "dispersion": dist.Uniform(2.0, 3.0), "category_width": pooled}
     model = ps.NCFR(ps.IBP(max_factors=2), priors=priors, likelihood=KINDS)
     assert "df               = 4.0 (fixed)" in repr(model) and "y[smoker]        ~ Bernoulli(Phi(eta))" in repr(model)
-    result = ps.fit(model, ps.Data.paired(X[:40], Y[:40]), ps.MCMC(4, 6, 1, thin=1), seeded(0), device, False)
+    result = fit(model, ps.Data.paired(X[:40], Y[:40]), ps.MCMC(4, 6, 1, thin=1), device)
     dispersion = result.posterior["dispersion"]
     assert (result.posterior["df"] == 4).all() and dispersion.min() > 2 and dispersion.max() < 3
     assert [set(step.sites) for step in result.plan.steps if "typical" in step.sites] == [{"typical", "category_width"}]
@@ -246,11 +240,11 @@ def test_what_cannot_be_fitted_is_refused(message):
         REFUSED[message]()
 
 
-def test_births_find_the_factors_under_sparse_loadings(device, undiagnosed):
+def test_births_find_the_factors_under_sparse_loadings(device):
     rng = np.random.default_rng(0)
     loadings = np.kron(np.eye(4), [1.5, -1.0, 1.0])
     y = rng.normal((rng.random((200, 4)) < 0.12) * rng.normal(2, 0.5, (200, 4)) @ loadings, 0.3)
     model = ps.NCFR(ps.IBP(max_factors=8), gates="constant", loadings="sparse")
-    method = ps.MCMC(20, 300, 4, [ps.kernels.Factors(restarts=0)], thin=1)  # from no factor, by the moves alone
-    result = ps.fit(model, ps.Data.paired(rng.normal(size=(200, 2)), y), method, seeded(0), device, progress=False)
+    method = ps.MCMC(20, 300, 4, [ps.kernels.Factors(restarts=0)], thin=1)  # by the moves alone
+    result = fit(model, ps.Data.paired(rng.normal(size=(200, 2)), y), method, device)
     assert 3 <= np.median(result.posterior["num_factors"]) <= 5

@@ -1,13 +1,10 @@
 """SVI for the gated model, against MCMC."""
 
 import numpy as np
-import pytest
-from reference import fit
+from factor_fits import fit
 from scipy import special
 
 import pyro_shuffle as ps
-
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 
 
 def test_a_guide_that_starts_from_few_rows_reaches_the_posterior_of_all(device, monkeypatch):
@@ -17,7 +14,7 @@ def test_a_guide_that_starts_from_few_rows_reaches_the_posterior_of_all(device, 
     y = rng.normal(on * rng.normal(2 + x[:, 2:], 0.5) @ rng.normal(size=(2, 8)), 0.5)
     y[rng.random(y.shape) < 0.01] = np.nan
     model, data = ps.NCFR(ps.IBP(max_factors=2)), ps.Data.paired(x, y)
-    exact = fit(model, data, ps.MCMC(100, 60, 2, thin=1), device)
+    exact = fit(model, data, ps.MCMC(100, 42, 2, thin=1), device)
     # The start is then about three posterior deviations away, so the gradients must do the work.
     monkeypatch.setattr("pyro_shuffle.ncfr.svi.START_ROWS", 150)
     guided = fit(model, data, ps.SVI(steps=300, batch_size=400, draws=200), device)

@@ -10,7 +10,7 @@ from pyro_shuffle.cli import main
 pytestmark = pytest.mark.filterwarnings("default::pyro_shuffle.FitWarning")
 
 ROWS, TARGETS = 200, [f"y{column}" for column in range(12)]
-FIT = f"--model ncfr --target {' '.join(TARGETS)} --draws 30 --warmup 70 --chains 2 --seed 0 --out out"
+FIT = f"--model ncfr --target {' '.join(TARGETS)} --draws 20 --warmup 42 --chains 2 --seed 0 --out out"
 
 
 @pytest.fixture

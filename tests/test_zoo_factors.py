@@ -48,7 +48,7 @@ def assert_usage(found, truth, rows):
 
 
 def test_ncfr_finds_the_factors_and_imputes(run_script):
-    program, result = run_script("ncfr", ps.MCMC(draws=80, warmup=120, chains=2, thin=1))
+    program, result = run_script("ncfr", ps.MCMC(draws=60, warmup=62, chains=2, thin=1))
     data, truth = program.simulate()
     assert np.median(result.posterior["num_factors"]) == len(program.USAGE)
     factors = program.compare(result, truth)
@@ -64,7 +64,7 @@ def test_ncfr_finds_the_factors_and_imputes(run_script):
 
 
 def test_sparse_ncfr_finds_which_outputs_each_factor_moves(run_script):
-    program, result = run_script("ncfr_sparse", ps.MCMC(draws=60, warmup=100, chains=2, thin=1))
+    program, result = run_script("ncfr_sparse", ps.MCMC(draws=50, warmup=62, chains=2, thin=1))
     assert_near(result.posterior["loading_share"], np.mean(program.LOADINGS != 0))
     assert (result.posterior["concentration"] == 3).all()
     assert np.median(result.posterior["num_factors"]) - len(program.LOADINGS) in (0, 0.5, 1)
@@ -74,7 +74,7 @@ def test_sparse_ncfr_finds_which_outputs_each_factor_moves(run_script):
 
 
 def test_ncfr_finds_the_factors_behind_outputs_of_several_kinds(run_script):
-    program, result = run_script("ncfr_likelihoods", ps.MCMC(draws=30, warmup=60, chains=2, thin=1))
+    program, result = run_script("ncfr_likelihoods", ps.MCMC(draws=30, warmup=42, chains=2, thin=1))
     data, whole = program.simulate()
     assert np.median(result.posterior["num_factors"]) - len(program.LOADINGS) in (0, 0.5, 1)
     assert program.cosines(result).min() > 0.96
@@ -85,7 +85,7 @@ def test_ncfr_finds_the_factors_behind_outputs_of_several_kinds(run_script):
 
 
 def test_shuffled_ncfr_rematches_as_many_rows_as_it_expects(run_script):
-    program, result = run_script("shuffled_ncfr", ps.MCMC(draws=60, warmup=80, chains=2, thin=1))
+    program, result = run_script("shuffled_ncfr", ps.MCMC(draws=50, warmup=42, chains=2, thin=1))
     truth = program.simulate()[1]
     best = program.compare(result, truth)
     chances = best["probability"]

@@ -13,7 +13,7 @@ from torch.distributions.constraints import Constraint
 from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.ops.buffet import draw_nonempty, log_any, log_used
-from pyro_shuffle.ops.noise import uniform
+from pyro_shuffle.ops.noise import bulk_normal, uniform
 
 
 class Spiked(Constraint):
@@ -127,7 +127,7 @@ class SpikeAndSlab(TorchDistribution):
         return self.switches.mean * self.loc
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        noise = torch.randn(self.shape(torch.Size(sample_shape)), dtype=self.loc.dtype, device=self.loc.device)
+        noise = bulk_normal(self.loc, None, *self.shape(torch.Size(sample_shape)))
         return self.switches.expand(self.batch_shape).sample(sample_shape) * (self.loc + self.scale * noise)
 
     def log_prob(self, value: Tensor) -> Tensor:

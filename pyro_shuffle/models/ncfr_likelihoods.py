@@ -90,7 +90,9 @@ def describe(choice: Choice, eta: str) -> dict[str, str]:
 
 
 def sigma_floor_note(choice: Choice) -> str:
-    return f", and for counts is sqrt({NORMAL_SHARE} log(1 + 1 / (1 + mean(y))))" * ("poisson" in named_in(choice))
+    if "poisson" not in named_in(choice):
+        return ""
+    return f", and for counts is sqrt({NORMAL_SHARE} log(1 + 1 / (1 + mean(y))))"
 
 
 def columns_of(choice: Choice, rows: Rows) -> Columns | None:

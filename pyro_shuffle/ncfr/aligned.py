@@ -25,7 +25,6 @@ _CLOSE = 0.9  # the cosine from which two factors count as the same, for stabili
 _DRAWS = 400  # that are aligned, of all the chains together
 _FEWEST_DRAWS = 10  # of each chain
 _ROWS = 2000  # over which the factors' moments are taken
-_AT_ONCE = 10  # draws
 
 
 class Loadings(NamedTuple):
@@ -99,7 +98,7 @@ def moments(model: Reader, params: Parameters) -> Moments:
 
 def is_free_to_rotate(model: Reader) -> bool:
     """Whether the loadings' prior prefers no direction. A sparse one does, and so identifies even dense factors."""
-    if "loadings" in model.updated:
+    if model.has("loading_variance"):  # which only the built-in priors have
         return not model.has("loading_share")
     fn = model.target.run(model.target.first_point(0.5)).fns.get("loadings")
     prior = None if fn is None else cells(fn)
@@ -115,7 +114,8 @@ def _stacked(parts: list[np.ndarray]) -> np.ndarray:
 
 def moments_at(model: Reader, points: Tensor) -> Moments:
     """Those of the shared `points` (draws, P)."""
-    parts = [moments(model, used_slots(model.read_shared(part))) for part in points.split(_AT_ONCE)]
+    batches = points.split(model.at_once(min(model.num_inputs, _ROWS)))
+    parts = [moments(model, used_slots(model.points.read_shared(batch))) for batch in batches]
     slots = Slots(*map(_stacked, map(list, zip(*(part.slots for part in parts), strict=True))))
     return Moments(slots, *map(_stacked, map(list, zip(*(part[1:] for part in parts), strict=True))))
 

@@ -15,6 +15,7 @@ NEARLY_ALL = 0.9  # the share of rows from which a factor's switches no longer f
 _MOST = 0.75  # the share from which it can stand in for such a factor, in a draw that has too few
 _SAME = 0.5  # the cosine between two factors' loadings from which they can be matched
 _SEEDS = 1500  # factors, about, among which the clusters are first sought
+_SEED_DRAWS = 150  # the most that those come from
 _ROUNDS = 5  # of matching the draws to the consensus, and taking their mean as the next
 _VARIMAX_STEPS = 500
 _TINY = 1e-24  # a variance
@@ -162,7 +163,7 @@ def _clusters(loadings: np.ndarray, count: int) -> np.ndarray:
     Each is the factor that best stands for the variance which those before it left. It takes away its match in
     each draw.
     """
-    step = math.ceil(len(loadings) * max(count, 1) / _SEEDS)
+    step = math.ceil(len(loadings) / min(_SEEDS / max(count, 1), _SEED_DRAWS))
     some = loadings[::step]
     sizes = np.square(some).sum(2)
     candidates = some[sizes > 0]

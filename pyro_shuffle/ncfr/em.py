@@ -18,11 +18,12 @@ from pyro_shuffle.errors import DataError
 from pyro_shuffle.infer.estimate import Mode
 from pyro_shuffle.infer.guards import require_finite
 from pyro_shuffle.infer.mode.outcome import unfinished
-from pyro_shuffle.infer.plan import Plan, Step
+from pyro_shuffle.infer.plan import Plan, Step, back_end
 from pyro_shuffle.ncfr import start
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.row_likelihood import dense_means
+from pyro_shuffle.program.compiled import Compiled
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
@@ -83,11 +84,11 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
     marginal = _Marginal(model)
     matching = target.rows.groups.any_matching[None]
     point = target.first_point(0.0)[None]
-    params = model.read(point)
+    params = model.points.read(point)
     if "sigma" in model.updated:
         params.sigma = start.first_sigma(model, marginal.y[None])
     start.restart(model, params, marginal.y[None], generator)
-    state = State(model.write(point, params, model.updated), matching)
+    state = State(model.points.write(point, params, model.updated), matching)
     point = start.fit_other_sites(model, Density(target), state).point[0]
 
     names = [name for name in target.sites if name not in _INTEGRATED]
@@ -97,17 +98,20 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
     one_row = target.rows.take(matching[0, :1])
     free = shared_point[index].clone().requires_grad_()
 
-    def objective() -> Tensor:
-        run = shared.run(shared_point.index_copy(0, index, free), one_row)
+    def log_density(values: Tensor) -> tuple[Tensor]:
+        run = shared.run(shared_point.index_copy(0, index, values), one_row)
         log_prior = sum(term.sum() for name, term in run.terms.items() if name not in _INTEGRATED) + run.log_jacobian
-        log_likelihood = marginal(model.read_run(run)).log_likelihood
-        # With a weight of 0, a site that only the prior feels still has a gradient.
-        return log_likelihood + (1.0 if use_priors else 0.0) * log_prior
+        log_likelihood = marginal(model.points.read_run(run)).log_likelihood
+        return (log_likelihood + log_prior if use_priors else log_likelihood,)
+
+    compiled = Compiled(log_density, (0,), gradient=True)
+
+    def objective() -> float:
+        return float(compiled(free.detach()[None])[0])
 
     def closure() -> Tensor:
-        loss = -objective() / len(model.x)
-        (free.grad,) = torch.autograd.grad(loss, free)
-        return loss.detach().nan_to_num(math.inf)
+        loss, free.grad = (-part[0] / len(model.x) for part in compiled(free.detach()[None]))
+        return loss.nan_to_num(math.inf)
 
     optimiser = torch.optim.LBFGS(
         [free],
@@ -117,21 +121,21 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
         history_size=30,
         line_search_fn="strong_wolfe",
     )
-    objectives = [float(objective())]
+    objectives = [objective()]
     converged = not names
     while not converged and len(objectives) * _STRIDE <= iterations:
         optimiser.step(closure)
-        objectives.append(float(objective()))
+        objectives.append(objective())
         rounding = 10 * torch.finfo(point.dtype).eps * abs(objectives[-1])
         converged = objectives[-1] - objectives[-2] < max(tolerance * marginal.y.numel(), rounding)
 
     point = point.index_copy(0, target.indices(names), free.detach())[None]
-    params = model.read(point)
+    params = model.points.read(point)
     integrated = marginal(params)
     params.slopes, params.factor_mean = model.basis.weights(integrated.slopes, None, None)
     params.direct, params.baseline = model.basis.weights(integrated.direct, None, None)
     params.factors = dense_means(params, model.x, marginal.y)
-    point = model.write(point, params, set(_INTEGRATED))
+    point = model.points.write(point, params, set(_INTEGRATED))
     require_finite("during EM", point)
 
     plan = Plan(f"EM: a {'posterior mode' if use_priors else 'maximum of the marginal likelihood'}")
@@ -139,6 +143,7 @@ def fit_dense(target: Target, iterations: int, tolerance: float, use_priors: boo
         Step(tuple(n for n in _INTEGRATED if n in target.sites), "integrated out; their means are reported", True),
         Step(tuple(names), "L-BFGS on the marginal density, positive sites by their logarithms", True),
     ]
+    plan.notes.append(back_end(compiled))
     findings = [] if converged else unfinished(iterations)
     steps = pd.RangeIndex(0, len(objectives) * _STRIDE, _STRIDE, name="iteration")
     history = pd.DataFrame({"objective": objectives}, steps)

@@ -33,7 +33,7 @@ from pyro_shuffle.program.target import Target
 from pyro_shuffle.program.validation import checked_target
 
 _DENSITY_POINTS = 100  # that are averaged for the density of new outputs
-_AT_ONCE = 10  # points
+_FIRST_POINTS = 8  # that differ. Each takes a run of the model, and further chains repeat them.
 
 
 def _needs_constant_gates(method: Method) -> bool:
@@ -76,8 +76,9 @@ class FactorEngine(GeneralEngine):
         return fit_guide(method, job) if isinstance(method, SVI) else method.run(job)
 
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
-        """With no factors yet, since the kernel builds them in warm-up."""
-        points = torch.stack([density.target.first_point(0.0) for _ in range(chains)])
+        """With factors from their prior, which the kernel rebuilds in warm-up."""
+        points = torch.stack([density.target.first_point(0.0) for _ in range(min(chains, _FIRST_POINTS))])
+        points = points[torch.arange(chains, device=points.device) % len(points)]
         return State(points, first_matchings(density.target, chains, generator))
 
     def kernels(self, density: Density, state: State) -> list[Kernel]:
@@ -90,7 +91,7 @@ class FactorEngine(GeneralEngine):
         assert view.y is not None
         model = Reader(target)
         x = model.inputs(view.x)
-        parts = evenly(points, _DENSITY_POINTS).split(_AT_ONCE)
+        parts = evenly(points, _DENSITY_POINTS).split(model.at_once(len(x)))
         return torch.cat([row_log_densities(model, part, x, view.y, generator) for part in parts])
 
     def pair_tables(self, target: Target, points: Tensor, table: Tensor, generator: Generator) -> Iterator[Tensor]:
@@ -98,7 +99,7 @@ class FactorEngine(GeneralEngine):
         model = Reader(target)
         x = model.x.repeat(len(table), 1)
         y = target.rows.y[table.flatten()]
-        for part in points.split(_AT_ONCE):
+        for part in points.split(model.at_once(len(x))):
             found = row_log_densities(model, part, x, y, generator).unflatten(1, table.shape)
             yield with_false_pairs(model, part, found, table, generator) if model.has("phantom") else found
 

@@ -18,6 +18,7 @@ from pyro_shuffle.ncfr.row_likelihood import used_slots, with_factors
 from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.noise import accepted, normal, uniform
 from pyro_shuffle.program.compiled import Compiled
+from pyro_shuffle.program.points import concatenated, over_points
 from pyro_shuffle.program.target import Run, Target
 
 _STEPS = 3  # for each number, in a sweep
@@ -64,16 +65,17 @@ def with_false_pairs(model: Reader, points: Tensor, log_true: Tensor, table: Ten
     """`log((1 − ρ) f + ρ g)` for the pairs in `table`, from `log_true` (E, M, N), their log f at each of `points`."""
     target = model.target
     blank = target.first_point(0.0)
-    mixed = []
-    for point, log_f in zip(points, log_true, strict=True):
-        logits = _logits(target.run(blank.index_copy(0, target.shared_indices, point)))
-        log_g = _log_false(model, point, generator)
-        mixed.append((logsigmoid(-logits) + log_f).logaddexp(logsigmoid(logits) + log_g[table]))
-    return torch.stack(mixed)
+
+    def logits_at(point: Tensor) -> dict[str, Tensor]:
+        return {"logits": _logits(target.run(blank.index_copy(0, target.shared_indices, point)))}
+
+    logits = concatenated(over_points(logits_at, points, len(blank)))["logits"][:, None]
+    log_g = _log_false(model, points, generator)[:, table]
+    return (logsigmoid(-logits) + log_true).logaddexp(logsigmoid(logits) + log_g)
 
 
-def _log_false(model: Reader, point: Tensor, generator: Generator) -> Tensor:
-    """Each output's log g, the mean of its density over the inputs, by importance sampling.
+def _log_false(model: Reader, points: Tensor, generator: Generator) -> Tensor:
+    """(E, N): each output's log g, the mean of its density over the inputs, by importance sampling.
 
     Phantoms are drawn uniformly, or as a draw of the output's factors favours them, and weighted to make up for that.
     """
@@ -81,17 +83,18 @@ def _log_false(model: Reader, point: Tensor, generator: Generator) -> Tensor:
     outputs = model.target.rows.y
     assert outputs is not None
     y = model.y_or_nan
-    params = used_slots(model.read_shared(point[None]))
+    params = used_slots(model.points.read_shared(points))
     phantom = invert(model.target.rows.groups.any_matching)
     terms = []
     for _ in range(PHANTOMS):
         drawn = with_factors(params, model.x[phantom], y, model.sparse, generator)
         output_vectors, input_vectors = pair_vectors(drawn, model.x[:count], model.y, model.missing)
-        (log_total,), (aimed,) = draw_among(output_vectors * _TEMPER, input_vectors, generator)
-        aim_coin, input_coin = uniform(log_total, generator, 2, len(log_total))
+        log_total, aimed = draw_among(output_vectors * _TEMPER, input_vectors, generator)
+        aim_coin, input_coin = uniform(log_total, generator, 2, *log_total.shape)
         phantom = torch.where(aim_coin < _AIMED, aimed, (input_coin * count).long())
-        aimed_over_uniform = (_TEMPER * vecdot(output_vectors[0], input_vectors[0, phantom]) - log_total).exp() * count
-        log_f = row_log_densities(model, point[None], model.x[phantom], outputs, generator)[0]
+        at_phantom = vecdot(output_vectors, input_vectors.take_along_dim(phantom[..., None], 1))
+        aimed_over_uniform = (_TEMPER * at_phantom - log_total).exp() * count
+        log_f = row_log_densities(model, points, model.x[phantom], outputs, generator)
         terms.append(log_f - (1 - _AIMED + _AIMED * aimed_over_uniform).log())
     return torch.stack(terms).logsumexp(0) - math.log(PHANTOMS)
 
@@ -102,7 +105,7 @@ def owner_log_ratios(model: Reader, point: Tensor, inputs: Tensor, table: Tensor
     Each output keeps the factors that it has at `point`.
     """
     outputs, places = table.unique(return_inverse=True)
-    params = model.read(point[None])
+    params = model.points.read(point[None])
     params = replace(params, factors=params.factors[..., outputs])
     missing = None if model.missing is None else model.missing[:, outputs]
     output_vectors, input_vectors = pair_vectors(params, model.x, model.y[:, outputs], missing)

@@ -7,8 +7,11 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
+from pyro_shuffle.infer.kernel import Info
+from pyro_shuffle.ncfr.moves.columns import Observations
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ncfr.sweep import Order, Sweep
 from pyro_shuffle.ncfr.usual_priors import SCALARS, usual_priors
 from pyro_shuffle.ops.exchange import host_seed
 from pyro_shuffle.ops.factors.arrays import SHORTEST, Chain, Design, Priors
@@ -19,11 +22,12 @@ _JUMPS = 2  # births or deaths offered in a pass
 _SHEARS = 2
 
 
-class FusedSweep:
-    """Sweeps of all the sites but the matching, given the outputs by input row. Make one by `qualifying`."""
+class FusedSweep(Sweep):
+    """Passes of compiled code in place of most of `reference`. Make one by `qualifying`."""
 
-    def __init__(self, model: Reader, priors: Priors) -> None:
-        self._model = model
+    def __init__(self, reference: Sweep, priors: Priors) -> None:
+        model = reference.model
+        super().__init__(model, reference.options, reference.pace)
         self.priors = priors
         basis = model.basis
         vectors = basis.vectors.T.contiguous().numpy()
@@ -32,24 +36,52 @@ class FusedSweep:
         self.design = Design(vectors, vectors[:-1].astype(np.float32), eigenvalues, lengths, float(len(model.x_unit)))
 
     @staticmethod
-    def qualifying(model: Reader, params: Parameters) -> FusedSweep | None:
+    def qualifying(reference: Sweep, params: Parameters) -> FusedSweep | None:
         """The sweep, if it has this model's form and priors. `params` gives the values of the sites that are fixed."""
+        model = reference.model
         if not model.x.is_cpu or model.x.numel() + model.y.numel() > _MOST_CELLS or not params.gated:
             return None
         priors = usual_priors(model, params)
-        return None if priors is None else FusedSweep(model, priors)
+        return None if priors is None else FusedSweep(reference, priors)
 
-    def __call__(
-        self, params: Parameters, y: Tensor, missing: Tensor | None, passes: int, jumps: bool, generator: Generator
-    ) -> Tensor:
-        """Update `params`, which hold all the slots. Gives each chain's number of births and deaths.
+    def describe_factors(self) -> str:
+        return f"Gibbs with the values integrated out, in {self.pace.passes} compiled pass(es) a sweep"
 
-        `y` is (B or 1, q, N), and its `missing` cells (B, q, N) are drawn afresh in each pass. The factors end in the
-        first slots, and the empty ones are left to `refresh_empty`.
+    def describe_gates(self) -> str:
+        return "HMC with the switches summed out"
+
+    def width(self, most: int) -> int:
+        return self.model.slots
+
+    def __call__(self, model: Reader, params: Parameters, matching: Tensor, order: Order, generator: Generator) -> Info:
+        """The moves of two factors come first, unless warm-up found no need of them."""
+        pace = self.pace
+        info = Info()
+        y, observed = model.outputs(params, matching, generator)
+        if not pace.is_easy:
+            info = self.move_factors(params, Observations.of(params, model.x, y, observed), generator)
+        jumped = self._make_passes(params, y, matching, generator) > 0
+        if self.options.births == "data":
+            info["born_or_died"] = jumped | info.get("born_or_died", jumped)
+        if pace.calls < self.options.warmup and model.columns is None:  # more passes would see the same working outputs
+            pace.adapt(params, model.x, len(model.basis.eigenvalues))
+        return info
+
+    def _missing_places(self, matching: Tensor) -> Tensor:
+        """(B, M): those of the missing cells, in each chain's flattened outputs by input row."""
+        missing = self.model.missing
+        if missing is None:
+            return matching[:, :0]
+        return self.model.by_input(missing, matching).flatten(1).nonzero()[:, 1].view(len(matching), -1)
+
+    def _make_passes(self, params: Parameters, y: Tensor, matching: Tensor, generator: Generator) -> Tensor:
+        """Gives each chain's number of births and deaths. The factors end in the first slots.
+
+        `y` is (B or 1, q, N), and its missing cells are drawn afresh in each pass.
         """
         from pyro_shuffle.ops.factors.sweep import run
 
-        basis = self._model.basis
+        basis = self.model.basis
         packed = params.packed()
         fields = {name: getattr(packed, name) for name in (*_BY_SLOT, "sigma")} | {
             "num_factors": (packed.usage > 0).sum(1, keepdim=True),
@@ -58,16 +90,14 @@ class FusedSweep:
             "gates": basis.coordinates(packed.gate_slopes, packed.usage)[..., :-1],
             "direct": basis.coordinates(packed.direct, packed.baseline),
             "y": y.expand(len(packed.usage), -1, -1),
+            "missing": self._missing_places(matching),
         }
         arrays = {name: value.numpy().copy() for name, value in fields.items()}
-        means, shifts = np.zeros((2, *packed.factors.shape[1:]))
+        means, shifts = np.zeros((2, *packed.factors.shape))
+        chains = Chain(**arrays, means=means, shifts=shifts)
+        jumps = _JUMPS if self.options.births == "data" else 0
         random = np.random.default_rng(host_seed(generator))
-        accepted = []
-        for number in range(len(packed.usage)):
-            cells = np.flatnonzero([] if missing is None else missing[number].numpy())
-            own = {name: value[number] for name, value in arrays.items()}
-            chain = Chain(**own, means=means, shifts=shifts, missing=cells)
-            accepted.append(run(self.design, self.priors, chain, passes, _JUMPS * jumps, _SHEARS, random))
+        accepted = run(self.design, self.priors, chains, self.pace.passes, jumps, _SHEARS, random)
 
         new = {name: torch.from_numpy(value) for name, value in arrays.items()}
         for name in (*_BY_SLOT, "sigma"):
@@ -77,4 +107,4 @@ class FusedSweep:
         params.slopes, params.factor_mean = basis.weights(new["slopes"], params.slope_variance, generator)
         params.gate_slopes, _ = basis.weights(pad(new["gates"], (0, 1)), params.gate_variance, generator)
         params.direct, params.baseline = basis.weights(new["direct"], params.direct_variance, generator)
-        return torch.tensor(accepted, device=y.device)
+        return torch.from_numpy(accepted)

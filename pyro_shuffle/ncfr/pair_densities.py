@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import softplus
 
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.noise import uniform
@@ -28,29 +28,29 @@ def pair_vectors(params: Parameters, x: Tensor, y: Tensor, missing: Tensor | Non
     factor_precisions = on / params.factor_variance[..., None]
     means = params.factor_means(x)
     linear = params.linear_part(x)
-    precisions = params.sigma.square().reciprocal()[..., None]
-    weighted_residuals = (y - params.factor_part()) * precisions
+    precisions = params.sigma.pow(-2)[..., None]
+    weighted_residuals = torch.baddbmm(y, params.loadings.mT, params.factors, alpha=-1).mul_(precisions)
 
     # Each term is the output's part and the input's.
-    terms = [(params.factors * factor_precisions, means), (-factor_precisions / 2, means.square())]
+    terms = [(params.factors * factor_precisions, means), (-0.5 * factor_precisions, means.square())]
     if missing is None:
         terms.append((weighted_residuals, linear))
-        input_alone = -precisions.mT @ linear.square() / 2
+        input_alone = (-0.5 * precisions).mT @ linear.square()
     else:
         terms.append((weighted_residuals * ~missing, linear))
-        terms.append((-precisions / 2 * ~missing, linear.square()))
+        terms.append((-0.5 * precisions * ~missing, linear.square()))
         input_alone = torch.zeros_like(means[:, :1])
     if params.gated:
         log_odds = params.log_odds(x)
         terms.append((on, log_odds.nan_to_num(neginf=0.0)))
-        input_alone = input_alone + logsigmoid(-log_odds).sum(1, keepdim=True)
+        input_alone = input_alone - softplus(log_odds, threshold=40).sum(1, keepdim=True)
     terms.append((torch.ones_like(on[:, :1]), input_alone))
 
-    output_vectors = torch.cat([output_part for output_part, _ in terms], 1)
-    input_vectors = torch.cat([input_part for _, input_part in terms], 1)
+    output_vectors = torch.cat([output_part.mT for output_part, _ in terms], 2)
+    input_vectors = torch.cat([input_part.mT for _, input_part in terms], 2)
     if missing is not None:
-        output_vectors = output_vectors * ~missing.all(-2, keepdim=True)
-    return output_vectors.mT.contiguous(), input_vectors.mT.contiguous()
+        output_vectors = output_vectors * ~missing.all(-2)[..., None]
+    return output_vectors, input_vectors
 
 
 def draw_among(output_vectors: Tensor, input_vectors: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Generator, Tensor
@@ -67,7 +67,7 @@ class Parameters:
         log_odds = self.usage.logit()[..., None]
         if not self.gated:
             return log_odds
-        return (self.gate_slopes @ x.mT).add_(log_odds * self.gate_gains[..., None])
+        return (self.gate_slopes @ x.mT).addcmul_(log_odds, self.gate_gains[..., None])
 
     def whitened_loadings(self) -> Tensor:
         """(B, W, q): the loadings over sigma."""
@@ -118,12 +118,12 @@ class Parameters:
     def within(self, whole: Parameters, slots: Tensor) -> Parameters:
         """These fields, with the slots put back at `slots` (B, W) among those of `whole`; but for the factors."""
         chains = torch.arange(len(slots), device=slots.device)[:, None]
-        fields = {
+        slotted = {
             name: getattr(whole, name).index_put((chains, slots), getattr(self, name))
             for name in _SLOTTED
             if name != "factors"
         }
-        return replace(self, **fields)
+        return replace(self, **slotted)
 
     def put(self, slots: Tensor, other: Parameters, accept: Tensor) -> None:
         """Write the slots of `other` into `slots` (B, M), for the chains that `accept`."""
@@ -133,3 +133,7 @@ class Parameters:
             new = getattr(other, name)
             where = accept[:, None] if new.dim() == 2 else accept[:, None, None]
             field[chains, slots] = torch.where(where, new, field[chains, slots])
+
+
+SHARED = tuple(field.name for field in fields(Parameters) if field.name not in ("factors", "phantom"))
+"""The fields that all rows share."""

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Generator, Tensor
 
-from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns
+from pyro_shuffle.compat import without_autograd
+from pyro_shuffle.ncfr.moves.columns import Observations, draw_columns, project
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import spiked_variance
 from pyro_shuffle.ops.noise import uniform
@@ -38,14 +39,16 @@ def draw_factors(params: Parameters, x: Tensor, y: Tensor, sparse: bool, passes:
     missing = y.isnan()
     complete = not bool(missing.any())
     times_on = torch.zeros_like(params.factors)
-    rows = Observations.of(params, x, y[None], None)
-    for _ in range(passes):
-        if not complete:
-            observed = (~missing.all(0)).double().expand(len(times_on), -1)
-            imputed = torch.where(missing, params.draw_outputs(x, generator), y)
-            rows = Observations.of(params, x, imputed, observed)
-        draw_columns(params, rows, sparse, generator, nonempty=False)
-        times_on += params.factors != 0
+    is_blank = missing.all(0)
+    observed = (~is_blank).double().expand(len(times_on), -1) if not complete and is_blank.any() else None
+    rows = Observations.of(params, x, y[None], observed)
+    with without_autograd():
+        for _ in range(passes):
+            if not complete:
+                imputed = torch.where(missing, params.draw_outputs(x, generator), y)
+                rows = rows._replace(y=imputed, projections=project(params, params.loadings, x, imputed))
+            draw_columns(params, rows, sparse, generator, nonempty=False)
+            times_on += params.factors != 0
     return times_on / passes
 
 
@@ -109,9 +112,9 @@ def used_slots(params: Parameters) -> Parameters:
 
 
 def rows_log_likelihood(params: Parameters, x: Tensor, y: Tensor, sparse: bool, generator: Generator) -> Tensor:
-    """As `log_likelihood`, without the empty slots and in pieces of bounded size."""
+    """As `log_likelihood`, without the empty slots and in pieces of bounded size. `x` may be (B, n, d)."""
     params = used_slots(params)
     chains, slots = params.usage.shape
     size = max(1, _ENTRIES // (chains * (slots**2 + len(y))))
-    parts = zip(x.split(size), y.split(size, 1), strict=True)
+    parts = zip(x.split(size, -2), y.split(size, 1), strict=True)
     return torch.cat([log_likelihood(params, *part, sparse, generator) for part in parts], 1)

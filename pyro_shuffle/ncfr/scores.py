@@ -26,7 +26,6 @@ from pyro_shuffle.program.density import State
 _MOST_DRAWS = 400  # of every row's factors
 _FEWEST_DRAWS = 40
 _ENTRIES = 50_000_000  # of those draws, beyond which there are fewer
-_HELD = 2_000_000  # entries at once
 _FROM_A_GUIDE = 20  # draws of the shared sites
 
 
@@ -72,13 +71,13 @@ def _states(
 ) -> Iterator[tuple[Reader, Parameters, Tensor, int]]:
     """Batches: the model with Normal outputs, states without their empty slots, matchings, and draws from each."""
     estimate = fit.estimate
-    size = max(1, _HELD // (model.num_rows * (model.slots + len(model.y))))
+    size = model.at_once(model.num_rows)
     if not fit.is_mode and not isinstance(estimate, Chains):  # a guide keeps no states, and its rows are paired
         points = evenly(estimate.predictors, _FROM_A_GUIDE)
         matching = estimate.states.matching[:1]
         y = model.y_or_nan[:, matching[0]]
         for part in points.split(size):
-            params = with_factors(model.read_shared(part), model.x, y, model.sparse, generator)
+            params = with_factors(model.points.read_shared(part), model.x, y, model.sparse, generator)
             yield model, params, matching.expand(len(part), -1), wanted // len(points)
         return
 
@@ -88,7 +87,7 @@ def _states(
         places = evenly(places.view(-1, chains), max(wanted // chains, 1)).flatten()
     passes = 1 if fit.is_mode else max(wanted // len(places), 1)  # a mode holds the factors' posterior means
     for part in places.split(size):
-        params = model.read(estimate.states.point[part]).trimmed()
+        params = model.points.read(estimate.states.point[part]).trimmed()
         params.factors = params.factors.contiguous()
         state = State(estimate.states.point[part], estimate.states.matching[part])
         normal = model if model.columns is None else Likelihoods(model).as_normal(state, params, generator)

@@ -39,7 +39,7 @@ def first_sigma(model: Reader, y: Tensor) -> Tensor:
     if model.is_shared("sigma"):
         sigma = sigma.square().mean(1, keepdim=True).sqrt()
     support = model.priors["sigma"].support
-    sigma = sigma.clamp(min=1.1 * getattr(support, "lower_bound", 0.0))
+    sigma = sigma.clamp(min=1.1 * model.floor("sigma"))
     if hasattr(support, "upper_bound"):
         sigma = sigma.clamp(max=support.lower_bound + 0.9 * (support.upper_bound - support.lower_bound))
     return sigma / model.y_unit

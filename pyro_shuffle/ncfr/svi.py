@@ -99,7 +99,7 @@ class Batched:
 
     def _gate_deviations(self) -> Tensor:
         """Those of the gates' slopes, times √N. Only rows in doubt inform a gate, and a steep one leaves few."""
-        params = self.reader.read_shared(self.centre[None])
+        params = self.reader.points.read_shared(self.centre[None])
         chances = params.log_odds(self.reader.x[:START_ROWS]).sigmoid()[0]
         information = (chances * (1 - chances)).mean(1).clamp(min=_LEAST_INFORMATION)
         return information.rsqrt().repeat_interleave(self.reader.x.shape[1]).to(self.centre)
@@ -129,7 +129,7 @@ class Batched:
             rows = (uniform(self._y, self._generator, self._size) * total).long()
             if self._size == total:
                 rows = torch.arange(total, device=rows.device)
-            params = model.read_shared(points.detach())
+            params = model.points.read_shared(points.detach())
             params = with_factors(params, model.x[rows], self._y[:, rows], model.sparse, self._generator)
             factors = params.factors.mT.to(points.dtype).contiguous()
             log_prob, gradient = self.compiled(points.detach(), factors, rows)
@@ -139,10 +139,10 @@ class Batched:
     def complete(self, points: Tensor) -> tuple[State, Tensor | None]:
         """The first of `points` with the factors of every row, and the posterior means of the missing cells."""
         model = self.reader
-        params = with_factors(model.read_shared(points[:1]), model.x, self._y, model.sparse, self._generator)
+        params = with_factors(model.points.read_shared(points[:1]), model.x, self._y, model.sparse, self._generator)
         point = points.new_zeros(1, sum(self.target.sizes))
         point = point.index_copy(1, self.target.indices(self._shared.sites), points[:1])
-        state = State(model.write(point, params, set()), self._outputs[None])
+        state = State(model.points.write(point, params, set()), self._outputs[None])
         if model.missing is None:
             return state, None
 
@@ -152,7 +152,7 @@ class Batched:
         averaged = points[:_IMPUTED]
         total = torch.zeros_like(self._y)
         for one in averaged:
-            params = with_factors(model.read_shared(one[None]), x, y, model.sparse, self._generator)
+            params = with_factors(model.points.read_shared(one[None]), x, y, model.sparse, self._generator)
             total[:, self._outputs[incomplete]] += (params.linear_part(x) + params.factor_part())[0]
         return state, model.in_units(total.T / len(averaged))[model.missing.T].to(points.dtype)
 
@@ -176,7 +176,7 @@ def _start(target: Target, engine: Engine, generator: Generator) -> tuple[Model,
     if "usage" not in small.sites:
         return program, state.point[0, small.shared_indices], False
 
-    params = Reader(small).read(state.point)
+    params = Reader(small).points.read(state.point)
     filled = bool(params.usage.all())
     sticks = max(int((params.usage > 0).sum()), 1)
     params = params.take(params.usage.argsort(1, descending=True)[:, :sticks])
@@ -184,6 +184,6 @@ def _start(target: Target, engine: Engine, generator: Generator) -> tuple[Model,
     program = StickBreaking(program, sticks)
     small = checked_target(program, small.rows)
     model = Reader(small)
-    point = model.write(small.first_point(0.0)[None], params, set(small.sites))
+    point = model.points.write(small.first_point(0.0)[None], params, set(small.sites))
     state = start.fit_other_sites(model, Density(small), State(point, state.matching))
     return program, state.point[0, small.shared_indices], filled

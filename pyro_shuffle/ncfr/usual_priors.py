@@ -76,10 +76,9 @@ def _curves(model: Reader, name: str, unit: Tensor) -> tuple[np.ndarray, np.ndar
 
     Log-normal, gamma and exponential priors have one, with or without a floor.
     """
-    support = model.priors[name].support
-    if hasattr(support, "upper_bound"):
+    if hasattr(model.priors[name].support, "upper_bound"):
         return None
-    floor = getattr(support, "lower_bound", 0.0) + torch.zeros_like(unit)
+    floor = model.floor(name) + torch.zeros_like(unit)
     u = torch.linspace(-10, 6, 33, dtype=unit.dtype, device=unit.device)[:, None]
     log_values = (floor + unit * u.exp()).log()
     traced = model.log_prior(name, log_values) - log_values + u

@@ -98,17 +98,11 @@ def draw_new_usage(rows: int, concentration: Tensor, generator: Generator | None
     Its density is `λ(π) (1 − (1 − π)^N) / (αH)`. That is a mixture over the number i of rows before the first user:
     i has weight 1 / (β + i), and then π ~ Beta(1, β + i).
     """
-    # The cumulative weight is digamma(β + i) − digamma(β), which bisection inverts.
-    wanted = uniform(concentration, generator) * harmonic(rows, concentration) / concentration
-    wanted = wanted + concentration.digamma()
-    low = torch.zeros_like(wanted)
-    high = torch.full_like(wanted, rows)
-    for _ in range(rows.bit_length()):
-        middle = ((low + high) / 2).floor()
-        below = (concentration + middle).digamma() <= wanted
-        low = torch.where(below, middle, low)
-        high = torch.where(below, high, middle)
-    return inside(-torch.expm1(torch.log1p(-uniform(low, generator)) / (concentration + low)))
+    # The cumulative weight is digamma(β + i) − digamma(β), and exp(digamma(x)) lies between x − ½ and x.
+    wanted = torch.lerp(concentration.digamma(), (concentration + rows).digamma(), uniform(concentration, generator))
+    before = (wanted.exp() - concentration).floor().clamp(min=0)
+    before = (before + ((concentration + before + 1).digamma() <= wanted)).clamp(max=max(rows - 1, 0))
+    return inside(-torch.expm1(torch.log1p(-uniform(before, generator)) / (concentration + before)))
 
 
 def inside(usage: Tensor) -> Tensor:

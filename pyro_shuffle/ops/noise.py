@@ -37,6 +37,6 @@ def beta(first: Tensor, second: Tensor, generator: Generator | None) -> Tensor:
     return draws[0] / draws.sum(0)
 
 
-def bulk_normal(like: Tensor, generator: Generator, *shape: int) -> Tensor:
+def bulk_normal(like: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     """Normal draws of float32 resolution, which a CPU makes several times as fast. They are for large arrays."""
     return torch.randn(shape or like.shape, generator=generator, dtype=torch.float32, device=like.device).to(like.dtype)

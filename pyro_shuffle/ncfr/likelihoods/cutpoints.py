@@ -99,7 +99,11 @@ class _Moves:
         model = self.cells.model
         params = self.cells.params
         has_direct = model.has("direct")
-        needed = {"loadings", "baseline", *["direct"] * has_direct, *[_WIDTH] * self.has_widths}
+        needed = {"loadings", "baseline"}
+        if has_direct:
+            needed.add("direct")
+        if self.has_widths:
+            needed.add(_WIDTH)
         if not needed <= model.updated | model.noise_sites:
             return
         baseline = params.baseline[:, block.places]

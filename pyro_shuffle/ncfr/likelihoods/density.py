@@ -157,6 +157,6 @@ def summed_log_likelihood(
     """
     chains, slots = params.usage.shape
     size = max(1, _ENTRIES // (chains * (slots**2 + y.shape[1])))
-    parts = zip(x.split(size), (_Outputs(columns, noises, part) for part in y.split(size)), strict=True)
+    parts = zip(x.split(size, -2), (_Outputs(columns, noises, part) for part in y.split(size)), strict=True)
     found = torch.cat([_log_likelihood(params, *part, sparse, generator) for part in parts], 1)
     return found.masked_fill(y.isnan().all(1), 0.0)

@@ -26,7 +26,7 @@ def draw_sigma(cells: Cells, block: Block, squares: Tensor, generator: Generator
     entries = cells.columns.entries(NOISE_SITES["sigma"], block.likelihood)
     totals = torch.zeros_like(sigma).index_copy_(1, entries, block.masked(squares).sum(1))
     counts = torch.zeros_like(sigma).index_copy_(1, entries, block.counts())
-    floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
+    floor = model.floor("sigma")
 
     def log_density(log_height: Tensor) -> Tensor:
         log_sigma = (floor + log_height.exp()).log()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
+from pyro_shuffle.compat import without_autograd
 from pyro_shuffle.distributions.mixed import CATEGORIES, COUNTS, LOG_RATES
 from pyro_shuffle.infer.plan import Step
 from pyro_shuffle.ncfr.likelihoods import newton, noise_sites, pairs, working
@@ -54,14 +55,14 @@ class Likelihoods:
     def _cells(self, state: State, params: Parameters) -> Cells:
         model = self._model
         columns = self._columns
-        sites = model.read_noise_sites(state.point.index_select(1, model.shared_indices))
+        sites = model.points.read_noise_sites(model.points.shared(state.point))
         cells = Cells(model, columns, params, state.matching, sites, [])
         for (name, places), eta in zip(columns.places.items(), cells.predictors(cells.x), strict=True):
             y = rows_at(columns.coded(name, self.y), state.matching)
             seen = None if self._seen is None else rows_at(columns.part(name, self._seen), state.matching)
             block = Block(name, places, cells.noise(name, sites), y, seen, eta)
             if name in COUNTS:
-                log_rates = model.read_log_rates(state.point).index_select(2, columns.entries(COUNTS, name))
+                log_rates = model.points.read_log_rates(state.point).index_select(2, columns.entries(COUNTS, name))
                 block.offsets = block.masked(log_rates - eta)
             cells.blocks.append(block)
         return cells
@@ -79,18 +80,19 @@ class Likelihoods:
         cells = self._cells(state, params)
         is_used = params.usage.any(0).tolist()
         slots = [slot for slot in slots if is_used[slot]]
-        for block in cells.blocks:
-            self._update_own_sites(cells, block, generator)
-        if any(block.likelihood in _WALKED for block in cells.blocks):  # probit latents hardly hold the factors back
-            newton.move_factors(cells, slots, generator)
-        newton.move_weights(cells, slots, generator)
-        if model.has("direct"):
-            groups = model.target.rows.groups
-            for _ in range(min(groups.largest - 1, _MOST_SWAPS)):
-                pairs.swap_outputs(cells, groups, generator)
-            if logits is not None:
-                pairs.move_phantoms(cells, logits, generator)
-        return self._working(cells, generator)
+        with without_autograd():
+            for block in cells.blocks:
+                self._update_own_sites(cells, block, generator)
+            if any(block.likelihood in _WALKED for block in cells.blocks):  # probit latents hardly hold factors back
+                newton.move_factors(cells, slots, generator)
+            newton.move_weights(cells, slots, generator)
+            if model.has("direct"):
+                groups = model.target.rows.groups
+                for _ in range(min(groups.largest - 1, _MOST_SWAPS)):
+                    pairs.swap_outputs(cells, groups, generator)
+                if logits is not None:
+                    pairs.move_phantoms(cells, logits, generator)
+            return self._working(cells, generator)
 
     def as_normal(self, state: State, params: Parameters, generator: Generator) -> Reader:
         """The model with working outputs that are drawn at this state. Their deviations replace `params.sigma`."""
@@ -99,7 +101,7 @@ class Likelihoods:
     def owner_log_ratios(self, point: Tensor, inputs: Tensor, table: Tensor, generator: Generator) -> Tensor:
         """The `OwnerScores` of a linked table."""
         state = State(point[None], self._model.target.rows.groups.any_matching[None])
-        params = self._model.read(state.point)
+        params = self._model.points.read(state.point)
         params = params.take((params.usage[0] > 0).nonzero().T)
         return pairs.owner_log_ratios(self._cells(state, params), inputs, table, generator)
 
@@ -140,7 +142,7 @@ class Likelihoods:
                 drawn = eta + params.sigma[:, None] * bulk_normal(eta, generator)  # a log rate's unit is 1
                 log_rates = torch.where(self._seen[:, places][new.matching], log_rates, drawn.index_select(2, places))
             values[LOG_RATES] = log_rates
-        model.write_sites(new.point, values)
+        model.points.write_sites(new.point, values)
 
     def restart_outputs(self, state: State, params: Parameters) -> tuple[Tensor, Tensor]:
         """By input row (B, q, N), with their deviations (B, q)."""

@@ -24,7 +24,7 @@ class Observations(NamedTuple):
 
     @staticmethod
     def of(params: Parameters, x: Tensor, y: Tensor, observed: Tensor | None) -> Observations:
-        return Observations(x, y, observed, params.factor_means(x), _project(params, params.loadings, x, y))
+        return Observations(x, y, observed, params.factor_means(x), project(params, params.loadings, x, y))
 
     @property
     def fusable(self) -> bool:
@@ -35,12 +35,9 @@ class Observations(NamedTuple):
         """(B, q, n): the outputs less their linear part, over sigma."""
         return (self.y[..., some] - params.linear_part(self.x[..., some, :])).div_(params.sigma[..., None])
 
-    def project(self, params: Parameters, loadings: Tensor) -> Tensor:
-        """`q_kᵀ Ψy⁻¹ (y_n − linear part)`, for each of `loadings` and each row."""
-        return _project(params, loadings, self.x, self.y)
 
-
-def _project(params: Parameters, loadings: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def project(params: Parameters, loadings: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """`q_kᵀ Ψy⁻¹ (y_n − linear part)`, for each of `loadings` and each row."""
     # Term by term, which is cheaper than forming the difference.
     weights = loadings / params.sigma.square()[:, None]
     projections = weights @ (y[0] if len(y) == 1 else y)
@@ -170,7 +167,7 @@ def _draw_fused(
     generator: Generator,
 ) -> None:
     """The loop of `draw_columns`, compiled. It gives the same draws, but skips slots that no chain uses."""
-    from pyro_shuffle.ops._factors_numba import draw_column
+    from pyro_shuffle.ops.factors.columns import draw_column
 
     basis = regression.basis
     prior = regression.prior[:, 0]

@@ -14,7 +14,8 @@ from torch.nn.functional import logsigmoid
 
 from pyro_shuffle.ncfr.moves.columns import Regression
 from pyro_shuffle.ncfr.parameters import Parameters
-from pyro_shuffle.ncfr.reader import Reader, summary
+from pyro_shuffle.ncfr.reader import Reader
+from pyro_shuffle.ncfr.standardised import summary
 from pyro_shuffle.ops.lattice import lattice_draw
 from pyro_shuffle.ops.noise import bulk_normal, gamma
 from pyro_shuffle.ops.ridge import log_evidence, shrink
@@ -103,7 +104,7 @@ def draw_variance(model: Reader, name: str, count: Tensor | int, squares: Tensor
     prior = model.priors[name]
     shape = prior.concentration.reshape(-1)[0].double()
     rate = prior.rate.reshape(-1)[0].double()
-    return (rate + squares / 2) / gamma((shape + count * 0.5).expand_as(squares), generator)
+    return rate.add(squares, alpha=0.5) / gamma(shape.add(count, alpha=0.5).expand_as(squares), generator)
 
 
 def draw_slopes(model: Reader, params: Parameters, means: Tensor, regression: Regression, generator: Generator) -> None:
@@ -233,7 +234,7 @@ def _draw_sigma(model: Reader, params: Parameters, residuals: Residuals, generat
     """
     coordinates, total_squares, spare, prior = residuals
     shared = model.is_shared("sigma")
-    floor = getattr(model.priors["sigma"].support, "lower_bound", 0.0)
+    floor = model.floor("sigma")
     squares = coordinates.square()
     spare_squares = (total_squares - squares.sum(2)).clamp(min=0)
 

@@ -40,6 +40,8 @@ class Cut(NamedTuple):
 
     positions: Tensor  # (subgroups, size). A short subgroup repeats its first position.
     real: Tensor  # (subgroups, size): False for those repeats
+    is_pair: Tensor  # (subgroups, size, size): whether both positions are real
+    stay_put: Tensor  # (size, size): the scores of the other pairs, which keep each repeat in its place
 
     @classmethod
     def of(cls, groups: Groups, size: int, above: int) -> Cut:
@@ -49,7 +51,8 @@ class Cut(NamedTuple):
         firsts = ((ranks % size == 0) & (group_sizes > ranks + above)).nonzero()
         steps = torch.arange(size, device=ranks.device)
         real = ranks[firsts] + steps < group_sizes[firsts]
-        return cls(torch.where(real, firsts + steps, firsts), real)
+        stay_put = torch.eye(size, dtype=torch.float64, device=ranks.device).log()
+        return cls(torch.where(real, firsts + steps, firsts), real, real[..., None] & real[:, None], stay_put)
 
 
 class Subgroups:
@@ -109,7 +112,7 @@ def rematch(
 
     moved = matching
     if len(subgroups.small.positions):
-        moved = _draw_matchings(subgroups, score_pairs, matching, output_vectors, generator)
+        moved = _draw_matchings(subgroups, score_pairs, matching, generator)
     params.factors = by_output.factors.gather(2, moved[:, None].expand_as(params.factors))
     if logits is not None:
         # A pair is false with the odds ρ g / ((1 − ρ) f).
@@ -153,26 +156,22 @@ def _draw_matchings(
     subgroups: Subgroups,
     score_pairs: Callable[[Tensor, Tensor], Tensor],
     matching: Tensor,
-    like: Tensor,
     generator: Generator,
 ) -> Tensor:
     """Put each group's inputs into its subgroups at random, and draw each subgroup's matching exactly.
 
     Many outputs make the density so sharp that swaps alone would stay caught in wrong cycles of three. A long wrong
-    cycle seldom falls into one small subgroup, so large groups also move along cycles. The scores have the dtype and
-    device of `like`.
+    cycle seldom falls into one small subgroup, so large groups also move along cycles.
     """
     groups = subgroups.groups
 
     def moved(matching: Tensor, cut: Cut, draw: Callable[[Tensor], Tensor]) -> Tensor:
-        real = cut.real
-        stay_put = torch.eye(real.shape[1], dtype=like.dtype, device=like.device).log()
-        inputs = groups.sort_inputs(uniform(like, generator, groups.rows))[cut.positions]
+        inputs = groups.sort_inputs(uniform(cut.stay_put, generator, groups.rows))[cut.positions]
         outputs = matching[:, inputs]
-        scores = torch.where(real[..., None] & real[:, None], score_pairs(inputs, outputs), stay_put)
+        scores = torch.where(cut.is_pair, score_pairs(inputs, outputs), cut.stay_put)
         drawn = outputs.gather(2, draw(scores))
         matching = matching.clone()
-        matching[:, inputs] = torch.where(real, drawn, drawn[..., :1])
+        matching[:, inputs] = torch.where(cut.real, drawn, drawn[..., :1])
         return matching
 
     if subgroups.large is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import logsigmoid
 
-from pyro_shuffle.ncfr.moves.columns import Observations
+from pyro_shuffle.ncfr.moves.columns import Observations, project
 from pyro_shuffle.ncfr.parameters import Parameters
 from pyro_shuffle.ops.buffet import draw_nonempty, log_any, log_used
 from pyro_shuffle.ops.noise import accepted, bulk_normal, uniform
@@ -26,10 +26,6 @@ class PairPosterior:
         exp((h² / P − log P − μ_nk² / ψ_k − log ψ_k) / 2).
 
     If the first is on, the second has `P_2 − b² / P_1` and `h_2 − b h_1 / P_1` instead, where `b = q_1ᵀ Ψy⁻¹ q_2`.
-
-    Attributes:
-        log_likelihood: (B,): `log L`, where `L = Π_n Σ_s P(s) f(r_n | s) / f(r_n | both off)`, and s runs over the
-            four settings of the row's switches.
     """
 
     def __init__(self, pair: Parameters, rows: Observations, means: Tensor, projections: Tensor) -> None:
@@ -38,6 +34,7 @@ class PairPosterior:
             gram = gram * rows.observed[:, None, None]
             projections = projections * rows.observed[:, None]
         variances = pair.factor_variance[..., None]
+        self._pair = pair
         self._used = pair.usage > 0
         self._precision = gram.diagonal(0, 1, 2).mT + 1 / variances
         self._information = projections + means / variances
@@ -49,32 +46,36 @@ class PairPosterior:
         prior_terms = means.square() / variances + variances.log()
         alone = _log_gain(self._information, self._precision, prior_terms)
         given_first = _log_gain(self._information_given_first, self._precision_given_first, prior_terms[:, 1])
-        log_odds = pair.log_odds(rows.x)
-        log_on = logsigmoid(log_odds)
-        log_off = logsigmoid(-log_odds)
+        self._log_odds = pair.log_odds(rows.x)
+        self._log_off = log_off = logsigmoid(-self._log_odds)
+        log_on = logsigmoid(self._log_odds)
         first_on = log_on[:, 0] + alone[:, 0]
         neither = (log_off[:, 0] + log_off[:, 1]).expand_as(given_first)
         only_second = log_off[:, 0] + log_on[:, 1] + alone[:, 1]
         only_first = first_on + log_off[:, 1]
         both = first_on + log_on[:, 1] + given_first
         self._scores = torch.stack([neither, only_second, only_first, both])  # at 2 s_1 + s_2
-        self._totals = self._scores.logsumexp(0)
-        self.log_likelihood = self._totals.sum(1)
-
         self._second_log_odds = None
         if pair.gated:
-            # A rate's prior holds the factor 1 − (1 − π)^N, and its switches are divided by the chance that some row
-            # is on, 1 − Π_n (1 − p_nk). Under constant gates the two cancel.
-            corrections = log_used(pair.usage, log_off.shape[2]) - log_any(log_odds, log_off.sum(2))
-            # A steep gate can make that chance tiny, and the empty column would then swamp the sum: leave it out.
             self._second_log_odds = only_second.logaddexp(both) - neither.logaddexp(only_first)
-            corrections[:, 1] += log_any(self._second_log_odds, logsigmoid(-self._second_log_odds).sum(1))
-            self.log_likelihood = self.log_likelihood + torch.where(self._used, corrections, 0.0).sum(1)
+
+    def log_likelihood(self) -> Tensor:
+        """(B,): `log L`, where `L = Π_n Σ_s P(s) f(r_n | s) / f(r_n | both off)`, over the four settings s of a row."""
+        total = self._scores.logsumexp(0).sum(1)
+        if self._second_log_odds is None:
+            return total
+        # A rate's prior holds the factor 1 − (1 − π)^N, and its switches are divided by the chance that some row is
+        # on, 1 − Π_n (1 − p_nk). Under constant gates the two cancel.
+        log_off = self._log_off
+        corrections = log_used(self._pair.usage, log_off.shape[2]) - log_any(self._log_odds, log_off.sum(2))
+        # A steep gate can make that chance tiny, and the empty column would then swamp the sum: leave it out.
+        corrections[:, 1] += log_any(self._second_log_odds, logsigmoid(-self._second_log_odds).sum(1))
+        return total + torch.where(self._used, corrections, 0.0).sum(1)
 
     def _draw_switches(self, generator: Generator) -> tuple[Tensor, Tensor]:
         if self._second_log_odds is None:
-            cumulative = (self._scores - self._totals).exp().cumsum(0)
-            setting = (uniform(self._totals, generator) * cumulative[-1] >= cumulative[:-1]).sum(0)
+            cumulative = self._scores.softmax(0).cumsum(0)
+            setting = (uniform(cumulative[-1], generator) * cumulative[-1] >= cumulative[:-1]).sum(0)
             return setting >= 2, setting % 2 == 1
         second_on = draw_nonempty(self._second_log_odds, generator)
         off, on = torch.where(second_on, self._scores[1::2], self._scores[::2])
@@ -102,12 +103,12 @@ def _log_gain(information: Tensor, precision: Tensor, prior_terms: Tensor) -> Te
 
 def _log_likelihood(pair: Parameters, rows: Observations, means: Tensor, projections: Tensor) -> Tensor:
     """`PairPosterior.log_likelihood`, by a compiled loop where there is one."""
-    if pair.gated or not rows.fusable:
-        return PairPosterior(pair, rows, means, projections).log_likelihood
-    from pyro_shuffle.ops._factors_numba import pair_log_likelihood
+    if not rows.fusable:
+        return PairPosterior(pair, rows, means, projections).log_likelihood()
+    from pyro_shuffle.ops.factors.pairs import pair_log_likelihood
 
-    parts = (means, projections, pair.gram(), pair.factor_variance, pair.usage)
-    return torch.from_numpy(pair_log_likelihood(*(part.contiguous().numpy() for part in parts)))
+    parts = (means, projections, pair.log_odds(rows.x).expand_as(means), pair.gram(), pair.factor_variance, pair.usage)
+    return torch.from_numpy(pair_log_likelihood(*(part.contiguous().numpy() for part in parts), pair.gated))
 
 
 class PairMove:
@@ -136,7 +137,8 @@ class PairMove:
 
     def projections_with_second(self, new: Parameters) -> Tensor:
         """The projections for `new`, in which only the second slot's loadings have changed."""
-        return torch.cat([self.projections[:, :1], self._rows.project(new, new.loadings[:, 1:])], 1)
+        second = project(new, new.loadings[:, 1:], self._rows.x, self._rows.y)
+        return torch.cat([self.projections[:, :1], second], 1)
 
     def accept_or_reject(
         self,

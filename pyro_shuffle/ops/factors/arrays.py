@@ -41,7 +41,10 @@ class Priors(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """One chain's state. Its K factors fill the first slots, and the others have no rate and no values."""
+    """One chain's state. Its K factors fill the first slots, and the others have no rate and no values.
+
+    In a batch of chains, each field has one more dimension in front.
+    """
 
     num_factors: np.ndarray  # (1,): K
     scalars: np.ndarray  # (4,)

@@ -16,7 +16,6 @@ import numpy as np
 from numpy.random import Generator
 
 from pyro_shuffle.ops._draws_numba import dot
-from pyro_shuffle.ops._factors_numba import exp_negative
 from pyro_shuffle.ops.buffet import HIGHEST_USAGE, LOWEST_USAGE
 from pyro_shuffle.ops.factors.arrays import ALPHA, GATE_MEDIAN, SHORTEST, SLOPE_VARIANCE, Chain, Design, Priors
 from pyro_shuffle.ops.factors.gates import gain, log_likelihood
@@ -25,6 +24,7 @@ from pyro_shuffle.ops.factors.numerics import (
     compiled,
     draw_index,
     draw_switches,
+    exp_negative,
     largest,
     log,
     prior_variances,

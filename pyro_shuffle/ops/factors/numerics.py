@@ -5,14 +5,27 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from pyro_shuffle.ops._factors_numba import exp_negative
 from pyro_shuffle.ops._jit import cached_njit
 
 compiled = cached_njit(nogil=True, fastmath={"contract", "reassoc", "arcp", "nsz"}, error_model="numpy")
 
+LOWEST_EXPONENT = -40.0
+"""Below this, `exp_negative` gives no smaller result."""
+
 _TILE = 512  # numbers from 1 to 2 whose product cannot overflow
 _NEGLIGIBLE = 1e-7  # a chance of some row being on below which 1 − P(none) has too few digits
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD  # those of √½
+
+
+@compiled
+def exp_negative(x: float) -> float:
+    """exp(max(x, -40)) for x <= 0, to 13 digits: the Taylor series of exp(x / 128), squared seven times."""
+    r = max(x, LOWEST_EXPONENT) / 128
+    high = 1 / 5040 + r * (1 / 40320 + r * (1 / 362880 + r * (1 / 3628800 + r / 39916800)))
+    value = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * high))))))
+    for _ in range(7):
+        value *= value
+    return value
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""Whole passes over one chain's sites, given Normal outputs."""
+"""Whole passes over the sites, given Normal outputs."""
 
 import numpy as np
 from numpy.random import Generator
@@ -40,24 +40,50 @@ def _residuals(design: Design, chain: Chain, random: Generator) -> np.ndarray:
 
 
 @compiled
-def run(design: Design, priors: Priors, chain: Chain, passes: int, jumps: int, shears: int, random: Generator) -> int:
-    """Make so many `passes`, each with so many `jumps` and `shears`. Gives the number of births and deaths."""
-    accepted = 0
-    _at_rows(chain.gates[: chain.num_factors[0]], design.vectors[:-1], chain.shifts)
-    y_coordinates = product(chain.y, design.vectors.T)
-    for _ in range(passes):
-        _at_rows(chain.slopes[: chain.num_factors[0]], design.vectors, chain.means)
-        residuals = _residuals(design, chain, random)
-        if len(chain.missing):
-            y_coordinates = product(chain.y, design.vectors.T)
-        for _ in range(jumps):
-            accepted += birth_or_death(design, priors, chain, residuals, random)
-        if chain.num_factors[0]:
-            for _ in range(shears):
-                shear(design, priors, chain, int(random.random() * chain.num_factors[0]), residuals, random)
-            draw_rows(design, priors, chain, residuals, random)
-        draw_slopes(design, priors, chain, random)
-        draw_outputs(design, priors, chain, y_coordinates, random)
-        rescale(design, priors, chain, random)
-        draw_buffet(priors, chain, random)
+def _one_of(chains: Chain, number: int) -> Chain:
+    return Chain(
+        chains.num_factors[number],
+        chains.scalars[number],
+        chains.usage[number],
+        chains.factor_variance[number],
+        chains.loading_variance[number],
+        chains.gate_variance[number],
+        chains.loadings[number],
+        chains.slopes[number],
+        chains.gates[number],
+        chains.factors[number],
+        chains.means[number],
+        chains.shifts[number],
+        chains.direct[number],
+        chains.sigma[number],
+        chains.y[number],
+        chains.missing[number],
+    )
+
+
+@compiled
+def run(
+    design: Design, priors: Priors, chains: Chain, passes: int, jumps: int, shears: int, random: Generator
+) -> np.ndarray:
+    """Make so many `passes`, each with so many `jumps` and `shears`. Gives each chain's number of births and deaths."""
+    accepted = np.zeros(len(chains.y))
+    for number in range(len(accepted)):
+        chain = _one_of(chains, number)
+        _at_rows(chain.gates[: chain.num_factors[0]], design.vectors[:-1], chain.shifts)
+        y_coordinates = product(chain.y, design.vectors.T)
+        for _ in range(passes):
+            _at_rows(chain.slopes[: chain.num_factors[0]], design.vectors, chain.means)
+            residuals = _residuals(design, chain, random)
+            if len(chain.missing):
+                y_coordinates = product(chain.y, design.vectors.T)
+            for _ in range(jumps):
+                accepted[number] += birth_or_death(design, priors, chain, residuals, random)
+            if chain.num_factors[0]:
+                for _ in range(shears):
+                    shear(design, priors, chain, int(random.random() * chain.num_factors[0]), residuals, random)
+                draw_rows(design, priors, chain, residuals, random)
+            draw_slopes(design, priors, chain, random)
+            draw_outputs(design, priors, chain, y_coordinates, random)
+            rescale(design, priors, chain, random)
+            draw_buffet(priors, chain, random)
     return accepted
