@@ -20,10 +20,11 @@ from pyro_shuffle.infer.mcmc.kernels.jumps import carried_by_rank
 from pyro_shuffle.infer.mcmc.kernels.mirrors import Mirror, Mirrors, SummedMirrors
 from pyro_shuffle.infer.mcmc.kernels.normal_groups import NormalGroups
 from pyro_shuffle.infer.mcmc.kernels.summed import SummedHMC
-from pyro_shuffle.infer.mcmc.starts import near_modes
+from pyro_shuffle.infer.mcmc.starts import near_modes, settled
 from pyro_shuffle.infer.mode.em import EM
 from pyro_shuffle.infer.mode.ssem import SSEM
 from pyro_shuffle.matching import limits
+from pyro_shuffle.matching.gaps import slopes_from_gaps
 from pyro_shuffle.program.density import Density, State
 from pyro_shuffle.program.target import Target
 
@@ -46,7 +47,8 @@ class GroupEngine(GeneralEngine):
     def first_state(self, density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
         """The other sites start as they would with no group effects, and those start small and at random.
 
-        If the effects take up the groups' means, those may mislead, so every other chain takes the opposite slopes.
+        If the effects take up the groups' means, those may mislead. So every other chain takes the opposite slopes,
+        unless the gaps between outputs tell the sign. Then the effects are fitted, lest the first swaps lose it.
         """
         target = density.target
         centre = target.first_point(0.0)
@@ -57,6 +59,8 @@ class GroupEngine(GeneralEngine):
         points = torch.stack([target.first_point(_JITTER) for _ in range(chains)])
         points = points.index_copy(1, target.indices(plain.sites), start.point)
         matchings = start.matching.clone()
+        if slopes_from_gaps(target.rows) is not None:
+            return settled(density, State(points, matchings), generator, fused)
         if (mirror := Mirror.of_formula(target)) is not None:
             for chain in range(1, chains, 2):
                 image = mirror.image(points[chain, None])[0]

@@ -10,11 +10,14 @@ from pyro_shuffle.data.rows import Rows
 from pyro_shuffle.data.scaling import Moments
 from pyro_shuffle.distributions.outputs import over_rows
 from pyro_shuffle.distributions.scores import PairScores
+from pyro_shuffle.matching.gaps import slopes_from_gaps
 from pyro_shuffle.matching.swaps import swap_in_torch
 from pyro_shuffle.ops.batches import CHUNK
+from pyro_shuffle.ops.groups import invert
 from pyro_shuffle.ops.swaps import swap_noise
 
 _MEANS = 2_000_000  # entries of the groups' mean inputs
+_ALIKE = 0.7  # the correlation of two matchings' ranks within groups
 
 
 def well_grouped(rows: Rows) -> bool:
@@ -37,7 +40,8 @@ def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> 
     """(count, N) matchings, each drawn under its own linear fit to the groups' means.
 
     The means do not depend on the matching. The slopes are draws from a ridge posterior in mirrored pairs, so
-    where the means say little, as with one group, the starts point in all directions and take both signs.
+    where the means say little, as with one group, the starts point in all directions and take both signs. Those
+    that the gaps between outputs contradict are replaced.
     """
     groups = rows.groups
     assert rows.y is not None
@@ -63,13 +67,25 @@ def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> 
     direction = torch.linalg.eigh((signal.mT @ signal).mean(0))[1][:, -1]
     matchings = groups.pair(groups.sort_inputs(simulated @ direction), groups.sort_outputs(y @ direction))
     if y.shape[1] == 1:
-        return matchings
+        return heeding_gaps(rows, matchings)
     centre, scale = rows.scaling.y.like(y)
     pairing, uniforms = swap_noise(groups, count, 30, y.dtype, generator)
     for index in range(count):
         fn = over_rows(Normal(centre + scale * signal[index], scale * noise[index]), rows)
         matchings[index] = swap_in_torch(PairScores(fn, rows), groups, matchings[index], pairing, uniforms[index])
     return matchings
+
+
+def heeding_gaps(rows: Rows, matchings: Tensor) -> Tensor:
+    """`matchings` (count, N). If the gaps between outputs tell the slopes, any that are far from those take their order."""
+    slopes = slopes_from_gaps(rows)
+    if slopes is None:
+        return matchings
+    groups = rows.groups
+    told = groups.pair(groups.sort_inputs(torch.cat([x @ slopes for x in rows.x.split(CHUNK)])))
+    ranks = (2 * groups.ranks + 1 - groups.sizes[groups.of_position])[invert(groups.outputs)].double()
+    is_alike = ranks[matchings] @ ranks[told] > _ALIKE * ranks.square().sum()
+    return torch.where(is_alike[:, None], matchings, told)
 
 
 def _standardised(values: Tensor, moments: Moments) -> Tensor:

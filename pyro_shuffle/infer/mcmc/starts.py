@@ -82,14 +82,21 @@ def conditional_mode(density: Density, point: Tensor, matching: Tensor) -> Tenso
 
 
 def near_modes(density: Density, chains: int, generator: Generator, fused: bool = False) -> State:
-    """Each chain gets a matching of its own, and a point near the mode given that matching.
+    """Each chain gets a matching of its own, and a point that is `settled` given that."""
+    target = density.target
+    state = State(*first_points(target, group_mean_matchings(target.rows, chains, generator)))
+    return settled(density, state, generator, fused)
+
+
+def settled(density: Density, state: State, generator: Generator, fused: bool) -> State:
+    """Each chain's point moves near the mode given its matching.
 
     With `fused`, a model that a fused line describes gets a draw from that, which is far quicker.
     """
-    target = density.target
-    points, matchings = first_points(target, group_mean_matchings(target.rows, chains, generator))
-    if fused and (kernel := LineSweep.qualifying(density, State(points, matchings))):
-        return kernel.settled(State(points, matchings), generator)
+    if fused and (kernel := LineSweep.qualifying(density, state)):
+        return kernel.settled(state, generator)
+    points = state.point.clone()
+    matchings = state.matching
     if points.shape[1]:
         mode = _ConditionalMode(density)
         weights = torch.ones_like(matchings[:1], dtype=points.dtype)
