@@ -77,7 +77,7 @@ def group_mean_matchings(rows: Rows, count: int, generator: torch.Generator) -> 
 
 
 def heeding_gaps(rows: Rows, matchings: Tensor) -> Tensor:
-    """`matchings` (count, N). If the gaps between outputs tell the slopes, any that are far from those take their order."""
+    """`matchings` (count, N). If the gaps between outputs tell the slopes, those far from their order take it."""
     slopes = slopes_from_gaps(rows)
     if slopes is None:
         return matchings
