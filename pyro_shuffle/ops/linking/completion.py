@@ -201,6 +201,14 @@ class CompletionSampler:
         self.run(values, _CHOOSING_SWEEPS if centres else 0, random)
         return centres or None
 
+    def start_from_matching(self, values: CompletionValues, random: Generator) -> None:
+        """Fit all else to the matching that `values` have."""
+        for _ in range(SETTLING_STEPS):
+            weigher = self.weigher(values)
+            self.draw_cells(weigher, values, random)
+            self.draw_regressions(values, self._sources(weigher, values, random), random)
+            self.settle_noise(values)
+
     def mirror(self, values: CompletionValues, centres: dict[int, np.ndarray], random: Generator) -> None:
         """Turn one start into another, by reflecting coefficients through the `centres` that `start` gave."""
         for place, centre in centres.items():

@@ -6,7 +6,7 @@ of sweeps draws them afresh given the `Values`, so those are the chain's whole s
 A sweep is a list of steps. So each step's loop is compiled once for all models, and only if a model has that step.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.random import Generator
@@ -61,15 +61,15 @@ def regression_steps(chain: Chain, random: Stream) -> Steps:
     yield from noise.noise_steps(chain, random)
 
 
-def _sweep_steps(chain: Chain, effects: Effects | None, random: Stream) -> Steps:
+def _sweep_steps(chain: Chain, effects: Effects | None, random: Stream, swaps: bool) -> Steps:
     # In the first sweep there are no scores for the tied outputs, so the sources are drawn with those integrated out.
     yield pairs.compute_ratios, chain, SWEEP
     yield from pairs.source_steps(chain, random)
     yield scores.draw_tied_scores, chain, random
-    if has_swaps(chain.outputs):
+    if swaps:
         yield from swap_steps(chain, ROUNDS, random)
     yield from regression_steps(chain, random)
-    if has_swaps(chain.outputs) and effects is not None and effects.repeated >= 0:
+    if swaps and effects is not None and effects.repeated >= 0:
         yield from repeats.trade_steps(chain, effects, random)
     yield from effect_steps(chain, effects, random)
 
@@ -115,7 +115,7 @@ class Sampler:
         size = 1 + priors.coef.shape[1]
         self.has_swaps = has_swaps(outputs)
         self._chain: Chain | None = None  # the last, which is slow to make
-        self._sweeps = Sweeps(_sweep_steps)
+        self._sweeps = Sweeps(partial(_sweep_steps, swaps=self.has_swaps))
         self._prepare = Sweeps(_preparing_steps)
         self._compute_ratios = Sweeps(lambda chain: [(pairs.compute_ratios, chain, False)])
         self.work = Work(
@@ -165,6 +165,13 @@ class Sampler:
             return None
         self.run(values, CHOOSING_SWEEPS, random)
         return centre
+
+    def start_from_matching(self, values: Values, random: Generator) -> None:
+        """Fit all else to the matching that `values` have."""
+        sweeps = Sweeps(partial(_sweep_steps, swaps=False))
+        for _ in range(SETTLING_STEPS):
+            sweeps(1, self.prepare(values), self.effects, Stream(random))
+            settle_noise(self.chain(values))
 
     def draw_from_group_means(self, values: Values, random: Generator) -> tuple[np.ndarray, bool]:
         """Draw the sources and the mean. Gives the centre of such coefficients, and whether their sign is open."""

@@ -25,6 +25,7 @@ from pyro_shuffle.infer.mcmc.kernels.linking_reader import (
 )
 from pyro_shuffle.infer.mcmc.kernels.linking_singles import single_columns
 from pyro_shuffle.infer.plan import Step
+from pyro_shuffle.matching.starts import heeding_gaps
 from pyro_shuffle.models.linking_design import Design, linking_design
 from pyro_shuffle.models.primitive import matching_site
 from pyro_shuffle.ops.exchange import host_seed
@@ -116,6 +117,7 @@ class FusedLinking(Kernel):
         """A start for each chain, drawn from what the groups' means say. Only the scales of `state` count.
 
         If those leave a sign open, the next chain is the mirror image, so that they do not agree on it by chance.
+        A chain that the gaps between outputs contradict starts from the matching that those tell.
         """
         random = np.random.default_rng(host_seed(generator))
         vectors, holders = self._unpack(state)
@@ -128,6 +130,12 @@ class FusedLinking(Kernel):
             holders[chain] = holders[chain - 1]
             self.sampler.mirror(self.reader.values(vectors[chain], holders[chain]), centre, random)
             centre = None
+        from_means = self._pack(vectors, holders).matching
+        told = heeding_gaps(self.density.target.rows, from_means)
+        first_vectors, holders = self._unpack(State(state.point, told))
+        for chain in (told != from_means).any(1).nonzero()[:, 0].tolist():
+            vectors[chain] = first_vectors[chain]
+            self.sampler.start_from_matching(self.reader.values(vectors[chain], holders[chain]), random)
         return self._pack(vectors, holders)
 
     def __call__(self, state: State, generator: Generator) -> tuple[State, Info]:
