@@ -194,6 +194,8 @@ def test_group_effects_agree_with_the_closed_form_at_the_fitted_deviations(devic
     estimator = np.linalg.solve(design.T @ scaled, scaled.T)
     errors = np.sqrt(np.diag(estimator @ (between + np.diag(noise**2)) @ estimator.T))
     assert_agrees(result, SimpleNamespace(params=estimator @ frame.y, bse=errors))
+    by_clinic = np.bincount(clinic, estimator[1] * (frame.y - design @ (estimator @ frame.y)))
+    assert result.posterior["coef"].std() == pytest.approx(np.linalg.norm(by_clinic), rel=0.09)
     assert errors[1] > 1.25 * np.linalg.inv(design.T @ scaled)[1, 1] ** 0.5
 
 

@@ -19,14 +19,17 @@ from pyro_shuffle.distributions.ranked import RankedOutputs
 from pyro_shuffle.distributions.ranked_survival import RankedSurvival
 from pyro_shuffle.distributions.zeros import ExtraZeros
 from pyro_shuffle.infer.estimate import Chains
+from pyro_shuffle.models.group_effects import groups_of
 from pyro_shuffle.ops.noise import uniform
 from pyro_shuffle.pooling.wrong_links import SIMULATIONS, Dealer
 from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import State
 from pyro_shuffle.program.points import over_points
 from pyro_shuffle.program.target import Target
+from pyro_shuffle.tables.formulas.design import GroupEffect
 
-_FEWEST_BLOCKS = 10  # of a linked table, for them to be its clusters
+_FEWEST_BLOCKS = 10  # of a linked table, or levels, for them to be the clusters
+_SMALL_LEVEL = 30  # rows, on average
 
 
 class Tables(Protocol):
@@ -122,6 +125,25 @@ def paired_target(target: Target, rows: Rows, matching: Tensor, complete: bool =
 
 
 def clusters(rows: Rows) -> Tensor:
+    """(N,) codes of the sets of inputs whose scores may be related: small levels, if those hold whole blocks."""
+    blocks = _blocks(rows)
+    real = rows.num_inputs
+    for group in with_small_levels(rows):
+        own = rows.extras[group.level_extra][:real]
+        of_block = torch.zeros_like(blocks).scatter_reduce(0, blocks[:real], own, "amax")
+        if torch.equal(of_block[blocks[:real]], own):
+            return of_block[blocks]
+    return blocks
+
+
+def with_small_levels(rows: Rows) -> list[GroupEffect]:
+    """The group effects that follow their rows' noise, and so hide a part of each row's score. The finest is first."""
+    fewest = max(_FEWEST_BLOCKS, rows.num_inputs / _SMALL_LEVEL)
+    small = [group for group in groups_of(rows) if len(group.levels) >= fewest]
+    return sorted(small, key=lambda group: -len(group.levels))
+
+
+def _blocks(rows: Rows) -> Tensor:
     """(N,) codes of the sets of inputs whose outputs may be alike: the groups, or a linked table's blocks."""
     if rows.candidates is not None:  # a pairing of theirs has only the real inputs, and each stands alone
         return torch.arange(rows.num_inputs, device=rows.x.device)

@@ -11,6 +11,7 @@ stretched to that variance, as in Shaby's (2014) open-faced sandwich. H and Π c
 draws, so no second derivative is needed, and a prior with a kink is no obstacle.
 
 Group effects have a prior, so Π holds what their levels add to the variance, and the scores only what is left.
+Where small levels are the clusters, each one's prior counts in its own score instead, which sums its effect out.
 """
 
 from __future__ import annotations
@@ -22,10 +23,11 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.infer.mcmc.kernels.group_layout import groupings
 from pyro_shuffle.infer.search.modes import WEIGHTY
 from pyro_shuffle.ops.sums import index_add
 from pyro_shuffle.pooling.directions import Directions, Effects, centred, effect_sites, group_sites, lines, normal_axes
-from pyro_shuffle.pooling.pairings import Tables
+from pyro_shuffle.pooling.pairings import Tables, with_small_levels
 from pyro_shuffle.posterior.values import evenly
 from pyro_shuffle.program.density import Density
 from pyro_shuffle.program.points import over_points
@@ -259,7 +261,12 @@ def _scores(
         shares = _shares(codes, weights)
         sums = index_add(values.new_zeros(len(steps), len(shares)), 1, codes, values)
         sums = sums - weighted.sum(1, keepdim=True) * shares
-        return sums @ sums.T
+        places = _effects_of_clusters(target, codes)
+        if places is None:
+            return sums @ sums.T
+        moves = steps[:, places].double()
+        sums = sums - (moves * point[places]).sum(2)  # z is standard Normal
+        return sums @ sums.T - moves.flatten(1) @ moves.flatten(1).T  # less the levels' share of Π
 
     if rows.weights is None:
         return _Scores(products(clusters, scores), products(inputs, scores), *[information] * 4)
@@ -275,6 +282,16 @@ def _scores(
         weighted_once=weighted @ scores.T,
         information=information,
     )
+
+
+def _effects_of_clusters(target: Target, clusters: Tensor) -> Tensor | None:
+    """(C, m): the places in a point of each cluster's z, if the clusters are small levels."""
+    real = target.rows.num_inputs
+    small = [group.level_extra for group in with_small_levels(target.rows)]
+    for grouping in groupings(target):
+        if grouping.group.level_extra in small and torch.equal(grouping.level[:real], clusters[:real]):
+            return grouping.places[: int(clusters.max()) + 1]
+    return None
 
 
 def _curvatures(bends: Tensor, directions: Directions) -> Tensor:
