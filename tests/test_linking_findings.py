@@ -117,11 +117,23 @@ def test_groups_whose_outputs_are_all_equal_give_the_slope_of_the_true_pairs(con
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_chains_show_both_signs_if_every_group_has_the_same_inputs(seed):
+def test_the_chains_show_both_signs_if_every_group_has_the_same_inputs(seed, monkeypatch):
+    """One pair of chains in ten finds a curve through the eight inputs, whose slope is small."""
+    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
     x = np.tile(np.linspace(-1, 1, 8), 20)
     data = shuffled(x, np.random.default_rng(0).normal(2 * x, 0.3), 8)
-    slopes = fit(ps.LinkingModel(), data, ps.MCMC(4, 4), "cpu", seed).posterior["slopes"].mean((1, 2))
+    slopes = fit(ps.LinkingModel(), data, ps.MCMC(4, 4, 6), "cpu", seed).posterior["slopes"].mean((1, 2))
     assert slopes.min() < -0.5 and slopes.max() > 0.5
+
+
+def test_the_sign_stays_open_in_many_rows_whatever_the_first_matching(monkeypatch):
+    """Means that were weighted by the inputs' noise would follow that matching, and seem to settle the sign."""
+    mirrored = []
+    monkeypatch.setattr("pyro_shuffle.ops.linking.sweep.Sampler.mirror", lambda *given: mirrored.append(given))
+    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
+    x = np.tile(np.linspace(-1, 1, 8), 400)
+    fit(ps.LinkingModel(), shuffled(x, np.random.default_rng(0).normal(x, 0.3), 8), ps.MCMC(1, 1), "cpu")
+    assert len(mirrored) == 2
 
 
 def dealt(shift, device):

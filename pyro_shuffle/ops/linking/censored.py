@@ -23,10 +23,10 @@ from pyro_shuffle.ops.linking.effects import effect_steps
 from pyro_shuffle.ops.linking.settling import settle_noise
 from pyro_shuffle.ops.linking.swaps import partner
 from pyro_shuffle.ops.linking.sweep import (
-    CHOOSING_SWEEPS,
     SETTLING_STEPS,
     START_ROUNDS,
     Sampler,
+    choosing_sweeps,
     has_swaps,
     pair_scores,
     reflect,
@@ -208,7 +208,7 @@ class CensoredSampler:
         self._settle(values, random)
         if not is_open:
             return None
-        self.run(values, CHOOSING_SWEEPS, random)
+        self.run(values, choosing_sweeps(len(values.event.holder)), random)
         return np.stack([event_centre, censoring_centre])
 
     def mirror(self, values: BothValues, centres: np.ndarray, random: Generator) -> None:

@@ -21,6 +21,7 @@ from pyro_shuffle.ops.linking.arrays import (
     FIRST_TERM,
     GROUP_SCALE,
     NEAR,
+    SIGMA,
     TAIL,
     Chain,
     Effects,
@@ -44,7 +45,17 @@ _START_PASSES = 5  # over the single coefficients, for each of those draws
 START_ROUNDS = 20
 SETTLING_STEPS = 25
 _OPEN = 0.35  # share of opposed draws from which a sign is open; it is 0.5 if the groups' means say nothing
-CHOOSING_SWEEPS = 400  # in which a chain then takes one sign, so that its mirror image has the other
+_CHOOSING_SWEEPS = 400
+_CHOOSING_ROWS = 10_000  # above which there are fewer
+_FEWEST_CHOOSING = 40
+
+
+def choosing_sweeps(rows: int) -> int:
+    """In which a chain takes one of two open signs, so that its mirror image has the other.
+
+    Until then chance can carry it across 0. The variance of its steps falls as 1 / rows, and so does the wait.
+    """
+    return min(max(_CHOOSING_SWEEPS * _CHOOSING_ROWS // rows, _FEWEST_CHOOSING), _CHOOSING_SWEEPS)
 
 
 def has_swaps(outputs: Outputs) -> bool:
@@ -163,7 +174,7 @@ class Sampler:
         self._settle(self.chain(values), random)
         if not is_open:
             return None
-        self.run(values, CHOOSING_SWEEPS, random)
+        self.run(values, choosing_sweeps(len(values.holder)), random)
         return centre
 
     def start_from_matching(self, values: Values, random: Generator) -> None:
@@ -179,6 +190,10 @@ class Sampler:
         stream = Stream(random)
         self._compute_ratios(1, chain)
         run([(pairs.draw_sources, chain, stream)])
+        if self.has_swaps:  # a group's means depend on the matching unless its true pairs weigh alike
+            work = self.work
+            work.source[work.source == TAIL] = CORE
+            work.inverse_sd[:] = 1 / (values.scalars[SIGMA] * work.spread[self.inputs.group])
         draws = self._draw_coef(chain, _START_DRAWS, stream)
         if self.has_swaps and self._share_opposed(draws) > 0:
             draws = self._draw_coef(chain, _DOUBTING_DRAWS, stream)
