@@ -18,6 +18,7 @@ from pyro_shuffle.models.completion import MISSING, CompletionModel
 from pyro_shuffle.models.completion_design import completion_design
 from pyro_shuffle.ops.linking import completion, completion_moves
 from pyro_shuffle.ops.linking.arrays import LOCALITY
+from pyro_shuffle.ops.linking.completion_step import StepSampler
 from pyro_shuffle.ops.linking.records import ratios_at
 from pyro_shuffle.pooling.choice import WithPriors
 from pyro_shuffle.program.density import Density, State
@@ -246,12 +247,12 @@ def test_a_whole_sweep_keeps_the_posterior(design):
 
 
 def test_fitting_the_regressions_to_false_pairs_fails_that_test(monkeypatch):
-    fill = completion.StepSampler.fill
+    fill = StepSampler.fill
 
     def counting_every_row(self, layout, entries, columns, counted, near):
         fill(self, layout, entries, columns, np.ones_like(counted), near)
 
-    monkeypatch.setattr(completion.StepSampler, "fill", counting_every_row)
+    monkeypatch.setattr(StepSampler, "fill", counting_every_row)
     assert max(map(abs, geweke(Case(example("wrong links"), 300)).values())) > 5
 
 

@@ -98,7 +98,8 @@ def draw_linkages(
     quick = engine.quick_matchings(target, State(*(part[:1] for part in states))) if redraw and not fresh else None
     drawn = []
     for index, size in zip(order, copies, strict=True):
-        scores = target.run(states.point[index]).pairs
+        if quick is None or may_be_false:
+            scores = target.run(states.point[index]).pairs
         stored = states.matching[index]
         if redraw and target.rows.candidates is not None:
             matchings = drawn_links(target, states.point[index], stored, size, generator)

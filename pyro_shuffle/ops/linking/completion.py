@@ -4,8 +4,6 @@ Given the pairs, the missing cells and which pairs are false, each step is a reg
 model's own sampler updates it, once its columns have been filled in.
 """
 
-from copy import deepcopy
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +17,11 @@ from pyro_shuffle.ops.linking.arrays import (
     FAR,
     LOCALITY,
     NEAR,
-    SIGMA,
-    TAIL_SCALE,
-    TAIL_SHARE,
     Values,
 )
 from pyro_shuffle.ops.linking.completion_moves import Cells, Sides, Weigher, invert, redraw, swap
-from pyro_shuffle.ops.linking.records import Layout, Regressions, columns_at, lines_of, set_warp
+from pyro_shuffle.ops.linking.completion_step import StepSampler
+from pyro_shuffle.ops.linking.records import Layout, Regressions, columns_at
 from pyro_shuffle.ops.linking.settling import settle_noise
 from pyro_shuffle.ops.linking.sweep import SETTLING_STEPS, START_ROUNDS, Sampler
 
@@ -43,72 +39,6 @@ class CompletionValues(NamedTuple):
     false_pairs: Values  # of which only the rate, its coefficients and the locality are used
     scores: np.ndarray  # of the missing cells
     holder: np.ndarray  # (N,) each output's input
-
-
-class StepSampler:
-    """One step's regression. `blank` has zeros at the end of its terms, where the `columns` and the `noise` go."""
-
-    def __init__(self, blank: Sampler, columns: np.ndarray, weights: np.ndarray, noise: np.ndarray) -> None:
-        self.blank = blank
-        self.columns = columns
-        self.weights = weights
-        inputs = blank.inputs
-        self.noise = noise if len(inputs.noise_terms) else noise[:0]
-        self._known = inputs.row_terms.shape[1] - len(columns)
-        self._known_noise = len(inputs.noise_terms) - len(self.noise)
-        own = {name: getattr(inputs, name).copy() for name in ("row_terms", "noise_terms", "noise_gram")}
-        outputs = deepcopy(blank.outputs)
-        effects = blank.effects and replace(blank.effects, columns=blank.effects.columns.copy())
-        self.filled = Sampler(replace(inputs, **own), outputs, blank.priors, effects)
-
-    def describe(self, values: Values, layout: Layout, regressions: Regressions, step: int) -> None:
-        """Write what `values` determine into one step of `regressions`."""
-        self.blank.prepare(values)
-        inputs = self.blank.inputs
-        work = self.blank.work
-        rows = len(work.mean)
-        spread = work.spread
-        coef = values.coef[self._known : self._known + len(self.columns)]
-        regressions.mean[step, :rows] = work.mean
-        regressions.mean[step, rows:] = work.stranger_mean - spread * (inputs.typical_terms[:, self._known :] @ coef)
-        regressions.spread[step, :rows] = spread[inputs.group]
-        regressions.spread[step, rows:] = spread
-        regressions.inverse_sd[step, :rows] = work.inverse_sd
-        regressions.inverse_sd[step, rows:] = 1 / (values.scalars[SIGMA] * spread)
-        regressions.coef[step] = np.bincount(self.columns, coef * self.weights, regressions.coef.shape[1])
-        regressions.noise_coef[step, self.noise] = values.noise_coef[self._known_noise :]
-        regressions.tail[step] = values.scalars[[TAIL_SHARE, TAIL_SCALE]]
-        set_warp(layout, regressions, step, lines_of(values.warp))
-
-    def fill(
-        self, layout: Layout, entries: np.ndarray, columns: np.ndarray, counted: np.ndarray, near: np.ndarray | None
-    ) -> None:
-        """By input: the step's `entries`, all the `columns`, whether the row counts, and whether a stand-in owns it."""
-        blank = self.blank
-        inputs = self.filled.inputs
-        outputs = self.filled.outputs
-        if near is not None:
-            inputs.row_terms[:] = blank.inputs.row_terms
-            inputs.row_terms[near] = blank.inputs.typical_terms[inputs.group[near]]
-            inputs.noise_terms[:] = blank.inputs.noise_terms * ~near
-            if blank.effects is not None and self.filled.effects is not None:
-                self.filled.effects.columns[:] = blank.effects.columns * (blank.effects.of_groups[:, None] | ~near)
-        inputs.row_terms[:, self._known :] = columns[:, self.columns] * self.weights
-        inputs.noise_terms[self._known_noise :] = columns[:, self.noise].T
-        outputs.seen[:] = layout.seen[entries] & counted
-        outputs.lower[:] = layout.lower[entries] * outputs.seen
-        outputs.upper[:] = layout.upper[entries] * outputs.seen
-        terms = np.vstack([outputs.seen, inputs.noise_terms * outputs.seen])
-        inputs.noise_gram[:] = terms @ terms.T / max(outputs.seen.sum(), 1)
-
-    def draw_from_group_means(self, values: Values, random: Generator) -> tuple[np.ndarray, bool]:
-        """As for a `Sampler` whose outputs are shuffled."""
-        filled = self.filled
-        shuffled = replace(filled.outputs, starts=filled.outputs.starts[[0, -1]])
-        return Sampler(filled.inputs, shuffled, filled.priors, filled.effects).draw_from_group_means(values, random)
-
-    def mirror(self, values: Values, centre: np.ndarray) -> None:
-        values.coef[:] = 2 * centre - values.coef
 
 
 class CompletionSampler:
@@ -244,14 +174,13 @@ class CompletionSampler:
         inputs = self._inputs
         outputs = invert(values.holder)
         own = columns = columns_at(layout, self.levels, inputs, outputs)
-        near = None
-        if self.at_large is not None:
-            near = sources == NEAR
+        near = sources == NEAR
+        if near.any():
             columns = own.copy()
             columns[near] = columns_at(layout, self.levels, len(inputs) + self.sides.group[near], outputs[near])
         for step, variable, first in zip(self.steps, layout.variable, layout.first_entry, strict=False):
             if variable < layout.num_inputs:
-                step.fill(layout, first + self.levels[:, variable], own, self.sides.real, None)
+                step.fill(layout, first + self.levels[:, variable], own, self.sides.real, np.zeros_like(near))
             else:
                 step.fill(layout, first + self.levels[outputs, variable], columns, sources != FAR, near)
 

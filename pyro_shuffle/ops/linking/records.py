@@ -12,7 +12,7 @@ import numpy as np
 from pyro_shuffle.ops._draws_numba import compiled
 from pyro_shuffle.ops.bundles import Bundle, Flags, IndexMatrix, Indices, Matrix, Vector
 from pyro_shuffle.ops.linking.draws import normal_mass
-from pyro_shuffle.ops.linking.scores import piece_of, warp_lines
+from pyro_shuffle.ops.linking.scores import piece_of
 
 _TINY = 1e-300
 
@@ -57,7 +57,7 @@ class Regressions(Bundle):
 
 @compiled
 def set_warp(layout: Layout, regressions: Regressions, step: int, lines: np.ndarray) -> None:
-    """`lines` (2, pieces) hold the intercept and the slope of each piece of one step's warp."""
+    """The first two rows of `lines` hold the intercept and the slope of each piece of one step's warp."""
     warped = regressions.warped
     for entry in range(layout.first_entry[step], layout.first_entry[step + 1]):
         lower = layout.lower[entry]
@@ -67,10 +67,6 @@ def set_warp(layout: Layout, regressions: Regressions, step: int, lines: np.ndar
         warped[entry, 2] = (1.0 if lower < upper else lines[1, piece]) / layout.at_large[entry]
         piece = piece_of(upper)
         warped[entry, 1] = lines[0, piece] + lines[1, piece] * upper
-
-
-def lines_of(warp: np.ndarray) -> np.ndarray:
-    return warp_lines(warp)[:2]
 
 
 @compiled

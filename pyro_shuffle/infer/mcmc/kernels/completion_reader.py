@@ -15,8 +15,9 @@ from pyro_shuffle.models import mismatch
 from pyro_shuffle.models.completion import MISSING
 from pyro_shuffle.models.completion_design import CompletionDesign
 from pyro_shuffle.ops.linking.arrays import Outputs
-from pyro_shuffle.ops.linking.completion import CompletionSampler, CompletionValues, StepSampler
+from pyro_shuffle.ops.linking.completion import CompletionSampler, CompletionValues
 from pyro_shuffle.ops.linking.completion_moves import Cells, Sides
+from pyro_shuffle.ops.linking.completion_step import StepSampler
 from pyro_shuffle.ops.linking.records import Layout, Regressions, set_warp
 from pyro_shuffle.ops.linking.sweep import Sampler
 from pyro_shuffle.program.target import Run, Target
