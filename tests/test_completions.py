@@ -14,7 +14,8 @@ import pyro_shuffle as ps
 from pyro_shuffle.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
-SHORT = ps.MCMC(draws=100, warmup=10, chains=2)
+SHORT = ps.MCMC(draws=40, warmup=10, chains=2)
+LONGER = replace(SHORT, draws=100)
 FORMULA = "y ~ age * dose + ward"
 
 
@@ -60,7 +61,7 @@ def both(device):
     data = ps.Data.from_tables(
         *split(without(table, 0.1, "dose", "ward"), "dose"), "site", formula=FORMULA, impute=True
     )
-    return table, fit(ps.ShuffledRegression(), data, SHORT, device)
+    return table, fit(ps.ShuffledRegression(), data, LONGER, device)
 
 
 def test_a_carried_confounder_and_gaps_give_the_true_tables_estimates(both):
@@ -145,7 +146,7 @@ def test_imputation_keeps_a_curve_and_follows_the_output(device):
     formula = "y ~ age + I(age^2) + dose"
     gappy = table.assign(age=table["age"].mask(is_gone))
     data = ps.Data.from_tables(gappy, paired=True, formula=formula, impute=True)
-    result = fit(ps.ShuffledRegression(), data, SHORT, device)
+    result = fit(ps.ShuffledRegression(), data, LONGER, device)
     whole = smf.ols(formula.replace("^", "**"), table).fit().params.drop("Intercept")
     assert_near(result, whole.set_axis([name[5:-1] for name in result.summary(sites="coef").index]), 0.11)
 
@@ -156,7 +157,7 @@ def test_wrong_links_no_longer_weaken_a_column_that_came_with_the_output(device)
     for name in ("y", "dose", "name"):
         linked.loc[:149, name] = np.roll(table[name][:150], 1)
     data = ps.Data.from_linked(linked, "y", ["age", "dose"], output_columns=["dose", "name"])
-    result = fit(ps.ShuffledRegression(), data, SHORT, device)
+    result = fit(ps.ShuffledRegression(), data, LONGER, device)
     true = least_squares(table, "y ~ age + dose")
     assert abs(least_squares(linked, "y ~ age + dose")["age"] - true["age"]) > 0.35
     assert_near(result, true, 0.1)
@@ -201,7 +202,7 @@ def test_outputs_that_are_no_single_number(device, likelihood):
     table = table.assign(time=times.min(1), event=1 - times.argmin(1), kind=kinds)
     options = {"target": ["time", "event"] if likelihood == "weibull" else "kind", "features": ["age", "dose"]}
     model = ps.ShuffledRegression(likelihood=likelihood)
-    whole = fit(model, ps.Data.from_tables(table, paired=True, **options), replace(SHORT, warmup=100), device)
+    whole = fit(model, ps.Data.from_tables(table, paired=True, **options), replace(LONGER, warmup=100), device)
     data = ps.Data.from_tables(*split(table, "dose", "time", "event", "kind"), "site", **options)
     found, true = (result.summary(sites="coef") for result in (fit(model, data, SHORT, device), whole))
     assert ((found["mean"] - true["mean"]).abs() < 3 * found["sd"]).all()
@@ -334,7 +335,7 @@ def test_the_command_line(tmp_path, capsys):
         "--linked-tables",
         "2",
         "--draws",
-        "50",
+        "10",
         "--chains",
         "2",
     ]

@@ -240,7 +240,9 @@ LAYOUTS = [
 def test_pairs_in_doubt(case, layout, linking, device, tmp_path):
     inputs, answers = tables(case, 300, size=3)
     data = build(case, inputs, answers, layout)
-    result = fit(model(case), data, ps.MCMC(40, 80, thin=1), device, linking=linking)
+    is_fused = linking == "flexible" and case in ("ordinal", "cox") and device.type == "cpu"
+    method = ps.MCMC(40, chains=2) if is_fused else ps.MCMC(40, 80, thin=1)
+    result = fit(model(case), data, method, device, linking=linking)
     assert (result.linking is None) == (linking == "joint")
     assert_near_the_truth(case, result)
     result.save(tmp_path / "fit.nc")

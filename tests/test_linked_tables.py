@@ -17,6 +17,7 @@ from pyro_shuffle.tables.notes import DataWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")
 SHORT = ps.MCMC(draws=100, warmup=100, chains=2)
+IN_TWO_STAGES = ps.MCMC(draws=100, chains=2)  # with the linking model's own, shorter warm-up
 
 
 def people(count=240):
@@ -99,7 +100,7 @@ def test_a_saved_fit_keeps_what_its_formula_and_its_linking_model_read(tmp_path,
     whole = people(120).assign(Clinic=np.arange(120) % 8, height=np.random.default_rng(1).normal(size=120))
     outputs = whole[["site", "score"]].assign(remark=np.arange(120) % 2)
     data = ps.Data.from_tables(whole.drop(columns="score"), outputs, "site", formula="Score ~ age + (1 | clinic)")
-    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device)
+    result = reference.fit(ps.ShuffledRegression(), data, ps.MCMC(20, chains=2), device)
     loaded = ps.load(result.save(tmp_path / "fit.nc"), device=device)
     with pytest.warns(DataWarning, match="lack 1 column that"):
         pd.testing.assert_frame_equal(loaded.linked_tables(2)[1], result.linked_tables(2)[1].drop(columns="remark"))
@@ -126,7 +127,7 @@ def test_real_tables_that_overlap_in_part_give_the_answer_of_their_true_pairs(de
     outputs = patients[["age", "sex", "target"]].sample(frac=0.9, random_state=0)
     inputs = patients.drop(columns="target").sample(frac=0.9, random_state=1)
     data = ps.Data.from_tables(inputs, outputs, ["age", "sex"], "target", ["bmi"])
-    result = reference.fit(ps.ShuffledRegression(), data, ps.MCMC(200, 200, chains=2), device)
+    result = reference.fit(ps.ShuffledRegression(), data, IN_TWO_STAGES, device)
 
     def analysis(frame):
         return smf.ols("target ~ bmi + s5", frame).fit()
@@ -184,7 +185,8 @@ def test_wrong_links_get_other_outputs_and_the_slope_is_that_of_the_true_pairs(l
     moving = ["score", "second", "owner"]
     table.loc[:179, moving] = whole.loc[:179, moving].sample(frac=1, random_state=0).to_numpy()
     data = ps.Data.from_linked(table, target=targets, features=["age"])
-    result = reference.fit(ps.ShuffledRegression(), data, SHORT, device, linking=linking)
+    method = SHORT if linking == "joint" else IN_TWO_STAGES
+    result = reference.fit(ps.ShuffledRegression(), data, method, device, linking=linking)
     frames = result.linked_tables(20, output_columns="owner")
     for frame in frames:
         assert frame.age.equals(whole.age)

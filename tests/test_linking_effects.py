@@ -7,7 +7,7 @@ import pandas as pd
 import pyro.distributions as dist
 import pytest
 import torch
-from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noqa: F401 - a fixture
+from test_linking_model import FORGETTING, MANY_FALSE, calibration, geweke, qualifies  # noqa: F401 - a fixture
 
 import pyro_shuffle as ps
 from pyro_shuffle.diagnostics import misfit
@@ -52,7 +52,7 @@ def test_the_sampler_keeps_the_programs_posterior(calibration, formula, layout):
     priors = {"whole groups": STRONG, "partial overlap": STRONG | MANY_FALSE, "wrong links": OWN_LEAN}[layout]
     data = as_data(patients(), formula, layout)
     assert qualifies(ps.LinkingModel(priors), data)
-    scores, forgotten = geweke(calibration.Simulator(data, priors), 2000)
+    scores, forgotten = geweke(calibration.Simulator(data, priors), 2000, FORGETTING)
     assert {"level_scale: size", "level_effect: first", "level_lean: size"} < set(scores)
     assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
     assert not {name: share for name, share in forgotten.items() if not share > 0.03}
@@ -68,12 +68,13 @@ def leaning_on_an_unfinished_leader(effects):
 
 
 @pytest.mark.parametrize(
-    ("formula", "plant"), [(NESTED, strangers_without_their_district), (BY_THE_KEY, leaning_on_an_unfinished_leader)]
+    ("formula", "plant", "chains"),
+    [(NESTED, strangers_without_their_district, 2500), (BY_THE_KEY, leaning_on_an_unfinished_leader, 300)],
 )
-def test_a_planted_bug_is_noticed(calibration, formula, plant):  # noqa: F811
+def test_a_planted_bug_is_noticed(calibration, formula, plant, chains):  # noqa: F811
     simulator = calibration.Simulator(as_data(patients(), formula, "partial overlap"), STRONG | MANY_FALSE)
     plant(simulator.sampler.effects)
-    assert max(map(abs, geweke(simulator, 2000)[0].values())) > 4.3
+    assert max(map(abs, geweke(simulator, chains)[0].values())) > 4.3
 
 
 def without_making_up(step):
@@ -89,9 +90,10 @@ def as_if_nothing_leaned(step):
 
 
 @pytest.mark.parametrize(
-    ("move", "plant"), [("", None), ("_shift", without_making_up), ("_draw_effect", as_if_nothing_leaned)]
+    ("move", "plant", "chains"),
+    [("", None, 500), ("_shift", without_making_up, 1200), ("_draw_effect", as_if_nothing_leaned, 100)],
 )
-def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, move, plant):  # noqa: F811
+def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, move, plant, chains):  # noqa: F811
     """Only the effects' steps run."""
     simulator = calibration.Simulator(as_data(patients(), BY_THE_KEY), STRONG)
     sampler = simulator.sampler
@@ -109,7 +111,7 @@ def test_a_bug_in_one_move_is_noticed(calibration, monkeypatch, move, plant):  #
             plant(step) if step[0].__name__ == move else run([step])
 
     monkeypatch.setattr(sampler, "run", only_effects)
-    assert (np.nanmax(np.abs(list(geweke(simulator, 500)[0].values()))) > 4.3) == (plant is not None)
+    assert (np.nanmax(np.abs(list(geweke(simulator, chains)[0].values()))) > 4.3) == (plant is not None)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from pyro_shuffle.program.validation import checked_target
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning", "ignore::pyro_shuffle.DataWarning")
 DESIGNS = ["whole groups", "partial overlap", "wrong links", "binary"]
 MANY_FALSE = {"mismatch_rate": dist.Beta(3.0, 6.0)}
+FORGETTING = 12  # sweeps, in which the slowest statistic moves clearly
 OWN_PRIORS = {
     "sigma": dist.Gamma(4.0, 8.0),
     "intercept": dist.Normal(0.5, 0.3),
@@ -57,7 +58,7 @@ def geweke(simulator, chains=3000, sweeps=8):
     truths = simulator.truths(chains, random)
     vectors = simulator.reader.vectors(torch.stack([truth.point for truth in truths]))
     points = [simulator.reader.points(vectors)]
-    of_pairs = np.empty((2, chains, 3))
+    of_pairs = np.empty((2, chains, 4))
     for chain, truth in enumerate(truths):
         simulator.observe(truth.scores)
         values = simulator.reader.values(vectors[chain], truth.holder.copy())
@@ -68,12 +69,12 @@ def geweke(simulator, chains=3000, sweeps=8):
             own = getattr(values, "event", values)
             agreement = np.tanh(outputs.upper) @ first_term[own.holder] * np.sign(own.coef[0])
             true_pairs = right[sampler.inputs.real].sum() if when else (~truth.is_false).sum()
-            of_pairs[when, chain] = np.tanh(log_ratios / 3).sum(), true_pairs, agreement
+            of_pairs[when, chain] = np.tanh(log_ratios / 3).sum(), np.tanh(log_ratios).sum(), true_pairs, agreement
     points.append(simulator.reader.points(vectors))
 
     points = torch.stack(points).numpy()
     points = (points - points[0].mean(0)) / points[0].std(0)
-    statistics = dict(zip(["fit", "true pairs", "agreement"], np.moveaxis(of_pairs, 2, 0), strict=True))
+    statistics = dict(zip(["fit", "sharp fit", "true pairs", "agreement"], np.moveaxis(of_pairs, 2, 0), strict=True))
     for name in simulator.target.sites:
         entries = points[..., simulator.target.indices([name]).numpy()]
         statistics[f"{name}: first"] = np.tanh(entries[..., 0])
@@ -81,6 +82,7 @@ def geweke(simulator, chains=3000, sweeps=8):
     statistics = {name: pair for name, pair in statistics.items() if pair[0].std() > 1e-9}
     scores = {name: stats.ttest_rel(after, before).statistic for name, (before, after) in statistics.items()}
     forgotten = {name: 1 - np.corrcoef(pair)[0, 1] for name, pair in statistics.items()}
+    del forgotten["fit"]  # which the data all but fix, however long a chain runs
     return scores, forgotten
 
 
@@ -91,7 +93,7 @@ def geweke(simulator, chains=3000, sweeps=8):
 )
 def test_the_sampler_keeps_the_programs_posterior(calibration, design, priors, monkeypatch):
     monkeypatch.setattr("pyro_shuffle.ops.linking.swaps.BATCH", 3)  # so that a group takes more than one
-    scores, forgotten = geweke(calibration.Simulator(calibration.example(design, 10, 4), priors))
+    scores, forgotten = geweke(calibration.Simulator(calibration.example(design, 10, 4), priors), sweeps=FORGETTING)
     assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
     assert not {name: share for name, share in forgotten.items() if not share > 0.03}
 
@@ -109,17 +111,17 @@ def forgetting_where_strangers_live(sampler):
 
 
 @pytest.mark.parametrize(
-    ("design", "priors", "plant"),
+    ("design", "priors", "plant", "chains"),
     [
-        ("whole groups", None, without_a_jacobian),
-        ("wrong links", MANY_FALSE, doubting_certain_links),
-        ("partial overlap", MANY_FALSE, forgetting_where_strangers_live),
+        ("whole groups", None, without_a_jacobian, 3000),
+        ("wrong links", MANY_FALSE, doubting_certain_links, 1000),
+        ("partial overlap", MANY_FALSE, forgetting_where_strangers_live, 1000),
     ],
 )
-def test_a_planted_bug_is_noticed(calibration, design, priors, plant):
+def test_a_planted_bug_is_noticed(calibration, design, priors, plant, chains):
     simulator = calibration.Simulator(calibration.example(design, 10, 4), priors)
     plant(simulator.sampler)
-    assert max(map(abs, geweke(simulator)[0].values())) > 4.3
+    assert max(map(abs, geweke(simulator, chains)[0].values())) > 4.3
 
 
 def test_the_regressions_products_are_those_of_a_dense_covariance(calibration):

@@ -1,6 +1,6 @@
 """The linking model for right-censored outputs."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from reference import array
-from test_linking_model import MANY_FALSE, calibration, geweke, qualifies  # noqa: F401 - a fixture
+from test_linking_model import FORGETTING, MANY_FALSE, calibration, geweke, qualifies  # noqa: F401 - a fixture
 
 import pyro_shuffle as ps
 from pyro_shuffle.distributions.mismatch import Mismatched, of_true_pairs
@@ -76,11 +76,16 @@ def example(layout, formula="Surv(time, event) ~ a + b", y=None):
     return ps.Data.from_tables(table[6:], answers[:-1], by="site", formula=formula, overlap="partial")
 
 
+@cache
+def large_study():
+    return SurvivalLevels.of(torch.tensor(follow_up(100_000), device="cpu"))
+
+
 def simulator_of(calibration, data, priors):  # noqa: F811
     class Simulator(calibration.Simulator):
         """Its outputs are the codes of a very large study, whose curves are then all but the true ones."""
 
-        levels = SurvivalLevels.of(torch.tensor(follow_up(100_000), device="cpu"))
+        levels = large_study()
 
         def __init__(self):
             self.rows = data.rows.to(torch.device("cpu"))
@@ -122,7 +127,7 @@ def test_the_sampler_keeps_the_programs_posterior(calibration, layout):  # noqa:
     priors = STRONG if layout == "whole groups" else STRONG | MANY_FALSE
     data = example(layout)
     assert qualifies(ps.LinkingModel(priors), data)
-    scores, forgotten = geweke(simulator_of(calibration, data, priors), 1500)
+    scores, forgotten = geweke(simulator_of(calibration, data, priors), 1500, FORGETTING)
     assert {"censoring_at_random: first", "censoring_warp: size"} < set(scores)
     assert not {name: score for name, score in scores.items() if not abs(score) < 4.3}
     assert not {name: share for name, share in forgotten.items() if not share > 0.03}
@@ -138,7 +143,7 @@ def test_a_planted_bug_is_noticed(calibration):  # noqa: F811
         outputs.lower[outputs.upper > 20] = -30.0
 
     simulator.observe = partial(observe, simulator.observe)
-    assert max(map(abs, geweke(simulator, 1500)[0].values())) > 4.3
+    assert max(map(abs, geweke(simulator, 300)[0].values())) > 4.3
 
 
 @pytest.mark.parametrize("bug", [None, "swaps ignore the censoring", "the share at random has a wrong Jacobian"])

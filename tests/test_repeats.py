@@ -22,7 +22,7 @@ from pyro_shuffle.posterior.values import site_values
 from pyro_shuffle.program.isolation import isolated, own_stream
 from pyro_shuffle.program.validation import checked_target
 
-SHORT = ps.MCMC(400, 200)
+SHORT = ps.MCMC(400, chains=2)
 ALIKE = {"level_scale": dist.Gamma(6.0, 6.0), "sigma": dist.Gamma(6.0, 15.0)}
 
 

@@ -24,8 +24,10 @@ X = np.array([-1.4, 0.2, 1.1, -0.6, 0.9, -1.0, 0.1, 1.6])
 Y = np.array([1.2, -1.9, 0.6, 1.5, -0.2, 2.3, -1.1, 0.4])
 GROUPS = np.array([0, 0, 0, 1, 1, 2, 2, 2])
 TABLE = pd.DataFrame({"x": X, "y": Y, "key": GROUPS})
+SHUFFLED = ps.Data(X[:, None], Y, GROUPS)
 SHORT = ps.MCMC(20, 20, 2)
 SIGMA, RATE = 0.6, 0.3
+FIRST_STAGE = []
 
 
 def linker(data):
@@ -70,10 +72,28 @@ def shuffles(x, groups):
         yield stats.norm.logpdf(y, 0.3 * x).sum(), x, y
 
 
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    """No test here reads a finding."""
+    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
+
+
 @pytest.fixture
 def unspread(monkeypatch):
     """Without the sandwich, the draws given a pairing are the model's own posterior."""
     monkeypatch.setattr(stages, "adjusted", lambda density, points, *rest: sandwich.Adjusted(points, ""))
+
+
+@pytest.fixture
+def one_first_stage(monkeypatch):
+    """For fits that differ only in their second."""
+
+    def once(right, *arguments):
+        if not FIRST_STAGE:
+            FIRST_STAGE.append(right(*arguments))
+        return FIRST_STAGE[0]
+
+    monkeypatch.setattr(stages, "first_stage", partial(once, stages.first_stage))
 
 
 def check_pooled(model, data, pairings, device):
@@ -90,17 +110,17 @@ def built_in(**priors):
 
 
 @pytest.mark.parametrize("model", [built_in(), line], ids=["built in", "a function"])
-def test_the_draws_are_the_posteriors_given_the_linking_models_pairings(model, device, unspread):
-    check_pooled(model, ps.Data(X[:, None], Y, GROUPS), shuffles(X, GROUPS), device)
+def test_the_draws_are_the_posteriors_given_the_linking_models_pairings(model, device, unspread, one_first_stage):
+    check_pooled(model, SHUFFLED, shuffles(X, GROUPS), device)
 
 
-def test_a_fault_in_the_pooling_is_noticed(device, unspread, monkeypatch):
+def test_a_fault_in_the_pooling_is_noticed(device, unspread, one_first_stage, monkeypatch):
     def by_first_pairing(target, engine, tables, *rest, **options):
         return refit.refit(target, engine, tables[:1].expand_as(tables), *rest, **options)
 
     monkeypatch.setattr(stages, "refit", by_first_pairing)
     with pytest.raises(Mismatch):
-        check_pooled(built_in(), ps.Data(X[:, None], Y, GROUPS), shuffles(X, GROUPS), device)
+        check_pooled(built_in(), SHUFFLED, shuffles(X, GROUPS), device)
 
 
 @pytest.mark.parametrize("model", [built_in(mismatch_rate=RATE), line], ids=["built in", "a function"])
@@ -170,7 +190,6 @@ def test_a_sandwich_over_single_rows_is_noticed(device, monkeypatch):
         check_clustered("normal", device)
 
 
-SHUFFLED = ps.Data(X[:, None], Y, GROUPS)
 LINKED = ps.Data.from_linked(TABLE, "y", ["x"])
 OWN_KERNELS = ps.MCMC(20, 20, 2, [ps.kernels.HMC(), ps.kernels.Swaps()])
 CHOICES = {  # the model, the data, the method, `linking`, and whether there are two stages

@@ -40,7 +40,7 @@ def test_single_draws_keep_the_programs_posterior(calibration, monkeypatch, plan
     simulator = calibration.Simulator(data, MANY_FALSE)
     if plant is not None:
         plant(simulator.sampler)
-    scores, forgotten = geweke(simulator, 1200)
+    scores, forgotten = geweke(simulator, 2400 if plant is leaving_out_the_typical_terms else 1200)
     assert (max(map(abs, scores.values())) > 4.3) == (plant is not None)
     assert min(forgotten.values()) > 0.03
 
