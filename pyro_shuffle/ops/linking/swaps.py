@@ -5,11 +5,16 @@ source is FAR. Each position's *seat* holds those numbers, so a swap reads one c
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from pyro_shuffle.ops._bundles_numba import Stream
 from pyro_shuffle.ops._draws_numba import compiled
+from pyro_shuffle.ops._lanes import WIDTH, row_address
 from pyro_shuffle.ops._steps_numba import Steps
 from pyro_shuffle.ops.linking.arrays import Chain
 from pyro_shuffle.ops.linking.scores import hold, source_normal
@@ -18,8 +23,8 @@ from pyro_shuffle.ops.linking.scores import hold, source_normal
 _LEVEL, _PULL, _WEIGHT, _ROW = range(4)
 _OUTPUT = 4
 
-BATCH = 256
-"""Offers whose seats are fetched together. Fetched one by one, each would be waited for in a large group."""
+BATCH = 64
+"""Offers that are drawn before any is judged, so that in a large group their seats have time to arrive from memory."""
 
 
 def swap_steps(chain: Chain, rounds: int, random: Stream) -> Steps:
@@ -38,6 +43,20 @@ def partner(position: int, start: int, end: int, turn: int, reach: float) -> int
     size = end - start
     other = position + (1 + int(reach**3 * (size - 1)) if turn % 2 else int(reach * size))
     return other - size * (other >= end)
+
+
+@intrinsic
+def _fetch(typing: Any, seats: Any, position: Any) -> Any:
+    """Start to bring a seat into the processor's cache."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        seat = row_address(context, builder, seats, *values, ir.VectorType(ir.DoubleType(), WIDTH))
+        address = builder.bitcast(seat, ir.IntType(8).as_pointer())
+        options = [ir.IntType(32)(option) for option in (0, 3, 1)]  # to read; to keep near; as data
+        kind = ir.FunctionType(ir.VoidType(), [one.type for one in (address, *options)])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind), [address, *options])
+
+    return types.void(seats, types.int64), build
 
 
 @compiled
@@ -71,7 +90,6 @@ def _swap(chain: Chain, rounds: int, batch: int, random: Stream) -> None:
     starts = chain.outputs.starts
     partners = np.empty(batch, np.int64)
     limits = np.empty(batch)
-    changes = np.empty((batch, _OUTPUT))  # in the output, for the input that is offered another
     for index in range(len(starts) - 1):
         start = starts[index]
         end = starts[index + 1]
@@ -80,16 +98,15 @@ def _swap(chain: Chain, rounds: int, batch: int, random: Stream) -> None:
                 count = min(batch, end - first)
                 for n in range(count):
                     partners[n] = partner(first + n, start, end, turn, random.random())
+                    _fetch(seats, partners[n])
                     limits[n] = -random.standard_exponential()
                 for n in range(count):
-                    for k in range(_OUTPUT):
-                        changes[n, k] = seats[partners[n], _OUTPUT + k] - seats[first + n, _OUTPUT + k]
-                for n in range(count):
-                    a = first + n
-                    b = partners[n]
-                    gain = (int(seats[a, _WEIGHT] > 0) - int(seats[b, _WEIGHT] > 0)) * changes[n, _ROW]
+                    a = np.uint64(first + n)  # unsigned, or each index would be tested for its sign
+                    b = np.uint64(partners[n])
+                    counted = int(seats[a, _WEIGHT] > 0) - int(seats[b, _WEIGHT] > 0)
+                    gain = counted * (seats[b, _OUTPUT + _ROW] - seats[a, _OUTPUT + _ROW])
                     for k in range(_ROW):
-                        gain += (seats[a, k] - seats[b, k]) * changes[n, k]
+                        gain += (seats[a, k] - seats[b, k]) * (seats[b, _OUTPUT + k] - seats[a, _OUTPUT + k])
                     accepted = 1.0 * (gain > limits[n])  # a branch would often be mispredicted
                     for k in range(_OUTPUT):
                         change = accepted * (seats[b, k] - seats[a, k])
