@@ -1,6 +1,7 @@
-"""What makes NCFR's chains agree, and how their agreement is judged."""
+"""How NCFR's kernel reads a model, what makes its chains agree, and how their agreement is judged."""
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -12,6 +13,7 @@ import pyro_shuffle as ps
 from pyro_shuffle.diagnostics.chains import chain_findings, watched
 from pyro_shuffle.ncfr.moves.missing import draw_given_observed
 from pyro_shuffle.ncfr.pace import Pace, affordable_passes
+from pyro_shuffle.ncfr.parameters import SHARED
 from pyro_shuffle.ncfr.reader import Reader
 from pyro_shuffle.ncfr.usual_priors import usual_priors
 from pyro_shuffle.program.isolation import isolated
@@ -25,6 +27,35 @@ def reader_and_parameters(model, chains=1, **problem):
         target = target_of(model, data.rows)
         reader = Reader(target)
         return reader, reader.points.read(target.first_point(0.5).repeat(chains, 1))
+
+
+def follows_a_switch():
+    return 1.0 + pyro.sample("switch", dist.Bernoulli(1e-6))
+
+
+READINGS = {
+    "the default": (ps.NCFR(), True),
+    "constants": (ps.NCFR(2, direct=False, priors={"slope_variance": 0.5}), True),
+    "another prior": (ps.NCFR(priors={"sigma": dist.HalfNormal(1.0), "loadings": dist.Laplace(0.0, 1.0)}), True),
+    "other coordinates": (ps.NCFR(priors={"direct_variance": dist.Uniform(0.0, 5.0)}), False),
+    "one sigma": (ps.NCFR(noise="isotropic"), False),
+    "a value that is constant at nearly all points": (ps.NCFR(priors={"slope_variance": follows_a_switch}), False),
+}
+
+
+@pytest.mark.parametrize("case", READINGS)
+def test_points_are_read_and_written_as_the_model_has_them(case):
+    model, has_layout = READINGS[case]
+    rows = Problem(floor=True).data(CPU).rows
+    with isolated(rows, 0):
+        target = target_of(model, rows)
+        points = Reader(target).points
+        first, second = (target.first_point(1.0)[None] for _ in range(2))
+        expected = vars(points.read_run(target.run(first[0])))
+        assert (points._layout is not None) == has_layout
+        for found in (points.read(first), points.read(points.write(second, points.read(first), set(target.sites)))):
+            for name in (*SHARED, "factors"):
+                torch.testing.assert_close(getattr(found, name), expected[name])
 
 
 def test_the_compiled_sweep_reads_its_priors_from_the_trace():

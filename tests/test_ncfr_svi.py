@@ -17,6 +17,7 @@ def test_a_guide_that_starts_from_few_rows_reaches_the_posterior_of_all(device, 
     exact = fit(model, data, ps.MCMC(100, 42, 2, thin=1), device)
     # The start is then about three posterior deviations away, so the gradients must do the work.
     monkeypatch.setattr("pyro_shuffle.ncfr.svi.START_ROWS", 150)
+    monkeypatch.setattr("pyro_shuffle.ncfr.svi._START_SWEEPS", 62)
     guided = fit(model, data, ps.SVI(steps=300, batch_size=400, draws=200), device)
 
     found, expected = (result.factors() for result in (guided, exact))
