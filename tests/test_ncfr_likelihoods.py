@@ -173,10 +173,10 @@ def test_wrong_links_are_found_among_counts(device):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(120, 3))
     x[:4] = 1.5 * np.array([[1, 1, 1], [-1, -1, -1], [1, -1, 1], [-1, 1, -1]])
-    y = observe("poisson", x @ rng.normal(0, 0.5, (3, 10)), rng)[np.r_[1, 0, 3, 2, 4:120]]
+    y = observe("poisson", x @ rng.normal(0, 0.5, (3, 20)), rng)[np.r_[1, 0, 3, 2, 4:120]]
     table = pd.DataFrame(x).add_prefix("x").join(pd.DataFrame(y).add_prefix("y"))
     data = ps.Data.from_linked(table, list(table.columns[3:]))
-    result = fit(ps.NCFR(1, likelihood="poisson"), data, ps.MCMC(20, 42, 2, thin=1), device)
+    result = fit(ps.NCFR(1, likelihood="poisson"), data, ps.MCMC(20, 42, 4, thin=1), device)
     best = result.matches(1).sort_values("output")["input"].to_numpy()
     assert list(best[:4]) == [1, 0, 3, 2] and (best[4:] == np.arange(4, 120)).mean() > 0.97
 

@@ -10,7 +10,7 @@ from pyro_shuffle.cli import main
 pytestmark = pytest.mark.filterwarnings("default::pyro_shuffle.FitWarning")
 
 ROWS, TARGETS = 200, [f"y{column}" for column in range(12)]
-FIT = f"--model ncfr --target {' '.join(TARGETS)} --draws 20 --warmup 42 --chains 2 --seed 0 --out out"
+FIT = f"--model ncfr --target {' '.join(TARGETS)} --chains 2 --seed 0 --out out"
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_two_files_with_uneven_plates(flags, tables, device):
     plates = np.repeat(np.arange(50), [1, 2, 3, 4, 10] * 10)
     inputs.assign(plate=plates).to_csv("in.csv", index=False)
     outputs.assign(plate=plates).iloc[owners].to_csv("out.csv", index=False)
-    assert main(f"fit in.csv out.csv --by plate {FIT} {flags} --device {device}".split()) == 0
+    assert main(f"fit in.csv out.csv --by plate {FIT} --draws 20 --warmup 42 {flags} --device {device}".split()) == 0
     assert (likeliest() == owners).mean() > 0.9
     result = ps.load("out/fit.nc")
     assert "ess" in [finding.code for finding in result.diagnose()]
@@ -56,6 +56,6 @@ def test_two_files_with_uneven_plates(flags, tables, device):
 def test_one_file_with_swapped_samples(flags, tables, device):
     (inputs, outputs), owners = tables, np.r_[1, 2, 0, 4, 3, 5:ROWS]
     inputs.join(outputs.iloc[owners].reset_index(drop=True)).to_csv("linked.csv", index=False)
-    assert main(f"fit linked.csv --linked {FIT} {flags} --device {device}".split()) == 0
+    assert main(f"fit linked.csv --linked {FIT} --draws 30 --warmup 70 {flags} --device {device}".split()) == 0
     wrong = likeliest() != owners
     assert wrong[:5].sum() <= 1 and wrong[5:].sum() <= 2
