@@ -13,6 +13,8 @@ GPU_TESTS := capture captured_sweeps triton geweke matching swaps kernels nuts s
 demo: .venv/installed
 	$(BIN)/pyro-shuffle demo
 
+# The tests start many processes, and each would compile the package anew if it could keep no bytecode.
+test: export PYTHONDONTWRITEBYTECODE =
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 	OMP_NUM_THREADS=1 PYTHONPATH=.venv/arviz1 $(BIN)/python -m pytest -n 2 tests/test_arviz.py tests/test_saving.py::test_arviz_opens_the_file $(ARGS)

@@ -128,7 +128,7 @@ def others(device: str, scale: int) -> None:
             lambda place, steps: time_draws(ps.LinkingModel(), linked, place, 4, 5 * steps, steps)
         ),
         f"A sweep of NCFR on {len(wide):,} rows": (
-            lambda place, steps: time_draws(ps.NCFR(gates="constant"), wide, place, 1, 2, steps)
+            lambda place, steps: time_draws(ps.NCFR(), wide, place, 1, 2, steps)
         ),
     }
     for name, work in works.items():

@@ -199,11 +199,12 @@ class Substitute(Messenger):
 class Start(Substitute):
     """Chooses a first value for each site as it appears, and records the site."""
 
-    def __init__(self, like: Tensor, jitter: float) -> None:
+    def __init__(self, like: Tensor, jitter: float, may_have_modules: bool = True) -> None:
         super().__init__({}, {}, {})
         self._like = like
         self._jitter = jitter
-        self._mode = self._stand_ins
+        if may_have_modules:  # looking for their parameters slows every call of torch
+            self._mode = self._stand_ins
 
     def raw(self, msg: dict[str, Any]) -> Tensor:
         name = msg["name"]

@@ -214,7 +214,7 @@ class Target:
 
     def first_point(self, jitter: float) -> Tensor:
         """Fresh weights for a network, and the middle of each other prior, moved at random by `jitter`."""
-        start = Start(self.rows.x, jitter)
+        start = Start(self.rows.x, jitter, bool(self.modules))
         self.execute(start, self.sample()[0].rows)
         return _point_of(self, start)
 
