@@ -160,6 +160,21 @@ def test_an_inputs_outputs_count_as_alike_however_few_the_groups(device):
     np.testing.assert_allclose([float(found[name].std()) for name in ("intercept", "coef")], peer.bse, rtol=0.15)
 
 
+def test_draws_whose_deviation_is_all_but_zero_do_not_upset_the_sandwich(device):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=400), "y": rng.normal(size=400), "ward": np.arange(400) // 8})
+    rows = ps.Data.from_tables(frame, formula="y ~ x + (1 | ward)", paired=True).rows.to(torch.device(device))
+    with isolated(rows, 0):
+        pairing = torch.arange(len(rows), device=rows.x.device)
+        target = paired_target(checked_target(ps.ShuffledRegression(), rows), rows, pairing)
+        refits = refit(target, choose_engine(target), pairing.expand(4, -1), 250, own_stream(rows, 0))
+        smallest_last = refits.points[..., target.indices(["sd_ward"])].argsort(1, descending=True)
+        before = refits.points.take_along_dim(smallest_last, 1)
+        after = adjusted(refits.density, before, pairing.expand(4, -1), clusters(rows)).points
+    growth = (after.std((0, 1)) / before.std((0, 1)))[target.indices(["coef", "intercept", "sigma"])]
+    np.testing.assert_allclose(growth.cpu(), 1, atol=0.22)  # a sandwich of 50 clusters errs by about 0.1
+
+
 @pytest.mark.filterwarnings("error::pyro_shuffle.DataWarning")  # a person has several rows
 @pytest.mark.parametrize(("level", "expected"), [("id", [60]), ("ward", [7, 60])])
 def test_a_formulas_group_effects_join_those_of_the_inputs(level, expected):

@@ -158,6 +158,21 @@ class Effects:
             values[..., index] = values[..., index] @ root
         return values
 
+    def typical_draws(self, count: int) -> list[tuple[int, int]] | None:
+        """From each of `count` runs of pairings, the draw whose roots are nearest their mean size, if there are any.
+
+        Where a deviation is all but 0, a usual move of the effects is a vast one of z.
+        """
+        if not self._parts:
+            return None
+        sizes = torch.cat([torch.linalg.svdvals(root) for _, root in self._parts], 2).clamp(min=1e-300)
+        distances = (sizes / sizes.mean((0, 1))).log().square().sum(2)
+        draws = []
+        for pairings in torch.arange(len(distances), device=distances.device).tensor_split(count):
+            place, draw = divmod(int(distances[pairings].argmin()), distances.shape[1])
+            draws.append((int(pairings[place]), draw))
+        return draws
+
     def in_z(self, moves: Tensor, draws: tuple[int, int] | tuple[slice, slice] = (slice(None), slice(None))) -> Tensor:
         """`moves` (..., P) of the effects at some `draws`, as moves of the points."""
         moves = moves.clone()

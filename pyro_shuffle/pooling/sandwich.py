@@ -210,17 +210,18 @@ def _mean_scores(
     effects: Effects,
     clusters: Tensor,
 ) -> _Scores | None:
-    """Averaged over a draw of each of `some` pairings. None if they are not finite."""
+    """Averaged over a draw of each of `some` pairings, or over as many typical draws. None if they are not finite."""
     count = len(directions.steps)
     if not count:
         return _Scores._make([directions.steps.new_zeros(0, 0)] * len(_Scores._fields))
     steps = directions.steps if directions.halves is None else directions.halves.flatten(0, 1)
     most = _MOST_PROBES if directions.halves is None else _FEWER_PROBES
+    probes = evenly(some, min(max(_SCORED_CELLS // (2 * len(steps) * len(clusters)), 4), most)).tolist()
     each = []
-    for probe in evenly(some, min(max(_SCORED_CELLS // (2 * len(steps) * len(clusters)), 4), most)).tolist():
-        moves = effects.in_z(steps, (probe, -1)).to(points.dtype)
-        target, table = density.given(tables[probe])
-        each.append(torch.stack(_scores(target, points[probe, -1], table, moves, clusters, directions)))
+    for pairing, draw in effects.typical_draws(len(probes)) or [(probe, -1) for probe in probes]:
+        moves = effects.in_z(steps, (pairing, draw)).to(points.dtype)
+        target, table = density.given(tables[pairing])
+        each.append(torch.stack(_scores(target, points[pairing, draw], table, moves, clusters, directions)))
     found = torch.stack(each).mean(0)
     if directions.halves is not None:  # products across the halves leave out the Monte Carlo error of the lines
         found = found[:, :count, count:]
