@@ -53,6 +53,13 @@ def test_they_tell_nothing_of_a_sign_in_pairs_or_if_only_the_shapes_agree():
     assert slopes_from_gaps(ps.Data(skewed[:, :2], unrelated, groups).rows) is None
 
 
+def test_nor_if_a_binary_output_is_common_where_an_unrelated_input_is():
+    rng = np.random.default_rng(0)
+    groups = np.arange(2400) // 24
+    x, y = rng.normal(size=(2, 2400)) + rng.normal(size=100)[groups] > 0
+    assert slopes_from_gaps(ps.Data(1.0 * x[:, None], 1.0 * y, groups).rows) is None
+
+
 def own_poisson(data):
     coef = pyro.sample("coef", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
     with pyro.plate("levels", data.num_groups):

@@ -81,7 +81,10 @@ def _best_fit(sample: _Sample) -> np.ndarray:
 
 
 def _sample(rows: Rows) -> _Sample | None:
-    """None if there are too few groups of three or more, with all their inputs and one output for each."""
+    """None if there are too few groups of three or more, with all their inputs and one output for each.
+
+    Binary outputs give None too. Their gaps are only their group's mean, which follows its effect.
+    """
     assert rows.y is not None
     groups = rows.groups
     if rows.x.dim() != 2 or not 0 < rows.x.shape[1] <= _MOST_INPUTS or rows.y[0].numel() != 1:
@@ -100,6 +103,8 @@ def _sample(rows: Rows) -> _Sample | None:
     positions = (groups.starts[chosen].cpu().numpy() - sizes.cumsum() + sizes)[group] + np.arange(len(group))
     inputs = groups.inputs[positions]
     _, value, counts = y[inputs].unique(return_inverse=True, return_counts=True)
+    if len(counts) <= 2:
+        return None
     scores = torch.special.ndtri((counts.cumsum(0) - counts.double() / 2) / len(inputs))[value]
     table = torch.column_stack([rows.x[inputs].double(), scores]).cpu().numpy()
     first = sizes.cumsum() - sizes
