@@ -50,7 +50,7 @@ def _fetch(typing: Any, seats: Any, position: Any) -> Any:
     """Start to bring a seat into the processor's cache."""
 
     def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        seat = row_address(context, builder, seats, *values, ir.VectorType(ir.DoubleType(), WIDTH))
+        seat = row_address(context, builder, seats, values[0], values[1], ir.VectorType(ir.DoubleType(), WIDTH))
         address = builder.bitcast(seat, ir.IntType(8).as_pointer())
         options = [ir.IntType(32)(option) for option in (0, 3, 1)]  # to read; to keep near; as data
         kind = ir.FunctionType(ir.VoidType(), [one.type for one in (address, *options)])
