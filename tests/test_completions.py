@@ -133,7 +133,7 @@ def test_the_report_takes_a_category_that_travels_and_hides_a_rare_one(columns, 
     table = people(90)
     table.loc[:1, "ward"] = "quarantine"
     data = ps.Data.from_tables(*split(table, "ward"), "site", **columns)
-    result = fit(ps.ShuffledRegression(), data, ps.MCMC(draws=20, warmup=10, chains=2), device)
+    result = fit(ps.ShuffledRegression(), data, ps.MCMC(draws=10, warmup=2, chains=2), device)
     page = result.report(tmp_path / "report.html").read_text()
     assert "ward=b" in page and "quarantine" not in page and "It raised" not in page
 
