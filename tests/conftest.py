@@ -40,6 +40,12 @@ def unfused(monkeypatch):
 
 
 @pytest.fixture
+def unchecked(monkeypatch):
+    """Fits look for no findings, which saves a test that reads none a tenth of its time."""
+    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
+
+
+@pytest.fixture
 def defaults(device):
     """For running Pyro programs by hand: float64 on the device, a fixed seed and an empty parameter store."""
     previous = torch.get_default_dtype()

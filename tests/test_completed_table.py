@@ -79,7 +79,7 @@ def test_the_general_kernels_see_the_unlinked_records_too(half_linked):
     assert torch.allclose(found, expected)
 
 
-def test_a_term_across_both_tables_is_scaled_as_in_the_true_table(device):
+def test_a_term_across_both_tables_is_scaled_as_in_the_true_table(device, unchecked):
     """At an arbitrary pairing, the time from start to end would vary 140 times as much."""
     table = people()
     noise = np.random.default_rng(1).normal(size=len(table))
@@ -103,13 +103,13 @@ def test_a_rare_category_stays_private_however_often_it_is_drawn():
 
 
 @pytest.mark.parametrize("is_carried", [True, False])
-def test_a_linkers_pairs_are_fitted_without_their_fused_sweep_too(is_carried, device, monkeypatch):
+def test_a_linkers_pairs_are_fitted_without_their_fused_sweep_too(is_carried, device, monkeypatch, unchecked):
     monkeypatch.setattr(FusedLinks, "qualifying", classmethod(lambda kind, density: None))
     table = people()
     formula = "y ~ age * dose" if is_carried else "y ~ age"
     if not is_carried:
         table["y"] = table["age"] + 0.5 * table["dose"]
-    result = fit(ps.ShuffledRegression(), from_pairs(table, ["dose"], formula), SHORT, device)
+    result = fit(ps.ShuffledRegression(), from_pairs(table, ["dose"], formula), replace(SHORT, draws=40), device)
     found = result.summary(sites="coef")
     expected = smf.ols(formula, table[:LINKED]).fit().params[1:].to_numpy()
     assert (np.abs(found["mean"] - expected) < 3 * found["sd"]).all() and (found["sd"] < 0.15).all()

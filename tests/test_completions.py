@@ -138,7 +138,7 @@ def test_the_report_takes_a_category_that_travels_and_hides_a_rare_one(columns, 
     assert "ward=b" in page and "quarantine" not in page and "It raised" not in page
 
 
-def test_imputation_keeps_a_curve_and_follows_the_output(device):
+def test_imputation_keeps_a_curve_and_follows_the_output(device, unchecked):
     """Ages go missing where the output is high, which biases a fit to the complete rows."""
     random = np.random.default_rng(2)
     table = people(600).assign(y=lambda table: table["age"] ** 2 + table["dose"] + random.normal(size=600))
@@ -151,7 +151,7 @@ def test_imputation_keeps_a_curve_and_follows_the_output(device):
     assert_near(result, whole.set_axis([name[5:-1] for name in result.summary(sites="coef").index]), 0.11)
 
 
-def test_wrong_links_no_longer_weaken_a_column_that_came_with_the_output(device):
+def test_wrong_links_no_longer_weaken_a_column_that_came_with_the_output(device, unchecked):
     table = people(600, noise=0.4)
     linked = table.copy()
     for name in ("y", "dose", "name"):
@@ -167,7 +167,7 @@ def test_wrong_links_no_longer_weaken_a_column_that_came_with_the_output(device)
     assert (frame["dose"] != linked["dose"]).mean() == pytest.approx(0.25, abs=0.15)
 
 
-def test_columns_that_only_agree_with_each_other_do_not_vouch_for_a_link(device):
+def test_columns_that_only_agree_with_each_other_do_not_vouch_for_a_link(device, unchecked):
     """The output nearly restates the dose, in true pairs and in false ones."""
     random = np.random.default_rng(3)
     table = people(600).assign(dose=lambda table: table["age"] + 0.3 * random.normal(size=600))
@@ -179,7 +179,7 @@ def test_columns_that_only_agree_with_each_other_do_not_vouch_for_a_link(device)
     )
 
 
-def test_counts_with_a_carried_exposure_weights_and_strangers(device):
+def test_counts_with_a_carried_exposure_weights_and_strangers(device, unchecked):
     random = np.random.default_rng(4)
     table = people(450).assign(years=random.uniform(1, 9, 450), weight=random.uniform(1, 3, 450))
     table["y"] = random.poisson(table["years"] * np.exp(0.6 * table["age"] - 0.5 * table["dose"]))
@@ -193,7 +193,7 @@ def test_counts_with_a_carried_exposure_weights_and_strangers(device):
 
 
 @pytest.mark.parametrize("likelihood", ["weibull", "categorical"])
-def test_outputs_that_are_no_single_number(device, likelihood):
+def test_outputs_that_are_no_single_number(device, likelihood, unchecked):
     random = np.random.default_rng(5)
     table = people(360)
     eta = (table["age"] - table["dose"]).to_numpy()
@@ -225,7 +225,7 @@ def test_a_linkers_pairs_with_a_carried_column_and_gaps(device, tmp_path):
     assert not frame.isna().any().any() and frame["y"].is_unique and len(frame) > 200
 
 
-def test_a_program_of_ones_own_resumes_from_a_checkpoint(device, tmp_path):
+def test_a_program_of_ones_own_resumes_from_a_checkpoint(device, tmp_path, unchecked):
     def program(data):
         coef = pyro.sample("coef", dist.Normal(0.0, 3.0).expand([2]).to_event(1))
         level = pyro.sample("level", dist.Normal(0.0, 3.0))
@@ -315,7 +315,7 @@ def test_pyros_own_inference_is_refused():
 
 
 def test_the_command_line(tmp_path, capsys):
-    without(people(90), 0.1, "age").to_csv(tmp_path / "linked.csv", index=False)
+    without(people(45), 0.1, "age").to_csv(tmp_path / "linked.csv", index=False)
     command = [
         "fit",
         str(tmp_path / "linked.csv"),

@@ -173,7 +173,7 @@ def enumerated(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_joint_fit_agrees_with_enumeration(case, device):
+def test_a_joint_fit_agrees_with_enumeration(case, device, unchecked):
     program, data, exact = enumerated(case)
     exact.check(sample(program, data, device, chains=24, draws=60, warmup=40), precision=0.04)
 
@@ -355,7 +355,7 @@ def test_the_cutpoints_prior_is_a_density_on_rising_vectors(defaults):
         assert abs(values.mean() - expected) < 4.5 * stats.sem(values) < 0.1
 
 
-def test_cox_follows_the_partial_likelihood_when_one_cohorts_follow_up_ends_early(device):
+def test_cox_follows_the_partial_likelihood_when_one_cohorts_follow_up_ends_early(device, unchecked):
     """The mean risk of the rows that are left then jumps. Knots at quantiles alone would miss that."""
     from statsmodels.duration.hazard_regression import PHReg
 

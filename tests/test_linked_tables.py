@@ -122,7 +122,7 @@ def test_the_outputs_of_incomplete_rows_keep_their_places_in_a_saved_table(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore::pyro_shuffle.DataWarning")
-def test_real_tables_that_overlap_in_part_give_the_answer_of_their_true_pairs(device):
+def test_real_tables_that_overlap_in_part_give_the_answer_of_their_true_pairs(device, unchecked):
     patients = load_diabetes(as_frame=True, scaled=False).frame
     outputs = patients[["age", "sex", "target"]].sample(frac=0.9, random_state=0)
     inputs = patients.drop(columns="target").sample(frac=0.9, random_state=1)
@@ -177,7 +177,7 @@ def test_arrays_make_columns_of_their_own(device):
 @pytest.mark.parametrize(
     ("linking", "targets"), [("flexible", "score"), ("joint", "score"), ("joint", ["score", "second"])]
 )
-def test_wrong_links_get_other_outputs_and_the_slope_is_that_of_the_true_pairs(linking, targets, device):
+def test_wrong_links_get_other_outputs_and_the_slope_is_that_of_the_true_pairs(linking, targets, device, unchecked):
     whole = people(600)
     whole["second"] = np.random.default_rng(1).normal(size=600) - whole.age
     whole["owner"] = range(600)

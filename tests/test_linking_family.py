@@ -67,7 +67,7 @@ def test_its_distributions_draw_what_they_score(defaults):
 
 
 @pytest.mark.parametrize("case", ["binomial", "categorical", "zero_inflated_poisson"])
-def test_its_sampler_agrees_with_enumeration(case, device):
+def test_its_sampler_agrees_with_enumeration(case, device, unchecked):
     """Only the slopes are free. The columns and the priors' units are the package's, and the likelihoods SciPy's."""
     groups = np.arange(6) // 3
     counts = np.array([3, 8, 5, 9, 2, 6])
@@ -103,7 +103,7 @@ def test_its_sampler_agrees_with_enumeration(case, device):
     exact.check(sample(linking, data, device, chains=24, draws=100, warmup=40), precision=0.05)
 
 
-def test_zeros_that_fall_at_random_do_not_bend_a_default_fit(device):
+def test_zeros_that_fall_at_random_do_not_bend_a_default_fit(device, unchecked):
     """Ranks alone give the zeros to the lowest rows, and so take the amounts to be far noisier than they are."""
     data = build("hurdle_gamma", *tables("hurdle_gamma", 400), "groups")
     truth = {"coef[a]": COEF[0], "coef[b]": COEF[1], "concentration": CONCENTRATION, "zero_share": ZERO_SHARE}
@@ -126,7 +126,7 @@ def test_ranked_trials_draw_what_they_score(defaults):
     assert frequency_p_value(array(fn.sample([5000]))[:, 0], array(support), chances) > 1e-4
 
 
-def test_trials_that_follow_the_inputs_help_to_find_the_pairs(device):
+def test_trials_that_follow_the_inputs_help_to_find_the_pairs(device, unchecked):
     """Pairings that ignore that give the large outputs to the wrong inputs, and too high an intercept."""
     import statsmodels.api as sm
 

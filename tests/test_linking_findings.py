@@ -91,7 +91,7 @@ def test_a_rate_that_is_unknown_or_beyond_belief_is_a_finding(ends, codes):
     assert all(in_flags(finding.message).endswith("--mismatch-rate 0.1.") for finding in found)
 
 
-def test_the_chains_agree_from_the_start_on_uneven_noise_in_many_rows(device):
+def test_the_chains_agree_from_the_start_on_uneven_noise_in_many_rows(device, unchecked):
     """The noise's Metropolis step hardly moves from a start that is many standard errors off."""
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(5000, 3)), columns=["a", "b", "c"])
@@ -104,7 +104,7 @@ def test_the_chains_agree_from_the_start_on_uneven_noise_in_many_rows(device):
 
 
 @pytest.mark.parametrize("constant", [10, 100])
-def test_groups_whose_outputs_are_all_equal_give_the_slope_of_the_true_pairs(constant, device):
+def test_groups_whose_outputs_are_all_equal_give_the_slope_of_the_true_pairs(constant, device, unchecked):
     """Each such value is rare, and a density at it would have no bound as its group's spread shrank."""
     rng = np.random.default_rng(0)
     x = rng.normal(np.repeat(rng.normal(size=100), 6))
@@ -117,20 +117,18 @@ def test_groups_whose_outputs_are_all_equal_give_the_slope_of_the_true_pairs(con
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_chains_show_both_signs_if_every_group_has_the_same_inputs(seed, monkeypatch):
+def test_the_chains_show_both_signs_if_every_group_has_the_same_inputs(seed, unchecked):
     """One pair of chains in ten finds a curve through the eight inputs, whose slope is small."""
-    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
     x = np.tile(np.linspace(-1, 1, 8), 20)
     data = shuffled(x, np.random.default_rng(0).normal(2 * x, 0.3), 8)
     slopes = fit(ps.LinkingModel(), data, ps.MCMC(4, 4, 6), "cpu", seed).posterior["slopes"].mean((1, 2))
     assert slopes.min() < -0.5 and slopes.max() > 0.5
 
 
-def test_the_sign_stays_open_in_many_rows_whatever_the_first_matching(monkeypatch):
+def test_the_sign_stays_open_in_many_rows_whatever_the_first_matching(monkeypatch, unchecked):
     """Means that were weighted by the inputs' noise would follow that matching, and seem to settle the sign."""
     mirrored = []
     monkeypatch.setattr("pyro_shuffle.ops.linking.sweep.Sampler.mirror", lambda *given: mirrored.append(given))
-    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
     x = np.tile(np.linspace(-1, 1, 8), 400)
     fit(ps.LinkingModel(), shuffled(x, np.random.default_rng(0).normal(x, 0.3), 8), ps.MCMC(1, 1), "cpu")
     assert len(mirrored) == 2
@@ -162,7 +160,7 @@ def test_the_outputs_of_strangers_who_differ_are_not_dealt(device):
     assert abs(np.nanmean(residuals[:300])) < 4.5 * 0.3 / 300**0.5
 
 
-def test_a_row_of_high_leverage_that_looks_like_a_wrong_link_keeps_its_weight(device):
+def test_a_row_of_high_leverage_that_looks_like_a_wrong_link_keeps_its_weight(device, unchecked):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"x": np.append(rng.normal(size=297), [7.0, 7.5, 8.0])})
     table["y"] = rng.normal(np.tanh(table["x"]), 0.2)

@@ -302,10 +302,9 @@ def test_a_change_that_shows_only_during_the_run_begins_it_again(monkeypatch):
 
 
 @pytest.mark.parametrize("design", ["partial overlap", "wrong links", "binary"])
-def test_the_general_kernels_stay_on_the_datas_device(calibration, design, monkeypatch):
+def test_the_general_kernels_stay_on_the_datas_device(calibration, design, monkeypatch, unchecked):
     """They serve on a GPU, where the compiled sampler does not."""
     monkeypatch.setattr(FusedLinking, "qualifying", lambda *_: None)
-    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
     data = calibration.example(design, 7, 4)
     with watched():
         result = fit(ps.LinkingModel(), data, ps.MCMC(1, 1, 2, thin=1), "cpu")

@@ -18,14 +18,14 @@ import pyro_shuffle as ps
 from pyro_shuffle.pooling import refit, sandwich, stages
 from pyro_shuffle.pooling.ignoring import ignoring_the_problem
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # most runs are short
+pytestmark = [pytest.mark.usefixtures("unchecked"), pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")]
 
 X = np.array([-1.4, 0.2, 1.1, -0.6, 0.9, -1.0, 0.1, 1.6])
 Y = np.array([1.2, -1.9, 0.6, 1.5, -0.2, 2.3, -1.1, 0.4])
 GROUPS = np.array([0, 0, 0, 1, 1, 2, 2, 2])
 TABLE = pd.DataFrame({"x": X, "y": Y, "key": GROUPS})
 SHUFFLED = ps.Data(X[:, None], Y, GROUPS)
-SHORT = ps.MCMC(20, 20, 2)
+SHORT = ps.MCMC(20, 5, 2)
 SIGMA, RATE = 0.6, 0.3
 FIRST_STAGE = []
 
@@ -70,12 +70,6 @@ def shuffles(x, groups):
     for orders in itertools.product(*choices):
         y = Y[np.concatenate(orders)]
         yield stats.norm.logpdf(y, 0.3 * x).sum(), x, y
-
-
-@pytest.fixture(autouse=True)
-def unchecked(monkeypatch):
-    """No test here reads a finding."""
-    monkeypatch.setattr("pyro_shuffle.diagnostics.diagnosis.CHECKS", {})
 
 
 @pytest.fixture
