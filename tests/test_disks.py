@@ -151,6 +151,14 @@ def test_a_loops_cache_follows_the_files_that_it_calls(tmp_path, monkeypatch):
     assert stamp("callee.py", "step = 1") == stamp("other.py", "step = 3") != stamp("callee.py", "step = 2")
 
 
+def test_an_older_cache_may_name_a_type_that_is_gone(tmp_path, monkeypatch):
+    gone = type("Gone", (), {"__module__": _jit.__name__})
+    with monkeypatch.context() as patch:
+        patch.setattr(_jit, "Gone", gone, raising=False)
+        _jit._Index(str(tmp_path), "loop", "older")._save_index({gone: "loop.1.nbc"})
+    assert _jit._Index(str(tmp_path), "loop", "newer").load("any signature") is None
+
+
 def test_no_loop_insists_on_a_cache():
     sources = [path for path in Path(ps.__file__).parent.rglob("*.py") if path.name != "_jit.py"]
     assert [path.name for path in sources if re.search(r"\bcache(=|\": )True", path.read_text())] == []

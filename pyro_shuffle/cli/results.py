@@ -31,7 +31,7 @@ _BY_FLAG = {
     "linked_tables": ("linked_tables.csv",),
 }
 _OF_NCFR = ("factors.csv", "factor_scores.csv")
-_WEIGHTS = ("weight_", "bias_", "variance_", "warp", "coef", "intercept")  # a network's, which say little alone
+_WEIGHTS = ("weight_", "bias_", "variance_", "coef", "intercept")  # a network's, which say little alone
 _COUNTER = "linked_table"
 
 

@@ -65,11 +65,19 @@ def _stamp(path: Path) -> str:
     return hashlib.sha256(path.read_bytes() + "".join(map(_stamp, _imported(path))).encode()).hexdigest()
 
 
+class _Index(IndexDataCacheFile):
+    """numba unpickles an index before it looks at the stamp, and an old one may name a type that is gone."""
+
+    def __init__(self, folder: str, name: str, stamp: str) -> None:
+        super().__init__(folder, name, stamp)
+        self._version: Any = (self._version, stamp)  # which it looks at first
+
+
 class _OptionalCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         stamp = _stamp(Path(function.__code__.co_filename))
-        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, stamp)
+        self._cache_file = _Index(self.cache_path, self._impl.filename_base, stamp)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:

@@ -24,9 +24,12 @@ def tails(prob: float) -> list[float]:
 
 
 def left_out(target: Target) -> set[str]:
-    """The sites that a summary has only if they are named: parts of latent factors, helpers, and levels' effects."""
+    """The sites that a summary has only if they are named: parts of latent factors, helpers, and levels' effects.
+
+    A network's warp is fixed by the inputs, and is no estimate.
+    """
     marked = {name for name, site in target.sites.items() if site.unlabelled or site.helper}
-    return marked | set(level_effects(target.rows))
+    return marked | set(level_effects(target.rows)) | ({"warp"} if target.has_built_in_network else set())
 
 
 def summarise(estimate: Estimate, parts: Sequence[np.ndarray], index: list[str], prob: float = 0.9) -> pd.DataFrame:
