@@ -110,6 +110,7 @@ def test_a_posterior_has_no_side_effects_and_one_result_for_a_seed(method, devic
             assert np.array_equal(part, again) and not np.array_equal(part, other)
 
 
+@pytest.mark.filterwarnings(r"ignore:\[misfit\]")  # a few epochs from a random seed may leave one
 def test_one_seed_gives_one_result(device):
     model = ps.ShuffledRegression("mlp")
     first = ps.fit(model, DATA, QUICK, None, device, progress=False)
@@ -117,6 +118,7 @@ def test_one_seed_gives_one_result(device):
     again, other = (ps.fit(model, DATA, QUICK, value, device, progress=False) for value in (seed, seed + 1))
     np.testing.assert_array_equal(first.predict(X), again.predict(X))
     assert not np.allclose(first.predict(X), other.predict(X))
+    assert "warp" in first.posterior and not first.summary().index.str.startswith("warp").any()
 
 
 @pytest.mark.parametrize("method", [ps.EM("wta"), QUICK], ids=["EM", "SSEM"])

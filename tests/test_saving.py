@@ -389,7 +389,7 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
         (vars(result.plan), "method steps notes"),
         (inspect.signature(ps.ShuffledRegression).parameters, "regressor likelihood priors offset trials"),
         (inspect.signature(ps.NCFR).parameters, "factors noise gates direct priors likelihood loadings"),
-        (inspect.signature(ps.MLP).parameters, "hidden activation skip standardize"),
+        (inspect.signature(ps.MLP).parameters, "hidden activation skip standardize warp"),
     ]:
         assert set(found) == set(known.split())
 
