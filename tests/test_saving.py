@@ -394,6 +394,19 @@ def test_nothing_has_gained_a_field_that_is_not_saved():
         assert set(found) == set(known.split())
 
 
+def test_a_function_around_a_network_from_before_warps_opens_unwarped(tmp_path):
+    def around(network):
+        return lambda data: ps.ShuffledRegression(network)(data)
+
+    x = np.random.default_rng(0).lognormal(size=(60, 2))
+    data = ps.Data(x, np.log(x).sum(1), np.arange(60) // 2)
+    result = ps.fit(around(ps.MLP(3, warp=False)), data, ps.SSEM(epochs=3, starts=1), 0, progress=False)
+    loaded = ps.load(result.save(tmp_path / "old.nc"), around(ps.MLP(3)))
+    again = ps.load(loaded.save(tmp_path / "again.nc"), around(ps.MLP(3)))
+    for opened in (loaded, again):
+        np.testing.assert_allclose(opened.predict(2 * x), result.predict(2 * x))
+
+
 @pytest.mark.parametrize("bounded", ["prior", "second site", "likelihood"])
 def test_a_fit_beyond_bounds_that_were_ignored_opens_and_says_so(bounded, tmp_path):
     def above(bound):

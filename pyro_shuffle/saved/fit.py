@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ from pyro_shuffle.saved.data import data_entry, data_from, with_columns_read
 from pyro_shuffle.saved.labels import frame_entry, frame_from
 from pyro_shuffle.saved.models import WrongModel, linking_from, model_entry, model_from
 from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, Unbounded
+from pyro_shuffle.saved.unwarped import Unwarped, may_predate_warps
 
 VERSION = 2
 _PAIRS = ("outputs", "inputs", "probabilities")
@@ -168,10 +169,14 @@ def _explained(path: storage.FilePath, argument: str, given: Any) -> Iterator[No
 
 
 def _fitted_stage(tree: dict[str, Any], program: Model, rows: Rows, seed: int) -> Parts:
-    try:
+    """If the draws do not suit `program`, they may suit what an earlier release made of it."""
+    with suppress(WrongModel):
         return _stage(tree, program, rows, seed)
-    except WrongModel:
-        parts = _stage(tree, Unbounded(program), rows, seed)
+    if may_predate_warps(tree["posterior"]):
+        program = Unwarped(program)
+        with suppress(WrongModel):
+            return _stage(tree, program, rows, seed)
+    parts = _stage(tree, Unbounded(program), rows, seed)
     if BEYOND_BOUNDS not in parts.diagnosis["findings"]:
         parts.diagnosis["findings"].insert(0, BEYOND_BOUNDS)
     return parts
