@@ -17,6 +17,7 @@ import torch
 from journal import Journal, markdown, options
 
 import pyro_shuffle as ps
+from pyro_shuffle.infer.mcmc.kernels.repeats import Repeats
 from pyro_shuffle.infer.mcmc.sweep import Sweep
 
 LAYOUTS = ("groups of 8", "one group", "uneven groups")
@@ -37,7 +38,10 @@ def simulate(rows: int, layout: str) -> ps.Data:
 
 
 def mcmc(rows: int, layout: str) -> dict:
-    """The mean time of a sweep of four chains, and the peak memory of a whole fit and of predicting every row."""
+    """The mean time of a sweep of four chains, and the peak memory of a whole fit and of predicting every row.
+
+    A sweep has one turn of draws and swaps here. So short a warm-up would choose their number by chance.
+    """
     seconds, sweep = [], Sweep.__call__
 
     def timed(*arguments: object) -> object:
@@ -45,6 +49,7 @@ def mcmc(rows: int, layout: str) -> dict:
         seconds.append(time.process_time() - start)
         return found
 
+    Repeats.observe = lambda *_: None
     Sweep.__call__, data = timed, simulate(rows, layout)
     result = ps.fit(ps.ShuffledRegression(), data, ps.MCMC(SWEEPS, SWEEPS, thin=1), 0, progress=False, linking="joint")
     result.predict(data.x)
