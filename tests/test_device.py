@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 import pyro_shuffle as ps
 from pyro_shuffle.compat import DispatchMode
 from pyro_shuffle.guides import SparseGuide
+from pyro_shuffle.matching.starts import heeding_gaps
 from pyro_shuffle.ops import candidates, swaps
 from pyro_shuffle.ops.batches import Batcher
 from pyro_shuffle.ops.groups import Groups, invert
@@ -176,6 +177,15 @@ def test_mcmc_stays_on_the_datas_device_and_does_not_sync_at_each_sweep(monkeypa
     assert all(text in str(result.plan) for text in ("compiled graph", "(Normal)", "(gamma)", "HMC", "at once"))
     # A graph is checked against the model on its 64th call, so a few sweeps may sync.
     assert np.count_nonzero(np.diff(counts[12:])) <= 4
+
+
+def test_a_start_from_the_gaps_stays_on_the_datas_device():
+    x = np.random.default_rng(0).normal(size=(400, 1))
+    rows = ps.Data(x, x[:, 0], np.arange(400) // 8).rows
+    backwards = rows.groups.pair(rows.groups.sort_inputs(-rows.x[:, 0]))
+    with watched():
+        found = heeding_gaps(rows, backwards[None])
+    assert found[0].tolist() == list(range(400))
 
 
 def test_svi_stays_on_the_datas_device():

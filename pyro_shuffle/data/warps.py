@@ -7,6 +7,8 @@ A warp is (5, d). Its rows are slope, shift, gain, origin and width, and it take
 import torch
 from torch import Tensor
 
+from pyro_shuffle.ops.ranks import normal_scores
+
 _ROWS = 4096  # from which a warp is chosen
 _WIDTHS = [0.05 * 2**power for power in range(8)]  # in standard deviations: from nearly a logarithm to nearly a line
 _CHANCE = 2.0  # over the number of rows: a rise in correlation that a Normal column seldom gives
@@ -26,7 +28,7 @@ def choose_warp(x: Tensor, mean: Tensor, sd: Tensor) -> Tensor:
     ordered = x[:: -(-len(x) // _ROWS)].double().sort(0).values
     mean = mean.double()
     sd = sd.double()
-    scores = _normal_scores(ordered)
+    scores = normal_scores(ordered)
     zero = torch.zeros_like(mean)
     best = torch.stack([zero + 1, zero, zero, mean, sd])
     highest = _correlation(ordered, scores) + _CHANCE / len(ordered)
@@ -40,13 +42,6 @@ def choose_warp(x: Tensor, mean: Tensor, sd: Tensor) -> Tensor:
             best = torch.where(is_better, candidate, best)
             highest = torch.where(is_better, correlation, highest)
     return best.to(x.dtype)
-
-
-def _normal_scores(ordered: Tensor) -> Tensor:
-    """The standard Normal's quantile at each value's rank in its column. Ties share their mean rank."""
-    columns = ordered.T.contiguous()
-    ranks = torch.searchsorted(columns, columns) + torch.searchsorted(columns, columns, right=True)
-    return torch.special.ndtri(ranks.T.double() / (2 * len(ordered)))
 
 
 def _correlation(first: Tensor, second: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pyro_shuffle.data.rows import Rows
+from pyro_shuffle.ops.ranks import normal_scores
 
 _MOST_ROWS = 2500
 _MOST_INPUTS = 30
@@ -102,11 +103,9 @@ def _sample(rows: Rows) -> _Sample | None:
     group = np.arange(len(sizes)).repeat(sizes)
     positions = (groups.starts[chosen].cpu().numpy() - sizes.cumsum() + sizes)[group] + np.arange(len(group))
     inputs = groups.inputs[positions]
-    _, value, counts = y[inputs].unique(return_inverse=True, return_counts=True)
-    if len(counts) <= 2:
+    if len(y[inputs].unique()) <= 2:
         return None
-    scores = torch.special.ndtri((counts.cumsum(0) - counts.double() / 2) / len(inputs))[value]
-    table = torch.column_stack([rows.x[inputs].double(), scores]).cpu().numpy()
+    table = torch.column_stack([rows.x[inputs].double(), normal_scores(y[inputs])]).cpu().numpy()
     first = sizes.cumsum() - sizes
     table = table - table[first][group]  # so that a column with no spread within groups is exactly 0
     table -= (np.add.reduceat(table, first) / sizes[:, None])[group]
