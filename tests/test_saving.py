@@ -24,8 +24,9 @@ from pyro_shuffle.infer.estimate import Mode, Pooled
 from pyro_shuffle.models import regressors
 from pyro_shuffle.saved.fit import VERSION
 from pyro_shuffle.saved.labels import index_entry, index_from
+from pyro_shuffle.saved.migrated import Migrated
 from pyro_shuffle.saved.models import model_entry, model_from
-from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, Unbounded
+from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, HideBounds
 from pyro_shuffle.tables.encoding import Column, Encoding
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_shuffle.FitWarning")  # the runs are far too short
@@ -421,7 +422,7 @@ def test_a_fit_beyond_bounds_that_were_ignored_opens_and_says_so(bounded, tmp_pa
 
     x = np.linspace(-2, 2, 20)[:, None]
     data = ps.Data(x, x[:, 0] + np.resize([0.3, -0.3], 20), np.arange(20) // 2)
-    old = ps.fit(Unbounded(model), data, SHORT, seed=0, progress=False)
+    old = ps.fit(Migrated(model, HideBounds), data, SHORT, seed=0, progress=False)
     old.save(tmp_path / "fit.nc")
     ps.load(tmp_path / "fit.nc", model=model).save(tmp_path / "again.nc")
     loaded = ps.load(tmp_path / "again.nc", model=model)

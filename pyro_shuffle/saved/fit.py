@@ -32,9 +32,10 @@ from pyro_shuffle.program.target import Model, Target
 from pyro_shuffle.saved import points
 from pyro_shuffle.saved.data import data_entry, data_from, with_columns_read
 from pyro_shuffle.saved.labels import frame_entry, frame_from
+from pyro_shuffle.saved.migrated import Migrated
 from pyro_shuffle.saved.models import WrongModel, linking_from, model_entry, model_from
-from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, Unbounded
-from pyro_shuffle.saved.unwarped import Unwarped, may_predate_warps
+from pyro_shuffle.saved.unbounded import BEYOND_BOUNDS, HideBounds
+from pyro_shuffle.saved.unwarped import SkipWarps, may_predate_warps
 
 VERSION = 2
 _PAIRS = ("outputs", "inputs", "probabilities")
@@ -173,10 +174,10 @@ def _fitted_stage(tree: dict[str, Any], program: Model, rows: Rows, seed: int) -
     with suppress(WrongModel):
         return _stage(tree, program, rows, seed)
     if may_predate_warps(tree["posterior"]):
-        program = Unwarped(program)
+        program = Migrated(program, SkipWarps)
         with suppress(WrongModel):
             return _stage(tree, program, rows, seed)
-    parts = _stage(tree, Unbounded(program), rows, seed)
+    parts = _stage(tree, Migrated(program, HideBounds), rows, seed)
     if BEYOND_BOUNDS not in parts.diagnosis["findings"]:
         parts.diagnosis["findings"].insert(0, BEYOND_BOUNDS)
     return parts

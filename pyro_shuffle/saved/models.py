@@ -20,8 +20,8 @@ from pyro_shuffle.models.regression import ShuffledRegression
 from pyro_shuffle.models.regressors import MLP, Linear, Module
 from pyro_shuffle.pooling.choice import WithPriors
 from pyro_shuffle.program.target import Model
+from pyro_shuffle.saved.migrated import Migrated
 from pyro_shuffle.saved.priors import NotStock, prior_entry, prior_from
-from pyro_shuffle.saved.unbounded import Unbounded
 
 BuiltIn = ShuffledRegression | NCFR | LinkingModel | FamilyLinkingModel | CompletionModel
 
@@ -31,7 +31,7 @@ class WrongModel(Exception):
 
 
 def model_entry(model: Any) -> dict[str, Any]:
-    if isinstance(model, Unbounded):
+    if isinstance(model, Migrated):
         return model_entry(model.program)
     if isinstance(model, StickBreaking):
         return model_entry(model.model) | {"sticks": model.slots}

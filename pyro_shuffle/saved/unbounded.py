@@ -5,15 +5,13 @@ Those are the bounds of `distributions/bounds.py`. Such a fit opens with the mod
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from pyro.poutine.messenger import Messenger
 
-from pyro_shuffle.data import Data
 from pyro_shuffle.distributions.bounds import has_unenforced_bounds
 from pyro_shuffle.errors import Finding
-from pyro_shuffle.program.target import Model
 
 BEYOND_BOUNDS = Finding(
     "misfit",
@@ -22,22 +20,11 @@ BEYOND_BOUNDS = Finding(
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Unbounded:
-    """`program`, with each density's formula going on beyond those bounds."""
+class HideBounds(Messenger):
+    """Each density's formula goes on beyond those bounds.
 
-    program: Model
-
-    def __call__(self, data: Data) -> Any:
-        with _HideBounds():
-            return self.program(data)
-
-    def __repr__(self) -> str:
-        return repr(self.program)
-
-
-class _HideBounds(Messenger):
-    """A masked distribution is taken at its word, even if nothing is masked."""
+    A masked distribution is taken at its word, even if nothing is masked.
+    """
 
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         if hasattr(msg["fn"], "mask") and has_unenforced_bounds(msg["fn"], msg["is_observed"]):

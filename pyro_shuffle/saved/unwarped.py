@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from pyro.poutine.messenger import Messenger
 
 from pyro_shuffle.compat import is_deterministic
-from pyro_shuffle.data import Data
-from pyro_shuffle.program.target import Model
 
 _NO_WARP = [[1.0], [0.0], [0.0], [0.0], [1.0]]
 
@@ -20,21 +17,9 @@ def may_predate_warps(sites: Collection[str]) -> bool:
     return any(name.endswith("weight_1") for name in sites) and not any(name.endswith("warp") for name in sites)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Unwarped:
-    """`program`, whose networks take their inputs as they are."""
+class SkipWarps(Messenger):
+    """Networks take their inputs as they are."""
 
-    program: Model
-
-    def __call__(self, data: Data) -> Any:
-        with _SkipWarps():
-            return self.program(data)
-
-    def __repr__(self) -> str:
-        return repr(self.program)
-
-
-class _SkipWarps(Messenger):
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         if msg["name"].endswith("warp") and is_deterministic(msg):
             msg["value"] = msg["value"].new_tensor(_NO_WARP).expand_as(msg["value"])
